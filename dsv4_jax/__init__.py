@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dsv4_jax.engine.job import EngineError
-from dsv4_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Score
+from dsv4_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Score, Trace
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ __all__ = [
     "SamplingParams",
     "Score",
     "StructuredOutputsParams",
+    "Trace",
 ]
 
 _NEEDING_JAX = {"LLM": "dsv4_jax.llm", "AsyncLLM": "dsv4_jax.async_llm"}  # which is slow to import

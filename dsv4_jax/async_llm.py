@@ -10,7 +10,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 from dsv4_jax.engine.job import Job
-from dsv4_jax.engine.outputs import RequestOutput, Score, extend, snapshot
+from dsv4_jax.engine.outputs import (
+    EachReplay,
+    RequestOutput,
+    Score,
+    TraceLevel,
+    each_replay,
+    extend,
+    snapshot,
+)
 from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.thread import Chore, EngineThread
 from dsv4_jax.llm import LLM
@@ -57,12 +65,19 @@ class AsyncLLM:
         self,
         contexts: PromptType | Iterable[PromptType],
         continuations: PromptType | Iterable[PromptType],
+        *,
+        top_logprobs: int = 0,
+        trace: TraceLevel = False,
+        replay: EachReplay = None,
     ) -> list[Score]:
         """As `LLM.score`."""
 
         def prepare() -> list[Request]:
             prompts = read_pairs(contexts, continuations, self.get_tokenizer)
-            return [self._llm.engine.prepare_scoring(prompt) for prompt in prompts]
+            return [
+                self._llm.engine.prepare_scoring(prompt, top_logprobs, trace, forced)
+                for prompt, forced in zip(prompts, each_replay(replay, len(prompts)), strict=True)
+            ]
 
         async with self._job(prepare, None, streams=False) as job:
             return await job.scores()

@@ -17,7 +17,7 @@ from dsv4_jax.engine.capacity import plan_capacity
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.hosts import Hosts, Leader
 from dsv4_jax.engine.metrics import Metric
-from dsv4_jax.engine.outputs import RequestOutput, Score
+from dsv4_jax.engine.outputs import EachReplay, RequestOutput, Score, TraceLevel, each_replay
 from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.runner import Runner
 from dsv4_jax.engine.tiers import Tier, Tiers
@@ -76,10 +76,19 @@ class LLM:
         continuations: PromptType | Iterable[PromptType],
         *,
         use_tqdm: bool = True,
+        top_logprobs: int = 0,
+        trace: TraceLevel = False,
+        replay: EachReplay = None,
     ) -> list[Score]:
-        """The log-probabilities of each continuation after its context, or after the only one."""
+        """The log-probabilities of each continuation after its context, or after the only one.
+
+        `replay` has a trace for each continuation, whose experts and picks replace the model's own.
+        """
         prompts = read_pairs(contexts, continuations, self.get_tokenizer)
-        requests = [self.engine.prepare_scoring(prompt) for prompt in prompts]
+        requests = [
+            self.engine.prepare_scoring(prompt, top_logprobs, trace, forced)
+            for prompt, forced in zip(prompts, each_replay(replay, len(prompts)), strict=True)
+        ]
         self._complete(requests, "Scoring", use_tqdm)
         return [request.score() for request in requests]
 

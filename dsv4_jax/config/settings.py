@@ -67,6 +67,8 @@ class Settings:
         None, 'a draft head to use, as in {"method": "mtp", "num_speculative_tokens": 3}'
     )
 
+    enable_traces: bool = _setting(False, "let scoring return and replay each layer's choices")
+
     ffn_parallel_size: int = _reserved(0, "holding the FFNs on devices of their own")
 
     def __post_init__(self) -> None:
@@ -79,6 +81,8 @@ class Settings:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
             if each.type == int | None and value is not None:
                 check_integer(name, value, least=1)
+            if each.type is bool and not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, got {value!r}.")
         check_integer("seed", self.seed, least=0)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, "(]")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
@@ -100,9 +104,6 @@ class Settings:
         for name in (*axes, "nnodes", "distributed_timeout_seconds"):
             check_integer(name, getattr(self, name), least=1)
         check_address(self.master_addr, self.master_port)
-        if not isinstance(self.enable_expert_parallel, bool):
-            given = self.enable_expert_parallel
-            raise ValueError(f"enable_expert_parallel must be True or False, got {given!r}.")
         if (devices := math.prod(getattr(self, name) for name in axes)) % self.nnodes:
             raise ValueError(
                 f"nnodes={self.nnodes} does not divide the mesh, whose size is {devices}: "

@@ -16,6 +16,7 @@ from pallas_kernels.ops import Ops
 
 MOST_BUCKETS = 8
 SCORE_ROWS = 64  # in one tile of the scoring program
+TRACED_ROWS = 256  # in a traced step, which returns every layer's streams
 SAMPLER_BYTES = 48  # for each token id of a row: its rules, and the sampler's working copies
 USABLE_SHARE = 0.97  # of free memory; loading leaves holes that no pool fits into
 CPU_PAGES = 512
@@ -52,6 +53,12 @@ class Capacity:
     shards: int = 1
     drafts: int = 0  # the most that a sequence verifies in a step
     lookahead: int = 0  # positions past its length at which drafting writes
+    traces: bool = False
+
+    @property
+    def traced_bucket(self) -> int:
+        """The one bucket for which the traced step is compiled."""
+        return max((size for size in self.buckets if size <= TRACED_ROWS), default=self.buckets[0])
 
     @property
     def table_width(self) -> int:
@@ -94,6 +101,13 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     return INDEX_SCORE_BYTES + rows * (queries + streams + experts) + sampler + expanded
 
 
+def trace_bytes(model: Model) -> int:
+    """Every layer's streams, of two steps in flight and once more as a loop stacks them."""
+    config, rows = model.config, TRACED_ROWS * model.layout.data
+    width = sum(layer.residual.streams for layer in config.layers) * config.hidden_size
+    return 3 * rows * width * jnp.dtype(model.dtype).itemsize
+
+
 def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> Capacity:
     """`free_bytes` is what the weights have left of each accelerator's share, or None on a CPU."""
     config, specs = model.config, describe_pools(model.config, model.dtype)
@@ -118,6 +132,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
     budget = settings.kv_cache_memory_bytes
     if budget is None and free_bytes is not None:
         budget = int(free_bytes * USABLE_SHARE) - scratch_bytes(model, buckets[-1], slots)
+        budget -= trace_bytes(model) * settings.enable_traces
         if settings.kv_tiers:
             budget -= STAGED_TILES * max(n * unit_bytes(specs, of) for of, n in TILE_PAGES.items())
     if settings.num_gpu_blocks_override or budget is None:
@@ -161,6 +176,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         shards=layout.context,
         drafts=config.drafts,
         lookahead=config.draft.lookahead if config.draft else 0,
+        traces=settings.enable_traces,
     )
 
 

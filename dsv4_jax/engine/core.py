@@ -10,15 +10,18 @@ from concurrent import futures
 
 from absl import logging
 
+from dsv4_jax.config.checks import check_integer
 from dsv4_jax.engine import limits
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.metrics import Metrics
+from dsv4_jax.engine.outputs import Trace, TraceLevel
+from dsv4_jax.engine.recording import recordings_of, start_recording
 from dsv4_jax.engine.request import Choice, Request
 from dsv4_jax.engine.runner import ChunkResult, Launched, Runner
 from dsv4_jax.engine.scheduler import Scheduler
-from dsv4_jax.engine.sequence import Chunk, Hit, Sequence
+from dsv4_jax.engine.sequence import Chunk, Hit, Recording, Sequence
 from dsv4_jax.engine.tiers import Tiers
-from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.sampling.sampler import FAILED
 from dsv4_jax.text.grammar import start_guide
 from dsv4_jax.text.prompts import Prompt
@@ -59,12 +62,21 @@ class Engine:
             raise ValueError("stop strings need a tokenizer, and this checkpoint has none.")
         return self._request(prompt, params, max_length)
 
-    def prepare_scoring(self, prompt: Prompt) -> Request:
+    def prepare_scoring(
+        self,
+        prompt: Prompt,
+        top_logprobs: int = 0,
+        trace: TraceLevel = False,
+        replay: Trace | None = None,
+    ) -> Request:
         """The same, for a prompt from which nothing is generated."""
-        params = SamplingParams(prompt_logprobs=0, detokenize=False, seed=0)
-        return self._request(
-            prompt, params, limits.scored_length(len(prompt.tokens), self.capacity)
-        )
+        check_integer("top_logprobs", top_logprobs, least=WHOLE_VOCABULARY)
+        params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False, seed=0)
+        length = limits.scored_length(len(prompt.tokens), self.capacity)
+        recording = start_recording(self.config, length - 1, trace, replay)
+        if recording and not self.capacity.traces:
+            raise ValueError("Traces and replay need a model that was loaded with enable_traces.")
+        return self._request(prompt, params, length, recording)
 
     def add(self, request: Request) -> None:
         for choice in request.choices:
@@ -126,7 +138,13 @@ class Engine:
         self.metrics.finished["abort"].value += len(choices)
         self.runner.recover()
 
-    def _request(self, prompt: Prompt, params: SamplingParams, max_length: int) -> Request:
+    def _request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        max_length: int,
+        recording: Recording | None = None,
+    ) -> Request:
         limits.check_tokens(prompt.tokens, params, self.config)
         structure = params.structured_outputs
         guide = (
@@ -143,11 +161,14 @@ class Engine:
             eos_ids=self.config.eos_token_ids,
             tokenizer=self.tokenizer,
             guide=guide,
+            recording=recording,
         )
 
     def _launch(self, chunks: list[list[Chunk]]) -> Launched:
         rows = max(sum(len(chunk.tokens) for chunk in own) for own in chunks)
         bucket = next(bucket for bucket in self.capacity.buckets if bucket >= rows)
+        if recordings_of(chunks):
+            bucket = self.capacity.traced_bucket
         self.metrics.steps[bucket].value += 1
         for chunk in itertools.chain(*chunks):
             if chunk.admitted:
@@ -160,7 +181,7 @@ class Engine:
             return
         choice.admission_time = time.monotonic()
         self.metrics.in_queue.observe(choice.admission_time - choice.request.arrival_time)
-        if not self.capacity.caches_prefixes:
+        if not self.capacity.caches_prefixes or choice.sequence.recording:
             return
         if choice.request.cached_tokens is None:
             choice.request.cached_tokens = cached

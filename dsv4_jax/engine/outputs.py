@@ -1,9 +1,10 @@
 """What a request returns, in vLLM's shapes."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
+from typing import Literal
 
 import numpy as np
 
@@ -71,6 +72,36 @@ class RequestOutput:
     num_cached_tokens: int = 0  # of the prompt, from the device or a tier
 
 
+TraceLevel = bool | Literal["choices"]  # "choices" leaves out the hidden states
+
+
+@dataclass(eq=False)
+class Trace:
+    """What happened inside the model, by layer. Row t is token t's, which predicts token t + 1.
+
+    The rows start with the context, and the last token has none.
+    """
+
+    experts: dict[int, np.ndarray] = field(default_factory=dict)  # int32 [rows, k], best first
+    picks: dict[int, np.ndarray] = field(default_factory=dict)  # int32 [rows, top_k], -1 at the end
+    hidden_states: dict[int, np.ndarray] = field(default_factory=dict)  # float32 [rows, streams, D]
+
+
+EachReplay = Trace | Sequence[Trace | None] | None
+
+
+def each_replay(replay: EachReplay, count: int) -> Sequence[Trace | None]:
+    """One for each of `count` continuations."""
+    if replay is None:
+        return [None] * count
+    each = replay if isinstance(replay, Sequence) else [replay]
+    if not all(isinstance(trace, Trace | None) for trace in each):
+        raise ValueError("replay must be a Trace, or a list of them.")
+    if len(each) != count:
+        raise ValueError(f"There are {count} continuations but {len(each)} traces to replay.")
+    return each
+
+
 @dataclass(eq=False)
 class Score:
     """A continuation's tokens, each given all that precedes it. The arrays are [tokens]."""
@@ -79,12 +110,24 @@ class Score:
     logprobs: np.ndarray  # float32
     ranks: np.ndarray  # int32, as in `Logprob`
     num_cached_tokens: int  # of the context
+    top_token_ids: np.ndarray | None = None  # int32 [tokens, top_logprobs], best first
+    top_logprobs: np.ndarray | None = None  # float32, likewise
+    trace: Trace | None = None
 
 
 def best_of(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
     """Best first, and without the position's own token unless it is among them. -1 is all."""
     ranked = sorted(position.items(), key=lambda item: item[1].rank)
     return ranked if count < 0 else ranked[:count]
+
+
+def best_as_arrays(position: Logprobs, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the values of `best_of`, with no object made for each of a whole vocabulary."""
+    if isinstance(position, VocabularyLogprobs):
+        tokens = np.argsort(-position.array, kind="stable").astype(np.int32)
+        return tokens, position.array[tokens]
+    ids, best = zip(*best_of(position, count), strict=True)
+    return np.array(ids, np.int32), np.array([each.logprob for each in best], np.float32)
 
 
 def extend(output: RequestOutput | None, news: RequestOutput) -> RequestOutput:

@@ -87,7 +87,7 @@ class PrefixCache:
 
     def publish(self, sequence: Sequence, places: range) -> None:
         """Makes pages findable, once the step that completed them has come back."""
-        if not self._enabled:
+        if not self._serves(sequence):
             return
         extend_chain(sequence.chain, sequence.tokens, places.stop, sequence.salt)
         new = {}
@@ -126,7 +126,7 @@ class PrefixCache:
 
     def _favour(self, sequence: Sequence, pages: int) -> None:
         new = {}
-        for place in self.snapshot_places(pages) if self._enabled else ():
+        for place in self.snapshot_places(pages) if self._serves(sequence) else ():
             digest, page = sequence.chain[place], sequence.window_pages[place]
             if self._pools[Lifetime.WINDOW].favour(page, digest):
                 new[PageKey(Lifetime.WINDOW, digest)] = page
@@ -136,11 +136,15 @@ class PrefixCache:
 
     def _reusable(self, sequence: Sequence) -> list[bytes]:
         """The digests of the pages before the first row whose logits are needed."""
-        if not self._enabled:
+        if not self._serves(sequence):
             return []
         extend_chain(sequence.chain, sequence.tokens, sequence.rows // PAGE_TOKENS, sequence.salt)
         first = sequence.unscored.start if sequence.unscored else sequence.rows - 1
         return sequence.chain[: first // PAGE_TOKENS]
+
+    def _serves(self, sequence: Sequence) -> bool:
+        """A trace needs every row computed, and replayed pages are not those of their tokens."""
+        return self._enabled and not sequence.recording
 
     def _has(self, key: PageKey) -> bool:
         return key.digest in self._pools[key.lifetime].named

@@ -23,6 +23,7 @@ class Programs(NamedTuple):
 
     blank_state: Any
     step: Any
+    traced_step: Any
     set_rules: Any
     set_masks: Any
     take_tile: Any
@@ -81,6 +82,13 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
             static_argnames="bucket",
             donate_argnums=1,
             compiler_options=overlap if platforms == ["gpu"] else None,
+        ),
+        traced_step=program(
+            step.traced_step,
+            (weights, state, rows, rows),
+            (state, StepResult(*result), WHOLE),
+            static_argnames="bucket",
+            donate_argnums=1,
         ),
         set_rules=program(step.set_rules, (rows, *[WHOLE] * 3), rows, donate_argnums=0),
         set_masks=program(step.set_masks, (rows, WHOLE, WHOLE), rows, donate_argnums=0),

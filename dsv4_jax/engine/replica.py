@@ -18,7 +18,7 @@ class Replica:
     """
 
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
-        self._step_tokens, self._drafts = capacity.step_tokens, capacity.drafts
+        self._drafts = capacity.drafts
         # Past a chunk: its drafts, those of the step in flight, and the drafter's own rows.
         self._slack = 2 * capacity.drafts + capacity.lookahead
         self.slots = Allocator(capacity.slots)
@@ -52,10 +52,10 @@ class Replica:
             self.waiting.remove(sequence)
             self.prefixes.stop_waiting(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, budget: int) -> list[Chunk]:
         """The chunks of the next step. Those of the step before last must have been committed."""
         chunks: list[Chunk] = []
-        budget, crowded, turn = self._step_tokens, False, 0
+        crowded, turn = False, 0
         while budget and turn < len(self.running):
             sequence = self.running[turn]
             if sequence.awaits_mask:

@@ -13,9 +13,10 @@ from dsv4_jax.engine.outputs import (
     RequestOutput,
     Score,
     VocabularyLogprobs,
+    best_as_arrays,
 )
 from dsv4_jax.engine.scoring import RowScore
-from dsv4_jax.engine.sequence import Sequence
+from dsv4_jax.engine.sequence import Recording, Sequence
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.text.grammar import Guide
 from dsv4_jax.text.prompts import Prompt
@@ -35,6 +36,7 @@ class Request:
         eos_ids: tuple[int, ...],
         tokenizer: Tokenizer | None,
         guide: Guide | None,
+        recording: Recording | None = None,
     ) -> None:
         self.id, self.prompt, self.params = request_id, prompt, params
         self.eos_ids = eos_ids
@@ -57,6 +59,7 @@ class Request:
                 choice=index,
                 stop_ids=stop_ids,
                 guide=guide.copy() if guide else None,
+                recording=recording,
                 salt=prompt.salt,
             )
             for index in range(params.n)
@@ -105,14 +108,20 @@ class Request:
         if self.choices[0].finish_reason == "error":
             raise FloatingPointError(f"The model gave NaN or infinity for request {self.id}.")
         tokens = self.prompt.tokens[self.prompt.first_scored :]
-        rows = filter(None, self._prompt_logprobs)
+        rows = list(filter(None, self._prompt_logprobs))
         own = [row[token] for token, row in zip(tokens, rows, strict=True)]
-        return Score(
+        score = Score(
             token_ids=np.array(tokens, np.int32),
             logprobs=np.array([each.logprob for each in own], np.float32),
             ranks=np.array([each.rank for each in own], np.int32),
             num_cached_tokens=self.cached_tokens or 0,
         )
+        if count := self.params.prompt_logprobs:
+            best = zip(*(best_as_arrays(row, count) for row in rows), strict=True)
+            score.top_token_ids, score.top_logprobs = map(np.stack, best)
+        if recording := self.choices[0].sequence.recording:
+            score.trace = recording.kept
+        return score
 
     def _output(self, choices: list[CompletionOutput], *, opening: bool) -> RequestOutput:
         scored = opening and self.params.prompt_logprobs is not None

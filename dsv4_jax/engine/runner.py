@@ -15,6 +15,7 @@ from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.copies import TILE_PAGES
 from dsv4_jax.engine.hosts import Hosts
 from dsv4_jax.engine.plan import pack_plan, pack_tables
+from dsv4_jax.engine.recording import Seen, pack_forced, record, recordings_of
 from dsv4_jax.engine.scoring import Picks, RowScore, Tile, pack_picks, picks_by_tile
 from dsv4_jax.engine.sequence import NOTHING, Chunk
 from dsv4_jax.engine.worker import Worker
@@ -36,12 +37,15 @@ class Launched(NamedTuple):
     chunks: list[list[Chunk]]  # by replica
     tokens: Callable[[], np.ndarray]
     tiles: list[Tile]
+    seen: Callable[[], Seen] | None = None  # of a traced step
 
     def results(self) -> Iterator[ChunkResult]:
         """Waits for the device."""
         by_slot = self.tokens()
         tokens = by_slot.reshape(len(self.chunks), -1, by_slot.shape[1]).tolist()
         scores = {place: score for tile in self.tiles for place, score in tile.scores()}
+        if self.seen:
+            record(self.chunks, self.seen())
         for replica, chunks in enumerate(self.chunks):
             row = 0
             for chunk in chunks:
@@ -67,8 +71,9 @@ class Runner:
         for chunk in every_chunk:
             self._admit(chunk)
         self._send_masks(every_chunk)
-        tokens = self.hosts.to_host(self.hosts.run(Worker.step, np.concatenate(plans), bucket))
-        return Launched(chunks, tokens, [self._score(picks) for picks in picks_by_tile(chunks)])
+        tokens, seen = self._step(chunks, np.concatenate(plans), bucket)
+        tiles = [self._score(picks) for picks in picks_by_tile(chunks)]
+        return Launched(chunks, tokens, tiles, seen)
 
     def read_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int]
@@ -104,6 +109,17 @@ class Runner:
 
     def recover(self) -> None:
         self.hosts.run(Worker.recover)
+
+    def _step(
+        self, chunks: list[list[Chunk]], plans: np.ndarray, bucket: int
+    ) -> tuple[Callable[[], np.ndarray], Callable[[], Seen] | None]:
+        hosts = self.hosts
+        if not (recordings := recordings_of(chunks)):
+            return hosts.to_host(hosts.run(Worker.step, plans, bucket)), None
+        forced = pack_forced(self.model.config, chunks, bucket)
+        tokens, (choices, streams) = hosts.run(Worker.traced_step, plans, bucket, forced)
+        wanted = any(each.kept and each.kept.hidden_states for each in recordings)
+        return hosts.to_host(tokens), hosts.to_host((choices, streams if wanted else []))
 
     def _admit(self, chunk: Chunk) -> None:
         if not chunk.admitted:

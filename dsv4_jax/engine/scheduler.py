@@ -17,6 +17,8 @@ class Scheduler:
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
         self.replicas = [Replica(capacity, window, tiers) for _ in range(capacity.replicas)]
         self._unplaced: OrderedDict[Sequence, None] = OrderedDict()
+        self._recorded: set[Sequence] = set()
+        self._capacity = capacity
 
     @property
     def running(self) -> list[Sequence]:
@@ -30,9 +32,12 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._unplaced[sequence] = None
+        if sequence.recording:
+            self._recorded.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence, wherever it stands."""
+        self._recorded.discard(sequence)
         if sequence in self._unplaced:
             del self._unplaced[sequence]
         else:
@@ -45,7 +50,10 @@ class Scheduler:
             replica = _best_for(sequence, spare)
             sequence.replica = self.replicas.index(replica)
             replica.add(sequence)
-        return [replica.schedule() for replica in self.replicas]
+        budget = self._capacity.step_tokens
+        if self._recorded:
+            budget = min(budget, self._capacity.traced_bucket)
+        return [replica.schedule(budget) for replica in self.replicas]
 
     def replica_of(self, sequence: Sequence) -> Replica:
         return self.replicas[sequence.replica]

@@ -3,11 +3,19 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dsv4_jax.engine.outputs import Trace
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.grammar import Guide
 
 LAST_SAMPLED = -1  # a token that only the device knows yet; one less for each draft after it
 NOTHING = -2  # among a step's new tokens, a place that holds none
+
+
+class Recording(NamedTuple):
+    """Of a sequence that only traced steps may compute. It neither reads nor fills the cache."""
+
+    forced: Trace
+    kept: Trace | None  # filled in as steps come back
 
 
 @dataclass(eq=False)
@@ -24,6 +32,7 @@ class Sequence:
     stop_ids: frozenset[int]  # what `min_tokens` forbids
     guide: Guide | None = None
 
+    recording: Recording | None = None
     salt: str | None = None
     chain: list[bytes] = field(default_factory=list)  # a digest for each whole page
 

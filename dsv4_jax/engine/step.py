@@ -15,7 +15,7 @@ from dsv4_jax.model import layers
 from dsv4_jax.model.drafters import Seen
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.step import Rows, forward
+from dsv4_jax.model.step import Choices, Forward, Rows, forward
 from dsv4_jax.parallel.collectives import gather, has_rank
 from dsv4_jax.parallel.layout import CONTEXT, DATA
 from dsv4_jax.sampling.controls import TokenRules, unpack_controls
@@ -31,17 +31,40 @@ class StepResult(NamedTuple):
 def step(
     model: Model, params: Params, state: State, packed_plan: Array, *, bucket: int
 ) -> tuple[State, StepResult]:
-    """Computes the plan's rows, and samples for each chunk that reaches its sequence's end.
+    """Computes the plan's rows, and samples for each chunk that reaches its sequence's end."""
+    return _step(model, params, state, packed_plan, None, bucket)[:2]
 
-    A row's depth is the number of drafts up to it: 0 for any row that is not a draft.
-    """
+
+def traced_step(
+    model: Model,
+    params: Params,
+    state: State,
+    packed_plan: Array,
+    forced: list[Choices],
+    *,
+    bucket: int,
+) -> tuple[State, StepResult, tuple[list[Choices], list[Array]]]:
+    """As `step`, but it obeys `forced`, and also returns each layer's choices and streams."""
+    state, result, out = _step(model, params, state, packed_plan, forced, bucket)
+    return state, result, from_replicas(model, (out.choices, out.hidden_states))
+
+
+def _step(
+    model: Model,
+    params: Params,
+    state: State,
+    packed_plan: Array,
+    forced: list[Choices] | None,
+    bucket: int,
+) -> tuple[State, StepResult, Forward]:
+    """A row's depth is the number of drafts up to it: 0 for any row that is not a draft."""
     plan = unpack_plan(packed_plan, bucket, len(state.lengths), model.config.drafts)
     state = _apply_changes(model, state, plan)
     slot, offset, token = plan.rows.T
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
     slot = jnp.where(position < state.limits[slot], slot, UNUSED)
-    out = forward(model, params, state.pools, state.tables, Rows(token, slot, position))
+    out = forward(model, params, state.pools, state.tables, Rows(token, slot, position), forced)
 
     with jax.named_scope("sample"):
         row, drafts = plan.sampled_rows, state.last_tokens[:, 1:]
@@ -63,7 +86,7 @@ def step(
             place = jnp.maximum(slot, 0), jnp.where(kept, position, -1)
             seen = Seen(token, *place, out.streams, out.taps)
             state = speculation.draft(model, params, state, seen, plan.drafting)
-    return state, StepResult(from_replicas(model, tokens), out.streams)
+    return state, StepResult(from_replicas(model, tokens), out.streams), out
 
 
 def from_replicas(model: Model, arrays: Any) -> Any:

@@ -13,6 +13,7 @@ from dsv4_jax.checkpoint.pieces import held_as, packed_type
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.plan import plan_words
 from dsv4_jax.engine.programs import programs, state_specs
+from dsv4_jax.engine.recording import pack_forced
 from dsv4_jax.engine.state import State
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
@@ -43,13 +44,21 @@ def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None
 
 
 def trace_step(
-    model: Model, capacity: Capacity, bucket: int, mesh: AnyMesh | None = None
+    model: Model,
+    capacity: Capacity,
+    bucket: int,
+    mesh: AnyMesh | None = None,
+    *,
+    recording: bool = False,
 ) -> jax.stages.Traced:
     mesh = mesh or model.layout.abstract_mesh()
     arrays = abstract_params(model, mesh), abstract_state(model, capacity, mesh)
     plans = np.zeros(
         capacity.replicas * plan_words(bucket, capacity.slots, capacity.drafts), np.int32
     )
+    if recording:
+        forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)
+        return programs(model, mesh).traced_step.trace(*arrays, plans, forced, bucket=bucket)
     return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket)
 
 

@@ -34,6 +34,9 @@ def warm_up(engine: Engine) -> None:
     if engine.tokenizer and engine.config.eos_token_ids:
         guided = StructuredOutputsParams(json_object=True)
         _run(_stand_in(engine), 1, SamplingParams(max_tokens=1, structured_outputs=guided))
+    if capacity.traces:
+        tracing = _stand_in(engine)
+        list(tracing.run([tracing.prepare_scoring(Prompt([0, 0]), trace=True)]))
 
     if capacity.caches_prefixes and capacity.max_model_len > PAGE_TOKENS:
         caching = _stand_in(engine, tiered=bool(engine.tiers))

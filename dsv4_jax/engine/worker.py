@@ -24,6 +24,7 @@ from dsv4_jax.engine.tiers.numerics import installation_digest, numerics_digest
 from dsv4_jax.model.backend import build_model
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
+from dsv4_jax.model.step import Choices
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
@@ -100,6 +101,15 @@ class Worker:
         )
         self._result = result
         return result.tokens
+
+    def traced_step(self, plans: np.ndarray, bucket: int, forced: list[Any]) -> tuple[Array, Any]:
+        """The same, then each layer's choices and streams. `forced` is from `pack_forced`."""
+        self._result, choices = None, [Choices(*layer) for layer in forced]
+        self.state, result, seen = self._run(
+            self.programs.traced_step, self.params, self.state, plans, choices, bucket=bucket
+        )
+        self._result = result
+        return result.tokens, seen
 
     def score(
         self, picks: np.ndarray, processed: bool, whole_rows: bool

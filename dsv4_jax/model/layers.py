@@ -18,6 +18,7 @@ from pallas_kernels.formats.numbers import narrow
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hyper_connection.reference import Connection
 from pallas_kernels.ops import Ops
+from pallas_kernels.router.reference import Routing
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,20 @@ def attention_output(
 
 
 def mixture(
-    model: Model, ffn: Mixture, weights: Moe, layer: Index, x: Array, tokens: Array
+    model: Model,
+    ffn: Mixture,
+    weights: Moe,
+    layer: Index,
+    x: Array,
+    tokens: Array,
+    forced: Array | None = None,  # [T, k] experts; a row of -1 is left to the router
 ) -> tuple[Array, Array]:
     """The output [T, D], and the experts [T, k] that made it."""
     ops, limit = model.ops, ffn.swiglu_limit
     affinity = ops.linear(x, weights.router, layer, dtype=jnp.float32)
     chosen, shares = ops.route(affinity, tokens, weights.routing, layer, scale=ffn.scale)
+    if forced is not None:
+        chosen, shares = _reroute(model, ffn, affinity, forced, (chosen, shares))
     hidden = ops.swiglu(ops.linear(x, weights.shared_gate_up, layer), limit=limit)
     shared = ops.linear(hidden, weights.shared_down, layer)
     routed = weights.gate_up, weights.down, layer
@@ -98,6 +107,17 @@ def mixture(
         return ops.experts_part(x, chosen, shares, *routed, limit=limit)
 
     return spread_experts(model.layout, held, part, x, chosen, shares, shared), chosen
+
+
+def _reroute(
+    model: Model, ffn: Mixture, affinity: Array, forced: Array, own: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """The router weighs given experts as it weighs hashed ones, from a table of the rows."""
+    given = forced[:, :1] >= 0
+    table = Routing(jnp.zeros_like(affinity[:1]), forced[None], jnp.zeros(1, jnp.int32))
+    rows = jnp.where(given[:, 0], jnp.arange(len(forced)), -1)
+    chosen, shares = model.ops.route(affinity, rows, table, 0, scale=ffn.scale)
+    return jnp.where(given, chosen, own[0]), jnp.where(given, shares, own[1])
 
 
 def logits(model: Model, params: Params, streams: Array) -> Array:

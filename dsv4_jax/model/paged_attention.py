@@ -82,6 +82,7 @@ def paged_attention(
     places: Places,
     tables: PageTables,
     pools: Pools,
+    forced: Array | None = None,  # [T, top_k] picks; a row of -1 is left to the indexer
 ) -> tuple[Array, Pools, Array | None]:
     """The output [T, D], the pools with this step's rows in them, and any picks [T, top_k]."""
     ops, weights, eps = model.ops, params.attention, model.config.norm_eps
@@ -126,6 +127,9 @@ def paged_attention(
             keys = compress(names.keys_pool(compression), compression, indexer.compressor)
             asked = layers.indexer_inputs(model, selection, indexer, at.compressed, x, latent)
             picks, own = _select(model, *asked, keys, places, selection.top_k)
+            if forced is not None:
+                picks = jnp.where(forced[:, :1] >= 0, forced, picks)
+                own = _held_here(picks, places.stripe)
             lists.append(RowList(entries, *own))
         else:
             lists.append(RowList(entries, jnp.zeros_like(places.slot), places.entry_count))
@@ -156,6 +160,12 @@ def _select(
     offers = *scores, places.stripe.position(picks)
     picks = combine(partial(merge_top_k, ops.top_k), offers, shards)
     return picks, own_picks(picks, places.stripe)
+
+
+def _held_here(picks: Array, stripe: Stripe) -> tuple[Array, Array]:
+    if stripe.shards > 1:
+        return own_picks(picks, stripe)
+    return picks, (picks >= 0).sum(1, dtype=jnp.int32)
 
 
 def _attend(

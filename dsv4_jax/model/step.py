@@ -1,8 +1,10 @@
 """The backbone over a flat list of token rows. Prefill and decode are both just such rows."""
 
 from functools import partial, reduce
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -35,12 +37,20 @@ class Forward(NamedTuple):
     pools: Pools
     choices: list[Choices]  # each layer's; those that go unused cost nothing under jit
     taps: Array  # [layers that a draft head reads, T, D]: the means of their streams
+    hidden_states: list[Array]  # each layer's streams, likewise free
 
 
 Carry = tuple[Array, Pools]
 
 
-def forward(model: Model, params: Params, pools: Pools, tables: PageTables, rows: Rows) -> Forward:
+def forward(
+    model: Model,
+    params: Params,
+    pools: Pools,
+    tables: PageTables,
+    rows: Rows,
+    forced: list[Choices] | None = None,  # by layer; a row of -1 is left to the layer
+) -> Forward:
     """The tables must hold a page for every position up to each row's own.
 
     That is, of entries from the start, and of the window as far back as it reaches.
@@ -49,34 +59,32 @@ def forward(model: Model, params: Params, pools: Pools, tables: PageTables, rows
     tokens, position = jnp.where(real, rows.token, -1), jnp.where(real, rows.position, -1)
     slot = jnp.maximum(rows.slot, 0)
 
-    def repeat(run: Run, carry: Carry, taps: Array) -> tuple[Carry, Array, list[Choices]]:
+    def repeat(run: Run, carry: Carry, taps: Array) -> tuple[Carry, Array, list[Any]]:
         places = [locate(model.layout, spec, slot, position) for spec in run.pattern]
 
-        def pattern(both: tuple[Carry, Array], count: Array) -> tuple[Any, list[Choices]]:
-            (carry, taps), choices = both, []
+        def pattern(both: tuple[Carry, Array], inputs: Any) -> tuple[Any, list[Any]]:
+            (carry, taps), (count, given), seen = both, inputs, []
             for offset, spec in enumerate(run.pattern):
                 at = _stacks(config, run, offset, count)
                 carry, chosen = run_layer(
-                    model, spec, params, at, tokens, places[offset], tables, carry
+                    model, spec, params, at, tokens, places[offset], tables, carry, given[offset]
                 )
                 taps = _tap(config, taps, at.layer, carry[0])
-                choices.append(chosen)
-            return (carry, taps), choices
+                seen.append((chosen, carry[0]))
+            return (carry, taps), seen
 
-        (carry, taps), stacked = lax.scan(pattern, (carry, taps), jnp.arange(run.repeats))
-        choices = [
-            Choices(experts[count], None if picks is None else picks[count])
-            for count in range(run.repeats)
-            for experts, picks in stacked
-        ]
-        return carry, taps, choices
+        inputs = jnp.arange(run.repeats), _by_repeat(run, forced)
+        (carry, taps), stacked = lax.scan(pattern, (carry, taps), inputs)
+        repeats = (jax.tree.map(itemgetter(count), stacked) for count in range(run.repeats))
+        return carry, taps, [layer for each in repeats for layer in each]
 
-    carry, choices = (layers.embed(model, params, tokens), pools), []
+    carry, seen = (layers.embed(model, params, tokens), pools), []
     taps = jnp.zeros((len(config.tapped), len(tokens), config.hidden_size), model.dtype)
     for run in config.runs():
-        carry, taps, chosen = repeat(run, carry, taps)
-        choices += chosen
-    return Forward(*carry, choices, taps)
+        carry, taps, own = repeat(run, carry, taps)
+        seen += own
+    choices, hidden_states = map(list, zip(*seen, strict=True))
+    return Forward(*carry, choices, taps, hidden_states)
 
 
 def run_layer(
@@ -88,15 +96,25 @@ def run_layer(
     places: Places,
     tables: PageTables,
     carry: Carry,
+    forced: Choices | None = None,
 ) -> tuple[Carry, Choices]:
-    streams, pools = carry
+    (streams, pools), (experts, picks) = carry, forced or (None, None)
     read = partial(layers.read_streams, model, spec.residual)
     x, mixing = read(params.attention_connection, at.layer, streams)
-    y, pools, picks = paged_attention(model, spec, params, at, x, places, tables, pools)
+    y, pools, picks = paged_attention(model, spec, params, at, x, places, tables, pools, picks)
     streams = model.ops.write_streams(streams, y, mixing)
     x, mixing = read(params.ffn_connection, at.layer, streams)
-    y, experts = layers.mixture(model, spec.ffn, params.moe, at.layer, x, tokens)
+    y, experts = layers.mixture(model, spec.ffn, params.moe, at.layer, x, tokens, experts)
     return (model.ops.write_streams(streams, y, mixing), pools), Choices(experts, picks)
+
+
+def _by_repeat(run: Run, by_layer: list[Choices] | None) -> list[Choices | None]:
+    """For each layer of the pattern, its choices stacked over the repeats."""
+    period = len(run.pattern)
+    if by_layer is None:
+        return [None] * period
+    own = by_layer[run.first : run.first + period * run.repeats]
+    return [jax.tree.map(lambda *x: jnp.stack(x), *own[i::period]) for i in range(period)]
 
 
 def _tap(config: ModelConfig, taps: Array, layer: Array, streams: Array) -> Array:

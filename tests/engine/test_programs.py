@@ -11,7 +11,7 @@ from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.engine.capacity import SCORE_ROWS, plan_capacity, scratch_bytes
+from dsv4_jax.engine.capacity import SCORE_ROWS, TRACED_ROWS, plan_capacity, scratch_bytes
 from dsv4_jax.engine.programs import programs
 from dsv4_jax.engine.tracing import abstract_params, trace_step
 from dsv4_jax.model.backend import build_model, hopper_ops
@@ -40,22 +40,23 @@ def test_scratch_stays_in_its_budget_with_the_longest_context_and_the_largest_st
 @pytest.mark.lowering
 @needs_mosaic
 @pytest.mark.parametrize(
-    ("preset", "bucket", "speculation"),
+    ("preset", "bucket", "speculation", "recording"),
     [
-        *itertools.product(PRESETS, [8, 8192], [None]),
-        ("deepseek-v4-flash", 8, Speculation("mtp", 3)),
-        ("deepseek-v4-pro", 8192, Speculation("dspark", 5)),
+        *itertools.product(PRESETS, [8, 8192], [None], [False]),
+        ("deepseek-v4-flash", 8, Speculation("mtp", 3), False),
+        ("deepseek-v4-pro", 8192, Speculation("dspark", 5), False),
+        ("deepseek-v4-flash", TRACED_ROWS, None, True),
     ],
 )
 def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
-    preset, bucket, speculation
+    preset, bucket, speculation, recording
 ):
     config = open_checkpoint(preset, load_format="dummy", speculation=speculation).config
     model = Model(config, jnp.bfloat16, hopper_ops(config))
     capacity = plan_capacity(Settings(), model, free_bytes=60 * GIB)
     assert capacity.max_model_len == config.max_positions
-    step = trace_step(model, capacity, bucket)
-    _, result = step.out_info
+    step = trace_step(model, capacity, bucket, recording=recording)
+    _, result, *_ = step.out_info
     streams = jax.ShapeDtypeStruct((SCORE_ROWS, *result.streams.shape[1:]), model.dtype)
     score = programs(model, model.layout.abstract_mesh()).score.trace(
         abstract_params(model), streams, np.zeros(SCORE_ROWS, np.int32)

@@ -32,7 +32,7 @@ def golden_tokens(name: str) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames="pools")
 def step(model, params, pools, tables, rows):
-    streams, pools, choices, _ = forward(model, params, pools, tables, rows)
+    streams, pools, choices, *_ = forward(model, params, pools, tables, rows)
     return pools, Outputs(logits(model, params, streams), streams, choices)
 
 

@@ -53,6 +53,22 @@ def test_empty_and_uneven_shards_meet_the_golden(layout):
     assert_meets_the_golden("dspark", layout)
 
 
+def test_every_replica_traces_the_golden_s_choices_and_replays_them_to_the_bit():
+    tokens = expected("mtp", "tokens").tolist()
+    pairs = [tokens[:1]], [tokens[1:], tokens[1:300]]
+    llm = on_mesh(traces=True)
+    used, traced_scores = replicas_used(llm), llm.score(*pairs, trace=True, use_tqdm=False)
+    assert sorted(used) == [0, 1]
+    for score in traced_scores:
+        for kind, by_layer in {"experts": score.trace.experts, "index": score.trace.picks}.items():
+            for layer, chosen in by_layer.items():
+                golden = expected("mtp", f"exact.{kind}.{layer}")[: len(score.logprobs)]
+                np.testing.assert_array_equal(np.sort(chosen), np.sort(golden))
+    replayed = llm.score(*pairs, replay=[each.trace for each in traced_scores], use_tqdm=False)
+    for scores in zip(traced_scores, replayed, llm.score(*pairs, use_tqdm=False), strict=True):
+        assert len({score.logprobs.tobytes() for score in scores}) == 1
+
+
 def replicas_used(llm):
     used, launch = [], llm.engine.runner.launch
 

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dsv4_jax.cache.pools import PAGE_TOKENS
+from dsv4_jax.engine.outputs import Trace
+from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.tiers import Tier
 from dsv4_jax.research.probe.readings import Finding, Reading
 from dsv4_jax.research.probe.rig import OUTPUTS, Rig, reusable_tokens
+from dsv4_jax.text.prompts import Prompt
 
 MOST_CHUNKS = 260  # a case leaves out the prompts that it would cut into more
 CHUNK_SIZES = 1, 3, PAGE_TOKENS - 1, PAGE_TOKENS + 1
@@ -29,6 +32,8 @@ def within_one_process(rig: Rig, tiers: Sequence[str]) -> Iterator[Finding]:
     yield preempted(rig, caching=True)
     if rig.capacity.drafts:
         yield from with_drafts(rig)
+    if rig.capacity.traces:
+        yield from with_traces(rig)
 
 
 def between_processes(rig: Rig, theirs: list[Reading], their_tier: str) -> Iterator[Finding]:
@@ -158,6 +163,38 @@ def with_drafts(rig: Rig) -> Iterator[Finding]:
     yield run("with drafts", lambda _: True)
     yield run("with drafts, after a hit", _all_hit, allow_hits=True)
     yield run("with drafts, preempted", lambda _: bool(stopped), after_step=preempt_once)
+
+
+def with_traces(rig: Rig) -> Iterator[Finding]:
+    plain = [rig.plain[len(tokens)] for tokens in _short_enough(rig, rig.capacity.traced_bucket)]
+    engine = rig.engine()
+
+    def rescore(case: str, replay: Sequence[Trace | None]) -> tuple[Finding, list[Trace | None]]:
+        requests = [
+            engine.prepare_scoring(Prompt(each.tokens), trace="choices", replay=forced)
+            for each, forced in zip(plain, replay, strict=True)
+        ]
+        list(engine.run(requests))
+        scores = [request.score() for request in requests]
+        pairs = ((each.rescored(score), each) for each, score in zip(plain, scores, strict=True))
+        traces = [score.trace for score in scores]
+        reached = all(trace and (trace.experts[0] >= 0).all() for trace in traces)
+        return Finding.of(case, pairs, reached=reached), traces
+
+    traced, traces = rescore("traced", [None] * len(plain))
+    yield traced
+    yield rescore("replaying its own trace", traces)[0]
+
+    guests: list[Request] = []
+
+    def send_guest() -> None:
+        guests.append(engine.prepare_scoring(Prompt([0, 0]), trace=True))
+        engine.add(guests[-1])
+
+    prompts = [each.tokens[: each.prompt_length] for each in plain]
+    readings = rig.read_alone(engine, prompts, after_step=send_guest)
+    reached = rig.capacity.slots > 1 and guests[0].finished
+    yield rig.compare("beside a traced request", readings, reached=reached)
 
 
 def _short_enough(rig: Rig, chunk: int) -> list[list[int]]:

@@ -1,12 +1,12 @@
 """The bits that one request gave, and how many of them differ from another's."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import RequestOutput
+from dsv4_jax.engine.outputs import RequestOutput, Score
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,12 @@ class Reading:
         rows = np.stack([row.array for row in whole]).view(np.uint32)
         return cls(tokens, len(output.prompt_token_ids), output.num_cached_tokens, own, rows)
 
+    def rescored(self, score: Score) -> "Reading":
+        """With all its tokens but the first as `score` has them."""
+        columns = score.token_ids, score.logprobs, score.ranks
+        own = np.stack([column.view(np.uint32) for column in columns], axis=1)
+        return replace(self, own=own, rows=self.rows[:0])
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -51,7 +57,7 @@ class Finding:
             lengths.append(ours.prompt_length)
             for left, right in ((ours.own, plain.own), (ours.rows, plain.rows)):
                 common = min(len(left), len(right))
-                difference = left[-common:] ^ right[-common:]
+                difference = left[len(left) - common :] ^ right[len(right) - common :]
                 values, bits = (
                     values + difference.size,
                     bits + int(np.bitwise_count(difference).sum()),
