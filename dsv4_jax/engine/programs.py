@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from dsv4_jax.cache.keys import PAGED
 from dsv4_jax.cache.pools import Lifetime, PageTables, describe_pools
 from dsv4_jax.checkpoint.layout import describe_params
-from dsv4_jax.engine import copies, step
+from dsv4_jax.engine import copies, lowering, step
 from dsv4_jax.engine.state import State, blank_state
 from dsv4_jax.engine.step import StepResult
 from dsv4_jax.model.layers import Model
@@ -43,6 +43,12 @@ def state_specs(model: Model) -> Any:
     return State(own, PageTables(*tables), *by_slot)
 
 
+def step_specs(model: Model) -> tuple[Any, ...]:
+    """Of the weights, the state and the plans."""
+    weights = weight_specs(describe_params(model.config), model.config, model.layout)
+    return weights, state_specs(model), BY_REPLICA
+
+
 @functools.cache
 def programs(model: Model, mesh: AnyMesh) -> Programs:
     """Engines with equal models share these, and so whatever has been compiled for them."""
@@ -58,8 +64,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         # Spelt out, so that a state has one signature whichever program returned it.
         return jax.jit(on_every_device, out_shardings=on_mesh(outputs, mesh), **options)
 
-    weights = weight_specs(describe_params(model.config), model.config, model.layout)
-    state, rows, scores = state_specs(model), BY_REPLICA, (WHOLE, BY_REPLICA)
+    (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
     result: Any = WHOLE, BY_REPLICA
     read_pages, write_pages, moves = {}, {}, (copies.read_pages, copies.write_pages)
     for lifetime in PAGED:
@@ -69,26 +74,25 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         read_pages[lifetime] = program(read, (pools, WHOLE, WHOLE), WHOLE)
         write_pages[lifetime] = program(write, (pools, *[WHOLE] * 3), pools, donate_argnums=0)
 
-    # A decode step is some 2,000 short kernels, so those that are independent should overlap.
-    # Collectives must not: devices that start them in different orders would wait for ever.
-    overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-    platforms = [d.platform for d in mesh.devices.flat] if isinstance(mesh, Mesh) else []
+    stepped = state, StepResult(*result)
+    options: dict[str, Any] = {"static_argnames": "bucket", "donate_argnums": 1}
+    if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "gpu":
+        # A decode step is many short kernels, so those that are independent should overlap.
+        # Collectives must not: devices that start them in different orders would wait for ever.
+        overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+        plain_step = jax.jit(
+            lowering.kept_step(model, "cuda"),
+            out_shardings=on_mesh(stepped, mesh),
+            compiler_options=overlap if mesh.size == 1 else None,
+            **options,
+        )
+    else:
+        plain_step = program(step.step, (weights, state, rows), stepped, **options)
     return Programs(
         blank_state=program(blank_state, (), state, static_argnames="capacity"),
-        step=program(
-            step.step,
-            (weights, state, rows),
-            (state, StepResult(*result)),
-            static_argnames="bucket",
-            donate_argnums=1,
-            compiler_options=overlap if platforms == ["gpu"] else None,
-        ),
+        step=plain_step,
         traced_step=program(
-            step.traced_step,
-            (weights, state, rows, rows),
-            (state, StepResult(*result), WHOLE),
-            static_argnames="bucket",
-            donate_argnums=1,
+            step.traced_step, (weights, state, rows, rows), (*stepped, WHOLE), **options
         ),
         set_rules=program(step.set_rules, (rows, *[WHOLE] * 3), rows, donate_argnums=0),
         set_masks=program(step.set_masks, (rows, WHOLE, WHOLE), rows, donate_argnums=0),

@@ -64,6 +64,9 @@ class Runner:
         self.page_bytes = {lifetime: unit_bytes(specs, lifetime) for lifetime in PAGED}
         hosts.run(Worker.allocate, dataclasses.asdict(capacity))
 
+    def compile_steps(self, buckets: Sequence[int]) -> None:
+        self.hosts.ask(Worker.compile_steps, list(buckets))
+
     def launch(self, chunks: list[list[Chunk]], bucket: int) -> Launched:
         vocab_size = self.model.config.vocab_size
         plans = [pack_plan(own, bucket, self._capacity, vocab_size) for own in chunks]

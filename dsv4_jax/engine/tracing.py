@@ -34,13 +34,13 @@ def abstract_params(
         lambda leaf: packed_type(leaf, held[leaf]) if isinstance(leaf, Stack) else leaf, description
     )
     specs = weight_specs(description, model.config, model.layout)
-    return _placed(params, specs, mesh or model.layout.abstract_mesh())
+    return placed(params, specs, mesh or model.layout.abstract_mesh())
 
 
 def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None) -> State:
     mesh = mesh or model.layout.abstract_mesh()
     state = jax.eval_shape(partial(programs(model, mesh).blank_state, capacity=capacity))
-    return _placed(state, state_specs(model), mesh)
+    return placed(state, state_specs(model), mesh)
 
 
 def trace_step(
@@ -62,7 +62,7 @@ def trace_step(
     return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket)
 
 
-def _placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:
+def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:
     def place(sharding: jax.NamedSharding, part: Any) -> Any:
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part

@@ -3,7 +3,9 @@
 Every process of a mesh calls the same methods in the same order, so they take only plain values.
 """
 
+import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
@@ -17,6 +19,7 @@ from dsv4_jax.checkpoint.update import Swap
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
 from dsv4_jax.engine.capacity import Capacity
+from dsv4_jax.engine.plan import plan_words
 from dsv4_jax.engine.programs import programs
 from dsv4_jax.engine.state import State
 from dsv4_jax.engine.step import StepResult
@@ -83,6 +86,18 @@ class Worker:
         sizes = sizes | {"buckets": tuple(sizes["buckets"])}
         self._capacity = Capacity(**sizes)
         self.state = self._run(self.programs.blank_state, capacity=self._capacity)
+
+    def compile_steps(self, buckets: list[int]) -> None:
+        """Side by side, where each would otherwise compile at its first use."""
+        capacity = self._capacity
+
+        def compile_step(bucket: int) -> None:
+            words = capacity.replicas * plan_words(bucket, capacity.slots, capacity.drafts)
+            arrays = self.params, self.state, np.zeros(words, np.int32)
+            self.programs.step.lower(*arrays, bucket=bucket).compile()
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(compile_step, buckets))
 
     def recover(self) -> None:
         """After an interruption, which may fall between donating the state and getting it back."""

@@ -29,7 +29,9 @@ def probe(
         if second_process:  # first, and to its end: the model may not fit the device twice
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 readings = process.submit(_read_elsewhere, keywords, longest, salt, theirs).result()
-        rig = Rig(LLM(**keywords), longest, salt)
+        llm = LLM(**keywords)
+        rig = Rig(llm, longest, salt)
+        llm.engine.runner.compile_steps(rig.capacity.buckets)
         yield from cases.within_one_process(rig, rig.settings.kv_tiers or ["host:4GiB", own])
         if second_process:
             yield from cases.between_processes(rig, readings, theirs)
@@ -38,6 +40,8 @@ def probe(
 def _read_elsewhere(
     keywords: dict[str, Any], longest: int | None, salt: str, tier: str
 ) -> list[Reading]:
-    rig = Rig(LLM(**keywords), longest, salt)
+    llm = LLM(**keywords)
+    rig = Rig(llm, longest, salt)
     ends = rig.capacity.buckets[0], rig.capacity.buckets[-1]  # fewer programs to trace
+    llm.engine.runner.compile_steps(sorted({*ends}))
     return rig.read(rig.engine([Tier.open(tier)], caching=True, buckets=ends), rig.prompts)

@@ -1,0 +1,34 @@
+"""Reads a pickled `Job` from standard input, and writes its step to the file that is named."""
+
+import dataclasses
+import pickle
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from dsv4_jax.engine.lowering import Job, source_digest
+from dsv4_jax.engine.programs import programs, step_specs
+from dsv4_jax.engine.tracing import placed
+from pallas_kernels.ops import Ops
+
+
+def lower(job: Job) -> bytearray:
+    if job.source != source_digest():
+        sys.exit("dsv4-jax or JAX has changed on disk since the model was loaded. Start again.")
+    ops = Ops(**{field: pkgutil.resolve_name(name) for field, name in vars(job.model.ops).items()})
+    model = dataclasses.replace(job.model, ops=ops)
+    mesh = model.layout.abstract_mesh()
+    leaves, tree = jax.tree.flatten(placed(job.arrays, step_specs(model), mesh))
+
+    def step(*leaves: Any) -> list[Any]:
+        arrays = jax.tree.unflatten(tree, leaves)
+        return jax.tree.leaves(programs(model, mesh).step(*arrays, bucket=job.bucket))
+
+    return jax.export.export(jax.jit(step), platforms=[job.platform])(*leaves).serialize()
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_bytes(lower(pickle.load(sys.stdin.buffer)))

@@ -1,0 +1,59 @@
+"""Steps that another process lowers. A GPU's are all such; here they are the CPU's."""
+
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+
+from dsv4_jax.engine import lowering
+from dsv4_jax.engine.plan import plan_words
+from dsv4_jax.parallel.layout import Layout
+from tests.engine.support import SMALL, assert_same, fresh_llm, generate, prompt, traced, worker
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(lowering, "_folder", lambda: tmp_path)
+    return tmp_path
+
+
+def kept(llm):
+    step = lowering.kept_step(worker(llm).model, "cpu")
+    return jax.jit(step, static_argnames="bucket", donate_argnums=1)
+
+
+def lower(llm):
+    own, capacity = worker(llm), llm.engine.capacity
+    plans = np.zeros(capacity.replicas * plan_words(SMALL, capacity.slots, 0), np.int32)
+    kept(llm).lower(own.params, own.state, plans, bucket=SMALL)
+
+
+def test_a_kept_step_is_lowered_once_and_gives_the_same_bits(cache, monkeypatch):
+    llm = fresh_llm(layout=Layout(context=2))
+    (plain,) = generate(llm, [prompt(140)], traced(max_tokens=4))
+    lower(llm)
+    (file,) = cache.iterdir()
+
+    def interrupted(*_, **__):
+        return subprocess.CompletedProcess((), -9, b"", b"Killed")
+
+    monkeypatch.setattr(subprocess, "run", interrupted)
+    own = worker(llm)
+    own.programs = own.programs._replace(step=kept(llm))
+    assert_same(generate(llm, [prompt(140)], traced(max_tokens=4))[0], plain)
+
+    with pytest.raises(RuntimeError, match="of 16 rows ended with status -9:\nKilled"):
+        lower(fresh_llm())
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(RuntimeError, match="Killed"):
+        lower(llm)
+
+
+def test_source_that_changes_under_a_model_is_refused(cache, monkeypatch):
+    monkeypatch.setattr(lowering, "source_digest", lambda: "an earlier one")
+    with pytest.raises(RuntimeError, match="changed on disk since the model was loaded"):
+        lower(fresh_llm())
+    assert not any(cache.iterdir())
