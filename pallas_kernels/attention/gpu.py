@@ -23,7 +23,7 @@ from pallas_kernels.attention.gpu_gather import Listed, gather
 from pallas_kernels.attention.reference import KEY_TILE, NO_LOGIT, RowList
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import sync_group
+from pallas_kernels.hopper.collectives import proxy_fence, sync_group
 from pallas_kernels.hopper.launch import (
     MULTIPROCESSORS,
     launch,
@@ -64,11 +64,6 @@ class Item(NamedTuple):
 
 def _slot(step: Array) -> Array:
     return step & (SLOTS - 1)
-
-
-def _show_to_tensor_cores() -> None:
-    """Orders ordinary stores to shared memory before `wgmma` reads it."""
-    thread.ptx("fence.proxy.async.shared::cta;")
 
 
 def _publish(ref: Ref, row: Array, per_head: Array, first: Array | int = 0) -> None:
@@ -122,7 +117,7 @@ def _score(
             return logits[...]
 
         plgpu.barrier_wait(smem.filled.at[slot])
-        _show_to_tensor_cores()  # here, since the gatherer's fence would wait for its next loads
+        proxy_fence()  # here, since the gatherer's fence would wait for its next loads
         logits = pl.run_scoped(multiply, plgpu.ACC((HEADS, KEY_TILE), jnp.float32))
         pl.when(tile == tiles - 1)(fetch_next_query)
         row = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=WGMMA)
@@ -138,7 +133,7 @@ def _score(
         def _() -> None:
             _publish(smem.inverse_totals, slot, 1 / denominator(new_peak, total))
 
-        _show_to_tensor_cores()
+        proxy_fence()
         plgpu.barrier_arrive(smem.scored.at[slot])
         return new_peak, total
 

@@ -21,6 +21,14 @@ def sync_group() -> None:
     thread.ptx(f"bar.sync $0, {GROUP};", thread.divide(thread.index(), GROUP)[0] + 1)
 
 
+def proxy_fence() -> None:
+    """Orders this thread's loads and stores of shared memory before copies and `wgmma`.
+
+    A barrier alone does not: it can be passed while a load is still queued.
+    """
+    thread.ptx("fence.proxy.async.shared::cta;")
+
+
 def exchange(x: Array, distance: int) -> Array:
     """x of the lane whose number differs from this one's in the bit `distance`."""
     return thread.ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", x, returns=[x.dtype])[0]

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import FP8_BLOCK, TILE_IN, TILE_OUT, Tiled
 from pallas_kernels.hopper import codes, thread
-from pallas_kernels.hopper.collectives import sync_group
+from pallas_kernels.hopper.collectives import proxy_fence, sync_group
 from pallas_kernels.hopper.launch import tile_buffer
 from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
 from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
@@ -172,7 +172,9 @@ class Fp8Weights(_RowMajor):
                     total += scaled(partial, slot, first, step)
                 return total
 
-            return [add(slab, total) for slab, total in enumerate(totals)]
+            totals = [add(slab, total) for slab, total in enumerate(totals)]
+            proxy_fence()  # or the next copy can overtake the loads of the scales
+            return totals
 
         zeros = plgpu.layout_cast(jnp.zeros((TILE_OUT, tiles.tokens), jnp.float32), WGMMA)
         return for_each(stage, [zeros] * tiles.slabs)
