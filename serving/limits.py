@@ -11,6 +11,7 @@ CHOICES = 128  # `n`
 SEQUENCES = 2048  # prompts times `n`, or continuations to score
 STOP_STRINGS, STOP_CHARACTERS = 128, 1024
 GRAMMAR_CHARACTERS = 1 << 20
+TRACE_BYTES = 1 << 30  # of one call; a protobuf message ends at twice this
 
 
 def check_at_most(name: str, value: int, limit: int) -> None:

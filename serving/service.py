@@ -9,8 +9,11 @@ from typing import Any
 
 from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score
 from dsv4_jax.engine.job import Job
+from dsv4_jax.engine.outputs import EachReplay, TraceLevel
+from dsv4_jax.engine.recording import trace_bytes
 from dsv4_jax.engine.warmup import Compilations, warm_up
 from dsv4_jax.text.chat import Thinking
+from dsv4_jax.text.prompts import read_pairs
 from serving import limits
 from serving.chat import Chats
 from serving.errors import Refusal
@@ -85,9 +88,21 @@ class Service:
             async with self.llm.generating(list(prompts), params, name, streams=streams) as job:
                 yield job
 
-    async def score(self, contexts: Prompts, continuations: Prompts) -> list[Score]:
+    async def score(
+        self,
+        contexts: Prompts,
+        continuations: Prompts,
+        top_logprobs: int,
+        trace: TraceLevel,
+        replay: EachReplay,
+    ) -> list[Score]:
+        limits.check_logprobs("top_logprobs", top_logprobs, self.options.max_logprobs)
         with self._queued([*contexts, *continuations], len(continuations)):
-            return await self.llm.score(contexts, continuations)
+            if trace:
+                await asyncio.to_thread(self._check_trace, contexts, continuations, trace)
+            return await self.llm.score(
+                contexts, continuations, top_logprobs=top_logprobs, trace=trace, replay=replay
+            )
 
     async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return await asyncio.to_thread(self.llm.get_tokenizer().encode, text, add_special_tokens)
@@ -103,6 +118,11 @@ class Service:
         while self.in_flight:
             self._empty.clear()
             await self._empty.wait()
+
+    def _check_trace(self, contexts: Prompts, continuations: Prompts, level: TraceLevel) -> None:
+        prompts = read_pairs(contexts, continuations, self.llm.get_tokenizer)
+        size = trace_bytes(self.config, sum(len(each.tokens) - 1 for each in prompts), level)
+        limits.check_at_most("The size of the traces, in bytes,", size, limits.TRACE_BYTES)
 
     @contextmanager
     def _queued(self, prompts: Prompts, sequences: int) -> Iterator[None]:

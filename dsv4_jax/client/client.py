@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import grpc
@@ -11,7 +11,17 @@ import grpc
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
 from dsv4_jax.client.dsv4_pb2_grpc import InferenceStub
-from dsv4_jax.engine.outputs import RequestOutput, Score, extend, snapshot
+from dsv4_jax.engine.outputs import (
+    EachReplay,
+    RequestOutput,
+    Score,
+    Trace,
+    TraceLevel,
+    check_trace_level,
+    each_replay,
+    extend,
+    snapshot,
+)
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Thinking, Tool
 from dsv4_jax.text.prompts import PromptType, as_batch
@@ -88,10 +98,20 @@ class Client:
         self,
         contexts: PromptType | Iterable[PromptType],
         continuations: PromptType | Iterable[PromptType],
+        *,
+        top_logprobs: int = 0,
+        trace: TraceLevel = False,
+        replay: EachReplay = None,
     ) -> list[Score]:
+        check_trace_level(trace)
+        tails = as_batch(continuations)
+        forced = [each or Trace() for each in each_replay(replay, len(tails))] if replay else []
         request = pb.ScoreRequest(
             contexts=map(wire.pack_prompt, as_batch(contexts)),
-            continuations=map(wire.pack_prompt, as_batch(continuations)),
+            continuations=map(wire.pack_prompt, tails),
+            top_logprobs=top_logprobs,
+            trace=wire.TRACE_LEVELS[trace],
+            replay=[wire.pack_trace(replace(each, hidden_states={})) for each in forced],
         )
         return [wire.unpack_score(each) for each in self._call(self._stub.Score, request).scores]
 

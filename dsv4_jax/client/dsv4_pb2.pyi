@@ -1,10 +1,20 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class TraceLevel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TRACE_NOTHING: _ClassVar[TraceLevel]
+    TRACE_CHOICES: _ClassVar[TraceLevel]
+    TRACE_ALL: _ClassVar[TraceLevel]
+TRACE_NOTHING: TraceLevel
+TRACE_CHOICES: TraceLevel
+TRACE_ALL: TraceLevel
 
 class Strings(_message.Message):
     __slots__ = ("values",)
@@ -228,24 +238,75 @@ class Output(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., num_cached_tokens: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., finished: _Optional[bool] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("contexts", "continuations")
+    __slots__ = ("contexts", "continuations", "top_logprobs", "trace", "replay")
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     CONTINUATIONS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
     contexts: _containers.RepeatedCompositeFieldContainer[Prompt]
     continuations: _containers.RepeatedCompositeFieldContainer[Prompt]
-    def __init__(self, contexts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., continuations: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ...) -> None: ...
+    top_logprobs: int
+    trace: TraceLevel
+    replay: _containers.RepeatedCompositeFieldContainer[Trace]
+    def __init__(self, contexts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., continuations: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., top_logprobs: _Optional[int] = ..., trace: _Optional[_Union[TraceLevel, str]] = ..., replay: _Optional[_Iterable[_Union[Trace, _Mapping]]] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("shape", "data")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Trace(_message.Message):
+    __slots__ = ("experts", "picks", "hidden_states")
+    class ExpertsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Tensor
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    class PicksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Tensor
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    class HiddenStatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Tensor
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    PICKS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    experts: _containers.MessageMap[int, Tensor]
+    picks: _containers.MessageMap[int, Tensor]
+    hidden_states: _containers.MessageMap[int, Tensor]
+    def __init__(self, experts: _Optional[_Mapping[int, Tensor]] = ..., picks: _Optional[_Mapping[int, Tensor]] = ..., hidden_states: _Optional[_Mapping[int, Tensor]] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "ranks", "num_cached_tokens")
+    __slots__ = ("token_ids", "logprobs", "ranks", "num_cached_tokens", "top_token_ids", "top_logprobs", "trace")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     NUM_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     ranks: _containers.RepeatedScalarFieldContainer[int]
     num_cached_tokens: int
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., ranks: _Optional[_Iterable[int]] = ..., num_cached_tokens: _Optional[int] = ...) -> None: ...
+    top_token_ids: Tensor
+    top_logprobs: Tensor
+    trace: Trace
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., ranks: _Optional[_Iterable[int]] = ..., num_cached_tokens: _Optional[int] = ..., top_token_ids: _Optional[_Union[Tensor, _Mapping]] = ..., top_logprobs: _Optional[_Union[Tensor, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("scores",)

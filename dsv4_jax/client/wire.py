@@ -8,12 +8,27 @@ from typing import Any
 import numpy as np
 
 from dsv4_jax.client import dsv4_pb2 as pb
-from dsv4_jax.engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, Score
+from dsv4_jax.engine.outputs import (
+    CompletionOutput,
+    Logprob,
+    Logprobs,
+    RequestOutput,
+    Score,
+    Trace,
+    TraceLevel,
+)
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 from dsv4_jax.text.chat import Message, Tool, recipe_messages
 from dsv4_jax.text.prompts import PromptType, prompt_parts
 
 PART_SEPARATOR = "\n\n"  # as the recipe joins the parts of a message
+TOP_TYPES = {"top_token_ids": "<i4", "top_logprobs": "<f4"}
+TRACE_TYPES = {"experts": "<i4", "picks": "<i4", "hidden_states": "<f4"}
+TRACE_LEVELS: dict[TraceLevel, pb.TraceLevel] = {
+    False: pb.TRACE_NOTHING,
+    "choices": pb.TRACE_CHOICES,
+    True: pb.TRACE_ALL,
+}
 
 
 def given_fields(message: Any) -> dict[str, Any]:
@@ -144,16 +159,53 @@ def unpack_output(output: pb.Output, prompt: str | None) -> RequestOutput:
 
 def pack_score(score: Score) -> pb.Score:
     arrays = {name: getattr(score, name).tolist() for name in ("token_ids", "logprobs", "ranks")}
-    return pb.Score(num_cached_tokens=score.num_cached_tokens, **arrays)
+    for name, dtype in TOP_TYPES.items():
+        if (top := getattr(score, name)) is not None:
+            arrays[name] = _pack_tensor(top, dtype)
+    trace = pack_trace(score.trace) if score.trace else None
+    return pb.Score(num_cached_tokens=score.num_cached_tokens, trace=trace, **arrays)
 
 
 def unpack_score(score: pb.Score) -> Score:
+    listed = {name: dtype for name, dtype in TOP_TYPES.items() if score.HasField(name)}
     return Score(
         token_ids=np.array(score.token_ids, np.int32),
         logprobs=np.array(score.logprobs, np.float32),
         ranks=np.array(score.ranks, np.int32),
         num_cached_tokens=score.num_cached_tokens,
+        trace=unpack_trace(score.trace) if score.HasField("trace") else None,
+        **{name: _unpack_tensor(getattr(score, name), dtype) for name, dtype in listed.items()},
     )
+
+
+def pack_trace(trace: Trace) -> pb.Trace:
+    packed = pb.Trace()
+    for kind, dtype in TRACE_TYPES.items():
+        for layer, array in getattr(trace, kind).items():
+            getattr(packed, kind)[layer].CopyFrom(_pack_tensor(array, dtype))
+    return packed
+
+
+def unpack_trace(packed: pb.Trace) -> Trace:
+    trace = Trace()
+    for kind, dtype in TRACE_TYPES.items():
+        for layer, tensor in sorted(getattr(packed, kind).items()):
+            getattr(trace, kind)[layer] = _unpack_tensor(tensor, dtype)
+    return trace
+
+
+def _pack_tensor(array: Any, dtype: str) -> pb.Tensor:
+    given = np.asarray(array)
+    if not np.array_equal(sent := given.astype(dtype), given, equal_nan=True):
+        raise ValueError(f"A trace holds values that are not {sent.dtype}.")
+    return pb.Tensor(shape=sent.shape, data=sent.tobytes())
+
+
+def _unpack_tensor(tensor: pb.Tensor, dtype: str) -> np.ndarray:
+    try:
+        return np.frombuffer(tensor.data, dtype).reshape(tensor.shape).copy()
+    except ValueError as error:
+        raise ValueError(f"A tensor's data do not fit its shape: {error}.") from error
 
 
 def _pack_choice(choice: CompletionOutput) -> pb.Choice:

@@ -101,7 +101,7 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     return INDEX_SCORE_BYTES + rows * (queries + streams + experts) + sampler + expanded
 
 
-def trace_bytes(model: Model) -> int:
+def traced_step_bytes(model: Model) -> int:
     """Every layer's streams, of two steps in flight and once more as a loop stacks them."""
     config, rows = model.config, TRACED_ROWS * model.layout.data
     width = sum(layer.residual.streams for layer in config.layers) * config.hidden_size
@@ -132,7 +132,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
     budget = settings.kv_cache_memory_bytes
     if budget is None and free_bytes is not None:
         budget = int(free_bytes * USABLE_SHARE) - scratch_bytes(model, buckets[-1], slots)
-        budget -= trace_bytes(model) * settings.enable_traces
+        budget -= traced_step_bytes(model) * settings.enable_traces
         if settings.kv_tiers:
             budget -= STAGED_TILES * max(n * unit_bytes(specs, of) for of, n in TILE_PAGES.items())
     if settings.num_gpu_blocks_override or budget is None:

@@ -75,6 +75,11 @@ class RequestOutput:
 TraceLevel = bool | Literal["choices"]  # "choices" leaves out the hidden states
 
 
+def check_trace_level(level: TraceLevel) -> None:
+    if not isinstance(level, bool) and level != "choices":
+        raise ValueError(f'trace must be True, False or "choices", got {level!r}.')
+
+
 @dataclass(eq=False)
 class Trace:
     """What happened inside the model, by layer. Row t is token t's, which predicts token t + 1.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.engine.outputs import Trace, TraceLevel
+from dsv4_jax.engine.outputs import Trace, TraceLevel, check_trace_level
 from dsv4_jax.engine.sequence import Chunk, Recording
 from dsv4_jax.model.replay import checked_experts, checked_picks, choice_widths
 from dsv4_jax.model.step import Choices
@@ -17,8 +17,7 @@ def start_recording(
     config: ModelConfig, rows: int, level: TraceLevel, replay: Trace | None
 ) -> Recording | None:
     """None for a request that an ordinary step can serve."""
-    if not isinstance(level, bool) and level != "choices":
-        raise ValueError(f'trace must be True, False or "choices", got {level!r}.')
+    check_trace_level(level)
     if not level and replay is None:
         return None
     given = replay or Trace()
@@ -38,6 +37,12 @@ def blank_trace(config: ModelConfig, rows: int, hidden_states: bool) -> Trace:
         for index, layer in enumerate(config.layers if hidden_states else ())
     }
     return Trace(experts, picks, streams)
+
+
+def trace_bytes(config: ModelConfig, rows: int, level: TraceLevel) -> int:
+    """What a trace takes on the host."""
+    one_row = vars(blank_trace(config, 1, level is True)).values()
+    return rows * sum(x.nbytes for kind in one_row for x in kind.values()) if level else 0
 
 
 def recordings_of(chunks: list[list[Chunk]]) -> list[Recording]:

@@ -50,11 +50,17 @@ class Inference:
     @rpc
     async def Score(self, request: pb.ScoreRequest, _: Context) -> pb.ScoreResponse:
         limits.check_batch(max(len(request.contexts), len(request.continuations)))
+        levels = {number: level for level, number in wire.TRACE_LEVELS.items()}
+        if request.trace not in levels:
+            raise ValueError(f"trace is {request.trace}, which is no TraceLevel.")
         scores = await self._service.score(
             [wire.unpack_prompt(each) for each in request.contexts],
             [wire.unpack_prompt(each) for each in request.continuations],
+            request.top_logprobs,
+            levels[request.trace],
+            [wire.unpack_trace(each) for each in request.replay] or None,
         )
-        return pb.ScoreResponse(scores=map(wire.pack_score, scores))
+        return await asyncio.to_thread(pb.ScoreResponse, scores=map(wire.pack_score, scores))
 
     @rpc
     async def Tokenize(self, request: pb.TokenizeRequest, _: Context) -> pb.TokenizeResponse:
