@@ -1,23 +1,25 @@
 """The backbone over one whole sequence, with no cache, in a form that can be differentiated.
 
-It is for training small models: attention is by masks and every expert sees every token. All is
-float32, with matrix products at JAX's default precision, and only `Plain` float32 weights get a
-gradient. Use `jax.vmap` for a batch.
+It is for small models: attention is by masks and every expert sees every token. All is float32,
+with matrix products at JAX's default precision, and only `Plain` float32 weights get a gradient.
+`dsv4_jax.functional` is its public face.
 """
 
+from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from dsv4_jax.config.layers import Compression, Layer, ModelConfig, Selection
+from dsv4_jax.config.layers import Compression, Layer, ModelConfig
 from dsv4_jax.model import layers
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.params import Compressor, Indexer, Params
+from dsv4_jax.model.params import Compressor, Params
 from dsv4_jax.model.positions import reverse, turns
+from dsv4_jax.model.rounding import EXACT, Rounding
 from pallas_kernels.compress.reference import pool
 from pallas_kernels.formats.weights import Dense, Grouped, Index
 from pallas_kernels.index_scores.reference import scale_head_weights
@@ -38,57 +40,76 @@ class Indexing(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What one layer chose."""
+    """What one layer chose, and what it left."""
 
     experts: Array  # [T, k]
     indexing: Indexing | None
+    streams: Array  # [T, n, D]
 
 
-def sequence_model(config: ModelConfig) -> Model:
+def sequence_model(config: ModelConfig, rounding: Rounding = EXACT) -> Model:
     """The model for `forward`, and for the functions of `layers` around it."""
     reference = Ops()
     untiled = ("read_streams", "rms_norm", "rotate_heads", "route", "swiglu", "write_streams")
-    rowwise = {name: partial(getattr(reference, name), over=all_at_once) for name in untiled}
-    ops = Ops(linear=_linear, grouped_linear=_grouped_linear, experts=_experts, **rowwise)
-    return Model(config, jnp.float32, ops)
+    rowwise: dict[str, Any] = {
+        op: partial(getattr(reference, op), over=all_at_once) for op in untiled
+    }
+    rowwise |= {"grouped_linear": _grouped_linear, "experts": partial(_experts, rounding)}
+    ops = {name: op if name == "route" else rounding.of_op(op) for name, op in rowwise.items()}
+    return Model(config, jnp.float32, Ops(linear=partial(_linear, rounding), **ops))
 
 
 def forward(
-    model: Model, params: Params, streams: Array, tokens: Array
+    model: Model,
+    params: Params,
+    streams: Array,
+    tokens: Array,
+    *,
+    experts: Mapping[int, Array] | None = None,  # by layer, [T, k]; a row of -1 is not forced
+    picks: Mapping[int, Array] | None = None,  # by layer, [T, any width]; likewise
+    rounding: Rounding = EXACT,  # as the model's
 ) -> tuple[Array, list[Trace]]:
     """Takes the streams [T, n, D] of `tokens` [T], from position 0, through every layer."""
-    traces = []
+    traces, experts, picks = [], experts or {}, picks or {}
     for layer, spec in enumerate(model.config.layers):
         read = partial(layers.read_streams, model, spec.residual)
         x, mixing = read(params.attention_connection, layer, streams)
-        y, indexing = _attention(model, params, layer, x)
+        y, indexing = _attention(model, params, layer, x, picks.get(layer), rounding)
         streams = model.ops.write_streams(streams, y, mixing)
         x, mixing = read(params.ffn_connection, layer, streams)
-        y, experts = layers.mixture(model, spec.ffn, params.moe, layer, x, tokens)
+        y, chosen = layers.mixture(
+            model, spec.ffn, params.moe, layer, x, tokens, experts.get(layer)
+        )
         streams = model.ops.write_streams(streams, y, mixing)
-        traces.append(Trace(experts, indexing))
+        traces.append(Trace(chosen, indexing, streams))
     return streams, traces
 
 
-def _attention(model: Model, params: Params, layer: int, x: Array) -> tuple[Array, Indexing | None]:
+def _attention(
+    model: Model, params: Params, layer: int, x: Array, forced: Array | None, rounding: Rounding
+) -> tuple[Array, Indexing | None]:
     config, weights, spec = model.config, params.attention, model.config.layers[layer]
     position = jnp.arange(len(x))
     turn = turns(spec.rotary, position)
     queries, latent, kv = layers.attention_inputs(model, weights, layer, x, turn)
     rows = rotate(model.ops.rms_norm(kv, weights.kv_gain, layer, eps=config.norm_eps), turn)
-    attend = partial(_attend, queries, weights.sinks[layer], rows, spec.window)
+    stored = partial(rounding.of_rows, rotated=spec.rotary.channels)
+    attend = partial(_attend, queries, weights.sinks[layer], stored(rows), spec.window)
     entries, picked, indexing = rows[:0], jnp.zeros((len(x), 0), bool), None
     if compression := spec.compression:
         stack = config.compressions[compression].index(layer)
         compressor = params.compressors[compression.name]
-        entries = _compress(model, spec, compression, compressor, stack, x)
+        entries = stored(_compress(model, spec, compression, compressor, stack, x))
         picked = visible = jnp.arange(len(entries)) < (position[:, None] + 1) // compression.ratio
         if selection := compression.selection:
             indexer = params.indexers[compression.name]
             x, latent = lax.stop_gradient((x, latent))
             keys = _compress(model, spec, compression, indexer.compressor, stack, x)
-            scores = _index_scores(model, selection, indexer, stack, x, latent, turn, keys)
+            asked = layers.indexer_inputs(model, selection, indexer, stack, x, latent)
+            scores = _index_scores(model, *asked, turn, keys, rounding)
             picked = _best(scores, visible, selection.top_k)
+            if forced is not None:
+                picked = jnp.where((forced >= 0).any(1)[:, None], _marked(forced, visible), picked)
             _, shares = attend(entries, visible)
             indexing = Indexing(visible, picked, scores, lax.stop_gradient(shares.mean(1)))
     heads, _ = attend(entries, picked)
@@ -138,18 +159,16 @@ def _compress(
 
 def _index_scores(
     model: Model,
-    selection: Selection,
-    indexer: Indexer,
-    stack: int,
-    x: Array,
-    latent: Array,
+    queries: Array,  # [T, heads, index head dim]
+    head_weights: Array,  # [T, heads]
     turn: Array,
     keys: Array,  # [N, index head dim]
+    rounding: Rounding,
 ) -> Array:
-    """[T, N]. The Hadamard transform is left out: unrounded, it changes no dot product."""
-    queries, head_weights = layers.indexer_inputs(model, selection, indexer, stack, x, latent)
-    dots = jnp.einsum("thc,nc->thn", model.ops.rotate_heads(queries, turn), keys)
-    head_weights = scale_head_weights(head_weights, selection.head_dim)
+    """[T, N]."""
+    queries = model.ops.rotate_heads(queries, turn)
+    dots = jnp.einsum("thc,nc->thn", rounding.of_index(queries), rounding.of_index(keys))
+    head_weights = scale_head_weights(head_weights, keys.shape[1])
     return (head_weights[..., None] * jax.nn.relu(dots)).sum(1)
 
 
@@ -161,6 +180,12 @@ def _best(scores: Array, visible: Array, k: int) -> Array:
     last_rank, last_entry = (best[:, -1:] for best in lax.top_k(ranks, k))
     wins_tie = (ranks == last_rank) & (jnp.arange(scores.shape[1]) <= last_entry)
     return visible & ((ranks > last_rank) | wins_tie)
+
+
+def _marked(picks: Array, visible: Array) -> Array:
+    """[T, entries]: the visible ones among `picks` [T, any width]."""
+    places = jnp.arange(len(picks))[:, None], jnp.where(picks < 0, visible.shape[1], picks)
+    return visible & jnp.zeros_like(visible).at[places].set(True, mode="drop")
 
 
 def _groups(x: Array, size: int) -> Array:
@@ -176,8 +201,12 @@ def _with_previous(groups: Array) -> Array:
     return jnp.concatenate([previous, groups], axis=1)
 
 
-def _linear(x: Array, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None) -> Array:
-    return jnp.einsum("ti,oi->to", x, weight.expand(layer), preferred_element_type=dtype)
+def _linear(
+    rounding: Rounding, x: Array, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None
+) -> Array:
+    x, matrix = rounding.of_input(x, weight), weight.expand(layer)
+    y = jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=dtype)
+    return y if dtype == jnp.float32 else rounding.of_activation(y)
 
 
 def _grouped_linear(x: Array, weight: Grouped, layer: Index) -> Array:
@@ -186,6 +215,7 @@ def _grouped_linear(x: Array, weight: Grouped, layer: Index) -> Array:
 
 
 def _experts(
+    rounding: Rounding,
     x: Array,
     chosen: Array,
     weights: Array,
@@ -198,6 +228,9 @@ def _experts(
 ) -> Array:
     """Like the reference op, but an expert that is not chosen runs too, with a weight of zero."""
     shares = (jax.nn.one_hot(chosen, gate_up.shape[1]) * weights[..., None]).sum(1)
+    x = rounding.of_input(x, gate_up)
     gate, up = (jnp.einsum("td,efd->tef", x, w) for w in jnp.split(gate_up.expand(layer), 2, 1))
+    gate, up = map(rounding.of_activation, (gate, up))
     hidden = shares[..., None] * activate(gate, up, limit)
+    hidden = rounding.of_input(rounding.of_activation(hidden), down)
     return jnp.einsum("tef,edf->td", hidden, down.expand(layer)) + shared

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsv4_jax import functional
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.model import layers, sequence
-from pallas_kernels.formats.weights import Plain, Split
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
 
@@ -16,21 +16,9 @@ GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
 @cache
 def load(name):
     checkpoint = open_checkpoint(str(GOLDENS / name))
-    params = jax.jit(as_plain)(checkpoint.load(jnp.float32, progress=False))
+    params = jax.jit(functional.expand)(checkpoint.load(jnp.float32, progress=False))
     expected = np.load(GOLDENS / name / "expected.npz")
     return sequence.sequence_model(checkpoint.config), params, expected
-
-
-def as_plain(params):
-    def is_matrix(leaf):
-        return hasattr(leaf, "expand")
-
-    def expand(leaf):
-        if isinstance(leaf, Split):
-            return Plain(jax.vmap(leaf.expand)(jnp.arange(len(leaf.terms))))
-        return Plain(leaf.expand()) if is_matrix(leaf) else leaf
-
-    return jax.tree.map(expand, params, is_leaf=is_matrix)
 
 
 def run(model, params, tokens):
@@ -47,7 +35,7 @@ def test_logits_and_choices_match_the_golden(name):
     logits, traces = jax.jit(partial(run, model))(params, expected["tokens"])
 
     np.testing.assert_allclose(logits, expected["exact.logits"], rtol=0, atol=1e-4)
-    for layer, (experts, indexing) in enumerate(traces):
+    for layer, (experts, indexing, _) in enumerate(traces):
         np.testing.assert_array_equal(np.sort(experts), expected[f"exact.experts.{layer}"])
         assert (indexing is not None) == (f"exact.index.{layer}" in expected)
         if indexing:

@@ -1,0 +1,147 @@
+"""The model as a pure function of its parameters, for `jax.jit`, `jax.vmap` and `jax.grad`.
+
+model, params = functional.load("nano")
+logits = jax.jit(functional.forward)(model, params, tokens).logits
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.engine import runtime
+from dsv4_jax.model import layers, sequence
+from dsv4_jax.model.params import Params
+from dsv4_jax.model.replay import choice_widths
+from dsv4_jax.model.rounding import EXACT, Rounding
+from pallas_kernels.formats.weights import Fp8, Plain, Split, Tiled
+
+__all__ = ["Model", "Output", "Rounding", "forward", "load"]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Model:
+    """All that is not learnt. It has no leaves, so any transformation takes it as an argument."""
+
+    config: ModelConfig
+    _hashing: Mapping[str, np.ndarray]  # integers, which `grad` would refuse among the parameters
+
+
+class Output(NamedTuple):
+    """Row t of each array is token t's. The dicts are by layer, as in a `Trace`."""
+
+    logits: Array  # [T, V]
+    experts: dict[int, Array]  # [T, k]
+    picks: dict[int, Array]  # [T, top_k, or as wide as a replay], ascending, then -1
+    index_scores: dict[int, Array]  # [T, entries]; -inf where the row does not see the entry
+    hidden_states: dict[int, Array]  # [T, streams, D]
+
+
+class Dequantized(Plain):
+    """A float32 matrix that the checkpoint holds in FP8 or FP4."""
+
+    @property
+    def quantized(self) -> bool:
+        return True
+
+
+def load(
+    model: str | os.PathLike[str] = "nano",
+    *,
+    load_format: str = "auto",
+    hf_overrides: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> tuple[Model, Params]:
+    """The arguments are those of `LLM`. Every leaf of the parameters is float32."""
+    runtime.use_compilation_cache()
+    checkpoint = open_checkpoint(
+        os.fspath(model), load_format=load_format, hf_overrides=hf_overrides, seed=seed
+    )
+    params = jax.jit(expand)(checkpoint.load(jnp.float32))
+    hashing = {name: getattr(params.moe.routing, name) for name in ("tables", "table_of_layer")}
+    fixed = Model(checkpoint.config, jax.device_get(hashing))
+    return fixed, _with_routing(params, dict.fromkeys(hashing))
+
+
+def forward(
+    model: Model,
+    params: Params,
+    tokens: ArrayLike,  # [T] ids, from position 0
+    *,
+    experts: Mapping[int, ArrayLike] | None = None,  # [T, k], to replay
+    picks: Mapping[int, ArrayLike] | None = None,  # [T, any width], to replay
+    rounding: Rounding = EXACT,
+) -> Output:
+    """A row depends on no later token, so a batch may be padded on the right with any id."""
+    config, ids = model.config, jnp.asarray(tokens)
+    if ids.ndim != 1 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(
+            f"tokens must be one sequence of integer ids, got {ids.dtype} of shape {ids.shape}. "
+            "For a batch, use jax.vmap."
+        )
+    routed, top_k = choice_widths(config)
+    forced: Any = {
+        "experts": _rows("experts", experts, len(ids), routed),
+        "picks": _rows("picks", picks, len(ids), dict.fromkeys(top_k)),
+    }
+    params = _with_routing(params, jax.tree.map(jnp.asarray, model._hashing))
+    inner = sequence.sequence_model(config, rounding)
+    with jax.default_matmul_precision("highest"):
+        streams = rounding.of_activation(layers.embed(inner, params, ids))
+        streams, traces = sequence.forward(inner, params, streams, ids, rounding=rounding, **forced)
+        logits = layers.logits(inner, params, streams)
+    # JAX clamps a bad index, and a traced value cannot raise.
+    sound = jnp.cumsum((ids < 0) | (ids >= config.vocab_size)) == 0
+    widths = top_k | {layer: max(top_k[layer], x.shape[1]) for layer, x in forced["picks"].items()}
+    indexed = {layer: each.indexing for layer, each in enumerate(traces) if each.indexing}
+    return Output(
+        logits=jnp.where(sound[:, None], logits, jnp.nan),
+        experts={layer: each.experts for layer, each in enumerate(traces)},
+        picks={layer: _listed(each.picked, widths[layer]) for layer, each in indexed.items()},
+        index_scores={i: jnp.where(x.visible, x.scores, -jnp.inf) for i, x in indexed.items()},
+        hidden_states={layer: each.streams for layer, each in enumerate(traces)},
+    )
+
+
+def expand(params: Params) -> Params:
+    """With every packed matrix in float32, exactly."""
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, Split):
+            return Plain(jax.vmap(leaf.expand)(jnp.arange(len(leaf.terms))))
+        if isinstance(leaf, Plain | Fp8 | Tiled):
+            return (Dequantized if leaf.quantized else Plain)(leaf.expand())
+        return leaf
+
+    return jax.tree.map(plain, params, is_leaf=lambda node: hasattr(node, "expand"))
+
+
+def _with_routing(params: Params, fields: Mapping[str, Any]) -> Params:
+    return params.replace(moe=params.moe.replace(routing=params.moe.routing.replace(**fields)))
+
+
+def _rows(
+    kind: str, given: Mapping[int, ArrayLike] | None, rows: int, widths: Mapping[int, int | None]
+) -> dict[int, Array]:
+    arrays = {layer: jnp.asarray(array) for layer, array in (given or {}).items()}
+    for layer, array in arrays.items():
+        if layer not in widths:
+            raise ValueError(f"Layer {layer!r} has no {kind}; those that do are {[*widths]}.")
+        if array.ndim != 2 or array.shape != (rows, widths[layer] or array.shape[1]):
+            wanted = f"[{rows}, {widths[layer] or 'any'}]"
+            raise ValueError(f"The {kind} of layer {layer} are {[*array.shape]}, not {wanted}.")
+    return arrays
+
+
+def _listed(picked: Array, width: int) -> Array:
+    """bool [T, entries] -> [T, width]: those that are marked in each row, then -1."""
+    return jax.vmap(lambda row: jnp.flatnonzero(row, size=width, fill_value=-1))(picked)

@@ -1,0 +1,66 @@
+"""The kinds of rounding in `dtype="auto"`, one at a time, simulated in float32.
+
+Gradients pass through each as if it were not there.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.formats import numbers
+from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
+from pallas_kernels.formats.weights import Dense, Grouped
+from pallas_kernels.store.reference import hadamard
+
+Switch = bool | Array  # an array lets one compiled program serve every combination
+
+
+class Rounding(NamedTuple):
+    activations: Switch = False  # the streams and each op's output, to bfloat16
+    linear_inputs: Switch = False  # what meets an FP8 or FP4 matrix, to FP8
+    cache: Switch = False  # window rows and entries, to FP8
+    indexer: Switch = False  # its queries and keys, to FP4
+
+    def of_activation(self, x: Array) -> Array:
+        return _through(self.activations, x, lambda x: numbers.rounded(x, jnp.bfloat16))
+
+    def of_op(self, op: Callable[..., Any]) -> Callable[..., Any]:
+        """`op`, with its first result rounded as an activation."""
+
+        def rounded_op(*arrays: Any, **options: Any) -> Any:
+            out = op(*arrays, **options)
+            if isinstance(out, tuple):
+                return self.of_activation(out[0]), *out[1:]
+            return self.of_activation(out)
+
+        return rounded_op
+
+    def of_input(self, x: Array, weight: Dense | Grouped) -> Array:
+        def as_fp8(x: Array) -> Array:
+            group = numbers.ACTIVATION_GROUP
+            return numbers.dequantize_fp8(*numbers.quantize_fp8(x, group), group)
+
+        return _through(self.linear_inputs, x, as_fp8) if weight.quantized else x
+
+    def of_rows(self, rows: Array, rotated: int) -> Array:
+        stored = Fp8Rows(rows.shape[-1], rotated)
+        return _through(self.cache, rows, lambda x: stored.unpack(stored.pack(x)))
+
+    def of_index(self, x: Array) -> Array:
+        """They are rounded in the Hadamard basis, and that transform is its own inverse."""
+        stored = Fp4Rows(x.shape[-1])
+        return _through(
+            self.indexer, x, lambda x: hadamard(stored.unpack(stored.pack(hadamard(x))))
+        )
+
+
+EXACT = Rounding()
+
+
+def _through(switch: Switch, x: Array, round_off: Callable[[Array], Array]) -> Array:
+    if switch is False:
+        return x
+    held = lax.stop_gradient(x)
+    return jnp.where(switch, round_off(held) + (x - held), x)
