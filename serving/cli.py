@@ -1,13 +1,14 @@
 """The `dsv4` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
 
 from absl import logging
 
-from serving import bench, convert, follow, plan, probe, serve, talk
+from serving import bench, compare, convert, evaluate, follow, plan, probe, score, serve, talk
 
 # By name: a summary, and a function that adds the command's flags and sets `run` as a default.
 # `run` takes the parsed arguments, and raises ValueError on bad input.
@@ -15,6 +16,9 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "generate": ("Answer one prompt.", talk.add_generate),
     "chat": ("Hold a conversation, a line a turn.", talk.add_chat),
     "serve": ("Serve a model over HTTP and gRPC.", serve.add_serve),
+    "score": ("Save the log-probabilities of a file's prompts.", score.add_score),
+    "compare": ("Find whether, and where, two runs part.", compare.add_compare),
+    "eval": ("Mark a model's answers, alone or against a baseline.", evaluate.add_eval),
     "convert": ("Pack a model into an Orbax checkpoint.", convert.add_convert),
     "probe": ("Check that no bit of a log-probability moves.", probe.add_probe),
     "plan": ("Say what a model needs of a mesh, allocating nothing.", plan.add_plan),
@@ -38,6 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     logging.set_verbosity(logging.INFO if args.verbose else logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a token may be beyond a terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args.run(args)
     except (ValueError, FloatingPointError) as error:
@@ -49,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`; Python would fail again, flushing at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except ConnectionError as error:  # a host was lost
+    except ConnectionError as error:  # a host was lost, or a server
         print(f"dsv4: error: {error}", file=sys.stderr)
         return 1
     return 0

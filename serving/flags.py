@@ -30,7 +30,7 @@ def json_value(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
+def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None:
     """A flag for each keyword of `LLM`. Those that are not supported yet go unlisted."""
     forms: dict[Any, dict[str, Any]] = {
         int: {"type": int, "metavar": "N"},
@@ -43,6 +43,9 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     }
     group = parser.add_argument_group("model and engine")
     for setting in fields(Settings):
+        if setting.name == "model" and not model:
+            parser.set_defaults(model=setting.default)
+            continue
         meaning = setting.metadata.get("help", argparse.SUPPRESS)
         if "help" in setting.metadata and setting.default is not None:
             meaning += " (default: %(default)s)"
@@ -52,6 +55,19 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     return {setting.name: getattr(args, setting.name) for setting in fields(Settings)}
+
+
+def sources_from(args: argparse.Namespace, *names: str) -> list[Any]:
+    """A `Source` for each name, or the name itself if it is a file's."""
+    from dsv4_jax.research.sources import as_source, is_saved
+
+    keywords = settings_from(args)
+    sources: list[Any] = [name if is_saved(name) else as_source(name, keywords) for name in names]
+    if not any(getattr(source, "settings", None) for source in sources):
+        for name in keywords.keys() - {"model", "tokenizer"}:
+            if keywords[name] != getattr(Settings, name):
+                raise ValueError(f"{flag(name)} is for a model that this engine runs, and none is.")
+    return sources
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:

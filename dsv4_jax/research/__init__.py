@@ -1,1 +1,20 @@
-"""Tools for studying a model: generated tasks to measure it on."""
+"""The researcher's bench: score tokens anywhere, compare two runs, and mark answers."""
+
+from dsv4_jax.research.comparison import Comparison, compare
+from dsv4_jax.research.evaluation import Evaluation, Paired, evaluate
+from dsv4_jax.research.runs import Run
+from dsv4_jax.research.scoring import score
+from dsv4_jax.research.sources import Endpoint, Functional, Transformers
+
+__all__ = [
+    "Comparison",
+    "Endpoint",
+    "Evaluation",
+    "Functional",
+    "Paired",
+    "Run",
+    "Transformers",
+    "compare",
+    "evaluate",
+    "score",
+]

@@ -56,6 +56,10 @@ class Tokenizer:
         """No token stands for more characters than this."""
         return max(map(len, self._tokenizer.get_vocab()))
 
+    def spellings(self) -> list[tuple[int, bytes]]:
+        tokens = {*self._tokenizer.get_vocab().values(), *self._added}
+        return [(token, self.token_bytes(token)) for token in tokens]
+
     def decode(self, tokens: Iterable[int], skip_special_tokens: bool = False) -> str:
         pieces = (self.token_bytes(token, skip_special_tokens) for token in tokens)
         return b"".join(pieces).decode(errors="replace")

@@ -6,8 +6,9 @@ import functools
 import numpy as np
 import pytest
 
-from dsv4_jax import Trace
+from dsv4_jax import Trace, research
 from dsv4_jax.engine.warmup import warm_up
+from dsv4_jax.research.samples import Sample
 from dsv4_jax.text.prompts import Prompt
 from tests.engine.support import (
     SMALL,
@@ -163,6 +164,45 @@ def test_a_score_lists_the_best_tokens(count):
     best = np.argsort(-whole, kind="stable")[:, : count if count > 0 else None]
     np.testing.assert_array_equal(scored.top_token_ids, best)
     np.testing.assert_array_equal(scored.top_logprobs, np.take_along_axis(whole, best, 1))
+
+
+def with_fault(kind, layer):
+    """One layer's sinks are a little off, or its router or its indexer leans another way."""
+
+    def edit(params):
+        attention, moe, ((name, indexer),) = params.attention, params.moe, params.indexers.items()
+        if kind == "sinks":
+            sinks = attention.sinks.at[layer].add(0.02)
+            return params.replace(attention=attention.replace(sinks=sinks))
+        if kind == "experts":
+            routing = moe.routing.replace(bias=moe.routing.bias.at[layer, 0].add(0.05))
+            return params.replace(moe=moe.replace(routing=routing))
+        keys = indexer.compressor.replace(gain=indexer.compressor.gain.at[layer // 2, 0].mul(3))
+        return params.replace(indexers={name: indexer.replace(compressor=keys)})
+
+    return tracing(edit_params=edit)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer"), [*(("sinks", layer) for layer in range(4)), ("experts", 2), ("picks", 3)]
+)
+def test_a_planted_fault_is_traced_to_its_layer(kind, layer):
+    sound = research.Run("sound", [Sample((TOKENS[0],), tuple(TOKENS[1:]))], [[own()]])
+    chooses = kind != "sinks"
+    found = research.compare(sound, with_fault(kind, layer), trace=True, replay=chooses, repeats=1)
+    assert found.first_layer == layer
+    assert f"First layer that differs: {layer}." in str(found)
+    if chooses:  # the fault only chooses, so replay takes all of it away
+        assert found.first_choice[:2] == (layer, kind)
+        assert (found.verdict, found.replayed.max) == ("different", 0)
+
+
+@pytest.mark.slow
+def test_replaying_float32_s_choices_brings_the_rounded_mode_nearer():
+    tokens = expected("mtp", "tokens").tolist()
+    found = research.compare(tracing(), tracing(dtype="auto"), [tokens], replay=True, repeats=1)
+    assert found.replayed.kl < found.gap.kl / 2
+    assert found.replayed.mean < found.gap.mean * 0.8
 
 
 ROWS = np.zeros((8, 1), int)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsv4_jax import LLM
+from dsv4_jax import LLM, research
 from dsv4_jax.research import tasks
 from scripts.train_nano import evaluate
 
@@ -15,6 +15,12 @@ def llm():
 @pytest.mark.slow
 def test_recalls_a_fact_from_beyond_the_window_at_2048_tokens(llm):
     assert evaluate.right_recalls(llm, tasks.held_out_recalls(5, length=2048)) >= 4
+
+
+@pytest.mark.slow
+def test_recall_is_a_task_of_eval(llm):
+    evaluation = research.evaluate(llm, "recall", limit=3)
+    assert (evaluation.accuracy("strict"), evaluation.accuracy("flexible")) == (1, 1)
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import signal
 import subprocess
@@ -49,6 +50,30 @@ def test_generate_reads_standard_input_and_takes_sampling_flags(capsys, monkeypa
     monkeypatch.setattr(sys, "stdin", io.StringIO(QUESTION))
     assert main(["generate", "-", "--stop", "never", "--stop", "# 85"]) == 0
     assert capsys.readouterr().out.endswith("\n###\n")
+
+
+def test_score_prints_what_the_python_api_gives_and_compare_reads_it(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.jsonl").write_text('{"context": "The otter", "continuation": " sings."}')
+    assert main(["score", "prompts.jsonl"]) == 0
+    Path("scores.jsonl").write_text(printed := capsys.readouterr().out)
+    (score,) = LLM("nano").score("The otter", " sings.", use_tqdm=False)
+    assert json.loads(printed)["logprobs"] == score.logprobs.tolist()
+    assert main(["compare", "scores.jsonl", "nano"]) == 0
+    assert "Identical" in capsys.readouterr().out
+    assert " sings</span>" in Path("compare.html").read_text()
+
+
+def test_score_names_the_line_of_a_prompt_that_the_model_refuses(capsys, tmp_path):
+    (prompts := tmp_path / "prompts.jsonl").write_text("[5, 6]\n\n[5, 1024]\n")
+    assert main(["score", str(prompts)]) == 2
+    assert "line 3, in nano: The prompt holds the token id 1024" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["sums --num-fewshot=1", "sums --thinking --num-fewshot=0"])
+def test_eval_marks_nano_s_sums(capsys, flags):
+    assert main(["eval", *flags.split(), "--limit=2", "--min-accuracy=1"]) == 0
+    assert capsys.readouterr().out.count("2 of 2") == 2
 
 
 def test_raw_text_is_continued_as_it_is(capsys, conversations):

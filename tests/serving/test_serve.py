@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
+import numpy as np
 import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -18,11 +19,12 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
-from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams
+from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams, Trace, research
 from dsv4_jax.client import Client
 from dsv4_jax.research.tasks import WEATHER_TOOL
 from scripts.soak.process import ServerProcess, wait_until
 from serving import limits
+from serving.cli import main
 from tests.serving.callers import (
     ANSWER,
     SUM,
@@ -46,7 +48,7 @@ LONGEST, VOCABULARY, QUEUE = 8192, 1024, 200
 @pytest.fixture(scope="module")
 def server():
     flags = "--enable-admin", "--kv-tiers", "host:64MiB", "--max-num-queued-reqs", str(QUEUE)
-    with ServerProcess("nano", *flags) as server:
+    with ServerProcess("nano", "--enable-traces", *flags) as server:
         yield server
 
 
@@ -78,7 +80,7 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def llm():
-    return LLM("nano")
+    return LLM("nano", enable_traces=True)
 
 
 def together(*calls):
@@ -204,6 +206,40 @@ def test_logprobs_on_every_front_equal_the_python_api_s_under_load(server, clien
     steps = server.metric("dsv4:steps_total")
     together(*calls)
     assert server.metric("dsv4:steps_total") - steps < 5 * len(calls)  # they did share steps
+
+
+def test_both_fronts_score_as_the_python_api_does_and_have_no_noise(server, llm):
+    prompts = ["The otter sings. 🦦", {"context": "The heron", "continuation": [7, 8]}]
+    for name in (f"grpc://{server.target}", server.url):
+        comparison = research.compare(llm, name, prompts)
+        assert (comparison.verdict, comparison.noise_b.max) == ("identical", 0)
+        for ours, theirs in zip(comparison.a.scores, comparison.b.scores, strict=True):
+            np.testing.assert_array_equal(ours.top_token_ids, theirs.top_token_ids)
+            np.testing.assert_array_equal(ours.top_logprobs, theirs.top_logprobs)
+
+
+def test_traces_and_replays_cross_grpc(client, llm):
+    prompts = ["The otter sings. The heron waits."]
+    own = research.score(llm, prompts, trace=True)
+    same = research.compare(own, client, trace=True, repeats=1)
+    assert {(x.experts, x.hidden_max) for x in same.layers} == {(0, 0)}
+    assert [x.picks for x in same.layers] == [None, 0, None, 0, None]
+    forced = [Trace(experts={2: (own.scores[0].trace.experts[2] + 1) % 8})]
+    here, there = (research.score(side, prompts, replay=forced) for side in (llm, client))
+    assert research.compare(here, there).verdict == "identical"
+    assert research.compare(own, there).verdict == "different"
+
+
+def test_the_research_commands_need_no_tokenizer_beside_a_server(server, tmp_path, capsys):
+    prompts, scores, target = tmp_path / "in.txt", tmp_path / "out.jsonl", f"grpc://{server.target}"
+    prompts.write_text("The otter sings.\n")
+    assert main(["score", str(prompts), "--model", server.url, "-o", str(scores)]) == 0
+    assert "".join(research.Run.load(scores).samples[0].pieces) == "The otter sings."
+    assert main(["compare", str(scores), target, "--no-report"]) == 0
+    assert "Identical" in capsys.readouterr().out
+    sides = "--model", server.url, "--baseline", target
+    assert main(["eval", "--limit=3", "--num-fewshot=1", "--min-accuracy=1", *sides]) == 0
+    assert "0 of the 3 replies differ" in capsys.readouterr().out
 
 
 def test_chat_logprobs_and_scores_equal_the_python_api_s(server, client, llm):
@@ -523,6 +559,10 @@ def test_bad_input_is_refused_by_name_and_disturbs_nobody(server, client, engine
         (lambda: client.generate([-1]), "token id -1"),
         (lambda: client.score([5] * LONGEST, [5]), "max_model_len"),
         (lambda: client.score(["a", "b"], ["c"] * 3), "2 contexts"),
+        (lambda: client.score([5], [5], top_logprobs=21), "top_logprobs is 21"),
+        (lambda: client.score([5], [5], replay=Trace(experts={1: [[0, 8]]})), "8 is not one of"),
+        (lambda: client.score([5], [5], replay=Trace(experts={1: [[0, 0.5]]})), "not int32"),
+        (lambda: client.score([5], [[5] * 8000] * 7, trace=True), "size of the traces"),
         (lambda: client.chat(SUM, tool_choice="any"), "tool_choice"),
         (lambda: client.detokenize([VOCABULARY]), "tokens"),
     ]:

@@ -1,0 +1,78 @@
+"""Scores the same tokens on two sides, and says whether and where they part."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from dsv4_jax.config.checks import check_number
+from dsv4_jax.engine.outputs import TraceLevel
+from dsv4_jax.research.comparison.result import Comparison
+from dsv4_jax.research.runs import Run
+from dsv4_jax.research.samples import Prompts, Sample, default_prompts, read_samples, spelt
+from dsv4_jax.research.scoring import Sender, check_options, traces_of
+from dsv4_jax.research.sources import Source, as_source, is_saved, reserve_devices
+from dsv4_jax.research.sources.vocabulary import Vocabulary
+
+__all__ = ["Comparison", "compare"]
+
+
+def compare(
+    a: Any,
+    b: Any,
+    prompts: Prompts | None = None,
+    *,
+    top_logprobs: int = 20,
+    repeats: int = 3,
+    trace: TraceLevel = False,
+    replay: bool = False,
+    tolerance: float = 1e-3,
+    tokenizer: Any = None,
+) -> Comparison:
+    """Each side is a source, as `score` takes it, a `Run`, or the file of one.
+
+    With `replay`, B is scored once more, with A's experts and picks.
+    """
+    check_options(top_logprobs, repeats, trace)
+    check_number("tolerance", tolerance, 0, math.inf, "[)")
+    sides = [_side(a), _side(b)]
+    if replay and isinstance(sides[1], Run):
+        raise ValueError("B replays A's choices, so B cannot be a saved run. Swap the sides.")
+    live = [side for side in sides if isinstance(side, Source)]
+    reserve_devices(live)
+    vocabulary = Vocabulary.of(live, tokenizer)
+    samples = _samples(prompts, sides, vocabulary)
+    sides = [side.select(samples) if isinstance(side, Run) else side for side in sides]
+    level: TraceLevel = trace or ("choices" if replay else False)
+    for side in sides:
+        if level and isinstance(side, Run) and not all(each.trace for each in side.scores):
+            raise ValueError(f"{side.name} holds no traces. Score it again with them.")
+
+    def run(side: Run | Source, leader: Run | None) -> tuple[Run, Run | None]:
+        if isinstance(side, Run):
+            return side, None
+        with side.open(bool(level), vocabulary) as opened:
+            sender = Sender(side, opened, samples, top_logprobs)
+            return sender.run(repeats, level), leader and sender.run(1, trace, traces_of(leader))
+
+    first, _ = run(sides[0], None)
+    second, replayed = run(sides[1], first if replay else None)
+    return Comparison(first, second, replayed, tolerance)
+
+
+def _side(given: Any) -> Run | Source:
+    if isinstance(given, Run):
+        return given
+    return Run.load(given) if is_saved(given) else as_source(given)
+
+
+def _samples(
+    prompts: Prompts | None, sides: list[Run | Source], vocabulary: Vocabulary
+) -> list[Sample]:
+    saved = [side.samples for side in sides if isinstance(side, Run)]
+    if prompts is None and saved:
+        samples = saved[0]
+    else:
+        samples = read_samples(default_prompts() if prompts is None else prompts, vocabulary)
+    texts = {each: each.pieces for own in saved for each in own if each.pieces}
+    known = (replace(each, pieces=each.pieces or texts.get(each)) for each in samples)
+    return [spelt(each, vocabulary) for each in known]

@@ -1,0 +1,105 @@
+"""What two runs' differences amount to."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from dsv4_jax.research.comparison import summary
+from dsv4_jax.research.comparison.gaps import Gap
+from dsv4_jax.research.comparison.layers import Choice, layer_gaps
+from dsv4_jax.research.records import File
+from dsv4_jax.research.runs import Run
+from dsv4_jax.research.saving import write_lines
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+NOISE_MARGIN = 2  # a few repeats seldom show the worst that noise can do
+
+
+class Token(NamedTuple):
+    prompt: int
+    position: int  # counted from the start of the context
+    token_id: int
+    text: str
+    a: float
+    b: float
+
+
+class Comparison:
+    """Print it for the table."""
+
+    def __init__(self, a: Run, b: Run, replayed: Run | None, tolerance: float) -> None:
+        self.a, self.b, self.tolerance = a, b, tolerance
+        self.gap = Gap.between(zip(a.scores, b.scores, strict=True))
+        self.noise_a, self.noise_b = _noise(a), _noise(b)
+        self.replayed = replayed and Gap.between(zip(a.scores, replayed.scores, strict=True))
+        self.layers = layer_gaps(a, b)
+        self.replayed_layers = layer_gaps(a, replayed) if replayed else []
+        self._floors = [floor for floor in (self.noise_a, self.noise_b) if floor]
+
+    @property
+    def limit(self) -> float:
+        """A token diverges when it differs by more than this."""
+        return max([self.tolerance, *(NOISE_MARGIN * floor.max for floor in self._floors)])
+
+    @property
+    def verdict(self) -> str:
+        if not self.gap.max and not self.gap.kl:
+            return "identical"
+        if self.gap.max <= self.tolerance:
+            return "within tolerance"
+        # A small, steady error can hide under the largest of the noise, but not under its mean.
+        by_send = (floor.sizes.reshape(-1, len(self.gap.sizes)).mean(1) for floor in self._floors)
+        usual = max([self.tolerance, *(NOISE_MARGIN * means.max() for means in by_send)])
+        quiet = self.gap.max <= self.limit and self.gap.mean <= usual
+        return "within noise" if quiet else "different"
+
+    @property
+    def first_divergence(self) -> Token | None:
+        beyond = np.flatnonzero(self.gap.sizes > self.limit)
+        return self.token(int(beyond[0])) if len(beyond) else None
+
+    @property
+    def first_layer(self) -> int | None:
+        """The lowest whose choices differ, or whose output does by more than float32 rounding."""
+        return next((each.layer for each in self.layers if each.differs), None)
+
+    @property
+    def first_choice(self) -> Choice | None:
+        return next((each.first_choice for each in self.layers if each.first_choice), None)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """[tokens, 2]: the prompt and the position of each value of a `Gap`."""
+        samples = enumerate(self.a.samples)
+        return np.array([(i, at) for i, x in samples for at in range(len(x.context), len(x))])
+
+    def token(self, index: int) -> Token:
+        """The one at `index` in the arrays of a `Gap`."""
+        prompt, position = self.places[index].tolist()
+        sample = self.a.samples[prompt]
+        row = position - len(sample.context)
+        a, b = (float(run.scores[prompt].logprobs[row]) for run in (self.a, self.b))
+        return Token(prompt, position, sample.token(position), sample.piece(position), a, b)
+
+    def plot(self) -> "Figure":
+        from dsv4_jax.research.comparison.plots import plot
+
+        return plot(self)
+
+    def save_report(self, file: File, *, overwrite: bool = False) -> None:
+        """One HTML file, which needs no other and runs no script."""
+        from dsv4_jax.research.comparison.report import report
+
+        write_lines(file, [report(self)], overwrite)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self)
+
+
+def _noise(run: Run) -> Gap | None:
+    """Every later send against the first."""
+    pairs = [pair for send in run.sends[1:] for pair in zip(run.scores, send, strict=True)]
+    return Gap.between(pairs) if pairs else None

@@ -1,0 +1,132 @@
+"""A comparison in tables and sentences, which the terminal and the report share."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dsv4_jax.research.comparison.gaps import Gap
+from dsv4_jax.research.tables import Table, as_lines, number, share
+
+if TYPE_CHECKING:
+    from dsv4_jax.research.comparison.result import Comparison, Token
+
+MOST_NAMED = 8  # of the entries that only one side picked
+JUMP = 3  # the least growth in one layer that is worth a remark
+MEASURES: dict[str, Callable[[Gap], str]] = {
+    "Mean |difference|": lambda gap: number(gap.mean),
+    "99th percentile": lambda gap: number(np.quantile(gap.sizes, 0.99)),
+    "Largest": lambda gap: number(gap.max),
+    "Mean signed difference": lambda gap: number(gap.differences.mean()),
+    "Mean KL": lambda gap: number(gap.kl),
+    "Top-1 agreement": lambda gap: share(gap.top1),
+    "Equal to the bit": lambda gap: share((gap.differences == 0).mean()),
+}
+
+
+def as_text(comparison: "Comparison") -> str:
+    tables = [gap_table(comparison), *([layer_table(comparison)] if comparison.layers else [])]
+    heading = f"A: {comparison.a.name}\nB: {comparison.b.name}\n{extent(comparison)}"
+    return "\n\n".join([heading, *map(as_lines, tables), "\n".join(findings(comparison))])
+
+
+def extent(comparison: "Comparison") -> str:
+    prompts, tokens = len(comparison.a.samples), len(comparison.gap.differences)
+    counts = f"{tokens:,} token{'s' * (tokens > 1)} in {prompts:,} prompt{'s' * (prompts > 1)}"
+    return f"{counts}; differences in nats"
+
+
+def gaps(comparison: "Comparison") -> dict[str, Gap | None]:
+    replayed = {"B replaying A": comparison.replayed} if comparison.replayed else {}
+    noise = {"A's own noise": comparison.noise_a, "B's own noise": comparison.noise_b}
+    return {"B against A": comparison.gap, **replayed, **noise}
+
+
+def gap_table(comparison: "Comparison") -> Table:
+    columns = gaps(comparison)
+    rows = (
+        [name, *(measure(gap) if gap else "-" for gap in columns.values())]
+        for name, measure in MEASURES.items()
+    )
+    return [["", *columns], *rows]
+
+
+def layer_table(comparison: "Comparison") -> Table:
+    heading = ["Layer", "Other picks", "Other experts", "Hidden state, RMS", "Largest"]
+    rows = [
+        [str(x.layer), share(x.picks), share(x.experts), number(x.hidden_rms), number(x.hidden_max)]
+        for x in comparison.layers
+    ]
+    replayed = {str(each.layer): each.hidden_rms for each in comparison.replayed_layers}
+    if any(error is not None for error in replayed.values()):
+        heading.append("RMS, replaying A")
+        rows = [[*row, number(replayed.get(row[0]))] for row in rows]
+    return [heading, *rows]
+
+
+def findings(comparison: "Comparison") -> Iterator[str]:
+    yield _verdict(comparison)
+    sides = {"A": comparison.noise_a, "B": comparison.noise_b}
+    unknown = " and ".join(side for side, noise in sides.items() if not noise)
+    if unknown and comparison.verdict == "different":
+        yield f"With one send, the noise of {unknown} is not known, and was taken to be none."
+    if first := comparison.first_divergence:
+        yield f"First divergence: {_token(comparison, first)}"
+        largest = comparison.token(int(comparison.gap.sizes.argmax()))
+        if largest != first:
+            yield f"Largest: {_token(comparison, largest)}"
+    if comparison.layers:
+        yield from _inside(comparison)
+    if (after := comparison.replayed) and (before := comparison.gap).mean and before.kl:
+        yield (
+            f"Replaying A's choices leaves {after.mean / before.mean:.0%} of the mean difference, "
+            f"and {after.kl / before.kl:.0%} of the KL."
+        )
+
+
+def _verdict(comparison: "Comparison") -> str:
+    beyond, limit = (comparison.gap.sizes > comparison.limit).sum(), f"{comparison.limit:.3g}"
+    reasons = {
+        "identical": "no log-probability differs.",
+        "within tolerance": f"no token differs by more than {comparison.tolerance:.3g}.",
+        "within noise": "the sides differ about as much as one of them does from itself.",
+        "different": f"{beyond:,} of the tokens differ by more than {limit}."
+        if beyond
+        else "no one token stands out, but the mean difference is more than twice the noise.",
+    }
+    return f"{comparison.verdict.capitalize()}: {reasons[comparison.verdict]}"
+
+
+def _token(comparison: "Comparison", token: "Token") -> str:
+    place = f"{comparison.a.samples[token.prompt].where}, position {token.position}"
+    return f"{place}, {token.text!r}: A gives {token.a:.6g} and B {token.b:.6g}."
+
+
+def _inside(comparison: "Comparison") -> Iterator[str]:
+    measured = {x.layer: x.hidden_rms for x in comparison.layers if x.hidden_rms is not None}
+    first = comparison.first_layer
+    if first is None:
+        yield "No layer differs" + (" by more than rounding." if any(measured.values()) else ".")
+    else:
+        yield f"First layer that differs: {first}."
+    unequal = [layer for layer, error in measured.items() if error]
+    if unequal and unequal[0] not in (first, min(measured)):
+        yield f"Hidden states are equal to the bit until layer {unequal[0]}."
+    # Where the sides round differently every layer differs, and a fault shows only as a jump.
+    steps = [(measured[now] / measured[last], now) for last, now in itertools.pairwise(unequal)]
+    factor, layer = max(steps, default=(0, 0))
+    if first is not None and factor >= JUMP:
+        yield f"The hidden states' difference jumps {factor:,.0f}-fold in layer {layer}."
+    if choice := comparison.first_choice:
+        sample = comparison.a.samples[choice.prompt]
+        yield (
+            f"First choice that differs: the {choice.kind} of layer {choice.layer}, at "
+            f"{sample.where}, position {choice.position}, {sample.piece(choice.position)!r}. "
+            f"Only A has {_few(choice.only_a)}, and only B {_few(choice.only_b)}."
+        )
+
+
+def _few(chosen: list[int]) -> str:
+    more = len(chosen) - MOST_NAMED
+    return f"{chosen[:MOST_NAMED]}" + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,106 @@
+"""Marked replies, their file, and two runs problem by problem. Every version must go on loading."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self, get_type_hints
+
+from dsv4_jax.research.records import File, blaming, read_records, stored_fields
+from dsv4_jax.research.saving import write_lines
+from dsv4_jax.research.tables import as_lines, share
+
+FORMAT, VERSION = "dsv4-eval", 1
+METRICS = "strict", "flexible"
+Z_95 = 1.959964
+
+
+class Marked(NamedTuple):
+    question: str
+    answer: str
+    reply: str
+    truncated: bool
+    strict_answer: str | None  # what was found in the reply
+    flexible_answer: str | None
+    strict: bool  # whether that is right
+    flexible: bool
+
+
+class Paired(NamedTuple):
+    """The places of the problems that only the new run got right, and only the baseline."""
+
+    gains: list[int]
+    losses: list[int]
+
+    @property
+    def p_value(self) -> float:
+        """McNemar's exact test, two-sided: between equal runs, each change is a coin's toss."""
+        changes, fewer = len(self.gains) + len(self.losses), min(map(len, self))
+        return min(1.0, 2 * sum(math.comb(changes, k) for k in range(fewer + 1)) / 2**changes)
+
+
+@dataclass(repr=False)
+class Evaluation:
+    """Print it for the table."""
+
+    name: str
+    setup: str  # how the problems were asked
+    marked: list[Marked]
+
+    def accuracy(self, metric: str = "strict") -> float:
+        return sum(self._marks(metric)) / len(self.marked)
+
+    def against(self, baseline: "Evaluation", metric: str = "strict") -> Paired:
+        baseline.check_asks([(each.question, each.answer) for each in self.marked])
+        pairs = list(enumerate(zip(self._marks(metric), baseline._marks(metric), strict=True)))
+        gains = [place for place, (ours, theirs) in pairs if ours > theirs]
+        return Paired(gains, [place for place, (ours, theirs) in pairs if ours < theirs])
+
+    def check_asks(self, problems: list[tuple[str, str]]) -> None:
+        """`problems` are questions and their answers."""
+        if len(problems) != len(self.marked):
+            counts = f"{len(self.marked)} problems, and the other run {len(problems)}"
+            raise ValueError(f"{self.name} has {counts}. Pairs need the same problems.")
+        for place, (own, other) in enumerate(zip(self.marked, problems, strict=True)):
+            if (own.question, own.answer) != other:
+                raise ValueError(f"Problem {place} of {self.name} is not that of the other run.")
+
+    def save(self, file: File, *, overwrite: bool = False) -> None:
+        head = {"format": FORMAT, "version": VERSION, "source": self.name, "setup": self.setup}
+        write_lines(file, (json.dumps(head | each._asdict()) for each in self.marked), overwrite)
+
+    @classmethod
+    def load(cls, file: File) -> Self:
+        records, marked = read_records(file), []
+        for record in records:
+            with blaming(record.where):
+                fields = stored_fields(record, FORMAT, VERSION)
+                for name, kind in get_type_hints(Marked).items():
+                    if not isinstance(fields.get(name), kind):
+                        raise ValueError(f"A marked reply's {name} is missing, or of another type.")
+            marked.append(Marked._make(map(fields.get, Marked._fields)))
+        source, setup = (records[0].value.get(key, "unknown") for key in ("source", "setup"))
+        return cls(f"{Path(file).name} ({source})", setup, marked)
+
+    def __repr__(self) -> str:
+        table, count = [["", "Right", "Accuracy", "95% interval"]], len(self.marked)
+        for metric in METRICS:
+            right = sum(self._marks(metric))
+            interval = "{:.1%} to {:.1%}".format(*wilson_interval(right, count))
+            table.append(
+                [metric.capitalize(), f"{right} of {count}", share(right / count), interval]
+            )
+        cut = sum(each.truncated for each in self.marked)
+        note = f"\n{cut} of the replies were cut off at the most tokens." * bool(cut)
+        return f"{self.name}: {self.setup}\n{as_lines(table)}{note}"
+
+    def _marks(self, metric: str) -> list[bool]:
+        if metric not in METRICS:
+            raise ValueError(f"metric must be one of {', '.join(METRICS)}; got {metric!r}.")
+        return [getattr(each, metric) for each in self.marked]
+
+
+def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    spread = Z_95 * math.sqrt(right * (count - right) / count + Z_95**2 / 4)
+    low, high = ((right + Z_95**2 / 2 + side) / (count + Z_95**2) for side in (-spread, spread))
+    return max(low, 0), min(high, 1)

@@ -1,0 +1,98 @@
+"""Sends samples to one source, once or several times, and checks what comes back."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from dsv4_jax.config.checks import check_integer
+from dsv4_jax.engine.outputs import Score, Trace, TraceLevel, check_trace_level, each_replay
+from dsv4_jax.research.batches import in_batches
+from dsv4_jax.research.records import blaming
+from dsv4_jax.research.runs import Run, checked
+from dsv4_jax.research.samples import Prompts, Sample, read_samples
+from dsv4_jax.research.sources import Source, as_source, scorer_of
+from dsv4_jax.research.sources.vocabulary import Vocabulary
+
+BATCH = 64
+
+
+def score(
+    source: Any,
+    prompts: Prompts,
+    *,
+    top_logprobs: int = 20,
+    repeats: int = 1,
+    trace: TraceLevel = False,
+    replay: Run | Sequence[Trace | None] | None = None,
+    tokenizer: Any = None,
+) -> Run:
+    """`source` is a name such as "nano,dtype=float32", or an object with the `score` of `LLM`."""
+    check_options(top_logprobs, repeats, trace)
+    named = as_source(source)
+    vocabulary = Vocabulary.of([named], tokenizer)
+    samples = read_samples(prompts, vocabulary)
+    if isinstance(replay, Run):
+        replay = traces_of(replay.select(samples))
+    with named.open(bool(trace or replay), vocabulary) as opened:
+        return Sender(named, opened, samples, top_logprobs).run(repeats, trace, replay)
+
+
+def check_options(top_logprobs: int, repeats: int, trace: TraceLevel) -> None:
+    check_integer("top_logprobs", top_logprobs, least=-1)
+    check_integer("repeats", repeats, least=1)
+    check_trace_level(trace)
+
+
+def traces_of(run: Run) -> list[Trace | None]:
+    if not all(each.trace and (each.trace.experts or each.trace.picks) for each in run.scores):
+        raise ValueError(f"{run.name} was not traced, so it has no choices to replay.")
+    return [each.trace for each in run.scores]
+
+
+class Sender:
+    def __init__(self, source: Source, opened: Any, samples: list[Sample], top: int) -> None:
+        self._name, self._samples = source.name, samples
+        self._score = partial(scorer_of(opened), top_logprobs=top)
+
+    def run(
+        self, repeats: int, trace: TraceLevel, replay: Sequence[Trace | None] | None = None
+    ) -> Run:
+        """Sends them together, then one at a time, then in batches of other sizes, backwards.
+
+        A server that is not batch-invariant shows its noise only when the batch changes.
+        """
+        forced = each_replay(replay, len(self._samples))
+        # Longest first, so that one that is too long is refused before any work is done.
+        order = sorted(range(len(forced)), key=lambda place: -len(self._samples[place]))
+        sends = [self._send(order, 1 if trace is True else BATCH, trace, forced)]
+        for repeat in range(1, repeats):
+            size = min(BATCH, 4 ** (repeat - 1))
+            backwards = order[::-1]
+            if repeat > 1 and len(order) <= size:  # too few to make a new batch, but for copies
+                backwards, size = backwards * repeat, len(order) * repeat
+            sends.append(self._send(backwards, size, False, forced))
+        return Run(self._name, self._samples, sends)
+
+    def _send(
+        self, order: list[int], size: int, trace: TraceLevel, forced: Sequence[Trace | None]
+    ) -> list[Score]:
+        def send(places: Sequence[int]) -> list[Score]:
+            batch = [self._samples[place] for place in places]
+            # Only what is used is passed, so that a plain scorer need not know of traces.
+            options: dict[str, Any] = {"trace": trace} if trace else {}
+            if any(forced):
+                options["replay"] = [forced[place] for place in places]
+            contexts, continuations = (
+                [[*x.context] for x in batch],
+                [[*x.continuation] for x in batch],
+            )
+            return self._score(contexts, continuations, **options)
+
+        wheres = [f"{sample.where}, in {self._name}" for sample in self._samples]
+        scores = in_batches(send, order, size, wheres, f"Scoring with {self._name}")
+        for place, (sample, where) in enumerate(zip(self._samples, wheres, strict=True)):
+            with blaming(where):
+                scores[place] = checked(scores[place], sample)
+                if trace and not scores[place].trace:
+                    raise ValueError("A trace was asked for, and none came back.")
+        return scores

@@ -1,0 +1,36 @@
+"""For sources that compute whole distributions on this host."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dsv4_jax.engine.outputs import Score
+
+ROWS_AT_ONCE = 256  # bounds the working copies, each as wide as the vocabulary
+
+
+def check_ids(tokens: Sequence[int], vocab_size: int) -> None:
+    if bad := [token for token in tokens if not 0 <= token < vocab_size]:
+        raise ValueError(f"It holds the token id {bad[0]}; ids run from 0 to {vocab_size - 1}.")
+
+
+def score_of(logits: np.ndarray, tokens: Sequence[int], top_logprobs: int) -> Score:
+    """`logits` [T, V] predict `tokens` [T]."""
+    if not (logits < np.inf).all():
+        raise FloatingPointError("The model gave NaN or infinity.")
+    ids, parts = np.array(tokens, np.int32), []
+    for start in range(0, len(ids), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        parts.append(_ranked(logits[rows], ids[rows], top_logprobs))
+    logprobs, ranks, *best = map(np.concatenate, zip(*parts, strict=True))
+    return Score(ids, logprobs, ranks, 0, *(best if top_logprobs else ()))
+
+
+def _ranked(logits: np.ndarray, tokens: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
+    logprobs = (shifted - np.log(np.exp(shifted).sum(1, keepdims=True))).astype(np.float32)
+    order = np.argsort(-logprobs, axis=1, kind="stable").astype(np.int32)
+    ranks = (order == tokens[:, None]).argmax(1).astype(np.int32) + 1
+    best = order[:, : None if count < 0 else count].copy()
+    own = logprobs[np.arange(len(tokens)), tokens]
+    return own, ranks, best, np.take_along_axis(logprobs, best, 1)

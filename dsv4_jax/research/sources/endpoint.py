@@ -1,0 +1,195 @@
+"""Any server of OpenAI's `/v1/completions` that can echo a prompt's log-probabilities."""
+
+import copy
+import http.client
+import json
+import re
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from dsv4_jax.engine.outputs import Score
+from dsv4_jax.research.sources.source import Reply, concurrently
+from dsv4_jax.text.tokenizer import Tokenizer
+
+AS_IDS = "return_tokens_as_token_ids"  # vLLM's. SGLang ignores it, and a strict server refuses it
+UNKNOWN = -1  # for a token whose name fits no id or several, and to fill a short list
+LONGEST_QUOTE = 300
+
+
+class Endpoint:
+    """`url` may end in the host, in `/v1` or in `/v1/completions`."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        timeout: float = 600,
+    ) -> None:
+        if not re.match(r"https?://[^/@]+(/|$)", url):
+            raise ValueError("A URL is http:// or https:// and a host. A key goes in api_key.")
+        if api_key and not (api_key.isascii() and api_key.split() == [api_key]):
+            raise ValueError("The API key must be ASCII without spaces.")
+        self.name = url
+        self._root = re.sub(r"(/v1(/completions)?)?/*$", "", url, count=1)
+        self._given_model, self._key, self._timeout = model, api_key, timeout
+        self._tokenizer: Tokenizer | None = None
+        self._extras = {AS_IDS: True}
+
+    def score(
+        self,
+        contexts: Sequence[Sequence[int]],
+        continuations: Sequence[Sequence[int]],
+        *,
+        top_logprobs: int = 0,
+        trace: Any = False,
+        replay: Any = None,
+    ) -> list[Score]:
+        """As `LLM.score`, on ids. A rank is 0 where the server's list does not reach the token."""
+        if trace or replay:
+            raise ValueError("/v1/completions carries no traces. Reach a dsv4 server by grpc://.")
+        if top_logprobs < 0:
+            raise ValueError("/v1/completions cannot list the whole vocabulary.")
+        return concurrently(partial(self._score, top_logprobs), contexts, continuations)
+
+    def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
+        def one(prompt: list[int]) -> Reply:
+            with self._expecting("a completion"):
+                choice, _ = self._completion(prompt, max_tokens=most, stop=list(stop) or None)
+                return Reply(choice["text"] + "", choice.get("finish_reason") == "length")
+
+        return concurrently(one, prompts)
+
+    def tokenize(self, text: str) -> list[int]:
+        body = {"model": self._model, "prompt": text, "add_special_tokens": False}
+        with self._expecting("tokens"):
+            return [int(token) for token in self._call("/tokenize", body)["tokens"]]
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        with self._expecting("text"):
+            reply = self._call("/detokenize", {"model": self._model, "tokens": tokens})
+            return str(reply["prompt"] if "prompt" in reply else reply["text"])
+
+    def spelt_with(self, tokenizer: Tokenizer | None) -> Self:
+        """A copy that finds the ids of tokens that the server names by their text."""
+        other = copy.copy(self)
+        other._tokenizer = tokenizer
+        vars(other).pop("_ids", None)
+        return other
+
+    def _score(self, count: int, context: Sequence[int], continuation: Sequence[int]) -> Score:
+        tokens = [*map(int, context), *map(int, continuation)]
+        with self._expecting("the prompt's log-probabilities"):
+            # SGLang echoes none for `logprobs=0`, and must generate a token.
+            choice, generated = self._echo(tokens, max(1, count))
+            echoed, scored = choice["logprobs"], slice(len(context), len(tokens))
+            values, names = echoed["token_logprobs"], echoed["tokens"]
+            if not len(values) == len(names) == len(tokens) + generated:
+                raise ValueError(
+                    f"{len(tokens)} tokens were sent and {generated} generated, but "
+                    f"{len(values)} log-probabilities came back. The server must honour `echo`, "
+                    "and add no token of its own."
+                )
+            for position, (token, name) in enumerate(zip(tokens, names, strict=False)):
+                if name.startswith("token_id:") and name != f"token_id:{token}":
+                    raise ValueError(f"Token {position} was sent as {token}, and echoed as {name}.")
+            if None in values[scored]:
+                raise ValueError("The server left out the log-probability of a token.")
+            logprobs = np.array(values[scored], np.float32)
+            score = Score(
+                np.array(continuation, np.int32), logprobs, np.zeros_like(logprobs, "i"), 0
+            )
+            if count and echoed.get("top_logprobs"):
+                self._add_best(score, names[scored], echoed["top_logprobs"][scored], count)
+            return score
+
+    def _add_best(self, score: Score, names: list[str], lists: list[Any], count: int) -> None:
+        score.top_token_ids = ids = np.full((len(names), count), UNKNOWN, np.int32)
+        score.top_logprobs = values = np.full((len(names), count), -np.inf, np.float32)
+        for row, (own, listed) in enumerate(zip(names, lists, strict=True)):
+            best, sent = [], (own, score.logprobs[row])
+            for name, value in (listed or {}).items():
+                is_sent = (name, np.float32(value)) == sent
+                best.append((-value, score.token_ids[row] if is_sent else self._id(name)))
+            for column, (negated, token) in enumerate(sorted(best)[:count]):
+                ids[row, column], values[row, column] = token, -negated
+                if token == score.token_ids[row]:
+                    score.ranks[row] = column + 1
+
+    def _id(self, name: str) -> int:
+        spelt_as_id = re.fullmatch(r"token_id:(\d+)", name)
+        return int(spelt_as_id[1]) if spelt_as_id else self._ids.get(name, UNKNOWN)
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        """By their text. SGLang spells part of a character in Latin-1, so names may collide."""
+        ids: dict[str, int] = {}
+        for token, spelling in self._tokenizer.spellings() if self._tokenizer else ():
+            try:
+                name = spelling.decode()
+            except UnicodeDecodeError:
+                name = spelling.decode("latin-1")
+            ids[name] = UNKNOWN if name in ids else token
+        return ids
+
+    def _echo(self, tokens: list[int], count: int) -> tuple[Any, int]:
+        asked, extras = {"max_tokens": 1, "echo": True, "logprobs": count}, self._extras
+        try:
+            return self._completion(tokens, **asked, **extras)
+        except ValueError as error:
+            if not extras or AS_IDS not in str(error):
+                raise
+            self._extras = {}
+            return self._completion(tokens, **asked)
+
+    def _completion(self, prompt: list[int], **options: Any) -> tuple[Any, int]:
+        """The choice, and how many tokens it generated."""
+        body = {"model": self._model, "prompt": prompt, "temperature": 0} | options
+        reply = self._call("/v1/completions", body)
+        usage = reply.get("usage") or {}
+        if (counted := usage.get("prompt_tokens", len(prompt))) != len(prompt):
+            raise ValueError(f"{len(prompt)} tokens were sent, but the server counted {counted}.")
+        return reply["choices"][0], usage.get("completion_tokens", 1)
+
+    @cached_property
+    def _model(self) -> str:
+        if self._given_model:
+            return self._given_model
+        with self._expecting("a list of models"):
+            names = [each["id"] for each in self._call("/v1/models", None)["data"]]
+        if len(names) != 1:
+            raise ValueError(f"{self.name} serves {names}. Choose one with the option model.")
+        return names[0]
+
+    def _call(self, path: str, body: dict[str, Any] | None) -> Any:
+        given = {key: value for key, value in (body or {}).items() if value is not None}
+        url, data = self._root + path, json.dumps(given).encode() if body else None
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        try:
+            with urllib.request.urlopen(request, timeout=self._timeout) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            with error:
+                said = error.read(LONGEST_QUOTE).decode(errors="replace")
+            kind = ValueError if error.code < 500 and error.code != 429 else ConnectionError
+            raise kind(f"{url} answered {error.code}: {said}") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise ConnectionError(f"{url} did not answer: {error}") from error
+        except ValueError as error:
+            raise ValueError(f"{url} did not answer in JSON: {error}") from error
+
+    @contextmanager
+    def _expecting(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"The server's reply does not hold {what}: {error!r}.") from error

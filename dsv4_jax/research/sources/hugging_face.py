@@ -1,0 +1,174 @@
+"""Hugging Face transformers as a source. Hooks on its DeepSeek-V4 modules trace and replay."""
+
+import importlib.util
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dsv4_jax.engine.outputs import EachReplay, Score, Trace, TraceLevel, each_replay
+from dsv4_jax.research.sources.arrays import check_ids, score_of
+from dsv4_jax.research.sources.source import Reply
+
+DTYPES = "float32", "bfloat16"
+
+
+def model_folder(model: str) -> str:
+    from dsv4_jax.checkpoint.opening import NANO_FOLDER
+
+    return str(NANO_FOLDER) if model == "nano" else os.path.expanduser(model)
+
+
+class Transformers:
+    """Quantised weights are expanded, so `dtype` is all that it rounds to."""
+
+    def __init__(
+        self, model: str | os.PathLike[str] = "nano", *, dtype: str = "float32", device: str = "cpu"
+    ) -> None:
+        if dtype not in DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}.")
+        self.check_installed()
+        self.name = f"transformers:{model},dtype={dtype}"
+        self.location = model_folder(os.fspath(model))
+        try:
+            self.model = _load(self.location, dtype, device)
+        except (AssertionError, OSError, RuntimeError) as error:  # torch's, for a bad device
+            raise ValueError(f"transformers cannot load {model}: {error}") from error
+
+    @staticmethod
+    def check_installed() -> None:
+        if not all(map(importlib.util.find_spec, ["accelerate", "torch", "transformers"])):
+            raise ValueError('It needs an extra. In the checkout: pip install ".[transformers]"')
+
+    def score(
+        self,
+        contexts: Sequence[Sequence[int]],
+        continuations: Sequence[Sequence[int]],
+        *,
+        top_logprobs: int = 0,
+        trace: TraceLevel = False,
+        replay: EachReplay = None,
+    ) -> list[Score]:
+        """As `LLM.score`, on ids, and one at a time."""
+        import torch
+
+        scores, forced = [], each_replay(replay, len(continuations))
+        for context, continuation, choices in zip(contexts, continuations, forced, strict=True):
+            ids = self._tensor([*context, *continuation])[:, :-1]
+            with torch.inference_mode(), self._hooked(ids.shape[1], trace, choices) as seen:
+                logits = self.model(ids, use_cache=False).logits[0, len(context) - 1 :]
+            scores.append(score_of(_numpy(logits), continuation, top_logprobs))
+            scores[-1].trace = seen if trace else None
+        return scores
+
+    def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
+        import torch
+        from transformers import PreTrainedTokenizerFast
+
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.location)
+        ends, replies = np.ravel(self.model.generation_config.eos_token_id).tolist(), []
+        for prompt in prompts:
+            ids, past, new, text = self._tensor(prompt), None, list[int](), ""
+            ended = False
+            while len(new) < most and not ended:
+                with torch.inference_mode():
+                    out = self.model(ids, past_key_values=past, use_cache=True)
+                ids, past = out.logits[:, -1:].argmax(-1), out.past_key_values
+                new.append(ids.item())
+                text = tokenizer.decode(new, skip_special_tokens=True)
+                ended = new[-1] in ends or any(each in text for each in stop)
+            for each in stop:
+                text = text.partition(each)[0]
+            replies.append(Reply(text, not ended))
+        return replies
+
+    def _tensor(self, tokens: Sequence[int]) -> Any:
+        import torch
+
+        check_ids(tokens, self.model.config.vocab_size)
+        if len(tokens) > (most := getattr(self.model.config, "max_position_embeddings", np.inf)):
+            raise ValueError(f"It has {len(tokens)} tokens, and the model {most} positions.")
+        return torch.tensor([list(map(int, tokens))], device=self.model.device)
+
+    @contextmanager
+    def _hooked(self, rows: int, level: TraceLevel, replay: Trace | None) -> Iterator[Trace]:
+        seen = Trace()
+        with ExitStack() as hooks:
+            if level or replay:
+                forced = self._checked(rows, replay or Trace())
+                for index, layer in enumerate(self.model.model.layers):
+                    own: dict[Any, Any] = {layer.mlp.gate: _on_router}
+                    if indexer := getattr(layer.self_attn.compressor, "indexer", None):
+                        own[indexer] = _on_indexer
+                    if level is True:
+                        own[layer] = _on_layer
+                    for module, hook in own.items():
+                        handle = module.register_forward_hook(partial(hook, index, forced, seen))
+                        hooks.enter_context(handle)
+            yield seen
+
+    def _checked(self, rows: int, replay: Trace) -> Trace:
+        from dsv4_jax.checkpoint import open_checkpoint
+        from dsv4_jax.model.replay import checked_experts, checked_picks
+
+        if (kind := self.model.config.model_type) != "deepseek_v4":
+            raise ValueError(f"Only DeepSeek-V4 can be traced, and this is {kind}.")
+        config = open_checkpoint(self.location).config
+        return Trace(
+            checked_experts(config, rows, replay.experts), checked_picks(config, rows, replay.picks)
+        )
+
+
+def _load(location: str, dtype: str, device: str) -> Any:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(location)
+    if quantization := getattr(config, "quantization_config", None):
+        quantization["dequantize"] = True  # its FP8 kernels need a GPU, and a download
+    own = {"experts_implementation": "eager"} if config.model_type == "deepseek_v4" else {}
+    model, report = AutoModelForCausalLM.from_pretrained(
+        location,
+        config=config,
+        dtype=getattr(torch, dtype),
+        device_map=device,
+        output_loading_info=True,
+        **own,
+    )
+    if missing := report["missing_keys"]:  # which it would fill at random
+        raise ValueError(f"transformers finds no {sorted(missing)[0]} in {location}.")
+    return model.float() if dtype == "float32" else model  # it leaves some weights in bfloat16
+
+
+def _on_router(layer: int, forced: Trace, seen: Trace, router: Any, _: Any, out: Any) -> Any:
+    logits, weights, experts = out
+    if layer in forced.experts:
+        given = experts.new_tensor(forced.experts[layer])
+        experts = given.where(given >= 0, experts)
+        scores = router.score_fn(logits).gather(1, experts)
+        weights = scores / (scores.sum(-1, keepdim=True) + 1e-20) * router.routed_scaling_factor
+    seen.experts[layer] = _numpy(experts).astype(np.int32)
+    return logits, weights, experts
+
+
+def _on_indexer(layer: int, forced: Trace, seen: Trace, indexer: Any, _: Any, picks: Any) -> Any:
+    """Its picks are [1, T, as many as there are entries, up to top_k], best first."""
+    width = picks.shape[2]
+    if layer in forced.picks:
+        given = picks.new_tensor(forced.picks[layer][None, :, :width])
+        picks = given.where(given[..., :1] >= 0, picks)
+    ascending = np.sort(_numpy(picks[0]).astype(np.uint32), axis=1).view(np.int32)  # -1 goes last
+    padding = (0, 0), (0, indexer.index_topk - width)
+    seen.picks[layer] = np.pad(ascending, padding, constant_values=-1)
+    return picks
+
+
+def _on_layer(layer: int, _: Trace, seen: Trace, module: Any, inputs: Any, streams: Any) -> Any:
+    seen.hidden_states[layer] = _numpy(streams[0])
+
+
+def _numpy(tensor: Any) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()

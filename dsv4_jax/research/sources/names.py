@@ -1,0 +1,154 @@
+"""Names of sources: a target, then options, as in `nano,dtype=float32` or `grpc://host:50051`."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+import dsv4_jax
+from dsv4_jax.client import Client
+from dsv4_jax.config.checks import check_number
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.research.records import JSON_SUFFIXES, blaming
+from dsv4_jax.research.sources.endpoint import Endpoint
+from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
+from dsv4_jax.research.sources.source import Source, is_llm
+from dsv4_jax.research.sources.whole_sequence import Functional
+from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
+
+_OPTION = re.compile(r",\s*([a-z][\w-]*)=")
+_SECRET = re.compile(r",\s*api[_-]key=[^,]*|(?<=://)[^/@\s]*@")
+KEY_OPTIONS = "api_key", "api_key_file"
+
+
+def is_saved(given: Any) -> bool:
+    if not isinstance(given, str | os.PathLike) or "://" in (name := os.fspath(given)):
+        return False
+    named_so = name.endswith(JSON_SUFFIXES) and not _OPTION.search(name)
+    return named_so or os.path.isfile(os.path.expanduser(name))
+
+
+def as_source(given: Any, defaults: Mapping[str, Any] | None = None) -> Source:
+    """`defaults` are keywords for an `LLM`, which the name's own options replace."""
+    if isinstance(given, Source):
+        return given
+    if is_saved(given):
+        raise ValueError(f"{given} is a file, and a model or a server is needed here.")
+    if not isinstance(given, str | os.PathLike):
+        return _of_object(given)
+    name = _SECRET.sub("", os.fspath(given))  # it is printed, and saved
+    with blaming(name):
+        return _of_name(name, *_parse(os.fspath(given)), defaults or {})
+
+
+def reserve_devices(sources: Iterable[Source]) -> None:
+    """JAX makes its virtual CPU devices only once, so the largest mesh must come first."""
+    if local := [source.settings for source in sources if source.settings]:
+        from dsv4_jax.engine import runtime
+        from dsv4_jax.parallel.layout import Layout
+
+        if all(settings.nnodes == 1 for settings in local):
+            runtime.start_mesh(max(local, key=lambda settings: Layout.of(settings).devices))
+
+
+def _parse(name: str) -> tuple[str, dict[str, Any]]:
+    """A value is JSON if it can be, and otherwise text."""
+    target, *rest = _OPTION.split(name)
+    options = {}
+    for key, text in zip((key.replace("-", "_") for key in rest[::2]), rest[1::2], strict=True):
+        try:
+            literal = text.lower() if text in ("True", "False") else text
+            options[key] = text if key in ("model", *KEY_OPTIONS) else json.loads(literal)
+        except json.JSONDecodeError:
+            options[key] = text
+    return target, options
+
+
+def _of_name(
+    name: str, target: str, options: dict[str, Any], defaults: Mapping[str, Any]
+) -> Source:
+    kind, _, rest = target.partition(":")
+    if kind in ("http", "https"):
+        _only(options, "model", "timeout", *KEY_OPTIONS)
+        server: Any = Endpoint(target, **_with_key(options))
+    elif kind in ("grpc", "grpcs"):
+        _only(options, "timeout", *KEY_OPTIONS)
+        credentials = grpc.ssl_channel_credentials() if kind == "grpcs" else None
+        server = Client(rest.strip("/"), credentials=credentials, **_with_key(options))
+    elif kind == "transformers":
+        _only(options, "dtype", "device")
+        Transformers.check_installed()
+        return Source(name, lambda _: Transformers(rest, **options), lambda: _theirs(rest))
+    elif kind == "functional":
+        _only(options, "rounding")
+        own = _local(name, Settings(model=rest)).tokenizer
+        return Source(name, lambda _: Functional.load(rest, **options), own)
+    elif "://" in target:
+        raise ValueError(f"A server is reached by http, https, grpc or grpcs, not {kind}.")
+    else:
+        _only(options, *(each.name for each in fields(Settings) if each.name != "model"))
+        settings = Settings(**{**defaults, **options, "model": target})
+        return _local(_describe(settings), settings)
+    return Source(name, lambda _: server, server=server)
+
+
+def _local(name: str, settings: Settings) -> Source:
+    from dsv4_jax.engine.worker import open_model
+
+    folder = open_model(settings).folder  # a bad name is refused before the other side has run
+
+    def load(traces: bool) -> Any:
+        return dsv4_jax.LLM(**vars(replace(settings, enable_traces=traces)))
+
+    return Source(name, load, lambda: find_tokenizer(settings.tokenizer, folder), None, settings)
+
+
+def _theirs(model: str) -> Tokenizer | None:
+    try:
+        return find_tokenizer(model_folder(model), None)
+    except ValueError:  # transformers also runs models with tokenizers of other kinds
+        return None
+
+
+def _of_object(given: Any) -> Source:
+    if not callable(getattr(given, "score", None)):
+        raise ValueError(f"A source is a name, or has a `score` method; {given!r} is neither.")
+    source = Source(getattr(given, "name", type(given).__name__), lambda _: given)
+    if is_llm(given):
+        name = _describe(given.settings)
+        return replace(source, name=name, tokenizer=lambda: given.engine.tokenizer)
+    if isinstance(given, Transformers):
+        return replace(source, tokenizer=lambda: _theirs(given.location))
+    return replace(source, server=given if isinstance(given, Client | Endpoint) else None)
+
+
+def _describe(settings: Settings) -> str:
+    changed = (
+        f"{each.name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for each in fields(Settings)
+        if (value := getattr(settings, each.name)) != each.default
+        and each.name not in ("model", "enable_traces")
+    )
+    return _SECRET.sub("", ",".join([settings.model, *changed]))
+
+
+def _only(options: Mapping[str, Any], *known: str) -> None:
+    if unknown := [key for key in options if key not in known]:
+        raise ValueError(f"There is no option {unknown[0]}. The options are {', '.join(known)}.")
+
+
+def _with_key(options: dict[str, Any]) -> dict[str, Any]:
+    if "timeout" in options:
+        check_number("timeout", options["timeout"], 0, math.inf, "()")
+    if file := options.pop("api_key_file", None):
+        try:
+            options["api_key"] = Path(file).expanduser().read_text("utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"api_key_file cannot be read: {error}") from error
+    return options

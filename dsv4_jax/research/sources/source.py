@@ -1,0 +1,93 @@
+"""A source that has not been opened yet, and the two things that are asked of an open one."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import grpc
+
+import dsv4_jax
+from dsv4_jax.client import Client
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.engine.outputs import Score
+from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from dsv4_jax.research.sources.vocabulary import Vocabulary
+
+CONNECTIONS = 16  # requests that a server gets at once
+
+
+class Reply(NamedTuple):
+    text: str
+    truncated: bool
+
+
+@dataclass
+class Source:
+    """Two models may not fit a device together, so each is loaded only while it is asked."""
+
+    name: str
+    make: Callable[[bool], Any]  # its argument says whether traces will be wanted
+    tokenizer: Callable[[], Tokenizer | None] = lambda: None
+    server: Any = None  # which has `tokenize` and `detokenize`
+    settings: Settings | None = None  # of an `LLM` that `make` will load
+
+    @contextmanager
+    def open(self, traces: bool, vocabulary: "Vocabulary") -> Iterator[Any]:
+        gc.collect()  # an engine's objects refer to each other, and hold the last one's weights
+        opened = self.make(traces)
+        if hasattr(opened, "spelt_with"):
+            opened = opened.spelt_with(vocabulary.local)
+        with connection_errors(self.name):
+            yield opened
+
+
+@contextmanager
+def connection_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise ConnectionError(f"{name}: {error.code().name}: {error.details()}") from error
+
+
+def scorer_of(opened: Any) -> Callable[..., list[Score]]:
+    return partial(opened.score, use_tqdm=False) if is_llm(opened) else opened.score
+
+
+def completer_of(opened: Any) -> Callable[[list[list[int]], int, Sequence[str]], list[Reply]]:
+    """A function of prompts, the most tokens and stop strings, which decodes greedily."""
+
+    def generate(prompts: list[list[int]], max_tokens: int, stop: Sequence[str]) -> list[Reply]:
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, stop=list(stop))
+        if is_llm(opened):
+            outputs = opened.generate(prompts, params, use_tqdm=False)
+        else:
+            outputs = concurrently(lambda prompt: opened.generate(prompt, params), prompts)
+        choices = [output.outputs[0] for output in outputs]
+        if any(choice.finish_reason == "error" for choice in choices):
+            raise FloatingPointError("The model gave NaN or infinity.")
+        return [Reply(choice.text, choice.finish_reason == "length") for choice in choices]
+
+    if isinstance(opened, Client) or is_llm(opened):
+        return generate
+    if not hasattr(opened, "complete"):
+        raise ValueError(f"A {type(opened).__name__} can score, but not generate.")
+    return opened.complete
+
+
+def concurrently(call: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    pool = ThreadPoolExecutor(CONNECTIONS)
+    try:
+        return list(pool.map(call, *columns))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def is_llm(given: Any) -> bool:
+    return hasattr(given, "engine") and isinstance(given, dsv4_jax.LLM)  # which would import JAX

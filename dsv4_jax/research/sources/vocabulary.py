@@ -1,0 +1,75 @@
+"""Text is tokenised once, by one side's tokenizer, so that every side gets the same ids."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+from dsv4_jax.research.sources.source import Source, concurrently, connection_errors
+from dsv4_jax.text.chat import ChatEncoder, Message
+from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
+
+
+class Vocabulary:
+    """A tokenizer on this host if there is one, and otherwise a server's."""
+
+    def __init__(self, local: Tokenizer | None, remote: Source | None = None) -> None:
+        self.local, self._remote = local, remote
+        self._specials: dict[str, list[int]] = {}
+        self._spellings: dict[int, str] | None = {}  # the server's; None once it has refused
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], tokenizer: Any = None) -> Self:
+        if tokenizer is not None:
+            given = isinstance(tokenizer, Tokenizer)
+            return cls(tokenizer if given else find_tokenizer(str(tokenizer), None))
+        local = next(filter(None, (source.tokenizer() for source in sources)), None)
+        return cls(local, next((source for source in sources if source.server), None))
+
+    def encode(self, text: str, opens: bool = True) -> list[int]:
+        if self.local:
+            return self.local.encode(text, add_special_tokens=opens)
+        if not self._remote:
+            raise ValueError(
+                "Text needs a tokenizer, and no source has one. Name one, or give ids."
+            )
+        try:
+            with connection_errors(self._remote.name):
+                return self._remote.server.tokenize(text)
+        except ValueError as error:
+            raise ValueError(f"Name a tokenizer, or give ids: {error}") from error
+
+    def special(self, spelling: str) -> list[int]:
+        """The token that is spelt so, if there is one."""
+        if spelling not in self._specials:
+            tokens = self.encode(spelling, opens=False)
+            self._specials[spelling] = tokens if len(tokens) == 1 else []
+        return self._specials[spelling]
+
+    def render_chat(
+        self, messages: Sequence[Message], options: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        return self._chats.encode(messages, None, options)[1]
+
+    def pieces(self, tokens: Sequence[int]) -> tuple[str, ...] | None:
+        """Each token's text. A character that is cut goes to the token that completes it."""
+        if self.local:
+            decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+            return tuple(decoder.decode(self.local.token_bytes(token)) for token in tokens)
+        if not (remote := self._remote) or self._spellings is None:
+            return None
+        new = list(set(tokens) - self._spellings.keys())
+        try:
+            with connection_errors(remote.name):
+                texts = concurrently(remote.server.detokenize, [[token] for token in new])
+        except ValueError:  # ids can be compared without their text
+            self._spellings = None
+            return None
+        self._spellings |= zip(new, texts, strict=True)
+        return tuple(self._spellings[token] for token in tokens)
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        if not self.local:
+            raise ValueError("A chat is rendered here, which needs a tokenizer. Name one.")
+        return ChatEncoder(self.local)

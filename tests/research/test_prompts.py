@@ -1,0 +1,114 @@
+"""Prompts as people save them give the same ids, and a bad record is named by its line."""
+
+import io
+import json
+import sys
+
+import pytest
+
+from dsv4_jax.research.samples import read_samples
+from dsv4_jax.research.sources.vocabulary import Vocabulary
+from serving.cli import main
+from tests.research.toys import TOKENIZER
+
+TEXTS = ["The otter sings.", "[1] café\u2028 {x}"]
+IDS = [TOKENIZER.encode(text) for text in TEXTS]
+OBJECTS = [{"id": index, "prompt": text} for index, text in enumerate(TEXTS)]
+
+
+def lines(values, between="\n"):
+    return between.join(json.dumps(value, ensure_ascii=False) for value in values) + "\n"
+
+
+def read(prompts):
+    return read_samples(prompts, Vocabulary(TOKENIZER))
+
+
+FILES = [
+    ("a.txt", "\n".join(TEXTS)),
+    ("a", "\n\n \t\n".join(["", *TEXTS, ""])),
+    ("a.json", json.dumps(TEXTS)),
+    ("a.JSON", json.dumps(OBJECTS, indent=2)),
+    ("a.json", json.dumps(IDS, indent=1)),
+    ("a.json", json.dumps({"prompts": TEXTS}, indent=2)),
+    ("a.json", lines(OBJECTS)),
+    ("a.jsonl", lines(TEXTS, "\n\n")),
+    ("a.jsonl", lines(IDS)),
+    ("a.jsonl", lines(OBJECTS, "\n\ufeff")),
+    ("a.jsonl", lines({"prompt": "ids win", "prompt_token_ids": ids} for ids in IDS)),
+    ("a.jsonl", lines({"text": text, "completion": None} for text in TEXTS)),
+    ("a.txt", lines(OBJECTS)),
+]
+
+
+@pytest.mark.parametrize(("name", "text"), FILES)
+def test_every_form_gives_the_same_ids(tmp_path, name, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        for newline in ("\n", "\r\n", "\r"):
+            (file := tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+            assert [[*each.context, *each.continuation] for each in read(file)] == IDS
+
+
+def test_standard_input_and_prose_that_opens_with_a_bracket(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXTS[1].encode())))
+    (sample,) = read("-")
+    assert ("".join(sample.pieces), sample.where) == (TEXTS[1], "standard input, line 1")
+
+
+def test_a_lone_list_of_ids_is_one_prompt(tmp_path):
+    (file := tmp_path / "a.json").write_text("[5, 6, 7]")
+    assert read(file) == read([5, 6, 7]) == read([{"context": [5], "continuation": [6, 7]}])
+
+
+def test_only_a_continuation_or_a_last_reply_is_scored():
+    question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi."}
+    pair, chat = read([{"prompt": "Hello", "completion": "Hi."}, {"messages": [question, reply]}])
+    assert pair.continuation == chat.continuation == tuple(TOKENIZER.encode("Hi."))
+    assert TOKENIZER.decode(chat.context).endswith("<｜User｜>Hello<｜Assistant｜></think>")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b'"one two"\r\n\r\n{"prompt": "a b"\r\n"c d"', "line 3: this record is not valid JSON"),
+        (b'[\n"one two",\n{"title": "a"}\n]', r"line 3: A record needs one of .*\['title'\]"),
+        (b'[\n"one two"\n"three four"]', "line 3: a comma or a closing bracket"),
+        (b'"one two"\n"caf\xe9"', "line 2: this is not UTF-8"),
+        (b"[5, 6]\n[5, 6.5]", "line 2: The prompt holds 6.5"),
+        (b"[5, 6]\n[5, -1]", "line 2: The prompt holds -1"),
+        (b"[5, 6]\n[true, false]", "line 2: The prompt holds True"),
+        (b'["a b", "c d"]\n["e f"]', "line 1: The prompt holds 'a b'"),
+        (b'"one two"\nnull', "line 2: A record needs"),
+        (b'"one two"\n7', "line 2: The prompt must be text or a list"),
+        (b'"one two"\n""', "line 2: A prompt needs two tokens"),
+        (b'{"prompt": "a b", "text": "c d"}', "line 1: This record has both prompt and text"),
+        (b'{"context": "a", "continuation": ""}', "line 1: The continuation is empty"),
+        (b'{"context": "", "continuation": "a"}', "line 1: The context is empty"),
+        (b'\n{"messages": "hello"}', "line 2: "),
+        (b'"a \\ud800"', "line 1: The prompt is not valid Unicode"),
+        (b"[" * 100_000, "line 1: this record is nested too deeply"),
+        (b"\xef\xbb\xbf \r\n", "holds no records"),
+        (b"[]", "line 1: A prompt needs two tokens"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_record_is_named(tmp_path, text, message):
+    (file := tmp_path / "prompts.jsonl").write_bytes(text)
+    with pytest.raises(ValueError, match=rf"prompts\.jsonl,? {message}"):
+        read(file)
+
+
+def test_the_command_refuses_before_it_works_and_overwrites_nothing(tmp_path, capsys):
+    (file := tmp_path / "prompts.txt").write_text("one two")
+    for flags, message in [
+        ([str(tmp_path / "absent.txt")], "cannot be read"),
+        ([str(file), "-o", str(file)], "exists"),
+        ([str(file), "-o", str(tmp_path / "absent" / "out.jsonl")], "folder is missing"),
+        ([str(file), "--prompts-format=json"], "line 1: this record is not valid JSON"),
+        ([str(file), "--model=nano,dtpye=float32"], "no option dtpye"),
+        ([str(file), "--model=functional:nano", "--dtype=float32"], "--dtype is for a model"),
+        ([str(file), f"--model={file}"], "a model or a server is needed"),
+    ]:
+        assert main(["score", *flags]) == 2
+        assert message in capsys.readouterr().err
+    assert ([*tmp_path.iterdir()], file.read_text()) == ([file], "one two")

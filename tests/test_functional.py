@@ -1,0 +1,101 @@
+"""The whole-sequence forward agrees with the engine, and every transformation takes it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from dsv4_jax import Trace, functional, research
+from dsv4_jax.functional import Rounding
+from tests.engine.support import GOLDENS, expected, fresh_llm
+
+TOKENS = expected("mtp", "tokens")[:257]
+
+
+@functools.cache
+def loaded(name="mtp"):
+    return functional.load(GOLDENS / name)
+
+
+def test_it_agrees_with_the_engine_when_both_replay_and_where_neither_is_forced():
+    llm, source = fresh_llm(traces=True), research.Functional(*loaded())
+    own = research.score(llm, [TOKENS], trace=True)
+    (trace,), rows = (each.trace for each in own.scores), np.arange(256)[:, None]
+    forced = Trace(
+        experts={2: np.where(rows > 200, (trace.experts[2] + 1) % 8, -1)},
+        picks={1: np.where(rows > 150, np.arange(7), -1)},
+    )
+    runs = (research.score(x, [TOKENS], trace=True, replay=[forced]) for x in (llm, source))
+    found = research.compare(*runs, tolerance=1e-4)
+    assert (found.verdict, found.first_layer, found.gap.top1) == ("within tolerance", None, 1)
+    assert len(found.layers) == 4
+    assert research.compare(own, found.b).first_choice[:4] == (1, "picks", 0, 151)
+
+
+@pytest.mark.slow
+def test_a_batch_has_gradients_that_match_finite_differences_and_train():
+    model, params = loaded("dspark")
+    batch = expected("dspark", "tokens")[:48].reshape(2, 24)
+
+    def loss(params, experts):
+        def forward(tokens, experts):
+            return functional.forward(model, params, tokens, experts=experts)
+
+        out = jax.vmap(forward)(batch[:, :-1], experts)
+        surprise = optax.softmax_cross_entropy_with_integer_labels(out.logits, batch[:, 1:])
+        return surprise.mean(), out.experts
+
+    graded = jax.jit(jax.value_and_grad(loss, has_aux=True))
+    free = dict.fromkeys(range(3), np.full((2, 23, 2), -1, np.int32))
+    (value, chosen), slopes = graded(params, free)
+    size = optax.tree.norm(slopes)
+    # The experts are held, since the loss jumps where a step tips a choice.
+    moved = (optax.tree.add_scale(params, step / size, slopes) for step in (-1e-3, 1e-3))
+    lower, higher = (graded(each, chosen)[0][0] for each in moved)
+    assert lower < value < higher
+    assert float(higher - lower) / 2e-3 == pytest.approx(float(size), rel=0.02)
+
+
+@pytest.mark.slow
+def test_each_rounding_costs_something_and_all_cost_what_the_publisher_s_do():
+    model, params = loaded()
+    tokens, exact = expected("mtp", "tokens"), expected("mtp", "exact.logits")
+
+    def distance(switches, tokens=tokens):
+        out = jax.jit(functional.forward)(model, params, tokens, rounding=Rounding(*switches))
+        return np.sqrt(np.square(out.logits - exact).mean(1))
+
+    assert distance(np.zeros(4, bool)).max() < 1e-4
+    assert all(distance(alone).mean() > 1e-3 for alone in np.eye(4, dtype=bool))
+    theirs = np.sqrt(np.square(expected("mtp", "rounded.logits") - exact).mean(1))
+    assert distance(np.ones(4, bool)).mean() == pytest.approx(theirs.mean(), rel=0.2)
+
+    spoilt = distance(np.zeros(4, bool), np.where(np.arange(len(tokens)) == 9, 256, tokens))
+    assert np.isnan(spoilt).tolist() == [position >= 9 for position in range(len(tokens))]
+
+
+def test_gradients_pass_through_rounding():
+    x = jnp.linspace(-3, 3, 128)[None]
+
+    def rounded(x):
+        return Rounding(True, True, True, True).of_rows(x, rotated=64)
+
+    assert (rounded(x) != x).any()
+    np.testing.assert_array_equal(jax.grad(lambda x: rounded(x).sum())(x), np.ones_like(x))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "message"),
+    [
+        ([[1, 2]], {}, "jax.vmap"),
+        ([0.5], {}, "integer ids"),
+        ([1, 2], {"picks": {0: [[0], [0]]}}, "Layer 0 has no picks"),
+        ([1, 2], {"experts": {1: [[0, 1, 2]]}}, r"are \[1, 3\], not \[2, 3\]"),
+    ],
+)
+def test_bad_input_is_refused(tokens, options, message):
+    with pytest.raises(ValueError, match=message):
+        functional.forward(*loaded(), tokens, **options)
