@@ -14,6 +14,7 @@ def pytest_configure(config):
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
     if cache := getattr(config, "cache", None):
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache.mkdir("programs")))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @functools.cache
