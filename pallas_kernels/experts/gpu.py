@@ -15,16 +15,18 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.formats.weights import Index, Tiled
+from pallas_kernels.formats.weights import TILE_IN, Index, Tiled
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, round_bf16, through_fp8, to_bf16
 from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
 from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.matmul import choose_tiles, matmul, token_tile
+from pallas_kernels.hopper.matmul import Tiles, choose_tiles, matmul, token_tile
 from pallas_kernels.hopper.matmul_formats import TiledWeights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
 from pallas_kernels.swiglu.gpu import activate_run
+
+FEW_TOKENS = 8
 
 
 class Grouping(NamedTuple):
@@ -128,6 +130,10 @@ def _combine(outputs: Array, places: Array, shared: Array | None) -> Array:
 def _multiply(name: str, rows: Array, weight: Tiled, layer: Index, grouping: Grouping) -> Array:
     weights, busy = TiledWeights(weight), min(grouping.places.size, weight.shape[1])
     tiles = choose_tiles(grouping.tile, busy, weights, rows.dtype)
+    if len(grouping.places) <= FEW_TOKENS:
+        # Widening bounds so few experts, and single slabs spread most evenly over the GPU.
+        depth = math.gcd(16 // weight.bits, weights.columns // TILE_IN)
+        tiles = Tiles(grouping.tile, depth=depth, blocks=3)
     return matmul(name, rows, weights, layer, tiles, rows.dtype, grouping.schedule)
 
 

@@ -16,6 +16,10 @@ def sync_block() -> None:
     thread.ptx("bar.sync 0;")
 
 
+def sync_cluster() -> None:
+    thread.ptx("barrier.cluster.arrive; barrier.cluster.wait;")
+
+
 def sync_group() -> None:
     """A barrier for this warpgroup, on the hardware barrier that Pallas uses for it."""
     thread.ptx(f"bar.sync $0, {GROUP};", thread.divide(thread.index(), GROUP)[0] + 1)
@@ -68,18 +72,23 @@ def _warp_totals(total: Array, scratch: Ref, threads: int) -> Array:
 
 
 def block_sum(x: Array, scratch: Ref, threads: int) -> Array:
-    """The sum over the block. `scratch` [32] must not be used again."""
+    """The sum over the block. `scratch` [32] is in use until the next barrier."""
     return across_lanes(_warp_totals(across_lanes(x, WARP), scratch, threads), WARP)
+
+
+def warp_prefix(x: Array) -> Array:
+    """The sum of int32 x over the lanes up to and including this one."""
+    lane = thread.index() & (WARP - 1)
+    for distance in (1, 2, 4, 8, 16):
+        shift = f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;"
+        (earlier,) = thread.ptx(shift, x, returns=[jnp.int32])
+        x += jnp.where(lane >= distance, earlier, 0)
+    return x
 
 
 def block_prefix(x: Array, scratch: Ref, threads: int) -> tuple[Array, Array]:
     """The sum of int32 x over earlier threads, and over all. `scratch` as for `block_sum`."""
-    warp, lane = thread.divide(thread.index(), WARP)
-    through = x
-    for distance in (1, 2, 4, 8, 16):
-        shift = f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;"
-        (earlier,) = thread.ptx(shift, through, returns=[jnp.int32])
-        through += jnp.where(lane >= distance, earlier, 0)
+    (warp, lane), through = thread.divide(thread.index(), WARP), warp_prefix(x)
     totals = _warp_totals(through, scratch, threads)
     before = across_warp(jnp.where(lane < warp, totals, 0), "add")
     return before + through - x, across_warp(totals, "add")
