@@ -36,6 +36,7 @@ class Places(NamedTuple):
     turn_back: Array
     window_start: Array
     window_count: Array  # beside entries, only the first shard attends to the window
+    window_limit: int  # of those counts
     stripe: Stripe
     entry_count: Array
     new_entry: Array  # the entry that the token completes, or -1
@@ -65,6 +66,7 @@ def locate(layout: Layout, spec: Layer, slot: Array, position: Array) -> Places:
         turn_back=reverse(turn),
         window_start=seen - window_count,
         window_count=jnp.where(stripe.shard == 0 if spec.compression else True, window_count, 0),
+        window_limit=spec.window,
         stripe=stripe,
         entry_count=stripe.count(seen // ratio),
         new_entry=stripe.local(jnp.where(seen % ratio == 0, seen // ratio - 1, -1)),
@@ -117,7 +119,7 @@ def paged_attention(
 
     queries, latent, kv = layers.attention_inputs(model, weights, at.layer, x, places.turn)
     window = store(names.WINDOW, kv, weights.kv_gain, places.turn, places.position)
-    lists = [RowList(window, places.window_start, places.window_count)]
+    lists = [RowList(window, places.window_start, places.window_count, places.window_limit)]
     picks = None
     if compression := spec.compression:
         compressor = params.compressors[compression.name]

@@ -1,8 +1,8 @@
 """The warpgroup of the attention kernel that turns listed, packed rows into bfloat16 tiles.
 
 Eight threads take a row, so that each of their stores fills 128 bytes, and they take four rows of
-a tile. A row is three dependent loads away: its index, its page, its words. Each is issued a tile
-before it is needed, and travels while rows are widened.
+a tile. A row is three dependent loads away: its index, its page, its words. All three are issued
+together, for three different tiles, since a thread that waits for one load waits for them all.
 """
 
 from collections.abc import Callable
@@ -57,10 +57,10 @@ def gather(
     token: Array,
     request: Array,
     count: Array,
-    tiles: Array,
+    tiles: tuple[Array | int, Array],  # the first, and the one after the last
     buffer: Ref,  # [slot, part, row, channel]
-    acquire: Callable[[Array], Array],  # waits until a tile may be written, and gives its slot
-    release: Callable[[Array], None],  # hands a slot on
+    acquire: Callable[[Array], Array] = lambda tile: jnp.int32(0),  # waits for a tile's slot
+    release: Callable[[Array], None] = lambda slot: None,  # hands it on
 ) -> None:
     """Rows past `count` become zeros."""
     _, parts, _, part_width = buffer.shape
@@ -100,20 +100,19 @@ def gather(
 
     def fill(tile: Array, ahead: tuple[list[Words], Any, Array]) -> tuple[list[Words], Any, Array]:
         fetched, found, index = ahead
-        next_rows, next_fetched = own_rows(tile + 1, *found), []
-        found, index = find(tile + 2, index), name(tile + 3)
         slot = acquire(tile)
         address = origin + slot * (parts * KEY_TILE * row_bytes)
-        for i, (words, next_row) in enumerate(zip(fetched, next_rows, strict=True)):
+        for i, words in enumerate(fetched):
             for column_tile, values in enumerate(_widen(words)):
                 part, across = divmod(column_tile, part_width // 64)
                 offset = (part * KEY_TILE + i * PASS_ROWS) * row_bytes + across * 1024
                 store = f"st.shared.v4.b32 [$0 + {offset}], {{$1, $2, $3, $4}};"
                 thread.ptx(store, address, *values)
-            next_fetched.append(fetch(next_row))
         release(slot)
-        return next_fetched, found, index
+        fetched = [fetch(row) for row in own_rows(tile + 1, *found)]
+        return fetched, find(tile + 2, index), name(tile + 3)
 
-    indices = [name(tile) for tile in range(3)]
-    first, second = (find(tile, indices[tile]) for tile in range(2))
-    lax.fori_loop(0, tiles, fill, ([fetch(row) for row in own_rows(0, *first)], second, indices[2]))
+    indices = [name(tiles[0] + ahead) for ahead in range(3)]
+    first, second = (find(tiles[0] + ahead, indices[ahead]) for ahead in range(2))
+    fetched = [fetch(row) for row in own_rows(tiles[0], *first)]
+    lax.fori_loop(*tiles, fill, (fetched, second, indices[2]))

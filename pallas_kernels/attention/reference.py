@@ -23,6 +23,11 @@ class RowList(struct.PyTreeNode):
     rows: PagedRows
     indices: Array  # int32: [T, K] to name each row, or [T] for a run that starts there
     count: Array  # [T] int32
+    limit: int | None = struct.field(pytree_node=False, default=None)  # of a run's count
+
+    @property
+    def longest(self) -> int:
+        return self.indices.shape[1] if self.indices.ndim == 2 else self.limit or self.rows.capacity
 
 
 def attention(

@@ -57,3 +57,33 @@ def test_kernel_matches_its_reference_every_time(case):
     for _ in range(5):  # a race shows as bits that move
         for again, got in zip(jax.device_get(run(*args)), first, strict=True):
             np.testing.assert_array_equal(again, got)
+
+
+MANY_QUERIES = [name for name in CASES if name.endswith(("attention-picked", "no-window"))]
+
+
+def among_many_and_alone(case, queries, slot, lists, *sinks):
+    rows = np.array([-1, 0, 2, 5, 6, 7, 40, -3])  # padding, and lists of every kind of length
+    few = [each.replace(indices=each.indices[rows], count=each.count[rows]) for each in lists]
+    many = jax.tree.map(lambda x: x[rows], kernel(case)(queries, slot, lists, *sinks))
+    return many, kernel(case)(queries[rows], slot[rows], few, *sinks)
+
+
+@pytest.mark.lowering
+@needs_mosaic
+@pytest.mark.parametrize("name", MANY_QUERIES)
+def test_few_queries_have_kernels_of_their_own(name):
+    case = CASES[name]
+    args = jax.eval_shape(lambda: case.make(Synthetic(0)))
+    lowered = jax.jit(partial(among_many_and_alone, case)).trace(*args)
+    assert lowered.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MANY_QUERIES)
+def test_few_queries_attend_to_the_bit_as_many_do(name):
+    case = CASES[name]
+    args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    both = jax.jit(partial(among_many_and_alone, case))(*args)
+    for among_many, alone in zip(*map(jax.tree.leaves, both), strict=True):
+        np.testing.assert_array_equal(alone, among_many)

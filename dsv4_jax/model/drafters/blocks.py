@@ -99,6 +99,7 @@ def run_blocks(
         position=span.stored_at,
         window_start=span.window_start,
         window_count=jnp.where(real, span.window_count, 0),
+        window_limit=spec.window + len(real),  # a drafted row may also see the others
     )
     tokens = jnp.where(real, 0, -1)  # scores route them, so only padding matters
 
