@@ -126,14 +126,15 @@ def index_scores(
                     for h in range(0, heads, 8)
                 ]
                 dots = pl.run_scoped(multiply, plgpu.ACC((TILE, heads), jnp.float32))
-                dots = thread.split(jnp.maximum(dots, 0), layout=plgpu.Layout.WGMMA)
+                # Twice the ReLU, since additions issue at twice the rate of comparisons.
+                dots = thread.split(dots + jnp.abs(dots), layout=plgpu.Layout.WGMMA)
                 terms = [dot * weights[at // 4][at % 2] for at, dot in enumerate(dots)]
                 sums = [sum(terms[at + 4 :: 4], terms[at]) for at in range(4)]
                 upper, lower = sums[0] + sums[1], sums[2] + sums[3]
                 total = jnp.where(odd, lower, upper) + exchange(jnp.where(odd, upper, lower), 1)
                 total += exchange(total, 2)
                 wanted = (quarter < 2) & (index < visible)
-                thread.store(out, first + i, index, value=total * scale, when=wanted)
+                thread.store(out, first + i, index, value=total * (scale / 2), when=wanted)
 
             return ahead
 

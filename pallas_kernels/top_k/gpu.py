@@ -1,8 +1,8 @@
 """Exact top-k by bisection, with the scores in registers.
 
-A block holds a segment of a row, each thread a run of neighbours. It finds the k-th rank one bit
-at a time by counting, so flat scores cost no more than spread ones, and writes the winners in
-position order. Those of all segments then meet in the same kernel. Comparisons bound it.
+A block holds a segment of a row, each thread a run of neighbours. It closes in on the k-th rank
+by counting, so flat scores cost no more than spread ones, and writes the winners in position order.
+Those of all segments then meet in the same kernel. Comparisons bound it.
 """
 
 from collections.abc import Callable
@@ -36,15 +36,27 @@ def _count_reaching(ranks: list[Array], trial: Array) -> Array:
     return thread.ptx(code, trial, *ranks, returns=[jnp.int32], pure=True)[0]
 
 
-def _threshold(ranks: list[Array], count: Array, k: Array, tallies: Ref) -> Array:
-    """A rank that the k best reach and that fewer than k pass."""
+def _bounds(ranks: list[Array], count: Array, k: Array, scratch: Ref) -> tuple[Array, Array]:
+    """The k-th rank lies between these two. `scratch` is [warps, 2]."""
+    (warp, lane), best = thread.divide(thread.index(), WARP), fold(ranks, jnp.maximum)
+    worst = fold([jnp.where(x == ABSENT, best, x) for x in ranks], jnp.minimum)
+    # If k threads hold scores, then k scores reach the least of their best.
+    low = jnp.where(best == ABSENT, ~ABSENT, jnp.where(count > (k - 1) * len(ranks), best, worst))
+    own = thread.join([across_warp(low, "min"), across_warp(best, "max")])
+    thread.store(scratch, warp, 0, value=own, when=lane == 0)
+    sync_block()
+    low, high = thread.read_run(scratch, jnp.minimum(lane, scratch.shape[0] - 1), 0, n=2)
+    return across_warp(low, "min"), across_warp(high, "max")
+
+
+def _threshold(ranks: list[Array], count: Array, k: Array, tallies: Ref, ends: Ref) -> Array:
+    """A rank that the k best reach and that no others pass."""
     me = thread.index()
     thread.store(tallies, me, value=jnp.int32(0), when=me < WARP)
-    sync_block()
 
-    def try_bit(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        bit, floor, reaching = state
-        trial = floor + (1 << bit)  # the top bit wraps from the lowest int32 to zero
+    def halve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        step, low, high, reaching = state
+        trial = high - jnp.int32(jnp.uint32(high - low) >> 1)  # the difference may wrap
 
         @pl.when((me & -WARP) * len(ranks) < count)
         def _() -> None:
@@ -52,15 +64,17 @@ def _threshold(ranks: list[Array], count: Array, k: Array, tallies: Ref) -> Arra
 
             @pl.when(me & (WARP - 1) == 0)
             def _() -> None:
-                fetch_and_add(tallies, bit, tally)
+                fetch_and_add(tallies, step, tally)
 
         sync_block()
-        tally = thread.read(tallies, bit)
-        return bit - 1, jnp.where(tally < k, floor, trial), jnp.where(tally < k, reaching, tally)
+        tally = thread.read(tallies, step)
+        too_few, enough = (low, trial - 1, reaching), (trial, high, tally)
+        return step + 1, *(
+            jnp.where(tally < k, *pair) for pair in zip(too_few, enough, strict=True)
+        )
 
-    start: tuple[Array, ...] = jnp.int32(31), jnp.int32(ABSENT), count
-    _, floor, _ = lax.while_loop(lambda state: (state[0] >= 0) & (state[2] > k), try_bit, start)
-    return jnp.maximum(floor, ABSENT + 1)
+    start: tuple[Array, ...] = jnp.int32(0), *_bounds(ranks, count, k, ends), count
+    return lax.while_loop(lambda state: (state[1] < state[2]) & (state[3] > k), halve, start)[1]
 
 
 def _select(
@@ -77,7 +91,7 @@ def _select(
     last = segments == 1
 
     def kernel(row: Array, segment: Array, *refs: Ref) -> None:
-        values, positions, counts, out_positions, *out_ranks, tallies, sums = refs
+        values, positions, counts, out_positions, *out_ranks, tallies, sums, ends = refs
         me, start = thread.index(), segment * SEGMENT
         count = jnp.minimum(held(thread.read(counts, row)) - start, SEGMENT)
         kept = jnp.minimum(count, k)
@@ -95,10 +109,12 @@ def _select(
             places = [me * each + i for i in range(each)]
             ranks = [rank(value) if positions is None else value for value in read(values)]
             ranks = [jnp.where(at < count, x, ABSENT) for at, x in zip(places, ranks, strict=True)]
-            threshold = _threshold(ranks, count, kept, tallies)
+            threshold = _threshold(ranks, count, kept, tallies, ends)
 
             # One scan counts both kinds: those above in the low half, ties in the high half.
-            kinds = [jnp.where(x == threshold, 1 << 16, jnp.int32(x > threshold)) for x in ranks]
+            kinds = [
+                jnp.where(x == threshold, 1 << 16, jnp.where(x > threshold, 1, 0)) for x in ranks
+            ]
             before, total = block_prefix(fold(kinds), sums, threads)
             ties_kept = kept - (total & 0xFFFF)
             names = [start + place for place in places] if positions is None else read(positions)
@@ -120,7 +136,7 @@ def _select(
         grid=(rows, segments),
         groups=groups,
         out=[like((rows, segments * k), jnp.int32)] * (1 if last else 2),
-        scratch=[plgpu.SMEM((WARP,), jnp.int32)] * 2,
+        scratch=[plgpu.SMEM(shape, jnp.int32) for shape in ((WARP,), (WARP,), (groups * 4, 2))],
     )
     if last:
         return positions
