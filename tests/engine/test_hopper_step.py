@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from dsv4_jax import LLM
@@ -42,6 +43,7 @@ def test_no_bit_depends_on_the_bucket_at_full_width():
     loaded = LLM("deepseek-v4-flash", load_format="dummy", hf_overrides=cut, **limits)
     engine = loaded.engine
     assert engine.runner.model == Model(engine.config, jnp.bfloat16, hopper_ops(engine.config))
+    engine.runner.compile_steps(BUCKETS)
 
     def run(bucket, prompts, **options):
         llm = copy.copy(loaded)
@@ -55,3 +57,15 @@ def test_no_bit_depends_on_the_bucket_at_full_width():
     plain = run(BUCKETS[-1], [tokens], max_tokens=8)
     for bucket in BUCKETS:
         assert_same(run(bucket, [prompt(37, seed=1), tokens], max_tokens=8), plain)
+
+
+@pytest.mark.gpu
+def test_kernels_that_share_a_multiprocessor_give_the_same_bits_every_time():
+    """At this size the compressor's kernels fit beside the query's linear, and delay its loads."""
+    cut = {"num_hidden_layers": 16, "n_routed_experts": 8, "vocab_size": 2048}
+    limits = {"max_model_len": 8200, "max_num_seqs": 1, "max_num_batched_tokens": 1024}
+    pool = {"num_gpu_blocks_override": 128, "enable_prefix_caching": False}
+    llm = LLM("deepseek-v4-flash", load_format="dummy", hf_overrides=cut, **limits, **pool)
+    tokens = prompt(8192)
+    first, *rest = (llm.score([tokens[:1]], [tokens[1:]])[0].logprobs for _ in range(24))
+    assert [int(np.argmax(each != first)) for each in rest if (each != first).any()] == []
