@@ -2,6 +2,7 @@
 
 from pallas_kernels.attention.gpu import attention, attention_part
 from pallas_kernels.compress.gpu import compress
+from pallas_kernels.cutoff.gpu import cutoff
 from pallas_kernels.experts.gpu import experts, experts_part
 from pallas_kernels.grouped_linear.gpu import grouped_linear
 from pallas_kernels.hyper_connection.gpu import read_streams, write_streams
@@ -20,6 +21,7 @@ HOPPER_OPS = Ops(
     attention=attention,
     attention_part=attention_part,
     compress=compress,
+    cutoff=cutoff,
     experts=experts,
     experts_part=experts_part,
     grouped_linear=grouped_linear,

@@ -12,6 +12,7 @@ from jax import Array
 
 from pallas_kernels.attention.reference import attention, attention_part
 from pallas_kernels.compress.reference import compress
+from pallas_kernels.cutoff.reference import cutoff
 from pallas_kernels.experts.reference import experts, experts_part
 from pallas_kernels.grouped_linear.reference import grouped_linear
 from pallas_kernels.hyper_connection.reference import read_streams, write_streams
@@ -31,6 +32,7 @@ class Ops:
     attention: Callable[..., Array] = attention
     attention_part: Callable[..., tuple[Array, Array]] = attention_part
     compress: Callable[..., tuple[Array, Array]] = compress
+    cutoff: Callable[..., Array] = cutoff
     experts: Callable[..., Array] = experts
     experts_part: Callable[..., Array] = experts_part
     grouped_linear: Callable[..., Array] = grouped_linear

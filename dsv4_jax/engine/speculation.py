@@ -32,7 +32,8 @@ def draft(model: Model, params: Params, state: State, seen: Seen, slot: Array) -
 
     def choose(logits: Array, earlier: Array, i: Array) -> Array:
         """With the target's own rules and noise, so that near distributions draw the same token."""
-        return jnp.maximum(state.sample(logits, own, cursor.length + i + 1, earlier), 0)
+        drawn = state.sample(model.ops, logits, own, cursor.length + i + 1, earlier)
+        return jnp.maximum(drawn, 0)
 
     proposal, pools = drafter.propose(model, params, pools, state.tables, cursor, choose)
     last_tokens = state.last_tokens.at[state.target(slot), 1:].set(proposal.tokens, mode="drop")

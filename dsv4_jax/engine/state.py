@@ -13,6 +13,7 @@ from dsv4_jax.engine.plan import UNUSED
 from dsv4_jax.model.layers import Model
 from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, mask_words, unpack_controls
 from dsv4_jax.sampling.sampler import sample
+from pallas_kernels.ops import Ops
 
 
 class State(struct.PyTreeNode):
@@ -35,10 +36,12 @@ class State(struct.PyTreeNode):
         rules = jax.tree.map(lambda by_slot: by_slot[slot], self.rules)
         return count_tokens(rules, tokens, change)
 
-    def sample(self, logits: Array, slot: Array, position: Array, uncounted: Array) -> Array:
+    def sample(
+        self, ops: Ops, logits: Array, slot: Array, position: Array, uncounted: Array
+    ) -> Array:
         """Draws for `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
         controls = unpack_controls(self.controls[slot])
-        return sample(logits, controls, self.rules_of(slot, uncounted, 1), position)
+        return sample(ops, logits, controls, self.rules_of(slot, uncounted, 1), position)
 
 
 def count_tokens(rules: TokenRules, tokens: Array, change: int) -> TokenRules:

@@ -71,7 +71,7 @@ def _step(
         own = jnp.where(row == UNUSED, UNUSED, slot[row])
         history = jnp.where(jnp.arange(drafts.shape[1]) < depth[row, None], drafts[own], NOTHING)
         logits = layers.logits(model, params, out.streams[row])
-        drawn = state.sample(logits, own, position[row] + 1, history)
+        drawn = state.sample(model.ops, logits, own, position[row] + 1, history)
     samples = jnp.full_like(state.last_tokens, NOTHING)
     samples = samples.at[state.target(own), depth[row]].set(drawn, mode="drop")
     # A prompt row samples nothing, but a NaN there has gone into the pools all the same.
@@ -172,6 +172,7 @@ def score_processed(
     since = jnp.arange(new_tokens.shape[1]) >= _depth(token)[:, None]
     counted = jnp.where(since, new_tokens[slot], NOTHING)
     logits = processed_logits(
+        model.ops,
         layers.logits(model, params, streams),
         unpack_controls(state.controls[slot]),
         state.rules_of(slot, counted, -1),

@@ -61,6 +61,7 @@ def _kernel_limits(
     expert_ops = "experts experts_part"
     yield f"{expert_ops} linear write_streams", "a hidden size", config.hidden_size, tiled
     yield "linear", "a device's vocabulary", config.vocab_size // layout.tensor, eights
+    yield "cutoff", "a vocabulary", config.vocab_size, eights
     yield "read_streams", "a hidden size", config.hidden_size, one_block
     yield "linear", "a query rank", config.query_rank, tiled
     yield "rms_norm", "a query rank", config.query_rank, one_block

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.sampling.params import SamplingParams
+from pallas_kernels.cutoff.reference import NO_GOAL
 
 INT32_MAX = 2**31 - 1
 INTEGER_WORDS, FLOAT_WORDS = 6, 6
@@ -55,7 +56,7 @@ def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -
         *key.view(np.int32),
         params.greedy,
         needs_rules(params),
-        min(params.top_k, INT32_MAX) if params.top_k > 0 else INT32_MAX,
+        min(params.top_k, NO_GOAL) if params.top_k > 0 else NO_GOAL,
         prompt_length + params.min_tokens,
     ]
     floats = [

@@ -5,22 +5,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.sampling import sums
-from dsv4_jax.sampling.controls import INT32_MAX, Controls, TokenRules
+from dsv4_jax.sampling.controls import Controls, TokenRules
 from dsv4_jax.sampling.masks import MASK_BITS
 from dsv4_jax.sampling.noise import exponential_noise
+from pallas_kernels.cutoff.reference import NO_GOAL
+from pallas_kernels.ops import Ops
 
 FAILED = -1  # in place of a token, when the numbers it would come from are not finite
 WHOLE_MASS = 2.0**30  # a probability of 1 in the fixed point of top-p
 
 
 def sample(
+    ops: Ops,
     logits: Array,  # [R, V] float32
     controls: Controls,
     rules: TokenRules,  # [R, V] each
     position: Array,  # [R] int32: of the token to be drawn
 ) -> Array:
     """int32 [R]: a token for each row, or FAILED. Greedy takes the lowest id among equals."""
-    peak, gap, mass, kept = _distribution(logits, controls, rules, position)
+    peak, gap, mass, kept = _distribution(ops, logits, controls, rules, position)
     # Tokens race: the greatest mass over noise wins, with a probability in proportion to its mass.
     speed = mass / exponential_noise(controls.key, position, logits.shape[1])
     speed = jnp.where(controls.greedy[:, None], gap == 0, jnp.where(kept, speed, -1))
@@ -28,16 +31,16 @@ def sample(
 
 
 def processed_logits(
-    logits: Array, controls: Controls, rules: TokenRules, position: Array
+    ops: Ops, logits: Array, controls: Controls, rules: TokenRules, position: Array
 ) -> Array:
     """The logits [R, V] that `sample` draws from. Greedy rows are neither scaled nor truncated."""
-    _, gap, _, kept = _distribution(logits, controls, rules, position)
+    _, gap, _, kept = _distribution(ops, logits, controls, rules, position)
     scaled = -gap * controls.inverse_temperature[:, None]
     return jnp.where(kept | controls.greedy[:, None], scaled, -jnp.inf)
 
 
 def _distribution(
-    logits: Array, controls: Controls, rules: TokenRules, position: Array
+    ops: Ops, logits: Array, controls: Controls, rules: TokenRules, position: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The best score [R, 1]; each token's distance from it, its mass, and whether it is kept."""
     columns = jax.tree.map(lambda x: x[:, None], controls)
@@ -47,7 +50,7 @@ def _distribution(
     peak = scores.max(1, keepdims=True)
     gap = jnp.abs(peak - scores)
     mass = jnp.exp(-gap * columns.inverse_temperature)
-    return peak, gap, mass, _truncate(gap, mass, controls)
+    return peak, gap, mass, _truncate(ops, gap, mass, controls)
 
 
 def _apply_rules(logits: Array, columns: Controls, rules: TokenRules, position: Array) -> Array:
@@ -66,14 +69,14 @@ def _apply_rules(logits: Array, columns: Controls, rules: TokenRules, position: 
     return jnp.where(columns.has_rules, scores, logits)
 
 
-def _truncate(gap: Array, mass: Array, controls: Controls) -> Array:
+def _truncate(ops: Ops, gap: Array, mass: Array, controls: Controls) -> Array:
     """bool [R, V]: what min-p, then top-k, then top-p leave. Equal scores stay or go together."""
     keys = lax.bitcast_convert_type(gap, jnp.uint32)  # floats that are not negative sort as bits
     kept = (mass > 0) & (mass >= controls.min_p[:, None])
-    kept &= keys <= sums.cutoff(keys, 1, controls.top_k)[:, None]
+    kept &= keys <= ops.cutoff(keys, None, controls.top_k)[:, None]
 
     mass = jnp.where(kept, mass, 0)
     shares = jnp.round(mass * (WHOLE_MASS / sums.total(mass))[:, None]).astype(jnp.int32)
     wanted = jnp.maximum(jnp.ceil(controls.top_p * shares.sum(1)), 1).astype(jnp.int32)
-    wanted = jnp.where(controls.top_p < 1, wanted, INT32_MAX)
-    return kept & (keys <= sums.cutoff(keys, shares, wanted)[:, None])
+    wanted = jnp.where(controls.top_p < 1, wanted, NO_GOAL)
+    return kept & (keys <= ops.cutoff(keys, shares, wanted)[:, None])

@@ -12,6 +12,7 @@ import pytest
 from dsv4_jax.model.backend import OLDEST_JAX_FOR_KERNELS
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.compress.reference import ring_rows
+from pallas_kernels.cutoff.reference import NO_GOAL
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
 from pallas_kernels.formats.weights import Split
 from pallas_kernels.hyper_connection.reference import Connection
@@ -42,12 +43,13 @@ class Sizes:
     experts: int
     chosen: int
     expert_width: int
+    vocabulary: int
 
 
 MODELS = {
-    "flash": Sizes(4096, 64, 512, 1024, 8, 1024, 64, 512, 256, 6, 2048),
-    "pro": Sizes(7168, 128, 512, 1536, 16, 1024, 64, 1024, 384, 6, 3072),
-    "tiny": Sizes(128, 4, 128, 128, 2, 128, 16, 16, 8, 2, 128),
+    "flash": Sizes(4096, 64, 512, 1024, 8, 1024, 64, 512, 256, 6, 2048, 129280),
+    "pro": Sizes(7168, 128, 512, 1536, 16, 1024, 64, 1024, 384, 6, 3072, 129280),
+    "tiny": Sizes(128, 4, 128, 128, 2, 128, 16, 16, 8, 2, 128, 1000),
 }
 
 
@@ -236,6 +238,18 @@ def selection_cases(size):
     for width in (32, 2048, 5002, 262144 + 16384):
         yield Case("top_k", str(width), partial(ranked, width), EXACT, {"k": size.top_k})
 
+    def cut(weighted, draw):
+        keys = jnp.abs(draw.floats(8, size.vocabulary, scale=4))
+        keys = keys.at[1].set(jnp.round(keys[1])).at[2].set(0).at[3, ::2].set(jnp.inf)
+        weights = draw.integers(0, 9, *keys.shape) if weighted else None
+        whole = weights[4].sum() if weighted else size.vocabulary
+        goal = jnp.array([50, 70, 3, size.vocabulary - 1, whole, 1 << 30, NO_GOAL, 1])
+        return jax.lax.bitcast_convert_type(keys, jnp.uint32), weights, goal
+
+    halves = lambda keys, *_: jnp.stack([keys >> 16, keys & 0xFFFF], axis=1)  # noqa: E731
+    for name, weighted in [("counted", False), ("weighted", True)]:
+        yield Case("cutoff", name, partial(cut, weighted), EXACT, defined=halves)
+
 
 def attention_cases(size):
     def make(kind, rows, draw):
@@ -244,7 +258,7 @@ def attention_cases(size):
         window = draw.paged_rows(kv, 4, 36, 128, layers=2)
         # Nothing but NaN lies in the page that no request has reached.
         window = window.replace(pool=window.pool.at[:, window.table[:, -1]].set(~np.uint32(0)))
-        lists = [RowList(window, jnp.maximum(seen - 128, 0), jnp.minimum(seen, 128))]
+        lists = [RowList(window, jnp.maximum(seen - 128, 0), jnp.minimum(seen, 128), 128)]
         if kind == "picked":
             count = jnp.minimum(seen // 4, size.top_k)
             picks = draw.distinct(len(slot), size.top_k, 1024)

@@ -10,6 +10,7 @@ from dsv4_jax.sampling.controls import pack_controls, token_rules, unpack_contro
 from dsv4_jax.sampling.logprobs import TOP_TOKENS, log_softmax, rank_tokens
 from dsv4_jax.sampling.noise import exponential_noise, noise_key
 from dsv4_jax.sampling.sampler import FAILED, sample
+from pallas_kernels.ops import Ops
 
 VOCABULARY, RELEASED_VOCABULARY = 24, 129_280
 DRAWS = 20_000
@@ -19,7 +20,7 @@ PROMPT, OUTPUT, STOP_IDS = [2, 6, 6, 12], [6, 7, 7, 7, 19], [1, 21]
 
 @jax.jit
 def sample_packed(logits, words, rules, position):
-    return sample(logits, unpack_controls(words), rules, position)
+    return sample(Ops(), logits, unpack_controls(words), rules, position)
 
 
 def inputs(params, vocab_size, choice=0):
@@ -155,7 +156,7 @@ def test_the_cutoff_is_the_one_that_sorting_finds():
         np.sort(row)[np.searchsorted(np.cumsum(weight[np.argsort(row)]), wanted)]
         for row, weight, wanted in zip(keys, weights, goal, strict=True)
     ]
-    np.testing.assert_array_equal(sums.cutoff(keys, weights, goal), expected)
+    np.testing.assert_array_equal(Ops().cutoff(keys, weights, goal), expected)
 
 
 def test_log_probabilities_match_float64_at_the_released_vocabulary():
