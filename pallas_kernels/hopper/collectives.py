@@ -16,10 +16,6 @@ def sync_block() -> None:
     thread.ptx("bar.sync 0;")
 
 
-def sync_cluster() -> None:
-    thread.ptx("barrier.cluster.arrive; barrier.cluster.wait;")
-
-
 def sync_group() -> None:
     """A barrier for this warpgroup, on the hardware barrier that Pallas uses for it."""
     thread.ptx(f"bar.sync $0, {GROUP};", thread.divide(thread.index(), GROUP)[0] + 1)

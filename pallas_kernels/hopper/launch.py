@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 from pallas_kernels.formats.weights import Index
 
 MULTIPROCESSORS = 132  # H100 SXM and H200. Another count costs speed, never a bit
-PAIR = "pair"
 
 
 def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
@@ -43,14 +42,12 @@ def launch(
     out: Sequence[jax.ShapeDtypeStruct] = (),
     scratch: Sequence[Any] = (),
     groups: int = 1,
-    paired: bool = False,
     approx_math: bool = False,
 ) -> Any:
     """Runs `body(*block index, *operands, *outputs, *scratch)` with `groups` warpgroups a block.
 
     Operands may be pytrees of arrays. To update an array in place, close over a ref to it.
-    Kernels place their own barriers. The last axis of the grid runs fastest. If `paired`, each
-    place in the grid is a cluster of two blocks, along the axis `PAIR`.
+    Kernels place their own barriers. The last axis of the grid runs fastest.
     """
     leaves, tree = jax.tree.flatten(operands)
 
@@ -68,8 +65,6 @@ def launch(
         scratch_types=list(scratch),
         grid=(math.prod(grid),),  # only one axis may pass 65,535 blocks
         grid_names=("block",),
-        cluster=(2,) * paired,
-        cluster_names=(PAIR,) * paired,
         num_threads=groups,
         thread_name="group",
         kernel_name=name,

@@ -4,14 +4,12 @@ Weights are the 64-row operand of `wgmma` and tokens the narrow one, so eight to
 than they must. Blocks are persistent. In each, one warpgroup keeps a ring of shared-memory stages
 full, and the others multiply: a `Weights` object says how its format is fetched and multiplied.
 A token's sum runs through the input channels in order, whatever the `Tiles`, which therefore
-change speed and never a bit. Few tokens are bound by reading the weights, and many by the L2
-cache, unless blocks work in pairs that each fetch half of the weights for both.
+change speed and never a bit. Few tokens are bound by reading the weights, many by tensor cores.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -22,10 +20,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import sync_cluster, sync_group
+from pallas_kernels.hopper.collectives import sync_group
 from pallas_kernels.hopper.launch import (
     MULTIPROCESSORS,
-    PAIR,
     launch,
     like,
     scalar,
@@ -45,7 +42,6 @@ class Tiles:
     slabs: int = 1  # 64-row slabs of the weight that each of them takes
     depth: int = 1  # steps of 128 input channels in a stage
     blocks: int = 1  # that share a multiprocessor
-    paired: bool = False  # two blocks take neighbouring token tiles, and share their weights
 
     @property
     def rows(self) -> int:
@@ -73,7 +69,6 @@ class Weights(Protocol):
     matrices: int
     rows: int  # of one matrix
     columns: int
-    shareable: bool  # whether `fetch` can serve a pair of blocks
 
     def copies(self, tiles: Tiles) -> int: ...
 
@@ -155,13 +150,12 @@ def matmul(
     T is a multiple of the token tile. Each matrix's rows are rounded up to a whole tile, and
     the extra ones are undefined.
     """
-    team = 1 + tiles.paired
-    token_tiles = len(x) // (tiles.tokens * team)
+    token_tiles = len(x) // tiles.tokens
     blocks_down = -(-weights.rows // tiles.rows)
     row_blocks = blocks_down * (weights.matrices if schedule is None else 1)
-    grid = min(token_tiles * row_blocks, MULTIPROCESSORS * tiles.blocks // team)
+    grid = min(token_tiles * row_blocks, MULTIPROCESSORS * tiles.blocks)
     # Neighbouring blocks share a few token tiles and a few weight rows, which stay in L2.
-    band = math.gcd(token_tiles, 8 // team) if schedule is None else 1
+    band = math.gcd(token_tiles, 8) if schedule is None else 1
 
     stages, stage_columns = _stage_count(tiles, weights, dtype), tiles.depth * TILE_IN
     # Two consumers with wide accumulators need the registers that the producer can spare.
@@ -184,8 +178,6 @@ def matmul(
                 x_column = matrix * weights.columns
                 if schedule_ref is not None:
                     matrix = thread.read(schedule_ref, 1 + tile)
-                if tiles.paired:
-                    tile = team * tile + lax.axis_index(PAIR)
                 work = Work(layer, matrix, down * tiles.rows, tile * tiles.tokens)
                 body(work, x_column, row_block * tiles.rows, count * stages_each)
 
@@ -206,8 +198,6 @@ def matmul(
                     slot = thread.divide(done + stage, stages)[1]
                     plgpu.barrier_wait(full.at[slot])
                     carry = body(slot, stage * tiles.depth, carry)
-                    if tiles.paired:
-                        sync_group()  # one thread arrives for all
                     plgpu.barrier_arrive(empty.at[slot])
                     return carry
 
@@ -224,16 +214,11 @@ def matmul(
             tokens = pl.ds(pl.multiple_of(work.token, 8), tiles.tokens)
             plgpu.copy_smem_to_gmem(out_smem.at[group], out_ref.at[tokens, columns])
 
-        def leave() -> None:
-            if tiles.paired:
-                sync_cluster()  # the other block may still arrive on this one's barriers
-
         @pl.when(group == tiles.consumers)
         def _() -> None:
             if crowded:
                 plgpu.set_max_registers(40, action="decrease")
             for_each_item(produce)
-            leave()
 
         @pl.when(group < tiles.consumers)
         def _() -> None:
@@ -241,11 +226,7 @@ def matmul(
                 plgpu.set_max_registers(232, action="increase")
             for_each_item(consume)
             plgpu.wait_smem_to_gmem(0)
-            leave()
 
-    release = (
-        partial(plgpu.ClusterBarrier, collective_axes=(PAIR,)) if tiles.paired else plgpu.Barrier
-    )
     (out,) = launch(
         name,
         kernel,
@@ -255,14 +236,13 @@ def matmul(
         schedule,
         grid=(grid,),
         groups=tiles.consumers + 1,
-        paired=tiles.paired,
         out=[like((len(x), row_blocks * tiles.rows), dtype)],
         scratch=[
             tile_buffer((stages, tiles.tokens, stage_columns), x.dtype),
             tile_buffer((tiles.consumers, tiles.tokens, tiles.slabs * TILE_OUT), dtype),
             weights.buffers(tiles, stages),
             plgpu.Barrier(num_arrivals=1 + weights.copies(tiles), num_barriers=stages),
-            release(num_arrivals=tiles.consumers, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=tiles.consumers, num_barriers=stages),
         ],
     )
     return out
@@ -273,6 +253,4 @@ def dense_matmul(name: str, x: Array, weights: Weights, layer: Index, dtype: DTy
     tile = token_tile(len(x))
     padded = jnp.pad(x, ((0, -len(x) % tile), (0, 0)))
     tiles = choose_tiles(tile, len(padded) // tile * weights.matrices, weights, dtype)
-    if weights.shareable and tiles.consumers > 1 and len(padded) % (2 * tile) == 0:
-        tiles = replace(tiles, paired=True)
     return matmul(name, padded, weights, layer, tiles, dtype)[: len(x)]

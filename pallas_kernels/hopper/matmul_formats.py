@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.formats.weights import FP8_BLOCK, TILE_IN, TILE_OUT, Tiled
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.collectives import proxy_fence, sync_group
-from pallas_kernels.hopper.launch import PAIR, tile_buffer
+from pallas_kernels.hopper.launch import tile_buffer
 from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
 from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 
@@ -44,7 +44,6 @@ class _RowMajor:
     """Matrices [layers, rows, in] held as integers, which `wgmma` reads from shared memory."""
 
     input_dtype: DTypeLike
-    shareable = True
 
     def __init__(self, values: Array, matrices: int) -> None:
         self.matrices, self.columns = matrices, values.shape[2]
@@ -65,12 +64,7 @@ class _RowMajor:
         rows = pl.ds(pl.multiple_of(work.matrix * self.stride + work.row, 8), count)
         columns = pl.ds(pl.multiple_of(step * TILE_IN, TILE_IN), tiles.depth * TILE_IN)
         stored, _ = views
-        plgpu.copy_gmem_to_smem(
-            ref.at[work.layer, rows, columns],
-            stored.at[slot, :count],
-            full,
-            collective_axes=PAIR if tiles.paired else None,
-        )
+        plgpu.copy_gmem_to_smem(ref.at[work.layer, rows, columns], stored.at[slot, :count], full)
 
     def _slab(self, tiles: Tiles, views: Any, slot: Array, slab: int, step: int) -> Ref:
         rows = pl.ds(pl.multiple_of(_own_slab(tiles, slab) * TILE_OUT, TILE_OUT), TILE_OUT)
@@ -190,7 +184,6 @@ class TiledWeights:
     """Each thread widens its own part of a tile to bfloat16 in registers."""
 
     input_dtype: DTypeLike = jnp.bfloat16
-    shareable = False
     HEADROOM = 32  # weights are multiplied as 2 ** -32 of their value, so that scales stay finite
 
     def __init__(self, weight: Tiled) -> None:
