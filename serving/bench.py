@@ -27,6 +27,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     whole = kinds.add_parser("model", help="a cut of V4-Flash with random weights, end to end")
     whole.add_argument("--batch", type=int, nargs="+", default=[1], help="decode batch sizes")
     whole.add_argument("--profile", action="store_true", help="also the time of each kernel")
+    whole.add_argument("--long", action="store_true", help="also decode after a million tokens")
     whole.set_defaults(run=_run, measure=_model)
     tier = kinds.add_parser("tier", help="a hit from the host tier against recomputing")
     tier.set_defaults(run=_run, measure=_tier)
@@ -75,7 +76,7 @@ def _model(args: argparse.Namespace) -> list["Result"]:
 
     if min(args.batch) < 1:
         raise ValueError(f"--batch: sizes must be positive, not {min(args.batch)}.")
-    return model.measure(args.model, args.batch, profile=args.profile)
+    return model.measure(args.model, args.batch, profile=args.profile, long=args.long)
 
 
 def _drafts(args: argparse.Namespace) -> list["Result"]:

@@ -3,7 +3,6 @@
 Random weights say nothing about acceptance, so the speed-up is given for several rates of it.
 """
 
-import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,7 +24,6 @@ def measure(cut: str) -> list[Result]:
 
 def compare(name: str, load: Callable[..., LLM], bandwidth: float) -> Iterator[Result]:
     def step_and_floor(**keywords: Any) -> tuple[float, float]:
-        gc.collect()  # the last model must leave the device first
         llm = load(**keywords)
         config = llm.engine.config
         read = drafting_bytes(config, CONTEXT) if config.draft else decode_bytes(config, 1, CONTEXT)

@@ -1,5 +1,6 @@
 """The whole model by wall clock, through `LLM.generate`, on cuts of V4-Flash that fit one GPU."""
 
+import gc
 import re
 import statistics
 import time
@@ -7,31 +8,35 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from dsv4_jax.bench.floor import decode_bytes
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import Activity, busy_seconds, copy_bandwidth, record
-from dsv4_jax.cache.pools import PAGE_TOKENS
 from dsv4_jax.config.presets import FLASH_CUTS
+from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 
-CONTEXT, TIMED_STEPS, PROFILED_STEPS = 8192, 256, 16
-PREFILL_TARGET, FLOOR_TARGETS = 20_000, {1: 2.0, 64: 1.45}
+CONTEXT, LONG_CONTEXT, TIMED_STEPS, PROFILED_STEPS = 8192, 1_000_000, 256, 16
+PREFILL_TARGET, FLOOR_TARGETS, LONG_TARGET_MS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 1.5, 6
 
 
 class Workload:
-    """Fresh random prompts for every call, sampled at temperature 1."""
+    """Random prompts, sampled at temperature 1."""
 
-    def __init__(self, llm: LLM) -> None:
-        self.llm, self._random = llm, np.random.default_rng(0)
+    def __init__(self, llm: LLM, context: int = CONTEXT) -> None:
+        self.llm, self._context, self._random = llm, context, np.random.default_rng(0)
 
-    def seconds(self, batch: int, new_tokens: int) -> float:
-        prompts = self._random.integers(self.llm.engine.config.vocab_size, size=(batch, CONTEXT))
+    def prompts(self, batch: int) -> list[list[int]]:
+        vocab_size = self.llm.engine.config.vocab_size
+        return self._random.integers(vocab_size, size=(batch, self._context)).tolist()
+
+    def seconds(self, prompts: list[list[int]], new_tokens: int) -> float:
         params = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
         start = time.perf_counter()
-        outputs = self.llm.generate(prompts.tolist(), params, use_tqdm=False)
+        outputs = self.llm.generate(prompts, params, use_tqdm=False)
         seconds = time.perf_counter() - start
         if any(len(output.outputs[0].token_ids) != new_tokens for output in outputs):
             raise RuntimeError("A request ended early, so the timing is void.")
@@ -39,16 +44,19 @@ class Workload:
 
     def step_seconds(self, batch: int) -> float:
         """What further steps add, once there are enough for the whole batch to be decoding."""
-        fewest = batch + 2
-        self.seconds(batch, fewest + 8)  # compiles the buckets
-        long, short = (self._seconds_and_steps(batch, fewest + more) for more in (TIMED_STEPS, 0))
+        # With one more token, a hit leaves just that to compute, and needs no bucket of its own.
+        prompts, fewest = [[*prompt, 0] for prompt in self.prompts(batch)], batch + 2
+        # The first call prefills and the second resumes, so that the timed ones compile nothing.
+        _, _, long, short = (
+            self._seconds_and_steps(prompts, fewest + more) for more in (8, 8, TIMED_STEPS, 0)
+        )
         return (long[0] - short[0]) / (long[1] - short[1])
 
-    def _seconds_and_steps(self, batch: int, new_tokens: int) -> tuple[float, int]:
+    def _seconds_and_steps(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, int]:
         """Steps are counted, since accepted drafts make them fewer than the tokens."""
         counters = self.llm.engine.metrics.steps.values()
         before = sum(counter.value for counter in counters)
-        seconds = self.seconds(batch, new_tokens)
+        seconds = self.seconds(prompts, new_tokens)
         return seconds, sum(counter.value for counter in counters) - before
 
 
@@ -62,8 +70,8 @@ def _by_kernel(phase: str, activities: list[Activity], steps: int) -> Iterator[R
 
 
 def _profile(workload: Workload) -> Iterator[Result]:
-    prompt = np.random.default_rng(1).integers(workload.llm.engine.config.vocab_size, size=CONTEXT)
-    yield from _by_kernel("prefill", record(lambda: workload.seconds(1, 1)), 1)
+    first, prompt = workload.prompts(2)
+    yield from _by_kernel("prefill", record(lambda: workload.seconds([first], 1)), 1)
     params = SamplingParams(max_tokens=PROFILED_STEPS + 4, ignore_eos=True)
     stream = workload.llm.stream(prompt, params)
     for _ in range(3):  # the engine runs a step ahead of what it yields
@@ -72,37 +80,57 @@ def _profile(workload: Workload) -> Iterator[Result]:
     yield from _by_kernel("decode", record(lambda: list(stream)), PROFILED_STEPS)
 
 
-def load_cut(cut: str, batch: int, **keywords: Any) -> LLM:
+def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
+    gc.collect()  # the last model must leave the device first
+    length = context + CONTEXT
     return LLM(
         "deepseek-v4-flash",
         load_format="dummy",
         hf_overrides=FLASH_CUTS[cut],
-        max_model_len=2 * CONTEXT,
+        max_model_len=length,
         max_num_seqs=batch,
         max_num_batched_tokens=CONTEXT,
-        num_gpu_blocks_override=batch * 2 * CONTEXT // PAGE_TOKENS,
+        num_gpu_blocks_override=batch * pages_for(length),
         **keywords,
     )
 
 
-def measure(cut: str, batches: Sequence[int], *, profile: bool) -> list[Result]:
+def measure(cut: str, batches: Sequence[int], *, profile: bool, long: bool) -> list[Result]:
     require_hopper(memory_share=0.9)
     bandwidth = copy_bandwidth()
-    llm = load_cut(cut, max(batches))
-    workload = Workload(llm)
-    _, *prefills = (workload.seconds(1, 1) for _ in range(4))
+    results = [Result("copy bandwidth", bandwidth * 1e-12, "TB/s")]
+    results += _at_8k(cut, batches, bandwidth, profile)
+    return results + list(_at_a_million(cut) if long else ())
+
+
+def _at_8k(cut: str, batches: Sequence[int], bandwidth: float, profile: bool) -> Iterator[Result]:
+    workload = Workload(load_cut(cut, max(batches)))
+    _, *prefills = (workload.seconds([prompt], 1) for prompt in workload.prompts(4))
     speed = CONTEXT / statistics.median(prefills)
-    results = [
-        Result("copy bandwidth", bandwidth * 1e-12, "TB/s"),
-        Result(f"{cut}, prefill, 8K", speed, "tokens/s", at_least=PREFILL_TARGET),
-    ]
+    yield Result(f"{cut}, prefill, 8K", speed, "tokens/s", at_least=PREFILL_TARGET)
     for batch in batches:
         name = f"{cut}, decode, batch {batch}, 8K"
         step = workload.step_seconds(batch)
-        floor = decode_bytes(llm.engine.config, batch, CONTEXT) / bandwidth
-        results += [
-            Result(f"{name}: step", step * 1e3, "ms"),
-            Result(f"{name}: floor", floor * 1e3, "ms"),
-            Result(name, step / floor, "x the floor", at_most=FLOOR_TARGETS.get(batch)),
-        ]
-    return results + list(_profile(workload) if profile else ())
+        floor = decode_bytes(workload.llm.engine.config, batch, CONTEXT) / bandwidth
+        yield Result(f"{name}: step", step * 1e3, "ms")
+        yield Result(f"{name}: floor", floor * 1e3, "ms")
+        yield Result(name, step / floor, "x the floor", at_most=FLOOR_TARGETS.get(batch))
+    yield _memory(f"{cut}, 8K", workload.llm)
+    yield from _profile(workload) if profile else ()
+
+
+def _at_a_million(cut: str) -> Iterator[Result]:
+    """Against the step at 8K in an engine that is sized for 8K."""
+    short = Workload(load_cut(cut, 1)).step_seconds(1)
+    llm, name = load_cut(cut, 1, LONG_CONTEXT), f"{cut}, decode, batch 1, 1M"
+    step = Workload(llm, LONG_CONTEXT).step_seconds(1)
+    yield Result(f"{name}: step", step * 1e3, "ms")
+    yield Result(name, (step - short) * 1e3, "ms above 8K", at_most=LONG_TARGET_MS)
+    yield _memory(f"{cut}, 1M", llm)
+
+
+def _memory(name: str, llm: LLM) -> Result:
+    worker = llm.engine.runner.hosts.worker
+    held = sum(array.nbytes for array in jax.tree.leaves((worker.params, worker.state.pools)))
+    beyond = (worker.mesh.local_devices[0].memory_stats()["peak_bytes_in_use"] - held) * 1e-9
+    return Result(f"{name}: beyond weights and pools", beyond, "GB", at_most=MEMORY_TARGET_GB)

@@ -1,9 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import jax
 import pytest
 
-from dsv4_jax.bench import tier
+from dsv4_jax.bench import model, tier
 from dsv4_jax.bench.floor import decode_bytes, drafting_bytes
 from dsv4_jax.bench.results import Result, save
 from dsv4_jax.bench.timing import Activity, busy_seconds
@@ -13,7 +14,7 @@ from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.model.backend import is_hopper
 from dsv4_jax.stores import open_store
 from serving.cli import main
-from tests.engine.support import WHOLE, fresh_llm
+from tests.engine.support import SMALL, WHOLE, fresh_llm
 
 EXPERT_BYTES = 3 * 2048 * 4096 * 17 // 32  # three FP4 matrices, and a scale byte for each 32 values
 
@@ -78,6 +79,16 @@ def test_a_drafting_step_s_floor_adds_the_head_and_the_drafts_experts(method, dr
     )
     added = drafting_bytes(config, 8192) - decode_bytes(config, 1, 8192)
     assert added == pytest.approx(more, rel=0.03)
+
+
+def test_a_decode_step_is_what_further_tokens_add_to_a_cached_prompt(monkeypatch):
+    llm = fresh_llm(step_tokens=WHOLE)
+    steps = llm.engine.metrics.steps
+    clock = SimpleNamespace(perf_counter=lambda: 3 * steps[SMALL].value + 100 * steps[WHOLE].value)
+    monkeypatch.setattr(model, "time", clock)
+    monkeypatch.setattr(model, "TIMED_STEPS", 5)
+    assert model.Workload(llm, context=140).step_seconds(2) == 3
+    assert llm.engine.metrics.device_hits.value == 3 * 2 * 128
 
 
 def test_the_tier_benchmark_refuses_to_time_a_miss():
