@@ -3,15 +3,21 @@
 import subprocess
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import lowering
+from dsv4_jax.engine.capacity import plan_capacity
 from dsv4_jax.engine.plan import plan_words
+from dsv4_jax.engine.tracing import abstract_params, abstract_state
+from dsv4_jax.model.backend import hopper_ops
+from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
 from tests.engine.support import SMALL, assert_same, fresh_llm, generate, prompt, traced, worker
-
-pytestmark = pytest.mark.slow
+from tests.pallas_kernels.cases import needs_mosaic
 
 
 @pytest.fixture
@@ -31,6 +37,7 @@ def lower(llm):
     kept(llm).lower(own.params, own.state, plans, bucket=SMALL)
 
 
+@pytest.mark.slow
 def test_a_kept_step_is_lowered_once_and_gives_the_same_bits(cache, monkeypatch):
     llm = fresh_llm(layout=Layout(context=2))
     (plain,) = generate(llm, [prompt(140)], traced(max_tokens=4))
@@ -52,8 +59,23 @@ def test_a_kept_step_is_lowered_once_and_gives_the_same_bits(cache, monkeypatch)
         lower(llm)
 
 
+@pytest.mark.slow
 def test_source_that_changes_under_a_model_is_refused(cache, monkeypatch):
     monkeypatch.setattr(lowering, "source_digest", lambda: "an earlier one")
     with pytest.raises(RuntimeError, match="changed on disk since the model was loaded"):
         lower(fresh_llm())
     assert not any(cache.iterdir())
+
+
+@pytest.mark.lowering
+@needs_mosaic
+def test_a_kept_step_holds_the_kernels(cache):
+    one_layer = {"num_hidden_layers": 1, "compress_ratios": [0]}
+    config, layout = open_checkpoint("nano", hf_overrides=one_layer).config, Layout(tensor=2)
+    model = Model(config, jnp.bfloat16, hopper_ops(config, layout), layout)
+    capacity = plan_capacity(Settings(), model, free_bytes=None)
+    arrays = abstract_params(model), abstract_state(model, capacity)
+    plans = np.zeros(plan_words(SMALL, capacity.slots, 0), np.int32)
+    step = jax.jit(lowering.kept_step(model, "cuda"), static_argnames="bucket")
+    lowered = step.trace(*arrays, plans, bucket=SMALL).lower(lowering_platforms=("cuda",))
+    assert "@mosaic_gpu" in lowered.as_text()

@@ -84,7 +84,8 @@ def _find_or_lower(job: Job) -> bytearray:
 
 
 def _lower(job: Job) -> bytearray:
-    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    path = os.pathsep.join(map(str, sys.path))
+    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
     with tempfile.TemporaryDirectory(prefix="dsv4-") as folder:
         file = Path(folder, "step")
         command = sys.executable, "-P", "-m", __name__, file
