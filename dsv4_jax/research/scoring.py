@@ -51,7 +51,7 @@ def traces_of(run: Run) -> list[Trace | None]:
 
 class Sender:
     def __init__(self, source: Source, opened: Any, samples: list[Sample], top: int) -> None:
-        self._name, self._samples = source.name, samples
+        self._name, self._remote, self._samples = source.name, bool(source.server), samples
         self._score = partial(scorer_of(opened), top_logprobs=top)
 
     def run(
@@ -64,7 +64,7 @@ class Sender:
         forced = each_replay(replay, len(self._samples))
         # Longest first, so that one that is too long is refused before any work is done.
         order = sorted(range(len(forced)), key=lambda place: -len(self._samples[place]))
-        sends = [self._send(order, 1 if trace is True else BATCH, trace, forced)]
+        sends = [self._send(order, BATCH, trace, forced)]
         for repeat in range(1, repeats):
             size = min(BATCH, 4 ** (repeat - 1))
             backwards = order[::-1]
@@ -82,12 +82,11 @@ class Sender:
             options: dict[str, Any] = {"trace": trace} if trace else {}
             if any(forced):
                 options["replay"] = [forced[place] for place in places]
-            contexts, continuations = (
-                [[*x.context] for x in batch],
-                [[*x.continuation] for x in batch],
-            )
-            return self._score(contexts, continuations, **options)
+            contexts = [list(each.context) for each in batch]
+            return self._score(contexts, [list(each.continuation) for each in batch], **options)
 
+        if self._remote and (trace or any(forced)):
+            size = 1  # a server limits the bytes of a call
         wheres = [f"{sample.where}, in {self._name}" for sample in self._samples]
         scores = in_batches(send, order, size, wheres, f"Scoring with {self._name}")
         for place, (sample, where) in enumerate(zip(self._samples, wheres, strict=True)):

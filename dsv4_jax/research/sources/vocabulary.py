@@ -62,7 +62,7 @@ class Vocabulary:
         try:
             with connection_errors(remote.name):
                 texts = concurrently(remote.server.detokenize, [[token] for token in new])
-        except ValueError:  # ids can be compared without their text
+        except (ConnectionError, ValueError):  # ids can be compared without their text
             self._spellings = None
             return None
         self._spellings |= zip(new, texts, strict=True)
