@@ -43,6 +43,8 @@ def test_it_traces_a_prompt_too_short_for_an_entry(theirs):
 def test_it_answers_sums(theirs):
     evaluation = research.evaluate(theirs, limit=2, num_fewshot=1)
     assert [(each.strict, each.truncated) for each in evaluation.marked] == [(True, False)] * 2
+    assert not any("Question" in each.reply for each in evaluation.marked)
+    assert research.evaluate(theirs, limit=1, num_fewshot=1, max_tokens=3).marked[0].truncated
 
 
 def test_a_bad_id_is_refused(theirs):

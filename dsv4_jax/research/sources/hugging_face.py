@@ -65,25 +65,33 @@ class Transformers:
         return scores
 
     def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
-        import torch
         from transformers import PreTrainedTokenizerFast
 
         tokenizer = PreTrainedTokenizerFast.from_pretrained(self.location)
-        ends, replies = np.ravel(self.model.generation_config.eos_token_id).tolist(), []
-        for prompt in prompts:
-            ids, past, new, text = self._tensor(prompt), None, list[int](), ""
-            ended = False
-            while len(new) < most and not ended:
-                with torch.inference_mode():
-                    out = self.model(ids, past_key_values=past, use_cache=True)
-                ids, past = out.logits[:, -1:].argmax(-1), out.past_key_values
-                new.append(ids.item())
-                text = tokenizer.decode(new, skip_special_tokens=True)
-                ended = new[-1] in ends or any(each in text for each in stop)
+        ends = np.ravel(self.model.generation_config.eos_token_id).tolist()
+        greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+
+        def one(prompt: list[int]) -> Reply:
+            def text(ids: Any) -> str:
+                return tokenizer.decode(ids[0, len(prompt) :], skip_special_tokens=True)
+
+            def stopped(ids: Any, *_: Any, **__: Any) -> Any:
+                return ids.new_tensor([any(each in text(ids) for each in stop)]).bool()
+
+            ids = self._tensor(prompt)
+            ids = self.model.generate(
+                ids,
+                attention_mask=ids.new_ones(ids.shape),
+                max_new_tokens=most,
+                stopping_criteria=[stopped],
+                **greedy,
+            )
+            reply, ended = text(ids), ids[0, -1].item() in ends or stopped(ids).item()
             for each in stop:
-                text = text.partition(each)[0]
-            replies.append(Reply(text, not ended))
-        return replies
+                reply = reply.partition(each)[0]
+            return Reply(reply, not ended)
+
+        return [one(prompt) for prompt in prompts]
 
     def _tensor(self, tokens: Sequence[int]) -> Any:
         import torch
