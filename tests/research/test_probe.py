@@ -26,14 +26,12 @@ def small_rig(**changes):
 def test_the_command_finds_no_differing_bit(capsys, dtype):
     flags = {"model": GOLDENS / "mtp", "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
-    traces = ["--enable-traces"] * (dtype == "auto")  # float32 has a test of its own
-    assert main(["probe", *traces, *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
+    assert main(["probe", *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
     lengths, _, *rows, summary = capsys.readouterr().out.splitlines()
     assert lengths == "Prompt lengths: 1 2 3 4 5 127 128 129 133"
     assert all(row.split()[-2:] == ["0", "pass"] for row in rows)
     assert summary == f"{len(rows)} of {len(rows)} cases pass."
     assert sum("second process" in row for row in rows) == 2
-    assert sum("trace" in row for row in rows) == 3 * len(traces)
 
 
 def test_a_hit_that_forgets_the_compressor_s_overlap_fails(monkeypatch):
@@ -68,8 +66,9 @@ def test_a_last_bit_that_depends_on_the_bucket_fails():
     assert [finding.verdict for finding in findings] == ["FAIL", "FAIL"]
 
 
-def test_a_traced_step_passes_unless_it_moves_a_bit():
-    rig = small_rig(traces=True)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=pytest.mark.slow)])
+def test_a_traced_step_passes_unless_it_moves_a_bit(dtype):
+    rig = small_rig(dtype=dtype, traces=True)
     assert [finding.verdict for finding in cases.with_traces(rig)] == ["pass"] * 3
     own = rig.engine().runner.hosts.worker
     programs = own.programs
