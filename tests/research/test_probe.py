@@ -26,6 +26,7 @@ def small_rig(**changes):
 def test_the_command_finds_no_differing_bit(capsys, dtype):
     flags = {"model": GOLDENS / "mtp", "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
+    flags |= {"max-num-batched-tokens": WHOLE}  # two of its buckets are compiled already
     assert main(["probe", *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
     lengths, _, *rows, summary = capsys.readouterr().out.splitlines()
     assert lengths == "Prompt lengths: 1 2 3 4 5 127 128 129 133"
