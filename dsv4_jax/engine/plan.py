@@ -35,6 +35,12 @@ def plan_words(bucket: int, slots: int, drafts: int) -> int:
     return sum(math.prod(shape) for shape in _shapes(bucket, slots, drafts))
 
 
+def blank_plans(bucket: int, capacity: Capacity) -> np.ndarray:
+    """In the shape of all the replicas' plans, for compiling a step."""
+    words = plan_words(bucket, capacity.slots, capacity.drafts)
+    return np.zeros(capacity.replicas * words, np.int32)
+
+
 def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:
     views, start = [], 0
     for shape in _shapes(bucket, slots, drafts):

@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from dsv4_jax.checkpoint.layout import Stack, Storage, describe_params
 from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.pieces import held_as, packed_type
 from dsv4_jax.engine.capacity import Capacity
-from dsv4_jax.engine.plan import plan_words
+from dsv4_jax.engine.plan import blank_plans
 from dsv4_jax.engine.programs import programs, state_specs
 from dsv4_jax.engine.recording import pack_forced
 from dsv4_jax.engine.state import State
@@ -53,9 +52,7 @@ def trace_step(
 ) -> jax.stages.Traced:
     mesh = mesh or model.layout.abstract_mesh()
     arrays = abstract_params(model, mesh), abstract_state(model, capacity, mesh)
-    plans = np.zeros(
-        capacity.replicas * plan_words(bucket, capacity.slots, capacity.drafts), np.int32
-    )
+    plans = blank_plans(bucket, capacity)
     if recording:
         forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)
         return programs(model, mesh).traced_step.trace(*arrays, plans, forced, bucket=bucket)

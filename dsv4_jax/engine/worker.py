@@ -19,7 +19,7 @@ from dsv4_jax.checkpoint.update import Swap
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
 from dsv4_jax.engine.capacity import Capacity
-from dsv4_jax.engine.plan import plan_words
+from dsv4_jax.engine.plan import blank_plans
 from dsv4_jax.engine.programs import programs
 from dsv4_jax.engine.state import State
 from dsv4_jax.engine.step import StepResult
@@ -89,11 +89,9 @@ class Worker:
 
     def compile_steps(self, buckets: list[int]) -> None:
         """Side by side, where each would otherwise compile at its first use."""
-        capacity = self._capacity
 
         def compile_step(bucket: int) -> None:
-            words = capacity.replicas * plan_words(bucket, capacity.slots, capacity.drafts)
-            arrays = self.params, self.state, np.zeros(words, np.int32)
+            arrays = self.params, self.state, blank_plans(bucket, self._capacity)
             self.programs.step.lower(*arrays, bucket=bucket).compile()
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:

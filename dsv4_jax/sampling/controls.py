@@ -11,7 +11,6 @@ from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.sampling.params import SamplingParams
 from pallas_kernels.cutoff.reference import NO_GOAL
 
-INT32_MAX = 2**31 - 1
 INTEGER_WORDS, FLOAT_WORDS = 6, 6
 CONTROL_WORDS = INTEGER_WORDS + FLOAT_WORDS
 

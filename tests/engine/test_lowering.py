@@ -4,14 +4,13 @@ import subprocess
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import lowering
 from dsv4_jax.engine.capacity import plan_capacity
-from dsv4_jax.engine.plan import plan_words
+from dsv4_jax.engine.plan import blank_plans
 from dsv4_jax.engine.tracing import abstract_params, abstract_state
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
@@ -33,7 +32,7 @@ def kept(llm):
 
 def lower(llm):
     own, capacity = worker(llm), llm.engine.capacity
-    plans = np.zeros(capacity.replicas * plan_words(SMALL, capacity.slots, 0), np.int32)
+    plans = blank_plans(SMALL, capacity)
     kept(llm).lower(own.params, own.state, plans, bucket=SMALL)
 
 
@@ -75,7 +74,7 @@ def test_a_kept_step_holds_the_kernels(cache):
     model = Model(config, jnp.bfloat16, hopper_ops(config, layout), layout)
     capacity = plan_capacity(Settings(), model, free_bytes=None)
     arrays = abstract_params(model), abstract_state(model, capacity)
-    plans = np.zeros(plan_words(SMALL, capacity.slots, 0), np.int32)
+    plans = blank_plans(SMALL, capacity)
     step = jax.jit(lowering.kept_step(model, "cuda"), static_argnames="bucket")
     lowered = step.trace(*arrays, plans, bucket=SMALL).lower(lowering_platforms=("cuda",))
     assert "@mosaic_gpu" in lowered.as_text()
