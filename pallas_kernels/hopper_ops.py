@@ -1,6 +1,7 @@
 """The table of ops for a Hopper GPU and bfloat16 activations. Import it only for such a device."""
 
 from pallas_kernels.attention.gpu import attention, attention_part
+from pallas_kernels.block_scores.gpu import block_scores
 from pallas_kernels.compress.gpu import compress
 from pallas_kernels.cutoff.gpu import cutoff
 from pallas_kernels.experts.gpu import experts, experts_part
@@ -20,6 +21,7 @@ from pallas_kernels.top_k.gpu import top_k
 HOPPER_OPS = Ops(
     attention=attention,
     attention_part=attention_part,
+    block_scores=block_scores,
     compress=compress,
     cutoff=cutoff,
     experts=experts,

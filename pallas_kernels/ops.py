@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from jax import Array
 
 from pallas_kernels.attention.reference import attention, attention_part
+from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.compress.reference import compress
 from pallas_kernels.cutoff.reference import cutoff
 from pallas_kernels.experts.reference import experts, experts_part
@@ -31,6 +32,7 @@ from pallas_kernels.top_k.reference import top_k
 class Ops:
     attention: Callable[..., Array] = attention
     attention_part: Callable[..., tuple[Array, Array]] = attention_part
+    block_scores: Callable[..., Array] = block_scores
     compress: Callable[..., tuple[Array, Array]] = compress
     cutoff: Callable[..., Array] = cutoff
     experts: Callable[..., Array] = experts

@@ -34,18 +34,33 @@ def attention(
     queries: Array,  # [T, H, d]
     slot: Array,  # [T] int32
     lists: Sequence[RowList],
-    sinks: Array,  # [layers, H] float32: a logit that has no value
+    sinks: Array | None,  # [layers, H] float32: a logit that has no value
     layer: Index,
+    *,
+    scale: float | None = None,  # of the logits; by default d ** -0.5
+    values: int | None = None,  # how many leading channels of a row are its value; by default d
 ) -> Array:
-    """One softmax over all the lists and the sink: [T, H, d]. A query with no rows gets zeros."""
+    """One softmax over all the lists and any sink: [T, H, values].
+
+    A query with no rows gets zeros.
+    """
+    if sinks is None:
+        return attention_part(queries, slot, lists, scale=scale, values=values)[0]
 
     def finish(peak: Array, total: Array, mixed: Array) -> Array:
         return narrow(mixed / (total + jnp.exp(sinks[layer][:, None] - peak)), queries.dtype)
 
-    return _softmax(queries, slot, lists, finish)
+    return _softmax(queries, slot, lists, scale, values, finish)
 
 
-def attention_part(queries: Array, slot: Array, lists: Sequence[RowList]) -> tuple[Array, Array]:
+def attention_part(
+    queries: Array,
+    slot: Array,
+    lists: Sequence[RowList],
+    *,
+    scale: float | None = None,
+    values: int | None = None,
+) -> tuple[Array, Array]:
     """The same without a sink, and the float32 natural log [T, H] of each softmax's denominator.
 
     A query with no rows gets zeros and -inf.
@@ -55,13 +70,19 @@ def attention_part(queries: Array, slot: Array, lists: Sequence[RowList]) -> tup
         # The row at the peak adds 1, so only an empty total is less.
         return narrow(mixed / jnp.maximum(total, 1), queries.dtype), (peak + jnp.log(total))[..., 0]
 
-    return _softmax(queries, slot, lists, finish)
+    return _softmax(queries, slot, lists, scale, values, finish)
 
 
 def _softmax(
-    queries: Array, slot: Array, lists: Sequence[RowList], finish: Callable[..., Any]
+    queries: Array,
+    slot: Array,
+    lists: Sequence[RowList],
+    scale: float | None,
+    values: int | None,
+    finish: Callable[..., Any],
 ) -> Any:
     dtype, highest = queries.dtype, lax.Precision.HIGHEST
+    scale = queries.shape[-1] ** -0.5 if scale is None else scale
 
     def attend(queries: Array, slot: Array, listed: RowList, tile: Array, old: Softmax) -> Softmax:
         peak, total, mixed = old
@@ -71,15 +92,16 @@ def _softmax(
         index = listed.indices[:, None] + place if run else listed.indices[:, place]
         rows = listed.rows.read(slot, index, valid)
         logits = jnp.einsum("thd,tnd->thn", queries, rows, precision=highest)
-        logits = jnp.where(valid[:, None], logits * queries.shape[-1] ** -0.5, -jnp.inf)
+        logits = jnp.where(valid[:, None], logits * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
         decay, shares = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
+        rows = rows[..., :values]
         added = jnp.einsum("thn,tnd->thd", rounded(shares, dtype), rows, precision=highest)
         return new_peak, total * decay + shares.sum(-1, keepdims=True), mixed * decay + added
 
     def rows(queries: Array, slot: Array, choices: list[tuple[Array, Array]]) -> Any:
         queries = widen(queries)
-        zeros = jnp.zeros_like(queries)
+        zeros = jnp.zeros_like(queries[..., :values])
         state = zeros[..., :1] + NO_LOGIT, zeros[..., :1], zeros
         for listed, (indices, count) in zip(lists, choices, strict=True):
             step = partial(attend, queries, slot, RowList(listed.rows, indices, count))

@@ -1,4 +1,4 @@
-"""Explicit rounding to bfloat16, FP8 (e4m3) and FP4 (e2m1), with power-of-two scales."""
+"""Explicit rounding to bfloat16, FP8 (e4m3) and FP4 (e2m1), with a scale for each group."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 
 FP8_MAX, FP8_SMALLEST_AMAX = 448.0, 1e-4
 FP4_MAX, FP4_SMALLEST_AMAX = 6.0, 6 * 2.0**-126
+FP8_LEAST = 2.0**-9  # above zero
 ACTIVATION_GROUP = 128  # channels that share a scale at the input of a quantised linear
 
 
@@ -58,11 +59,15 @@ def encode_fp8(x: Array) -> Array:
     return lax.bitcast_convert_type(x.astype(jnp.float8_e4m3fn), jnp.uint8)
 
 
-def encode_fp4(x: Array) -> Array:
-    """Counts the midpoints below |x|; a tie goes to the even code."""
+def encode_fp4(x: Array, scale: Array | float = 1.0) -> Array:
+    """The code of x / scale; a tie goes to the even one.
+
+    It counts the midpoints below |x|, since a GPU's division can miss a tie.
+    """
     size = jnp.abs(x)
-    passed = [size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5]
-    index = sum((p.astype(jnp.int32) for p in passed), start=(size > 5).astype(jnp.int32))
+    passed = [size > midpoint * scale for midpoint in (0.25, 1.25, 2.5, 5)]
+    passed += [size >= midpoint * scale for midpoint in (0.75, 1.75, 3.5)]
+    index = sum(p.astype(jnp.int32) for p in passed)
     return jnp.where(x < 0, index + 8, index).astype(jnp.uint8)
 
 
@@ -72,12 +77,19 @@ def scale_exponent(amax: Array, smallest: float, largest: float) -> Array:
     return (((bits >> 23) & 255) + (bits & 0x7FFFFF != 0).astype(jnp.int32)).clip(1, 255)
 
 
+def fp4_scale(amax: Array) -> Array:
+    """The scale that takes `amax` to the largest FP4 value, before it is rounded to e4m3."""
+    return jnp.maximum(amax * (1 / FP4_MAX), FP8_LEAST)
+
+
+def _amax(x: Array, group: int) -> Array:
+    groups = -(-x.shape[-1] // group)
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, groups * group - x.shape[-1])])
+    return jnp.abs(padded).reshape(*x.shape[:-1], groups, group).max(-1)
+
+
 def _scale_groups(x: Array, group: int, smallest: float, largest: float) -> tuple[Array, Array]:
-    width = x.shape[-1]
-    groups = -(-width // group)
-    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, groups * group - width)])
-    amax = jnp.abs(padded).reshape(*x.shape[:-1], groups, group).max(-1)
-    exponents = scale_exponent(amax, smallest, largest)
+    exponents, width = scale_exponent(_amax(x, group), smallest, largest), x.shape[-1]
     return x * spread(power_of_two(254 - exponents), group, width), exponents.astype(jnp.uint8)
 
 
@@ -98,12 +110,22 @@ def quantize_fp4(x: Array, group: int) -> tuple[Array, Array]:
     return encode_fp4(scaled), exponents
 
 
+def quantize_nvfp4(x: Array, group: int) -> tuple[Array, Array]:
+    """Like `quantize_fp4`, with e4m3 scales."""
+    scales = encode_fp8(fp4_scale(_amax(x, group)))
+    return encode_fp4(x, spread(decode_fp8(scales), group, x.shape[-1])), scales
+
+
 def dequantize_fp8(codes: Array, exponents: Array, group: int) -> Array:
     return decode_fp8(codes) * spread(power_of_two(exponents), group, codes.shape[-1])
 
 
 def dequantize_fp4(codes: Array, exponents: Array, group: int) -> Array:
     return decode_fp4(codes) * spread(power_of_two(exponents), group, codes.shape[-1])
+
+
+def dequantize_nvfp4(codes: Array, scales: Array, group: int) -> Array:
+    return decode_fp4(codes) * spread(decode_fp8(scales), group, codes.shape[-1])
 
 
 def split_nibbles(packed: Array) -> Array:

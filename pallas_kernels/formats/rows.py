@@ -1,5 +1,6 @@
 """How one cache row is stored. A pool is an array [layers, pages, rows a page, words a row]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,11 +33,14 @@ class Float32Rows:
 
 @dataclass(frozen=True)
 class Fp8Rows:
-    """e4m3 codes, then a bfloat16 tail, then an E8M0 byte for each 64 codes; padded to 16 bytes."""
+    """e4m3 codes, then any bfloat16 tail, then an E8M0 byte for each `group` codes.
+
+    A row with a tail is padded to 16 bytes, which is how much of it a thread loads at once.
+    """
 
     width: int
-    tail: int
-    group: ClassVar[int] = 64
+    tail: int = 0
+    group: int = 64
     dtype: ClassVar[DTypeLike] = jnp.uint32
 
     @property
@@ -57,7 +61,8 @@ class Fp8Rows:
 
     @property
     def words(self) -> int:
-        return -(-(self.scale_word * 4 + self.groups) // 16) * 4
+        words = self.scale_word + -(-self.groups // 4)
+        return -(-words // 4) * 4 if self.tail else words
 
     def pack(self, x: Array) -> Array:
         codes, exponents = numbers.quantize_fp8(x[..., : self.coded], self.group)
@@ -76,11 +81,13 @@ class Fp8Rows:
 
 
 @dataclass(frozen=True)
-class Fp4Rows:
-    """e2m1 codes, low nibble first, then an E8M0 byte for each 32 codes."""
+class _NibbleRows:
+    """e2m1 codes, low nibble first, then a scale byte for each `group` codes."""
 
     width: int
-    group: ClassVar[int] = 32
+    group: ClassVar[int]
+    quantize: ClassVar[Callable[..., tuple[Array, Array]]]
+    dequantize: ClassVar[Callable[..., Array]]
     dtype: ClassVar[DTypeLike] = jnp.uint32
 
     @property
@@ -96,20 +103,37 @@ class Fp4Rows:
         return self.scale_word + -(-self.groups // 4)
 
     def pack(self, x: Array) -> Array:
-        codes, exponents = numbers.quantize_fp4(x, self.group)
-        parts = (numbers.join_nibbles(codes), exponents)
+        codes, scales = type(self).quantize(x, self.group)
+        parts = (numbers.join_nibbles(codes), scales)
         return jnp.concatenate([numbers.to_words(part) for part in parts], axis=-1)
 
     def unpack(self, rows: Array) -> Array:
         codes, scales = jnp.split(rows, [self.scale_word], axis=-1)
-        return numbers.dequantize_fp4(
+        return type(self).dequantize(
             numbers.split_nibbles(numbers.from_words(codes, jnp.uint8))[..., : self.width],
             numbers.from_words(scales, jnp.uint8)[..., : self.groups],
             self.group,
         )
 
 
-RowFormat = Float32Rows | Fp8Rows | Fp4Rows
+@dataclass(frozen=True)
+class Fp4Rows(_NibbleRows):
+    """With an E8M0 scale for each 32 codes."""
+
+    hadamard: bool = True  # whether the ops that store a row transform it first
+    group = 32
+    quantize, dequantize = numbers.quantize_fp4, numbers.dequantize_fp4
+
+
+@dataclass(frozen=True)
+class Nvfp4Rows(_NibbleRows):
+    """With an e4m3 scale for each 16 codes."""
+
+    group = 16
+    quantize, dequantize = numbers.quantize_nvfp4, numbers.dequantize_nvfp4
+
+
+RowFormat = Float32Rows | Fp8Rows | Fp4Rows | Nvfp4Rows
 
 
 class PagedRows(struct.PyTreeNode):

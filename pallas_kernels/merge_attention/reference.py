@@ -4,29 +4,34 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.attention.reference import NO_LOGIT
 from pallas_kernels.formats.numbers import narrow, widen
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.tiling import in_fixed_tiles
 
 
-def weigh(parts: Sequence[Array], logs: Sequence[Array], sink: Array) -> Array:
+def weigh(parts: Sequence[Array], logs: Sequence[Array], sink: Array | None) -> Array:
     """In float32, and in the order given. The logs and the sink broadcast against the parts."""
-    peak = functools.reduce(jnp.maximum, logs, sink)
+    peak = functools.reduce(jnp.maximum, logs, jnp.float32(NO_LOGIT) if sink is None else sink)
     masses = [jnp.exp(log - peak) for log in logs]
-    total = functools.reduce(jnp.add, masses, jnp.exp(sink - peak))
+    if sink is None:  # the part at the peak adds 1, so only an empty total is less
+        total = jnp.maximum(functools.reduce(jnp.add, masses), 1)
+    else:
+        total = functools.reduce(jnp.add, masses, jnp.exp(sink - peak))
     return functools.reduce(jnp.add, (x * (m / total) for x, m in zip(parts, masses, strict=True)))
 
 
 def merge_attention(
     parts: Array,  # [S, T, H, d]: from `attention_part`
     logs: Array,  # [S, T, H] float32: likewise
-    sinks: Array,  # [layers, H] float32
+    sinks: Array | None,  # [layers, H] float32
     layer: Index,
 ) -> Array:
     """[T, H, d]: what `attention` gives over the rows of all S parts."""
 
     def rows(parts: list[Array], logs: list[Array]) -> Array:
-        merged = weigh([*map(widen, parts)], [x[..., None] for x in logs], sinks[layer][:, None])
+        sink = None if sinks is None else sinks[layer][:, None]
+        merged = weigh([*map(widen, parts)], [x[..., None] for x in logs], sink)
         return narrow(merged, parts[0].dtype)
 
     return in_fixed_tiles(rows, list(parts), list(logs))

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.formats.numbers import rounded, widen
+from pallas_kernels.formats.numbers import narrow, rounded, widen
 from pallas_kernels.formats.rows import Fp4Rows, PagedRows, RowFormat
 from pallas_kernels.linear.reference import project
 from pallas_kernels.norm.reference import normalize
@@ -20,14 +20,14 @@ def hadamard(x: Array) -> Array:
 
 def _rotate_and_pack(x: Array, turn: Array, row_format: RowFormat) -> Array:
     rows = rounded(rotate(widen(x), turn), x.dtype)
-    if isinstance(row_format, Fp4Rows):  # spreads outliers, and leaves dot products alone
-        rows = rounded(hadamard(rows), x.dtype)
+    if isinstance(row_format, Fp4Rows) and row_format.hadamard:
+        rows = rounded(hadamard(rows), x.dtype)  # spreads outliers, and leaves dot products alone
     return row_format.pack(rows)
 
 
 def store_rows(
     x: Array,  # [T, C]
-    gains: Array,  # [layers, C] float32
+    gains: Array | None,  # [layers, n] float32: for the first n channels; None skips the norm
     turn: Array,  # [T, r] float32
     rows: PagedRows,
     slot: Array,  # [T] int32
@@ -38,8 +38,10 @@ def store_rows(
     """Normalises, rotates and packs x, and returns the pool with those rows written."""
 
     def pack(x: Array, turn: Array) -> Array:
-        normed = rounded(gains[rows.layer] * normalize(widen(x), eps), x.dtype)
-        return _rotate_and_pack(normed.astype(x.dtype), turn, rows.format)
+        if gains is not None:
+            normed = gains[rows.layer] * normalize(widen(x[:, : gains.shape[1]]), eps)
+            x = jnp.concatenate([narrow(normed, x.dtype), x[:, gains.shape[1] :]], axis=1)
+        return _rotate_and_pack(x, turn, rows.format)
 
     return rows.write(slot, index, in_fixed_tiles(pack, x, turn))
 

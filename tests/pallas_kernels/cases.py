@@ -238,6 +238,17 @@ def selection_cases(size):
     for width in (32, 2048, 5002, 262144 + 16384):
         yield Case("top_k", str(width), partial(ranked, width), EXACT, {"k": size.top_k})
 
+    def blocks(draw):
+        scores, count = ranked(20000, draw)
+        return scores, count, jnp.where(jnp.arange(12) % 3 == 0, -1, (count - 1) // 8)
+
+    def counted(best, _, count, newest):
+        best = jnp.nan_to_num(best, nan=7, posinf=99, neginf=-99)
+        return jnp.where(8 * jnp.arange(best.shape[1]) < count[:, None], best, 0)
+
+    if size is MODELS["flash"]:
+        yield Case("block_scores", "8", blocks, EXACT, {"size": 8}, counted)
+
     def cut(weighted, draw):
         keys = jnp.abs(draw.floats(8, size.vocabulary, scale=4))
         keys = keys.at[1].set(jnp.round(keys[1])).at[2].set(0).at[3, ::2].set(jnp.inf)

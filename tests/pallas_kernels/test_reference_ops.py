@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from pallas_kernels.attention.reference import RowList, attention
+from pallas_kernels.attention.reference import RowList, attention, attention_part
+from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.experts.reference import experts
-from pallas_kernels.formats.rows import Float32Rows, PagedRows
+from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, Nvfp4Rows, PagedRows
 from pallas_kernels.formats.weights import Plain
 from pallas_kernels.hyper_connection.reference import sinkhorn, write_streams
+from pallas_kernels.index_scores.reference import index_scores
+from pallas_kernels.merge_attention.reference import merge_attention
 from pallas_kernels.router.reference import Routing, route
+from pallas_kernels.store.reference import store_rows
 from pallas_kernels.swiglu.reference import swiglu
 from pallas_kernels.top_k.reference import top_k
 from tests.model.driver import Driver, Rows, golden, step
@@ -59,6 +63,72 @@ def test_attention_is_one_softmax_over_its_lists_and_the_sink():
         shares = np.exp(query @ rows[listed].T / 8**0.5)
         total = shares.sum(-1) + np.exp(sinks[0])
         np.testing.assert_allclose(actual, shares @ rows[listed] / total[:, None], atol=1e-6)
+
+
+def in_pages(rows, row_format):
+    pool = jax.jit(row_format.pack)(jnp.float32(rows)).reshape(1, -1, 8, row_format.words)
+    return PagedRows(pool, 0, jnp.arange(pool.shape[1])[None], row_format)
+
+
+def test_attention_without_a_sink_mixes_leading_channels_whole_or_in_parts():
+    rng, formats = np.random.default_rng(0), (Fp8Rows(12, group=32), Nvfp4Rows(12))
+    rows, queries = rng.choice([-3, 0.5, 1], (2, 8, 12)), np.float32(rng.normal(size=(2, 3, 12)))
+    rows[..., 0] = 6  # so that both formats hold them exactly
+    slot, options = jnp.zeros(2, jnp.int32), {"scale": 0.1, "values": 8}
+    lists = [
+        RowList(in_pages(*each), slot, jnp.array([5, 0]))
+        for each in zip(rows, formats, strict=True)
+    ]
+
+    @jax.jit
+    def whole_and_merged(lists):
+        parts = [attention_part(queries, slot, [each], **options) for each in lists]
+        merged = merge_attention(*map(jnp.stack, zip(*parts, strict=True)), None, 0)
+        return attention(queries, slot, lists, None, 0, **options), merged
+
+    seen = rows[:, :5].reshape(10, 12)
+    shares = np.exp(0.1 * queries[0] @ seen.T)
+    expected = shares @ seen[:, :8] / shares.sum(-1, keepdims=True)
+    for heads in whole_and_merged(lists):
+        np.testing.assert_allclose(heads, [expected, 0 * expected], atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("row_format", "gains", "stored"),
+    [
+        (Fp4Rows(4, hadamard=False), None, [2, -2, -4, 3]),
+        (Fp8Rows(4, 2), np.float32([[3, 5]]), [3, -5, -4, 3]),
+    ],
+)
+def test_only_channels_with_gains_are_normalised_and_zeros_stay_zeros(row_format, gains, stored):
+    x, quarter_turn = jnp.bfloat16([[2, -2, 3, 4], [0, 0, 0, 0]]), jnp.float32([[0, 1]] * 2)
+    rows, slot = in_pages(np.ones((8, 4)), row_format), jnp.zeros(2, jnp.int32)
+    pool = store_rows(x, gains, quarter_turn, rows, slot, jnp.arange(2), eps=1e-20)
+    assert jax.jit(row_format.unpack)(pool)[0, 0, :2].tolist() == [stored, [0] * 4]
+
+
+def test_listed_blocks_score_to_the_bit_as_they_do_among_all_keys():
+    rng, packed = np.random.default_rng(0), Fp8Rows(16, group=128)
+    queries = jax.jit(packed.pack)(np.float32(rng.normal(size=(1, 4, 16))))
+    keys, weights = in_pages(rng.normal(size=(400, 16)), packed), jnp.float32([[1, -2, 3, 4]])
+    asked = queries, weights, keys, jnp.array([0])
+    blocks = np.int32([[*range(1, 100, 2), -1]])
+    listed = index_scores(*asked, jnp.array([199]), blocks, block_size=4)
+    every = index_scores(*asked, jnp.array([400]))
+    assert listed.shape == (1, 204)
+    np.testing.assert_array_equal(listed[0, :199], every.reshape(100, 4)[1::2].ravel()[:199])
+
+
+def test_a_block_scores_its_best_counted_place_and_the_newest_beats_all():
+    scores = np.float32(np.random.default_rng(0).normal(size=(3, 1400)))
+    scores[:, :3] = NAN
+    counts, newest = np.int32([1400, 1031, 2]), np.int32([699, -1, 0])
+    best = block_scores(scores, counts, newest, size=2)
+    scores[:, :3], scores[1, 1031] = -INF, -INF
+    expected = scores.reshape(3, 700, 2).max(-1)
+    expected[0, 699] = expected[2, 0] = INF
+    for row, blocks in enumerate([700, 516, 1]):
+        np.testing.assert_array_equal(best[row, :blocks], expected[row, :blocks])
 
 
 def test_the_router_tells_apart_biases_that_bfloat16_cannot():

@@ -1,12 +1,14 @@
 """Rows byte by byte, as docs/model.md gives them."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
 
-from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, PagedRows
+from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, Nvfp4Rows, PagedRows
 
 
 def test_an_fp8_row_is_codes_then_the_tail_then_scales():
@@ -38,9 +40,37 @@ def test_an_fp4_row_is_nibbles_then_scales():
     np.testing.assert_array_equal(jax.jit(row_format.unpack)(packed), x)
 
 
-@pytest.mark.parametrize("row_format", [Fp8Rows(24, 6), Fp8Rows(131, 2), Fp4Rows(16)])
+@pytest.mark.parametrize(
+    ("row_format", "size"),
+    [
+        (Fp8Rows(512, group=32), 528),
+        (Nvfp4Rows(512), 288),
+        (Fp4Rows(128, hadamard=False), 68),
+        (Fp8Rows(576, 64), 656),
+        (Fp8Rows(128, group=128), 132),
+    ],
+)
+def test_rows_take_the_bytes_that_their_publishers_give(row_format, size):
+    assert 4 * row_format.words == size
+
+
+@pytest.mark.parametrize(
+    ("row_format", "name"),
+    [(Fp8Rows(64, group=32), "fp8_32"), (Fp4Rows(64), "fp4_32"), (Nvfp4Rows(64), "fp4_16")],
+)
+def test_rows_round_as_v41_does(row_format, name):
+    with np.load(Path(__file__).parents[2] / "goldens/v41/expected.npz") as golden:
+        packed = jax.jit(row_format.pack)(golden["quant_input"])
+        np.testing.assert_array_equal(jax.jit(row_format.unpack)(packed), golden[f"quant_{name}"])
+
+
+@pytest.mark.parametrize(
+    "row_format",
+    [Fp8Rows(24, 6), Fp8Rows(131, 2), Fp8Rows(18, group=128), Fp4Rows(16), Nvfp4Rows(22)],
+)
 def test_widths_that_fill_no_group_or_word_round_trip(row_format):
     x = np.random.default_rng(0).choice(np.float32([-3, 0, 0.5, 1, 6]), (3, row_format.width))
+    x[:, ::16] = 6  # fixes an e4m3 scale
     packed = jax.jit(row_format.pack)(x)
     assert packed.shape == (3, row_format.words)
     np.testing.assert_array_equal(jax.jit(row_format.unpack)(packed), x)
