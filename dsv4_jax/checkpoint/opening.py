@@ -30,7 +30,7 @@ from dsv4_jax.checkpoint.loader import load_params
 from dsv4_jax.checkpoint.manifest import Manifest, is_converted, read_manifest
 from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.pieces import held_as
-from dsv4_jax.config.deepseek_v4 import parse_config
+from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation

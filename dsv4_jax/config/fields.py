@@ -14,21 +14,21 @@ class Fields:
     """A JSON object that remembers which keys were read. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], source: str, path: str = "") -> None:
-        self._values, self._source, self._path = values, source, path
+        self.values, self._source, self._path = values, source, path
         self.read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
-        return self._values.get(key) is not None
+        return self.values.get(key) is not None
 
     def error(self, key: str, expected: str) -> ConfigError:
-        found = json.dumps(self._values[key], default=repr) if key in self else "missing"
+        found = json.dumps(self.values[key], default=repr) if key in self else "missing"
         found = found if len(found) <= 200 else found[:200] + "..."
         return ConfigError(f'{self._source}: "{self._path}{key}" is {found}; expected {expected}.')
 
     def get(self, key: str, expected: str, valid: Callable[[Any], Any], default: Any = None) -> Any:
         """The value of `key`, which is required unless it has a default."""
         self.read.add(key)
-        value = self._values[key] if key in self else default
+        value = self.values[key] if key in self else default
         if value is None or not valid(value):
             raise self.error(key, expected)
         return value
@@ -56,6 +56,15 @@ class Fields:
 
         expected = f"a list with {_either(options)} for each of the {layers} layers"
         return list(self.get(key, expected, valid)[:layers])
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.get(key, "true or false", lambda x: isinstance(x, bool), default))
+
+    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
+        def valid(x: Any) -> bool:
+            return isinstance(x, list | tuple) and all(is_whole(each) and each >= 0 for each in x)
+
+        return list(map(int, self.get(key, "a list of whole numbers", valid, default)))
 
     def section(self, key: str) -> "Fields":
         """A nested object; an empty one if it is absent."""

@@ -1,5 +1,6 @@
 """A model as a typed table of layers. Model code branches on this, never on a model's name."""
 
+import enum
 from dataclasses import dataclass, replace
 
 
@@ -9,6 +10,7 @@ class Yarn:
     original_length: int
     beta_fast: float
     beta_slow: float
+    magnitude: float = 1.0  # of the rotated channels
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,22 @@ class Rotary:
     yarn: Yarn | None = None
 
 
+class Keys(enum.Enum):
+    """What index keys are made from."""
+
+    POOLED = enum.auto()  # the layer's input, by a compressor of their own
+    ENTRIES = enum.auto()  # the entries, before their rotation
+    INPUT = enum.auto()  # the layer's input, layer-normalised; their first channels are rotated
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The best blocks of neighbouring entries, to which later selections are confined."""
+
+    blocks: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Selection:
     """An indexer that scores a layer's entries and keeps the best."""
@@ -25,6 +43,9 @@ class Selection:
     heads: int
     head_dim: int
     top_k: int
+    keys: Keys = Keys.POOLED
+    pairs_halves: bool = False  # rotation pairs channel i with i + r / 2
+    candidates: Candidates | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +55,7 @@ class Compression:
     ratio: int
     overlap: bool  # an entry also pools the group before its own
     selection: Selection | None  # None attends to every entry
+    biased: bool = True  # by a token's place in its group
 
     @property
     def name(self) -> str:
@@ -41,11 +63,23 @@ class Compression:
         return f"ratio{self.ratio}"
 
 
+class Makes(enum.Flag):
+    """What a layer makes itself. The rest it takes from the nearest layer below that does."""
+
+    NOTHING = 0
+    ENTRIES = enum.auto()
+    KEYS = enum.auto()
+    PICKS = enum.auto()
+    CANDIDATES = enum.auto()
+    INDEX = KEYS | PICKS
+
+
 @dataclass(frozen=True)
 class HyperConnections:
     streams: int
     sinkhorn_rounds: int
     eps: float
+    shifted: bool = False  # a sublayer reads by the weights that the one before it made
 
 
 @dataclass(frozen=True)
@@ -56,16 +90,61 @@ class Mixture:
     shared_width: int
     scale: float
     swiglu_limit: float
-    hashed: bool  # the token id chooses the experts
+    hashed: bool = False  # the token id chooses the experts
+    sigmoid: bool = False  # scores them, in place of the root of a softplus
+    groups: tuple[int, int] = (1, 1)  # of experts, and how many a token may choose from
+
+
+@dataclass(frozen=True)
+class Mlp:
+    width: int
 
 
 @dataclass(frozen=True)
 class Layer:
-    window: int
+    window: int  # 0 for none
     rotary: Rotary
     compression: Compression | None
-    residual: HyperConnections
-    ffn: Mixture
+    residual: HyperConnections | None  # None adds to a single stream
+    ffn: Mixture | Mlp
+    makes: Makes = Makes.NOTHING
+    confined: bool = False  # it picks among the candidates
+    engram: bool = False
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Rows are a latent and a rotated tail. Each head has its own keys and values of the latent."""
+
+    rank: int
+    key_dim: int  # of a head, without the rotated channels
+    scale: float  # of the softmax
+
+
+@dataclass(frozen=True)
+class Engram:
+    """Tables on the host, in which the n-grams that end at a token find a row for each head."""
+
+    table_rows: tuple[int, ...]  # for each Engram layer
+    longest: int  # n-gram
+    heads: int  # for each length from 2 on
+    head_dim: int
+    least_prime: int
+    compressed_vocab_size: int
+    pad_token: int
+
+    @property
+    def columns(self) -> int:
+        return (self.longest - 1) * self.heads
+
+
+@dataclass(frozen=True)
+class Release:
+    """How the publisher stores matrices. Dummy weights follow it; real ones need not."""
+
+    dense: str = "fp8"  # or "bf16"
+    experts: str = "fp4"  # or "nvfp4", "fp8", "bf16"
+    block: tuple[int, int] = (128, 128)  # rows and columns that share an FP8 scale
 
 
 @dataclass(frozen=True)
@@ -81,6 +160,10 @@ class Run:
 class Mtp:
     blocks: tuple[Layer, ...]
     tokens: int  # drafts in a step
+    # Set for a head that is stored as a further layer. It reads the normalised hidden state, which
+    # it joins to the token's embedding before one projection.
+    layer: int | None = None
+    keeps_picks: bool = False  # a step's later drafts attend to what its first one picked
 
     @property
     def lookahead(self) -> int:
@@ -96,6 +179,7 @@ class DSpark:
     noise_token: int
     tapped: tuple[int, ...]  # the backbone's layers whose outputs it reads
     markov_rank: int
+    taps_inputs: bool = False  # it reads those layers' inputs instead
 
     @property
     def lookahead(self) -> int:
@@ -104,10 +188,11 @@ class DSpark:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: str  # for tensor names and chat formats
     vocab_size: int
     hidden_size: int
     heads: int
-    head_dim: int
+    head_dim: int  # of a cached row, and so of a query that meets it
     query_rank: int
     output_groups: int
     output_rank: int
@@ -116,6 +201,12 @@ class ModelConfig:
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
     layers: tuple[Layer, ...]
+    latent: Latent | None = None  # each head is then an output group; it has no sink
+    normalizes_queries: bool = False  # each head's
+    quantizes_heads: bool = False  # as they enter the output projection
+    engram: Engram | None = None
+    image_token_id: int | None = None
+    release: Release = Release()
     draft: Mtp | DSpark | None = None  # only if it is used
 
     @property
@@ -129,7 +220,7 @@ class ModelConfig:
     @property
     def draft_blocks(self) -> "ModelConfig":
         assert self.draft
-        return replace(self, layers=self.draft.blocks, draft=None)
+        return replace(self, layers=self.draft.blocks, engram=None, draft=None)
 
     @property
     def tapped(self) -> tuple[int, ...]:
@@ -140,18 +231,48 @@ class ModelConfig:
         return max(layer.window for layer in self.layers)
 
     @property
+    def streams(self) -> int:
+        residual = self.layers[0].residual
+        return residual.streams if residual else 1
+
+    @property
+    def query_dim(self) -> int:
+        """Of a head, as it is projected."""
+        latent = self.latent
+        return latent.key_dim + self.head_dim - latent.rank if latent else self.head_dim
+
+    @property
+    def mixtures(self) -> dict[int, Mixture]:
+        """By layer, in the order of their stacks. They differ only in being hashed."""
+        ffns = enumerate(layer.ffn for layer in self.layers)
+        return {index: ffn for index, ffn in ffns if isinstance(ffn, Mixture)}
+
+    @property
+    def mlps(self) -> dict[int, Mlp]:
+        ffns = enumerate(layer.ffn for layer in self.layers)
+        return {index: ffn for index, ffn in ffns if isinstance(ffn, Mlp)}
+
+    @property
+    def engram_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.engram]
+
+    @property
     def compressions(self) -> dict[Compression, list[int]]:
-        """The layers that use each compression, in the order of their stacks."""
+        """The layers that use each compression."""
         users: dict[Compression, list[int]] = {}
         for index, layer in enumerate(self.layers):
             if layer.compression:
                 users.setdefault(layer.compression, []).append(index)
         return users
 
+    def makers(self, compression: Compression, made: Makes) -> list[int]:
+        """The layers of that compression that make `made`, in the order of their stacks."""
+        return [i for i in self.compressions[compression] if made in self.layers[i].makes]
+
     def runs(self) -> list[Run]:
         """Cuts the table into the runs whose patterns, which are compiled, are shortest in all."""
         # Hashed or scored routing is data, so it does not end a run.
-        layers = tuple(replace(each, ffn=replace(each.ffn, hashed=False)) for each in self.layers)
+        layers = tuple(map(_unhashed, self.layers))
         best: dict[int, list[Run]] = {len(layers): []}
         for first in reversed(range(len(layers))):
             rest = layers[first:]
@@ -163,3 +284,8 @@ class ModelConfig:
             ]
             best[first] = min(options, key=lambda runs: sum(len(run.pattern) for run in runs))
         return best[0]
+
+
+def _unhashed(layer: Layer) -> Layer:
+    ffn = layer.ffn
+    return replace(layer, ffn=replace(ffn, hashed=False)) if isinstance(ffn, Mixture) else layer

@@ -22,18 +22,55 @@ class Attention(struct.PyTreeNode):
     output_up: Dense  # [layers, D, groups * output rank]
 
 
+class HeadMatrices(struct.PyTreeNode):
+    """Each head's keys and values of a latent, turned so that attention runs on the latent."""
+
+    keys: Grouped  # [layers, H, latent rank, key dim]
+    values: Grouped  # [layers, H, output rank, latent rank]
+
+
+class LatentAttention(struct.PyTreeNode):
+    query_kv: Dense  # [layers, query rank + d, D]
+    query_gain: Array  # [layers, query rank]
+    kv_gain: Array  # [layers, latent rank]
+    query_up: Dense  # [layers, H * query dim, query rank]
+    heads: HeadMatrices
+    output_up: Dense  # [layers, D, H * output rank]
+
+
 class Compressor(struct.PyTreeNode):
     """Makes entries e wide from values and gates w wide: w is 2e if groups overlap, else e."""
 
-    value_gate: Dense  # [layers, 2w, D]
-    bias: Array  # [layers, ratio, w]
+    value_gate: Dense  # [layers, 2w, D]; a ratio of 1 has no gates, so [layers, e, D]
+    bias: Array | None  # [layers, ratio, w], if the compression is biased
     gain: Array  # [layers, e]
 
 
+class KeyProjection(struct.PyTreeNode):
+    matrix: Dense  # [layers, index head dim, d or D]: from an entry or from the input
+    gain: Array  # [layers, index head dim]
+    bias: Array | None  # likewise, for a layer norm
+
+
 class Indexer(struct.PyTreeNode):
-    compressor: Compressor
+    """Its keys are stacked over the layers that make keys, the rest over those that make picks."""
+
+    compressor: Compressor | None  # for pooled keys
     query_up: Dense  # [layers, index heads * index head dim, query rank]
     head_weights: Dense  # [layers, index heads, D]
+    projection: KeyProjection | None = None  # for the others
+
+
+class Recall(struct.PyTreeNode):
+    """What an Engram layer keeps on the device. There are n streams."""
+
+    keys_value: Dense  # [layers, (n + 1) * D, columns * Engram head dim]
+    gains: Array  # [layers, 2n, D]: of the streams, then of the keys
+
+
+class Feedforward(struct.PyTreeNode):
+    gate_up: Dense  # [layers, 2 * width, D]
+    down: Dense  # [layers, D, width]
 
 
 class Moe(struct.PyTreeNode):
@@ -46,16 +83,20 @@ class Moe(struct.PyTreeNode):
 
 
 class Params(struct.PyTreeNode):
+    """Where a `Connection` would only normalise, its gains [layers, D] stand in its place."""
+
     embedding: Plain  # [vocabulary, D]
-    attention_connection: Connection
-    attention: Attention
-    compressors: dict[str, Compressor]  # by `Compression.name`
+    attention_connection: Connection | Array
+    attention: Attention | LatentAttention
+    compressors: dict[str, Compressor]  # by `Compression.name`; latent rows need none
     indexers: dict[str, Indexer]  # likewise, where there is a selection
-    ffn_connection: Connection
-    moe: Moe
-    head_connection: Connection  # a stack of one, which only reads
+    ffn_connection: Connection | Array
+    moe: Moe | None
+    head_connection: Connection | Array  # a stack of one, which only reads
     head: Dense  # [1, vocabulary, D]
-    draft: "MtpHead | DSparkHead | None" = None
+    mlp: Feedforward | None = None
+    recall: Recall | None = None
+    draft: "MtpHead | JoinedMtpHead | DSparkHead | None" = None
 
 
 class Projection(struct.PyTreeNode):
@@ -67,6 +108,13 @@ class MtpHead(struct.PyTreeNode):
     blocks: Params  # without an embedding or a head: it uses the backbone's
     from_streams: Projection
     from_token: Projection
+
+
+class JoinedMtpHead(struct.PyTreeNode):
+    blocks: Params  # likewise
+    token_gain: Array  # [1, D]
+    hidden_gain: Array  # [1, D]
+    from_both: Dense  # [1, D, 2D]: the token first
 
 
 class DSparkHead(struct.PyTreeNode):

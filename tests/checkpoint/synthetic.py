@@ -7,7 +7,7 @@ import numpy as np
 
 from dsv4_jax.checkpoint import released_tensors
 from dsv4_jax.checkpoint.files import DTYPES, TensorType
-from dsv4_jax.config.deepseek_v4 import parse_config
+from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import PRESETS
 
 # Every kind of layer, with hashed and with scored routing.

@@ -2,7 +2,7 @@ import pytest
 
 from dsv4_jax.checkpoint import open_checkpoint, released_tensors
 from dsv4_jax.checkpoint.files import TensorType, read_header
-from dsv4_jax.config.deepseek_v4 import parse_config
+from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import PRESETS
 from tests.model.driver import GOLDENS
 

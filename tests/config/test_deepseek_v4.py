@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from dsv4_jax.config.deepseek_v4 import parse_config
+from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.fields import ConfigError
 from dsv4_jax.config.layers import Compression, Rotary, Selection, Yarn
 from dsv4_jax.config.presets import PRESETS
@@ -55,7 +55,7 @@ def test_transformers_spelling_gives_the_same_table():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("architectures", ["DeepseekV41ForCausalLM"]),
+        ("architectures", ["DeepseekV3ForCausalLM"]),
         ("model_type", "deepseek_v3"),
         ("scoring_func", "sigmoid"),
         ("hidden_act", "gelu"),
@@ -94,7 +94,7 @@ def test_an_unknown_value_is_refused(key, value):
         ("rope_scaling", "attention_factor", 1.277),
         ("compress_rates", HEAVY, 96),
         ("quantization_config", "quant_method", "awq"),
-        ("quantization_config", "weight_block_size", [64, 64]),
+        ("quantization_config", "weight_block_size", [64]),
     ],
 )
 def test_an_unknown_nested_value_is_refused(section, key, value):
@@ -105,7 +105,7 @@ def test_an_unknown_nested_value_is_refused(section, key, value):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        (FLASH | {"quantization_config": {"moe_quant_algo": "NVFP4"}}, "NVFP4 experts are not"),
+        (FLASH | {"quantization_config": {"moe_quant_algo": "INT4"}}, 'expected "NVFP4"'),
         ({"dim": 4096, "n_layers": 43}, "inference/ program"),
         ({}, '"model_type" is missing'),
     ],

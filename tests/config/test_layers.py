@@ -1,6 +1,6 @@
 import pytest
 
-from dsv4_jax.config.deepseek_v4 import parse_config
+from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import PRESETS
 
 

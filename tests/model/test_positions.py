@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from dsv4_jax.config.deepseek_v4 import parse_config
+from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.model.paged_attention import locate
 from dsv4_jax.model.positions import frequencies

@@ -1,0 +1,192 @@
+"""The parts of a `config.json` that several families spell alike."""
+
+from typing import Any
+
+from dsv4_jax.config.fields import Fields, is_whole
+from dsv4_jax.config.layers import (
+    DSpark,
+    HyperConnections,
+    Layer,
+    Mixture,
+    ModelConfig,
+    Release,
+    Rotary,
+    Selection,
+    Yarn,
+)
+from dsv4_jax.config.speculation import MOST_DRAFTS, Speculation
+
+# Settings with which a config could ask for other maths.
+_FIXED = {
+    "attention_bias": False,
+    "hidden_act": "silu",
+    "mlp_bias": False,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+    "topk_method": "noaux_tc",
+}
+
+
+def model(fields: Fields, layers: tuple[Layer, ...], **attention: Any) -> ModelConfig:
+    for key, value in _FIXED.items():
+        fields.only(key, value)
+    bos = token_ids(fields, "bos_token_id")
+    return ModelConfig(
+        family=fields.values["model_type"],
+        vocab_size=fields.integer("vocab_size"),
+        hidden_size=fields.integer("hidden_size"),
+        heads=fields.integer("num_attention_heads"),
+        query_rank=fields.integer("q_lora_rank"),
+        norm_eps=fields.number("rms_norm_eps", 1e-6),
+        max_positions=fields.integer("max_position_embeddings"),
+        bos_token_id=bos[0] if bos else None,
+        eos_token_ids=token_ids(fields, "eos_token_id"),
+        layers=layers,
+        **attention,
+    )
+
+
+def windowed_model(fields: Fields, layers: tuple[Layer, ...]) -> ModelConfig:
+    fields.only("num_key_value_heads", 1)
+    heads, groups = fields.integer("num_attention_heads"), fields.integer("o_groups")
+    if heads % groups:
+        raise fields.error("o_groups", f"a divisor of the {heads} attention heads")
+    head_dim, rank = fields.integer("head_dim"), fields.integer("o_lora_rank")
+    return model(fields, layers, head_dim=head_dim, output_groups=groups, output_rank=rank)
+
+
+def release(fields: Fields) -> Release:
+    """Formats are read off the tensors, so this refuses only what they could be mistaken for."""
+    if "quantization_config" not in fields:
+        return Release("bf16", "bf16")
+    section = fields.section("quantization_config")
+    if section.choice("quant_method", ["fp8", "modelopt"], "fp8") == "modelopt":
+        section.choice("quant_algo", ["NVFP4", "MIXED_PRECISION"], "NVFP4")
+        return Release("bf16", "nvfp4")
+    section.only("fmt", "e4m3")
+    section.only("activation_scheme", "dynamic")
+    section.only("moe_quant_algo", "NVFP4")
+    block = section.integers("weight_block_size", [128, 128])
+    if len(block) != 2 or not all(block):
+        raise section.error("weight_block_size", "two positive sizes")
+    return Release("fp8", "fp8", (block[0], block[1]))
+
+
+def token_ids(fields: Fields, key: str) -> tuple[int, ...]:
+    vocab_size = fields.integer("vocab_size")
+
+    def listed(x: Any) -> list[Any]:
+        return x if isinstance(x, list) else [x]
+
+    def valid(x: Any) -> bool:
+        return all(is_whole(token) and 0 <= token < vocab_size for token in listed(x))
+
+    return tuple(map(int, listed(fields.get(key, f"token ids below {vocab_size}", valid, []))))
+
+
+def token_id(fields: Fields, key: str) -> int:
+    return int(fields.get(key, "a token id", range(fields.integer("vocab_size")).__contains__))
+
+
+def hyper_connections(fields: Fields) -> HyperConnections:
+    return HyperConnections(
+        streams=fields.integer("hc_mult"),
+        sinkhorn_rounds=fields.integer("hc_sinkhorn_iters"),
+        eps=fields.number("hc_eps", 1e-6),
+    )
+
+
+def selection(fields: Fields, rotary_channels: int) -> Selection:
+    return Selection(
+        heads=fields.integer("index_n_heads"),
+        head_dim=fields.integer("index_head_dim", least=rotary_channels),
+        top_k=fields.integer("index_topk"),
+    )
+
+
+def mixture(fields: Fields, limit: float, prefix: str = "") -> Mixture:
+    chosen = fields.integer(prefix + "num_experts_per_tok")
+    width = fields.integer("moe_intermediate_size")
+    return Mixture(
+        experts=fields.integer(prefix + "n_routed_experts", least=chosen),
+        chosen=chosen,
+        width=width,
+        shared_width=width * fields.integer("n_shared_experts", 1),
+        scale=fields.number("routed_scaling_factor"),
+        swiglu_limit=limit,
+    )
+
+
+def clamped_mixture(fields: Fields, prefix: str = "") -> Mixture:
+    fields.only("scoring_func", "sqrtsoftplus")
+    fields.only("n_shared_experts", 1)
+    return mixture(fields, fields.number("swiglu_limit"), prefix)
+
+
+def dspark(
+    fields: Fields, config: ModelConfig, asked: Speculation, blocks: tuple[Layer, ...]
+) -> DSpark:
+    count = len(config.layers)
+
+    def are_layers(x: Any) -> bool:
+        return isinstance(x, list | tuple) and bool(x) and all(i in range(count) for i in x)
+
+    if (size := fields.integer("dspark_block_size")) < (asked.tokens or 1):
+        raise fields.error("dspark_block_size", f"at least num_speculative_tokens, {asked.tokens}")
+    noise = token_id(fields, "dspark_noise_token_id")
+    tapped = fields.get("dspark_target_layer_ids", f"a list of layers below {count}", are_layers)
+    return DSpark(
+        blocks=blocks,
+        tokens=asked.tokens or min(size, MOST_DRAFTS["dspark"]),
+        block_size=size,
+        noise_token=noise,
+        tapped=tuple(sorted(set(map(int, tapped)))),
+        markov_rank=fields.integer("dspark_markov_rank"),
+    )
+
+
+def rope_settings(fields: Fields) -> Fields:
+    return fields.section("rope_parameters" if "rope_parameters" in fields else "rope_scaling")
+
+
+def yarn(fields: Fields) -> Yarn | None:
+    key = "rope_type" if "rope_type" in fields else "type"
+    if fields.choice(key, ["default", "yarn"], None if "factor" in fields else "default") != "yarn":
+        return None
+    fields.only("truncate", True)
+    return Yarn(
+        factor=fields.number("factor"),
+        original_length=fields.integer("original_max_position_embeddings"),
+        beta_fast=fields.number("beta_fast", 32),
+        beta_slow=fields.number("beta_slow", 1),
+    )
+
+
+def rotaries(fields: Fields) -> tuple[Rotary, Rotary]:
+    """Of the layers that have only a window, and of those that also have entries."""
+    channels, settings = _rotary_channels(fields), rope_settings(fields)
+    for each in (settings, settings.section("main"), settings.section("compress")):
+        each.only("attention_factor", 1)
+    if "main" in settings or "compress" in settings:
+        main, compress = settings.section("main"), settings.section("compress")
+        return (
+            Rotary(channels, main.number("rope_theta"), yarn(main)),
+            Rotary(channels, compress.number("rope_theta"), yarn(compress)),
+        )
+    return (
+        Rotary(channels, fields.number("rope_theta")),
+        Rotary(channels, fields.number("compress_rope_theta"), yarn(settings)),
+    )
+
+
+def _rotary_channels(fields: Fields) -> int:
+    head_dim = fields.integer("head_dim")
+    if "partial_rotary_factor" in fields:  # it wins in transformers too
+        key = "partial_rotary_factor"
+        channels = int(head_dim * fields.number(key))
+    else:
+        key = "qk_rope_head_dim"
+        channels = fields.integer(key)
+    if channels % 2 or not 0 < channels < head_dim:
+        raise fields.error(key, f"an even number of rotary channels, fewer than {head_dim}")
+    return channels
