@@ -16,11 +16,17 @@ from pallas_kernels.compress.reference import compress
 from pallas_kernels.cutoff.reference import cutoff
 from pallas_kernels.experts.reference import experts, experts_part
 from pallas_kernels.grouped_linear.reference import grouped_linear
-from pallas_kernels.hyper_connection.reference import read_streams, write_streams
+from pallas_kernels.hyper_connection.reference import (
+    read_streams,
+    sum_streams,
+    weigh_streams,
+    write_streams,
+)
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
-from pallas_kernels.norm.reference import rms_norm
+from pallas_kernels.norm.reference import layer_norm, rms_norm
+from pallas_kernels.recall.reference import recall
 from pallas_kernels.rotary.reference import rotate_heads
 from pallas_kernels.router.reference import route
 from pallas_kernels.store.reference import pack_queries, store_rows
@@ -39,14 +45,18 @@ class Ops:
     experts_part: Callable[..., Array] = experts_part
     grouped_linear: Callable[..., Array] = grouped_linear
     index_scores: Callable[..., Array] = index_scores
+    layer_norm: Callable[..., Array] = layer_norm
     linear: Callable[..., Array] = linear
     merge_attention: Callable[..., Array] = merge_attention
     pack_queries: Callable[..., Array] = pack_queries
     read_streams: Callable[..., tuple[Array, Array | None]] = read_streams
+    recall: Callable[..., Array] = recall
     rms_norm: Callable[..., Array] = rms_norm
     rotate_heads: Callable[..., Array] = rotate_heads
     route: Callable[..., tuple[Array, Array]] = route
     store_rows: Callable[..., Array] = store_rows
+    sum_streams: Callable[..., Array] = sum_streams
     swiglu: Callable[..., Array] = swiglu
     top_k: Callable[..., Array] = top_k
+    weigh_streams: Callable[..., tuple[Array, Array]] = weigh_streams
     write_streams: Callable[..., Array] = write_streams

@@ -50,10 +50,10 @@ def experts_part(
         def run_tile(tile: Array, outputs: Array) -> Array:
             at = first + tile * TILE_ROWS + jnp.arange(TILE_ROWS)
             choice = order[at]
-            both = rounded(project(x[choice // k], widening, quantize=gate_up.quantized), dtype)
+            both = rounded(project(x[choice // k], widening, gate_up.input_group), dtype)
             gate, up = jnp.split(both, 2, axis=-1)
             hidden = narrow(weights.ravel()[choice, None] * activate(gate, up, limit), dtype)
-            out = rounded(project(hidden, narrowing, quantize=down.quantized), dtype)
+            out = rounded(project(hidden, narrowing, down.input_group), dtype)
             return outputs.at[jnp.where(at < end, choice, tokens * k)].set(out, mode="drop")
 
         return end, lax.fori_loop(0, -(-(end - first) // TILE_ROWS), run_tile, outputs)

@@ -2,9 +2,11 @@
 
 Every array has leading stack axes (layer, and for `Tiled` a group or expert). Ops take the whole
 stack and an index, since a slice handed to a kernel would be copied. `expand(*index)` gives one
-matrix in float32, exactly.
+matrix in float32, exactly. `input_group` is how many channels share a scale when the matrix's
+input is taken through FP8, or None if it is not.
 """
 
+import math
 from typing import Self
 
 import jax.numpy as jnp
@@ -14,9 +16,10 @@ from jax import Array, lax
 from pallas_kernels.formats import numbers
 
 Index = Array | int
+Block = tuple[int, int]  # the rows and columns that share a scale
 
-FP8_BLOCK = 128  # rows and columns that share an FP8 scale
-FP4_GROUP = 32  # columns of one row that share an FP4 scale
+FP8_BLOCK = 128  # rows and columns that share an FP8 scale, unless a weight says otherwise
+FP4_GROUP, NVFP4_GROUP = 32, 16  # columns of one row that share a scale
 
 
 class Plain(struct.PyTreeNode):
@@ -30,13 +33,18 @@ class Plain(struct.PyTreeNode):
     def quantized(self) -> bool:
         return False
 
+    @property
+    def input_group(self) -> int | None:
+        return None
+
     def expand(self, *index: Index) -> Array:
         return numbers.widen(self.values[index])
 
 
 class Fp8(struct.PyTreeNode):
     codes: Array  # [..., out, in] uint8 holding e4m3
-    scales: Array  # [..., out / 128, in / 128] float32
+    scales: Array  # [..., out / block rows, in / block columns] float32, both rounded up
+    block: Block = struct.field(pytree_node=False, default=(FP8_BLOCK, FP8_BLOCK))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,10 +54,13 @@ class Fp8(struct.PyTreeNode):
     def quantized(self) -> bool:
         return True
 
+    @property
+    def input_group(self) -> int | None:
+        return self.block[1]
+
     def expand(self, *index: Index) -> Array:
-        rows, columns = self.shape[-2:]
-        scales = jnp.repeat(self.scales[index], FP8_BLOCK, axis=-2)[..., :rows, :]
-        return numbers.decode_fp8(self.codes[index]) * numbers.spread(scales, FP8_BLOCK, columns)
+        scales = _spread_blocks(self.scales[index], self.block, _matrix_shape(self.codes))
+        return numbers.decode_fp8(self.codes[index]) * scales
 
 
 class Split(struct.PyTreeNode):
@@ -95,13 +106,19 @@ class Tiled(struct.PyTreeNode):
 
     A thread holds rows (r, r + 8) and, of every eight columns, two neighbours. Its pairs run
     through the 32-column groups, then the two rows, then the group's four pairs. A tile is
-    16-byte pieces, [piece, thread], and then its scales: for FP4 a word of four E8M0 bytes for
-    each row, for FP8 one float32, repeated to keep the next tile aligned.
+    16-byte pieces, [piece, thread], and then its scales. For each row, FP4 has a word of four E8M0
+    bytes and NVFP4 two words of e4m3. FP8 has a float32 for each `block`, row after row, and the
+    list is repeated to keep the next tile aligned.
     """
 
     words: Array  # [..., out / 64, in / 128, words a tile] uint32
     bits: int = struct.field(pytree_node=False)  # 4, 8 or 16
     matrix_shape: tuple[int, int] = struct.field(pytree_node=False)
+    row_scales: Array | None = None  # [..., out] float32: NVFP4 alone has this second scale
+    input_group: int | None = struct.field(pytree_node=False, default=numbers.ACTIVATION_GROUP)
+    # Of FP8: the part of a tile that shares a scale, and whether all scales are powers of two.
+    block: Block = struct.field(pytree_node=False, default=(TILE_OUT, TILE_IN))
+    power_scales: bool = struct.field(pytree_node=False, default=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -112,31 +129,44 @@ class Tiled(struct.PyTreeNode):
         return self.bits < 16
 
     @classmethod
-    def pack_fp4(cls, packed: Array, exponents: Array) -> Self:
+    def pack_fp4(
+        cls, packed: Array, exponents: Array, input_group: int = numbers.ACTIVATION_GROUP
+    ) -> Self:
         """From uint8 [..., out, in / 2], low nibble first, and E8M0 bytes [..., out, in / 32]."""
         codes = numbers.split_nibbles(packed)
-        pairs = _to_threads(codes).astype(jnp.uint32)
-        pairs = pairs.reshape(*pairs.shape[:-1], -1, 4, 2)
-        words = jnp.zeros(pairs.shape[:-2], jnp.uint32)
-        for pair, places in enumerate(FP4_BIT_PLACES):
-            both = pairs[..., pair, 0] | pairs[..., pair, 1] << 16
-            for bit, place in enumerate(places):
-                words |= ((both >> bit) & 0x10001) << place
-        scales = numbers.to_words(_to_tiles(exponents, TILE_IN // FP4_GROUP))[..., 0]
-        return cls(jnp.concatenate([_to_pieces(words), scales], axis=-1), 4, _matrix_shape(codes))
+        words = _fp4_tiles(codes, exponents, FP4_GROUP)
+        return cls(words, 4, _matrix_shape(codes), input_group=input_group)
 
     @classmethod
-    def pack_fp8(cls, codes: Array, scales: Array) -> Self:
-        """From uint8 [..., out, in] and float32 [..., out / 128, in / 128]."""
-        words = _to_pieces(numbers.to_words(_to_threads(codes)))
-        scales = jnp.repeat(scales, FP8_BLOCK // TILE_OUT, axis=-2)[..., : words.shape[-3], :, None]
-        scales = jnp.repeat(lax.bitcast_convert_type(scales, jnp.uint32), 32, axis=-1)
-        return cls(jnp.concatenate([words, scales], axis=-1), 8, _matrix_shape(codes))
+    def pack_nvfp4(cls, packed: Array, scales: Array, row_scales: Array) -> Self:
+        """From codes as for FP4, e4m3 bytes [..., out, in / 16] and float32 [..., out]."""
+        codes = numbers.split_nibbles(packed)
+        words = _fp4_tiles(codes, scales, NVFP4_GROUP)
+        return cls(words, 4, _matrix_shape(codes), row_scales, input_group=None)
+
+    @classmethod
+    def pack_fp8(
+        cls,
+        codes: Array,
+        scales: Array,
+        block: Block = (FP8_BLOCK, FP8_BLOCK),
+        power_scales: bool = True,
+    ) -> Self:
+        """From the parts of an `Fp8`."""
+        words, (rows, columns) = _to_pieces(numbers.to_words(_to_threads(codes))), codes.shape[-2:]
+        down, across = part = math.gcd(block[0], TILE_OUT), math.gcd(block[1], TILE_IN)
+        parts = -(-rows // down), -(-columns // across)
+        scales = _spread_blocks(scales, (block[0] // down, block[1] // across), parts)
+        scales = lax.collapse(_to_tiles(scales, TILE_IN // across, TILE_OUT // down), -2)
+        scales = jnp.tile(lax.bitcast_convert_type(scales, jnp.uint32), -(-32 // scales.shape[-1]))
+        words = jnp.concatenate([words, scales], axis=-1)
+        return cls(words, 8, (rows, columns), None, block[1], part, power_scales)
 
     @classmethod
     def pack_bf16(cls, values: Array) -> Self:
         """From uint16 [..., out, in] holding bfloat16."""
-        return cls(_to_pieces(numbers.to_words(_to_threads(values))), 16, _matrix_shape(values))
+        words = _to_pieces(numbers.to_words(_to_threads(values)))
+        return cls(words, 16, _matrix_shape(values), input_group=None)
 
     def expand(self, *index: Index) -> Array:
         tiles = self.words[index]
@@ -146,7 +176,10 @@ class Tiled(struct.PyTreeNode):
             values = numbers.widen(_from_threads(numbers.from_words(words, jnp.uint16)))
         elif self.bits == 8:
             values = numbers.decode_fp8(_from_threads(numbers.from_words(words, jnp.uint8)))
-            values *= lax.bitcast_convert_type(scales[..., :1, None], jnp.float32)
+            down, across = TILE_OUT // self.block[0], TILE_IN // self.block[1]
+            scales = scales[..., : down * across].reshape(*scales.shape[:-1], down, across)
+            scales = lax.bitcast_convert_type(scales, jnp.float32)
+            values *= _spread_blocks(scales, self.block, (TILE_OUT, TILE_IN))
         else:
             halves = lax.bitcast_convert_type(words, jnp.uint16)
             pairs = [
@@ -154,11 +187,16 @@ class Tiled(struct.PyTreeNode):
                 for places in FP4_BIT_PLACES
             ]
             codes = _from_threads(jnp.stack(pairs, axis=-2).reshape(*words.shape[:-1], -1))
-            exponents = lax.bitcast_convert_type(scales, jnp.uint8)
-            values = numbers.dequantize_fp4(codes, exponents, FP4_GROUP)
+            scales = numbers.from_words(scales, jnp.uint8).reshape(*codes.shape[:-1], -1)
+            if self.row_scales is None:
+                values = numbers.dequantize_fp4(codes, scales, FP4_GROUP)
+            else:
+                scales = numbers.spread(numbers.decode_fp8(scales), NVFP4_GROUP, TILE_IN)
+                values = numbers.decode_fp4(codes) * scales
         *stack, down, across, _, _ = values.shape
         matrix = values.swapaxes(-2, -3).reshape(*stack, down * TILE_OUT, across * TILE_IN)
-        return matrix[..., : self.matrix_shape[0], : self.matrix_shape[1]]
+        matrix = matrix[..., : self.matrix_shape[0], : self.matrix_shape[1]]
+        return matrix if self.row_scales is None else matrix * self.row_scales[index][..., None]
 
 
 Dense = Plain | Fp8
@@ -169,11 +207,30 @@ def _matrix_shape(x: Array) -> tuple[int, int]:
     return x.shape[-2], x.shape[-1]
 
 
-def _to_tiles(x: Array, width: int) -> Array:
-    """[..., out, in] -> [..., out / 64, in / width, 64, width], padded with zeros."""
+def _spread_blocks(scales: Array, block: Block, shape: tuple[int, int]) -> Array:
+    """Each scale, once for each element of its block, in a matrix of this shape."""
+    scales = jnp.repeat(scales, block[0], axis=-2)[..., : shape[0], :]
+    return numbers.spread(scales, block[1], shape[1])
+
+
+def _fp4_tiles(codes: Array, scales: Array, group: int) -> Array:
+    """The words of codes [..., out, in] and scale bytes [..., out, in / group]."""
+    pairs = _to_threads(codes).astype(jnp.uint32)
+    pairs = pairs.reshape(*pairs.shape[:-1], -1, 4, 2)
+    words = jnp.zeros(pairs.shape[:-2], jnp.uint32)
+    for pair, places in enumerate(FP4_BIT_PLACES):
+        both = pairs[..., pair, 0] | pairs[..., pair, 1] << 16
+        for bit, place in enumerate(places):
+            words |= ((both >> bit) & 0x10001) << place
+    scales = numbers.to_words(lax.collapse(_to_tiles(scales, TILE_IN // group), -2))
+    return jnp.concatenate([_to_pieces(words), scales], axis=-1)
+
+
+def _to_tiles(x: Array, width: int, height: int = TILE_OUT) -> Array:
+    """[..., out, in] -> [..., out / height, in / width, height, width], padded with zeros."""
     *stack, rows, columns = x.shape
-    x = jnp.pad(x, [(0, 0)] * len(stack) + [(0, -rows % TILE_OUT), (0, -columns % width)])
-    return x.reshape(*stack, -1, TILE_OUT, x.shape[-1] // width, width).swapaxes(-2, -3)
+    x = jnp.pad(x, [(0, 0)] * len(stack) + [(0, -rows % height), (0, -columns % width)])
+    return x.reshape(*stack, -1, height, x.shape[-1] // width, width).swapaxes(-2, -3)
 
 
 def _to_threads(x: Array) -> Array:

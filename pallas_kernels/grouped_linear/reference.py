@@ -1,8 +1,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.formats.numbers import narrow, rounded, widen
+from pallas_kernels.formats.numbers import narrow, rounded
 from pallas_kernels.formats.weights import Grouped, Index
+from pallas_kernels.linear.reference import as_input
 from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
@@ -11,13 +12,15 @@ def grouped_linear(
     weight: Grouped,  # [layers, G, out, in]
     layer: Index,
     *,
+    quantize: bool = False,
     over: RowMap = in_fixed_tiles,
 ) -> Array:
-    """[T, G * out]. The weight is widened to the dtype of x, which is not quantised."""
+    """[T, G * out]. The weight is widened to the dtype of x, which is quantised if asked."""
     matrices = rounded(weight.expand(layer), x.dtype)
+    group = weight.input_group if quantize else None
 
     def rows(x: Array) -> Array:
-        runs = widen(x).reshape(len(x), len(matrices), -1)
+        runs = as_input(x.reshape(len(x), len(matrices), -1), group)
         out = jnp.einsum("tgi,goi->tgo", runs, matrices, precision=lax.Precision.HIGHEST)
         return narrow(out.reshape(len(x), -1), x.dtype)
 

@@ -32,6 +32,25 @@ def sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
     return lax.fori_loop(1, rounds, lambda _, matrix: divide(divide(matrix, -1), -2), first)
 
 
+def _read_weights(
+    streams: Array, matrix: Array, scale: Array, base: Array, eps: float, norm_eps: float
+) -> tuple[Array, Array]:
+    """Those weights [T, n], and the streams' whole projection."""
+    n = streams.shape[1]
+    u = project(normalize(widen(streams).reshape(len(streams), -1), norm_eps), matrix)
+    return jax.nn.sigmoid(scale[0] * u[:, :n] + base[:n]) + eps, u
+
+
+def _mixing(u: Array, n: int, scale: Array, base: Array, rounds: int, eps: float) -> Array:
+    write = 2 * jax.nn.sigmoid(scale[1] * u[:, n : 2 * n] + base[n : 2 * n])
+    logits = (scale[2] * u[:, 2 * n :] + base[2 * n :]).reshape(-1, n, n)
+    return jnp.concatenate([write[:, None], sinkhorn(logits, rounds, eps)], axis=1)
+
+
+def _weighted_sum(streams: Array, read: Array) -> Array:
+    return rounded((read[:, :, None] * widen(streams)).sum(1), streams.dtype)
+
+
 def collapse(
     streams: Array,  # [T, n, D]
     matrix: Array,  # one layer of a `Connection`: its projection, expanded; its scale; its base
@@ -41,10 +60,8 @@ def collapse(
     norm_eps: float,
 ) -> tuple[Array, Array]:
     """The streams' sum [T, D] by their read weights, and their projection; both float32."""
-    n, values = streams.shape[1], widen(streams)
-    u = project(normalize(values.reshape(len(values), -1), norm_eps), matrix)
-    read = jax.nn.sigmoid(scale[0] * u[:, :n] + base[:n]) + eps
-    return rounded((read[:, :, None] * values).sum(1), streams.dtype), u
+    read, u = _read_weights(streams, matrix, scale, base, eps, norm_eps)
+    return _weighted_sum(streams, read), u
 
 
 def read_streams(
@@ -65,13 +82,48 @@ def read_streams(
     def rows(streams: Array) -> tuple[Array, Array | None]:
         x, u = collapse(streams, matrix, scale, base, eps, norm_eps)
         x = narrow(connection.gain[layer] * normalize(x, norm_eps), dtype)
-        if len(base) == n:
-            return x, None
-        write = 2 * jax.nn.sigmoid(scale[1] * u[:, n : 2 * n] + base[n : 2 * n])
-        logits = (scale[2] * u[:, 2 * n :] + base[2 * n :]).reshape(-1, n, n)
-        return x, jnp.concatenate([write[:, None], sinkhorn(logits, rounds, eps)], axis=1)
+        return x, None if len(base) == n else _mixing(u, n, scale, base, rounds, eps)
 
     return over(rows, streams)
+
+
+def weigh_streams(
+    streams: Array,  # [T, n, D]
+    connection: Connection,
+    layer: Index,
+    *,
+    rounds: int,
+    eps: float,
+    norm_eps: float,
+    over: RowMap = in_fixed_tiles,
+) -> tuple[Array, Array]:
+    """Half of `read_streams`: float32 read weights [T, n] for a later sum, and `mixing`."""
+    matrix = connection.projection.expand(layer)
+    scale, base = connection.scale[layer], connection.base[layer]
+
+    def rows(streams: Array) -> tuple[Array, Array]:
+        read, u = _read_weights(streams, matrix, scale, base, eps, norm_eps)
+        return read, _mixing(u, streams.shape[1], scale, base, rounds, eps)
+
+    return over(rows, streams)
+
+
+def sum_streams(
+    streams: Array,  # [T, n, D]
+    read: Array,  # [T, n] float32
+    gains: Array | None,  # [layers, D] float32
+    layer: Index,
+    *,
+    eps: float,
+    over: RowMap = in_fixed_tiles,
+) -> Array:
+    """The other half: the weighted sum [T, D], which is normalised if there are gains."""
+
+    def rows(streams: Array, read: Array) -> Array:
+        x = _weighted_sum(streams, read)
+        return narrow(x if gains is None else gains[layer] * normalize(x, eps), streams.dtype)
+
+    return over(rows, streams, read)
 
 
 def write_streams(

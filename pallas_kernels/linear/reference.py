@@ -7,13 +7,17 @@ from pallas_kernels.formats.weights import Dense, Index
 from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
-def project(x: Array, matrix: Array, *, quantize: bool = False) -> Array:
-    """x [..., in] times float32 `matrix` [out, in]. `quantize` takes bfloat16 x through FP8."""
+def as_input(x: Array, group: int | None) -> Array:
+    """x in float32. With a weight's `input_group`, bfloat16 is taken through FP8."""
     values = numbers.widen(x)
-    if quantize and x.dtype == jnp.bfloat16:
-        group = numbers.ACTIVATION_GROUP
-        values = numbers.dequantize_fp8(*numbers.quantize_fp8(values, group), group)
-    return jnp.einsum("...i,oi->...o", values, matrix, precision=lax.Precision.HIGHEST)
+    if group and x.dtype == jnp.bfloat16:
+        return numbers.dequantize_fp8(*numbers.quantize_fp8(values, group), group)
+    return values
+
+
+def project(x: Array, matrix: Array, group: int | None = None) -> Array:
+    """x [..., in] times float32 `matrix` [out, in]. `group` is as for `as_input`."""
+    return jnp.einsum("...i,oi->...o", as_input(x, group), matrix, precision=lax.Precision.HIGHEST)
 
 
 def linear(
@@ -27,5 +31,5 @@ def linear(
     """[T, out] in `dtype`, by default that of x. An FP8 weight has its input quantised."""
     matrix = weight.expand(layer)
     return over(
-        lambda x: numbers.narrow(project(x, matrix, quantize=weight.quantized), dtype or x.dtype), x
+        lambda x: numbers.narrow(project(x, matrix, weight.input_group), dtype or x.dtype), x
     )

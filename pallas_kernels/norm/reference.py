@@ -20,3 +20,19 @@ def rms_norm(
     over: RowMap = in_fixed_tiles,
 ) -> Array:
     return over(lambda x: narrow(gains[layer] * normalize(widen(x), eps), x.dtype), x)
+
+
+def layer_norm(
+    x: Array,  # [T, C]
+    gains: Array,  # [layers, C] float32
+    biases: Array,  # [layers, C] float32
+    layer: Index,
+    *,
+    eps: float,
+    over: RowMap = in_fixed_tiles,
+) -> Array:
+    def rows(x: Array) -> Array:
+        centred = widen(x) - widen(x).mean(-1, keepdims=True)
+        return narrow(gains[layer] * normalize(centred, eps) + biases[layer], x.dtype)
+
+    return over(rows, x)

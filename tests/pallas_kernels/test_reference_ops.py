@@ -6,14 +6,26 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
+from dsv4_jax.bench.synthetic import Synthetic
 from pallas_kernels.attention.reference import RowList, attention, attention_part
 from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.experts.reference import experts
 from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, Nvfp4Rows, PagedRows
-from pallas_kernels.formats.weights import Plain
-from pallas_kernels.hyper_connection.reference import sinkhorn, write_streams
+from pallas_kernels.formats.weights import Fp8, Plain, Tiled
+from pallas_kernels.grouped_linear.reference import grouped_linear
+from pallas_kernels.hyper_connection.reference import (
+    Connection,
+    read_streams,
+    sinkhorn,
+    sum_streams,
+    weigh_streams,
+    write_streams,
+)
 from pallas_kernels.index_scores.reference import index_scores
+from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
+from pallas_kernels.norm.reference import layer_norm
+from pallas_kernels.recall.reference import recall
 from pallas_kernels.router.reference import Routing, route
 from pallas_kernels.store.reference import store_rows
 from pallas_kernels.swiglu.reference import swiglu
@@ -146,6 +158,59 @@ def test_a_table_chooses_by_token_but_scores_still_weigh():
     scores = np.sqrt(np.log1p(np.exp(logits[:, [2, 0]])))
     assert chosen.tolist() == [[2, 0]]
     np.testing.assert_allclose(weights, 2 * scores / scores.sum(), rtol=1e-6)
+
+
+def test_a_group_is_judged_by_its_best_two_experts():
+    scores = np.float32([[0.9, 0.1, 0.1, 0.6, 0.5, 0.4, 0.3, 0.2, 0.2]])
+    bias = jnp.zeros((1, 9)).at[0, 5].set(0.15) - 2  # below zero, yet above any barred expert
+    routing = Routing(bias, jnp.zeros((1, 1, 2), jnp.int32), jnp.array([-1]))
+    logits, options = np.log(scores / (1 - scores)), {"sigmoid": True, "groups": (3, 1)}
+    chosen, weights = route(logits, jnp.array([7]), routing, 0, scale=2, **options)
+    assert chosen.tolist() == [[3, 5]]
+    np.testing.assert_allclose(weights, [[1.2, 0.8]], rtol=1e-6)
+
+
+def test_an_input_shares_its_scales_as_the_weight_says():
+    x = jnp.zeros((1, 64), jnp.bfloat16).at[0, 0].set(2.0**20).at[0, 32].set(1.0625)
+    codes = jnp.zeros((1, 1, 1, 64), jnp.uint8).at[..., 32].set(0x38)  # picks channel 32
+
+    def seen(group):
+        scales = jnp.ones((1, 1, 1, 64 // group))
+        tiled = Tiled.pack_fp8(codes, scales, (1, group))
+        dense = linear(x, Fp8(codes[0], scales[0], (1, group)), 0)
+        return [dense, grouped_linear(x, tiled, 0, quantize=True), grouped_linear(x, tiled, 0)]
+
+    assert np.ravel(jax.jit(lambda: seen(32) + seen(64))()).tolist() == [1, 1, 1.0625, 0, 0, 1.0625]
+
+
+def test_weighing_and_then_summing_streams_is_reading_them():
+    draw, options = Synthetic(0), {"rounds": 3, "eps": 1e-6, "norm_eps": 1e-20}
+
+    @jax.jit
+    def both_ways():
+        parts = draw.floats(1, 3), draw.floats(1, 8), draw.floats(1, 6)
+        connection = Connection(Plain(draw.floats(1, 8, 12)), *parts)
+        streams = draw.floats(3, 2, 6).at[1].set(0)
+        read, mixing = weigh_streams(streams, connection, 0, **options)
+        x = sum_streams(streams, read, connection.gain, 0, eps=1e-20)
+        return (x, mixing), read_streams(streams, connection, 0, **options)
+
+    for in_halves, at_once in zip(*both_ways(), strict=True):
+        np.testing.assert_allclose(in_halves, at_once, rtol=1e-5, equal_nan=False)
+
+
+def test_a_stream_recalls_by_the_signed_root_of_its_match():
+    streams = jnp.float32([[[3] * 4, [-5] * 4], [[0] * 4] * 2])
+    keys_value = jnp.float32([[7] * 8 + [1, 2, 3, 4], [0] * 12])
+    gains = jnp.float32([[[2] * 4, [3] * 4, [1] * 4, [1.5] * 4]])  # matches of 4 and -9
+    added = recall(streams, keys_value, gains, 0, eps=1e-20) - streams
+    expected = np.outer(1 / (1 + np.exp([-2, 3])), [1, 2, 3, 4])
+    np.testing.assert_allclose(added, [expected, 0 * expected], atol=1e-6)
+
+
+def test_layer_norm_centres_before_it_scales():
+    x, gains, biases = jnp.float32([[1, 5]]), jnp.float32([[2, 3]]), jnp.float32([[10, 20]])
+    np.testing.assert_allclose(layer_norm(x, gains, biases, 0, eps=12), [[9, 21.5]], rtol=1e-6)
 
 
 def silu(x):

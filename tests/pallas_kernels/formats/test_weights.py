@@ -1,5 +1,7 @@
 """Packing loses nothing, also where a matrix does not fill its tiles."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -26,15 +28,30 @@ def test_fp4_tiles_hold_every_code_under_every_scale(rows, columns):
     np.testing.assert_array_equal(round_trip(Tiled.pack_fp4, packed, exponents), expected[-1])
 
 
-@shapes
+def test_nvfp4_tiles_apply_both_scales():
+    rng, rows, columns = np.random.default_rng(0), 130, 176
+    codes = rng.integers(16, size=(2, rows, columns), dtype=np.uint8)
+    scales = rng.integers(127, size=(2, rows, columns // 16), dtype=np.uint8)
+    row_scales = rng.uniform(0.1, 10, (2, rows)).astype(np.float32)
+    packed = codes[..., 0::2] + 16 * codes[..., 1::2]
+    expected = codes.view(float4_e2m1fn).astype(np.float32)
+    expected *= scales.view(float8_e4m3fn).astype(np.float32).repeat(16, axis=-1)
+    expanded = round_trip(Tiled.pack_nvfp4, packed, scales, row_scales)
+    np.testing.assert_array_equal(expanded, expected[-1] * row_scales[-1, :, None])
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "block"),
+    [(256, 256, (128, 128)), (130, 160, (128, 128)), (130, 160, (32, 32)), (70, 200, (3, 48))],
+)
 @pytest.mark.parametrize("pack", [Fp8, Tiled.pack_fp8])
-def test_fp8_blocks_keep_their_own_scales(pack, rows, columns):
-    rng = np.random.default_rng(0)
+def test_fp8_blocks_keep_their_own_scales(pack, rows, columns, block):
+    rng, (down, across) = np.random.default_rng(0), block
     codes = rng.normal(0, 50, (2, rows, columns)).astype(float8_e4m3fn)
-    scales = rng.uniform(0.1, 10, (2, 2, 2)).astype(np.float32)
-    spread = scales.repeat(128, axis=1).repeat(128, axis=2)[:, :rows, :columns]
-    expected = codes.astype(np.float32) * spread
-    np.testing.assert_array_equal(round_trip(pack, codes.view(np.uint8), scales), expected[-1])
+    scales = rng.uniform(0.1, 10, (2, -(-rows // down), -(-columns // across))).astype(np.float32)
+    spread = scales.repeat(down, axis=1).repeat(across, axis=2)[:, :rows, :columns]
+    expanded = round_trip(partial(pack, block=block), codes.view(np.uint8), scales)
+    np.testing.assert_array_equal(expanded, (codes.astype(np.float32) * spread)[-1])
 
 
 @shapes

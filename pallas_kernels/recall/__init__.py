@@ -1,0 +1,1 @@
+"""Adding what an n-gram memory recalls to the residual streams."""
