@@ -5,7 +5,7 @@ from jax.typing import DTypeLike
 
 from dsv4_jax.cache import pools
 from dsv4_jax.checkpoint import released_tensors
-from dsv4_jax.checkpoint.inventory import is_draft
+from dsv4_jax.checkpoint.layout import naming_of
 from dsv4_jax.config.layers import ModelConfig, Mtp
 
 LOOKED_UP = ("embed.weight", ".tid2eid", ".markov_w1.weight")  # a token reads one row of these
@@ -25,7 +25,7 @@ def drafting_bytes(config: ModelConfig, context: int) -> float:
     each_pass = sum(
         size * (draft.tokens if "markov_w2" in name else 1)
         for name, size in _weight_bytes(config, rows).items()
-        if is_draft(name) or name == "head.weight"
+        if naming_of(config).is_draft(name) or name == "head.weight"
     )
     verifying = sum(_weight_bytes(config.backbone, 1 + draft.tokens).values())
     return verifying + passes * each_pass + cache_bytes(config, context, jnp.bfloat16, shards=1)

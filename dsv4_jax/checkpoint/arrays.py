@@ -10,7 +10,8 @@ import numpy as np
 
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import DTYPE_NAMES, Tensor, cast_into
-from dsv4_jax.checkpoint.inventory import Ignored, Inventory, is_draft
+from dsv4_jax.checkpoint.inventory import Ignored, Inventory
+from dsv4_jax.checkpoint.layout import Naming
 
 _SOURCE = "The update"
 
@@ -24,15 +25,18 @@ class ArrayTensor(Tensor):
         return _SOURCE
 
     def read_into(self, out: np.ndarray, first_row: int = 0) -> None:
-        cast_into(out, self.values[first_row : first_row + len(out)])
+        cast_into(out, self.values[first_row : first_row + len(out)] if out.ndim else self.values)
+
+    def mapped(self) -> np.ndarray:
+        return self.values.copy()  # the caller's own may change
 
 
-def inventory_of(arrays: Mapping[str, Any], ignored: Ignored = is_draft) -> Inventory:
+def inventory_of(arrays: Mapping[str, Any], naming: Naming, ignored: Ignored) -> Inventory:
     """From released names to arrays of NumPy, JAX or PyTorch."""
     tensors = (
         ArrayTensor(DTYPE_NAMES[x.dtype], x.shape, n, x) for n, x in to_numpy(arrays).items()
     )
-    return Inventory(tensors, ignored, _why_missing)
+    return Inventory(tensors, naming, ignored, _why_missing)
 
 
 def to_numpy(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from dsv4_jax.checkpoint.converted import save_params
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, TEXT_FILES, TOKENIZER_FILE
-from dsv4_jax.checkpoint.manifest import DRAFT_FILE
+from dsv4_jax.checkpoint.layout import naming_of
+from dsv4_jax.checkpoint.manifest import DRAFT_FILE, ENGRAM_FILE
 from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.pieces import host_device
 from dsv4_jax.checkpoint.writer import write_json, write_safetensors
@@ -48,8 +49,13 @@ def _write(source: Checkpoint, folder: Path, tokenizer: Path | None) -> None:
             shutil.copyfile(source.folder / name, folder / name)
     if tokenizer:
         shutil.copyfile(tokenizer, folder / TOKENIZER_FILE)
+    if tables := source.engram_tables(str(tokenizer) if tokenizer else None):
+        write_safetensors(folder / ENGRAM_FILE, tables.arrays)
     if drafts := source.draft_tensors():
-        write_safetensors(folder / DRAFT_FILE, {tensor.name: tensor.read() for tensor in drafts})
+        # A head that is stored as a further layer follows the last one that is kept.
+        prefixes = source.naming.draft, naming_of(source.config.backbone).draft
+        renamed = {tensor.name.replace(*prefixes, 1): tensor.read() for tensor in drafts}
+        write_safetensors(folder / DRAFT_FILE, renamed)
     # Dummy weights are made where a load would make them, since devices may round differently.
     with jax.default_device(host_device() if source.dummy_seed is None else None):
         params = source.load(jnp.float32)  # which rounds nothing

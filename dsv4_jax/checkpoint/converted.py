@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 
 from dsv4_jax.checkpoint import pieces, shards
 from dsv4_jax.checkpoint.arrays import inventory_of
-from dsv4_jax.checkpoint.layout import Stack, Storage, describe_params
+from dsv4_jax.checkpoint.layout import Form, Naming, Stack, Storage, describe_params
 from dsv4_jax.checkpoint.loader import load_stack
-from dsv4_jax.checkpoint.manifest import PARAMS_FOLDER, Manifest, write_manifest
+from dsv4_jax.checkpoint.manifest import ENGRAM_FILE, PARAMS_FOLDER, Manifest, write_manifest
 from dsv4_jax.checkpoint.names import arrays_by_name, by_name
 from dsv4_jax.checkpoint.orbax_io import restore_tree, save_tree
 from dsv4_jax.config.layers import ModelConfig
@@ -29,7 +29,7 @@ def save_params(folder: Path, config: ModelConfig, params: Params) -> None:
 def restore_params(
     config: ModelConfig, manifest: Manifest, dtype: DTypeLike, shardings: Params
 ) -> Params:
-    manifest.check_files(manifest.files)
+    manifest.check_files(name for name in manifest.files if name != ENGRAM_FILE)
     description = describe_params(config)
     names = {stack: name for name, stack in by_name(description).items()}
     stored = {stack: manifest.storage(name) for stack, name in names.items()}
@@ -65,9 +65,11 @@ def _abstract(stack: Stack, stored: Storage, sharding: Sharding) -> Any:
 
 
 def _round(stack: Stack, values: np.ndarray, sharding: NamedSharding) -> Any:
-    """Cuts a float32 stack back into its tensors, and loads those as bfloat16."""
-    shapes = dict(stack.tensors())
-    ends = np.cumsum([shape[0] for shape in shapes.values()])
-    matrices = np.split(values.reshape(-1, values.shape[-1]), ends[:-1])
-    inventory = inventory_of(dict(zip(shapes, matrices, strict=True)))
-    return load_stack(stack, Storage.BF16, inventory, sharding)
+    """Takes the float32 array for tensors, one for each layer and group, and loads those."""
+    grouped = stack.form in (Form.GROUPS, Form.EXPERTS)
+    prefixes = [f"{layer}." for layer in range(len(stack.prefixes))]
+    form, shape = Form.EXPERTS if grouped else stack.form, stack.shape[-2:]
+    own = Stack(form, Storage.F32, prefixes, {"{}": shape}, count=stack.count)
+    matrices = zip(dict(own.tensors()), values.reshape(-1, *shape), strict=True)
+    inventory = inventory_of(dict(matrices), Naming(draft=""), lambda _: False)
+    return load_stack(own, Storage.BF16, inventory, sharding)

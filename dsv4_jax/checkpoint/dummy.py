@@ -6,7 +6,6 @@ nothing to repack and next to no scratch.
 
 import itertools
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from jax import Array, lax
 
 from dsv4_jax.checkpoint.hashing import mix
 from dsv4_jax.checkpoint.layout import Form, Shape, Stack, Storage, describe_params
+from dsv4_jax.checkpoint.pieces import held_as, packed_type
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
 from pallas_kernels.formats import numbers
@@ -25,6 +25,7 @@ from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Plain, Split,
 _EACH_BYTE = 0x01010101
 # Of each FP8 code, the bits that are random and the bits that are set: sizes of 2 to 30, no NaN.
 _FP8_RANDOM, _FP8_SET = np.uint32(0x9F * _EACH_BYTE), np.uint32(0x40 * _EACH_BYTE)
+_FP8_ONES = np.uint32(0x38 * _EACH_BYTE)
 _FP8_RMS, _FP4_RMS = 13.5, 2.93  # of those codes, and of all sixteen FP4 codes
 
 
@@ -47,7 +48,8 @@ def make_params(config: ModelConfig, salt: Array) -> Params:
 def _make(stack: Stack, salt: Array) -> Any:
     shape = stack.shape
     spread = stack.spread * shape[-1] ** -0.5  # of a matrix's values
-    match stack.form, stack.released:
+    held = held_as(stack, stack.released, jnp.bfloat16)
+    match stack.form, held:
         case Form.FLOATS, _:
             return stack.mean + stack.spread * _noise(salt, shape)
         case Form.EXPERT_IDS, _:
@@ -59,35 +61,34 @@ def _make(stack: Stack, salt: Array) -> Any:
         case Form.DENSE, Storage.BF16:
             return Plain(numbers.bf16_bits(spread * _noise(salt, shape)))
         case Form.DENSE, _:
-            codes = _fp8_codes(_bits(salt, shape)).astype(jnp.uint8)
-            scale = 2.0 ** round(math.log2(spread / _FP8_RMS))
-            return Fp8(codes, jnp.full(Storage.FP8.scales_shape(shape), scale, jnp.float32))
-    return _tiled(salt, shape, stack.released, spread)
+            codes = fp8_codes(_bits(salt, shape)).astype(jnp.uint8)
+            blocks = held.scales_shape(shape, stack.block)
+            return Fp8(codes, jnp.full(blocks, 2.0 ** fp8_exponent(spread), "float32"), stack.block)
+    return _tiled(salt, packed_type(stack, held), held, spread)
 
 
-def _tiled(salt: Array, shape: Shape, storage: Storage, spread: float) -> Tiled:
+def _tiled(salt: Array, like: Tiled, storage: Storage, spread: float) -> Tiled:
     """Random codes stay random in any order, so only the place of a tile's scales matters."""
-    pack: Callable[[Array, Array], Tiled]
-    if storage is Storage.FP4:
-        pack, scale_type = Tiled.pack_fp4, jnp.uint8
-        scale_word = np.uint32((127 + round(math.log2(spread / _FP4_RMS))) * _EACH_BYTE)
-    else:
-        pack, scale_type = Tiled.pack_fp8, jnp.float32
-        scale_word = np.float32(2.0 ** round(math.log2(spread / _FP8_RMS))).view(np.uint32)
-    like = jax.eval_shape(
-        pack,
-        jax.ShapeDtypeStruct(storage.values_shape(shape), jnp.uint8),
-        jax.ShapeDtypeStruct(storage.scales_shape(shape), scale_type),
-    )
     layers, *each = like.words.shape
+    scale_word = {
+        Storage.FP4: np.uint32((127 + round(math.log2(spread / _FP4_RMS))) * _EACH_BYTE),
+        Storage.FP8: np.float32(2.0 ** fp8_exponent(spread)).view(np.uint32),
+        Storage.NVFP4: _FP8_ONES,
+    }
 
     def layer(index: Array) -> Array:
         bits = _bits(mix(salt + index), tuple(each))
+        if storage is Storage.BF16:
+            high, low = (spread * _uniform(half) for half in (bits, bits << 16))
+            return numbers.bf16_bits(high).astype(jnp.uint32) << 16 | numbers.bf16_bits(low)
         is_code = jnp.arange(each[-1]) < TILE_OUT * TILE_IN * like.bits // 32
-        return jnp.where(is_code, bits if storage is Storage.FP4 else _fp8_codes(bits), scale_word)
+        return jnp.where(is_code, bits if like.bits == 4 else fp8_codes(bits), scale_word[storage])
 
     # A layer at a time, since a stack can have more words than 32 bits count.
-    return like.replace(words=lax.map(layer, jnp.arange(layers, dtype=jnp.uint32)))
+    tiled = like.replace(words=lax.map(layer, jnp.arange(layers, dtype=jnp.uint32)))
+    if like.row_scales is None:
+        return tiled
+    return tiled.replace(row_scales=jnp.full_like(like.row_scales, spread / _FP4_RMS))
 
 
 def _expert_table(salt: Array, shape: Shape, experts: int) -> Array:
@@ -98,13 +99,23 @@ def _expert_table(salt: Array, shape: Shape, experts: int) -> Array:
     return ((start + step * jnp.arange(k, dtype=jnp.uint32)) % experts).astype(jnp.int32)
 
 
-def _fp8_codes(bits: Array) -> Array:
+def fp8_codes(bits: Any) -> Any:
+    """Four from each random uint32."""
     return bits & _FP8_RANDOM | _FP8_SET
 
 
+def fp8_exponent(spread: float) -> int:
+    """Of the power of two that gives those codes this spread."""
+    return round(math.log2(spread / _FP8_RMS))
+
+
 def _noise(salt: Array, shape: Shape) -> Array:
-    """Uniform, with mean 0 and variance 1."""
-    return (_bits(salt, shape).astype(jnp.float32) * 2.0**-31 - 1) * math.sqrt(3)
+    return _uniform(_bits(salt, shape))
+
+
+def _uniform(bits: Array) -> Array:
+    """With mean 0 and variance 1."""
+    return (bits.astype(jnp.float32) * 2.0**-31 - 1) * math.sqrt(3)
 
 
 def _bits(salt: Array, shape: Shape) -> Array:

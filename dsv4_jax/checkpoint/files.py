@@ -1,6 +1,7 @@
 """Reads a checkpoint's JSON and safetensors files.
 
-Tensors are read into buffers and never mapped: mapped pages would count as host memory.
+Weights are read into buffers, since mapped pages would count as host memory. Only Engram's tables,
+which stay on the host, are mapped.
 """
 
 import json
@@ -20,7 +21,13 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MANIFEST_FILE = "manifest.dsv4.json"  # of a converted folder
 TOKENIZER_FILE = "tokenizer.json"
-TEXT_FILES = (TOKENIZER_FILE, "tokenizer_config.json", "generation_config.json")
+TEXT_FILES = (
+    TOKENIZER_FILE,
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's, which config.json need not repeat
 
 DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
@@ -63,6 +70,10 @@ class Tensor(TensorType, ABC):
     def read_into(self, out: np.ndarray, first_row: int = 0) -> None:
         """Fills contiguous `out` with the rows from `first_row` on, cast to its dtype."""
 
+    @abstractmethod
+    def mapped(self) -> np.ndarray:
+        """The values to keep, without reading them if they are in a file."""
+
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: tensor {self.name} {cause}.")
 
@@ -91,6 +102,10 @@ class StoredTensor(Tensor):
                 raise self.error("was cut short while it was being loaded")
         if buffer is not out:
             cast_into(out, buffer)
+
+    def mapped(self) -> np.ndarray:
+        with open_file(self.file) as stream:
+            return np.asarray(np.memmap(stream, DTYPES[self.dtype], "r", self.offset, self.shape))
 
 
 def cast_into(out: np.ndarray, values: np.ndarray) -> None:

@@ -3,10 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, TEXT_FILES
 
-SMALL_FILES = (CONFIG_FILE, INDEX_FILE, MANIFEST_FILE, *TEXT_FILES)
+SMALL_FILES = (
+    files.CONFIG_FILE,
+    files.QUANTIZATION_FILE,
+    files.INDEX_FILE,
+    files.MANIFEST_FILE,
+    *files.TEXT_FILES,
+)
 
 
 def download(repo: str, names: Sequence[str], revision: str | None = None) -> Path:
@@ -20,3 +26,13 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> Pa
             f"{repo} is not a folder, and cannot be fetched from the Hugging Face hub: {error}"
         ) from error
     return Path(folder)
+
+
+def tokenizer_file(name: str) -> Path:
+    """The file that `name` stands for: itself, or that of a folder or a hub id."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path / files.TOKENIZER_FILE if path.is_dir() else path
+    if path.suffix == ".json" or str(name).startswith((".", "/", "~")):
+        raise CheckpointError(f"The tokenizer {name} does not exist.")
+    return download(str(name), [files.TOKENIZER_FILE]) / files.TOKENIZER_FILE

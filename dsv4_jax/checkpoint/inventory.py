@@ -9,31 +9,13 @@ from pathlib import Path
 from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, SINGLE_FILE, Tensor
-from dsv4_jax.checkpoint.layout import Form, Shape, Stack, Storage, scales_name
-from dsv4_jax.config.layers import ModelConfig
-from pallas_kernels.formats.weights import FP8_BLOCK
+from dsv4_jax.checkpoint.layout import Form, Naming, Shape, Stack, Storage
+from dsv4_jax.checkpoint.layout.stack import nvfp4_names, scales_name
 
 # Says which tensors to pass over, by their released names.
 Ignored = Callable[[str], bool]
 
-# From what transformers saves to what DeepSeek releases.
-_RENAMES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in {
-        r"^model\.": "",
-        r"^embed_tokens\.": "embed.",
-        r"^lm_head\.": "head.",
-        r"^hc_head\.hc_": "hc_head_",
-        r"\.attn\.norm\.": ".attn.kv_norm.",
-        r"\.weight_scale_inv$": ".scale",
-    }.items()
-]
-
-# Parts of names that give away a layout which is not read.
-_FOREIGN_MARKS = {
-    ".weight_scale_2": "is NVFP4, which is not supported. Use DeepSeek's own release",
-    ".self_attn.": "has transformers' internal name. Save with save_original_format=True",
-}
+_INTERNAL_NAME = re.compile(r"^layers\.\d+\.self_attn\.|\.experts\.gate_up_proj")
 
 _STORAGE_OF_DTYPE = {
     "F64": Storage.F32,
@@ -51,53 +33,45 @@ _STORAGES_OF_FORM = {
     Form.FLOATS: _UNQUANTIZED,
     Form.EXPERT_IDS: {Storage.INTEGER},
     Form.EMBEDDING: _UNQUANTIZED,
-    Form.DENSE: {*_UNQUANTIZED, Storage.FP8},
-    Form.GROUPS: {*_UNQUANTIZED, Storage.FP8},
-    Form.EXPERTS: {*_UNQUANTIZED, Storage.FP8, Storage.FP4},
+    Form.DENSE: {*_UNQUANTIZED, Storage.FP8, Storage.NVFP4},
+    Form.GROUPS: {*_UNQUANTIZED, Storage.FP8, Storage.NVFP4},
+    Form.EXPERTS: {*_UNQUANTIZED, Storage.FP8, Storage.NVFP4, Storage.FP4},
     Form.SPLIT: _UNQUANTIZED,
 }
-_SCALE_DTYPES = ("F8_E8M0", "F32")
 
 NO_DRAFT_HEAD = "speculative_config needs a checkpoint with that draft head."
 
 
-def released_name(name: str) -> str:
-    for pattern, replacement in _RENAMES:
-        name = pattern.sub(replacement, name)
-    return name
-
-
-def is_draft(name: str) -> bool:
-    return name.startswith("mtp.")
-
-
-def is_unused_draft(config: ModelConfig, name: str) -> bool:
-    return is_draft(name) and not config.draft
-
-
-def needed_shards(folder: Path, ignored: Ignored) -> list[str]:
+def needed_shards(folder: Path, naming: Naming, ignored: Ignored) -> list[str]:
     if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     index = files.read_index(folder / INDEX_FILE)
-    return sorted({shard for name, shard in index.items() if not ignored(released_name(name))})
+    return sorted({shard for name, shard in index.items() if _wanted(name, naming, ignored)})
 
 
-def read_inventory(folder: Path, ignored: Ignored) -> "Inventory":
+def read_inventory(folder: Path, naming: Naming, ignored: Ignored) -> "Inventory":
     if not any((folder / name).exists() for name in (INDEX_FILE, SINGLE_FILE)):
         raise CheckpointError(
             f"{folder} holds neither {INDEX_FILE} nor {SINGLE_FILE}. Weights must be safetensors, "
             'or written by `dsv4 convert`; load_format="dummy" needs none.'
         )
-    headers = (files.read_header(folder / shard) for shard in needed_shards(folder, ignored))
-    return Inventory(chain.from_iterable(headers), ignored, partial(_why_missing, folder))
+    shards = needed_shards(folder, naming, ignored)
+    tensors = chain.from_iterable(files.read_header(folder / shard) for shard in shards)
+    return Inventory(tensors, naming, ignored, partial(_why_missing, folder, naming))
 
 
-def _why_missing(folder: Path, name: str) -> str:
-    index, advice = folder / INDEX_FILE, f" {NO_DRAFT_HEAD}" if is_draft(name) else ""
+def _wanted(stored_name: str, naming: Naming, ignored: Ignored) -> str | None:
+    """Its released name, unless the tensor is passed over."""
+    name = naming.released(stored_name)
+    return None if naming.is_skipped(name) or ignored(name) else name
+
+
+def _why_missing(folder: Path, naming: Naming, name: str) -> str:
+    index, advice = folder / INDEX_FILE, f" {NO_DRAFT_HEAD}" if naming.is_draft(name) else ""
     if not index.exists():
         return f"{folder / SINGLE_FILE}: tensor {name} is missing.{advice}"
     for listed, shard in files.read_index(index).items():
-        if released_name(listed) == name:
+        if naming.released(listed) == name:
             file = folder / shard
             return f"{file}: tensor {listed} is missing, though {INDEX_FILE} places it there."
     return f"{index}: tensor {name} is missing; config.json calls for it.{advice}"
@@ -107,17 +81,21 @@ class Inventory:
     """Tensors by their released names. `why_missing` words the error for a name that is absent."""
 
     def __init__(
-        self, tensors: Iterable[Tensor], ignored: Ignored, why_missing: Callable[[str], str]
+        self,
+        tensors: Iterable[Tensor],
+        naming: Naming,
+        ignored: Ignored,
+        why_missing: Callable[[str], str],
     ) -> None:
         self._why_missing = why_missing
         self.tensors: dict[str, Tensor] = {}
         for tensor in tensors:
-            name = released_name(tensor.name)
-            if ignored(name):
+            if (name := _wanted(tensor.name, naming, ignored)) is None:
                 continue
-            for mark, cause in _FOREIGN_MARKS.items():
-                if mark in name:
-                    raise tensor.error(cause)
+            if _INTERNAL_NAME.search(name):
+                raise tensor.error(
+                    "has transformers' internal name. Save with save_original_format=True"
+                )
             if twin := self.tensors.get(name):
                 raise tensor.error(f"is also in {Path(twin.source).name}, as {twin.name}")
             self.tensors[name] = tensor
@@ -127,6 +105,12 @@ class Inventory:
             raise CheckpointError(self._why_missing(name))
         return self.tensors[name]
 
+    def storage(self, name: str) -> Storage | None:
+        """The two kinds of FP4 have the same codes, so their scales tell them apart."""
+        storage = _STORAGE_OF_DTYPE.get(self[name].dtype)
+        nvfp4 = storage is Storage.FP4 and any(each in self.tensors for each in nvfp4_names(name))
+        return Storage.NVFP4 if nvfp4 else storage
+
     def check(self, stacks: Sequence[Stack]) -> dict[Stack, Storage]:
         """How each stack is stored. Every place in them must be filled, by exactly one tensor."""
         unused = dict(self.tensors)
@@ -134,8 +118,6 @@ class Inventory:
         for stack in stacks:
             examples = self._take(stack, stack.tensors(), unused)
             storages[stack] = _common_storage(stack, examples)
-            if storages[stack] is Storage.FP8:
-                self._check_blocks(stack)
         _refuse_extra(unused)
         return storages
 
@@ -150,7 +132,8 @@ class Inventory:
         """Scales count as their values, so that these are reported if they are missing."""
         scaled = Storage.FP8 in _STORAGES_OF_FORM[stack.form]
         for name, shape in stack.tensors():
-            if name in self.tensors or (scaled and scales_name(name) in self.tensors):
+            scales = (scales_name(name, stack.scaling), *nvfp4_names(name)) if scaled else ()
+            if any(each in self.tensors for each in (name, *scales)):
                 yield name, shape
 
     def _take(
@@ -159,40 +142,32 @@ class Inventory:
         """Checks the tensors of `places`, and strikes them from `unused`."""
         examples: dict[Storage, Tensor] = {}
         for name, shape in places:
-            storage = self._check_tensor(stack.form, name, shape)
-            examples.setdefault(storage, unused.pop(name))
-            if storage.scales_shape(shape):
-                del unused[scales_name(name)]
+            storage = self._check_values(stack.form, name, shape)
+            scales = stack.scales(name, shape, storage)
+            for scale, usual in scales.items():
+                dtypes = [usual.dtype] if storage is Storage.NVFP4 else ["F8_E8M0", "F32"]
+                check_type(self[scale], dtypes, usual.shape)
+            for each in (name, *scales):
+                unused.pop(each, None)  # a tensor may fill two stacks
+            examples.setdefault(
+                Storage.F32 if _is_expanded(stack, storage) else storage, self[name]
+            )
         return examples
 
-    def _check_tensor(self, form: Form, name: str, shape: Shape) -> Storage:
-        tensor, allowed = self[name], _STORAGES_OF_FORM[form]
-        storage = _STORAGE_OF_DTYPE.get(tensor.dtype)
-        if storage not in allowed:
+    def _check_values(self, form: Form, name: str, shape: Shape) -> Storage:
+        tensor, storage, allowed = self[name], self.storage(name), _STORAGES_OF_FORM[form]
+        if not storage or storage not in allowed:
             dtypes = [dtype for dtype, each in _STORAGE_OF_DTYPE.items() if each in allowed]
             raise tensor.error(f"has dtype {tensor.dtype}; expected one of {', '.join(dtypes)}")
-        assert storage
-        _check_shape(tensor, storage.values_shape(shape))
-        if scales_shape := storage.scales_shape(shape):
-            scales = self[scales_name(name)]
-            if scales.dtype not in _SCALE_DTYPES:
-                raise scales.error(f"has dtype {scales.dtype}; expected F8_E8M0 or F32")
-            _check_shape(scales, scales_shape)
+        check_type(tensor, [tensor.dtype], storage.values_shape(shape))
         return storage
 
-    def _check_blocks(self, stack: Stack) -> None:
-        """FP8 matrices can be joined or cut only between their blocks of scales."""
-        names, rows = stack.names(0), [shape[0] for shape in stack.parts.values()]
-        if len(names) > 1 and rows[0] % FP8_BLOCK:
-            raise self[names[0]].error(
-                f"cannot be joined to {names[1]}: in FP8, its {rows[0]} rows must be a multiple "
-                f"of {FP8_BLOCK}"
-            )
-        if stack.form is Form.GROUPS and stack.count > 1 and rows[0] % (stack.count * FP8_BLOCK):
-            raise self[names[0]].error(
-                f"cannot be cut into {stack.count} groups: in FP8, each group's "
-                f"{rows[0] // stack.count} rows must be a multiple of {FP8_BLOCK}"
-            )
+
+def _is_expanded(stack: Stack, storage: Storage) -> bool:
+    """Whether the stack has no packed form for such values, and takes them as float32."""
+    if storage is Storage.NVFP4:
+        return stack.form is not Form.EXPERTS
+    return storage.quantized and stack.band is not None
 
 
 def _refuse_extra(unused: Mapping[str, Tensor]) -> None:
@@ -202,8 +177,10 @@ def _refuse_extra(unused: Mapping[str, Tensor]) -> None:
         raise first.error(f"is extra: it has no place in the model of config.json{more}")
 
 
-def _check_shape(tensor: Tensor, expected: Shape) -> None:
-    if tensor.shape != expected:
+def check_type(tensor: Tensor, dtypes: Sequence[str], expected: Shape) -> None:
+    if tensor.dtype not in dtypes:
+        raise tensor.error(f"has dtype {tensor.dtype}; expected {' or '.join(dtypes)}")
+    if (tensor.shape or (1,)) != (expected or (1,)):
         raise tensor.error(
             f"has shape {list(tensor.shape)}, but config.json calls for {list(expected)} "
             f"in {tensor.dtype}"

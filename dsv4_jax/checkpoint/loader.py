@@ -73,10 +73,10 @@ def _load_shard(
     cuts = pieces.cut_stack(stack, held)
     whole = None
     for piece in cuts:
-        values, scales = pieces.read_piece(stack, held, piece, inventory)
+        arrays = pieces.read_piece(stack, held, piece, inventory)
         # Reading overlaps the device's work on the piece before, but never runs further ahead.
         jax.block_until_ready(whole)
-        packed = pieces.pack_piece(stack, held, values, scales)
+        packed = pieces.pack_piece(stack, held, arrays)
         advance(pieces.stack_bytes(stack, held) / len(cuts))
         if len(cuts) == 1:
             return packed

@@ -1,9 +1,10 @@
 """The manifest of a converted folder: its format version, its parameters and its files."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from dsv4_jax.checkpoint.layout import Stack, Storage, describe_params, layer_of
 from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.writer import write_json
 from dsv4_jax.config.layers import ModelConfig
+from pallas_kernels.formats.weights import FP8_BLOCK
 
 # Raise it with any change to what is stored, and go on reading every earlier version.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARAMS_FOLDER = "params"
 DRAFT_FILE = "draft.safetensors"
+ENGRAM_FILE = "engram.safetensors"
 
 _REMEDY = "Copy or convert the checkpoint again."
 
@@ -30,16 +33,19 @@ class Manifest:
     folder: Path
     parameters: Mapping[str, Mapping[str, Any]]  # by name: storage, shape and layers
     files: Mapping[str, Mapping[str, Any]]  # by path: bytes and checksum
+    engram: Mapping[str, Any]  # the sizes that its tables were made for
 
     def storage(self, name: str) -> Storage:
         return Storage[self.parameters[name]["storage"]]
 
     def check_fit(self, config: ModelConfig) -> None:
         """Orbax could not tell: padding hides sizes, and a stack does not know its layers."""
-        wanted = {name: _extent(stack) for name, stack in by_name(describe_params(config)).items()}
-        for name in {**wanted, **self.parameters}:
-            for key in ("shape", "layers"):
-                stored = self.parameters.get(name, {}).get(key, "none")
+        held = {name: self.storage(name) for name in self.parameters}
+        wanted = _parameters(config, held) | {"engram": _engram_sizes(config)}
+        listed = {**self.parameters, "engram": self.engram}
+        for name in wanted | listed:
+            for key in ("shape", "layers", "block", *wanted["engram"]):
+                stored = listed.get(name, {}).get(key, "none")
                 if stored != (expected := wanted.get(name, {}).get(key, "none")):
                     raise CheckpointError(
                         f"{self.folder / MANIFEST_FILE}: parameter {name} has {key} {stored}, but "
@@ -76,34 +82,44 @@ def is_converted(folder: Path) -> bool:
 
 def write_manifest(folder: Path, config: ModelConfig, storages: Mapping[str, Storage]) -> None:
     """Lists the weights' files as they now are. The config and the tokenizer may be edited."""
-    candidates = [*sorted((folder / PARAMS_FOLDER).rglob("*")), folder / DRAFT_FILE]
+    candidates = [
+        *sorted((folder / PARAMS_FOLDER).rglob("*")),
+        folder / DRAFT_FILE,
+        folder / ENGRAM_FILE,
+    ]
     paths = [file for file in candidates if file.is_file()]
     listed = {
         file.relative_to(folder).as_posix(): {"bytes": file.stat().st_size, "xxh3_128": checksum}
         for file, checksum in zip(paths, _checksums(paths), strict=True)
     }
-    parameters = {
-        name: {"storage": storages[name].name, **_extent(stack)}
-        for name, stack in by_name(describe_params(config)).items()
-    }
-    content = {"format_version": FORMAT_VERSION, "parameters": parameters, "files": listed}
+    parameters = _parameters(config, storages)
+    # A folder that needs nothing of version 2 stays readable by the releases before it.
+    newer = config.family != "deepseek_v4" or Storage.NVFP4 in storages.values()
+    newer |= any("block" in entry for entry in parameters.values())
+    content = {"format_version": 2 if newer else 1, "parameters": parameters, "files": listed}
+    if config.engram:
+        content["engram"] = _engram_sizes(config)
     write_json(folder / MANIFEST_FILE, content)
 
 
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST_FILE
-    match files.read_json(file):
+    content = files.read_json(file)
+    engram = content.get("engram", {})
+    match content:
         case {"format_version": int(version)} if version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{file} has format version {version}, but this release reads versions up to "
                 f"{FORMAT_VERSION}. Upgrade dsv4-jax."
             )
-        case {"format_version": 1, "parameters": dict(parameters), "files": dict(listed)} if (
+        case {"format_version": 1 | 2, "parameters": dict(parameters), "files": dict(listed)} if (
             listed
+            and isinstance(engram, dict)
+            and bool(engram) == (ENGRAM_FILE in listed)
             and all(map(_is_parameter, parameters.values()))
             and all(_is_file(*entry) for entry in listed.items())
         ):
-            return Manifest(folder, parameters, listed)
+            return Manifest(folder, parameters, listed, engram)
     raise CheckpointError(f"{file} is damaged: an entry is missing or malformed. {_REMEDY}")
 
 
@@ -121,10 +137,23 @@ def _is_file(name: str, entry: Any) -> bool:
     return False
 
 
-def _extent(stack: Stack) -> dict[str, list[int]]:
-    """Its shape before packing, and the layers whose tensors it holds."""
+def _parameters(config: ModelConfig, storages: Mapping[str, Storage]) -> dict[str, dict[str, Any]]:
+    stacks = by_name(describe_params(config))
+    return {
+        name: _entry(stack, storages.get(name, stack.released)) for name, stack in stacks.items()
+    }
+
+
+def _entry(stack: Stack, storage: Storage) -> dict[str, Any]:
+    """With its shape before packing, and the layers whose tensors it holds."""
     layers = [layer_of(prefix) for prefix in stack.prefixes if prefix]
-    return {"shape": [int(size) for size in stack.shape], "layers": layers}
+    entry = {"storage": storage.name, "shape": list(map(int, stack.shape)), "layers": layers}
+    unusual = storage is Storage.FP8 and stack.block != (FP8_BLOCK, FP8_BLOCK)
+    return entry | {"block": list(stack.block)} if unusual else entry
+
+
+def _engram_sizes(config: ModelConfig) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(config.engram))) if config.engram else {}
 
 
 def _checksums(paths: Iterable[Path]) -> list[str]:

@@ -14,23 +14,36 @@ from jax.typing import DTypeLike
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.checkpoint.converted import restore_params
 from dsv4_jax.checkpoint.dummy import dummy_params
+from dsv4_jax.checkpoint.engram import (
+    EngramTables,
+    checked_tables,
+    dummy_tables,
+    find_token_map,
+    stored_tables,
+)
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import CONFIG_FILE, Tensor, read_json
+from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, Tensor, read_json
 from dsv4_jax.checkpoint.inventory import (
     NO_DRAFT_HEAD,
     Ignored,
     Inventory,
-    is_draft,
-    is_unused_draft,
     needed_shards,
     read_inventory,
 )
-from dsv4_jax.checkpoint.layout import Storage, describe_params, layer_of, stacks_of
+from dsv4_jax.checkpoint.layout import (
+    Naming,
+    Storage,
+    describe_params,
+    layer_of,
+    naming_of,
+    stacks_of,
+    table_tensors,
+)
 from dsv4_jax.checkpoint.loader import load_params
-from dsv4_jax.checkpoint.manifest import Manifest, is_converted, read_manifest
+from dsv4_jax.checkpoint.manifest import ENGRAM_FILE, Manifest, is_converted, read_manifest
 from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.pieces import held_as
-from dsv4_jax.config.families import parse_config
+from dsv4_jax.config.families import overridden, parse_config
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
@@ -48,6 +61,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class Checkpoint:
     config: ModelConfig
     config_json: Mapping[str, Any] = field(compare=False, repr=False)  # with overrides applied
+    naming: Naming = field(compare=False, repr=False)
     folder: Path | None  # of the config and any tokenizer; a preset has none
     repo: str | None = None  # from which the weights are yet to be fetched
     dummy_seed: int | None = None
@@ -92,6 +106,22 @@ class Checkpoint:
             stored = self._inventory(self._ignores).check(list(stacks.values()))
         return {name: held_as(stack, stored[stack], dtype) for name, stack in stacks.items()}
 
+    def engram_tables(
+        self, tokenizer: str | None = None, loaded: EngramTables | None = None
+    ) -> EngramTables | None:
+        """A folder without a tokenizer takes the token map of `loaded`, or of `tokenizer`."""
+        if not self.config.engram:
+            return None
+        if self.dummy_seed is not None:
+            return dummy_tables(self.config, self.dummy_seed)
+        if self.manifest:
+            return self._converted_tables(self.manifest)
+        assert self.folder
+        wanted = table_tensors(self.config)
+        inventory = self._inventory(lambda name: name not in wanted)
+        token_map = find_token_map(self.config, self.folder, tokenizer, loaded)
+        return checked_tables(self.config, inventory, token_map)
+
     def draft_tensors(self) -> list[Tensor]:
         """Those of the draft heads, as they were released."""
         if self.dummy_seed is not None:
@@ -99,27 +129,34 @@ class Checkpoint:
         if self.manifest:
             self._fetch(list(self.manifest.files))
             return self.manifest.draft_tensors()
-        return list(self._inventory(lambda name: not is_draft(name)).tensors.values())
+        return list(self._inventory(lambda name: not self.naming.is_draft(name)).tensors.values())
 
     def _inventory(self, ignored: Ignored) -> Inventory:
         assert self.folder
-        self._fetch(needed_shards(self.folder, ignored))
-        return read_inventory(self.folder, ignored)
+        self._fetch(needed_shards(self.folder, self.naming, ignored))
+        return read_inventory(self.folder, self.naming, ignored)
 
     def _converted_draft(self) -> Inventory:
         def why_missing(name: str) -> str:
             return f"{self.folder}: tensor {name} is missing. {NO_DRAFT_HEAD}"
 
         tensors = self.draft_tensors() if self.config.draft else []
-        return Inventory(tensors, lambda _: False, why_missing)
+        return Inventory(tensors, self.naming, lambda _: False, why_missing)
+
+    def _converted_tables(self, manifest: Manifest) -> EngramTables:
+        self._fetch([ENGRAM_FILE])
+        manifest.check_files([ENGRAM_FILE])
+        return stored_tables(self.config, manifest.folder / ENGRAM_FILE)
 
     def _fetch(self, names: list[str]) -> None:
         if self.folder and self.repo and names:
             hub.download(self.repo, names, self.folder.name)
 
     def _ignores(self, name: str) -> bool:
+        if self.naming.is_draft(name):
+            return not self.config.draft
         cut_off = self.shortened and layer_of(name) >= len(self.config.layers)
-        return cut_off or is_unused_draft(self.config, name)
+        return cut_off or (".engram." in name and name in table_tensors(self.config))
 
 
 def open_checkpoint(
@@ -142,7 +179,7 @@ def open_checkpoint(
         # First, since a later release's config may be one that this release cannot read.
         if load_format == "orbax" or (load_format == "auto" and is_converted(folder)):
             manifest = read_manifest(folder)
-        values, source = read_json(folder / CONFIG_FILE), str(folder / CONFIG_FILE)
+        values, source = _read_config(folder), str(folder / CONFIG_FILE)
     elif dummy_seed is None:
         raise CheckpointError(
             f'{model} is a preset, which has no weights. Pass load_format="dummy", a folder, or a '
@@ -155,9 +192,25 @@ def open_checkpoint(
         raise CheckpointError(f'{source} has a DSpark head, not MTP. Use the method "dspark".')
     if manifest:
         manifest.check_fit(config.backbone)
-    overrides = dict(hf_overrides or {})
+    overrides = overridden({}, hf_overrides or {})
     shortened = "num_hidden_layers" in overrides
-    return Checkpoint(config, values | overrides, folder, repo, dummy_seed, shortened, manifest)
+    described = (
+        config,
+        overridden(values, overrides),
+        naming_of(config, values.get("num_hidden_layers")),
+    )
+    return Checkpoint(*described, folder, repo, dummy_seed, shortened, manifest)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    values, beside = read_json(folder / CONFIG_FILE), folder / QUANTIZATION_FILE
+    if values.get("quantization_config") or not beside.exists():
+        return values
+    match read_json(beside):
+        case {"quantization": {"quant_algo": "NVFP4" | "MIXED_PRECISION" as algorithm}}:
+            said = {"quant_method": "modelopt", "quant_algo": algorithm}
+            return values | {"quantization_config": said}
+    raise CheckpointError(f'{beside}: "quantization" must have the "quant_algo" NVFP4.')
 
 
 def _locate(model: str) -> tuple[Path | None, str | None]:

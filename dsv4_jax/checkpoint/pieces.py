@@ -12,16 +12,18 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from dsv4_jax.checkpoint import scales
 from dsv4_jax.checkpoint.files import DTYPES, Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
-from dsv4_jax.checkpoint.layout import Form, Shape, Stack, Storage, scales_name
-from pallas_kernels.formats.weights import FP8_BLOCK, LARGEST_TILE_SCALE, Fp8, Plain, Split, Tiled
+from dsv4_jax.checkpoint.layout import Form, Shape, Stack, Storage
+from pallas_kernels.formats.weights import Fp8, Plain, Split, Tiled
 
 # The most that is read at once, unless one layer's dense matrix or one expert is larger.
 PIECE_BYTES = 32 << 20
 
-_pack_fp4 = jax.jit(Tiled.pack_fp4)
-_pack_fp8 = jax.jit(Tiled.pack_fp8)
+_pack_fp4 = jax.jit(Tiled.pack_fp4, static_argnames="input_group")
+_pack_nvfp4 = jax.jit(Tiled.pack_nvfp4)
+_pack_fp8 = jax.jit(Tiled.pack_fp8, static_argnames=("block", "power_scales"))
 _pack_bf16 = jax.jit(Tiled.pack_bf16)
 _pack_split = jax.jit(Split.pack)
 
@@ -44,12 +46,16 @@ def host_device() -> jax.Device:
 def held_as(stack: Stack, stored: Storage, dtype: DTypeLike) -> Storage:
     if stack.form in (Form.FLOATS, Form.SPLIT):
         return Storage.F32
+    if stack.band and stored.quantized:  # dummy weights; real ones are expanded first
+        return Storage.BF16
     return Storage.BF16 if stored is Storage.F32 and dtype == jnp.bfloat16 else stored
 
 
 def storage_of(param: Any) -> Storage:
     """How a loaded parameter is held."""
     match param:
+        case Tiled() if param.row_scales is not None:
+            return Storage.NVFP4
         case Tiled(bits=bits):
             return {4: Storage.FP4, 8: Storage.FP8, 16: Storage.BF16}[bits]
         case Fp8():
@@ -91,39 +97,28 @@ def start_of(stack: Stack, piece: Piece) -> tuple[int, ...]:
     return start[1:] if stack.form is Form.EMBEDDING else start  # it has no axis of layers
 
 
-def read_piece(
-    stack: Stack, held: Storage, piece: Piece, inventory: Inventory
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The piece's values and any scales, with zeros for tensors that the inventory lacks."""
-    values, scales = _blank(stack, held, piece)
+def read_piece(stack: Stack, held: Storage, piece: Piece, inventory: Inventory) -> list[np.ndarray]:
+    """The piece's values and then any scales, with zeros for tensors that the inventory lacks."""
+    arrays = _blank(stack, held, piece)
     by_expert = stack.form is Form.EXPERTS
     experts = piece.items if by_expert else range(1)
     first_row = 0 if by_expert else stack.first_row + piece.items.start
-    for at in np.ndindex(values.shape[:2]):
+    for at in np.ndindex(arrays[0].shape[:2]):
         names = stack.names(piece.layers[at[0]], experts[at[1]])
-        for name, (rows, scale_rows) in zip(names, _part_rows(stack, held), strict=False):
-            if not (tensor := inventory.tensors.get(name)):
-                continue
-            out = values[at][rows]
-            tensor.read_into(
-                out.view(DTYPES[tensor.dtype]) if held is Storage.FP4 else out, first_row
-            )
-            if stack.form is Form.EXPERT_IDS:
-                _check_experts(tensor, out, stack.count)
-            if scales is not None:
-                stored = _read_scales(inventory[scales_name(name)], stack, held)
-                out = scales[at][scale_rows]
-                out[...] = stored[first_row // FP8_BLOCK :][: len(out)]
-    return values, scales
+        for name, spans in zip(names, _part_rows(stack, held), strict=False):
+            if name in inventory.tensors:
+                outs = [array[at][rows] for array, rows in zip(arrays, spans, strict=False)]
+                _read_part(stack, held, inventory, name, first_row, *outs)
+    return arrays
 
 
-def pack_piece(stack: Stack, held: Storage, values: np.ndarray, scales: np.ndarray | None) -> Any:
+def pack_piece(stack: Stack, held: Storage, arrays: list[np.ndarray]) -> Any:
     """From what `read_piece` gives to the parameter's own type, on the default device."""
     if stack.form is not Form.SPLIT:
-        return _pack(stack, held, values, scales)
+        return _pack(stack, held, *arrays)
     # The only packing that does arithmetic, and devices disagree about subnormal numbers.
     with jax.default_device(host_device()):
-        packed = jax.device_get(_pack(stack, held, values, scales))
+        packed = jax.device_get(_pack(stack, held, *arrays))
     return jax.device_put(packed)
 
 
@@ -132,12 +127,11 @@ def pack_mask(stack: Stack, held: Storage, piece: Piece, parts: tuple[bool, ...]
 
     Packing only moves bits about, so this holds even where two parts share a tile.
     """
-    values, scales = _blank(stack, held, piece)
-    for rows, scale_rows in compress(_part_rows(stack, held), parts):
-        values.view(np.uint8)[:, :, rows] = 0xFF
-        if scales is not None:
-            scales.view(np.uint8)[:, :, scale_rows] = 0xFF
-    return pack_piece(stack, held, values, scales)
+    arrays = _blank(stack, held, piece)
+    for spans in compress(_part_rows(stack, held), parts):
+        for array, rows in zip(arrays, spans, strict=False):
+            array[:, :, rows].view(np.uint8)[...] = 0xFF
+    return pack_piece(stack, held, arrays)
 
 
 def packed_type(stack: Stack, held: Storage) -> Any:
@@ -176,24 +170,51 @@ def _whole(stack: Stack) -> Piece:
 
 def _blank(
     stack: Stack, held: Storage, piece: Piece, make: Callable[[Shape, Any], Any] = np.zeros
-) -> tuple[Any, Any]:
+) -> list[Any]:
     """Room for the piece's values and any scales, [layers, experts or 1, rows, ...] each."""
     items = len(piece.items)
     experts, rows = (items, stack.joined[0]) if stack.form is Form.EXPERTS else (1, items)
     shape = len(piece.layers), experts, rows, *stack.joined[1:]
-    values = make(held.values_shape(shape), DTYPES[held.value])
-    if not (scales_shape := held.scales_shape(shape)):
-        return values, None
-    return values, make(scales_shape, np.uint8 if held is Storage.FP4 else np.float32)
+    arrays = [make(held.values_shape(shape), DTYPES[held.value])]
+    if held.quantized:
+        dtype = np.float32 if held is Storage.FP8 else np.uint8
+        arrays.append(make(held.scales_shape(shape, stack.block), dtype))
+    if held is Storage.NVFP4:
+        arrays.append(make(shape[:-1], np.float32))
+    return arrays
 
 
-def _part_rows(stack: Stack, held: Storage) -> Iterator[tuple[slice, slice]]:
-    """Of each part, its rows among the joined values and among the joined scales."""
-    row = scale_row = 0
+def _part_rows(stack: Stack, held: Storage) -> Iterator[tuple[slice, slice, slice]]:
+    """Of each part, its rows in each of the arrays that `_blank` may give."""
+    start, down = 0, held.block(stack.block)[0]
     for shape in stack.parts.values():
-        scale_rows = (held.scales_shape(shape) or (0,))[0]
-        yield slice(row, row + shape[0]), slice(scale_row, scale_row + scale_rows)
-        row, scale_row = row + shape[0], scale_row + scale_rows
+        end = start + shape[0]
+        yield slice(start, end), slice(start // down, -(-end // down)), slice(start, end)
+        start = end
+
+
+def _read_part(
+    stack: Stack,
+    held: Storage,
+    inventory: Inventory,
+    name: str,
+    first_row: int,
+    values: np.ndarray,
+    *scale_arrays: np.ndarray,
+) -> None:
+    tensor, stored = inventory[name], inventory.storage(name)
+    assert stored
+    if held.quantized:
+        tensor.read_into(values.view(DTYPES[tensor.dtype]), first_row)
+        found = scales.read_scales(stack, inventory, name, first_row, len(scale_arrays[0]))
+        for out, each in zip(scale_arrays, found, strict=True):
+            out[...] = each
+    elif stored.quantized:
+        scales.expand_into(values, stack, inventory, name, first_row)
+    else:
+        tensor.read_into(values, first_row)
+    if stack.form is Form.EXPERT_IDS:
+        _check_experts(tensor, values, stack.count)
 
 
 def _check_experts(tensor: Tensor, table: np.ndarray, experts: int) -> None:
@@ -203,43 +224,26 @@ def _check_experts(tensor: Tensor, table: np.ndarray, experts: int) -> None:
         )
 
 
-def _read_scales(tensor: Tensor, stack: Stack, held: Storage) -> np.ndarray:
-    """E8M0 bytes for FP4, float32 for FP8."""
-    stored = tensor.read()
-    e8m0 = DTYPES["F8_E8M0"]
-    # An FP4 expert has too many scales to widen them all. Bytes sort as their values, NaN last.
-    top = stored.view(np.uint8).max().view(e8m0) if stored.dtype == e8m0 else abs(stored).max()
-    if not math.isfinite(top):
-        raise tensor.error(f"holds the scale {float(top)}")
-    if stack.form is not Form.DENSE and float(top) > LARGEST_TILE_SCALE:
-        raise tensor.error(
-            f"holds the scale {float(top):g}; the largest supported is {LARGEST_TILE_SCALE:g}"
-        )
-    if held is Storage.FP8:
-        return stored.astype(np.float32)
-    exponents = stored.astype(e8m0, copy=False)
-    if exponents is not stored and (exponents.astype(np.float32) != stored).any():
-        raise tensor.error("scales FP4 values, so it must hold only powers of two")
-    return exponents.view(np.uint8)
-
-
-def _pack(stack: Stack, held: Storage, values: np.ndarray, scales: np.ndarray | None) -> Any:
+def _pack(stack: Stack, held: Storage, values: np.ndarray, *scale_arrays: np.ndarray) -> Any:
     if held is Storage.INTEGER:
         values = values.astype(np.int32)
     elif held is not Storage.F32:
         values = values.view(f"uint{8 * values.itemsize}")
-    arrays = [_arrange(stack, x) for x in (values, scales) if x is not None]
+    arrays = [_arrange(stack, x) for x in (values, *scale_arrays)]
     match stack.form, held:
         case Form.FLOATS | Form.EXPERT_IDS, _:
             return jax.device_put(arrays[0])
         case Form.SPLIT, _:
             return _pack_split(*arrays)
         case Form.DENSE, Storage.FP8:
-            return jax.device_put(Fp8(*arrays))  # type: ignore[arg-type]
+            return jax.device_put(Fp8(*arrays, stack.block))  # type: ignore[arg-type, call-arg]
         case _, Storage.FP8:
-            return _pack_fp8(*arrays)
+            powers = stack.scaling.dtype == "F8_E8M0"
+            return _pack_fp8(*arrays, block=stack.block, power_scales=powers)
         case _, Storage.FP4:
-            return _pack_fp4(*arrays)
+            return _pack_fp4(*arrays, input_group=stack.block[1])
+        case _, Storage.NVFP4:
+            return _pack_nvfp4(*arrays)
         case Form.GROUPS | Form.EXPERTS, Storage.BF16:
             return _pack_bf16(*arrays)
     return Plain(jax.device_put(arrays[0]))
@@ -251,7 +255,9 @@ def _arrange(stack: Stack, x: np.ndarray) -> np.ndarray:
         case Form.EXPERTS:
             return x
         case Form.GROUPS:
-            return x.reshape(len(x), stack.count, -1, x.shape[-1])
+            x = x.reshape(len(x), stack.count, -1, x.shape[-1])
+            x = x[:, :, stack.band.start : stack.band.stop] if stack.band else x
+            return x.swapaxes(2, 3) if stack.transposed else x
         case Form.EMBEDDING:
             return x[0, 0]
     return x[:, 0]

@@ -14,9 +14,17 @@ from jax.typing import DTypeLike
 from dsv4_jax.checkpoint import pieces, shards
 from dsv4_jax.checkpoint.arrays import inventory_of
 from dsv4_jax.checkpoint.dummy import dummy_params
+from dsv4_jax.checkpoint.engram import EngramTables, updated_tables
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.inventory import Inventory, is_unused_draft
-from dsv4_jax.checkpoint.layout import Form, Stack, Storage, describe_params
+from dsv4_jax.checkpoint.inventory import Inventory
+from dsv4_jax.checkpoint.layout import (
+    Form,
+    Stack,
+    Storage,
+    describe_params,
+    naming_of,
+    table_tensors,
+)
 from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.pieces import Piece
@@ -46,8 +54,28 @@ def stage_update(
     """
     if isinstance(source, Checkpoint):
         return _stage_checkpoint(source, config, params, dtype)
-    inventory = inventory_of(source, partial(is_unused_draft, config))
+    naming, tables = naming_of(config), table_tensors(config)
+    inventory = inventory_of(
+        source, naming, lambda name: naming.is_draft(name) and not config.draft
+    )
+    if not inventory.tensors:
+        raise CheckpointError("The update is empty, or has only draft heads, which are not loaded.")
+    for name in tables:  # they are for `stage_tables`
+        inventory.tensors.pop(name, None)
     return _stage_tensors(inventory, config, params, dtype)
+
+
+def stage_tables(
+    source: Checkpoint | Mapping[str, Any], config: ModelConfig, tables: EngramTables | None
+) -> EngramTables | None:
+    """The Engram tables that go with a staged update. `tables`, the loaded ones, stay usable."""
+    if not tables:
+        return None
+    if isinstance(source, Checkpoint):
+        return source.engram_tables(loaded=tables)
+    wanted = table_tensors(config)
+    inventory = inventory_of(source, naming_of(config), lambda name: name not in wanted)
+    return updated_tables(tables, inventory)
 
 
 def _stage_checkpoint(
@@ -104,8 +132,6 @@ def _replace_with_dummy(config: ModelConfig, seed: int, params: Params) -> Param
 def _stage_tensors(
     inventory: Inventory, config: ModelConfig, params: Params, dtype: DTypeLike
 ) -> Swap:
-    if not inventory.tensors:
-        raise CheckpointError("The update is empty, or has only draft heads, which are not loaded.")
     description = describe_params(config)
     loaded_as = dict(zip(by_name(description).values(), by_name(params).values(), strict=True))
     storages = {stack: pieces.storage_of(param) for stack, param in loaded_as.items()}
@@ -148,7 +174,7 @@ def _patches(stack: Stack, held: Storage, inventory: Inventory) -> Iterator[_Pat
             continue
         if not all(given) and given not in masks:
             masks[given] = jax.device_get(pieces.pack_mask(stack, held, piece, given))
-        packed = pieces.pack_piece(stack, held, *pieces.read_piece(stack, held, piece, inventory))
+        packed = pieces.pack_piece(stack, held, pieces.read_piece(stack, held, piece, inventory))
         yield _Patch(jax.device_get(packed), pieces.start_of(stack, piece), masks.get(given))
 
 

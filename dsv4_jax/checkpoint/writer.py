@@ -1,6 +1,7 @@
 """Writes tensors as safetensors shards with an index, as the releases are laid out."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 from dsv4_jax.checkpoint.files import CONFIG_FILE, DTYPE_NAMES, INDEX_FILE
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
+
+_BLOCK = re.compile(r"^(?:model\.)?(?:layers|mtp)\.\d+")
 
 
 def write_checkpoint(
@@ -66,7 +69,7 @@ def _shards(tensors: NamedTensors) -> Iterator[dict[str, np.ndarray]]:
     shard: dict[str, np.ndarray] = {}
     last_block = None
     for name, tensor in tensors:
-        block = name.split(".")[:2] if name.startswith(("layers.", "mtp.")) else None
+        block = _BLOCK.findall(name)
         if shard and block != last_block:
             yield shard
             shard = {}

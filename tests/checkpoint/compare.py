@@ -1,12 +1,12 @@
 import jax
 import numpy as np
 
-from dsv4_jax.checkpoint.inventory import read_inventory
+from dsv4_jax.checkpoint.files import read_header
 
 
 def tensors_in(folder):
-    tensors = read_inventory(folder, lambda name: False).tensors.values()
-    return {tensor.name: tensor.read() for tensor in tensors}
+    files = sorted(folder.glob("*.safetensors"))
+    return {tensor.name: tensor.read() for file in files for tensor in read_header(file)}
 
 
 def bits(tree):

@@ -130,7 +130,7 @@ def swap(old, new):
         ("params/_METADATA", lambda content: content + b"x", "is damaged"),
         ("draft.safetensors", flip, "its checksum has changed"),
         (MANIFEST_FILE, lambda content: content[:-9], "not valid JSON"),
-        (MANIFEST_FILE, swap(b'"format_version": 1', b'"format_version": 2'), "Upgrade dsv4-jax"),
+        (MANIFEST_FILE, swap(b'"format_version": 1', b'"format_version": 3'), "Upgrade dsv4-jax"),
         (MANIFEST_FILE, swap(b'"format_version"', b'"version"'), "is damaged"),
         (MANIFEST_FILE, swap(b'"FP8"', b'"FP9"'), "is damaged"),
         (MANIFEST_FILE, swap(b'"bytes"', b'"size"'), "is damaged"),

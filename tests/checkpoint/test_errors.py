@@ -68,7 +68,6 @@ def e8m0(shape, byte):
         ("ffn.gate.tid2eid", np.full((200, 2), 5), "sends token 0 to expert 5"),
         ("ffn.gate.tid2eid", np.full((200, 2), -1), "sends token 0 to expert -1"),
         ("ffn.gate.tid2eid", np.full((200, 2), 2**32), f"to expert {2**32}"),
-        ("ffn.experts.0.w1.weight_scale_2", np.ones((), np.float32), "NVFP4"),
         ("self_attn.sinks", np.ones(2, np.float32), "save_original_format=True"),
     ],
 )
@@ -135,15 +134,6 @@ def test_one_fp8_expert_among_fp4_ones_is_refused(folder):
     weight, scale = np.zeros((256, 128), float8_e4m3fn), e8m0((2, 1), 127)
     rewrite_shard(folder, {"ffn.experts.2.w2.weight": weight, "ffn.experts.2.w2.scale": scale})
     assert "layers.1.ffn.experts.2.w2.weight is F8_E4M3, but must share" in refusal(folder)
-
-
-@pytest.mark.parametrize(
-    ("size", "cause"),
-    [("q_lora_rank", "wq_a.weight cannot be joined"), ("o_lora_rank", "wo_a.weight cannot be cut")],
-)
-def test_fp8_blocks_are_never_split(tmp_path, size, cause):
-    write_checkpoint(tmp_path, SMALL | {size: 64}, random_tensors(SMALL | {size: 64}))
-    assert cause in refusal(tmp_path)
 
 
 def test_the_files_of_draft_heads_and_cut_layers_are_not_opened(tmp_path):

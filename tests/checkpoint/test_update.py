@@ -17,7 +17,6 @@ from dsv4_jax.checkpoint import (
     stage_update,
     write_checkpoint,
 )
-from dsv4_jax.checkpoint.inventory import is_draft
 from dsv4_jax.checkpoint.layout import scales_name
 from tests.checkpoint.compare import bits, differing, tensors_in
 
@@ -88,7 +87,7 @@ def tiny(tmp_path):
 @pytest.mark.parametrize("golden", ["mtp", "dspark"])
 def test_each_kind_of_tensor_alone(tmp_path, golden):
     loaded = Loaded(GOLDENS / golden, tmp_path)
-    loaded.tensors = {name: x for name, x in loaded.tensors.items() if not is_draft(name)}
+    loaded.tensors = {name: x for name, x in loaded.tensors.items() if "mtp." not in name}
     kinds = {re.sub(r"\.\d+\.", ".", name): name for name in loaded.tensors}
     assert {"layers.attn.attn_sink", "layers.ffn.gate.tid2eid", "hc_head_scale"} < set(kinds)
     for name in (name for name in kinds.values() if not name.endswith(".scale")):

@@ -1,0 +1,107 @@
+"""The descriptions that differ between the ways of naming tensors in nothing but the names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dsv4_jax.checkpoint.layout.stack import Form, Scaling, Shape, Stack, Storage
+from dsv4_jax.config.layers import Compression, Makes, ModelConfig
+from dsv4_jax.model.params import Indexer, Moe, Params
+from pallas_kernels.router.reference import Routing
+
+# Each returns a `Stack`, which takes the place of the parameter's own type in the pytree.
+floats: Any = partial(Stack, Form.FLOATS, Storage.F32)
+gains: Any = partial(Stack, Form.FLOATS, Storage.BF16, mean=1.0, spread=0.1)
+embedding: Any = partial(Stack, Form.EMBEDDING, Storage.BF16)
+bf16: Any = partial(Stack, Form.DENSE, Storage.BF16)
+ABSENT: Any = None
+
+# Random attention adds much the same to every token, which would skew dummy routing.
+ATTENTION_SPREAD = 0.25
+
+
+class FfnNames(NamedTuple):
+    gate: str
+    up: str
+    down: str
+    router_bias: str
+
+
+def stored(config: ModelConfig, form: Form) -> Any:
+    """Makes stacks of the matrices that a release may quantise."""
+    release = config.release
+    storage = release.experts if form is Form.EXPERTS else release.dense
+    return partial(Stack, form, Storage[storage.upper()])
+
+
+def scaled(description: Params, scaling: Scaling) -> Params:
+    return jax.tree.map(
+        lambda x: replace(x, scaling=scaling) if isinstance(x, Stack) else x, description
+    )
+
+
+def makers(
+    config: ModelConfig, compression: Compression, made: Makes, layers: list[str], suffix: str
+) -> list[str]:
+    """The prefixes of those `layers` that make `made`."""
+    return [layers[index] + suffix for index in config.makers(compression, made)]
+
+
+def indexer(
+    config: ModelConfig, compression: Compression, layers: list[str], **keys: Any
+) -> Indexer:
+    """`layers` are the prefixes of attention, and `keys` the parameters that make its keys."""
+    selection, own = (
+        compression.selection,
+        makers(config, compression, Makes.PICKS, layers, "indexer."),
+    )
+    assert selection
+    queries = selection.heads * selection.head_dim, config.query_rank
+    return Indexer(
+        compressor=keys.get("compressor"),
+        projection=keys.get("projection"),
+        query_up=stored(config, Form.DENSE)(own, {"wq_b.weight": queries}),
+        head_weights=bf16(own, {"weights_proj.weight": (selection.heads, config.hidden_size)}),
+    )
+
+
+def ffn_parts(
+    names: FfnNames, owner: str, hidden: int, width: int
+) -> tuple[dict[str, Shape], dict[str, Shape]]:
+    """The parts of the joined gate and up projections, and that of the down projection."""
+    gate, up, down = (f"{owner}{name}.weight" for name in (names.gate, names.up, names.down))
+    return {gate: (width, hidden), up: (width, hidden)}, {down: (hidden, width)}
+
+
+def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | None:
+    """`prefixes` are those of every layer's FFN."""
+    if not (mixtures := config.mixtures):
+        return None
+    layers, hidden = [prefixes[index] for index in mixtures], config.hidden_size
+    ffn, hashed = next(iter(mixtures.values())), np.array([x.hashed for x in mixtures.values()])
+    with_table: list[str | None] = [layers[index] for index in np.flatnonzero(hashed)]
+    with_bias = [None if prefix in with_table else prefix for prefix in layers]
+    table_of_layer: Any = np.where(hashed, hashed.cumsum() - 1, -1).astype(np.int32)
+    table: dict[str, Shape] = {"gate.tid2eid": (config.vocab_size, ffn.chosen)}
+    ids: Any = Stack(
+        Form.EXPERT_IDS, Storage.INTEGER, with_table or [None], table, count=ffn.experts
+    )
+    dense, experts = stored(config, Form.DENSE), stored(config, Form.EXPERTS)
+    gate_up, down = ffn_parts(names, "experts.{}.", hidden, ffn.width)
+    shared_gate_up, shared_down = ffn_parts(names, "shared_experts.", hidden, ffn.shared_width)
+    return Moe(
+        router=bf16(layers, {"gate.weight": (ffn.experts, hidden)}),
+        routing=Routing(
+            bias=floats(with_bias, {f"gate.{names.router_bias}": (ffn.experts,)}, spread=0.005),
+            tables=ids,
+            table_of_layer=table_of_layer,
+        ),
+        gate_up=experts(layers, gate_up, count=ffn.experts),
+        down=experts(layers, down, count=ffn.experts),
+        shared_gate_up=dense(layers, shared_gate_up),
+        shared_down=dense(layers, shared_down),
+    )

@@ -1,0 +1,118 @@
+"""The tensors of GLM-5.2 and DeepSeek-V3.2, under transformers' names."""
+
+from dataclasses import replace
+from functools import partial
+
+from dsv4_jax.checkpoint.layout import common
+from dsv4_jax.checkpoint.layout.common import ABSENT, bf16, embedding, gains, stored
+from dsv4_jax.checkpoint.layout.naming import Naming
+from dsv4_jax.checkpoint.layout.stack import Form, Scaling
+from dsv4_jax.config.layers import Compression, Makes, ModelConfig, Mtp
+from dsv4_jax.model.params import (
+    Feedforward,
+    HeadMatrices,
+    Indexer,
+    JoinedMtpHead,
+    KeyProjection,
+    LatentAttention,
+    Params,
+)
+
+_FFN = common.FfnNames("gate_proj", "up_proj", "down_proj", "e_score_correction_bias")
+
+
+def naming(stored_layers: int) -> Naming:
+    """The MTP head is one more layer, and may bring copies of the embedding and the head."""
+    copies = r"\d\.(embed_tokens|shared_head\.head)\.weight$"
+    return Naming(draft=_prefix(stored_layers), skipped=copies)
+
+
+def describe(config: ModelConfig) -> Params:
+    layers = [_prefix(index) for index in range(len(config.layers))]
+    vocabulary = config.vocab_size, config.hidden_size
+    description = _layers(config, layers, head="model.").replace(
+        embedding=embedding([""], {"model.embed_tokens.weight": vocabulary}),
+        head=bf16([""], {"lm_head.weight": vocabulary}),
+        draft=_draft(config) if config.draft else None,
+    )
+    return common.scaled(description, Scaling(config.release.block, "weight_scale_inv", "F32"))
+
+
+def _prefix(layer: int) -> str:
+    return f"model.layers.{layer}."
+
+
+def _draft(config: ModelConfig) -> JoinedMtpHead:
+    assert isinstance(config.draft, Mtp)
+    assert config.draft.layer
+    own, hidden, release = [_prefix(config.draft.layer)], config.hidden_size, config.release
+    # NVIDIA's release leaves the head's experts as it does the dense matrices.
+    block = replace(config.draft_blocks, release=replace(release, experts=release.dense))
+    return JoinedMtpHead(
+        blocks=_layers(block, own, head=own[0] + "shared_head."),
+        token_gain=gains(own, {"enorm.weight": (hidden,)}),
+        hidden_gain=gains(own, {"hnorm.weight": (hidden,)}),
+        from_both=bf16(own, {"eh_proj.weight": (hidden, 2 * hidden)}),
+    )
+
+
+def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
+    """What the backbone and the MTP head have alike. `layers` and `head` are prefixes of names."""
+    attn, mlp = ([prefix + part for prefix in layers] for part in ("self_attn.", "mlp."))
+    hidden = (config.hidden_size,)
+    return Params(
+        embedding=ABSENT,
+        attention_connection=gains(layers, {"input_layernorm.weight": hidden}),
+        attention=_attention(config, attn),
+        compressors={},
+        indexers={each.name: _indexer(config, each, attn) for each in config.compressions},
+        ffn_connection=gains(layers, {"post_attention_layernorm.weight": hidden}),
+        moe=common.moe(config, mlp, _FFN),
+        mlp=_feedforward(config, mlp),
+        head_connection=gains([head], {"norm.weight": hidden}),
+        head=ABSENT,
+    )
+
+
+def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
+    latent, hidden, rank, heads = config.latent, config.hidden_size, config.query_rank, config.heads
+    assert latent
+    dense, each_head = stored(config, Form.DENSE), latent.key_dim + config.output_rank
+    both = {"kv_b_proj.weight": (heads * each_head, latent.rank)}
+    by_head = partial(stored(config, Form.GROUPS), layers, both, count=heads)
+    down = {
+        "q_a_proj.weight": (rank, hidden),
+        "kv_a_proj_with_mqa.weight": (config.head_dim, hidden),
+    }
+    output = {"o_proj.weight": (hidden, heads * config.output_rank)}
+    return LatentAttention(
+        query_kv=dense(layers, down),
+        query_gain=gains(layers, {"q_a_layernorm.weight": (rank,)}),
+        kv_gain=gains(layers, {"kv_a_layernorm.weight": (latent.rank,)}),
+        query_up=dense(layers, {"q_b_proj.weight": (heads * config.query_dim, rank)}),
+        heads=HeadMatrices(
+            keys=by_head(band=range(latent.key_dim), transposed=True),
+            values=by_head(band=range(latent.key_dim, each_head)),
+        ),
+        output_up=dense(layers, output, spread=common.ATTENTION_SPREAD),
+    )
+
+
+def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> Indexer:
+    assert compression.selection
+    layers = common.makers(config, compression, Makes.KEYS, attn, "indexer.")
+    width = compression.selection.head_dim
+    projection = KeyProjection(
+        matrix=stored(config, Form.DENSE)(layers, {"wk.weight": (width, config.hidden_size)}),
+        gain=gains(layers, {"k_norm.weight": (width,)}),
+        bias=gains(layers, {"k_norm.bias": (width,)}, mean=0.0),
+    )
+    return common.indexer(config, compression, attn, projection=projection)
+
+
+def _feedforward(config: ModelConfig, prefixes: list[str]) -> Feedforward | None:
+    if not (mlps := config.mlps):
+        return None
+    layers, width = [prefixes[index] for index in mlps], next(iter(mlps.values())).width
+    parts = common.ffn_parts(_FFN, "", config.hidden_size, width)
+    return Feedforward(*(stored(config, Form.DENSE)(layers, each) for each in parts))

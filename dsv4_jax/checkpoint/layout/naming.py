@@ -1,0 +1,32 @@
+"""What the name of a tensor says."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_LAYER = re.compile(r"(?:model\.)?layers\.(\d+)\.")
+# NVIDIA's calibrations of activations and caches, which are scaled as they are made instead.
+_CALIBRATIONS = ".input_scale", ".k_scale", ".v_scale"
+
+
+@dataclass(frozen=True)
+class Naming:
+    draft: str  # the prefix of the draft head's names
+    renames: Mapping[str, str] = field(default_factory=dict)  # from patterns of other spellings
+    skipped: str | None = None  # a pattern of the names that are never read
+
+    def released(self, name: str) -> str:
+        for pattern, replacement in self.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def is_draft(self, name: str) -> bool:
+        return name.startswith(self.draft)
+
+    def is_skipped(self, name: str) -> bool:
+        return name.endswith(_CALIBRATIONS) or bool(self.skipped and re.search(self.skipped, name))
+
+
+def layer_of(name: str) -> int:
+    """The layer that a released name belongs to, or -1."""
+    return int(found[1]) if (found := _LAYER.match(name)) else -1

@@ -1,0 +1,154 @@
+"""The terms in which a parameter is described: its tensors, their storage and its form."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+
+from dsv4_jax.checkpoint.files import TensorType
+from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK, NVFP4_GROUP, Block
+
+Shape = tuple[int, ...]
+
+
+class Storage(enum.Enum):
+    """How a tensor is stored. The value is its safetensors dtype."""
+
+    F32 = "F32"
+    BF16 = "BF16"
+    FP8 = "F8_E4M3"
+    FP4 = "I8"
+    NVFP4 = "U8"
+    INTEGER = "I64"
+
+    @property
+    def quantized(self) -> bool:
+        return self in (Storage.FP8, Storage.FP4, Storage.NVFP4)
+
+    def values_shape(self, shape: Shape) -> Shape:
+        nibbles = self in (Storage.FP4, Storage.NVFP4)
+        return (*shape[:-1], -(-shape[-1] // 2)) if nibbles else shape
+
+    def block(self, of_fp8: Block) -> Block:
+        """The rows and columns of quantised values that share a scale."""
+        return {Storage.FP4: (1, FP4_GROUP), Storage.NVFP4: (1, NVFP4_GROUP)}.get(self, of_fp8)
+
+    def scales_shape(self, shape: Shape, of_fp8: Block) -> Shape:
+        (*stack, rows, columns), (down, across) = shape, self.block(of_fp8)
+        return (*stack, -(-rows // down), -(-columns // across))
+
+
+class Scaling(NamedTuple):
+    """How a release keeps the scales of FP8 and FP4."""
+
+    block: Block = (FP8_BLOCK, FP8_BLOCK)  # of FP8
+    suffix: str = "scale"  # of a name, in place of "weight"
+    dtype: str = "F8_E8M0"
+
+
+class Form(enum.Enum):
+    """How a stack is held on the device."""
+
+    FLOATS = enum.auto()  # a float32 array
+    EXPERT_IDS = enum.auto()  # an int32 array
+    EMBEDDING = enum.auto()  # `Plain`, with no axis of layers
+    DENSE = enum.auto()  # `Dense`
+    GROUPS = enum.auto()  # `Grouped`, from one matrix cut by rows
+    EXPERTS = enum.auto()  # `Grouped`, from a matrix for each expert
+    SPLIT = enum.auto()  # `Split`
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """One parameter. For each layer, its parts are joined by rows."""
+
+    form: Form
+    released: Storage
+    prefixes: Sequence[str | None]  # of each layer's names; None for a layer that holds zeros
+    parts: dict[str, Shape]  # "{}" in a name stands for the expert
+    count: int = field(default=1, kw_only=True)  # of the groups or experts that its form names
+    mean: float = field(default=0.0, kw_only=True)  # of dummy values
+    spread: float = field(default=1.0, kw_only=True)  # of dummy values, or a matrix's outputs
+    scaling: Scaling = field(default=Scaling(), kw_only=True)
+    band: range | None = field(default=None, kw_only=True)  # of each group's rows, those it keeps
+    transposed: bool = field(default=False, kw_only=True)  # each group is
+    whole: "Stack | None" = field(default=None, kw_only=True)  # of which this is a shard
+    first_expert: int = field(default=0, kw_only=True)  # of a shard
+    first_row: int = field(default=0, kw_only=True)  # of a shard, in each of its tensors
+
+    @property
+    def joined(self) -> Shape:
+        shapes = list(self.parts.values())
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    @property
+    def block(self) -> Block:
+        """Of FP8 as it is held: with fewer rows than as stored, if a join or a cut needs that."""
+        if self.whole:
+            return self.whole.block
+        *cuts, last = (shape[0] for shape in self.parts.values())
+        if self.form is Form.GROUPS and self.count > 1:
+            cuts.append(last // self.count)
+        down, across = self.scaling.block
+        return math.gcd(down, *cuts), across
+
+    @property
+    def shape(self) -> Shape:
+        """Of the whole stack, before any packing."""
+        layers, (rows, *rest) = len(self.prefixes), self.joined
+        match self.form:
+            case Form.EMBEDDING:
+                return rows, *rest
+            case Form.GROUPS:
+                group = len(self.band or range(rows // self.count)), *rest
+                return layers, self.count, *(group[::-1] if self.transposed else group)
+            case Form.EXPERTS:
+                return layers, self.count, rows, *rest
+        return layers, rows, *rest
+
+    def shard(self, span: range) -> "Stack":
+        """The part `span` of the second axis of `shape`."""
+        if len(span) == self.shape[1]:
+            return self
+        if self.form is Form.EXPERTS:
+            return replace(self, whole=self, count=len(span), first_expert=span.start)
+        ((name, (rows, *rest)),) = self.parts.items()
+        each = rows // self.shape[1]
+        count = len(span) if self.form is Form.GROUPS else self.count
+        parts = {name: (len(span) * each, *rest)}
+        return replace(self, whole=self, parts=parts, count=count, first_row=span.start * each)
+
+    def names(self, layer: int, expert: int = 0) -> list[str]:
+        prefix, expert = self.prefixes[layer], self.first_expert + expert
+        return [] if prefix is None else [prefix + part.format(expert) for part in self.parts]
+
+    def tensors(self) -> Iterator[tuple[str, Shape]]:
+        for layer in range(len(self.prefixes)):
+            for expert in range(self.count if self.form is Form.EXPERTS else 1):
+                yield from zip(self.names(layer, expert), self.parts.values(), strict=False)
+
+    def scales(self, weight: str, shape: Shape, storage: Storage) -> dict[str, TensorType]:
+        """The tensors that come with one of `tensors`, by name."""
+        if not storage.quantized:
+            return {}
+        blocks = storage.scales_shape(shape, self.scaling.block)
+        if storage is Storage.NVFP4:
+            first, second = nvfp4_names(weight)
+            return {first: TensorType("F8_E4M3", blocks), second: TensorType("F32", ())}
+        return {scales_name(weight, self.scaling): TensorType(self.scaling.dtype, blocks)}
+
+
+def scales_name(weight: str, scaling: Scaling = Scaling()) -> str:  # noqa: B008
+    return weight.removesuffix("weight") + scaling.suffix
+
+
+def nvfp4_names(weight: str) -> tuple[str, str]:
+    """Of the scales of its groups, and of the one of the whole matrix."""
+    return f"{weight}_scale", f"{weight}_scale_2"
+
+
+def stacks_of(description: Any) -> list[Stack]:
+    return [leaf for leaf in jax.tree.leaves(description) if isinstance(leaf, Stack)]

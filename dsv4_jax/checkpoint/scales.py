@@ -1,0 +1,70 @@
+"""Reads and checks the scales of quantised tensors, and expands those that do not stay packed."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from dsv4_jax.checkpoint.files import DTYPES, Tensor
+from dsv4_jax.checkpoint.inventory import Inventory
+from dsv4_jax.checkpoint.layout.stack import Form, Stack, Storage, nvfp4_names, scales_name
+from pallas_kernels.formats.weights import LARGEST_TILE_SCALE
+
+_E8M0, _E4M3 = DTYPES["F8_E8M0"], DTYPES["F8_E4M3"]
+_BYTES = np.arange(256, dtype=np.uint8)
+# The values that each byte holds. Looking them up is far quicker than a cast.
+_FP8_VALUES = _BYTES.view(_E4M3).astype(np.float32)
+_FP4_PAIRS = np.stack([_BYTES & 15, _BYTES >> 4], 1).view(ml_dtypes.float4_e2m1fn).astype("float32")
+
+
+def read_scales(
+    stack: Stack, inventory: Inventory, name: str, first_row: int, count: int
+) -> list[np.ndarray]:
+    """As packing takes them. FP8 gets `count` rows of `stack.block`, from `first_row` on."""
+    storage = inventory.storage(name)
+    if storage is Storage.NVFP4:
+        of_groups, of_all = (_read(inventory[each]) for each in nvfp4_names(name))
+        return [of_groups.view(np.uint8), of_all]
+    tensor = inventory[scales_name(name, stack.scaling)]
+    stored = _read(tensor, math.inf if stack.form is Form.DENSE else LARGEST_TILE_SCALE)
+    if storage is Storage.FP8:
+        rows = first_row + stack.block[0] * np.arange(count)
+        return [stored.astype(np.float32)[rows // stack.scaling.block[0]]]
+    exponents = stored.astype(_E8M0, copy=False)
+    if exponents is not stored and (exponents.astype(np.float32) != stored).any():
+        raise tensor.error("scales FP4 values, so it must hold only powers of two")
+    return [exponents.view(np.uint8)]
+
+
+def expand_into(
+    out: np.ndarray, stack: Stack, inventory: Inventory, name: str, first_row: int
+) -> None:
+    """Fills `out` with the rows of an FP8 or NVFP4 matrix from `first_row` on."""
+    tensor, storage = inventory[name], inventory.storage(name)
+    assert storage
+    codes = np.empty((len(out), tensor.shape[1]), np.uint8)
+    tensor.read_into(codes.view(DTYPES[tensor.dtype]), first_row)
+    if storage is Storage.NVFP4:
+        values = _FP4_PAIRS[codes].reshape(len(out), -1)
+        scales, of_all = (_read(inventory[each]) for each in nvfp4_names(name))
+    else:
+        values, of_all = _FP8_VALUES[codes], np.ones((), np.float32)
+        scales = _read(inventory[scales_name(name, stack.scaling)])
+    (rows, columns), (down, across) = out.shape, storage.block(stack.scaling.block)
+    scales = scales[(first_row + np.arange(rows)) // down].astype(np.float32)
+    out[...] = values[:, :columns] * scales.repeat(across, axis=1)[:, :columns] * of_all
+
+
+def _read(tensor: Tensor, largest: float = math.inf) -> np.ndarray:
+    stored = tensor.read()
+    # An expert has too many scales to widen them all. Bytes sort as their sizes, NaN last.
+    if stored.itemsize == 1:
+        sizes = stored.view(np.uint8) & (0x7F if stored.dtype == _E4M3 else 0xFF)
+        top = float(sizes.max().view(stored.dtype))
+    else:
+        top = float(abs(stored).max())
+    if not math.isfinite(top):
+        raise tensor.error(f"holds the scale {top}")
+    if top > largest:
+        raise tensor.error(f"holds the scale {top:g}; the largest supported is {largest:g}")
+    return stored
