@@ -6,12 +6,18 @@ from pallas_kernels.compress.gpu import compress
 from pallas_kernels.cutoff.gpu import cutoff
 from pallas_kernels.experts.gpu import experts, experts_part
 from pallas_kernels.grouped_linear.gpu import grouped_linear
-from pallas_kernels.hyper_connection.gpu import read_streams, write_streams
+from pallas_kernels.hyper_connection.gpu import (
+    read_streams,
+    sum_streams,
+    weigh_streams,
+    write_streams,
+)
 from pallas_kernels.index_scores.gpu import index_scores
 from pallas_kernels.linear.gpu import linear
 from pallas_kernels.merge_attention.gpu import merge_attention
-from pallas_kernels.norm.gpu import rms_norm
+from pallas_kernels.norm.gpu import layer_norm, rms_norm
 from pallas_kernels.ops import Ops
+from pallas_kernels.recall.gpu import recall
 from pallas_kernels.rotary.gpu import rotate_heads
 from pallas_kernels.router.gpu import route
 from pallas_kernels.store.gpu import pack_queries, store_rows
@@ -28,15 +34,19 @@ HOPPER_OPS = Ops(
     experts_part=experts_part,
     grouped_linear=grouped_linear,
     index_scores=index_scores,
+    layer_norm=layer_norm,
     linear=linear,
     merge_attention=merge_attention,
     pack_queries=pack_queries,
     read_streams=read_streams,
+    recall=recall,
     rms_norm=rms_norm,
     rotate_heads=rotate_heads,
     route=route,
     store_rows=store_rows,
+    sum_streams=sum_streams,
     swiglu=swiglu,
     top_k=top_k,
+    weigh_streams=weigh_streams,
     write_streams=write_streams,
 )

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.rows import PagedRows, RowFormat
-from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK, Fp8, Plain, Tiled
+from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK, NVFP4_GROUP, Fp8, Plain, Tiled
 
 Shape = tuple[int, ...]
 
@@ -48,28 +48,40 @@ class Synthetic:
     def bf16_weight(self, *shape: int) -> Plain:
         return Plain(numbers.bf16_bits(self.normal(*shape, scale=shape[-1] ** -0.5)))
 
-    def fp8_weight(self, *shape: int) -> Fp8:
+    def fp8_weight(self, *shape: int, block: int = FP8_BLOCK, power_scales: bool = True) -> Fp8:
         *stack, rows, columns = shape
-        exponents = self.integers(113, 117, *stack, -(-rows // FP8_BLOCK), columns // FP8_BLOCK)
+        exponents = self.integers(113, 117, *stack, -(-rows // block), columns // block)
         codes = numbers.encode_fp8(self.floats(*shape, scale=64))
-        return Fp8(codes, numbers.power_of_two(exponents))
+        scales = numbers.power_of_two(exponents)
+        if not power_scales:
+            scales *= jnp.exp(self.floats(*scales.shape, scale=0.3))
+        return Fp8(codes, scales, (block, block))
 
-    def tiled_weight(self, bits: int, layers: int, matrices: int, rows: int, columns: int) -> Tiled:
-        """One matrix at a time, so that unpacked values never fill the memory."""
+    def tiled_weight(
+        self, bits: int, *shape: int, block: int = FP8_BLOCK, power_scales: bool = True
+    ) -> Tiled:
+        """[layers, matrices, out, in]. Four bits without `power_scales` are NVFP4.
+
+        One matrix at a time, so that unpacked values never fill the memory.
+        """
+        layers, matrices, rows, columns = shape
 
         def matrix(seed: Array) -> Tiled:
             draw = Synthetic(seed)
             if bits == 16:
                 return Tiled.pack_bf16(draw.bf16_weight(rows, columns).values)
             if bits == 8:
-                weight = draw.fp8_weight(rows, columns)
-                return Tiled.pack_fp8(weight.codes, weight.scales)
+                weight = draw.fp8_weight(rows, columns, block=block, power_scales=power_scales)
+                return Tiled.pack_fp8(weight.codes, weight.scales, weight.block, power_scales)
             packed = draw.integers(0, 256, rows, columns // 2).astype(jnp.uint8)
-            exponents = draw.integers(118, 122, rows, columns // FP4_GROUP).astype(jnp.uint8)
-            return Tiled.pack_fp4(packed, exponents)
+            if power_scales:
+                exponents = draw.integers(118, 122, rows, columns // FP4_GROUP).astype(jnp.uint8)
+                return Tiled.pack_fp4(packed, exponents, block)
+            scales = draw.integers(0, 127, rows, columns // NVFP4_GROUP).astype(jnp.uint8)
+            return Tiled.pack_nvfp4(packed, scales, 2.0**-14 * jnp.exp(draw.floats(rows) / 3))
 
         stack = jax.lax.map(matrix, self.integers(0, 2**30, layers * matrices))
-        return stack.replace(words=stack.words.reshape(layers, matrices, *stack.words.shape[1:]))
+        return jax.tree.map(lambda x: x.reshape(layers, matrices, *x.shape[1:]), stack)
 
     def paged_rows(
         self, row_format: RowFormat, slots: int, pages: int, page_rows: int, layers: int = 1

@@ -1,8 +1,8 @@
 """Routed experts: rows are grouped into tiles of one expert each, which `hopper.matmul` takes.
 
 Only the experts that some token chose are read. A row's place in its tile varies from run to run,
-but tokens do not meet in a product, so its bits do not. Inputs are rounded through FP8 as the
-publisher's are, and multiplied in bfloat16, since Hopper has no FP4 arithmetic.
+but tokens do not meet in a product, so its bits do not. Inputs are rounded through FP8 where
+the publisher's are, and multiplied in bfloat16, since Hopper has no FP4 arithmetic.
 """
 
 import math
@@ -15,13 +15,15 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.experts import reference
 from pallas_kernels.formats.weights import TILE_IN, Index, Tiled
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, round_bf16, through_fp8, to_bf16
 from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
+from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul import Tiles, choose_tiles, matmul, token_tile
-from pallas_kernels.hopper.matmul_formats import TiledWeights
+from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
 from pallas_kernels.swiglu.gpu import activate_run
@@ -78,12 +80,11 @@ def _group(chosen: Array, experts: int, tile: int) -> Grouping:
     return Grouping(places.reshape(chosen.shape), schedule, tile)
 
 
-def _scatter(x: Array, grouping: Grouping, quantize: bool) -> Array:
+def _scatter(x: Array, grouping: Grouping, group: int | None) -> Array:
     def kernel(block: Array, x: Ref, places: Ref, out: Ref) -> None:
         token, column, real = run_place(block, *x.shape)
         targets = [thread.read(places, token, i) for i in range(places.shape[1])]
-        run = load_floats(x, token, column)
-        run = to_bf16(through_fp8(run) if quantize else run)
+        run = to_bf16(through_fp8(load_floats(x, token, column), group))
         for place in targets:
             thread.store(out, place, column, value=run, when=real & (place >= 0))
 
@@ -91,7 +92,7 @@ def _scatter(x: Array, grouping: Grouping, quantize: bool) -> Array:
     return launch("scatter_rows", kernel, x, grouping.places, grid=run_blocks(*x.shape), out=out)[0]
 
 
-def _activate(both: Array, places: Array, shares: Array, limit: float, quantize: bool) -> Array:
+def _activate(both: Array, places: Array, shares: Array, limit: float, group: int | None) -> Array:
     shape = places.size, both.shape[1] // 2
 
     def kernel(block: Array, both: Ref, places: Ref, shares: Ref, out: Ref) -> None:
@@ -99,7 +100,7 @@ def _activate(both: Array, places: Array, shares: Array, limit: float, quantize:
         place = thread.read(places, choice)
         run = activate_run(both, jnp.maximum(place, 0), column, limit)
         run = round_bf16(thread.read(shares, choice) * run)
-        run = to_bf16(through_fp8(run) if quantize else run)
+        run = to_bf16(through_fp8(run, group))
         thread.store(out, place, column, value=run, when=real & (place >= 0))
 
     operands, out = (
@@ -143,7 +144,7 @@ def gate_and_up(x: Array, chosen: Array, weight: Tiled, layer: Index) -> tuple[A
     # Most experts should fit one tile, so that their weights are read once.
     usual = chosen.size / count
     grouping = _group(chosen, count, token_tile(min(len(x), math.ceil(usual + 2 * usual**0.5))))
-    rows = _scatter(x, grouping, weight.quantized)
+    rows = _scatter(x, grouping, weight.input_group)
     return _multiply("experts_up", rows, weight, layer, grouping), grouping
 
 
@@ -159,8 +160,15 @@ def experts(
     *,
     limit: float,
 ) -> Array:
+    for weight in (gate_up, down):
+        if not TiledWeights.takes(weight) or weight.shape[-1] % TILE_IN:
+            warn_of_fallback("experts", weight)
+            routed = gate_up, down, layer
+            if shared is None:
+                return reference.experts_part(x, chosen, weights, *routed, limit=limit)
+            return reference.experts(x, chosen, weights, shared, *routed, limit=limit)
     both, grouping = gate_and_up(x, chosen, gate_up, layer)
-    hidden = _activate(both, grouping.places, weights, limit, down.quantized)
+    hidden = _activate(both, grouping.places, weights, limit, down.input_group)
     outputs = _multiply("experts_down", hidden, down, layer, grouping)
     return _combine(outputs, grouping.places, shared)
 

@@ -1,13 +1,23 @@
 """The block-diagonal projection on `hopper.matmul`, widening the weight in registers."""
 
+from functools import partial
+
 import jax
 from jax import Array
 
 from pallas_kernels.formats.weights import Index, Tiled
+from pallas_kernels.grouped_linear import reference
+from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.matmul import dense_matmul
-from pallas_kernels.hopper.matmul_formats import TiledWeights
+from pallas_kernels.hopper.matmul_widening import TiledWeights
+from pallas_kernels.linear.gpu import through_fp8
 
 
-@jax.jit
-def grouped_linear(x: Array, weight: Tiled, layer: Index) -> Array:
+@partial(jax.jit, static_argnames="quantize")
+def grouped_linear(x: Array, weight: Tiled, layer: Index, *, quantize: bool = False) -> Array:
+    if not TiledWeights.takes(weight):
+        warn_of_fallback("grouped_linear", weight)
+        return reference.grouped_linear(x, weight, layer, quantize=quantize)
+    if quantize and weight.input_group:
+        x = through_fp8(x, weight.input_group)
     return dense_matmul("grouped_linear", x, TiledWeights(weight), layer, x.dtype)

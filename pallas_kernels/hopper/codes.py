@@ -38,20 +38,44 @@ def bf16_power_pair(exponent: Array) -> Array:
     return exponent * 0x00800080
 
 
-def widen_fp8(word: Array, scale_pair: Array) -> list[Array]:
-    """Four e4m3 codes -> two words of bfloat16 pairs: the values * scale * 2 ** -120."""
+def widen_fp8(word: Array, *scale_pairs: Array) -> list[Array]:
+    """Four e4m3 codes -> two words of bfloat16 pairs: the values * scale * 2 ** -120.
+
+    A scale that bfloat16 cannot hold comes as two terms, the larger first.
+    """
     # Sign-extend each byte to 16 bits, then keep one sign and the seven other bits.
-    code = """{ .reg .b32 a, b;
+    moved = """{ .reg .b32 a, b;
         prmt.b32 a, $2, 0, 0x9180;  prmt.b32 b, $2, 0, 0xB3A2;
         shl.b32 a, a, 4;            shl.b32 b, b, 4;
-        and.b32 a, a, 0x87F087F0;   and.b32 b, b, 0x87F087F0;
-        mul.rn.bf16x2 $0, a, $3;    mul.rn.bf16x2 $1, b, $3; }"""
-    return thread.ptx(code, word, scale_pair, returns=[jnp.uint32] * 2, pure=True)
+        and.b32 a, a, 0x87F087F0;   and.b32 b, b, 0x87F087F0;"""
+    by_one = "mul.rn.bf16x2 $0, a, $3;  mul.rn.bf16x2 $1, b, $3; }"
+    by_two = """.reg .b32 c, d;
+        mul.rn.bf16x2 c, a, $4;      mul.rn.bf16x2 d, b, $4;
+        fma.rn.bf16x2 $0, a, $3, c;  fma.rn.bf16x2 $1, b, $3, d; }"""
+    code = moved + (by_one if len(scale_pairs) == 1 else by_two)
+    return thread.ptx(code, word, *scale_pairs, returns=[jnp.uint32] * 2, pure=True)
 
 
-def widen_fp4(word: Array, scale_pair: Array) -> list[Array]:
-    """Eight codes at `FP4_BIT_PLACES` -> four bfloat16 pairs: the values * scale * 2 ** -126."""
-    code = """{ .reg .b32 a, b, c, d, e, f;
+def fp8_scale_pairs(word: Array, power: int) -> list[Array]:
+    """Four e4m3 scales -> for each, a word that holds it * 2 ** `power` twice in bfloat16."""
+    code = """{ .reg .b32 both; .reg .b16 low, high;
+        mul.rn.bf16x2 both, $2, $3;  mov.b32 {low, high}, both;
+        mov.b32 $0, {low, low};      mov.b32 $1, {high, high}; }"""
+    restore, lift = (bf16_power_pair(jnp.int32(127 + n)) for n in (FP8_SHORTFALL, power))
+    return [
+        pair
+        for two in widen_fp8(word, restore)
+        for pair in thread.ptx(code, two, lift, returns=[jnp.uint32] * 2, pure=True)
+    ]
+
+
+def widen_fp4(word: Array, *scale_pairs: Array) -> list[Array]:
+    """Eight codes at `FP4_BIT_PLACES` -> four bfloat16 pairs: the values * scale * 2 ** -126.
+
+    A second scale is that of the last two pairs.
+    """
+    last = f"${4 + len(scale_pairs)}"
+    code = f"""{{ .reg .b32 a, b, c, d, e, f;
         and.b32 a, $4, 0x81C081C0;
         shl.b32 b, $4, 3;  and.b32 b, b, 0x81C081C0;
         shl.b32 c, $4, 6;  and.b32 c, c, 0x81C081C0;
@@ -59,8 +83,8 @@ def widen_fp4(word: Array, scale_pair: Array) -> list[Array]:
         shr.u32 e, $4, 5;  and.b32 e, e, 0x01000100;  or.b32 d, d, e;
         shr.u32 f, $4, 4;  and.b32 f, f, 0x00C000C0;  or.b32 d, d, f;
         mul.rn.bf16x2 $0, a, $5;  mul.rn.bf16x2 $1, b, $5;
-        mul.rn.bf16x2 $2, c, $5;  mul.rn.bf16x2 $3, d, $5; }"""
-    return thread.ptx(code, word, scale_pair, returns=[jnp.uint32] * 4, pure=True)
+        mul.rn.bf16x2 $2, c, {last};  mul.rn.bf16x2 $3, d, {last}; }}"""
+    return thread.ptx(code, word, *scale_pairs, returns=[jnp.uint32] * 4, pure=True)
 
 
 def power_of_two(exponent: Array) -> Array:
@@ -87,7 +111,9 @@ def quantize_fp4(x: Vector, group: int) -> tuple[Array, Array]:
     return fold([nibble << 4 * i for i, nibble in enumerate(nibbles)], jnp.bitwise_or), exponent
 
 
-def through_fp8(x: Vector) -> Vector:
-    """What a quantised linear sees of its input."""
-    codes, exponent = quantize_fp8(x, numbers.ACTIVATION_GROUP)
+def through_fp8(x: Vector, group: int | None) -> Vector:
+    """What a weight with this `input_group` sees of its input."""
+    if group is None:
+        return x
+    codes, exponent = quantize_fp8(x, group)
     return numbers.decode_fp8(codes) * power_of_two(exponent)

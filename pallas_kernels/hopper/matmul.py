@@ -68,7 +68,8 @@ class Weights(Protocol):
     input_dtype: DTypeLike
     matrices: int
     rows: int  # of one matrix
-    columns: int
+    columns: int  # a multiple of 64; beyond them, the last step must hold zeros
+    overhangs: bool  # whether a tile may reach past the last row
 
     def copies(self, tiles: Tiles) -> int: ...
 
@@ -91,6 +92,10 @@ def token_tile(tokens: int) -> int:
     return min(MOST_TOKENS, max(8, 1 << (tokens - 1).bit_length()))
 
 
+def step_count(weights: Weights) -> int:
+    return -(-weights.columns // TILE_IN)
+
+
 def _stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
     inputs = tiles.tokens * tiles.depth * TILE_IN * jnp.dtype(weights.input_dtype).itemsize
     outputs = tiles.tokens * tiles.rows * jnp.dtype(dtype).itemsize
@@ -104,10 +109,11 @@ def choose_tiles(tokens: int, products: int, weights: Weights, dtype: DTypeLike)
     if tokens >= 64:
         for tiles in (Tiles(tokens, consumers=2, slabs=2), Tiles(tokens, consumers=2)):
             down, left_over = divmod(slabs * TILE_OUT, tiles.rows)
-            fills = not left_over and products * down >= MULTIPROCESSORS * 3 // 4
+            fits = not left_over or (weights.overhangs and down >= 8)
+            fills = fits and products * down >= MULTIPROCESSORS * 3 // 4
             if fills and _stage_count(tiles, weights, dtype) >= 2:
                 return tiles
-    steps, waves = weights.columns // TILE_IN, -(-products * slabs // MULTIPROCESSORS)
+    steps, waves = step_count(weights), -(-products * slabs // MULTIPROCESSORS)
     if tokens <= 16 and waves > 2 and slabs % 2 == 0:
         for depth in (4, 2):
             tiles = Tiles(tokens, consumers=2, depth=math.gcd(depth, steps), blocks=2)
@@ -160,7 +166,7 @@ def matmul(
     stages, stage_columns = _stage_count(tiles, weights, dtype), tiles.depth * TILE_IN
     # Two consumers with wide accumulators need the registers that the producer can spare.
     crowded = tiles.consumers > 1 and tiles.blocks == 1
-    stages_each = weights.columns // stage_columns
+    stages_each, alignment = step_count(weights) // tiles.depth, math.gcd(weights.columns, TILE_IN)
 
     def kernel(block: Array, *refs: Any) -> None:
         x_ref, weight_refs, layer_ref, schedule_ref, out_ref, *scratch = refs
@@ -188,7 +194,8 @@ def matmul(
                 pl.when(lap > 0)(lambda: plgpu.barrier_wait(empty.at[slot]))
                 step = stage * tiles.depth
                 weights.fetch(tiles, weight_refs, buffers, work, slot, step, full.at[slot])
-                columns = pl.ds(pl.multiple_of(x_column + step * TILE_IN, TILE_IN), stage_columns)
+                start = pl.multiple_of(x_column + step * TILE_IN, alignment)
+                columns = pl.ds(start, stage_columns)
                 tokens = pl.ds(pl.multiple_of(work.token, 8), tiles.tokens)
                 plgpu.copy_gmem_to_smem(x_ref.at[tokens, columns], x_smem.at[slot], full.at[slot])
 

@@ -3,7 +3,8 @@
 A read is three kernels. `hopper.matmul` projects the streams in fixed slices of their columns.
 Then a block takes a token: two warps add up the slices, and all threads collapse and normalise
 the streams. The Sinkhorn rounds, a lane for each element, are a long chain that only the write
-waits for, so they run in a kernel of their own, beside the sublayer.
+waits for, so they run in a kernel of their own, beside the sublayer. `weigh_streams` is the same
+three, but stops at the read weights.
 """
 
 from functools import partial
@@ -28,7 +29,7 @@ from pallas_kernels.hopper.launch import launch, like, scalar
 from pallas_kernels.hopper.matmul import dense_matmul
 from pallas_kernels.hopper.matmul_formats import Bf16Weights
 from pallas_kernels.hopper.rowwise import row_groups, run_blocks, run_place
-from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
 from pallas_kernels.hyper_connection.reference import Connection
 from pallas_kernels.norm.gpu import SUM_SCRATCH, normalize_row
 
@@ -67,7 +68,11 @@ def _mixing(logits: Array, rounds: int, eps: float) -> Array:
     return launch("sinkhorn", kernel, logits, grid=grid, out=out)[0]
 
 
-@partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps"))
+def _weighted_sum(shares: list[Array], runs: list[Vector]) -> Vector:
+    return round_bf16(fold([share * run for share, run in zip(shares, runs, strict=True)]))
+
+
+@partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps", "sums_up"))
 def read_streams(
     streams: Array,
     connection: Connection,
@@ -76,6 +81,7 @@ def read_streams(
     rounds: int,
     eps: float,
     norm_eps: float,
+    sums_up: bool = True,  # or the first result is the read weights
 ) -> tuple[Array, Array | None]:
     tokens, n, width = streams.shape
     projection = connection.projection
@@ -106,15 +112,18 @@ def read_streams(
         def dot(row: Array | int) -> Array:
             return fold([thread.read(dots, term, row) for term in range(TERMS)])
 
-        gain = load_floats(gains, layer, column, when=real)
+        if sums_up:
+            gain = load_floats(gains, layer, column, when=real)
         runs = [run.astype(jnp.float32) for run in packed]
         squares = block_sum(fold(fold([run * run for run in runs])), sums, threads)
         factor = inverse_rms(squares, n * width, norm_eps)
         logits = read_scale * (thread.join([dot(i) for i in range(n)]) * factor) + read_bases
         shares = [_sigmoid(logit) + eps for logit in thread.split(logits)]
-        x = round_bf16(fold([share * run for share, run in zip(shares, runs, strict=True)]))
-        x = normalize_row(x, gain, width, norm_eps, more_sums)
-        thread.store(out, token, column, value=x, when=real)
+        if sums_up:
+            x = normalize_row(_weighted_sum(shares, runs), gain, width, norm_eps, more_sums)
+            thread.store(out, token, column, value=x, when=real)
+        else:
+            thread.store(out, token, 0, value=thread.join(shares), when=me == 0)
 
         if writes:
 
@@ -125,16 +134,49 @@ def read_streams(
                 thread.store(logits_out[0], token, me - n, value=logit)
 
     x, *logits = launch(
-        "read_streams",
+        "read_streams" if sums_up else "weigh_streams",
         kernel,
         *(streams, parts, connection.scale, connection.base, connection.gain, scalar(layer)),
         grid=(tokens,),
         groups=threads // GROUP,
-        out=[like((tokens, width), streams.dtype)]
+        out=[like((tokens, width), streams.dtype) if sums_up else like((tokens, n), jnp.float32)]
         + [like((tokens, rows - n), jnp.float32)] * writes,
         scratch=[SUM_SCRATCH, SUM_SCRATCH, plgpu.SMEM((TERMS, WARP), jnp.float32)],
     )
     return x, _mixing(logits[0], rounds, eps) if writes else None
+
+
+def weigh_streams(
+    streams: Array, connection: Connection, layer: Index, **constants: float
+) -> tuple[Array, Array]:
+    return read_streams(streams, connection, layer, sums_up=False, **constants)
+
+
+@partial(jax.jit, static_argnames="eps")
+def sum_streams(
+    streams: Array, read: Array, gains: Array | None, layer: Index, *, eps: float
+) -> Array:
+    tokens, n, width = streams.shape
+
+    def kernel(token: Array, *refs: Ref) -> None:
+        streams, read, gains, layer, out, sums = refs
+        column = thread.index() * RUN
+        load = partial(load_floats, when=column < width)
+        runs = [load(streams, token, i, column) for i in range(n)]
+        x = _weighted_sum([thread.read(read, token, i) for i in range(n)], runs)
+        if gains is not None:
+            x = normalize_row(x, load(gains, thread.read(layer, 0), column), width, eps, sums)
+        thread.store(out, token, column, value=to_bf16(x), when=column < width)
+
+    return launch(
+        "sum_streams",
+        kernel,
+        *(streams, read, gains, scalar(layer)),
+        grid=(tokens,),
+        groups=row_groups(width),
+        out=[like((tokens, width), streams.dtype)],
+        scratch=[SUM_SCRATCH],
+    )[0]
 
 
 @jax.jit

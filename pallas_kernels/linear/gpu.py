@@ -8,13 +8,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
-from pallas_kernels.formats.weights import Dense, Fp8, Index
+from pallas_kernels.formats.weights import FP8_BLOCK, TILE_IN, Dense, Fp8, Index, Plain
 from pallas_kernels.hopper import codes, thread
+from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul import MOST_TOKENS, dense_matmul
 from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
+from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import Ref
+from pallas_kernels.linear import reference
 
 
 @jax.jit
@@ -36,6 +39,23 @@ def quantize(x: Array) -> tuple[Array, Array]:
     return launch("quantize", kernel, x, grid=run_blocks(tokens, width), out=out)
 
 
+def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
+    """[T, in] rounded through FP8 and back; if `dealt`, in the order of `FineFp8Weights`."""
+
+    def kernel(block: Array, x: Ref, out: Ref) -> None:
+        row, column, real = run_place(block, *x.shape)
+        run = codes.to_bf16(codes.through_fp8(codes.load_floats(x, row, column), group))
+        if dealt:
+            for i, pair in enumerate(thread.split(run, jnp.uint32)):
+                place = FineFp8Weights.dealt_column(column + 2 * i)
+                thread.store(out, row, place, value=pair, when=real)
+        else:
+            thread.store(out, row, column, value=run, when=real)
+
+    grid, out = run_blocks(*x.shape), [like(x.shape, x.dtype)]
+    return launch("through_fp8", kernel, x, grid=grid, out=out)[0]
+
+
 def quantized_linear(x: Array, scales: Array, weight: Fp8, layer: Index, dtype: DTypeLike) -> Array:
     """On the results of `quantize`."""
     weights = Fp8Weights(weight.codes, weight.scales, scales)
@@ -44,8 +64,15 @@ def quantized_linear(x: Array, scales: Array, weight: Fp8, layer: Index, dtype: 
 
 @partial(jax.jit, static_argnames="dtype")
 def linear(x: Array, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None) -> Array:
-    if isinstance(weight, Fp8):
-        quantized, scales = quantize(x)
-        return quantized_linear(quantized, scales, weight, layer, dtype or x.dtype)
-    weights = Bf16Weights(weight.values)
-    return dense_matmul("linear_bf16", x, weights, layer, dtype or x.dtype)[:, : weights.rows]
+    (rows, columns), dtype = weight.shape[1:], dtype or x.dtype
+    match weight if rows % 8 == 0 and columns % TILE_IN == 0 else None:
+        case Plain(values=values) if values.dtype == jnp.uint16:
+            return dense_matmul("linear_bf16", x, Bf16Weights(values), layer, dtype)[:, :rows]
+        case Fp8(block=block) as coarse if block == (FP8_BLOCK, FP8_BLOCK):
+            quantized, scales = quantize(x)
+            return quantized_linear(quantized, scales, coarse, layer, dtype)
+        case Fp8(block=block) as fine if block == (FINE_BLOCK, FINE_BLOCK):
+            x = through_fp8(x, FINE_BLOCK, dealt=True)
+            return dense_matmul("linear_fp8_fine", x, FineFp8Weights(fine), layer, dtype)[:, :rows]
+    warn_of_fallback("linear", weight)
+    return reference.linear(x, weight, layer, dtype=dtype)

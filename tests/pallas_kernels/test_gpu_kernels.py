@@ -8,8 +8,11 @@ import pytest
 
 from dsv4_jax.bench.synthetic import Synthetic
 from pallas_kernels.ops import Ops
-from tests.pallas_kernels.cases import CASES, needs_mosaic
+from tests.pallas_kernels import cases
+from tests.pallas_kernels.cases import needs_mosaic
+from tests.pallas_kernels.family_cases import FAMILY_CASES, experts, grouped, linear
 
+CASES = cases.CASES | FAMILY_CASES
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
@@ -57,6 +60,36 @@ def test_kernel_matches_its_reference_every_time(case):
     for _ in range(5):  # a race shows as bits that move
         for again, got in zip(jax.device_get(run(*args)), first, strict=True):
             np.testing.assert_array_equal(again, got)
+
+
+MANY_ROWS = [
+    name
+    for name, case in FAMILY_CASES.items()
+    if case.op in ("linear", "grouped_linear", "experts") and "-8x" not in name
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MANY_ROWS)
+def test_few_rows_are_multiplied_to_the_bit_as_many_are(name):
+    case = CASES[name]
+    args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    few = [x[-5:] if getattr(x, "ndim", 0) == 2 else x for x in args]
+    np.testing.assert_array_equal(kernel(case)(*few), kernel(case)(*args)[-5:])
+
+
+@pytest.mark.lowering
+@needs_mosaic
+@pytest.mark.parametrize(
+    "case",
+    [linear(8, 64, 128, block=64), grouped(8, 8, 2, 64, 128, block=16), experts(16, 8, 128, 96)],
+    ids=str,
+)
+def test_a_weight_that_no_kernel_takes_gets_the_reference(case, caplog):
+    args = jax.eval_shape(lambda: case.make(Synthetic(0)))
+    lowered = jax.jit(kernel(case)).trace(*args).lower(lowering_platforms=("cuda",))
+    assert "mosaic_gpu" not in lowered.as_text()
+    assert f"{case.op} runs its XLA reference for" in caplog.text
 
 
 MANY_QUERIES = [name for name in CASES if name.endswith(("attention-picked", "no-window"))]

@@ -1,0 +1,229 @@
+"""The formats that each thread widens to bfloat16 in registers, for `matmul`."""
+
+import itertools
+from abc import ABC, abstractmethod
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Tiled
+from pallas_kernels.hopper import codes, thread
+from pallas_kernels.hopper.launch import tile_buffer
+from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
+from pallas_kernels.hopper.matmul_formats import WGMMA, RowMajor, channels, own_slab, products
+from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
+
+HEADROOM = 32  # weights are multiplied as 2 ** -32 of their value, so that scales stay finite
+FINE_BLOCK = 32
+
+TilePlace = tuple[Array, Array, int]  # a stage's slot, a slab of its rows, a step of its columns
+
+
+def _twice(scale: Array) -> Array:
+    """A word of two bfloat16."""
+    return thread.split(codes.to_bf16(thread.join([scale, scale])), jnp.uint32)[0]
+
+
+def _fp8_factors(scale: Array, is_power: bool = True) -> list[Array]:
+    """What `widen_fp8` takes for a float32 scale."""
+    scale *= 2.0 ** (codes.FP8_SHORTFALL - HEADROOM)
+    return [_twice(scale)] if is_power else [_twice(scale), _twice(scale - codes.round_bf16(scale))]
+
+
+class _Widened(ABC):
+    @abstractmethod
+    def _widen(self, buffers: Any, tile: TilePlace, side: int) -> list[Array]:
+        """This thread's 16 pairs of one half of a tile, by column and then by row."""
+
+    def _sums(self, tiles: Tiles, buffers: Any, x: Ref, for_each: ForEachStage) -> list[Array]:
+        def issue(totals: list[Ref]) -> None:
+            def stage(slot: Array, _step: Array, _carry: None) -> None:
+                for step, side in itertools.product(range(tiles.depth), range(2)):
+                    tokens = channels(x, slot, 2 * step + side, TILE_IN // 2)
+                    for slab, total in enumerate(totals):
+                        pairs = self._widen(buffers, (slot, own_slab(tiles, slab), step), side)
+                        half = thread.join(pairs, jnp.bfloat16, (TILE_OUT, TILE_IN // 2), WGMMA)
+                        plgpu.wgmma(total, half, tokens)
+                        plgpu.wgmma_wait(1)  # frees the registers of the operand before
+                plgpu.wgmma_wait(0)
+
+            for_each(stage, None)
+
+        return products(tiles.slabs, tiles, issue)
+
+
+class TiledWeights(_Widened):
+    input_dtype: DTypeLike = jnp.bfloat16
+    overhangs = False
+
+    def __init__(self, weight: Tiled) -> None:
+        self.operands, self.weight = (weight.words, weight.row_scales), weight
+        _, self.matrices, self.rows, self.columns = weight.shape
+        self.tile_words = weight.words.shape[-1]
+        self.code_words = TILE_OUT * TILE_IN * weight.bits // 32
+
+    @staticmethod
+    def takes(weight: Any) -> bool:
+        if not isinstance(weight, Tiled):
+            return False
+        (rows, columns), (down, across) = weight.matrix_shape, weight.block
+        group = weight.input_group or TILE_IN // 2
+        fits = rows % TILE_OUT == 0 and columns % max(group, TILE_IN // 2) == 0
+        fits &= columns >= TILE_IN
+        # A warp's 16 rows share their scales, and so do the 32 columns of a thread's two words.
+        return fits and group in (32, 64, 128) and down >= 16 and across >= 32
+
+    def copies(self, tiles: Tiles) -> int:
+        return tiles.rows // TILE_OUT
+
+    def stage_bytes(self, tiles: Tiles) -> int:
+        return self.copies(tiles) * tiles.depth * self.tile_words * 4
+
+    def buffers(self, tiles: Tiles, stages: int) -> Any:
+        return plgpu.SMEM((stages, self.copies(tiles), tiles.depth, self.tile_words), jnp.uint32)
+
+    def fetch(
+        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
+    ) -> None:
+        (words, _), first = refs, thread.divide(work.row, TILE_OUT)[0]
+        for slab in range(self.copies(tiles)):
+            plgpu.copy_gmem_to_smem(
+                words.at[work.layer, work.matrix, first + slab, pl.ds(step, tiles.depth)],
+                buffers.at[slot, slab],
+                full,
+                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            )
+
+    def _widen(self, buffers: Any, tile: TilePlace, side: int) -> list[Array]:
+        lane, half = thread.divide(thread.index(), GROUP)[1], self.code_words // 2
+        pairs = words = [
+            word
+            for piece in range(side * half, (side + 1) * half, 4 * GROUP)
+            for word in thread.read_run(buffers, *tile, piece + 4 * lane, n=4)
+        ]
+        if self.weight.bits == 8:
+            pairs = self._from_fp8(words, buffers, tile, side)
+        elif self.weight.row_scales is not None:
+            pairs = self._from_nvfp4(words, buffers, tile, side)
+        elif self.weight.bits == 4:
+            pairs = self._from_fp4(words, buffers, tile, side)
+        # Stored by (group, row, pair); `wgmma` wants (group, pair, row).
+        return [pairs[8 * g + 4 * r + p] for g in range(2) for p in range(4) for r in range(2)]
+
+    def _from_fp8(self, words: list[Array], ref: Ref, tile: TilePlace, side: int) -> list[Array]:
+        down, across = self.weight.block
+        first: Array | int = self.code_words
+        if down < TILE_OUT:
+            first += thread.divide(own_rows()[0], down)[0] * (TILE_IN // across)
+
+        def factors(block: int) -> list[Array]:
+            scale = lax.bitcast_convert_type(thread.read(ref, *tile, first + block), jnp.float32)
+            return _fp8_factors(scale, self.weight.power_scales)
+
+        blocks = [(64 * side + 32 * (i // 4)) // across for i in range(len(words))]
+        scales = {block: factors(block) for block in sorted(set(blocks))}
+        each = zip(words, blocks, strict=True)
+        return [pair for word, block in each for pair in codes.widen_fp8(word, *scales[block])]
+
+    def _from_fp4(self, words: list[Array], ref: Ref, tile: TilePlace, side: int) -> list[Array]:
+        scales, pairs = [thread.read(ref, *tile, self.code_words + row) for row in own_rows()], []
+        for i, word in enumerate(words):
+            exponent = codes.byte_of(scales[i % 2], 2 * side + i // 2)
+            factor = codes.bf16_power_pair(exponent + (codes.FP4_SHORTFALL - HEADROOM))
+            pairs += codes.widen_fp4(word, factor)
+        return pairs
+
+    def _from_nvfp4(self, words: list[Array], ref: Ref, tile: TilePlace, side: int) -> list[Array]:
+        """Two bits of code times four of scale are exact in bfloat16."""
+        scales = [thread.read(ref, *tile, self.code_words + 2 * row + side) for row in own_rows()]
+        factors = [codes.fp8_scale_pairs(word, codes.FP4_SHORTFALL - HEADROOM) for word in scales]
+        return [
+            pair
+            for i, word in enumerate(words)
+            for pair in codes.widen_fp4(word, *factors[i % 2][i & 2 : (i & 2) + 2])
+        ]
+
+    def multiply(
+        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
+    ) -> list[Array]:
+        _, row_scales = refs
+
+        def restoring(slab: int) -> Array | float:
+            if row_scales is None:
+                return 2.0**HEADROOM
+            rows = [work.row + own_slab(tiles, slab) * TILE_OUT + row for row in own_rows()]
+            upper, lower = (thread.read(row_scales, work.layer, work.matrix, row) for row in rows)
+            spread = [upper, upper, lower, lower] * (tiles.tokens // 8)
+            return thread.join(spread, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) * 2.0**HEADROOM
+
+        factors = [restoring(slab) for slab in range(tiles.slabs)]  # early, to hide the loads
+        totals = self._sums(tiles, buffers, x, for_each)
+        if self.weight.bits == 16:
+            return totals
+        return [total * factor for total, factor in zip(totals, factors, strict=True)]
+
+
+class FineFp8Weights(RowMajor, _Widened):
+    """Row-major FP8 with a power of two for each 32 x 32 block, which widens exactly.
+
+    Of a step's 128 columns, each thread takes the 32 of one block, in whole 16-byte loads.
+    `wgmma` deals out columns in pairs, so the inputs must have theirs moved to `dealt_column`.
+    """
+
+    input_dtype: DTypeLike = jnp.bfloat16
+    STAGED_SCALES = 16  # of a row of blocks: the deepest stage's, and the fewest that a copy moves
+
+    def __init__(self, weight: Fp8) -> None:
+        super().__init__(weight.codes, 1)
+        _, down, across = weight.scales.shape
+        least = 4 * TILE_OUT // FINE_BLOCK, self.STAGED_SCALES  # no copy may exceed its source
+        padding = (0, 0), (0, max(0, least[0] - down)), (0, max(0, least[1] - across))
+        self.operands = weight.codes, jnp.pad(weight.scales, padding)
+
+    @staticmethod
+    def dealt_column(column: Array) -> Array:
+        """Where the inputs hold the pair of channels that starts at this even column."""
+        return (column & -TILE_IN) + ((column & 30) << 2) + ((column >> 4) & 6)
+
+    def copies(self, tiles: Tiles) -> int:
+        return 2
+
+    def stage_bytes(self, tiles: Tiles) -> int:
+        return super().stage_bytes(tiles) + 4 * self.STAGED_SCALES * tiles.rows // FINE_BLOCK
+
+    def buffers(self, tiles: Tiles, stages: int) -> Any:
+        swizzled = tile_buffer((stages, tiles.rows, tiles.depth * TILE_IN), self.stored)
+        words = plgpu.SMEM((stages, tiles.rows // 8, tiles.depth, 8, TILE_IN // 4), jnp.uint32)
+        scales = plgpu.SMEM((stages, tiles.rows // FINE_BLOCK, self.STAGED_SCALES), jnp.float32)
+        return plgpu.RefUnion(swizzled, words), scales
+
+    def fetch(
+        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
+    ) -> None:
+        (values, scales), (views, staged) = refs, buffers
+        self._fetch_rows(tiles, values, views, work, slot, step, full)
+        rows = pl.ds(thread.divide(work.row, FINE_BLOCK)[0], staged.shape[1])
+        columns = pl.ds(pl.multiple_of(step * (TILE_IN // FINE_BLOCK), 4), self.STAGED_SCALES)
+        plgpu.copy_gmem_to_smem(scales.at[work.layer, rows, columns], staged.at[slot], full)
+
+    def _widen(self, buffers: Any, tile: TilePlace, side: int) -> list[Array]:
+        ((_, words), scales), (slot, slab, step), me = buffers, tile, thread.index()
+        warp, row, block = (me >> 5) & 3, (me >> 2) & 7, me & 3
+        factors = _fp8_factors(thread.read(scales, slot, 2 * slab + (warp >> 1), 4 * step + block))
+
+        def pairs(eight: Array) -> list[Array]:
+            piece = (2 * block + side) ^ row  # as the copy swizzled it
+            run = thread.read_run(words, slot, eight, step, row, 4 * piece, n=4)
+            return [pair for word in run for pair in codes.widen_fp8(word, *factors)]
+
+        rows = [pairs(8 * slab + 2 * warp + half) for half in range(2)]
+        return [pair for column in zip(*rows, strict=True) for pair in column]
+
+    def multiply(
+        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
+    ) -> list[Array]:
+        return [total * 2.0**HEADROOM for total in self._sums(tiles, buffers, x, for_each)]

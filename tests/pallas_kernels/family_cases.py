@@ -1,0 +1,107 @@
+"""What V4.1, GLM-5.2 and V3.2 add to the products, the router and the streams, at their sizes."""
+
+import math
+from functools import partial
+
+import jax.numpy as jnp
+
+from pallas_kernels.formats.weights import Split
+from pallas_kernels.hyper_connection.reference import Connection
+from pallas_kernels.router.reference import Routing
+from tests.pallas_kernels.cases import FLOAT32, LAYER, REQUANTIZED, ROUNDING, Case
+
+FINE, ANY_SCALES = {"block": 32}, {"power_scales": False}
+
+
+def linear(tokens, rows, columns, **kind):
+    def make(draw):
+        # Runs of 32 channels differ in size, so that each needs its own scale.
+        sizes = jnp.repeat(2 ** draw.integers(0, 4, tokens, columns // 32), 32, axis=1)
+        x = (draw.normal(tokens, columns) * sizes).at[1].set(0)
+        return x, draw.fp8_weight(2, rows, columns, **kind), LAYER(1)
+
+    return Case("linear", f"{tokens}x{columns}to{rows}", make, ROUNDING)
+
+
+def grouped(bits, tokens, groups, rows, columns, **kind):
+    def make(draw):
+        weight = draw.tiled_weight(bits, 2, groups, rows, columns, **kind)
+        return draw.normal(tokens, groups * columns), weight, LAYER(1)
+
+    name = f"{bits}bit-{tokens}x{columns}to{rows}"
+    return Case("grouped_linear", name, make, ROUNDING, {"quantize": True})
+
+
+def experts(bits, tokens, hidden, width, limit=math.inf, **kind):
+    def make(draw):
+        return (
+            draw.normal(tokens, hidden).at[2].set(0),
+            draw.choices(tokens, 3, 4).at[1].set(-1),
+            jnp.abs(draw.floats(tokens, 3)),
+            draw.normal(tokens, hidden, scale=0.1),
+            draw.tiled_weight(bits, 2, 4, 2 * width, hidden, **kind),
+            draw.tiled_weight(bits, 2, 4, hidden, width, **kind),
+            LAYER(1),
+        )
+
+    return Case("experts", f"{bits}bit-{tokens}", make, REQUANTIZED, {"limit": limit})
+
+
+def route(count, groups):
+    def make(draw):
+        # Groups tie in row 0, the best experts of a group in row 1, and all are below zero.
+        logits = draw.floats(37, count).at[0].set(0).at[1, -2:].set(9)
+        bias = jnp.round(draw.floats(2, count)).clip(-1, 0) / 8 - 2
+        routing = Routing(bias, jnp.zeros((1, 1, 8), jnp.int32), jnp.array([-1, -1]))
+        return logits, draw.integers(0, 50, 37).at[5].set(-1), routing, LAYER(1)
+
+    options = {"scale": 2.5, "sigmoid": True, "groups": groups}
+    return Case("route", f"{groups[1]}of{groups[0]}", make, FLOAT32, options)
+
+
+def stream_cases(hidden):
+    def streams(draw):
+        return draw.normal(9, 4, hidden).at[1].set(0)
+
+    def weigh(draw):
+        projection = Split.pack(draw.floats(2, 24, 4 * hidden, scale=hidden**-0.5))
+        rest = draw.floats(2, 3), draw.floats(2, 24, scale=3), draw.floats(2, hidden)
+        return streams(draw), Connection(projection, *rest), LAYER(1)
+
+    def add(normed, draw):
+        gains = draw.floats(2, hidden) if normed else None
+        return streams(draw), draw.floats(9, 4), gains, LAYER(1)
+
+    def recall(draw):
+        keys_value = draw.normal(9, 5 * hidden, scale=3).at[2, :hidden].set(0)
+        return streams(draw), keys_value, draw.floats(2, 8, hidden), LAYER(1)
+
+    yield Case("weigh_streams", "9", weigh, 1e-4, {"rounds": 20, "eps": 1e-6, "norm_eps": 1e-20})
+    yield Case("sum_streams", "normed", partial(add, True), ROUNDING, {"eps": 1e-20})
+    yield Case("sum_streams", "plain", partial(add, False), ROUNDING, {"eps": 1e-20})
+    yield Case("recall", "9", recall, ROUNDING, {"eps": 1e-20})
+
+
+def index_keys(draw):
+    return draw.normal(9, 128) + 3, draw.floats(2, 128), draw.floats(2, 128), LAYER(1)
+
+
+FAMILIES = {
+    "v41": [
+        linear(8, 1792, 5120, **FINE),
+        linear(1000, 5120, 2304, **FINE),
+        linear(24, 72, 128, **FINE),
+        grouped(8, 8, 8, 1024, 4096, **FINE),
+        experts(4, 72, 5120, 2304, limit=2.0, **FINE),
+        *stream_cases(5120),
+    ],
+    "glm": [
+        linear(2048, 2624, 6144, **ANY_SCALES),
+        grouped(16, 72, 64, 512, 192),
+        experts(4, 40, 6144, 2048, **ANY_SCALES),
+        experts(8, 8, 6144, 2048, **ANY_SCALES),
+        Case("layer_norm", "9", index_keys, ROUNDING, {"eps": 1e-6}),
+    ],
+    "v32": [route(256, (8, 4))],
+}
+FAMILY_CASES = {f"{family}-{case}": case for family, cases in FAMILIES.items() for case in cases}
