@@ -180,7 +180,7 @@ def _refuse_extra(unused: Mapping[str, Tensor]) -> None:
 def check_type(tensor: Tensor, dtypes: Sequence[str], expected: Shape) -> None:
     if tensor.dtype not in dtypes:
         raise tensor.error(f"has dtype {tensor.dtype}; expected {' or '.join(dtypes)}")
-    if (tensor.shape or (1,)) != (expected or (1,)):
+    if tensor.shape not in (expected, expected or (1,)):  # a scalar is written either way
         raise tensor.error(
             f"has shape {list(tensor.shape)}, but config.json calls for {list(expected)} "
             f"in {tensor.dtype}"
@@ -193,7 +193,8 @@ def _common_storage(stack: Stack, examples: dict[Storage, Tensor]) -> Storage:
     if set(examples) == _UNQUANTIZED:
         return Storage.F32
     first, *_, last = examples.values()
+    is_first, *_, is_last = ("NVFP4" if x is Storage.NVFP4 else examples[x].dtype for x in examples)
     raise last.error(
-        f"is {last.dtype}, but must share a stack with {first.name} in {Path(first.source).name}, "
-        f"which is {first.dtype}"
+        f"is {is_last}, but must share a stack with {first.name} in {Path(first.source).name}, "
+        f"which is {is_first}"
     )

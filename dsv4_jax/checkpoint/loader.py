@@ -61,6 +61,12 @@ def load_stack(
 ) -> Any:
     placed: dict[jax.Device, Any] = {}
     for shard, devices in shards.local_shards(stack, sharding).items():
+        is_cut = shard.whole and stack.form is Form.DENSE
+        if is_cut and held is Storage.FP8 and shard.joined[0] % stack.block[0]:
+            raise inventory[stack.names(0)[0]].error(
+                f"cannot be shared out in parts of {shard.joined[0]} rows: its FP8 scales are for "
+                f"{stack.block[0]} each. Use a smaller tensor_parallel_size"
+            )
         with jax.default_device(devices[0]):
             loaded = _load_shard(shard, held, inventory, advance)
         placed |= {device: jax.device_put(loaded, device) for device in devices}

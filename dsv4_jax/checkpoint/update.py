@@ -98,7 +98,7 @@ def _stage_checkpoint(
 
 
 def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
-    if is_dataclass(new) and is_dataclass(old):
+    if is_dataclass(new) and type(new) is type(old):
         for name in (field.name for field in fields(new)):
             yield from _differences(getattr(new, name), getattr(old, name), f"{path}.{name}")
     elif new == old:

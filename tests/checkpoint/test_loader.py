@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,11 +15,12 @@ import safetensors
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 from rich.console import Console
 
-from dsv4_jax.checkpoint import loader, open_checkpoint, pieces, write_checkpoint
-from dsv4_jax.checkpoint.files import DTYPES
+from dsv4_jax.checkpoint import conversion, loader, open_checkpoint, pieces, write_checkpoint
+from dsv4_jax.checkpoint.files import DTYPES, MANIFEST_FILE, read_json
 from dsv4_jax.model.layers import Model
 from pallas_kernels.formats.weights import Fp8, Plain, Tiled
 from pallas_kernels.ops import Ops
+from tests.checkpoint.quantizers import quantized, to_fp8, to_nvfp4
 from tests.checkpoint.synthetic import SMALL, random_tensors
 from tests.model.driver import Driver
 
@@ -68,8 +70,8 @@ def expanded_to(dtype, factor=1.0):
     return expand
 
 
-def load(folder, tensors, dtype=jnp.float32):
-    write_checkpoint(folder, SMALL, tensors)
+def load(folder, tensors, dtype=jnp.float32, config=SMALL):
+    write_checkpoint(folder, config, tensors)
     return open_checkpoint(folder).load(dtype)
 
 
@@ -106,6 +108,35 @@ def test_every_storage_decodes_bit_for_bit(tmp_path, convert, dense, expert_bits
     for linears, matrix in expand_all(params).items():
         expected = decode(tensors, *(f"layers.3.{linear}" for linear in linears))
         np.testing.assert_array_equal(matrix, expected, str(linears))
+
+
+def test_nvfp4_experts_decode_bit_for_bit_and_need_version_2(tmp_path):
+    wide = expanded_to(np.float32)({n: x for n, x in RELEASED.items() if ".experts." in n})
+    packed, values = quantized(wide, to_nvfp4, bool)
+    rest = {name: x for name, x in RELEASED.items() if ".experts." not in name}
+    said = SMALL["quantization_config"] | {"moe_quant_algo": "NVFP4"}
+    params = load(tmp_path, rest | packed, config=SMALL | {"quantization_config": said})
+    for linears, matrix in expand_all(params).items():
+        expected = decode(rest | values, *(f"layers.3.{linear}" for linear in linears))
+        np.testing.assert_array_equal(matrix, expected, str(linears))
+    conversion.convert(open_checkpoint(tmp_path), tmp_path / "converted")
+    assert read_json(tmp_path / "converted" / MANIFEST_FILE)["format_version"] == 2
+
+
+def test_fp8_is_joined_and_cut_inside_its_blocks(tmp_path):
+    config = SMALL | {"q_lora_rank": 96, "o_lora_rank": 80}
+    quantize = partial(to_fp8, block=(128, 128), suffix="scale")
+    tensors = dict(random_tensors(config))
+    owners = ".wq_a.weight", ".wkv.weight", ".wo_a.weight"
+    fp8 = {
+        name for name, x in tensors.items() if x.dtype == float8_e4m3fn and name.endswith(owners)
+    }
+    noise = np.random.default_rng(0).standard_normal
+    packed, values = quantized({n: noise(tensors[n].shape) for n in sorted(fp8)}, quantize, bool)
+    found = expand_all(load(tmp_path, tensors | packed, config=config))
+    for linears in (("attn.wq_a", "attn.wkv"), ("attn.wo_a",)):
+        expected = decode(values, *(f"layers.3.{linear}" for linear in linears))
+        np.testing.assert_array_equal(found[linears], expected)
 
 
 def test_wide_weights_are_rounded_for_bfloat16_activations(tmp_path):

@@ -89,7 +89,7 @@ def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
         query_kv=dense(layers, down),
         query_gain=gains(layers, {"q_a_layernorm.weight": (rank,)}),
         kv_gain=gains(layers, {"kv_a_layernorm.weight": (latent.rank,)}),
-        query_up=dense(layers, {"q_b_proj.weight": (heads * config.query_dim, rank)}),
+        query_up=dense(layers, {"q_b_proj.weight": (heads * config.query_dim, rank)}, count=heads),
         heads=HeadMatrices(
             keys=by_head(band=range(latent.key_dim), transposed=True),
             values=by_head(band=range(latent.key_dim, each_head)),

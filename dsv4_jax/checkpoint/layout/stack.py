@@ -69,7 +69,7 @@ class Stack:
     released: Storage
     prefixes: Sequence[str | None]  # of each layer's names; None for a layer that holds zeros
     parts: dict[str, Shape]  # "{}" in a name stands for the expert
-    count: int = field(default=1, kw_only=True)  # of the groups or experts that its form names
+    count: int = field(default=1, kw_only=True)  # of experts, or of groups of its rows
     mean: float = field(default=0.0, kw_only=True)  # of dummy values
     spread: float = field(default=1.0, kw_only=True)  # of dummy values, or a matrix's outputs
     scaling: Scaling = field(default=Scaling(), kw_only=True)
@@ -90,7 +90,7 @@ class Stack:
         if self.whole:
             return self.whole.block
         *cuts, last = (shape[0] for shape in self.parts.values())
-        if self.form is Form.GROUPS and self.count > 1:
+        if self.form in (Form.GROUPS, Form.DENSE) and self.count > 1:
             cuts.append(last // self.count)
         down, across = self.scaling.block
         return math.gcd(down, *cuts), across
