@@ -25,7 +25,7 @@ def extend_chain(chain: list[bytes], tokens: Sequence[int], pages: int, salt: st
 
 def snapshot_pages(window: int) -> int:
     """The window pages before a page boundary that are needed to go on from it."""
-    return max(1, -(-(window - 1) // PAGE_TOKENS))
+    return max(1, -(-(window - 1) // PAGE_TOKENS)) if window else 0
 
 
 class Match(NamedTuple):

@@ -11,10 +11,10 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from dsv4_jax.config.layers import Compression, ModelConfig, Mtp
+from dsv4_jax.config.layers import Compression, Keys, Makes, ModelConfig, Mtp
 from dsv4_jax.parallel import sharding
 from pallas_kernels.compress.reference import ring_rows
-from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, RowFormat
+from pallas_kernels.formats.rows import Float32Rows, RowFormat
 
 PAGE_TOKENS = 128
 
@@ -59,7 +59,9 @@ class PoolSpec:
         return math.prod(self.shape(1)) * jnp.dtype(self.format.dtype).itemsize
 
 
-WINDOW, DRAFT_WINDOW = "window", "draft.window"
+WINDOW = "window"
+DRAFT = "draft."  # before the names of a draft head's pools
+DRAFT_INPUTS = DRAFT + "inputs"  # MTP's, which have only tails and overlaps
 
 
 def entries_pool(compression: Compression) -> str:
@@ -86,28 +88,49 @@ def describe_pools(config: ModelConfig, dtype: DTypeLike) -> dict[str, PoolSpec]
     def stored(packed: RowFormat) -> RowFormat:
         return Float32Rows(packed.width) if dtype == jnp.float32 else packed
 
-    kv = stored(Fp8Rows(config.head_dim, config.layers[0].rotary.channels))
-    specs = {WINDOW: PoolSpec(len(config.layers), PAGE_TOKENS, kv, Lifetime.WINDOW)}
-    for compression, layers in config.compressions.items():
-        formats = {entries_pool(compression): kv}
-        if compression.selection:
-            formats[keys_pool(compression)] = stored(Fp4Rows(compression.selection.head_dim))
-        ratio, overlap = compression.ratio, compression.overlap
-        for name, row in formats.items():
-            raw = Float32Rows(2 * row.width * (1 + overlap))
-            specs[name] = PoolSpec(len(layers), PAGE_TOKENS // ratio, row, Lifetime.ENTRIES)
-            specs[tails_pool(name)] = PoolSpec(
-                len(layers), ring_rows(ratio, overlap), raw, Lifetime.SLOT
-            )
-            if overlap:
-                specs[overlaps_pool(name)] = PoolSpec(len(layers), ratio, raw, Lifetime.WINDOW)
-    if draft := config.draft:
-        specs[DRAFT_WINDOW] = PoolSpec(len(draft.blocks), PAGE_TOKENS, kv, Lifetime.WINDOW)
-    if isinstance(draft, Mtp):
-        streams = Float32Rows(config.layers[-1].residual.streams * config.hidden_size)
-        specs[tails_pool(DRAFT_WINDOW)] = PoolSpec(1, 1, streams, Lifetime.SLOT)
-        specs[overlaps_pool(DRAFT_WINDOW)] = PoolSpec(1, 1, streams, Lifetime.WINDOW)
+    specs, formats = {}, config.formats
+    if config.window:
+        rows = stored(formats.window)
+        specs[WINDOW] = PoolSpec(len(config.layers), PAGE_TOKENS, rows, Lifetime.WINDOW)
+    for compression in config.compressions:
+        entries = len(config.makers(compression, Makes.ENTRIES)), stored(formats.entries)
+        specs |= _growing(entries_pool(compression), compression, *entries, pooled=True)
+        if selection := compression.selection:
+            keys = len(config.makers(compression, Makes.KEYS)), stored(formats.keys)
+            pooled = selection.keys is Keys.POOLED
+            specs |= _growing(keys_pool(compression), compression, *keys, pooled=pooled)
+    if config.draft:
+        own = describe_pools(config.draft_blocks, dtype)
+        specs |= {DRAFT + name: spec for name, spec in own.items()}
+    if isinstance(config.draft, Mtp):
+        streams = Float32Rows(config.streams * config.hidden_size)
+        # With no window, the entries alone must be enough to resume from.
+        lifetime = Lifetime.WINDOW if config.window else Lifetime.ENTRIES
+        specs[tails_pool(DRAFT_INPUTS)] = PoolSpec(1, 1, streams, Lifetime.SLOT)
+        specs[overlaps_pool(DRAFT_INPUTS)] = PoolSpec(1, 1, streams, lifetime)
     return specs
+
+
+def _growing(
+    name: str, compression: Compression, layers: int, row: RowFormat, *, pooled: bool
+) -> dict[str, PoolSpec]:
+    """A pool with a row for each group of tokens, and those of the raw rows that it pools."""
+    ratio, overlap = compression.ratio, compression.overlap
+    specs = {name: PoolSpec(layers, PAGE_TOKENS // ratio, row, Lifetime.ENTRIES)}
+    if pooled and ratio > 1:
+        raw = Float32Rows(2 * row.width * (1 + overlap))
+        specs[tails_pool(name)] = PoolSpec(layers, ring_rows(ratio, overlap), raw, Lifetime.SLOT)
+        if overlap:
+            specs[overlaps_pool(name)] = PoolSpec(layers, ratio, raw, Lifetime.WINDOW)
+    return specs
+
+
+def overlapping(specs: dict[str, PoolSpec]) -> dict[str, Lifetime]:
+    """The names that have overlaps, with the lifetime of those."""
+    suffix = overlaps_pool("")
+    return {
+        n.removesuffix(suffix): spec.lifetime for n, spec in specs.items() if n.endswith(suffix)
+    }
 
 
 def unit_bytes(specs: dict[str, PoolSpec], lifetime: Lifetime) -> int:

@@ -11,6 +11,7 @@ from dsv4_jax.config.layers import (
     ModelConfig,
     Release,
     Rotary,
+    RowFormats,
     Selection,
     Yarn,
 )
@@ -46,13 +47,15 @@ def model(fields: Fields, layers: tuple[Layer, ...], **attention: Any) -> ModelC
     )
 
 
-def windowed_model(fields: Fields, layers: tuple[Layer, ...]) -> ModelConfig:
+def windowed_model(fields: Fields, layers: tuple[Layer, ...], formats: RowFormats) -> ModelConfig:
     fields.only("num_key_value_heads", 1)
     heads, groups = fields.integer("num_attention_heads"), fields.integer("o_groups")
     if heads % groups:
         raise fields.error("o_groups", f"a divisor of the {heads} attention heads")
     head_dim, rank = fields.integer("head_dim"), fields.integer("o_lora_rank")
-    return model(fields, layers, head_dim=head_dim, output_groups=groups, output_rank=rank)
+    return model(
+        fields, layers, formats=formats, head_dim=head_dim, output_groups=groups, output_rank=rank
+    )
 
 
 def release(fields: Fields) -> Release:

@@ -12,8 +12,10 @@ from dsv4_jax.config.layers import (
     ModelConfig,
     Mtp,
     Release,
+    RowFormats,
 )
 from dsv4_jax.config.speculation import Speculation
+from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
 
 _WINDOW = "sliding_attention"
 _SPARSE = "compressed_sparse_attention"
@@ -24,9 +26,13 @@ _RELEASED_DSPARK_BLOCKS = 3
 
 
 def model(fields: Fields) -> ModelConfig:
-    release = Release(block=common.release(fields).block)
+    layers = _layers(fields)
+    rows = Fp8Rows(fields.integer("head_dim"), layers[0].rotary.channels)
+    formats = RowFormats(rows, rows, Fp4Rows(fields.integer("index_head_dim")))
     return replace(
-        common.windowed_model(fields, _layers(fields)), normalizes_queries=True, release=release
+        common.windowed_model(fields, layers, formats),
+        normalizes_queries=True,
+        release=Release(block=common.release(fields).block),
     )
 
 

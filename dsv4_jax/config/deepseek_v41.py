@@ -14,8 +14,10 @@ from dsv4_jax.config.layers import (
     Makes,
     ModelConfig,
     Release,
+    RowFormats,
 )
 from dsv4_jax.config.speculation import Speculation
+from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, Nvfp4Rows
 
 _RATIOS = (0, 1, 2)
 _BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64)  # a page holds whole blocks
@@ -24,12 +26,15 @@ _BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64)  # a page holds whole blocks
 def model(fields: Fields) -> ModelConfig:
     layers = _layers(fields)
     quantized = "quantization_config" in fields
-    image = common.token_ids(fields, "image_token_id")
+    width, keys = (
+        fields.integer("head_dim"),
+        Fp4Rows(fields.integer("index_head_dim"), hadamard=False),
+    )
+    formats = RowFormats(Fp8Rows(width, group=32), Nvfp4Rows(width), keys)
     return replace(
-        common.windowed_model(fields, layers),
+        common.windowed_model(fields, layers, formats),
         quantizes_heads=True,
         engram=_engram(fields, sum(layer.engram for layer in layers)),
-        image_token_id=image[0] if image else None,
         release=Release(block=common.release(fields).block if quantized else (32, 32)),
     )
 
@@ -39,8 +44,8 @@ def draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) 
         raise fields.error("model_type", 'a model with an MTP head. Use the method "dspark"')
     last, (plain, _) = config.layers[-1], common.rotaries(fields)
     ffn = common.clamped_mixture(fields, "dspark_")
-    blocks = (Layer(last.window, plain, None, last.residual, ffn),)
-    blocks *= fields.integer("num_nextn_predict_layers")
+    block = Layer(last.window, plain, None, last.residual, ffn)
+    blocks = (block,) * fields.integer("num_nextn_predict_layers")
     return replace(common.dspark(fields, config, asked, blocks), taps_inputs=True)
 
 

@@ -16,17 +16,21 @@ from dsv4_jax.config.layers import (
     ModelConfig,
     Mtp,
     Rotary,
+    RowFormats,
 )
 from dsv4_jax.config.speculation import Speculation
+from pallas_kernels.formats.rows import Fp8Rows
 
 
 def model(fields: Fields) -> ModelConfig:
     rotary, sharpening = _rotary(fields)
     rank, key_dim = fields.integer("kv_lora_rank"), fields.integer("qk_nope_head_dim")
+    layers, rows = _layers(fields, rotary), Fp8Rows(rank + rotary.channels, rotary.channels)
     return common.model(
         fields,
-        _layers(fields, rotary),
-        head_dim=rank + rotary.channels,
+        layers,
+        formats=RowFormats(rows, rows, Fp8Rows(fields.integer("index_head_dim"), group=128)),
+        head_dim=rows.width,
         output_groups=fields.integer("num_attention_heads"),
         output_rank=fields.integer("v_head_dim"),
         latent=Latent(rank, key_dim, (key_dim + rotary.channels) ** -0.5 * sharpening),

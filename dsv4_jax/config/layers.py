@@ -2,6 +2,9 @@
 
 import enum
 from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from pallas_kernels.formats.rows import RowFormat
 
 
 @dataclass(frozen=True)
@@ -132,10 +135,30 @@ class Engram:
     least_prime: int
     compressed_vocab_size: int
     pad_token: int
+    group: ClassVar[int] = 32  # codes of a row that share a scale
 
     @property
     def columns(self) -> int:
         return (self.longest - 1) * self.heads
+
+    @property
+    def row_bytes(self) -> int:
+        """Its e4m3 codes, then their E8M0 scales."""
+        return self.head_dim + -(-self.head_dim // self.group)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the uint32 words that a token brings from the tables."""
+        return len(self.table_rows), self.columns, -(-self.row_bytes // 4)
+
+
+@dataclass(frozen=True)
+class RowFormats:
+    """How cached rows are stored, unless nothing is rounded."""
+
+    window: RowFormat
+    entries: RowFormat
+    keys: RowFormat
 
 
 @dataclass(frozen=True)
@@ -201,11 +224,11 @@ class ModelConfig:
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
     layers: tuple[Layer, ...]
+    formats: RowFormats
     latent: Latent | None = None  # each head is then an output group; it has no sink
     normalizes_queries: bool = False  # each head's
     quantizes_heads: bool = False  # as they enter the output projection
     engram: Engram | None = None
-    image_token_id: int | None = None
     release: Release = Release()
     draft: Mtp | DSpark | None = None  # only if it is used
 
@@ -269,21 +292,37 @@ class ModelConfig:
         """The layers of that compression that make `made`, in the order of their stacks."""
         return [i for i in self.compressions[compression] if made in self.layers[i].makes]
 
-    def runs(self) -> list[Run]:
-        """Cuts the table into the runs whose patterns, which are compiled, are shortest in all."""
-        # Hashed or scored routing is data, so it does not end a run.
-        layers = tuple(map(_unhashed, self.layers))
-        best: dict[int, list[Run]] = {len(layers): []}
-        for first in reversed(range(len(layers))):
-            rest = layers[first:]
-            options = [
-                [Run(first, rest[:period], repeats), *best[first + period * repeats]]
-                for period in range(1, len(rest) + 1)
-                for repeats in range(len(rest) // period, 0, -1)
-                if rest[:period] * repeats == rest[: period * repeats]
-            ]
-            best[first] = min(options, key=lambda runs: sum(len(run.pattern) for run in runs))
-        return best[0]
+    @property
+    def decoder(self) -> int | None:
+        """The last layer that makes entries, if others above it borrow them.
+
+        From there up, a token reaches later ones only through windows.
+        """
+        users = [index for index, layer in enumerate(self.layers) if layer.compression]
+        makers = [index for index in users if Makes.ENTRIES in self.layers[index].makes]
+        return makers[-1] if makers[-1:] != users[-1:] else None
+
+    @property
+    def decoder_reach(self) -> int:
+        """How many tokens back the window rows of the decoder's last layer depend on."""
+        lower = () if self.decoder is None else self.layers[self.decoder : -1]
+        return sum(layer.window - 1 for layer in lower)
+
+
+def cut_into_runs(layers: tuple[Layer, ...], start: int = 0) -> list[Run]:
+    """The runs whose patterns, which are compiled, are shortest in all. `start` numbers them."""
+    layers = tuple(map(_unhashed, layers))  # hashed or scored routing is data
+    best: dict[int, list[Run]] = {len(layers): []}
+    for first in reversed(range(len(layers))):
+        rest = layers[first:]
+        options = [
+            [Run(start + first, rest[:period], repeats), *best[first + period * repeats]]
+            for period in range(1, len(rest) + 1)
+            for repeats in range(len(rest) // period, 0, -1)
+            if rest[:period] * repeats == rest[: period * repeats]
+        ]
+        best[first] = min(options, key=lambda runs: sum(len(run.pattern) for run in runs))
+    return best[0]
 
 
 def _unhashed(layer: Layer) -> Layer:

@@ -11,7 +11,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.copies import STAGED_TILES, TILE_PAGES
 from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.paged_attention import INDEX_SCORE_BYTES
+from dsv4_jax.model.selection import INDEX_SCORE_BYTES
 from pallas_kernels.ops import Ops
 
 MOST_BUCKETS = 8
@@ -54,6 +54,13 @@ class Capacity:
     drafts: int = 0  # the most that a sequence verifies in a step
     lookahead: int = 0  # positions past its length at which drafting writes
     traces: bool = False
+    # The largest bucket has further programs, whose decoders have only these rows.
+    decoder_buckets: tuple[int, ...] = ()
+    tail: int = 0  # the tokens up to a page's end that pass the decoder, for a snapshot there
+
+    def decoders(self, bucket: int) -> tuple[int | None, ...]:
+        """The rows of the decoder in each of a bucket's programs, rising. None is all of them."""
+        return (*self.decoder_buckets, None) if bucket == self.buckets[-1] else (None,)
 
     @property
     def traced_bucket(self) -> int:
@@ -82,14 +89,25 @@ def choose_buckets(step_tokens: int, slots: int, defaults: Defaults) -> tuple[in
     return tuple(ladder)
 
 
+def choose_decoder_buckets(buckets: tuple[int, ...], decodes: int, tail: int) -> tuple[int, ...]:
+    """One for the decodes that ride beside a long prompt, and one for that prompt's end too."""
+    shorter = buckets[:-1]
+    needs = min(decodes, max(shorter, default=0)), decodes + tail + PAGE_TOKENS
+    fitting = {next((size for size in shorter if size >= rows), 0) for rows in needs}
+    return tuple(sorted(fitting - {0}))
+
+
 def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     """An estimate of what a step of `rows` needs beside weights and pools, at any context."""
-    config, layer, layout = model.config, model.config.layers[-1], model.layout
+    config, layout = model.config, model.layout
     copies = 4 if layout.context == 1 else 6  # partial results travel
     queries = copies * config.heads * config.head_dim * jnp.dtype(model.dtype).itemsize
     queries //= layout.tensor
-    streams = 3 * layer.residual.streams * config.hidden_size * 4
-    experts = layer.ffn.chosen * (config.hidden_size + 2 * layer.ffn.width) * 4
+    streams = 3 * config.streams * config.hidden_size * 4
+    experts = 4 * max(
+        [ffn.chosen * (config.hidden_size + 2 * ffn.width) for ffn in config.mixtures.values()]
+        + [3 * ffn.width for ffn in config.mlps.values()]
+    )
     if layout.expert_axes:  # any device may get every row, and sends a part back for each
         experts = layout.pooled_replicas * (experts + 3 * config.hidden_size * 4)
     sampled = max(slots, min(rows, slots * (1 + config.drafts)))
@@ -104,7 +122,7 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
 def traced_step_bytes(model: Model) -> int:
     """Every layer's streams, of two steps in flight and once more as a loop stacks them."""
     config, rows = model.config, TRACED_ROWS * model.layout.data
-    width = sum(layer.residual.streams for layer in config.layers) * config.hidden_size
+    width = len(config.layers) * config.streams * config.hidden_size
     return 3 * rows * width * jnp.dtype(model.dtype).itemsize
 
 
@@ -147,8 +165,9 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         left, wanted_units = budget - slot_bytes(slots), -(-pages_for(wanted_len) // layout.context)
         # Snapshots never cost a request its length.
         spare = min(left * SNAPSHOT_SHARE, left - wanted_units * page_bytes)
-        snapshots = int(max(0, spare) // unit_bytes(specs, Lifetime.WINDOW) * caching)
-        pages = (left - snapshots * unit_bytes(specs, Lifetime.WINDOW)) // page_bytes
+        window_bytes = unit_bytes(specs, Lifetime.WINDOW)  # a model may keep no windows
+        snapshots = int(max(0, spare) // window_bytes * caching) if window_bytes else 0
+        pages = (left - snapshots * window_bytes) // page_bytes
         pages *= layout.context
         if pages < 1:
             raise ValueError(
@@ -163,6 +182,9 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         # Every sequence starts on the first shard, so that one fills first.
         useful = slots * -(-pages_for(max_model_len) // layout.context) * layout.context
         pages = min(pages, max(useful, CACHE_PAGES * caching * layout.context))
+    tail = config.decoder_reach + snapshot_pages(config.window) * PAGE_TOKENS
+    decodes = slots * (1 + config.drafts)
+    short = () if config.decoder is None else choose_decoder_buckets(buckets, decodes, tail)
     return Capacity(
         max_model_len=max_model_len,
         limited_by_memory=max_model_len < wanted_len,
@@ -177,6 +199,8 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         drafts=config.drafts,
         lookahead=config.draft.lookahead if config.draft else 0,
         traces=settings.enable_traces,
+        decoder_buckets=short,
+        tail=tail if short else 0,
     )
 
 

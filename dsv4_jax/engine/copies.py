@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.cache import pools as names
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, Pools
+from dsv4_jax.cache.keys import PAGED
+from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, Pools, describe_pools
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.collectives import from_holder, has_rank, rank
 from dsv4_jax.parallel.layout import CONTEXT, DATA
@@ -31,9 +32,14 @@ def resume(
     """Points `slot` at cached pages, and puts the last page's overlaps back into its tails."""
     layout = model.layout
     here = has_rank(replica, layout.split(DATA))
-    pools, page = dict(pools), own[1, length // PAGE_TOKENS - 1]
-    for name in [name for name in pools if names.overlaps_pool(name) in pools]:
-        overlap, tails = pools[names.overlaps_pool(name)][:, page], pools[names.tails_pool(name)]
+    pools, specs = dict(pools), describe_pools(model.config, model.dtype)
+    for name, of in names.overlapping(specs).items():
+        page = own[PAGED.index(of), length // PAGE_TOKENS - 1]
+        shards = layout.split(CONTEXT) if of is Lifetime.ENTRIES else ()
+        unit, holder = jnp.divmod(page, layout.size(*shards))
+        words = lax.bitcast_convert_type(pools[names.overlaps_pool(name)][:, unit], jnp.uint32)
+        tails = pools[names.tails_pool(name)]
+        overlap = lax.bitcast_convert_type(from_holder(words, holder, shards), tails.dtype)
         rows = (length + jnp.arange(-overlap.shape[1], 0)) % tails.shape[2]
         ring = jnp.zeros_like(tails[:, 0]).at[:, rows].set(overlap)
         pools[names.tails_pool(name)] = _put(tails, ring, slot, 1, here)

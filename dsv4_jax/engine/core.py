@@ -171,6 +171,8 @@ class Engine:
             bucket = self.capacity.traced_bucket
         self.metrics.steps[bucket].value += 1
         for chunk in itertools.chain(*chunks):
+            if chunk.floor:
+                self.metrics.skipped.value += chunk.skipped
             if chunk.admitted:
                 self._count_admission(self._choices[chunk.sequence], chunk.start, chunk.admitted)
         return self.runner.launch(chunks, bucket)

@@ -62,6 +62,7 @@ class Metrics:
             for reason in FINISH_REASONS
         }
         self.steps = {bucket: Counter("dsv4:steps", {"bucket": str(bucket)}) for bucket in buckets}
+        self.skipped = Counter("dsv4:decoder_skipped_tokens")
         self.in_queue = Histogram("vllm:request_queue_time_seconds")
         self.in_prefill = Histogram("vllm:request_prefill_time_seconds")
         self.in_decode = Histogram("vllm:request_decode_time_seconds")
@@ -102,6 +103,7 @@ class Metrics:
                 *self.accepted_at,
                 *self.finished.values(),
                 *self.steps.values(),
+                self.skipped,
                 self.first_token,
                 self.between_tokens,
                 self.whole_request,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsv4_jax.cache.pools import PAGE_TOKENS
+from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.sequence import LAST_SAMPLED, Chunk, Hit
 from dsv4_jax.sampling.controls import CONTROL_WORDS, pack_controls
@@ -17,28 +18,36 @@ UNUSED = -1  # fills every place that a step does not need
 class Plan(NamedTuple):
     """Views of the packed array, on either side. A step has T rows and at most C chunks."""
 
-    rows: Any  # [T, 3]: slot, offset from the slot's length, token; see LAST_SAMPLED
+    rows: Any  # [T, 4]: slot, offset from the slot's length, token (see LAST_SAMPLED), floor
     sampled_rows: Any  # [C * (1 + drafts), or T if that is less]
     drafting: Any  # [C], or [0] with no draft head: the slots that sample
     new_pages: Any  # [pages, 4]: slot, place in its tables, entries page, window page
     admissions: Any  # [C, 3 + CONTROL_WORDS]: slot, cached length, limit, sampling controls
 
 
+class Plans(NamedTuple):
+    """What a step is sent, replica after replica."""
+
+    packed: Any  # int32 [replicas * words]
+    recalled: Any = None  # uint32 [replicas * T, *Engram.shape]
+
+
 def _shapes(bucket: int, slots: int, drafts: int) -> list[tuple[int, ...]]:
     chunks = min(bucket, slots)
     sampled, drafting = min(bucket, slots * (1 + drafts)), chunks * (drafts > 0)
     pages = chunks + drafting + bucket // PAGE_TOKENS
-    return [(bucket, 3), (sampled,), (drafting,), (pages, 4), (chunks, 3 + CONTROL_WORDS)]
+    return [(bucket, 4), (sampled,), (drafting,), (pages, 4), (chunks, 3 + CONTROL_WORDS)]
 
 
 def plan_words(bucket: int, slots: int, drafts: int) -> int:
     return sum(math.prod(shape) for shape in _shapes(bucket, slots, drafts))
 
 
-def blank_plans(bucket: int, capacity: Capacity) -> np.ndarray:
-    """In the shape of all the replicas' plans, for compiling a step."""
-    words = plan_words(bucket, capacity.slots, capacity.drafts)
-    return np.zeros(capacity.replicas * words, np.int32)
+def blank_plans(bucket: int, capacity: Capacity, config: ModelConfig) -> Plans:
+    """For compiling a step."""
+    words, engram = plan_words(bucket, capacity.slots, capacity.drafts), config.engram
+    recalled = np.zeros((capacity.replicas * bucket, *engram.shape), np.uint32) if engram else None
+    return Plans(np.zeros(capacity.replicas * words, np.int32), recalled)
 
 
 def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:
@@ -71,7 +80,8 @@ def pack_plan(chunks: list[Chunk], bucket: int, capacity: Capacity, vocab_size: 
 
     plan = unpack_plan(packed, bucket, capacity.slots, capacity.drafts)
     offsets = np.arange(ends[-1]) - np.repeat(ends - counts, counts)
-    plan.rows[: ends[-1]] = np.stack([np.repeat(slots, counts), offsets, tokens], axis=1)
+    floors = np.repeat([chunk.floor for chunk in chunks], counts)
+    plan.rows[: ends[-1]] = np.stack([np.repeat(slots, counts), offsets, tokens, floors], axis=1)
     firsts = zip((ends - counts).tolist(), chunks, strict=True)
     sampled = [first + row for first, chunk in firsts for row in chunk.sampled_rows]
     plan.sampled_rows[: len(sampled)] = sampled

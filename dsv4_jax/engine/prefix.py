@@ -1,13 +1,15 @@
 """The prefix cache: which pages a sequence starts from, and which it leaves to later ones.
 
 Any window page that is whole is a snapshot until its memory is needed. Those at a sequence's
-anchors, where a later request is likely to start, go last, and only they go to the tiers.
+anchors, where a later request is likely to start, go last, and only they go to the tiers. A long
+prompt may skip the decoder up to a floor just below its first anchor, and has no snapshot there.
 """
 
 from concurrent.futures import Future
 
 from dsv4_jax.cache.keys import PAGED, Match, PageKey, extend_chain, longest_match, snapshot_pages
 from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime
+from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.pages import Allocator
 from dsv4_jax.engine.sequence import Hit, Sequence
 from dsv4_jax.engine.tiers import Fetched, Tiers
@@ -15,10 +17,11 @@ from dsv4_jax.engine.tiers import Fetched, Tiers
 
 class PrefixCache:
     def __init__(
-        self, entries: Allocator, windows: Allocator, window: int, tiers: Tiers, *, enabled: bool
+        self, entries: Allocator, windows: Allocator, window: int, tiers: Tiers, capacity: Capacity
     ) -> None:
         self._pools = {Lifetime.ENTRIES: entries, Lifetime.WINDOW: windows}
-        self._window, self._tiers, self._enabled = window, tiers, enabled
+        self._window, self._tiers, self._enabled = window, tiers, capacity.caches_prefixes
+        self._tail, self._least_skipped = capacity.tail, capacity.step_tokens
         self._makers: dict[bytes, Sequence] = {}  # of the prompt pages that are being computed
         self._awaited: dict[Sequence, bytes] = {}
         self._fetches: dict[Sequence, Future[Fetched]] = {}
@@ -31,8 +34,7 @@ class PrefixCache:
         chain, fetched = self._reusable(sequence), self._fetched(sequence)
         match = longest_match(chain, self._window, lambda k: self._has(k) or k in fetched.values)
         for pages in range(len(chain), match.pages, -1):
-            if maker := self._makers.get(chain[pages - 1]):
-                maker.anchors.add(pages)
+            if (maker := self._makers.get(chain[pages - 1])) and self._anchor(maker, pages):
                 self._awaited[sequence] = chain[pages - 1]
                 return None
         if fetch and match.pages < fetched.pages:  # the device has since lost its part
@@ -79,6 +81,7 @@ class PrefixCache:
         # Where it parts from what was seen, where its scoring starts, and where a repeat would.
         last = (sequence.rows - 1) // PAGE_TOKENS
         sequence.anchors = {match.seen, len(self._reusable(sequence)), last}
+        self._set_floor(sequence, match.pages)
         for digest in sequence.chain[match.pages :]:
             self._makers.setdefault(digest, sequence)
         self.stop_waiting(sequence)
@@ -94,7 +97,8 @@ class PrefixCache:
         for place in places:
             digest, page = sequence.chain[place], sequence.entry_pages[place]
             self._makers.pop(digest, None)
-            self._pools[Lifetime.WINDOW].name(sequence.window_pages[place], digest)
+            if self._window and self._has_snapshot(sequence, place + snapshot_pages(self._window)):
+                self._pools[Lifetime.WINDOW].name(sequence.window_pages[place], digest)
             if self._pools[Lifetime.ENTRIES].name(page, digest):
                 new[PageKey(Lifetime.ENTRIES, digest)] = page
         self._tiers.save(sequence.replica, new)
@@ -124,13 +128,34 @@ class PrefixCache:
     def snapshot_places(self, pages: int) -> range:
         return range(max(0, pages - snapshot_pages(self._window)), pages)
 
+    def _set_floor(self, sequence: Sequence, cached: int) -> None:
+        """Less than a step is not worth the snapshots that it would cost."""
+        if self._tail and not sequence.recording:
+            later = (pages for pages in sequence.anchors if pages > cached)
+            floor = min([sequence.first_needed // PAGE_TOKENS, *later]) * PAGE_TOKENS - self._tail
+            sequence.floor = floor if floor - sequence.planned >= self._least_skipped else 0
+
+    def _anchor(self, sequence: Sequence, pages: int) -> bool:
+        """Asks for a snapshot, unless the rows that it needs have skipped the decoder already."""
+        if not self._has_snapshot(sequence, pages):
+            if (floor := pages * PAGE_TOKENS - self._tail) < sequence.planned:
+                return False
+            sequence.floor = floor
+        sequence.anchors.add(pages)
+        return True
+
+    def _has_snapshot(self, sequence: Sequence, pages: int) -> bool:
+        return not sequence.floor or pages * PAGE_TOKENS - self._tail >= sequence.floor
+
     def _favour(self, sequence: Sequence, pages: int) -> None:
+        if not self._serves(sequence) or not self._has_snapshot(sequence, pages):
+            return
         new = {}
-        for place in self.snapshot_places(pages) if self._serves(sequence) else ():
+        for place in self.snapshot_places(pages):
             digest, page = sequence.chain[place], sequence.window_pages[place]
             if self._pools[Lifetime.WINDOW].favour(page, digest):
                 new[PageKey(Lifetime.WINDOW, digest)] = page
-        if new:
+        if new or not self._window:
             self._tiers.save(sequence.replica, new)
             self._tiers.refresh(sequence.chain[:pages])
 
@@ -139,8 +164,7 @@ class PrefixCache:
         if not self._serves(sequence):
             return []
         extend_chain(sequence.chain, sequence.tokens, sequence.rows // PAGE_TOKENS, sequence.salt)
-        first = sequence.unscored.start if sequence.unscored else sequence.rows - 1
-        return sequence.chain[: first // PAGE_TOKENS]
+        return sequence.chain[: sequence.first_needed // PAGE_TOKENS]
 
     def _serves(self, sequence: Sequence) -> bool:
         """A trace needs every row computed, and replayed pages are not those of their tokens."""

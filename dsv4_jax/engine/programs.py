@@ -65,7 +65,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         return jax.jit(on_every_device, out_shardings=on_mesh(outputs, mesh), **options)
 
     (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
-    result: Any = WHOLE, BY_REPLICA
+    result: Any = WHOLE, BY_REPLICA, WHOLE
     read_pages, write_pages, moves = {}, {}, (copies.read_pages, copies.write_pages)
     for lifetime in PAGED:
         specs = describe_pools(model.config, model.dtype).items()
@@ -75,7 +75,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         write_pages[lifetime] = program(write, (pools, *[WHOLE] * 3), pools, donate_argnums=0)
 
     stepped = state, StepResult(*result)
-    options: dict[str, Any] = {"static_argnames": "bucket", "donate_argnums": 1}
+    options: dict[str, Any] = {"static_argnames": ("bucket", "decoded"), "donate_argnums": 1}
     if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "gpu":
         # A decode step is many short kernels, so those that are independent should overlap.
         # Collectives must not: devices that start them in different orders would wait for ever.

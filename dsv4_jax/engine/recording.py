@@ -33,8 +33,8 @@ def blank_trace(config: ModelConfig, rows: int, hidden_states: bool) -> Trace:
         for widths in choice_widths(config)
     )
     streams = {
-        index: np.zeros((rows, layer.residual.streams, config.hidden_size), np.float32)
-        for index, layer in enumerate(config.layers if hidden_states else ())
+        index: np.zeros((rows, config.streams, config.hidden_size), np.float32)
+        for index in range(len(config.layers) * hidden_states)
     }
     return Trace(experts, picks, streams)
 
@@ -57,17 +57,19 @@ def pack_forced(config: ModelConfig, chunks: list[list[Chunk]], bucket: int) -> 
             step.experts[layer][rows] = experts[positions]
         for layer, picks in recording.forced.picks.items():
             step.picks[layer][rows] = picks[positions]
-    return [Choices._make([step.experts[layer], step.picks.get(layer)]) for layer in step.experts]
+    layers = range(len(config.layers))
+    return [Choices._make([step.experts.get(layer), step.picks.get(layer)]) for layer in layers]
 
 
-def record(chunks: list[list[Chunk]], seen: Seen) -> None:
+def record(chunks: list[list[Chunk]], bucket: int, seen: Seen) -> None:
     """By position, so a sequence that was preempted only writes the same rows again."""
     choices, streams = seen
-    for recording, positions, rows in _spans(chunks, len(choices[0].experts) // len(chunks)):
+    for recording, positions, rows in _spans(chunks, bucket):
         if not (kept := recording.kept):
             continue
         for layer, (experts, picks) in enumerate(choices):
-            kept.experts[layer][positions] = experts[rows]
+            if experts is not None:
+                kept.experts[layer][positions] = experts[rows]
             if picks is not None:
                 kept.picks[layer][positions] = picks[rows]
         for layer, hidden in kept.hidden_states.items():

@@ -24,9 +24,7 @@ class Replica:
         self.slots = Allocator(capacity.slots)
         self.entry_pages = Allocator(capacity.entry_pages, capacity.shards)
         self.window_pages = Allocator(capacity.window_pages)
-        self.prefixes = PrefixCache(
-            self.entry_pages, self.window_pages, window, tiers, enabled=capacity.caches_prefixes
-        )
+        self.prefixes = PrefixCache(self.entry_pages, self.window_pages, window, tiers, capacity)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.finishing: set[Sequence] = set()  # wholly planned: they have pages, but no slot
@@ -162,8 +160,8 @@ class Replica:
         sequence.unscored = sequence.unscored[len(scored) :]
         sequence.planned = end
         sequence.in_flight += samples
-        slot = sequence.slot
-        return Chunk(sequence, slot, start, tokens, new_pages, admitted, samples, scored, drafts)
+        rows = sequence, sequence.slot, start, tokens
+        return Chunk(*rows, new_pages, admitted, samples, scored, drafts, sequence.floor)
 
     def _leave_if_planned(self, sequence: Sequence) -> None:
         if sequence.planned >= sequence.max_length - 1:
@@ -184,4 +182,5 @@ class Replica:
         self.entry_pages.give_back(reversed(sequence.entry_pages))
         self.window_pages.give_back(sequence.window_pages.values())
         sequence.entry_pages, sequence.window_pages = [], {}
-        sequence.planned, sequence.committed, sequence.has_drafts = 0, 0, False
+        sequence.planned = sequence.committed = sequence.floor = 0
+        sequence.has_drafts = False

@@ -1,6 +1,7 @@
 """Turns chunks into arrays for the workers, launches their step, and reads the results later."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from dsv4_jax.checkpoint.arrays import to_numpy
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.copies import TILE_PAGES
 from dsv4_jax.engine.hosts import Hosts
+from dsv4_jax.engine.ngrams import InFlight, pack_ngrams
 from dsv4_jax.engine.plan import pack_plan, pack_tables
 from dsv4_jax.engine.recording import Seen, pack_forced, record, recordings_of
 from dsv4_jax.engine.scoring import Picks, RowScore, Tile, pack_picks, picks_by_tile
@@ -35,17 +37,17 @@ class Launched(NamedTuple):
     """A step that may still be running."""
 
     chunks: list[list[Chunk]]  # by replica
-    tokens: Callable[[], np.ndarray]
+    bucket: int
+    tokens: InFlight
     tiles: list[Tile]
     seen: Callable[[], Seen] | None = None  # of a traced step
 
     def results(self) -> Iterator[ChunkResult]:
         """Waits for the device."""
-        by_slot = self.tokens()
-        tokens = by_slot.reshape(len(self.chunks), -1, by_slot.shape[1]).tolist()
+        tokens, _ = self.tokens()
         scores = {place: score for tile in self.tiles for place, score in tile.scores()}
         if self.seen:
-            record(self.chunks, self.seen())
+            record(self.chunks, self.bucket, self.seen())
         for replica, chunks in enumerate(self.chunks):
             row = 0
             for chunk in chunks:
@@ -62,6 +64,7 @@ class Runner:
         specs = describe_pools(self.model.config, self.model.dtype)
         self.window = self.model.config.window
         self.page_bytes = {lifetime: unit_bytes(specs, lifetime) for lifetime in PAGED}
+        self._in_flight: InFlight = lambda: ([], [])
         hosts.run(Worker.allocate, dataclasses.asdict(capacity))
 
     def compile_steps(self, buckets: Sequence[int]) -> None:
@@ -74,9 +77,9 @@ class Runner:
         for chunk in every_chunk:
             self._admit(chunk)
         self._send_masks(every_chunk)
-        tokens, seen = self._step(chunks, np.concatenate(plans), bucket)
+        self._in_flight, seen = self._step(chunks, np.concatenate(plans), bucket)
         tiles = [self._score(picks) for picks in picks_by_tile(chunks)]
-        return Launched(chunks, tokens, tiles, seen)
+        return Launched(chunks, bucket, self._in_flight, tiles, seen)
 
     def read_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int]
@@ -115,14 +118,37 @@ class Runner:
 
     def _step(
         self, chunks: list[list[Chunk]], plans: np.ndarray, bucket: int
-    ) -> tuple[Callable[[], np.ndarray], Callable[[], Seen] | None]:
-        hosts = self.hosts
+    ) -> tuple[InFlight, Callable[[], Seen] | None]:
+        hosts, engram = self.hosts, self.model.config.engram
+        ngrams = pack_ngrams(chunks, bucket, engram.longest, self._in_flight) if engram else None
         if not (recordings := recordings_of(chunks)):
-            return hosts.to_host(hosts.run(Worker.step, plans, bucket)), None
+            decoded = self._decoder_rows(chunks, bucket)
+            return self._by_slot(hosts.run(Worker.step, plans, ngrams, bucket, decoded)), None
         forced = pack_forced(self.model.config, chunks, bucket)
-        tokens, (choices, streams) = hosts.run(Worker.traced_step, plans, bucket, forced)
+        tokens, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
         wanted = any(each.kept and each.kept.hidden_states for each in recordings)
-        return hosts.to_host(tokens), hosts.to_host((choices, streams if wanted else []))
+        return self._by_slot(tokens), hosts.to_host((choices, streams if wanted else []))
+
+    def _decoder_rows(self, chunks: list[list[Chunk]], bucket: int) -> int | None:
+        def holds_all(rows: int) -> bool:
+            return all(sum(len(c.tokens) - c.skipped for c in own) <= rows for own in chunks)
+
+        return next(rows for rows in self._capacity.decoders(bucket) if not rows or holds_all(rows))
+
+    def _by_slot(self, arrays: Any) -> InFlight:
+        wait, shape = (
+            self.hosts.to_host(arrays),
+            (self._capacity.replicas, self._capacity.slots, -1),
+        )
+
+        @functools.cache
+        def lists() -> tuple[Any, Any]:
+            tokens, drafts = wait()
+            return tokens.reshape(shape).tolist(), [] if drafts is None else drafts.reshape(
+                shape
+            ).tolist()
+
+        return lists
 
     def _admit(self, chunk: Chunk) -> None:
         if not chunk.admitted:

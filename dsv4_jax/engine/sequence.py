@@ -42,6 +42,7 @@ class Sequence:
     planned: int = 0  # positions that are in the pools, or will be once the planned steps have run
     committed: int = 0  # those of them whose step has come back sound
     in_flight: int = 0  # tokens that planned steps will sample
+    floor: int = 0  # positions below it only leave their entries, and skip the decoder
     has_drafts: bool = False  # its last chunk leaves some on the device
     entry_pages: list[int] = field(default_factory=list)
     window_pages: dict[int, int] = field(default_factory=dict)  # by place, oldest first
@@ -55,6 +56,11 @@ class Sequence:
     def awaits_mask(self) -> bool:
         """What a grammar allows next depends on a token that has not come back yet."""
         return bool(self.guide and self.in_flight)
+
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits are wanted."""
+        return self.unscored.start if self.unscored else self.rows - 1
 
     @property
     def rows(self) -> int:
@@ -90,6 +96,12 @@ class Chunk(NamedTuple):
     samples: bool  # its last row before any drafts yields a new token, and so may each draft
     scored: range  # positions that yield the log-probability of the next prompt token
     drafts: int = 0
+    floor: int = 0  # the sequence's
+
+    @property
+    def skipped(self) -> int:
+        """Its first rows, which skip the decoder."""
+        return min(max(self.floor - self.start, 0), len(self.tokens))
 
     @property
     def sampled_rows(self) -> range:

@@ -8,7 +8,7 @@ from jax import Array
 
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.engine import speculation
-from dsv4_jax.engine.plan import UNUSED, Plan, unpack_plan
+from dsv4_jax.engine.plan import UNUSED, Plan, Plans, unpack_plan
 from dsv4_jax.engine.sequence import LAST_SAMPLED, NOTHING
 from dsv4_jax.engine.state import State, count_tokens
 from dsv4_jax.model import layers
@@ -26,26 +26,36 @@ from dsv4_jax.sampling.sampler import FAILED, processed_logits
 class StepResult(NamedTuple):
     tokens: Array  # [replicas * slots, 1 + drafts] int32: the new ones or FAILED, then NOTHING
     streams: Array  # [T, n, D]: for scoring
+    drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
 
 
 def step(
-    model: Model, params: Params, state: State, packed_plan: Array, *, bucket: int
+    model: Model,
+    params: Params,
+    state: State,
+    plans: Plans,
+    *,
+    bucket: int,
+    decoded: int | None = None,
 ) -> tuple[State, StepResult]:
-    """Computes the plan's rows, and samples for each chunk that reaches its sequence's end."""
-    return _step(model, params, state, packed_plan, None, bucket)[:2]
+    """Computes the plan's rows, and samples for each chunk that reaches its sequence's end.
+
+    With `decoded`, the decoder has room for only that many of the rows.
+    """
+    return _step(model, params, state, plans, None, bucket, decoded)[:2]
 
 
 def traced_step(
     model: Model,
     params: Params,
     state: State,
-    packed_plan: Array,
+    plans: Plans,
     forced: list[Choices],
     *,
     bucket: int,
 ) -> tuple[State, StepResult, tuple[list[Choices], list[Array]]]:
     """As `step`, but it obeys `forced`, and also returns each layer's choices and streams."""
-    state, result, out = _step(model, params, state, packed_plan, forced, bucket)
+    state, result, out = _step(model, params, state, plans, forced, bucket, None)
     return state, result, from_replicas(model, (out.choices, out.hidden_states))
 
 
@@ -53,18 +63,20 @@ def _step(
     model: Model,
     params: Params,
     state: State,
-    packed_plan: Array,
+    plans: Plans,
     forced: list[Choices] | None,
     bucket: int,
+    decoded: int | None,
 ) -> tuple[State, StepResult, Forward]:
     """A row's depth is the number of drafts up to it: 0 for any row that is not a draft."""
-    plan = unpack_plan(packed_plan, bucket, len(state.lengths), model.config.drafts)
+    plan = unpack_plan(plans.packed, bucket, len(state.lengths), model.config.drafts)
     state = _apply_changes(model, state, plan)
-    slot, offset, token = plan.rows.T
+    slot, offset, token, floor = plan.rows.T
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
     slot = jnp.where(position < state.limits[slot], slot, UNUSED)
-    out = forward(model, params, state.pools, state.tables, Rows(token, slot, position), forced)
+    rows = Rows(token, slot, position, floor, plans.recalled)
+    out = forward(model, params, state.pools, state.tables, rows, forced, decoded)
 
     with jax.named_scope("sample"):
         row, drafts = plan.sampled_rows, state.last_tokens[:, 1:]
@@ -83,10 +95,12 @@ def _step(
     state = _advance(state.replace(pools=out.pools), jnp.where(kept, slot, UNUSED), tokens)
     if model.config.draft:
         with jax.named_scope("draft"):
-            place = jnp.maximum(slot, 0), jnp.where(kept, position, -1)
+            place = jnp.maximum(slot, 0), jnp.where(kept & (position >= floor), position, -1)
             seen = Seen(token, *place, out.streams, out.taps)
             state = speculation.draft(model, params, state, seen, plan.drafting)
-    return state, StepResult(from_replicas(model, tokens), out.streams), out
+    told = state.last_tokens[:, 1:] if model.config.engram and model.config.draft else None
+    tokens, told = from_replicas(model, (tokens, told))
+    return state, StepResult(tokens, out.streams, told), out
 
 
 def from_replicas(model: Model, arrays: Any) -> Any:

@@ -48,15 +48,16 @@ def trace_step(
     bucket: int,
     mesh: AnyMesh | None = None,
     *,
+    decoded: int | None = None,
     recording: bool = False,
 ) -> jax.stages.Traced:
     mesh = mesh or model.layout.abstract_mesh()
     arrays = abstract_params(model, mesh), abstract_state(model, capacity, mesh)
-    plans = blank_plans(bucket, capacity)
+    plans = blank_plans(bucket, capacity, model.config)
     if recording:
         forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)
         return programs(model, mesh).traced_step.trace(*arrays, plans, forced, bucket=bucket)
-    return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket)
+    return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket, decoded=decoded)
 
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:

@@ -14,12 +14,18 @@ from jax import Array
 from jax.sharding import Mesh
 
 from dsv4_jax.cache.pools import Lifetime, Pools, describe_pools
-from dsv4_jax.checkpoint import Checkpoint, open_checkpoint, stage_update
+from dsv4_jax.checkpoint import (
+    Checkpoint,
+    EngramTables,
+    open_checkpoint,
+    stage_tables,
+    stage_update,
+)
 from dsv4_jax.checkpoint.update import Swap
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
 from dsv4_jax.engine.capacity import Capacity
-from dsv4_jax.engine.plan import blank_plans
+from dsv4_jax.engine.plan import Plans, blank_plans
 from dsv4_jax.engine.programs import programs
 from dsv4_jax.engine.state import State
 from dsv4_jax.engine.step import StepResult
@@ -55,21 +61,29 @@ def open_model(settings: Settings) -> Checkpoint:
 class Worker:
     state: State  # from `allocate` on
 
-    def __init__(self, settings: Settings, model: Model, mesh: Mesh, params: Params) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        model: Model,
+        mesh: Mesh,
+        params: Params,
+        tables: EngramTables | None = None,
+    ) -> None:
         self.settings, self.model, self.mesh, self.params = settings, model, mesh, params
-        self.programs = programs(model, mesh)
+        self.engram_tables, self.programs = tables, programs(model, mesh)
         # On several hosts: calls a function that compiles, then waits until all have done so.
         self.compile_together: Callable[[Callable[[], object]], None] | None = None
         self._compiled: set[tuple[Any, ...]] = set()
         self._result: StepResult | None = None
-        self._swap: Swap | None = None
+        self._staged: tuple[Swap, EngramTables | None] | None = None
 
     @classmethod
     def load(cls, settings: Settings, checkpoint: Checkpoint) -> Self:
         mesh = runtime.start_mesh(settings)
         layout, device = Layout.of(settings), mesh.local_devices[0]
         model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
-        return cls(settings, model, mesh, checkpoint.load(model.dtype, layout, mesh))
+        tables = checkpoint.engram_tables(settings.tokenizer)
+        return cls(settings, model, mesh, checkpoint.load(model.dtype, layout, mesh), tables)
 
     def free_bytes(self) -> int | None:
         share = self.settings.gpu_memory_utilization
@@ -79,23 +93,25 @@ class Worker:
         return installation_digest(self.model, self.mesh.local_devices[0], self.settings.kernels)
 
     def numerics(self) -> bytes:
-        return numerics_digest(self.model, self.params, self.settings.kernels)
+        tables = self.engram_tables.digest() if self.engram_tables else b""
+        return numerics_digest(self.model, self.params, self.settings.kernels) + tables
 
     def allocate(self, sizes: dict[str, Any]) -> None:
         """`sizes` are the fields of a `Capacity`."""
-        sizes = sizes | {"buckets": tuple(sizes["buckets"])}
+        sizes = {name: tuple(x) if isinstance(x, list) else x for name, x in sizes.items()}
         self._capacity = Capacity(**sizes)
         self.state = self._run(self.programs.blank_state, capacity=self._capacity)
 
     def compile_steps(self, buckets: list[int]) -> None:
         """Side by side, where each would otherwise compile at its first use."""
 
-        def compile_step(bucket: int) -> None:
-            arrays = self.params, self.state, blank_plans(bucket, self._capacity)
-            self.programs.step.lower(*arrays, bucket=bucket).compile()
+        def compile_step(bucket: int, decoded: int | None) -> None:
+            arrays = self.params, self.state, blank_plans(bucket, self._capacity, self.model.config)
+            self.programs.step.lower(*arrays, bucket=bucket, decoded=decoded).compile()
 
+        shapes = [(each, rows) for each in buckets for rows in self._capacity.decoders(each)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(compile_step, buckets))
+            list(pool.map(compile_step, *zip(*shapes, strict=True)))
 
     def recover(self) -> None:
         """After an interruption, which may fall between donating the state and getting it back."""
@@ -106,23 +122,25 @@ class Worker:
                 array.delete()  # there is no room for two
             self.state = self.programs.blank_state(capacity=self._capacity)
 
-    def step(self, plans: np.ndarray, bucket: int) -> Array:
-        """Each slot's new tokens, replica by replica."""
+    def step(
+        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, decoded: int | None
+    ) -> tuple[Array, Array | None]:
+        """Each slot's new tokens, replica by replica, and any drafts that the host must know."""
         self._result = None  # or two steps' streams would be held at once
-        self.state, result = self._run(
-            self.programs.step, self.params, self.state, plans, bucket=bucket
-        )
+        arrays = self.params, self.state, self._plans(packed, ngrams)
+        self.state, result = self._run(self.programs.step, *arrays, bucket=bucket, decoded=decoded)
         self._result = result
-        return result.tokens
+        return result.tokens, result.drafts
 
-    def traced_step(self, plans: np.ndarray, bucket: int, forced: list[Any]) -> tuple[Array, Any]:
+    def traced_step(
+        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
+    ) -> tuple[tuple[Array, Array | None], Any]:
         """The same, then each layer's choices and streams. `forced` is from `pack_forced`."""
         self._result, choices = None, [Choices(*layer) for layer in forced]
-        self.state, result, seen = self._run(
-            self.programs.traced_step, self.params, self.state, plans, choices, bucket=bucket
-        )
+        arrays = self.params, self.state, self._plans(packed, ngrams), choices
+        self.state, result, seen = self._run(self.programs.traced_step, *arrays, bucket=bucket)
         self._result = result
-        return result.tokens, seen
+        return (result.tokens, result.drafts), seen
 
     def score(
         self, picks: np.ndarray, processed: bool, whole_rows: bool
@@ -173,12 +191,19 @@ class Worker:
                 hf_overrides=self.settings.hf_overrides,
                 speculation=self.settings.speculation,
             )
-        self._swap = stage_update(source, self.model.config, self.params, self.model.dtype)
+        config = self.model.config
+        swap = stage_update(source, config, self.params, self.model.dtype)
+        self._staged = swap, stage_tables(source, config, self.engram_tables)
 
     def end_update(self, apply: bool) -> None:
-        swap, self._swap = self._swap, None
-        if swap and apply:
+        staged, self._staged = self._staged, None
+        if staged and apply:
+            swap, self.engram_tables = staged
             self.params = swap(self.params)
+
+    def _plans(self, packed: np.ndarray, ngrams: np.ndarray | None) -> Plans:
+        tables = self.engram_tables
+        return Plans(packed, tables.rows(ngrams) if tables and ngrams is not None else None)
 
     def _run(self, program: Any, *arrays: Any, **static: Any) -> Any:
         """For a program with collectives."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
-from dsv4_jax.config.layers import DSpark, ModelConfig
+from dsv4_jax.config.layers import DSpark, Mlp, ModelConfig
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from pallas_kernels.ops import Ops
@@ -59,6 +59,7 @@ def _kernel_limits(
     group_width = config.heads * config.head_dim // config.output_groups
     head_ops = "attention attention_part compress merge_attention rotate_heads store_rows"
     expert_ops = "experts experts_part"
+    stream_ops = "read_streams recall sum_streams weigh_streams write_streams"
     yield f"{expert_ops} linear write_streams", "a hidden size", config.hidden_size, tiled
     yield "linear", "a device's vocabulary", config.vocab_size // layout.tensor, eights
     yield "cutoff", "a vocabulary", config.vocab_size, eights
@@ -68,14 +69,18 @@ def _kernel_limits(
     yield "linear grouped_linear", "an output rank", config.output_rank, tiled
     yield "grouped_linear", "an output group", group_width, tiled
     yield head_ops, "a head size", config.head_dim, (128, 256, 512)
-    for layer in set(config.layers):
+    for layer in {*config.layers, *(config.draft.blocks if config.draft else ())}:
         yield f"{head_ops} pack_queries", "a rotary size", layer.rotary.channels, (64,)
-        yield "read_streams write_streams", "a stream count", layer.residual.streams, (4,)
-        yield expert_ops, "an expert width", layer.ffn.width, tiled
-        yield "linear swiglu", "a shared expert width", layer.ffn.shared_width, tiled
-        yield "linear", "an expert count", layer.ffn.experts, eights
-        yield f"{expert_ops} route", "an expert count", layer.ffn.experts, range(1024 + 1)
-        yield "route", "a chosen count", layer.ffn.chosen, range(32 + 1)
+        if layer.residual:
+            yield stream_ops, "a stream count", layer.residual.streams, (4,)
+        if isinstance(ffn := layer.ffn, Mlp):
+            yield "linear swiglu", "a dense width", ffn.width, tiled
+            continue
+        yield expert_ops, "an expert width", ffn.width, tiled
+        yield "linear swiglu", "a shared expert width", ffn.shared_width, tiled
+        yield "linear", "an expert count", ffn.experts, eights
+        yield f"{expert_ops} route", "an expert count", ffn.experts, range(1024 + 1)
+        yield "route", "a chosen count", ffn.chosen, range(32 + 1)
     if config.draft:
         yield "rms_norm", "a hidden size", config.hidden_size, one_block
     if isinstance(config.draft, DSpark):

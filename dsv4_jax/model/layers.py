@@ -3,22 +3,27 @@
 On a mesh they run inside `shard_map`, and H is a device's own heads.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from dsv4_jax.config.layers import HyperConnections, Mixture, ModelConfig, Selection
-from dsv4_jax.model.params import Attention, Indexer, Moe, Params
+from dsv4_jax.config.layers import Compression, Keys, Mixture, Mlp, ModelConfig, Selection
+from dsv4_jax.model.params import Attention, Compressor, Indexer, LatentAttention, Moe, Params
 from dsv4_jax.parallel.collectives import gather
 from dsv4_jax.parallel.experts import spread_experts
 from dsv4_jax.parallel.layout import ONE_DEVICE, TENSOR, Layout
 from pallas_kernels.formats.numbers import narrow
-from pallas_kernels.formats.weights import Index
+from pallas_kernels.formats.weights import Dense, Index
 from pallas_kernels.hyper_connection.reference import Connection
 from pallas_kernels.ops import Ops
 from pallas_kernels.router.reference import Routing
+
+KEY_NORM_EPS = 1e-6  # of the layer norm of index keys, whatever the config says of other norms
 
 
 @dataclass(frozen=True)
@@ -34,32 +39,66 @@ class Model:
 def embed(model: Model, params: Params, tokens: Array) -> Array:
     """[T] -> streams [T, n, D]. A negative token is padding."""
     rows = narrow(params.embedding.expand(jnp.maximum(tokens, 0)), model.dtype)
-    return jnp.repeat(rows[:, None], model.config.layers[0].residual.streams, axis=1)
+    return jnp.repeat(rows[:, None], model.config.streams, axis=1)
 
 
-def read_streams(
-    model: Model, residual: HyperConnections, connection: Connection, layer: Index, streams: Array
+def read_connection(
+    model: Model, connection: Connection | Array, layer: Index, streams: Array
 ) -> tuple[Array, Array | None]:
-    """A sublayer's input [T, D], and the mixing with which `Ops.write_streams` adds its output."""
+    """A normalised input [T, D], and any mixing with which `Ops.write_streams` adds an output."""
+    residual, eps = model.config.layers[0].residual, model.config.norm_eps
+    if not isinstance(connection, Connection):
+        return model.ops.rms_norm(streams[:, 0], connection, layer, eps=eps), None
+    assert residual
     return model.ops.read_streams(
-        streams,
-        connection,
-        layer,
-        rounds=residual.sinkhorn_rounds,
-        eps=residual.eps,
-        norm_eps=model.config.norm_eps,
+        streams, connection, layer, rounds=residual.sinkhorn_rounds, eps=residual.eps, norm_eps=eps
     )
 
 
 def attention_inputs(
-    model: Model, weights: Attention, layer: Index, x: Array, turn: Array
-) -> tuple[Array, Array, Array]:
-    """Queries [T, H, d], their latent [T, query rank], and window rows [T, d] before their norm."""
+    model: Model, weights: Attention | LatentAttention, layer: Index, x: Array
+) -> tuple[Array, Array]:
+    """The queries' latent [T, query rank], and the token's own row [T, d] before its norm."""
     config, ops = model.config, model.ops
     latent, kv = jnp.split(ops.linear(x, weights.query_kv, layer), [config.query_rank], axis=1)
-    latent = ops.rms_norm(latent, weights.query_gain, layer, eps=config.norm_eps)
-    queries = ops.linear(latent, weights.query_up, layer).reshape(len(x), -1, config.head_dim)
-    return ops.rotate_heads(queries, turn, norm_eps=config.norm_eps), latent, kv
+    return ops.rms_norm(latent, weights.query_gain, layer, eps=config.norm_eps), kv
+
+
+def attention_queries(
+    model: Model, weights: Attention | LatentAttention, layer: Index, latent: Array, turn: Array
+) -> Array:
+    """[T, H, d]."""
+    config, ops, rows = model.config, model.ops, len(latent)
+    queries = ops.linear(latent, weights.query_up, layer).reshape(rows, -1, config.query_dim)
+    if isinstance(weights, LatentAttention):
+        plain, tails = jnp.split(queries, [config.query_dim - turn.shape[1]], axis=2)
+        absorbed = ops.grouped_linear(plain.reshape(rows, -1), weights.heads.keys, layer)
+        queries = jnp.concatenate([absorbed.reshape(*tails.shape[:2], -1), tails], axis=2)
+    norm_eps = config.norm_eps if config.normalizes_queries else None
+    return ops.rotate_heads(queries, turn, norm_eps=norm_eps)
+
+
+def attention_output(
+    model: Model, weights: Attention | LatentAttention, layer: Index, heads: Array, turn_back: Array
+) -> Array:
+    """[T, H, d or latent rank] -> [T, D]."""
+    config, ops = model.config, model.ops
+    if isinstance(weights, LatentAttention):
+        down = weights.heads.values
+    else:  # values are rotated rows, so the query's own turn is undone first
+        down, heads = weights.output_down, ops.rotate_heads(heads, turn_back)
+    heads = heads.reshape(len(heads), -1)
+    low_rank = ops.grouped_linear(heads, down, layer, quantize=config.quantizes_heads)
+    low_rank = _whole(model, low_rank, config.output_groups * config.output_rank)
+    return _whole(model, ops.linear(low_rank, weights.output_up, layer), config.hidden_size)
+
+
+def gate_bias(compression: Compression, weights: Compressor) -> Array:
+    """[layers, ratio, w]."""
+    if weights.bias is not None:
+        return weights.bias
+    layers, both, _ = weights.value_gate.shape
+    return jnp.zeros((layers, compression.ratio, both // 2), jnp.float32)
 
 
 def indexer_inputs(
@@ -68,37 +107,72 @@ def indexer_inputs(
     """Index queries [T, heads, head dim] before their rotation, and head weights [T, heads]."""
     queries = model.ops.linear(latent, weights.query_up, layer)
     head_weights = model.ops.linear(x, weights.head_weights, layer)
-    return queries.reshape(len(x), selection.heads, -1), head_weights
+    return _rotated_last(
+        model, selection, queries.reshape(len(x), selection.heads, -1)
+    ), head_weights
 
 
-def attention_output(
-    model: Model, weights: Attention, layer: Index, heads: Array, turn_back: Array
+def index_keys(
+    model: Model, selection: Selection, weights: Indexer, layer: Index, x: Array
 ) -> Array:
-    """[T, H, d] -> [T, D]. Values are rotated rows, so the query's own turn is undone first."""
+    """Projected keys [T, head dim] before their rotation, of normalised entries or of inputs."""
+    ops, own = model.ops, weights.projection
+    assert own
+    keys = ops.linear(x, own.matrix, layer)
+    if own.bias is None:
+        keys = ops.rms_norm(keys, own.gain, layer, eps=model.config.norm_eps)
+    else:
+        keys = ops.layer_norm(keys, own.gain, own.bias, layer, eps=KEY_NORM_EPS)
+    return _rotated_last(model, selection, keys)
+
+
+def _rotated_last(model: Model, selection: Selection, x: Array) -> Array:
+    """Puts index channels in the order that ops rotate. Queries and keys move alike."""
+    if selection.keys is not Keys.INPUT:
+        return x
+    rotated, rest = jnp.split(x, [model.config.layers[0].rotary.channels], axis=-1)
+    if selection.pairs_halves:
+        rotated = jnp.stack(jnp.split(rotated, 2, axis=-1), axis=-1).reshape(rotated.shape)
+    return jnp.concatenate([rest, rotated], axis=-1)
+
+
+def ffn(
+    model: Model,
+    spec: Mixture | Mlp,
+    params: Params,
+    layer: Index,
+    x: Array,
+    tokens: Array,
+    forced: Array | None = None,  # [T, k] experts; a row of -1 is left to the router
+) -> tuple[Array, Array | None]:
+    """The output [T, D], and any experts [T, k] that made it. `layer` counts its own kind."""
+    if isinstance(spec, Mixture):
+        assert params.moe
+        return _mixture(model, spec, params.moe, layer, x, tokens, forced)
+    assert params.mlp
+    return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None
+
+
+def _mlp(model: Model, gate_up: Dense, down: Dense, layer: Index, x: Array, limit: float) -> Array:
     ops = model.ops
-    heads = ops.rotate_heads(heads, turn_back).reshape(len(heads), -1)
-    low_rank = ops.grouped_linear(heads, weights.output_down, layer)
-    low_rank = _whole(model, low_rank, model.config.output_groups * model.config.output_rank)
-    return _whole(model, ops.linear(low_rank, weights.output_up, layer), model.config.hidden_size)
+    return ops.linear(ops.swiglu(ops.linear(x, gate_up, layer), limit=limit), down, layer)
 
 
-def mixture(
+def _mixture(
     model: Model,
     ffn: Mixture,
     weights: Moe,
     layer: Index,
     x: Array,
     tokens: Array,
-    forced: Array | None = None,  # [T, k] experts; a row of -1 is left to the router
+    forced: Array | None,
 ) -> tuple[Array, Array]:
-    """The output [T, D], and the experts [T, k] that made it."""
     ops, limit = model.ops, ffn.swiglu_limit
     affinity = ops.linear(x, weights.router, layer, dtype=jnp.float32)
-    chosen, shares = ops.route(affinity, tokens, weights.routing, layer, scale=ffn.scale)
+    chosen, shares = _route(model, ffn)(affinity, tokens, weights.routing, layer)
     if forced is not None:
         chosen, shares = _reroute(model, ffn, affinity, forced, (chosen, shares))
-    hidden = ops.swiglu(ops.linear(x, weights.shared_gate_up, layer), limit=limit)
-    shared = ops.linear(hidden, weights.shared_down, layer)
+    shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
     routed = weights.gate_up, weights.down, layer
     if (held := weights.down.shape[1]) == ffn.experts:
         return ops.experts(x, chosen, shares, shared, *routed, limit=limit), chosen
@@ -109,6 +183,10 @@ def mixture(
     return spread_experts(model.layout, held, part, x, chosen, shares, shared), chosen
 
 
+def _route(model: Model, ffn: Mixture) -> Callable[..., tuple[Array, Array]]:
+    return partial(model.ops.route, scale=ffn.scale, sigmoid=ffn.sigmoid, groups=ffn.groups)
+
+
 def _reroute(
     model: Model, ffn: Mixture, affinity: Array, forced: Array, own: tuple[Array, Array]
 ) -> tuple[Array, Array]:
@@ -116,14 +194,13 @@ def _reroute(
     given = forced[:, :1] >= 0
     table = Routing(jnp.zeros_like(affinity[:1]), forced[None], jnp.zeros(1, jnp.int32))
     rows = jnp.where(given[:, 0], jnp.arange(len(forced)), -1)
-    chosen, shares = model.ops.route(affinity, rows, table, 0, scale=ffn.scale)
+    chosen, shares = _route(model, ffn)(affinity, rows, table, 0)
     return jnp.where(given, chosen, own[0]), jnp.where(given, shares, own[1])
 
 
 def logits(model: Model, params: Params, streams: Array) -> Array:
-    """The last layer's streams [T, n, D] -> float32 [T, vocabulary]."""
-    residual = model.config.layers[-1].residual
-    x, _ = read_streams(model, residual, params.head_connection, 0, streams)
+    """The streams at their end [T, n or 1, D] -> float32 [T, vocabulary]."""
+    x, _ = read_connection(model, params.head_connection, 0, streams)
     own = model.ops.linear(x, params.head, 0, dtype=jnp.float32)
     return _whole(model, own, model.config.vocab_size)
 

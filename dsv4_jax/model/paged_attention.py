@@ -1,78 +1,21 @@
 """The attention sublayer over paged pools. A step's rows are written, then read back as stored."""
 
-from functools import partial
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 
 from dsv4_jax.cache import pools as names
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, Pools, describe_pools
-from dsv4_jax.config.layers import Compression, Layer
+from dsv4_jax.cache.pools import Lifetime, PageTables, Pools, describe_pools
+from dsv4_jax.config.layers import Compression, Keys, Layer, Makes
 from dsv4_jax.model import layers
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.params import Compressor, Params
-from dsv4_jax.model.positions import reverse, turns
-from dsv4_jax.parallel.collectives import combine, rank
-from dsv4_jax.parallel.layout import CONTEXT, Layout
-from dsv4_jax.parallel.stripes import Stripe
-from dsv4_jax.parallel.top_k import merge_top_k, own_picks
+from dsv4_jax.model.params import Attention, Compressor, Params
+from dsv4_jax.model.places import Places, Stacks
+from dsv4_jax.model.selection import Selected, select
+from dsv4_jax.parallel.collectives import combine
+from dsv4_jax.parallel.layout import CONTEXT
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.formats.rows import PagedRows
-from pallas_kernels.tiling import TILE_ROWS, in_fixed_tiles
-
-INDEX_SCORE_BYTES = 1 << 30  # the most that a step holds at once, at any context length
-
-
-class Places(NamedTuple):
-    """Where a step's rows stand for one kind of layer. Each array has a row for each token.
-
-    Entries are this context shard's own, by its numbering.
-    """
-
-    slot: Array
-    position: Array  # -1 for padding
-    turn: Array
-    turn_back: Array
-    window_start: Array
-    window_count: Array  # beside entries, only the first shard attends to the window
-    window_limit: int  # of those counts
-    stripe: Stripe
-    entry_count: Array
-    new_entry: Array  # the entry that the token completes, or -1
-    entry_turn: Array  # by the first position of that entry's group
-    overlap_row: Array  # where a token of a page's last group is kept, or -1
-
-
-class Stacks(NamedTuple):
-    """A layer's index among all layers, and among those with its compression."""
-
-    layer: Array
-    compressed: Array
-
-
-def locate(layout: Layout, spec: Layer, slot: Array, position: Array) -> Places:
-    ratio = spec.compression.ratio if spec.compression else 1
-    stripe = Stripe(rank(layout.split(CONTEXT)), layout.context, PAGE_TOKENS // ratio)
-    seen = position + 1
-    window_count = jnp.minimum(seen, spec.window)
-    turn = turns(spec.rotary, position)
-    page, offset = jnp.divmod(position, PAGE_TOKENS)
-    ends_page = (position >= 0) & (offset >= PAGE_TOKENS - ratio)
-    return Places(
-        slot=slot,
-        position=position,
-        turn=turn,
-        turn_back=reverse(turn),
-        window_start=seen - window_count,
-        window_count=jnp.where(stripe.shard == 0 if spec.compression else True, window_count, 0),
-        window_limit=spec.window,
-        stripe=stripe,
-        entry_count=stripe.count(seen // ratio),
-        new_entry=stripe.local(jnp.where(seen % ratio == 0, seen // ratio - 1, -1)),
-        entry_turn=turns(spec.rotary, seen - ratio),
-        overlap_row=jnp.where(ends_page, page * ratio + position % ratio, -1),
-    )
+from pallas_kernels.formats.weights import Index
 
 
 def paged_attention(
@@ -84,97 +27,150 @@ def paged_attention(
     places: Places,
     tables: PageTables,
     pools: Pools,
+    selected: Selected,
     forced: Array | None = None,  # [T, top_k] picks; a row of -1 is left to the indexer
-) -> tuple[Array, Pools, Array | None]:
-    """The output [T, D], the pools with this step's rows in them, and any picks [T, top_k]."""
-    ops, weights, eps = model.ops, params.attention, model.config.norm_eps
-    specs = describe_pools(model.config, model.dtype)
-    pools = dict(pools)
-
-    def paged(name: str) -> PagedRows:
-        layer = at.layer if name == names.WINDOW else at.compressed
-        table = tables.window if specs[name].lifetime is Lifetime.WINDOW else tables.entries
-        return PagedRows(pools[name], layer, table, specs[name].format)
-
-    def store(name: str, rows: Array, gains: Array, turn: Array, index: Array) -> PagedRows:
-        pools[name] = ops.store_rows(rows, gains, turn, paged(name), places.slot, index, eps=eps)
-        return paged(name)
-
-    def compress(name: str, compression: Compression, compressor: Compressor) -> PagedRows:
-        tails, overlaps = names.tails_pool(name), names.overlaps_pool(name)
-        raw = ops.linear(x, compressor.value_gate, at.compressed, dtype=jnp.float32)
-        if compression.overlap:
-            pools[overlaps] = paged(overlaps).write(places.slot, places.overlap_row, raw)
-        pooled, pools[tails] = ops.compress(
-            raw,
-            compressor.bias,
-            pools[tails],
-            at.compressed,
-            places.slot,
-            places.position,
-            overlap=compression.overlap,
-            dtype=model.dtype,
-        )
-        return store(name, pooled, compressor.gain, places.entry_turn, places.new_entry)
-
-    queries, latent, kv = layers.attention_inputs(model, weights, at.layer, x, places.turn)
-    window = store(names.WINDOW, kv, weights.kv_gain, places.turn, places.position)
-    lists = [RowList(window, places.window_start, places.window_count, places.window_limit)]
-    picks = None
+) -> tuple[Array, Pools, Selected, Array | None]:
+    """The output [T, D], the pools with this step's rows in them, and any new picks [T, top_k]."""
+    weights, lists, picks = params.attention, [], None
+    latent, kv = layers.attention_inputs(model, weights, at.layer, x)
+    queries = layers.attention_queries(model, weights, at.layer, latent, places.turn)
+    pools = store_window(model, spec, params, at, kv, places, tables, pools)
+    pools = store_entries(model, spec, params, at, x, kv, places, tables, pools)
+    if spec.window:
+        window = paged(model, pools, tables, names.WINDOW, at.layer)
+        lists.append(RowList(window, places.window_start, places.window_count, places.window_limit))
     if compression := spec.compression:
-        compressor = params.compressors[compression.name]
-        entries = compress(names.entries_pool(compression), compression, compressor)
-        if selection := compression.selection:
-            indexer = params.indexers[compression.name]
-            keys = compress(names.keys_pool(compression), compression, indexer.compressor)
-            asked = layers.indexer_inputs(model, selection, indexer, at.compressed, x, latent)
-            picks, own = _select(model, *asked, keys, places, selection.top_k)
-            if forced is not None:
-                picks = jnp.where(forced[:, :1] >= 0, forced, picks)
-                own = _held_here(picks, places.stripe)
-            lists.append(RowList(entries, *own))
-        else:
-            lists.append(RowList(entries, jnp.zeros_like(places.slot), places.entry_count))
-    heads = _attend(model, queries, places.slot, lists, weights.sinks, at.layer)
-    return layers.attention_output(model, weights, at.layer, heads, places.turn_back), pools, picks
+        entries = paged(model, pools, tables, names.entries_pool(compression), at.entries)
+        own = selected.picks if compression.selection else None
+        if compression.selection and Makes.PICKS in spec.makes:
+            indexer = compression.selection, params.indexers[compression.name]
+            asked = layers.indexer_inputs(model, *indexer, at.picks, x, latent)
+            keys = paged(model, pools, tables, names.keys_pool(compression), at.keys)
+            picks, (own, blocks) = select(
+                model, spec, *asked, keys, places, selected.candidates, forced
+            )
+            selected = Selected(selected.picks and own, blocks)
+        lists.append(RowList(entries, *own or (jnp.zeros_like(places.slot), places.entry_count)))
+    sinks = weights.sinks if isinstance(weights, Attention) else None
+    heads = _attend(model, spec, queries, places.slot, lists, sinks, at.layer)
+    y = layers.attention_output(model, weights, at.layer, heads, places.turn_back)
+    return y, pools, selected, picks
 
 
-def _select(
-    model: Model, queries: Array, head_weights: Array, keys: PagedRows, places: Places, k: int
-) -> tuple[Array, tuple[Array, Array]]:
-    """Each token's k best entries by position; then those that are here, and how many they are."""
-    ops, shards = model.ops, model.layout.split(CONTEXT)
+def paged(model: Model, pools: Pools, tables: PageTables, name: str, layer: Index) -> PagedRows:
+    spec = describe_pools(model.config, model.dtype)[name]
+    table = tables.window if spec.lifetime is Lifetime.WINDOW else tables.entries
+    return PagedRows(pools[name], layer, table, spec.format)
 
-    def best(queries: Array, head_weights: Array, slot: Array, count: Array) -> tuple[Array, ...]:
-        scores = ops.index_scores(queries, head_weights, keys, slot, count)
-        picks = ops.top_k(scores, count, k=k)
-        return (picks, jnp.take_along_axis(scores, picks, 1)) if shards else (picks,)
 
-    # Only as many tokens are scored at once as the budget holds.
-    packed = ops.pack_queries(queries, places.turn, row_format=keys.format)
-    inputs = packed, head_weights, places.slot, places.entry_count
-    rows = max(1, INDEX_SCORE_BYTES // (4 * keys.capacity * TILE_ROWS)) * TILE_ROWS
-    picks, *scores = (
-        best(*inputs) if len(packed) <= rows else in_fixed_tiles(best, *inputs, rows=rows)
+def store_window(
+    model: Model,
+    spec: Layer,
+    params: Params,
+    at: Stacks,
+    kv: Array,  # [T, d]
+    places: Places,
+    tables: PageTables,
+    pools: Pools,
+) -> Pools:
+    if not spec.window:
+        return pools
+    rows, gains = paged(model, pools, tables, names.WINDOW, at.layer), params.attention.kv_gain
+    written = model.ops.store_rows(
+        kv, gains, places.turn, rows, places.slot, places.position, eps=model.config.norm_eps
     )
-    if not shards:
-        return picks, (picks, jnp.minimum(places.entry_count, k))
-    offers = *scores, places.stripe.position(picks)
-    picks = combine(partial(merge_top_k, ops.top_k), offers, shards)
-    return picks, own_picks(picks, places.stripe)
+    return pools | {names.WINDOW: written}
 
 
-def _held_here(picks: Array, stripe: Stripe) -> tuple[Array, Array]:
-    if stripe.shards > 1:
-        return own_picks(picks, stripe)
-    return picks, (picks >= 0).sum(1, dtype=jnp.int32)
+def store_entries(
+    model: Model,
+    spec: Layer,
+    params: Params,
+    at: Stacks,
+    x: Array,  # [T, D]
+    kv: Array | None,  # [T, d]: under latent attention, these are the entries
+    places: Places,
+    tables: PageTables,
+    pools: Pools,
+) -> Pools:
+    """The pools, with the entries and index keys that the layer makes of these rows."""
+    if not (compression := spec.compression) or Makes.ENTRIES not in spec.makes:
+        return pools
+    ops, eps, pools = model.ops, model.config.norm_eps, dict(pools)
+
+    def store(name: str, layer: Index, rows: Array | None, gains: Array | None) -> None:
+        place = paged(model, pools, tables, name, layer), places.slot, places.new_entry
+        pools[name] = ops.store_rows(rows, gains, places.entry_turn, *place, eps=eps)
+
+    def pool(name: str, layer: Index, weights: Compressor) -> Array:
+        pooled, written = _compress(
+            model, compression, weights, name, layer, x, places, tables, pools
+        )
+        pools.update(written)
+        return pooled
+
+    entries, keys = names.entries_pool(compression), names.keys_pool(compression)
+    compressor = params.compressors.get(compression.name)
+    rows = pool(entries, at.entries, compressor) if compressor else kv
+    gains = compressor.gain if compressor else params.attention.kv_gain
+    store(entries, at.entries, rows, gains)
+    if (selection := compression.selection) and Makes.KEYS in spec.makes:
+        indexer = params.indexers[compression.name]
+        if indexer.compressor:
+            store(keys, at.keys, pool(keys, at.keys, indexer.compressor), indexer.compressor.gain)
+        else:
+            of_entries = selection.keys is Keys.ENTRIES
+            source = ops.rms_norm(rows, gains, at.entries, eps=eps) if of_entries else x
+            store(
+                keys, at.keys, layers.index_keys(model, selection, indexer, at.keys, source), None
+            )
+    return pools
+
+
+def _compress(
+    model: Model,
+    compression: Compression,
+    weights: Compressor,
+    name: str,
+    layer: Index,
+    x: Array,
+    places: Places,
+    tables: PageTables,
+    pools: Pools,
+) -> tuple[Array, Pools]:
+    """The rows of pool `name` [T, e] before their norm, and the pools of raw rows that changed."""
+    if compression.ratio == 1:
+        return model.ops.linear(x, weights.value_gate, layer), {}
+    tails, overlaps, written = names.tails_pool(name), names.overlaps_pool(name), {}
+    raw = model.ops.linear(x, weights.value_gate, layer, dtype=jnp.float32)
+    if compression.overlap:
+        ends = paged(model, pools, tables, overlaps, layer)
+        written[overlaps] = ends.write(places.slot, places.overlap_row, raw)
+    pooled, written[tails] = model.ops.compress(
+        raw,
+        layers.gate_bias(compression, weights),
+        pools[tails],
+        layer,
+        places.slot,
+        places.position,
+        overlap=compression.overlap,
+        dtype=model.dtype,
+    )
+    return pooled, written
 
 
 def _attend(
-    model: Model, queries: Array, slot: Array, lists: list[RowList], sinks: Array, layer: Array
+    model: Model,
+    spec: Layer,
+    queries: Array,
+    slot: Array,
+    lists: list[RowList],
+    sinks: Array | None,
+    layer: Index,
 ) -> Array:
-    ops, shards = model.ops, model.layout.split(CONTEXT)
-    if not shards or len(lists) == 1:  # every shard has the whole window
-        return ops.attention(queries, slot, lists, sinks, layer)
-    parts = ops.attention_part(queries, slot, lists)
+    ops, shards, latent = model.ops, model.layout.split(CONTEXT), model.config.latent
+    options = {"scale": latent.scale, "values": latent.rank} if latent else {}
+    if not shards or not spec.compression:  # every shard has the whole window
+        return ops.attention(queries, slot, lists, sinks, layer, **options)
+    parts = ops.attention_part(queries, slot, lists, **options)
     return combine(lambda *dealt: ops.merge_attention(*dealt, sinks, layer), parts, shards)

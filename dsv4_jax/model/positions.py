@@ -10,7 +10,7 @@ from dsv4_jax.config.layers import Rotary
 
 
 def frequencies(rotary: Rotary) -> np.ndarray:
-    """float32 [channels / 2]. YaRN slows the low frequencies and scales nothing else."""
+    """float32 [channels / 2]. YaRN slows the low frequencies."""
     channels, yarn = rotary.channels, rotary.yarn
     pair = np.arange(channels // 2, dtype=np.float32)
     plain = 1 / np.float32(rotary.theta) ** (2 * pair / channels)
@@ -30,7 +30,8 @@ def frequencies(rotary: Rotary) -> np.ndarray:
 def turns(rotary: Rotary, position: Array) -> Array:
     """[T] -> float32 [T, channels]: each pair's cosine and sine, side by side."""
     angles = position[:, None].astype(jnp.float32) * frequencies(rotary)
-    return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(len(position), -1)
+    turn = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(len(position), -1)
+    return turn * rotary.yarn.magnitude if rotary.yarn else turn
 
 
 def reverse(turn: Array) -> Array:

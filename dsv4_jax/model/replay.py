@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.layers import Makes, ModelConfig
 
 
 def choice_widths(config: ModelConfig) -> tuple[dict[int, int], dict[int, int]]:
     """By layer: how many experts a token gets, and at most how many entries it picks."""
-    layers = list(enumerate(config.layers))
-    return {index: layer.ffn.chosen for index, layer in layers}, {
+    return {index: ffn.chosen for index, ffn in config.mixtures.items()}, {
         index: layer.compression.selection.top_k
-        for index, layer in layers
-        if layer.compression and layer.compression.selection
+        for index, layer in enumerate(config.layers)
+        if layer.compression and layer.compression.selection and Makes.PICKS in layer.makes
     }
 
 
@@ -22,7 +21,7 @@ def checked_experts(config: ModelConfig, rows: int, given: Any) -> dict[int, np.
     """By layer, int32 [rows, k], in the given order: it is the order in which they are added."""
     experts = _arrays("experts", given, rows, choice_widths(config)[0])
     for layer, chosen in experts.items():
-        ffn, name = config.layers[layer].ffn, f"experts of layer {layer}"
+        ffn, name = config.mixtures[layer], f"experts of layer {layer}"
         if chosen.shape[1] != ffn.chosen:
             raise ValueError(f"The {name} have {chosen.shape[1]} to a row, not {ffn.chosen}.")
         free = (chosen == -1).all(1, keepdims=True)

@@ -72,14 +72,12 @@ def forward(
     """Takes the streams [T, n, D] of `tokens` [T], from position 0, through every layer."""
     traces, experts, picks = [], experts or {}, picks or {}
     for layer, spec in enumerate(model.config.layers):
-        read = partial(layers.read_streams, model, spec.residual)
+        read = partial(layers.read_connection, model)
         x, mixing = read(params.attention_connection, layer, streams)
         y, indexing = _attention(model, params, layer, x, picks.get(layer), rounding)
         streams = model.ops.write_streams(streams, y, mixing)
         x, mixing = read(params.ffn_connection, layer, streams)
-        y, chosen = layers.mixture(
-            model, spec.ffn, params.moe, layer, x, tokens, experts.get(layer)
-        )
+        y, chosen = layers.ffn(model, spec.ffn, params, layer, x, tokens, experts.get(layer))
         streams = model.ops.write_streams(streams, y, mixing)
         traces.append(Trace(chosen, indexing, streams))
     return streams, traces
@@ -91,7 +89,8 @@ def _attention(
     config, weights, spec = model.config, params.attention, model.config.layers[layer]
     position = jnp.arange(len(x))
     turn = turns(spec.rotary, position)
-    queries, latent, kv = layers.attention_inputs(model, weights, layer, x, turn)
+    latent, kv = layers.attention_inputs(model, weights, layer, x)
+    queries = layers.attention_queries(model, weights, layer, latent, turn)
     rows = rotate(model.ops.rms_norm(kv, weights.kv_gain, layer, eps=config.norm_eps), turn)
     stored = partial(rounding.of_rows, rotated=spec.rotary.channels)
     attend = partial(_attend, queries, weights.sinks[layer], stored(rows), spec.window)
@@ -209,7 +208,7 @@ def _linear(
     return y if dtype == jnp.float32 else rounding.of_activation(y)
 
 
-def _grouped_linear(x: Array, weight: Grouped, layer: Index) -> Array:
+def _grouped_linear(x: Array, weight: Grouped, layer: Index, *, quantize: bool) -> Array:
     runs = x.reshape(len(x), weight.shape[1], -1)
     return jnp.einsum("tgi,goi->tgo", runs, weight.expand(layer)).reshape(len(x), -1)
 

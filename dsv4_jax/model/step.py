@@ -1,5 +1,6 @@
 """The backbone over a flat list of token rows. Prefill and decode are both just such rows."""
 
+from dataclasses import replace
 from functools import partial, reduce
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.cache.pools import PageTables, Pools
-from dsv4_jax.config.layers import Layer, ModelConfig, Run
-from dsv4_jax.model import layers
+from dsv4_jax.config.layers import DSpark, Layer, Makes, ModelConfig, Run, cut_into_runs
+from dsv4_jax.model import layers, streams
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.paged_attention import Places, Stacks, locate, paged_attention
+from dsv4_jax.model.paged_attention import paged_attention, store_entries
 from dsv4_jax.model.params import Params
+from dsv4_jax.model.places import Places, Stacks, locate, stacks
+from dsv4_jax.model.selection import Selected, nothing_selected
+from dsv4_jax.model.streams import Streams
 from pallas_kernels.formats.numbers import narrow, widen
 
 
@@ -23,24 +27,35 @@ class Rows(NamedTuple):
     token: Array
     slot: Array  # negative for padding, whose token and position are ignored
     position: Array
+    floor: Array | None = None  # the request's first position that passes through the decoder
+    recalled: Array | None = None  # uint32 [T, Engram layers, columns, words]
 
 
 class Choices(NamedTuple):
     """What one layer chose for each row."""
 
-    experts: Array  # [T, k]
+    experts: Array | None  # [T, k]
     picks: Array | None  # [T, top_k] entries, ascending and padded with -1
 
 
 class Forward(NamedTuple):
-    streams: Array  # [T, n, D]: the last layer's
+    streams: Array  # [T, n or 1, D]: what the head reads
     pools: Pools
     choices: list[Choices]  # each layer's; those that go unused cost nothing under jit
-    taps: Array  # [layers that a draft head reads, T, D]: the means of their streams
+    taps: Array  # [T, layers that a draft head reads, D]: the means of their streams
     hidden_states: list[Array]  # each layer's streams, likewise free
 
 
-Carry = tuple[Array, Pools]
+class Carry(NamedTuple):
+    """What passes from layer to layer. All but the pools have a row for each token."""
+
+    pools: Pools
+    streams: Streams
+    selected: Selected
+    taps: Array | None = None
+
+
+Seen = list[tuple[Choices, Array]]  # by layer, with its streams
 
 
 def forward(
@@ -50,41 +65,41 @@ def forward(
     tables: PageTables,
     rows: Rows,
     forced: list[Choices] | None = None,  # by layer; a row of -1 is left to the layer
+    decoded: int | None = None,  # at most this many rows are at or above their floor
 ) -> Forward:
     """The tables must hold a page for every position up to each row's own.
 
     That is, of entries from the start, and of the window as far back as it reaches.
     """
-    real, config = rows.slot >= 0, model.config
-    tokens, position = jnp.where(real, rows.token, -1), jnp.where(real, rows.position, -1)
-    slot = jnp.maximum(rows.slot, 0)
+    config, count, first = model.config, len(rows.slot), model.config.decoder
+    rows = _only(rows, rows.slot >= 0)
+    run = partial(_run_layers, model, params, tables, forced)
+    carry = Carry(
+        pools,
+        streams.start(model, layers.embed(model, params, rows.token)),
+        nothing_selected(config, count),
+        jnp.zeros((count, len(config.tapped), config.hidden_size), model.dtype),
+    )
+    carry, seen = run(config.layers[:first], 0, rows._replace(floor=None), carry)
+    if first is None:
+        return _result(streams.end(model, carry.streams), carry, seen)
 
-    def repeat(run: Run, carry: Carry, taps: Array) -> tuple[Carry, Array, list[Any]]:
-        places = [locate(model.layout, spec, slot, position) for spec in run.pattern]
-
-        def pattern(both: tuple[Carry, Array], inputs: Any) -> tuple[Any, list[Any]]:
-            (carry, taps), (count, given), seen = both, inputs, []
-            for offset, spec in enumerate(run.pattern):
-                at = _stacks(config, run, offset, count)
-                carry, chosen = run_layer(
-                    model, spec, params, at, tokens, places[offset], tables, carry, given[offset]
-                )
-                taps = _tap(config, taps, at.layer, carry[0])
-                seen.append((chosen, carry[0]))
-            return (carry, taps), seen
-
-        inputs = jnp.arange(run.repeats), _by_repeat(run, forced)
-        (carry, taps), stacked = lax.scan(pattern, (carry, taps), inputs)
-        repeats = (jax.tree.map(itemgetter(count), stacked) for count in range(run.repeats))
-        return carry, taps, [layer for each in repeats for layer in each]
-
-    carry, seen = (layers.embed(model, params, tokens), pools), []
-    taps = jnp.zeros((len(config.tapped), len(tokens), config.hidden_size), model.dtype)
-    for run in config.runs():
-        carry, taps, own = repeat(run, carry, taps)
-        seen += own
-    choices, hidden_states = map(list, zip(*seen, strict=True))
-    return Forward(*carry, choices, taps, hidden_states)
+    # Every row leaves its entries. Only those from the floor on go further.
+    carry, spec = _enter_decoder(model, params, tables, rows, carry)
+    decoder, encoded = (spec, *config.layers[first + 1 :]), carry
+    rows = rows if rows.floor is None else _only(rows, rows.position >= rows.floor)
+    if decoded is None:
+        carry, later = run(decoder, first, rows, carry)
+        return _result(streams.end(model, carry.streams), carry, seen + later)
+    kept = jnp.flatnonzero(rows.position >= 0, size=decoded, fill_value=count)
+    rows, own = jax.tree.map(itemgetter(kept), (rows, carry._replace(pools={})))
+    carry, later = run(decoder, first, _only(rows, kept < count), own._replace(pools=carry.pools))
+    last, taps = jax.tree.map(
+        lambda whole, part: whole.at[kept].set(part, mode="drop"),
+        (streams.end(model, encoded.streams), encoded.taps),
+        (streams.end(model, carry.streams), carry.taps),
+    )
+    return _result(last, carry._replace(taps=taps), seen + later)
 
 
 def run_layer(
@@ -98,14 +113,95 @@ def run_layer(
     carry: Carry,
     forced: Choices | None = None,
 ) -> tuple[Carry, Choices]:
-    (streams, pools), (experts, picks) = carry, forced or (None, None)
-    read = partial(layers.read_streams, model, spec.residual)
-    x, mixing = read(params.attention_connection, at.layer, streams)
-    y, pools, picks = paged_attention(model, spec, params, at, x, places, tables, pools, picks)
-    streams = model.ops.write_streams(streams, y, mixing)
-    x, mixing = read(params.ffn_connection, at.layer, streams)
-    y, experts = layers.mixture(model, spec.ffn, params.moe, at.layer, x, tokens, experts)
-    return (model.ops.write_streams(streams, y, mixing), pools), Choices(experts, picks)
+    experts, picks = forced or (None, None)
+    x, write = streams.read(model, params.attention_connection, at.layer, carry.streams)
+    y, pools, selected, picks = paged_attention(
+        model, spec, params, at, x, places, tables, carry.pools, carry.selected, picks
+    )
+    x, write = streams.read(model, params.ffn_connection, at.layer, write(y))
+    y, experts = layers.ffn(model, spec.ffn, params, at.ffn, x, tokens, experts)
+    return Carry(pools, write(y), selected, carry.taps), Choices(experts, picks)
+
+
+def _result(last: Array, carry: Carry, seen: Seen) -> Forward:
+    assert carry.taps is not None
+    choices, hidden_states = map(list, zip(*seen, strict=True))
+    return Forward(last, carry.pools, choices, carry.taps, hidden_states)
+
+
+def _only(rows: Rows, real: Array) -> Rows:
+    """The others become padding: token and position -1, in slot 0."""
+    token, position = (jnp.where(real, column, -1) for column in (rows.token, rows.position))
+    return rows._replace(token=token, slot=jnp.where(real, rows.slot, 0), position=position)
+
+
+def _run_layers(
+    model: Model,
+    params: Params,
+    tables: PageTables,
+    forced: list[Choices] | None,
+    specs: tuple[Layer, ...],
+    first: int,
+    rows: Rows,
+    carry: Carry,
+) -> tuple[Carry, Seen]:
+    """Through `specs`, which are the layers from `first` on."""
+    config, draft, seen = model.config, model.config.draft, []
+    taps_inputs = isinstance(draft, DSpark) and draft.taps_inputs
+    kinds = {(spec.window, spec.rotary, spec.compression): spec for spec in specs}
+    places = {
+        kind: locate(model.layout, spec, rows.slot, rows.position, rows.floor)
+        for kind, spec in kinds.items()
+    }
+
+    def pattern(run: Run, carry: Carry, inputs: Any) -> tuple[Carry, Seen]:
+        (count, given), seen = inputs, []
+        for offset, spec in enumerate(run.pattern):
+            at, own = (
+                _stacks(config, run, offset, count),
+                (spec.window, spec.rotary, spec.compression),
+            )
+            carry = _recall(model, spec, params, at, rows, carry)
+            carry = _tap(config, at.layer, carry) if taps_inputs else carry
+            carry, chosen = run_layer(
+                model, spec, params, at, rows.token, places[own], tables, carry, given[offset]
+            )
+            carry = carry if taps_inputs else _tap(config, at.layer, carry)
+            seen.append((chosen, carry.streams.values))
+        return carry, seen
+
+    for run in cut_into_runs(specs, first):
+        inputs = jnp.arange(run.repeats), _by_repeat(run, forced)
+        carry, stacked = lax.scan(partial(pattern, run), carry, inputs)
+        for count in range(run.repeats):
+            seen += jax.tree.map(itemgetter(count), stacked)
+    return carry, seen
+
+
+def _enter_decoder(
+    model: Model, params: Params, tables: PageTables, rows: Rows, carry: Carry
+) -> tuple[Carry, Layer]:
+    """Stores the entries of the decoder's first layer, and returns what is left of that layer."""
+    config = model.config
+    assert config.decoder is not None
+    spec, at = config.layers[config.decoder], stacks(config, config.decoder)
+    carry = _recall(model, spec, params, at, rows, carry)
+    x, _ = streams.read(model, params.attention_connection, at.layer, carry.streams)
+    places = locate(model.layout, spec, rows.slot, rows.position)
+    pools = store_entries(model, spec, params, at, x, None, places, tables, carry.pools)
+    rest = replace(spec, makes=spec.makes & ~(Makes.ENTRIES | Makes.KEYS), engram=False)
+    return carry._replace(pools=pools), rest
+
+
+def _recall(
+    model: Model, spec: Layer, params: Params, at: Stacks, rows: Rows, carry: Carry
+) -> Carry:
+    if not spec.engram:
+        return carry
+    assert params.recall
+    assert rows.recalled is not None
+    updated = streams.recall(model, params.recall, at.engram, carry.streams, rows.recalled)
+    return carry._replace(streams=updated)
 
 
 def _by_repeat(run: Run, by_layer: list[Choices] | None) -> list[Choices | None]:
@@ -117,18 +213,18 @@ def _by_repeat(run: Run, by_layer: list[Choices] | None) -> list[Choices | None]
     return [jax.tree.map(lambda *x: jnp.stack(x), *own[i::period]) for i in range(period)]
 
 
-def _tap(config: ModelConfig, taps: Array, layer: Array, streams: Array) -> Array:
+def _tap(config: ModelConfig, layer: Any, carry: Carry) -> Carry:
     """Each layer writes the place of the next tapped one, so that one's mean is what stays."""
-    if not config.tapped:
-        return taps
-    mean = reduce(jnp.add, widen(streams).swapaxes(0, 1)) / streams.shape[1]
+    if not config.tapped or carry.taps is None:
+        return carry
+    values = carry.streams.values
+    mean = narrow(reduce(jnp.add, widen(values).swapaxes(0, 1)) / values.shape[1], values.dtype)
     place = (layer > jnp.array(config.tapped)).sum()
-    return taps.at[place].set(narrow(mean, taps.dtype), mode="drop")
+    return carry._replace(taps=carry.taps.at[:, place].set(mean, mode="drop"))
 
 
 def _stacks(config: ModelConfig, run: Run, offset: int, count: Array) -> Stacks:
     """Where layer `offset` of the pattern finds its weights and pools in repeat `count`."""
-    first, compression = run.first + offset, run.pattern[offset].compression
-    before = sum(layer.compression == compression for layer in config.layers[:first])
-    each = sum(layer.compression == compression for layer in run.pattern)
-    return Stacks(first + count * len(run.pattern), before + count * each)
+    first = stacks(config, run.first + offset)
+    second = stacks(config, run.first + offset + len(run.pattern)) if run.repeats > 1 else first
+    return Stacks(*(a + count * (b - a) for a, b in zip(first, second, strict=True)))

@@ -11,7 +11,6 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.settings import Settings
-from pallas_kernels.formats.weights import FP8_BLOCK
 
 # Outermost first, so that the axis that talks most stays within a host.
 AXES = DATA, CONTEXT, TENSOR = "data", "context", "tensor"
@@ -72,18 +71,21 @@ class Layout:
         ]:
             if count % self.tensor:
                 raise ValueError(f"{tensor} does not divide the model's {count} {things}.")
-        if self.tensor > 1 and (width := config.heads * config.head_dim // self.tensor) % FP8_BLOCK:
+        block = config.release.block[0]
+        if self.tensor > 1 and (width := config.heads * config.query_dim // self.tensor) % block:
             raise ValueError(
                 f"{tensor} leaves a device {width} query channels, which is no multiple of the "
-                f"{FP8_BLOCK} that share a scale."
+                f"{block} that share a scale."
             )
-        experts, holders = config.layers[0].ffn.experts, self.size(*self.expert_axes)
-        if experts % holders:
-            cause = "enable_expert_parallel" if self.expert_parallel else tensor
-            raise ValueError(
-                f"{cause} deals the experts out to {holders} devices, which does not divide the "
-                f"model's {experts}."
-            )
+        parts = [config, config.draft_blocks] if config.draft else [config]
+        holders = self.size(*self.expert_axes)
+        for ffn in (ffn for part in parts for ffn in part.mixtures.values()):
+            if ffn.experts % holders:
+                cause = "enable_expert_parallel" if self.expert_parallel else tensor
+                raise ValueError(
+                    f"{cause} deals the experts out to {holders} devices, which does not divide "
+                    f"the model's {ffn.experts}."
+                )
 
 
 ONE_DEVICE = Layout()

@@ -8,7 +8,6 @@ from jax.sharding import PartitionSpec as P
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.parallel.layout import CONTEXT, DATA, TENSOR, AnyMesh, Layout
-from pallas_kernels.formats.weights import FP8_BLOCK
 
 WHOLE = P()
 BY_REPLICA = P(DATA)  # [slots, ...] or [rows, ...]
@@ -24,11 +23,12 @@ def weight_specs(params: Any, config: ModelConfig, layout: Layout) -> Any:
     along its sum, so tensor parallelism gathers and never adds.
     """
     tensor = layout.split(TENSOR)
-    whole_blocks = config.hidden_size % (FP8_BLOCK * layout.tensor) == 0
+    whole_blocks = config.hidden_size % (config.release.block[0] * layout.tensor) == 0
     table = {
         "attention.query_up": tensor,
         "attention.sinks": tensor,
         "attention.output_down": tensor,
+        "attention.heads": tensor,
         "attention.output_up": tensor if whole_blocks else (),
         "head": tensor,
         "moe.gate_up": layout.expert_axes,

@@ -1,6 +1,7 @@
 import pytest
 
 from dsv4_jax.config.families import parse_config
+from dsv4_jax.config.layers import cut_into_runs
 from dsv4_jax.config.presets import PRESETS
 
 
@@ -13,7 +14,7 @@ from dsv4_jax.config.presets import PRESETS
     ],
 )
 def test_runs_cover_the_layers_with_the_shortest_patterns(preset, overrides, expected):
-    runs = parse_config(PRESETS[preset], overrides=overrides).runs()
+    runs = cut_into_runs(parse_config(PRESETS[preset], overrides=overrides).layers)
     ratios = [
         [each.compression.ratio if each.compression else 0 for each in run.pattern] for run in runs
     ]

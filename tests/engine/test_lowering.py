@@ -32,7 +32,7 @@ def kept(llm):
 
 def lower(llm):
     own, capacity = worker(llm), llm.engine.capacity
-    plans = blank_plans(SMALL, capacity)
+    plans = blank_plans(SMALL, capacity, own.model.config)
     kept(llm).lower(own.params, own.state, plans, bucket=SMALL)
 
 
@@ -74,7 +74,7 @@ def test_a_kept_step_holds_the_kernels(cache):
     model = Model(config, jnp.bfloat16, hopper_ops(config, layout), layout)
     capacity = plan_capacity(Settings(), model, free_bytes=None)
     arrays = abstract_params(model), abstract_state(model, capacity)
-    plans = blank_plans(SMALL, capacity)
+    plans = blank_plans(SMALL, capacity, model.config)
     step = jax.jit(lowering.kept_step(model, "cuda"), static_argnames="bucket")
     lowered = step.trace(*arrays, plans, bucket=SMALL).lower(lowering_platforms=("cuda",))
     assert "@mosaic_gpu" in lowered.as_text()

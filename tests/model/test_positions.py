@@ -3,7 +3,7 @@ import numpy as np
 
 from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import PRESETS
-from dsv4_jax.model.paged_attention import locate
+from dsv4_jax.model.places import locate
 from dsv4_jax.model.positions import frequencies
 from dsv4_jax.parallel.layout import ONE_DEVICE
 

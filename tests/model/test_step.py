@@ -11,7 +11,7 @@ import pytest
 from dsv4_jax.cache.pools import Lifetime, PageTables, describe_pools, pool_shapes
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.checkpoint.dummy import make_params
-from dsv4_jax.model import paged_attention
+from dsv4_jax.model import selection
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.step import Rows
 from pallas_kernels.formats.rows import Float32Rows, PagedRows
@@ -71,14 +71,14 @@ def test_scoring_the_index_a_few_rows_at_a_time_picks_the_same(monkeypatch):
         jnp.array(normal((1, 3, 32, 128))), 0, jnp.array([[2, 0, 1]]), Float32Rows(128)
     )
     queries, weights, position = normal((37, 4, 128)), normal((37, 4)), jnp.arange(300, 337)
-    places = paged_attention.locate(model.layout, model.config.layers[1], 0 * position, position)
+    places = selection.locate(model.layout, model.config.layers[1], 0 * position, position)
 
     def picks():
-        select = functools.partial(paged_attention._select, model, queries, weights, keys, places)
+        select = functools.partial(selection._select, model, queries, weights, keys, places)
         return jax.jit(lambda: select(16)[0])()
 
     at_once = picks()
-    monkeypatch.setattr(paged_attention, "INDEX_SCORE_BYTES", 4 * keys.capacity * 16)
+    monkeypatch.setattr(selection, "INDEX_SCORE_BYTES", 4 * keys.capacity * 16)
     np.testing.assert_array_equal(picks(), at_once)
 
 

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jaxlib
-from jax import Array
 
 import pallas_kernels
+from dsv4_jax.engine.plan import Plans
 from dsv4_jax.engine.state import State
 from dsv4_jax.engine.step import StepResult
 from dsv4_jax.model.layers import Model
@@ -36,6 +36,7 @@ class Job(NamedTuple):
     model: Model  # its ops are "module:name", since jitted functions cannot be pickled
     arrays: Any  # the shapes of the step's arguments
     bucket: int
+    decoded: int | None
     platform: str
     source: str
 
@@ -54,12 +55,14 @@ def kept_step(model: Model, platform: str) -> Callable[..., tuple[State, StepRes
     names: Any = {field: f"{op.__module__}:{op.__name__}" for field, op in vars(model.ops).items()}
     named, source = dataclasses.replace(model, ops=Ops(**names)), source_digest()
 
-    def step(params: Params, state: State, plans: Array, *, bucket: int) -> Any:
+    def step(
+        params: Params, state: State, plans: Plans, *, bucket: int, decoded: int | None = None
+    ) -> Any:
         arrays = params, state, plans
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
-        lowered = _find_or_lower(Job(named, shapes, bucket, platform, source))
-        *leaves, tokens, streams = jax.export.deserialize(lowered).call(*jax.tree.leaves(arrays))
-        return jax.tree.unflatten(jax.tree.structure(state), leaves), StepResult(tokens, streams)
+        lowered = _find_or_lower(Job(named, shapes, bucket, decoded, platform, source))
+        leaves, result = jax.export.deserialize(lowered).call(*jax.tree.leaves(arrays))
+        return jax.tree.unflatten(jax.tree.structure(state), leaves), StepResult(*result)
 
     return step
 

@@ -23,9 +23,10 @@ def lower(job: Job) -> bytearray:
     mesh = model.layout.abstract_mesh()
     leaves, tree = jax.tree.flatten(placed(job.arrays, step_specs(model), mesh))
 
-    def step(*leaves: Any) -> list[Any]:
+    def step(*leaves: Any) -> Any:
         arrays = jax.tree.unflatten(tree, leaves)
-        return jax.tree.leaves(programs(model, mesh).step(*arrays, bucket=job.bucket))
+        state, result = programs(model, mesh).step(*arrays, bucket=job.bucket, decoded=job.decoded)
+        return jax.tree.leaves(state), tuple(result)
 
     return jax.export.export(jax.jit(step), platforms=[job.platform])(*leaves).serialize()
 

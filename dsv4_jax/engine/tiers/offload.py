@@ -86,7 +86,8 @@ class Tiers:
         return {name: encode(name, row) for name, row in rows}
 
     def _fetch(self, chain: Sequence[bytes], held: Set[PageKey]) -> Fetched:
-        every = (PageKey(lifetime, digest) for digest in reversed(chain) for lifetime in PAGED)
+        kept = PAGED if self._device.window else [Lifetime.ENTRIES]
+        every = (PageKey(lifetime, digest) for digest in reversed(chain) for lifetime in kept)
         names = {key: self._name(key) for key in every if key not in held}
         sources: dict[PageKey, list[Tier]] = {key: [] for key in names}
         counted = [key.lifetime is Lifetime.ENTRIES for key in names]

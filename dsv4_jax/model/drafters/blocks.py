@@ -1,4 +1,4 @@
-"""What all draft heads share: blocks, which are window layers with a pool of their own."""
+"""What all draft heads share: blocks, which are layers with pools of their own."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,13 +7,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dsv4_jax.cache.pools import DRAFT_WINDOW, WINDOW, PageTables, Pools, describe_pools
+from dsv4_jax.cache.pools import DRAFT, PageTables, Pools, describe_pools
+from dsv4_jax.config.layers import Layer
+from dsv4_jax.model import layers, streams
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.paged_attention import Stacks, locate
+from dsv4_jax.model.paged_attention import store_entries, store_window
 from dsv4_jax.model.params import Params, Projection
-from dsv4_jax.model.positions import turns
+from dsv4_jax.model.places import Places, Stacks, locate
+from dsv4_jax.model.positions import reverse, turns
+from dsv4_jax.model.selection import Selected
 from dsv4_jax.model.step import Carry, run_layer
-from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.formats.weights import Index
 
 NO_DRAFT = -1
@@ -28,8 +31,8 @@ class Seen(NamedTuple):
     token: Array  # [T]
     slot: Array  # [T]
     position: Array  # [T]; -1 for padding and for rejected drafts
-    streams: Array  # [T, n, D]
-    taps: Array  # [tapped layers, T, D]
+    streams: Array  # [T, n or 1, D]
+    taps: Array  # [T, tapped layers, D]
 
 
 class Cursor(NamedTuple):
@@ -49,16 +52,6 @@ class Proposal(NamedTuple):
     confidences: Array | None  # [C, drafts]: logits of each draft's acceptance
 
 
-class Span(NamedTuple):
-    """Where each of a block's rows stands, where it is stored, and the rows that it attends to."""
-
-    slot: Array
-    position: Array
-    stored_at: Array  # -1 for padding
-    window_start: Array
-    window_count: Array
-
-
 def as_model(model: Model, params: Params) -> tuple[Model, Params]:
     """The blocks as a model of their own, with the backbone's embedding and head."""
     assert params.draft
@@ -74,39 +67,61 @@ def normalize(model: Model, weights: Projection, x: Array) -> Array:
     return model.ops.rms_norm(x, weights.gain, 0, eps=model.config.norm_eps)
 
 
+def own_pools(block: Model, pools: Pools) -> Pools:
+    """By the names that the blocks, as a model of their own, know them by."""
+    return {name: pools[DRAFT + name] for name in describe_pools(block.config, block.dtype)}
+
+
+def with_own(pools: Pools, own: Pools) -> Pools:
+    return pools | {DRAFT + name: pool for name, pool in own.items()}
+
+
+def place(block: Model, slot: Array, stored_at: Array, position: Array) -> Places:
+    """Rows that are stored at one position, or -1 for padding, and rotated by another."""
+    spec = block.config.layers[0]
+    turn = turns(spec.rotary, position)
+    places = locate(block.layout, spec, slot, stored_at)
+    return places._replace(turn=turn, turn_back=reverse(turn), entry_turn=turn)
+
+
 def store_context(
-    model: Model,
+    block: Model,
     params: Params,
-    pool: Array,
+    pools: Pools,
     tables: PageTables,
-    block: Index,
+    index: Index,
     x: Array,  # [T, D]
-    place: tuple[Array, Array, Array],  # the first three of a `Span`
-) -> Array:
-    """Writes a block's window rows. They need neither its attention nor its experts."""
-    config, weights, (slot, position, index) = model.config, params.attention, place
-    kv = model.ops.linear(x, weights.query_kv, block)[:, config.query_rank :]
-    rows = PagedRows(pool, block, tables.window, describe_pools(config, model.dtype)[WINDOW].format)
-    turn = turns(config.layers[0].rotary, position)
-    return model.ops.store_rows(kv, weights.kv_gain, turn, rows, slot, index, eps=config.norm_eps)
+    places: Places,
+) -> Pools:
+    """Writes a block's rows. They need neither its attention nor its experts."""
+    layer = block, block.config.layers[0], params, _stacks(index)
+    _, kv = layers.attention_inputs(block, params.attention, index, x)
+    pools = store_window(*layer, kv, places, tables, pools)
+    return store_entries(*layer, x, kv, places, tables, pools)
 
 
 def run_blocks(
-    model: Model, params: Params, pools: Pools, tables: PageTables, streams: Array, span: Span
-) -> tuple[Array, Pools]:
-    spec, real = model.config.layers[0], span.stored_at >= 0
-    places = locate(model.layout, spec, span.slot, span.position)._replace(
-        position=span.stored_at,
-        window_start=span.window_start,
-        window_count=jnp.where(real, span.window_count, 0),
-        window_limit=spec.window + len(real),  # a drafted row may also see the others
-    )
-    tokens = jnp.where(real, 0, -1)  # scores route them, so only padding matters
+    block: Model,
+    spec: Layer,
+    params: Params,
+    tables: PageTables,
+    places: Places,
+    inputs: tuple[Array, Pools, Selected],
+) -> tuple[Array, Pools, Selected]:
+    """From streams [T, n, D] to those at their end, with the pools and any picks."""
+    values, pools, selected = inputs
+    tokens = jnp.where(places.position >= 0, 0, -1)  # scores route them, so only padding matters
 
-    def block(carry: Carry, index: Array) -> tuple[Carry, None]:
-        at = Stacks(index, index)
-        return run_layer(model, spec, params, at, tokens, places, tables, carry)[0], None
+    def run(carry: Carry, index: Array) -> tuple[Carry, None]:
+        return run_layer(block, spec, params, _stacks(index), tokens, places, tables, carry)[
+            0
+        ], None
 
-    carry = streams, {WINDOW: pools[DRAFT_WINDOW]}
-    (streams, own), _ = lax.scan(block, carry, jnp.arange(len(model.config.layers)))
-    return streams, pools | {DRAFT_WINDOW: own[WINDOW]}
+    carry = Carry(pools, streams.start(block, values), selected)
+    carry, _ = lax.scan(run, carry, jnp.arange(len(block.config.layers)))
+    return streams.end(block, carry.streams), carry.pools, carry.selected
+
+
+def _stacks(index: Index) -> Stacks:
+    """All blocks are alike."""
+    return Stacks._make([index] * len(Stacks._fields))

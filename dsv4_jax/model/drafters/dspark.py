@@ -6,30 +6,33 @@ A draft's own rows are stored past the request's end, where context rows later r
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dsv4_jax.cache.pools import DRAFT_WINDOW, PageTables, Pools
+from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import DSpark
 from dsv4_jax.model import layers
 from dsv4_jax.model.drafters import blocks
-from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen, Span
+from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import DSparkHead, Params
+from dsv4_jax.model.selection import Selected
 from pallas_kernels.formats.numbers import narrow, widen
-from pallas_kernels.hyper_connection.reference import collapse
+from pallas_kernels.hyper_connection.reference import Connection, collapse
 
 
 def observe(model: Model, params: Params, pools: Pools, tables: PageTables, seen: Seen) -> Pools:
     head = params.draft
     assert isinstance(head, DSparkHead)
-    joined = model.ops.linear(jnp.concatenate(list(seen.taps), axis=1), head.from_taps.matrix, 0)
+    joined = model.ops.linear(seen.taps.reshape(len(seen.taps), -1), head.from_taps.matrix, 0)
     context = blocks.normalize(model, head.from_taps, joined)
     block, own = blocks.as_model(model, params)
+    places = blocks.place(block, seen.slot, seen.position, seen.position)
 
-    def store(pool: Array, index: Array) -> tuple[Array, None]:
-        place = seen.slot, seen.position, seen.position
-        return blocks.store_context(block, own, pool, tables, index, context, place), None
+    def store(pools: Pools, index: Array) -> tuple[Pools, None]:
+        return blocks.store_context(block, own, pools, tables, index, context, places), None
 
-    pool, _ = lax.scan(store, pools[DRAFT_WINDOW], jnp.arange(len(block.config.layers)))
-    return pools | {DRAFT_WINDOW: pool}
+    stored, _ = lax.scan(
+        store, blocks.own_pools(block, pools), jnp.arange(len(block.config.layers))
+    )
+    return blocks.with_own(pools, stored)
 
 
 def propose(
@@ -43,10 +46,16 @@ def propose(
     slot, length, limit, token = (jnp.repeat(column, size) for column in cursor)
     offset = jnp.tile(jnp.arange(size), requests)
     position, start = length + offset, jnp.maximum(length - block.config.window, 0)
-    count = jnp.minimum(length + size, limit) - start  # each row sees the whole draft
-    span = Span(slot, position, jnp.where(position < limit, position, -1), start, count)
+    real = position < limit
+    places = blocks.place(block, slot, jnp.where(real, position, -1), position)._replace(
+        window_start=start,  # each row sees the whole draft
+        window_count=jnp.where(real, jnp.minimum(length + size, limit) - start, 0),
+        window_limit=block.config.window + size,
+    )
     streams = layers.embed(model, params, jnp.where(offset == 0, token, spec.noise_token))
-    streams, pools = blocks.run_blocks(block, own, pools, tables, streams, span)
+    inputs = streams, blocks.own_pools(block, pools), Selected()
+    streams, stored, _ = blocks.run_blocks(block, spec.blocks[0], own, tables, places, inputs)
+    pools = blocks.with_own(pools, stored)
     streams = streams[(size * jnp.arange(requests) + jnp.arange(spec.tokens)[:, None]).ravel()]
     base = layers.logits(block, own, streams).reshape(spec.tokens, requests, -1)
 
@@ -67,7 +76,8 @@ def _confidences(
     block: Model, own: Params, head: DSparkHead, streams: Array, before: Array
 ) -> Array:
     """[R], from the last block's streams and the Markov embeddings [R, rank]."""
-    reader, config = own.head_connection, block.config
-    weights = reader.projection.expand(0), reader.scale[0], reader.base[0]
-    hidden, _ = collapse(streams, *weights, config.layers[-1].residual.eps, config.norm_eps)
-    return (jnp.concatenate([hidden, widen(before)], axis=1) * head.confidence[0]).sum(1)
+    reader, residual, hidden = own.head_connection, block.config.layers[0].residual, streams[:, 0]
+    if residual and isinstance(reader, Connection):
+        weights = reader.projection.expand(0), reader.scale[0], reader.base[0]
+        hidden, _ = collapse(streams, *weights, residual.eps, block.config.norm_eps)
+    return (jnp.concatenate([widen(hidden), widen(before)], axis=1) * head.confidence[0]).sum(1)

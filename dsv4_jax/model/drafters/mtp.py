@@ -4,69 +4,89 @@ Its row t joins the streams at t with token t + 1. It is stored at t + 1, so tha
 on a later token. The newest streams wait in a tail, and those at a page's end in an overlap.
 """
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.cache import pools as names
-from dsv4_jax.cache.pools import DRAFT_WINDOW, PAGE_TOKENS, PageTables, Pools
+from dsv4_jax.cache.pools import DRAFT_INPUTS, PAGE_TOKENS, PageTables, Pools
+from dsv4_jax.config.layers import Layer, Makes, Mtp
 from dsv4_jax.model import layers
 from dsv4_jax.model.drafters import blocks
-from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen, Span
+from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.params import MtpHead, Params
+from dsv4_jax.model.paged_attention import paged
+from dsv4_jax.model.params import JoinedMtpHead, MtpHead, Params
+from dsv4_jax.model.selection import nothing_selected
 from pallas_kernels.formats.numbers import narrow, widen
-from pallas_kernels.formats.rows import Float32Rows, PagedRows
 
-TAILS, OVERLAPS = names.tails_pool(DRAFT_WINDOW), names.overlaps_pool(DRAFT_WINDOW)
+TAILS, OVERLAPS = names.tails_pool(DRAFT_INPUTS), names.overlaps_pool(DRAFT_INPUTS)
 
 
 def observe(model: Model, params: Params, pools: Pools, tables: PageTables, seen: Seen) -> Pools:
     slot, position, real = seen.slot, seen.position, seen.position >= 0
     follows = real & jnp.roll(real, 1).at[0].set(False) & (slot == jnp.roll(slot, 1))
+    streams = _handed_on(model, params, params, seen.streams)
     waiting = _waiting_streams(model, pools, slot)
-    before = jnp.where(follows[:, None, None], jnp.roll(seen.streams, 1, axis=0), waiting)
+    before = jnp.where(follows[:, None, None], jnp.roll(streams, 1, axis=0), waiting)
     block, own = blocks.as_model(model, params)
-    streams, residual = _join(model, params, before, seen.token), block.config.layers[0].residual
-    x, _ = layers.read_streams(block, residual, own.attention_connection, 0, streams)
-    place = slot, position - 1, jnp.where(position > 0, position, -1)
-    window = blocks.store_context(block, own, pools[DRAFT_WINDOW], tables, 0, x, place)
+    joined = _join(model, params, before, seen.token)
+    x, _ = layers.read_connection(block, own.attention_connection, 0, joined)
+    places = blocks.place(block, slot, jnp.where(position > 0, position, -1), position - 1)
+    stored = blocks.store_context(block, own, blocks.own_pools(block, pools), tables, 0, x, places)
 
-    rows = widen(seen.streams).reshape(len(slot), -1)
+    rows = widen(streams).reshape(len(slot), -1)
     last = jnp.where(real & ~jnp.roll(follows, -1), slot, pools[TAILS].shape[1])
     ended_page = jnp.where(real & ((position + 1) % PAGE_TOKENS == 0), position // PAGE_TOKENS, -1)
-    overlaps = PagedRows(pools[OVERLAPS], 0, tables.window, Float32Rows(rows.shape[1]))
-    return pools | {
-        DRAFT_WINDOW: window,
+    if not model.config.window:  # the overlaps then lie with the entries
+        ended_page = replace(places.stripe, page_rows=1).local(ended_page)
+    return blocks.with_own(pools, stored) | {
         TAILS: pools[TAILS].at[0, last, 0].set(rows, mode="drop"),
-        OVERLAPS: overlaps.write(slot, ended_page, rows),
+        OVERLAPS: paged(model, pools, tables, OVERLAPS, 0).write(slot, ended_page, rows),
     }
 
 
 def propose(
     model: Model, params: Params, pools: Pools, tables: PageTables, cursor: Cursor, choose: Choose
 ) -> tuple[Proposal, Pools]:
-    assert model.config.draft
+    head, requests = model.config.draft, len(cursor.slot)
+    assert isinstance(head, Mtp)
     block, own = blocks.as_model(model, params)
 
-    def draft(carry: tuple[Any, ...], i: Array) -> tuple[tuple[Any, ...], Array]:
-        streams, token, drafts, pool = carry
+    def draft(spec: Layer, carry: tuple[Any, ...], i: Array) -> tuple[tuple[Any, ...], Array]:
+        streams, token, drafts, stored, selected = carry
         index = cursor.length + i
-        count = jnp.minimum(index, block.config.window)
-        stored = jnp.where(index < cursor.limit, index, -1)
-        span = Span(cursor.slot, index - 1, stored, index + 1 - count, count)
-        joined = _join(model, params, streams, token)
-        streams, pool = blocks.run_blocks(block, own, pool, tables, joined, span)
+        real, count = index < cursor.limit, jnp.minimum(index, spec.window)
+        places = blocks.place(block, cursor.slot, jnp.where(real, index, -1), index - 1)._replace(
+            window_start=index + 1 - count, window_count=jnp.where(real, count, 0), lacks_first=True
+        )
+        inputs = _join(model, params, streams, token), stored, selected
+        streams, stored, selected = blocks.run_blocks(block, spec, own, tables, places, inputs)
         logits = layers.logits(block, own, streams)
         token = choose(logits, drafts, i)
-        return (streams, token, drafts.at[:, i].set(token), pool), logits
+        streams = _handed_on(model, params, own, streams)
+        return (streams, token, drafts.at[:, i].set(token), stored, selected), logits
 
-    blank = jnp.full((len(cursor.slot), model.config.draft.tokens), NO_DRAFT)
-    window = {DRAFT_WINDOW: pools[DRAFT_WINDOW]}
-    start = _waiting_streams(model, pools, cursor.slot), cursor.token, blank, window
-    (*_, drafts, window), logits = lax.scan(draft, start, jnp.arange(blank.shape[1]))
-    return Proposal(drafts, logits.swapaxes(0, 1), None), pools | window
+    (first,), steps = head.blocks, jnp.arange(head.tokens)
+    later = replace(first, makes=Makes.NOTHING) if head.keeps_picks else first
+    carry: tuple[Any, ...] = (
+        _waiting_streams(model, pools, cursor.slot),
+        cursor.token,
+        jnp.full((requests, head.tokens), NO_DRAFT),
+        blocks.own_pools(block, pools),
+        nothing_selected(replace(block.config, layers=(later,)), requests),
+    )
+    alike, logits = 1 if head.keeps_picks else head.tokens, []
+    for spec, own_steps in (first, steps[:alike]), (later, steps[alike:]):
+        if len(own_steps):
+            carry, more = lax.scan(partial(draft, spec), carry, own_steps)
+            logits.append(more)
+    _, _, drafts, stored, _ = carry
+    proposal = Proposal(drafts, jnp.concatenate(logits).swapaxes(0, 1), None)
+    return proposal, blocks.with_own(pools, stored)
 
 
 def _waiting_streams(model: Model, pools: Pools, slot: Array) -> Array:
@@ -74,11 +94,22 @@ def _waiting_streams(model: Model, pools: Pools, slot: Array) -> Array:
     return streams.reshape(len(slot), -1, model.config.hidden_size)
 
 
+def _handed_on(model: Model, params: Params, maker: Params, streams: Array) -> Array:
+    """What the head reads [T, n, D] of the last streams of `maker`: the backbone, or itself."""
+    if isinstance(params.draft, MtpHead):
+        return streams
+    return layers.read_connection(model, maker.head_connection, 0, streams)[0][:, None]
+
+
 def _join(model: Model, params: Params, streams: Array, token: Array) -> Array:
     """The block's input [T, n, D], from streams and the tokens [T] that follow them."""
-    head = params.draft
+    head, embedded = params.draft, layers.embed(model, params, token)[:, 0]
+    if isinstance(head, JoinedMtpHead):
+        norm = partial(model.ops.rms_norm, eps=model.config.norm_eps)
+        both = [norm(embedded, head.token_gain, 0), norm(streams[:, 0], head.hidden_gain, 0)]
+        return model.ops.linear(jnp.concatenate(both, axis=1), head.from_both, 0)[:, None]
     assert isinstance(head, MtpHead)
-    from_token = blocks.project(model, head.from_token, layers.embed(model, params, token)[:, 0])
+    from_token = blocks.project(model, head.from_token, embedded)
     from_streams = blocks.project(model, head.from_streams, streams.reshape(-1, streams.shape[-1]))
     joined = widen(from_streams).reshape(streams.shape) + widen(from_token)[:, None]
     return narrow(joined, model.dtype)
