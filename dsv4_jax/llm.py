@@ -23,7 +23,8 @@ from dsv4_jax.engine.runner import Runner
 from dsv4_jax.engine.tiers import Tier, Tiers
 from dsv4_jax.engine.worker import Worker, open_model
 from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.text.chat import ChatEncoder, Message, Tool
+from dsv4_jax.text.chat import Message, Tool
+from dsv4_jax.text.formats import CHAT_FORMATS, ChatEncoder
 from dsv4_jax.text.prompts import PromptType, as_batch, read_pairs, read_prompt
 from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
 
@@ -175,7 +176,7 @@ class LLM:
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.get_tokenizer())
+        return CHAT_FORMATS[self.engine.config.family].encoder(self.get_tokenizer())
 
     def _prepare(self, prompts: list[PromptType], sampling_params: EachParams) -> list[Request]:
         given = SamplingParams() if sampling_params is None else sampling_params

@@ -9,6 +9,9 @@ from typing import Any
 
 import dsv4_jax
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.text.chat import Thinking
+from dsv4_jax.text.formats import CHAT_FORMATS
+from dsv4_jax.text.tokenizer import find_tokenizer
 from serving import flags
 from serving.options import Options
 
@@ -60,18 +63,30 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run, model=None)
 
 
+def _check_template_variables(settings: Settings, options: Options) -> None:
+    """Only the checkpoint knows which there are, and its weights may take an hour to load."""
+    from dsv4_jax.engine.worker import open_model
+
+    if (thinking := Thinking.from_options(options.default_chat_template_kwargs)).variables:
+        checkpoint = open_model(settings)
+        if not (tokenizer := find_tokenizer(settings.tokenizer, checkpoint.folder)):
+            raise ValueError("--default-chat-template-kwargs needs a tokenizer.")
+        CHAT_FORMATS[checkpoint.config.family].encoder(tokenizer).check(thinking)
+
+
 def _run(args: argparse.Namespace) -> None:
     if args.name and args.model:
         raise ValueError("Give MODEL or --model, not both.")
     args.model = args.name or args.model or Settings.model
     keywords = flags.settings_from(args)
-    Settings(**keywords)
+    settings = Settings(**keywords)
     options = Options(**{each.name: getattr(args, each.name) for each in fields(Options)})
 
     # These import JAX, which `--help` should not wait for.
     from serving.server import Ports, serve
     from serving.service import Service
 
+    _check_template_variables(settings, options)
     with asyncio.Runner() as loop:
         ports = loop.run(Ports.take(options))
         service = Service(dsv4_jax.LLM(**keywords), options)  # out here, where Ctrl-C is heard

@@ -32,7 +32,8 @@ class Service:
         self.tokenizer = tokenizer = llm.engine.tokenizer
         self._longest_text = tokenizer.longest_token * llm.max_model_len if tokenizer else None
         thinking = Thinking.from_options(options.default_chat_template_kwargs)
-        self._chats = Chats(tokenizer, thinking, self.check_text) if tokenizer else None
+        family = self.config.family
+        self._chats = Chats(tokenizer, thinking, self.check_text, family) if tokenizer else None
 
         warm_up(llm.engine)
         self.compilations = Compilations()

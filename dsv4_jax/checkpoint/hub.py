@@ -35,4 +35,4 @@ def tokenizer_file(name: str) -> Path:
         return path / files.TOKENIZER_FILE if path.is_dir() else path
     if path.suffix == ".json" or str(name).startswith((".", "/", "~")):
         raise CheckpointError(f"The tokenizer {name} does not exist.")
-    return download(str(name), [files.TOKENIZER_FILE]) / files.TOKENIZER_FILE
+    return download(str(name), files.TEXT_FILES) / files.TOKENIZER_FILE

@@ -1,5 +1,6 @@
 """A client of `dsv4 serve` that takes and returns what `LLM` does."""
 
+import json
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -161,6 +162,7 @@ class Client:
             tool_choice=tool_choice,
             thinking=thinking.on,
             reasoning_effort=thinking.effort,
+            template_variables=json.dumps(thinking.variables) if thinking.variables else None,
             cache_salt=cache_salt,
             sampling_params=wire.pack_params(params or SamplingParams()),
             stream=stream,

@@ -18,10 +18,9 @@ from dsv4_jax.engine.outputs import (
     TraceLevel,
 )
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
-from dsv4_jax.text.chat import Message, Tool, recipe_messages
+from dsv4_jax.text.chat import PART_SEPARATOR, Message, Tool, recipe_messages
 from dsv4_jax.text.prompts import PromptType, prompt_parts
 
-PART_SEPARATOR = "\n\n"  # as the recipe joins the parts of a message
 TOP_TYPES = {"top_token_ids": "<i4", "top_logprobs": "<f4"}
 TRACE_TYPES = {"experts": "<i4", "picks": "<i4", "hidden_states": "<f4"}
 TRACE_LEVELS: dict[TraceLevel, pb.TraceLevel] = {

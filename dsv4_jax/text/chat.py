@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dsv4_jax.text.tokenizer import Tokenizer
@@ -14,7 +15,9 @@ Message = Mapping[str, Any]  # as in OpenAI's Chat Completions
 Tool = Mapping[str, Any]
 
 RECIPE_MODEL = "DeepSeek-V4-Pro"  # the recipe's name for the format that Flash and Pro share
+V41_RECIPE_MODEL = "DeepSeek-V4.1-Flash"
 TEMPLATE_OPTIONS = ("thinking", "enable_thinking", "reasoning_effort")
+PART_SEPARATOR = "\n\n"  # as the recipe joins the parts of a message
 
 
 class Thinking(NamedTuple):
@@ -22,17 +25,17 @@ class Thinking(NamedTuple):
 
     on: bool | None = None
     effort: str | None = None
+    variables: Mapping[str, Any] = MappingProxyType({})  # any others, for a chat template
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Thinking":
         """From `chat_template_kwargs`."""
-        if unknown := sorted(set(options) - set(TEMPLATE_OPTIONS)):
-            raise ValueError(f"chat_template_kwargs knows {TEMPLATE_OPTIONS}, but not {unknown}.")
         *switches, effort = map(options.get, TEMPLATE_OPTIONS)
         given = [switch for switch in switches if switch is not None]
         if any(switch not in (True, False) for switch in given):
             raise ValueError(f"In chat_template_kwargs, thinking is true or false, not {given}.")
-        return cls(any(given) if given else None, effort)
+        others = {name: value for name, value in options.items() if name not in TEMPLATE_OPTIONS}
+        return cls(any(given) if given else None, effort, others)
 
     def as_fields(self) -> dict[str, Any]:
         """Of a Chat Completions request."""
@@ -42,14 +45,19 @@ class Thinking(NamedTuple):
         return {"thinking": switch, "reasoning_effort": self.effort}
 
 
-class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        import deepseek_recipe  # a large native library, which only chat needs
+class RecipeEncoder:
+    def __init__(self, tokenizer: Tokenizer, model: str = RECIPE_MODEL) -> None:
+        import deepseek_recipe as recipe  # a large native library, which only chat needs
 
-        self._recipe = deepseek_recipe
-        self._encoding = deepseek_recipe.DeepseekV4Encoding().with_tokenizer(
-            deepseek_recipe.Tokenizer.from_file(str(tokenizer.path))
+        self._recipe, self.model = recipe, model
+        encoding = (
+            recipe.DeepseekV4Encoding if model == RECIPE_MODEL else recipe.DeepseekV41Encoding
         )
+        self._encoding = encoding().with_tokenizer(recipe.Tokenizer.from_file(str(tokenizer.path)))
+
+    def check(self, thinking: Thinking) -> None:
+        if unknown := sorted(thinking.variables):
+            raise ValueError(f"chat_template_kwargs knows {TEMPLATE_OPTIONS}, but not {unknown}.")
 
     def encode(
         self,
@@ -58,10 +66,12 @@ class ChatEncoder:
         options: Mapping[str, Any] | None = None,
     ) -> tuple[str, list[int]]:
         """The prompt's text and ids."""
+        self.check(thinking := Thinking.from_options(options or {}))
         fields = {
+            "model": self.model,
             "messages": recipe_messages(messages),
             "tools": list(tools) if tools else None,
-            **Thinking.from_options(options or {}).as_fields(),
+            **thinking.as_fields(),
         }
         request = recipe_request(self._recipe.ChatCompletionRequest, fields)
         with recipe_errors():
@@ -112,6 +122,8 @@ def recipe_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     renamed = [dict(message) for message in messages]
     for message in renamed:
         check_text_only(message.get("content"), ("text",))
+        if beside := [name for name in ("images", "audio") if message.get(name)]:
+            raise ValueError(f"The model reads only text, not a message's {beside[0]}.")
         if message.get("role") == "developer":
             message["role"] = "system"
         if reasoning := message.pop("reasoning", None):

@@ -11,7 +11,7 @@ import numpy as np
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.sampling.params import StructuredOutputsParams
-from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT, Tokenizer
+from dsv4_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -65,7 +65,7 @@ def start_guide(
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from error
 
-    awaited = _awaited_end_of_thought(prompt, tokenizer) if structure.after_reasoning else None
+    awaited = tokenizer.awaited_end_of_thought(prompt) if structure.after_reasoning else None
     if awaited is not None:  # a thought is free, but cannot be all that is said
         allowed = np.ones(8 * mask.nbytes, bool)
         allowed[list(config.eos_token_ids)] = False
@@ -121,9 +121,3 @@ def _grammar(kind: str, value: Any) -> str:
 def literal(text: str) -> str:
     """`text` as Lark spells it."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _awaited_end_of_thought(prompt: Sequence[int], tokenizer: Tokenizer) -> int | None:
-    start, end = map(tokenizer.token_id, (START_OF_THOUGHT, END_OF_THOUGHT))
-    last = next((token for token in reversed(prompt) if token in (start, end)), end)
-    return None if last == end else end

@@ -33,6 +33,8 @@ def prompt_parts(given: Any) -> tuple[Any, list[int] | None, str | None]:
     """Its text, ids and salt. It has no ids only if it has text."""
     if not isinstance(given, Mapping):
         given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
+    if "multi_modal_data" in given:
+        raise ValueError("The model reads only text, not multi_modal_data.")
     if unknown := set(given) - set(KEYS):
         raise ValueError(f"A prompt has the keys {', '.join(KEYS)}; not {unknown}.")
     text, tokens, salt = map(given.get, KEYS)

@@ -1,6 +1,6 @@
-"""A byte-level `tokenizer.json`, as the DeepSeek releases have."""
+"""A byte-level `tokenizer.json`, as the DeepSeek and GLM releases have."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 FILE_NAME = "tokenizer.json"
+TEMPLATE_FILE, SETTINGS_FILE = "chat_template.jinja", "tokenizer_config.json"  # beside it
 START_OF_THOUGHT, END_OF_THOUGHT, TOOL_MARK = "<think>", "</think>", "｜DSML｜"
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
@@ -46,6 +47,12 @@ class Tokenizer:
     def token_id(self, spelling: str) -> int | None:
         return self._tokenizer.token_to_id(spelling)
 
+    def awaited_end_of_thought(self, prompt: Sequence[int]) -> int | None:
+        """The token that closes a thought, if `prompt` leaves one open."""
+        start, end = map(self.token_id, (START_OF_THOUGHT, END_OF_THOUGHT))
+        last = next((token for token in reversed(prompt) if token in (start, end)), end)
+        return None if last == end else end
+
     @property
     def added_ids(self) -> list[int]:
         """Those of BOS, EOS and the chat's markers, which no merge of bytes gives."""
@@ -76,16 +83,6 @@ def find_tokenizer(name: str | None, checkpoint_folder: Path | None) -> Tokenize
     if name is None:
         own = checkpoint_folder and checkpoint_folder / FILE_NAME
         return Tokenizer(own) if own and own.exists() else None
-    path = Path(name).expanduser()
-    if path.exists():
-        return Tokenizer(path / FILE_NAME if path.is_dir() else path)
-    if path.suffix == ".json" or str(name).startswith((".", "/", "~")):
-        raise ValueError(f"The tokenizer {name} does not exist.")
+    from dsv4_jax.checkpoint.hub import tokenizer_file  # its package imports JAX
 
-    from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
-
-    try:
-        downloaded = hf_hub_download(str(name), FILE_NAME)
-    except Exception as error:  # its errors share no base class
-        raise ValueError(f"The tokenizer {name} is not on disk, nor on the hub: {error}") from error
-    return Tokenizer(Path(downloaded))
+    return Tokenizer(tokenizer_file(name))

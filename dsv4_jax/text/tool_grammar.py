@@ -1,75 +1,141 @@
-"""A Lark grammar for replies whose tool calls are well formed, in V4's markup."""
+"""Lark grammars for replies whose tool calls are well formed, in each family's markup."""
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
+from dsv4_jax.text.arguments import ANNOTATIONS, Function
 from dsv4_jax.text.grammar import JSON_LAYOUT, literal
 from dsv4_jax.text.tokenizer import TOOL_MARK, Tokenizer
 
-ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
 DEFINITIONS = {"$defs", "definitions"}
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 
-
-class Function(NamedTuple):
-    name: str
-    schema: dict[str, Any] | None  # of its arguments, if they must obey it
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 
-def tool_grammar(
-    functions: Sequence[Function],
-    tokenizer: Tokenizer,
-    *,
-    opened: bool,  # the prompt has begun the block of calls
-    required: bool,
-    parallel: bool,
-    answer_schema: Any | None,  # of a reply that calls nothing; otherwise that is any text
-) -> str:
-    if (token := tokenizer.token_id(TOOL_MARK)) is None:
-        raise ValueError(f"tools need a tokenizer with the token {TOOL_MARK}.")
-    if opened:
-        start = "calls"
-    elif required:
-        start = r'"\n\n<" block'
-    elif answer_schema is None:
-        start = r"/(?s:.*)/ | /(?s:.*)</ block"
-    else:
-        start = rf'{_json(answer_schema)} | "\n\n<" block'
-    rules = [
-        f"start: {start}",
-        f"mark: <[{token}]>",
-        r'block: mark "tool_calls>\n" calls',
-        f'calls: call{"+" * parallel} "</" mark "tool_calls>"',
-        rf'call: "<" mark "invoke name=\"" ({" | ".join(map(_call, functions))}) end_call',
-        r'end_call: "</" mark "invoke>\n"',
-        r'parameter: "<" mark "parameter name=\""',
-        r'end_parameter: mark "parameter>\n"',
-        f"any_text: {literal(_switch(True))} /(?s:.*)<\\//",
-        f'any_json: {literal(_switch(False))} {_json({})} "</"',
-        r'any_parameter: parameter /[^"\n]+/ (any_text | any_json) end_parameter',
-    ]
-    return "\n".join(rules)
+class Calls(NamedTuple):
+    """What a reply may be."""
+
+    functions: Sequence[Function]
+    opened: bool  # the prompt has begun the block of calls
+    required: bool
+    parallel: bool
+    answer_schema: Any | None  # of a reply that calls nothing; otherwise that is any text
 
 
-def _call(function: Function) -> str:
-    body = ["any_parameter*"] if function.schema is None else _parameters(*function)
-    return " ".join([literal(f'{function.name}">\n'), *body])
+@dataclass(frozen=True)
+class Dsml:
+    """DeepSeek's markup. Its releases differ in the names of the elements."""
+
+    block: str
+    invoke: str = "invoke"
+    parameter: str = "parameter"
+    tokens: ClassVar = (TOOL_MARK,)
+
+    def grammar(self, calls: Calls, tokenizer: Tokenizer) -> str:
+        if calls.opened:
+            start = "calls"
+        elif calls.required:
+            start = r'"\n\n<" block'
+        elif calls.answer_schema is None:
+            start = r"/(?s:.*)/ | /(?s:.*)</ block"
+        else:
+            start = rf'{_json(calls.answer_schema)} | "\n\n<" block'
+        functions = " | ".join(map(self._call, calls.functions))
+        (mark,) = token_rules(self.tokens, tokenizer)
+        rules = [
+            f"start: {start}",
+            f"mark: {mark}",
+            rf'block: mark "{self.block}>\n" calls',
+            f'calls: call{"+" * calls.parallel} "</" mark "{self.block}>"',
+            rf'call: "<" mark "{self.invoke} name=\"" ({functions}) end_call',
+            rf'end_call: "</" mark "{self.invoke}>\n"',
+            rf'parameter: "<" mark "{self.parameter} name=\""',
+            rf'end_parameter: mark "{self.parameter}>\n"',
+            f"any_text: {literal(_switch(True))} /(?s:.*)<\\//",
+            f'any_json: {literal(_switch(False))} {_json({})} "</"',
+            r'any_parameter: parameter /[^"\n]+/ (any_text | any_json) end_parameter',
+        ]
+        return "\n".join(rules)
+
+    def _call(self, function: Function) -> str:
+        def parameter(name: str, schema: Any, definitions: dict[str, Any]) -> str:
+            return f"parameter {literal(name)} {_value(schema, definitions)} end_parameter"
+
+        return " ".join([literal(f'{function.name}">\n'), *_parameters(function, parameter)])
 
 
-def _parameters(function: str, schema: Any) -> Iterator[str]:
+@dataclass(frozen=True)
+class GlmTags:
+    """GLM's markup: a name, then keys and values. Only the schema tells a string from JSON."""
+
+    tokens: ClassVar = CALL, END_CALL, KEY, END_KEY, VALUE, END_VALUE
+
+    def grammar(self, calls: Calls, tokenizer: Tokenizer) -> str:
+        if calls.required:
+            start = "calls"
+        elif calls.answer_schema is None:
+            start = "TEXT | TEXT? calls"
+        else:
+            start = f"{_json(calls.answer_schema)} | calls"
+        call, end_call, key, end_key, value, end_value = token_rules(self.tokens, tokenizer)
+        rules = [
+            f"start: {start}",
+            f"calls: call{'+' * calls.parallel}",
+            f"call: {call} ({' | '.join(map(self._call, calls.functions))}) {end_call}",
+            f"key: {key}",
+            f"value: {end_key} {value}",
+            f"end_value: {end_value}",
+            # The reply is parsed as text, so a tag that is spelt out would count as one.
+            f"TEXT: {_without(CALL)}",
+            f"ANY_TEXT: {_without(END_VALUE)}",
+            r"any_parameter: key /[^<\n]+/ value ANY_TEXT end_value",
+        ]
+        return "\n".join(rules)
+
+    def _call(self, function: Function) -> str:
+        def parameter(name: str, schema: Any, definitions: dict[str, Any]) -> str:
+            argument = function.argument(name)
+            if argument.is_quoted:
+                written = _json(schema | definitions if isinstance(schema, dict) else schema)
+            else:
+                written = " | ".join(map(literal, argument.choices or ())) or "ANY_TEXT"
+            return f"key {literal(name)} value ({written}) end_value"
+
+        return " ".join([literal(function.name), *_parameters(function, parameter)])
+
+
+Markup = Dsml | GlmTags
+
+
+def token_rules(spellings: Sequence[str], tokenizer: Tokenizer) -> list[str]:
+    if missing := [each for each in spellings if tokenizer.token_id(each) is None]:
+        raise ValueError(f"tools need a tokenizer with the token {missing[0]}.")
+    return [f"<[{tokenizer.token_id(each)}]>" for each in spellings]
+
+
+def _parameters(
+    function: Function, rule: Callable[[str, Any, dict[str, Any]], str]
+) -> Iterator[str]:
     """In the order of the schema, as `llguidance` has the properties of JSON."""
+    if not function.strict:
+        yield "any_parameter*"
+        return
+    schema = function.schema
     properties, required = schema.get("properties", {}), schema.get("required", [])
     unknown = set(schema) - OBJECT_KEYWORDS - DEFINITIONS - ANNOTATIONS
     if unknown or not isinstance(properties, dict) or not isinstance(required, list):
         raise ValueError(
-            f"tools: the parameters of the strict tool {function} must be an object with "
+            f"tools: the parameters of the strict tool {function.name} must be an object with "
             f"properties{f', and no {min(unknown)} beside them' if unknown else ''}."
         )
     definitions = {key: schema[key] for key in DEFINITIONS & set(schema)}
     for name, own in properties.items():
-        rule = f"parameter {literal(name)} {_value(own, definitions)} end_parameter"
-        yield rule if name in required else f"({rule})?"
+        written = rule(name, own, definitions)
+        yield written if name in required else f"({written})?"
 
 
 def _value(schema: Any, definitions: dict[str, Any]) -> str:
@@ -85,6 +151,10 @@ def _value(schema: Any, definitions: dict[str, Any]) -> str:
         if keywords == {"type", "enum"} and choices and isinstance(choices, list):
             return f"({' | '.join(literal(f'{_switch(True)}{each}</') for each in choices)})"
     return f'{literal(_switch(False))} {_json(schema | definitions)} "</"'
+
+
+def _without(tag: str) -> str:
+    return f"/(?s:.*)/ & ~(/(?s:.*)/ {literal(tag)} /(?s:.*)/)"
 
 
 def _switch(is_string: bool) -> str:

@@ -43,7 +43,7 @@ class Conversation(bodies.Body):
         on = self.thinking.type == "enabled" if self.thinking else options.on
         return service.chats.read_messages(
             self.messages,
-            Thinking(on, self.reasoning_effort or options.effort),
+            Thinking(on, self.reasoning_effort or options.effort, options.variables),
             Demands(one_call=not self.parallel_tool_calls),
             **self.given("tools", "tool_choice", "response_format"),
         )

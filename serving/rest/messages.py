@@ -9,7 +9,7 @@ import deepseek_recipe as recipe
 from aiohttp import web
 from pydantic import Field
 
-from dsv4_jax.text.chat import Thinking, check_text_only, recipe_request
+from dsv4_jax.text.chat import Thinking, check_text_only
 from serving.chat import Demands, Reply, Turn, take_strict
 from serving.rest import answers, bodies, single
 from serving.rest.bodies import Json, Objects
@@ -54,12 +54,8 @@ class Conversation(bodies.Body):
                 "with prefix set to true in that message."
             )
         on = self.thinking.type != "disabled" if self.thinking else None
-        thinking = service.chats.thinking(Thinking(on, self.output_config.effort))
         tools, strict = take_strict(self.tools)
         fields = self.given("messages", "system", "tool_choice") | {"tools": tools}
-        if thinking.on:
-            fields["output_config"] = {"effort": thinking.effort}
-        request = recipe_request(recipe.MessagesRequest, fields)
         form = self.output_config.format
         demands = Demands(
             one_call=bool(self.tool_choice.get("disable_parallel_tool_use")),
@@ -67,7 +63,8 @@ class Conversation(bodies.Body):
             schema=form.schema_ if form else None,
             strict_tools=strict,
         )
-        return service.chats.read(request, thinking, demands, self.tool_choice)
+        asked = Thinking(on, None if on is False else self.output_config.effort)
+        return service.chats.read(recipe.MessagesRequest, fields, asked, demands)
 
 
 class Body(Conversation, bodies.Sampling):

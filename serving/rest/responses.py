@@ -9,7 +9,8 @@ import deepseek_recipe as recipe
 from aiohttp import web
 
 from dsv4_jax.text.chat import Thinking, check_text_only, recipe_errors, recipe_request
-from serving.chat import OPTIONS, Demands, Reply, Turn, take_strict
+from serving.chat import Demands, Reply, Turn, take_strict
+from serving.protocols import OPTIONS
 from serving.rest import bodies, single
 from serving.rest.bodies import Json, Objects
 from serving.service import Service
@@ -79,18 +80,18 @@ async def respond(service: Service, request: web.Request) -> web.StreamResponse:
 
 def _read(body: Body, name: str, service: Service) -> tuple[Turn, Reply]:
     _check_kinds(body)
-    thinking = service.chats.thinking(Thinking(effort=body.reasoning.effort))
-    fields = body.given("input", "instructions", "tools", "tool_choice") | {
-        "reasoning": {"effort": thinking.effort},
-        "text": body.text.model_dump(exclude_none=True),
-    }
+    asked = Thinking(effort=body.reasoning.effort)
+    fields = body.given("input", "instructions", "tools", "tool_choice")
+    fields["text"] = body.text.model_dump(exclude_none=True)
     tools, strict = take_strict(body.tools)
-    request = recipe_request(recipe.ResponsesRequest, fields | {"tools": tools})
+    effort = service.chats.thinking(asked).effort
+    settings = fields | {"input": "", "reasoning": {"effort": effort}}
+    echoed = recipe_request(recipe.ResponsesRequest, settings)
+    declared = recipe_request(recipe.ResponsesRequest, settings | {"tools": tools})
     with recipe_errors():
-        echo = recipe_request(recipe.ResponsesRequest, fields | {"input": ""}).echo()
-        namespaces = request.namespace_tool_map(OPTIONS)
+        echo, namespaces = echoed.echo(), declared.namespace_tool_map(OPTIONS)
     demands = Demands(one_call=not body.parallel_tool_calls, strict_tools=strict)
-    turn = service.chats.read(request, thinking, demands, body.tool_choice)
+    turn = service.chats.read(recipe.ResponsesRequest, fields | {"tools": tools}, asked, demands)
     generator = recipe.ResponsesRequest.chunk_generator(turn.converted, name, service.name)
     return turn, Reply(turn, generator.with_namespace_tool_map(namespaces).with_echo(echo))
 

@@ -96,9 +96,15 @@ class Inference:
         given = wire.given_fields(request)
         tools = [wire.unpack_tool(tool) for tool in request.tools]
         limits.check_nesting("tools", tools)
+        try:
+            variables = from_json(request.template_variables or "{}")
+        except ValueError as error:
+            raise ValueError(f"template_variables is not JSON: {error}") from error
+        if not isinstance(variables, dict):
+            raise ValueError("template_variables must be a JSON object.")
         return self._service.chats.read_messages(
             [wire.unpack_message(message) for message in request.messages],
-            Thinking(given.get("thinking"), given.get("reasoning_effort")),
+            Thinking(given.get("thinking"), given.get("reasoning_effort"), variables),
             Demands(),
             tools=tools,
             tool_choice=given.get("tool_choice"),

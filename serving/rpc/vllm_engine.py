@@ -17,7 +17,7 @@ from dsv4_jax import EngineError
 from dsv4_jax.cache.pools import PAGE_TOKENS
 from dsv4_jax.engine.metrics import Gauge
 from dsv4_jax.engine.outputs import extend
-from dsv4_jax.text.tokenizer import FILE_NAME
+from dsv4_jax.text.tokenizer import FILE_NAME, SETTINGS_FILE, TEMPLATE_FILE
 from serving.errors import Refusal
 from serving.rpc import vllm_wire
 from serving.rpc.guard import Context, rpc
@@ -150,7 +150,7 @@ class VllmEngine:
         path, buffer = self._service.llm.get_tokenizer().path, io.BytesIO()
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(FILE_NAME, path.read_bytes())
-            for name in ("config.json", "tokenizer_config.json", "generation_config.json"):
+            for name in ("config.json", "generation_config.json", SETTINGS_FILE, TEMPLATE_FILE):
                 if (beside := path.with_name(name)).exists():
                     archive.writestr(name, beside.read_bytes())
         return buffer.getvalue()

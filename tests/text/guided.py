@@ -10,13 +10,18 @@ from dsv4_jax.text.grammar import start_guide
 from dsv4_jax.text.tokenizer import Tokenizer
 
 NANO = Tokenizer(Path(dsv4_jax.__file__).with_name("nano") / "tokenizer.json")
-EOS = 1
+GOLDENS = Path(__file__).parents[1] / "goldens"
+GLM = Tokenizer(GOLDENS / "glm" / "tokenizer.json")
+EOS, GLM_STOPS = 1, (492, 499, 501)
+
+
+def _config(tokenizer):
+    size = {NANO: 1024, GLM: 512}.get(tokenizer, 129_280)
+    return SimpleNamespace(vocab_size=size, eos_token_ids=GLM_STOPS if tokenizer is GLM else (EOS,))
 
 
 def guide_for(structure, prompt=(0,), tokenizer=NANO):
-    size = 1024 if tokenizer is NANO else 129_280
-    config = SimpleNamespace(vocab_size=size, eos_token_ids=(EOS,))
-    return start_guide(structure, prompt, tokenizer, config)
+    return start_guide(structure, prompt, tokenizer, _config(tokenizer))
 
 
 def allowed(guide):
@@ -24,20 +29,22 @@ def allowed(guide):
 
 
 def accepts(structure, text, tokenizer=NANO, prompt=(0,)):
-    guide = guide_for(structure, prompt, tokenizer)
-    for token in [*tokenizer.encode(text), EOS]:
+    """`text` may be a list of pieces, each to be encoded alone."""
+    guide, pieces = guide_for(structure, prompt, tokenizer), [text] if type(text) is str else text
+    tokens = [token for piece in pieces for token in tokenizer.encode(piece)]
+    for token in [*tokens, _config(tokenizer).eos_token_ids[-1]]:
         if token not in allowed(guide) or guide.advance(token):
             return False
     return True
 
 
-def wander(structure, seed, favouring='"]}'):
+def wander(structure, seed, favouring='"]}', tokenizer=NANO):
     """A random text that the grammar allows. It leans to characters and markers that end things."""
-    rng, guide, tokens = np.random.default_rng(seed), guide_for(structure), []
-    weights = np.ones(1024)
-    weights[[*range(9), *(NANO.encode(letter)[0] for letter in favouring)]] = 1000
-    while EOS not in tokens:
+    rng, config, tokens = np.random.default_rng(seed), _config(tokenizer), []
+    guide, weights = guide_for(structure, tokenizer=tokenizer), np.ones(config.vocab_size)
+    weights[[*tokenizer.added_ids, *(tokenizer.encode(letter)[0] for letter in favouring)]] = 1000
+    while not set(config.eos_token_ids).intersection(tokens[-1:]):
         choices = allowed(guide)
         tokens.append(int(rng.choice(choices, p=weights[choices] / weights[choices].sum())))
         assert not guide.advance(tokens[-1])
-    return NANO.decode(tokens[:-1])
+    return tokenizer.decode(tokens[:-1])

@@ -1,7 +1,7 @@
 import deepseek_recipe as recipe
 import pytest
 
-from dsv4_jax.text.chat import ChatEncoder
+from dsv4_jax.text.chat import RecipeEncoder
 from tests.text.released import ASSISTANT, BOS, DSML, END_THINK, THINK, USER, released_tokenizer
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -12,7 +12,7 @@ TOOL = {"type": "function", "function": {"name": "f", "description": "d", "param
 
 @pytest.fixture(scope="module")
 def encoder():
-    return ChatEncoder(released_tokenizer())
+    return RecipeEncoder(released_tokenizer())
 
 
 def test_thinking_is_off_unless_asked_for(encoder):

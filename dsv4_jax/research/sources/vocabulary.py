@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from dsv4_jax.research.sources.source import Source, concurrently, connection_errors
-from dsv4_jax.text.chat import ChatEncoder, Message
+from dsv4_jax.text.chat import Message
+from dsv4_jax.text.formats import ChatEncoder, guess_format
 from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
 
 
@@ -72,4 +73,4 @@ class Vocabulary:
     def _chats(self) -> ChatEncoder:
         if not self.local:
             raise ValueError("A chat is rendered here, which needs a tokenizer. Name one.")
-        return ChatEncoder(self.local)
+        return guess_format(self.local).encoder(self.local)

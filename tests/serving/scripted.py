@@ -1,0 +1,83 @@
+"""A whole server around a device that says what it is told to, so that nothing is compiled."""
+
+import asyncio
+import json
+import threading
+import urllib.request
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from dsv4_jax import LLM
+from dsv4_jax.config.families import parse_config
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.engine.core import Engine
+from dsv4_jax.engine.runner import ChunkResult
+from dsv4_jax.engine.tiers import Tiers
+from serving.options import Options
+from serving.server import Ports
+from serving.service import Service
+from tests.engine.simulated import Mesh, capacity
+from tests.text.guided import GOLDENS
+
+
+class Actor(Mesh):
+    """Answers every prompt with `lines`, and keeps the last prompt."""
+
+    hosts = SimpleNamespace(check=lambda: None)
+
+    def launch(self, chunks, bucket):
+        results = []
+        for chunk in chunks[0]:
+            self.prompt = chunk.sequence.tokens[: chunk.sequence.prompt_length]
+            at = min(chunk.start + len(chunk.tokens) - len(self.prompt), len(self.lines) - 1)
+            tokens = [self.lines[at]] if chunk.samples else []
+            results.append(ChunkResult(chunk, tokens, [], [None] * len(tokens)))
+        return SimpleNamespace(results=lambda: results)
+
+
+def scripted_llm(golden, tokenizer, **changes):
+    values = json.loads((GOLDENS / golden / "config.json").read_text())
+    sizes = capacity(pages=32)
+    actor = Actor(sizes, 128)
+    actor.model.config = parse_config(values | changes)
+    llm = LLM.__new__(LLM)
+    llm.settings, llm.engine = (
+        Settings(model=golden),
+        Engine(actor, sizes, Tiers([], actor), tokenizer, 0),
+    )
+    return llm
+
+
+@contextmanager
+def scripted_server(llm, **options):
+    options, actor = Options(port=0, grpc_port=0, **options), llm.engine.runner
+    with patch("serving.service.warm_up"):
+        service = Service(llm, options)
+
+    def say(text):
+        actor.lines = llm.get_tokenizer().encode(text)
+
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    def run(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+    ports = run(Ports.take(options))
+    with patch("sys.setswitchinterval"):
+        run((serving := ports.serving(service)).__aenter__())
+    try:
+        yield SimpleNamespace(
+            url=ports.http.url,
+            target=ports.grpc.address,
+            opener=urllib.request.build_opener(urllib.request.ProxyHandler({})),
+            say=say,
+            prompt=lambda: llm.get_tokenizer().decode(actor.prompt),
+        )
+    finally:
+        run(serving.__aexit__(None, None, None))
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
