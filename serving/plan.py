@@ -48,6 +48,9 @@ def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
     yield "Usable memory of each device", _size(found.usable_bytes)
     for part, size in found.memory_bytes.items():
         yield f"  {part}", _size(size)
+    if found.host_bytes:
+        yield "Engram's tables, in each host's memory", _size(found.host_bytes)
+    yield "Cache for each token", f"{found.cache_bytes_per_token:,.0f} B"
     if found.decode_floor_seconds is None:
         return
     yield "Longest context", f"{found.max_model_len:,}"

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 
 from dsv4_jax.bench.floor import cache_bytes, touched_share
 from dsv4_jax.bench.traffic import collective_bytes
-from dsv4_jax.cache.pools import Lifetime, describe_pools
+from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, describe_pools, unit_bytes
 from dsv4_jax.checkpoint import Checkpoint
-from dsv4_jax.checkpoint.layout import Form, Storage, describe_params
-from dsv4_jax.checkpoint.names import by_name
+from dsv4_jax.checkpoint.layout import Storage, table_tensors
 from dsv4_jax.config.cards import Card
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.settings import Settings
@@ -36,6 +35,8 @@ class Plan:
     devices: int
     usable_bytes: int
     memory_bytes: dict[str, int]
+    cache_bytes_per_token: float  # of entries and index keys, before any sharding
+    host_bytes: int  # Engram's tables, which each host maps
     problem: str | None = None
     max_model_len: int | None = None
     requests_that_fit: int | None = None  # at once, each of the workload's context
@@ -58,7 +59,9 @@ def plan(settings: Settings, card: Card, batch: int, context: int) -> Plan:
 
     params = abstract_params(model, storages=_storages(checkpoint, model))
     usable, weights = int(card.memory * settings.gpu_memory_utilization), device_bytes(params)
-    bare = Plan(layout.devices, usable, {"weights": weights})
+    each_token = unit_bytes(describe_pools(model.config, dtype), Lifetime.ENTRIES) / PAGE_TOKENS
+    on_host = sum(tensor.nbytes for tensor in table_tensors(model.config).values())
+    bare = Plan(layout.devices, usable, {"weights": weights}, each_token, on_host)
     if weights > usable:
         problem = f"The weights take {weights:,} bytes of each device, and {usable:,} are usable."
         return replace(bare, problem=problem)
@@ -104,11 +107,16 @@ def _storages(checkpoint: Checkpoint, model: Model) -> dict[str, Storage]:
         checkpoint.config_json,
         replace(checkpoint, dummy_seed=0).storages(model.dtype),
     )
-    for name, stack in by_name(describe_params(model.config)).items():
-        if storages[name] in (Storage.FP8, Storage.FP4) and not values.get("quantization_config"):
+    said = values.get("quantization_config") or {}
+    # Dummy weights of V4 and V4.1 are always FP8 and FP4, whatever the config says.
+    for name, storage in storages.items():
+        if storage.quantized and not said:
             storages[name] = Storage.BF16
-        elif stack.form is Form.EXPERTS and values.get("expert_dtype") == "fp8":
-            storages[name] = Storage.FP8
+        elif storage is Storage.FP4:
+            if said.get("moe_quant_algo") == "NVFP4" and not name.startswith("mtp."):
+                storages[name] = Storage.NVFP4
+            elif said.get("expert_dtype", values.get("expert_dtype")) == "fp8":
+                storages[name] = Storage.FP8
     return storages
 
 
@@ -121,8 +129,9 @@ def _state_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
 
 def _floor_bytes(model: Model, params: Params, requests: int, context: int) -> int:
     """With even routing, and with picks that are spread evenly over the context shards."""
-    experts, rows = device_bytes((params.moe.gate_up, params.moe.down)), 1 + model.config.drafts
-    left_out = device_bytes((params.embedding, params.moe.routing.tables, params.draft))
+    moe, rows = params.moe, 1 + model.config.drafts
+    experts = device_bytes((moe.gate_up, moe.down)) if moe else 0
+    left_out = device_bytes((params.embedding, moe and moe.routing.tables, params.draft))
     touched = touched_share(model.config, requests * rows * model.layout.pooled_replicas)
     cache = requests * cache_bytes(model.config, context, model.dtype, model.layout.context)
     return round(device_bytes(params) - left_out - experts * (1 - touched) + cache)

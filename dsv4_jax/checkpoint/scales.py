@@ -8,7 +8,7 @@ import numpy as np
 from dsv4_jax.checkpoint.files import DTYPES, Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.layout.stack import Form, Stack, Storage, nvfp4_names, scales_name
-from pallas_kernels.formats.weights import LARGEST_TILE_SCALE
+from pallas_kernels.formats.weights import FP8_BLOCK, LARGEST_TILE_SCALE
 
 _E8M0, _E4M3 = DTYPES["F8_E8M0"], DTYPES["F8_E4M3"]
 _BYTES = np.arange(256, dtype=np.uint8)
@@ -26,7 +26,8 @@ def read_scales(
         of_groups, of_all = (_read(inventory[each]) for each in nvfp4_names(name))
         return [of_groups.view(np.uint8), of_all]
     tensor = inventory[scales_name(name, stack.scaling)]
-    stored = _read(tensor, math.inf if stack.form is Form.DENSE else LARGEST_TILE_SCALE)
+    after_product = stack.form is Form.DENSE and stack.scaling.block == (FP8_BLOCK, FP8_BLOCK)
+    stored = _read(tensor, math.inf if after_product else LARGEST_TILE_SCALE)
     if storage is Storage.FP8:
         rows = first_row + stack.block[0] * np.arange(count)
         return [stored.astype(np.float32)[rows // stack.scaling.block[0]]]

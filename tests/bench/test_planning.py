@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.bench.floor import decode_bytes
+from dsv4_jax.bench.floor import cache_bytes, decode_bytes
 from dsv4_jax.bench.planning import plan
 from dsv4_jax.checkpoint import hub, open_checkpoint
 from dsv4_jax.config.cards import CARDS
@@ -72,4 +72,49 @@ def test_a_hub_s_model_is_planned_from_its_config(monkeypatch, tmp_path):
     monkeypatch.setattr(hub, "download", lambda _, names: fetched.append(names) or tmp_path)
     fp4, fp8, bf16 = weights(), weights(expert_dtype="fp8"), weights(quantization_config=None)
     assert 140 < fp4 < 150 < 260 < fp8 < 280 < 520 < bf16 < 540
-    assert fetched == [hub.SMALL_FILES] * 3
+    nvfp4 = weights(quantization_config={"quant_method": "fp8", "moe_quant_algo": "NVFP4"})
+    experts = 43 * 256 * 3 * 2048 * 4096 / 2**30
+    assert nvfp4 - fp4 == pytest.approx(experts * (1 / 16 - 1 / 32), rel=0.05)
+    assert fetched == [hub.SMALL_FILES] * 4
+
+
+def preset(name):
+    return open_checkpoint(name, load_format="dummy").config
+
+
+def test_v41_keeps_engram_on_the_host(capsys):
+    with pytest.raises(SystemExit, match="1"):  # 279 GiB of weights
+        main(["plan", "--model=deepseek-v4.1-flash"])
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "Engram's tables, in each host's memory 188.83 GiB" in rows
+    assert "Cache for each token 890 B" in rows
+
+
+@pytest.mark.parametrize(
+    ("model", "cut"),
+    [
+        ("deepseek-v4.1-flash", {"n_routed_experts": 64}),
+        ("glm-5.2-nvfp4", {"n_routed_experts": 32}),
+    ],
+)
+def test_the_other_families_floors_agree_with_the_benchmark_s(model, cut):
+    found = plan(Settings(model=model, hf_overrides=cut), H200, batch=2, context=32768)
+    config = open_checkpoint(model, load_format="dummy", hf_overrides=cut).config
+    assert found.problem is None
+    assert found.decode_floor_bytes == pytest.approx(decode_bytes(config, 2, 32768), rel=0.02)
+
+
+def test_a_token_of_glm_reads_its_active_parameters():
+    found = plan(Settings(model="glm-5.2"), H200, batch=1, context=1)
+    assert (found.cache_bytes_per_token, found.host_bytes) == (53_940, 0)
+    unread = 724.8e9 * (1 - 8 / 256) + 154_880 * 6144  # experts, and the embedding
+    assert decode_bytes(preset("glm-5.2"), 1, 0) == pytest.approx(2 * (743.4e9 - unread), rel=0.003)
+
+
+def test_only_layers_that_pick_read_keys_and_only_those_of_their_pool():
+    def read(name):
+        return cache_bytes(preset(name), 100_000, jnp.bfloat16, shards=1)
+
+    assert read("glm-5.2") == 78 * 2048 * 656 + 21 * 100_000 * 132
+    keys = 3 * 50_000 + 100_000 + 4 * 16_384
+    assert read("deepseek-v4.1-flash") == 40 * 128 * 528 + 38 * 512 * 288 + keys * 68

@@ -16,6 +16,7 @@ from dsv4_jax.checkpoint import (
     CheckpointError,
     EngramTables,
     convert,
+    hub,
     open_checkpoint,
     stage_tables,
     stage_update,
@@ -23,7 +24,7 @@ from dsv4_jax.checkpoint import (
 )
 from dsv4_jax.checkpoint.engram.tables import TOKEN_MAP
 from dsv4_jax.checkpoint.engram.vocabulary import find_token_map
-from dsv4_jax.checkpoint.files import StoredTensor
+from dsv4_jax.checkpoint.files import INDEX_FILE, StoredTensor, read_index
 from dsv4_jax.checkpoint.layout import table_tensors
 from dsv4_jax.checkpoint.manifest import ENGRAM_FILE
 from dsv4_jax.config.speculation import Speculation
@@ -164,6 +165,21 @@ def test_a_converted_folder_keeps_the_tables_and_their_map(tmp_path, tables):
     (tmp_path / ENGRAM_FILE).write_bytes((tmp_path / ENGRAM_FILE).read_bytes()[:-1] + b"\xff")
     with pytest.raises(CheckpointError, match=f"{ENGRAM_FILE} is damaged"):
         restored.engram_tables()
+
+
+def test_the_hub_is_asked_for_the_tokenizer_and_the_tables_own_shards(
+    tmp_path, monkeypatch, tables
+):
+    def download(repo, names, revision=None):
+        for name in (name for name in names if (V41 / name).exists()):
+            shutil.copyfile(V41 / name, tmp_path / name)
+        return tmp_path
+
+    monkeypatch.setattr(hub, "download", download)
+    assert open_checkpoint("example/v41").engram_tables().digest() == tables.digest()
+    shards = read_index(V41 / INDEX_FILE)
+    needed = {shards[name] for name in table_tensors(tables.config)}
+    assert {file.name for file in tmp_path.glob("*.safetensors")} == needed < set(shards.values())
 
 
 def test_a_cut_model_has_the_first_tables(tmp_path):

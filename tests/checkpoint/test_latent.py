@@ -137,8 +137,22 @@ def test_shards_fall_between_heads_and_inside_blocks(tmp_path):
     )
     sharded = checkpoint.load(jnp.bfloat16, layout, mesh_of(layout))
     assert not differing(bits(sharded), bits(checkpoint.load(jnp.bfloat16)))
-    for array in jax.tree.leaves(sharded.attention.query_up):
+    for array in jax.tree.leaves((sharded.attention.heads, sharded.attention.query_up)):
         assert {shard.data.size for shard in array.addressable_shards} == {array.size // 2}
+
+
+@needs_eight
+def test_an_output_matrix_in_fp8_is_shared_out_only_between_its_blocks(tmp_path):
+    head, _ = to_fp8(TENSORS["lm_head.weight"].astype(np.float32), (24, 16))
+    changes = {f"lm_head.{end}": x for end, x in head.items()}
+    checkpoint, layout = (
+        written(tmp_path, "fp8 in small blocks", changes, speculation=None),
+        Layout(tensor=2),
+    )
+    with pytest.raises(
+        CheckpointError, match=r"lm_head\.weight cannot be shared out in parts of 256"
+    ):
+        checkpoint.load(jnp.bfloat16, layout, mesh_of(layout))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 
 from dsv4_jax.checkpoint import open_checkpoint, released_tensors
 from dsv4_jax.checkpoint.files import TensorType, read_header
+from dsv4_jax.checkpoint.layout import describe_params, stacks_of
 from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
@@ -83,3 +84,12 @@ def test_v32_adds_up_to_the_release():
     tensors = [*table.values(), *copies]
     assert (len(tensors), sum(map(elements, tensors))) == (92_425, 685_396_921_376)
     assert sum(size(x) for x in tensors if x.dtype == "F8_E4M3") == 681_408_069_632
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_no_release_needs_finer_scales_than_it_has(preset):
+    """The kernels would not take them."""
+    config = parse_config(PRESETS[preset])
+    stacks = stacks_of(describe_params(config))
+    packed = [x for x in stacks if x.released.name == "FP8" and not x.band]
+    assert {x.block for x in packed} <= {config.release.block}

@@ -45,8 +45,5 @@ def released_tensors(config: ModelConfig) -> dict[str, TensorType]:
     """The model's tensors as `config.release` stores them, a layer at a time."""
     table = table_tensors(config)
     for stack in stacks_of(describe_params(config)):
-        storage = stack.released
-        for name, shape in stack.tensors():
-            table[name] = TensorType(storage.value, storage.values_shape(shape))
-            table |= stack.scales(name, shape, storage)
+        table |= stack.released_tensors()
     return dict(sorted(table.items(), key=lambda item: layer_of(item[0])))

@@ -38,6 +38,16 @@ def stored(config: ModelConfig, form: Form) -> Any:
     return partial(Stack, form, Storage[storage.upper()])
 
 
+def query_cuts(config: ModelConfig) -> int:
+    """The groups of query rows that FP8 scales must not straddle, so that devices can share them.
+
+    Kernels need whole blocks, so these stay if eight devices can each have their own. Converted
+    folders of V4 always have them.
+    """
+    whole = config.heads * config.query_dim % (8 * config.release.block[0]) == 0
+    return 1 if whole or config.family == "deepseek_v4" else config.output_groups
+
+
 def scaled(description: Params, scaling: Scaling) -> Params:
     return jax.tree.map(
         lambda x: replace(x, scaling=scaling) if isinstance(x, Stack) else x, description

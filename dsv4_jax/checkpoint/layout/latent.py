@@ -84,12 +84,13 @@ def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
         "q_a_proj.weight": (rank, hidden),
         "kv_a_proj_with_mqa.weight": (config.head_dim, hidden),
     }
+    up = {"q_b_proj.weight": (heads * config.query_dim, rank)}
     output = {"o_proj.weight": (hidden, heads * config.output_rank)}
     return LatentAttention(
         query_kv=dense(layers, down),
         query_gain=gains(layers, {"q_a_layernorm.weight": (rank,)}),
         kv_gain=gains(layers, {"kv_a_layernorm.weight": (latent.rank,)}),
-        query_up=dense(layers, {"q_b_proj.weight": (heads * config.query_dim, rank)}, count=heads),
+        query_up=dense(layers, up, count=common.query_cuts(config)),
         heads=HeadMatrices(
             keys=by_head(band=range(latent.key_dim), transposed=True),
             values=by_head(band=range(latent.key_dim, each_head)),

@@ -130,6 +130,13 @@ class Stack:
             for expert in range(self.count if self.form is Form.EXPERTS else 1):
                 yield from zip(self.names(layer, expert), self.parts.values(), strict=False)
 
+    def released_tensors(self) -> dict[str, TensorType]:
+        table, storage = {}, self.released
+        for name, shape in self.tensors():
+            table[name] = TensorType(storage.value, storage.values_shape(shape))
+            table |= self.scales(name, shape, storage)
+        return table
+
     def scales(self, weight: str, shape: Shape, storage: Storage) -> dict[str, TensorType]:
         """The tensors that come with one of `tensors`, by name."""
         if not storage.quantized:

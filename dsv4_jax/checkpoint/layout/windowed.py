@@ -131,12 +131,11 @@ def _attention(config: ModelConfig, layers: list[str]) -> Attention:
     hidden, rank, width = config.hidden_size, config.query_rank, config.head_dim
     groups, heads = config.output_groups, config.heads * width
     low_rank = groups * config.output_rank
-    cuts = 1 if config.family == "deepseek_v4" else groups  # V4's stored form has whole blocks
     return Attention(
         query_kv=_fp8(layers, {"wq_a.weight": (rank, hidden), "wkv.weight": (width, hidden)}),
         query_gain=gains(layers, {"q_norm.weight": (rank,)}),
         kv_gain=gains(layers, {"kv_norm.weight": (width,)}),
-        query_up=_fp8(layers, {"wq_b.weight": (heads, rank)}, count=cuts),
+        query_up=_fp8(layers, {"wq_b.weight": (heads, rank)}, count=common.query_cuts(config)),
         sinks=floats(layers, {"attn_sink": (config.heads,)}),
         output_down=_groups(layers, {"wo_a.weight": (low_rank, heads // groups)}, count=groups),
         output_up=_fp8(layers, {"wo_b.weight": (hidden, low_rank)}, spread=common.ATTENTION_SPREAD),
