@@ -49,21 +49,29 @@ def step_specs(model: Model) -> tuple[Any, ...]:
     return weights, state_specs(model), BY_REPLICA
 
 
+def on_every_device(
+    model: Model,
+    mesh: AnyMesh,
+    function: Callable[..., Any],  # of the model, a device's shards and any static keywords
+    inputs: Any,
+    outputs: Any,
+    **options: Any,
+) -> Any:
+    def program(*arrays: Any, **static: Any) -> Any:
+        own = functools.partial(function, model, **static)
+        # A kernel's result would be typed as the same on every device, and loops refuse that.
+        specs = {"in_specs": inputs, "out_specs": outputs, "check_vma": False}
+        return jax.shard_map(own, mesh=mesh, **specs)(*arrays)
+
+    program.__name__ = getattr(function, "func", function).__name__
+    # Spelt out, so that a state has one signature whichever program returned it.
+    return jax.jit(program, out_shardings=on_mesh(outputs, mesh), **options)
+
+
 @functools.cache
 def programs(model: Model, mesh: AnyMesh) -> Programs:
     """Engines with equal models share these, and so whatever has been compiled for them."""
-
-    def program(function: Callable[..., Any], inputs: Any, outputs: Any, **options: Any) -> Any:
-        def on_every_device(*arrays: Any, **static: Any) -> Any:
-            own = functools.partial(function, model, **static)
-            # A kernel's result would be typed as the same on every device, and loops refuse that.
-            specs = {"in_specs": inputs, "out_specs": outputs, "check_vma": False}
-            return jax.shard_map(own, mesh=mesh, **specs)(*arrays)
-
-        on_every_device.__name__ = getattr(function, "func", function).__name__
-        # Spelt out, so that a state has one signature whichever program returned it.
-        return jax.jit(on_every_device, out_shardings=on_mesh(outputs, mesh), **options)
-
+    program = functools.partial(on_every_device, model, mesh)
     (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
     result: Any = WHOLE, BY_REPLICA, WHOLE
     read_pages, write_pages, moves = {}, {}, (copies.read_pages, copies.write_pages)

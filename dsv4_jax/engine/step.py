@@ -68,39 +68,58 @@ def _step(
     bucket: int,
     decoded: int | None,
 ) -> tuple[State, StepResult, Forward]:
-    """A row's depth is the number of drafts up to it: 0 for any row that is not a draft."""
+    state, plan, rows = open_step(model, state, plans, bucket)
+    out = forward(model, params, state.pools, state.tables, rows, forced, decoded)
+    state = state.replace(pools=out.pools)
+    return *close_step(model, params, state, plan, rows, out.streams, out.taps), out
+
+
+def open_step(model: Model, state: State, plans: Plans, bucket: int) -> tuple[State, Plan, Rows]:
+    """Makes the plan's changes to the slots, and fills in what only the device knows of a row."""
     plan = unpack_plan(plans.packed, bucket, len(state.lengths), model.config.drafts)
     state = _apply_changes(model, state, plan)
     slot, offset, token, floor = plan.rows.T
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
     slot = jnp.where(position < state.limits[slot], slot, UNUSED)
-    rows = Rows(token, slot, position, floor, plans.recalled)
-    out = forward(model, params, state.pools, state.tables, rows, forced, decoded)
+    return state, plan, Rows(token, slot, position, floor, plans.recalled)
 
+
+def close_step(
+    model: Model,
+    params: Params,
+    state: State,
+    plan: Plan,
+    rows: Rows,
+    streams: Array,  # these two are those of `Forward`
+    taps: Array,
+) -> tuple[State, StepResult]:
+    """Samples, judges the drafts, moves the slots on, and drafts again."""
+    _, _, planned, floor = plan.rows.T
+    slot, position, depth = rows.slot, rows.position, _depth(planned)
     with jax.named_scope("sample"):
         row, drafts = plan.sampled_rows, state.last_tokens[:, 1:]
         own = jnp.where(row == UNUSED, UNUSED, slot[row])
         history = jnp.where(jnp.arange(drafts.shape[1]) < depth[row, None], drafts[own], NOTHING)
-        logits = layers.logits(model, params, out.streams[row])
+        logits = layers.logits(model, params, streams[row])
         drawn = state.sample(model.ops, logits, own, position[row] + 1, history)
     samples = jnp.full_like(state.last_tokens, NOTHING)
     samples = samples.at[state.target(own), depth[row]].set(drawn, mode="drop")
     # A prompt row samples nothing, but a NaN there has gone into the pools all the same.
-    spoiled = jnp.where(jnp.isfinite(out.streams).all((1, 2)), UNUSED, slot)
+    spoiled = jnp.where(jnp.isfinite(streams).all((1, 2)), UNUSED, slot)
     samples = samples.at[state.target(spoiled), depth].set(FAILED, mode="drop")
     tokens = speculation.accept(samples, drafts)
 
     kept = (slot != UNUSED) & ((depth == 0) | (tokens[slot, depth] != NOTHING))
-    state = _advance(state.replace(pools=out.pools), jnp.where(kept, slot, UNUSED), tokens)
+    state = _advance(state, jnp.where(kept, slot, UNUSED), tokens)
     if model.config.draft:
         with jax.named_scope("draft"):
             place = jnp.maximum(slot, 0), jnp.where(kept & (position >= floor), position, -1)
-            seen = Seen(token, *place, out.streams, out.taps)
+            seen = Seen(rows.token, *place, streams, taps)
             state = speculation.draft(model, params, state, seen, plan.drafting)
     told = state.last_tokens[:, 1:] if model.config.engram and model.config.draft else None
     tokens, told = from_replicas(model, (tokens, told))
-    return state, StepResult(tokens, out.streams, told), out
+    return state, StepResult(tokens, streams, told)
 
 
 def from_replicas(model: Model, arrays: Any) -> Any:
@@ -108,6 +127,7 @@ def from_replicas(model: Model, arrays: Any) -> Any:
 
 
 def _depth(planned_token: Array) -> Array:
+    """The number of drafts up to a row: 0 for any row that is not a draft."""
     return jnp.maximum(LAST_SAMPLED - planned_token, 0)
 
 

@@ -72,22 +72,15 @@ def forward(
     That is, of entries from the start, and of the window as far back as it reaches.
     """
     config, count, first = model.config, len(rows.slot), model.config.decoder
-    rows = _only(rows, rows.slot >= 0)
+    rows, carry = start(model, params, pools, rows)
     run = partial(_run_layers, model, params, tables, forced)
-    carry = Carry(
-        pools,
-        streams.start(model, layers.embed(model, params, rows.token)),
-        nothing_selected(config, count),
-        jnp.zeros((count, len(config.tapped), config.hidden_size), model.dtype),
-    )
     carry, seen = run(config.layers[:first], 0, rows._replace(floor=None), carry)
     if first is None:
         return _result(streams.end(model, carry.streams), carry, seen)
 
     # Every row leaves its entries. Only those from the floor on go further.
-    carry, spec = _enter_decoder(model, params, tables, rows, carry)
-    decoder, encoded = (spec, *config.layers[first + 1 :]), carry
-    rows = rows if rows.floor is None else _only(rows, rows.position >= rows.floor)
+    rows, carry = enter_decoder(model, params, tables, rows, carry)
+    decoder, encoded = decoder_layers(config), carry
     if decoded is None:
         carry, later = run(decoder, first, rows, carry)
         return _result(streams.end(model, carry.streams), carry, seen + later)
@@ -102,25 +95,82 @@ def forward(
     return _result(last, carry._replace(taps=taps), seen + later)
 
 
+def start(model: Model, params: Params, pools: Pools, rows: Rows) -> tuple[Rows, Carry]:
+    """The rows as layers take them, and what enters the first."""
+    config, count, rows = model.config, len(rows.slot), _only(rows, rows.slot >= 0)
+    return rows, Carry(
+        pools,
+        streams.start(model, layers.embed(model, params, rows.token)),
+        nothing_selected(config, count),
+        jnp.zeros((count, len(config.tapped), config.hidden_size), model.dtype),
+    )
+
+
 def run_layer(
     model: Model,
     spec: Layer,
     params: Params,
     at: Stacks,
-    tokens: Array,  # [T]; negative for padding
+    rows: Rows,  # a negative token is padding
     places: Places,
     tables: PageTables,
     carry: Carry,
     forced: Choices | None = None,
 ) -> tuple[Carry, Choices]:
     experts, picks = forced or (None, None)
-    x, write = streams.read(model, params.attention_connection, at.layer, carry.streams)
+    carry, x, picks = up_to_ffn(model, spec, params, at, rows, places, tables, carry, picks)
+    y, experts = layers.ffn(model, spec.ffn, params, at.ffn, x, rows.token, experts)
+    return after_ffn(model, at, carry, y), Choices(experts, picks)
+
+
+def up_to_ffn(
+    model: Model,
+    spec: Layer,
+    params: Params,
+    at: Stacks,
+    rows: Rows,
+    places: Places,
+    tables: PageTables,
+    carry: Carry,
+    forced: Array | None,  # [T, top_k] picks
+) -> tuple[Carry, Array, Array | None]:
+    """A layer's attention. Also returns the FFN's input [T, D], and any picks."""
+    carry = _recall(model, spec, params, at, rows, carry)
+    carry = _tap(model.config, at.layer, carry, inputs=True)
+    x, waiting = streams.read(model, params.attention_connection, at.layer, carry.streams)
     y, pools, selected, picks = paged_attention(
-        model, spec, params, at, x, places, tables, carry.pools, carry.selected, picks
+        model, spec, params, at, x, places, tables, carry.pools, carry.selected, forced
     )
-    x, write = streams.read(model, params.ffn_connection, at.layer, write(y))
-    y, experts = layers.ffn(model, spec.ffn, params, at.ffn, x, tokens, experts)
-    return Carry(pools, write(y), selected, carry.taps), Choices(experts, picks)
+    attended = streams.write(model, waiting, y)
+    x, waiting = streams.read(model, params.ffn_connection, at.layer, attended)
+    return Carry(pools, waiting, selected, carry.taps), x, picks
+
+
+def after_ffn(model: Model, at: Stacks, carry: Carry, y: Array) -> Carry:
+    """Ends a layer, with the FFN's output [T, D]."""
+    carry = carry._replace(streams=streams.write(model, carry.streams, y))
+    return _tap(model.config, at.layer, carry, inputs=False)
+
+
+def enter_decoder(
+    model: Model, params: Params, tables: PageTables, rows: Rows, carry: Carry
+) -> tuple[Rows, Carry]:
+    """Stores the entries of the decoder's first layer. Rows below their floor become padding."""
+    config = model.config
+    assert config.decoder is not None
+    spec, at = config.layers[config.decoder], stacks(config, config.decoder)
+    carry = _recall(model, spec, params, at, rows, carry)
+    x, _ = streams.read(model, params.attention_connection, at.layer, carry.streams)
+    places = locate(model.layout, spec, rows.slot, rows.position)
+    pools = store_entries(model, spec, params, at, x, None, places, tables, carry.pools)
+    rows = rows if rows.floor is None else _only(rows, rows.position >= rows.floor)
+    return rows, carry._replace(pools=pools)
+
+
+def decoder_layers(config: ModelConfig) -> tuple[Layer, ...]:
+    """What `enter_decoder` leaves to do."""
+    first, *later = config.layers[config.decoder :]
+    return replace(first, makes=first.makes & ~(Makes.ENTRIES | Makes.KEYS), engram=False), *later
 
 
 def _result(last: Array, carry: Carry, seen: Seen) -> Forward:
@@ -146,8 +196,7 @@ def _run_layers(
     carry: Carry,
 ) -> tuple[Carry, Seen]:
     """Through `specs`, which are the layers from `first` on."""
-    config, draft, seen = model.config, model.config.draft, []
-    taps_inputs = isinstance(draft, DSpark) and draft.taps_inputs
+    config, seen = model.config, []
     kinds = {(spec.window, spec.rotary, spec.compression): spec for spec in specs}
     places = {
         kind: locate(model.layout, spec, rows.slot, rows.position, rows.floor)
@@ -161,12 +210,9 @@ def _run_layers(
                 _stacks(config, run, offset, count),
                 (spec.window, spec.rotary, spec.compression),
             )
-            carry = _recall(model, spec, params, at, rows, carry)
-            carry = _tap(config, at.layer, carry) if taps_inputs else carry
             carry, chosen = run_layer(
-                model, spec, params, at, rows.token, places[own], tables, carry, given[offset]
+                model, spec, params, at, rows, places[own], tables, carry, given[offset]
             )
-            carry = carry if taps_inputs else _tap(config, at.layer, carry)
             seen.append((chosen, carry.streams.values))
         return carry, seen
 
@@ -176,21 +222,6 @@ def _run_layers(
         for count in range(run.repeats):
             seen += jax.tree.map(itemgetter(count), stacked)
     return carry, seen
-
-
-def _enter_decoder(
-    model: Model, params: Params, tables: PageTables, rows: Rows, carry: Carry
-) -> tuple[Carry, Layer]:
-    """Stores the entries of the decoder's first layer, and returns what is left of that layer."""
-    config = model.config
-    assert config.decoder is not None
-    spec, at = config.layers[config.decoder], stacks(config, config.decoder)
-    carry = _recall(model, spec, params, at, rows, carry)
-    x, _ = streams.read(model, params.attention_connection, at.layer, carry.streams)
-    places = locate(model.layout, spec, rows.slot, rows.position)
-    pools = store_entries(model, spec, params, at, x, None, places, tables, carry.pools)
-    rest = replace(spec, makes=spec.makes & ~(Makes.ENTRIES | Makes.KEYS), engram=False)
-    return carry._replace(pools=pools), rest
 
 
 def _recall(
@@ -213,9 +244,10 @@ def _by_repeat(run: Run, by_layer: list[Choices] | None) -> list[Choices | None]
     return [jax.tree.map(lambda *x: jnp.stack(x), *own[i::period]) for i in range(period)]
 
 
-def _tap(config: ModelConfig, layer: Any, carry: Carry) -> Carry:
+def _tap(config: ModelConfig, layer: Any, carry: Carry, *, inputs: bool) -> Carry:
     """Each layer writes the place of the next tapped one, so that one's mean is what stays."""
-    if not config.tapped or carry.taps is None:
+    draft = config.draft
+    if not isinstance(draft, DSpark) or draft.taps_inputs != inputs or carry.taps is None:
         return carry
     values = carry.streams.values
     mean = narrow(reduce(jnp.add, widen(values).swapaxes(0, 1)) / values.shape[1], values.dtype)

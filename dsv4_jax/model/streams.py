@@ -1,6 +1,5 @@
 """The residual schemes: how a sublayer reads the streams, and how its output joins them."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from pallas_kernels.hyper_connection.reference import Connection
 class Streams(NamedTuple):
     values: Array  # [T, n, D]
     weights: Array | None  # float32 [T, n], by which the next sublayer reads shifted streams
+    mixing: Array | None = None  # between a sublayer's `read` and its `write`
 
 
 def start(model: Model, values: Array) -> Streams:
@@ -27,9 +27,9 @@ def start(model: Model, values: Array) -> Streams:
 
 def read(
     model: Model, connection: Connection | Array, layer: Index, streams: Streams
-) -> tuple[Array, Callable[[Array], Streams]]:
-    """A sublayer's normalised input [T, D], and the function that adds its output [T, D]."""
-    ops, (values, weights), eps = model.ops, streams, model.config.norm_eps
+) -> tuple[Array, Streams]:
+    """A sublayer's normalised input [T, D], and the streams as they wait for its output."""
+    ops, (values, weights, _), eps = model.ops, streams, model.config.norm_eps
     residual = model.config.layers[0].residual
     if weights is None:
         x, mixing = read_connection(model, connection, layer, values)
@@ -45,21 +45,23 @@ def read(
             eps=residual.eps,
             norm_eps=eps,
         )
+    return x, Streams(values, weights, mixing)
 
-    def write(y: Array) -> Streams:
-        if residual:
-            return Streams(ops.write_streams(values, y, mixing), weights)
-        total = numbers.widen(values) + numbers.widen(y)[:, None]
-        return Streams(numbers.narrow(total, values.dtype), None)
 
-    return x, write
+def write(model: Model, streams: Streams, y: Array) -> Streams:
+    """Adds the output [T, D] of the sublayer that has read them."""
+    values, weights, mixing = streams
+    if model.config.layers[0].residual:
+        return Streams(model.ops.write_streams(values, y, mixing), weights)
+    total = numbers.widen(values) + numbers.widen(y)[:, None]
+    return Streams(numbers.narrow(total, values.dtype), None)
 
 
 def end(model: Model, streams: Streams) -> Array:
     """What the head reads. Shifted streams have their weights already, and so become one."""
     if streams.weights is None:
         return streams.values
-    return model.ops.sum_streams(*streams, None, 0, eps=model.config.norm_eps)[:, None]
+    return model.ops.sum_streams(*streams[:2], None, 0, eps=model.config.norm_eps)[:, None]
 
 
 def recall(model: Model, weights: Recall, layer: Index, streams: Streams, rows: Array) -> Streams:

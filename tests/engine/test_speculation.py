@@ -42,6 +42,7 @@ def after_each_step(edit):
     step = Worker.step
 
     @functools.wraps(step)
+    @functools.wraps(step)
     def edited(self, *arguments):
         tokens, state = step(self, *arguments), self.state
         last = np.array(state.last_tokens)

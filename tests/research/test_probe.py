@@ -1,5 +1,7 @@
 """`dsv4 probe` passes on the engine, fails on planted faults, and admits what it did not reach."""
 
+import functools
+
 import jax.numpy as jnp
 import pytest
 
@@ -38,6 +40,7 @@ def test_the_command_finds_no_differing_bit(capsys, dtype):
 def test_a_hit_that_forgets_the_compressor_s_overlap_fails(monkeypatch):
     rig, resume = small_rig(), Worker.resume
 
+    @functools.wraps(resume)
     def forgetful(self, *arguments):
         resume(self, *arguments)
         tails = {name: pool * 0 for name, pool in self.state.pools.items() if "tails" in name}

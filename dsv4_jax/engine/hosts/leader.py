@@ -38,7 +38,7 @@ class Leader(Hosts):
         def everywhere() -> R:
             with self._turn:
                 self._link.send([method.__name__, args, keywords, False], *self._link.followers)
-                return method(self.worker, *args, **keywords)
+                return self._own(method)(*args, **keywords)
 
         return self._watchdog.guard(everywhere)
 
@@ -46,7 +46,7 @@ class Leader(Hosts):
         def everywhere() -> list[Any]:
             with self._watchdog.patience(), self._turn:
                 self._link.send([method.__name__, args, keywords, True], *self._link.followers)
-                own = answer(lambda: method(self.worker, *args, **keywords))
+                own = answer(lambda: self._own(method)(*args, **keywords))
                 return [own, *map(self._link.receive, self._link.followers)]
 
         answers = self._watchdog.guard(everywhere)

@@ -19,11 +19,11 @@ class Hosts:
 
     def run(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> R:
         """Calls a method on every worker, and returns this one's result without waiting."""
-        return method(self.worker, *args, **keywords)
+        return self._own(method)(*args, **keywords)
 
     def ask(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> list[R]:
         """The same, and waits for every worker's answer. A ValueError leaves them all usable."""
-        return [method(self.worker, *args, **keywords)]
+        return [self._own(method)(*args, **keywords)]
 
     def to_host(self, arrays: Any) -> Callable[[], Any]:
         """Starts to copy a tree of arrays, and returns a function that waits for it."""
@@ -32,3 +32,7 @@ class Hosts:
 
     def check(self) -> None:
         """Raises ConnectionError if a host has been lost. Any thread may call it."""
+
+    def _own(self, method: Method[P, R]) -> Callable[P, R]:
+        """By name, as a follower finds it: the worker may be of a subclass."""
+        return getattr(self.worker, method.__name__)

@@ -16,7 +16,7 @@ from dsv4_jax.model.params import Params, Projection
 from dsv4_jax.model.places import Places, Stacks, locate
 from dsv4_jax.model.positions import reverse, turns
 from dsv4_jax.model.selection import Selected
-from dsv4_jax.model.step import Carry, run_layer
+from dsv4_jax.model.step import Carry, Rows, run_layer
 from pallas_kernels.formats.weights import Index
 
 NO_DRAFT = -1
@@ -111,11 +111,10 @@ def run_blocks(
     """From streams [T, n, D] to those at their end, with the pools and any picks."""
     values, pools, selected = inputs
     tokens = jnp.where(places.position >= 0, 0, -1)  # scores route them, so only padding matters
+    rows = Rows(tokens, places.slot, places.position)
 
     def run(carry: Carry, index: Array) -> tuple[Carry, None]:
-        return run_layer(block, spec, params, _stacks(index), tokens, places, tables, carry)[
-            0
-        ], None
+        return run_layer(block, spec, params, _stacks(index), rows, places, tables, carry)[0], None
 
     carry = Carry(pools, streams.start(block, values), selected)
     carry, _ = lax.scan(run, carry, jnp.arange(len(block.config.layers)))
