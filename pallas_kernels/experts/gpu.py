@@ -16,13 +16,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.experts import reference
-from pallas_kernels.formats.weights import TILE_IN, Index, Tiled
+from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index, Tiled
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, round_bf16, through_fp8, to_bf16
 from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
 from pallas_kernels.hopper.fallback import warn_of_fallback
-from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.matmul import Tiles, choose_tiles, matmul, token_tile
+from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
+from pallas_kernels.hopper.matmul import Tiles, choose_tiles, matmul, step_count, token_tile
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
@@ -128,13 +128,28 @@ def _combine(outputs: Array, places: Array, shared: Array | None) -> Array:
     return launch("combine_rows", kernel, outputs, places, shared, grid=grid, out=out)[0]
 
 
+def _tiles_for_few(weights: TiledWeights, tokens: int, chosen: int) -> Tiles:
+    """Widening bounds so few experts, so one token's slabs must spread evenly over the GPU."""
+    slabs, depth = (
+        weights.rows // TILE_OUT,
+        math.gcd(16 // weights.weight.bits, step_count(weights)),
+    )
+
+    def busiest(tiles: Tiles) -> int:
+        at_once = tiles.consumers * tiles.blocks
+        return -(-chosen * slabs // (at_once * MULTIPROCESSORS)) * at_once
+
+    single = Tiles(tokens, depth=depth, blocks=3)
+    paired = Tiles(tokens, consumers=2, depth=depth, blocks=2)
+    return single if slabs % 2 else min(single, paired, key=busiest)
+
+
 def _multiply(name: str, rows: Array, weight: Tiled, layer: Index, grouping: Grouping) -> Array:
-    weights, busy = TiledWeights(weight), min(grouping.places.size, weight.shape[1])
-    tiles = choose_tiles(grouping.tile, busy, weights, rows.dtype)
-    if len(grouping.places) <= FEW_TOKENS:
-        # Widening bounds so few experts, and single slabs spread most evenly over the GPU.
-        depth = math.gcd(16 // weight.bits, weights.columns // TILE_IN)
-        tiles = Tiles(grouping.tile, depth=depth, blocks=3)
+    weights, (tokens, k) = TiledWeights(weight), grouping.places.shape
+    if tokens <= FEW_TOKENS:
+        tiles = _tiles_for_few(weights, grouping.tile, k)
+    else:
+        tiles = choose_tiles(grouping.tile, min(tokens * k, weights.matrices), weights, rows.dtype)
     return matmul(name, rows, weights, layer, tiles, rows.dtype, grouping.schedule)
 
 

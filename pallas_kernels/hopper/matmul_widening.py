@@ -1,7 +1,9 @@
 """The formats that each thread widens to bfloat16 in registers, for `matmul`."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +22,7 @@ from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 HEADROOM = 32  # weights are multiplied as 2 ** -32 of their value, so that scales stay finite
 FINE_BLOCK = 32
 
+Words = list[Array]
 TilePlace = tuple[Array, Array, int]  # a stage's slot, a slab of its rows, a step of its columns
 
 
@@ -28,27 +31,63 @@ def _twice(scale: Array) -> Array:
     return thread.split(codes.to_bf16(thread.join([scale, scale])), jnp.uint32)[0]
 
 
-def _fp8_factors(scale: Array, is_power: bool = True) -> list[Array]:
-    """What `widen_fp8` takes for a float32 scale."""
-    scale *= 2.0 ** (codes.FP8_SHORTFALL - HEADROOM)
-    return [_twice(scale)] if is_power else [_twice(scale), _twice(scale - codes.round_bf16(scale))]
+def _from_fp8(words: Words, scales: Words, power_scales: bool = True) -> Words:
+    """Each float32 scale serves an equal run of the words."""
+    pairs, run = [], len(words) // len(scales)
+    for i, bits in enumerate(scales):
+        scale = lax.bitcast_convert_type(bits, jnp.float32) * 2.0 ** (
+            codes.FP8_SHORTFALL - HEADROOM
+        )
+        terms = [scale] if power_scales else [scale, scale - codes.round_bf16(scale)]
+        factors = [_twice(term) for term in terms]
+        for word in words[i * run : (i + 1) * run]:
+            pairs += codes.widen_fp8(word, *factors)
+    return pairs
+
+
+def _from_fp4(words: Words, scales: Words, side: int) -> Words:
+    pairs, bias = [], codes.FP4_SHORTFALL - HEADROOM
+    for i, word in enumerate(words):
+        exponent = codes.byte_of(scales[i % 2], 2 * side + i // 2) + bias
+        pairs += codes.widen_fp4(word, codes.bf16_power_pair(exponent))
+    return pairs
+
+
+def _from_nvfp4(words: Words, scales: Words) -> Words:
+    """A code times its e4m3 scale is exact in bfloat16. The row's scale is applied to the sum."""
+    pairs, rows = [], [codes.fp8_scale_pairs(row, codes.FP4_SHORTFALL - HEADROOM) for row in scales]
+    for word, (group, factors) in zip(words, itertools.product(range(2), rows), strict=True):
+        pairs += codes.widen_fp4(word, *factors[2 * group : 2 * group + 2])
+    return pairs
 
 
 class _Widened(ABC):
     @abstractmethod
-    def _widen(self, buffers: Any, tile: TilePlace, side: int) -> list[Array]:
-        """This thread's 16 pairs of one half of a tile, by column and then by row."""
+    def _load(self, buffers: Any, tile: TilePlace, side: int) -> tuple[Words, Words]:
+        """This thread's codes and scales for one half of a tile's columns."""
+
+    @abstractmethod
+    def _widen(self, words: Words, scales: Words, side: int) -> Words:
+        """From those, its 16 pairs of bfloat16, by column and then by row."""
 
     def _sums(self, tiles: Tiles, buffers: Any, x: Ref, for_each: ForEachStage) -> list[Array]:
+        halves = list(itertools.product(range(tiles.depth), range(2), range(tiles.slabs)))
+        # Alone on its multiprocessor, a warpgroup has no other's work to hide its loads behind.
+        ahead = tiles.consumers * tiles.blocks == 1
+
         def issue(totals: list[Ref]) -> None:
             def stage(slot: Array, _step: Array, _carry: None) -> None:
-                for step, side in itertools.product(range(tiles.depth), range(2)):
+                @functools.cache
+                def load(step: int, side: int, slab: int) -> tuple[Words, Words]:
+                    return self._load(buffers, (slot, own_slab(tiles, slab), step), side)
+
+                for i, (step, side, slab) in enumerate(halves):
+                    loaded, *_ = (load(*half) for half in halves[i : i + 1 + ahead])
+                    pairs = self._widen(*loaded, side)
+                    weight = thread.join(pairs, jnp.bfloat16, (TILE_OUT, TILE_IN // 2), WGMMA)
                     tokens = channels(x, slot, 2 * step + side, TILE_IN // 2)
-                    for slab, total in enumerate(totals):
-                        pairs = self._widen(buffers, (slot, own_slab(tiles, slab), step), side)
-                        half = thread.join(pairs, jnp.bfloat16, (TILE_OUT, TILE_IN // 2), WGMMA)
-                        plgpu.wgmma(total, half, tokens)
-                        plgpu.wgmma_wait(1)  # frees the registers of the operand before
+                    plgpu.wgmma(totals[slab], weight, tokens)
+                    plgpu.wgmma_wait(1)  # frees the registers of the operand before
                 plgpu.wgmma_wait(0)
 
             for_each(stage, None)
@@ -98,54 +137,41 @@ class TiledWeights(_Widened):
                 oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
             )
 
-    def _widen(self, buffers: Any, tile: TilePlace, side: int) -> list[Array]:
+    def _load(self, buffers: Any, tile: TilePlace, side: int) -> tuple[Words, Words]:
         lane, half = thread.divide(thread.index(), GROUP)[1], self.code_words // 2
-        pairs = words = [
+        words = [
             word
             for piece in range(side * half, (side + 1) * half, 4 * GROUP)
             for word in thread.read_run(buffers, *tile, piece + 4 * lane, n=4)
         ]
+        places = self._scale_places(side)
+        return words, [thread.read(buffers, *tile, self.code_words + place) for place in places]
+
+    def _scale_places(self, side: int) -> Sequence[Array | int]:
+        """FP4 has a word for each of the thread's rows, FP8 for each block that it meets."""
+        if self.weight.bits == 4:
+            return (
+                own_rows()
+                if self.weight.row_scales is None
+                else [2 * row + side for row in own_rows()]
+            )
+        if self.weight.bits == 16:
+            return []
+        down, across = self.weight.block
+        row = thread.divide(own_rows()[0], down)[0] if down < TILE_OUT else 0
+        columns = range(side * TILE_IN // 2, (side + 1) * TILE_IN // 2, across)
+        return [row * (TILE_IN // across) + column // across for column in columns]
+
+    def _widen(self, words: Words, scales: Words, side: int) -> Words:
+        pairs = words
         if self.weight.bits == 8:
-            pairs = self._from_fp8(words, buffers, tile, side)
+            pairs = _from_fp8(words, scales, self.weight.power_scales)
         elif self.weight.row_scales is not None:
-            pairs = self._from_nvfp4(words, buffers, tile, side)
+            pairs = _from_nvfp4(words, scales)
         elif self.weight.bits == 4:
-            pairs = self._from_fp4(words, buffers, tile, side)
+            pairs = _from_fp4(words, scales, side)
         # Stored by (group, row, pair); `wgmma` wants (group, pair, row).
         return [pairs[8 * g + 4 * r + p] for g in range(2) for p in range(4) for r in range(2)]
-
-    def _from_fp8(self, words: list[Array], ref: Ref, tile: TilePlace, side: int) -> list[Array]:
-        down, across = self.weight.block
-        first: Array | int = self.code_words
-        if down < TILE_OUT:
-            first += thread.divide(own_rows()[0], down)[0] * (TILE_IN // across)
-
-        def factors(block: int) -> list[Array]:
-            scale = lax.bitcast_convert_type(thread.read(ref, *tile, first + block), jnp.float32)
-            return _fp8_factors(scale, self.weight.power_scales)
-
-        blocks = [(64 * side + 32 * (i // 4)) // across for i in range(len(words))]
-        scales = {block: factors(block) for block in sorted(set(blocks))}
-        each = zip(words, blocks, strict=True)
-        return [pair for word, block in each for pair in codes.widen_fp8(word, *scales[block])]
-
-    def _from_fp4(self, words: list[Array], ref: Ref, tile: TilePlace, side: int) -> list[Array]:
-        scales, pairs = [thread.read(ref, *tile, self.code_words + row) for row in own_rows()], []
-        for i, word in enumerate(words):
-            exponent = codes.byte_of(scales[i % 2], 2 * side + i // 2)
-            factor = codes.bf16_power_pair(exponent + (codes.FP4_SHORTFALL - HEADROOM))
-            pairs += codes.widen_fp4(word, factor)
-        return pairs
-
-    def _from_nvfp4(self, words: list[Array], ref: Ref, tile: TilePlace, side: int) -> list[Array]:
-        """Two bits of code times four of scale are exact in bfloat16."""
-        scales = [thread.read(ref, *tile, self.code_words + 2 * row + side) for row in own_rows()]
-        factors = [codes.fp8_scale_pairs(word, codes.FP4_SHORTFALL - HEADROOM) for word in scales]
-        return [
-            pair
-            for i, word in enumerate(words)
-            for pair in codes.widen_fp4(word, *factors[i % 2][i & 2 : (i & 2) + 2])
-        ]
 
     def multiply(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
@@ -210,18 +236,19 @@ class FineFp8Weights(RowMajor, _Widened):
         columns = pl.ds(pl.multiple_of(step * (TILE_IN // FINE_BLOCK), 4), self.STAGED_SCALES)
         plgpu.copy_gmem_to_smem(scales.at[work.layer, rows, columns], staged.at[slot], full)
 
-    def _widen(self, buffers: Any, tile: TilePlace, side: int) -> list[Array]:
-        ((_, words), scales), (slot, slab, step), me = buffers, tile, thread.index()
+    def _load(self, buffers: Any, tile: TilePlace, side: int) -> tuple[Words, Words]:
+        ((_, staged), scales), (slot, slab, step), me = buffers, tile, thread.index()
         warp, row, block = (me >> 5) & 3, (me >> 2) & 7, me & 3
-        factors = _fp8_factors(thread.read(scales, slot, 2 * slab + (warp >> 1), 4 * step + block))
+        piece = (2 * block + side) ^ row  # as the copy swizzled it
+        upper, lower = (
+            thread.read_run(staged, slot, 8 * slab + 2 * warp + half, step, row, 4 * piece, n=4)
+            for half in range(2)
+        )
+        return upper + lower, [thread.read(scales, slot, 2 * slab + (warp >> 1), 4 * step + block)]
 
-        def pairs(eight: Array) -> list[Array]:
-            piece = (2 * block + side) ^ row  # as the copy swizzled it
-            run = thread.read_run(words, slot, eight, step, row, 4 * piece, n=4)
-            return [pair for word in run for pair in codes.widen_fp8(word, *factors)]
-
-        rows = [pairs(8 * slab + 2 * warp + half) for half in range(2)]
-        return [pair for column in zip(*rows, strict=True) for pair in column]
+    def _widen(self, words: Words, scales: Words, side: int) -> Words:
+        pairs = _from_fp8(words, scales)
+        return [pairs[8 * row + column] for column in range(8) for row in range(2)]
 
     def multiply(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
