@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.formats.weights import FP8_BLOCK, TILE_IN, TILE_OUT
+from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import proxy_fence, sync_group
 from pallas_kernels.hopper.launch import tile_buffer
@@ -113,10 +113,17 @@ class Fp8Weights(RowMajor):
 
     input_dtype: DTypeLike = jnp.float8_e4m3fn
 
-    def __init__(self, values: Array, scales: Array, token_scales: Array) -> None:
-        """`scales` is [layers, rows / 128, in / 128] and `token_scales` [in / 128, tokens]."""
-        super().__init__(values, 1)
-        self.operands = values, scales, token_scales
+    def __init__(self, weight: Fp8, token_scales: Array) -> None:
+        """`token_scales` is [in / 128, tokens]."""
+        super().__init__(weight.codes, 1)
+        self.operands, self.block_rows = (
+            (weight.codes, weight.scales, token_scales),
+            weight.block[0],
+        )
+
+    def _own_blocks(self, tiles: Tiles) -> int:
+        """How many rows of scales a warpgroup's slabs have."""
+        return -(-tiles.slabs * TILE_OUT // self.block_rows)
 
     def copies(self, tiles: Tiles) -> int:
         return 2
@@ -125,12 +132,11 @@ class Fp8Weights(RowMajor):
         return super().stage_bytes(tiles) + 4 * tiles.depth * max(tiles.tokens, SCALE_TOKENS)
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
+        scale_rows = tiles.consumers * self._own_blocks(tiles)
         return (
             self._views(tiles, stages),
             plgpu.SMEM((stages, tiles.depth, max(tiles.tokens, SCALE_TOKENS)), jnp.float32),
-            plgpu.SMEM(
-                (tiles.consumers, -(-self.columns // TILE_IN // GROUP) * GROUP), jnp.float32
-            ),
+            plgpu.SMEM((scale_rows, -(-self.columns // TILE_IN // GROUP) * GROUP), jnp.float32),
         )
 
     def fetch(
@@ -146,18 +152,20 @@ class Fp8Weights(RowMajor):
     ) -> list[Array]:
         (_, scales, _), (views, token_scales, row_scales) = refs, buffers
         group, lane = thread.divide(thread.index(), GROUP)
-        # A warpgroup's slabs lie in one 128-row block, so they share their scales.
-        block = thread.divide(work.row + own_slab(tiles, 0) * TILE_OUT, FP8_BLOCK)[0]
-        if -(-self.rows // tiles.rows) * tiles.rows > scales.shape[1] * FP8_BLOCK:
-            block = jnp.minimum(block, scales.shape[1] - 1)
-        for start in range(0, scales.shape[2], GROUP):
-            at = start + lane
-            scale = thread.read(scales, work.layer, block, at, when=at < scales.shape[2])
-            thread.store(row_scales, group, at, value=scale)
+        blocks = self._own_blocks(tiles)
+        places = [group * blocks + i for i in range(blocks)] if blocks > 1 else [group]
+        for i, place in enumerate(places):
+            block = thread.divide(work.row + own_slab(tiles, i) * TILE_OUT, self.block_rows)[0]
+            if -(-self.rows // tiles.rows) * tiles.rows > scales.shape[1] * self.block_rows:
+                block = jnp.minimum(block, scales.shape[1] - 1)
+            for start in range(0, scales.shape[2], GROUP):
+                at = start + lane
+                scale = thread.read(scales, work.layer, block, at, when=at < scales.shape[2])
+                thread.store(row_scales, place, at, value=scale)
         sync_group()
 
-        def scaled(partial: Array, slot: Array, first: Array, step: int) -> Array:
-            row_scale, spread = thread.read(row_scales, group, first + step), []
+        def scaled(partial: Array, slot: Array, first: Array, step: int, slab: int) -> Array:
+            row_scale, spread = thread.read(row_scales, places[slab % blocks], first + step), []
             for token in range(0, tiles.tokens, 8):
                 pair = thread.read_run(token_scales, slot, step, token + 2 * (lane & 3), n=2)
                 spread += [scale * row_scale for scale in pair] * 2
@@ -171,7 +179,7 @@ class Fp8Weights(RowMajor):
                         plgpu.wgmma(partial, weight, channels(x, slot, step))
 
                 for step, partial in enumerate(products(tiles.depth, tiles, issue)):
-                    total += scaled(partial, slot, first, step)
+                    total += scaled(partial, slot, first, step, slab)
                 return total
 
             totals = [add(slab, total) for slab, total in enumerate(totals)]

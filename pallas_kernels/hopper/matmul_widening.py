@@ -110,11 +110,10 @@ class TiledWeights(_Widened):
         if not isinstance(weight, Tiled):
             return False
         (rows, columns), (down, across) = weight.matrix_shape, weight.block
-        group = weight.input_group or TILE_IN // 2
-        fits = rows % TILE_OUT == 0 and columns % max(group, TILE_IN // 2) == 0
-        fits &= columns >= TILE_IN
-        # A warp's 16 rows share their scales, and so do the 32 columns of a thread's two words.
-        return fits and group in (32, 64, 128) and down >= 16 and across >= 32
+        group, half = weight.input_group, TILE_IN // 2
+        whole = rows % TILE_OUT == 0 and columns % max(group or 0, half) == 0 and columns > half
+        # A warp's 16 rows must share their scales, and so must each 32 columns.
+        return whole and group in (None, 32, 64, 128) and down >= 16 and across >= 32
 
     def copies(self, tiles: Tiles) -> int:
         return tiles.rows // TILE_OUT

@@ -1,4 +1,8 @@
-"""FP8 and BF16 linears on `hopper.matmul`. An FP8 one first quantises its input in one pass."""
+"""FP8 and BF16 linears on `hopper.matmul`. An FP8 one first quantises its input in one pass.
+
+Blocks 128 wide go to the FP8 tensor cores. Those 32 wide would stop them for a scale at every
+instruction, so they are widened to bfloat16 instead.
+"""
 
 from functools import partial
 
@@ -8,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
-from pallas_kernels.formats.weights import FP8_BLOCK, TILE_IN, Dense, Fp8, Index, Plain
+from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Dense, Fp8, Index
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import launch, like
@@ -18,6 +22,9 @@ from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.linear import reference
+
+FINE = FINE_BLOCK, FINE_BLOCK
+BLOCKS = (2 * TILE_OUT, TILE_IN), (TILE_OUT, TILE_IN), FINE
 
 
 @jax.jit
@@ -58,21 +65,26 @@ def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
 
 def quantized_linear(x: Array, scales: Array, weight: Fp8, layer: Index, dtype: DTypeLike) -> Array:
     """On the results of `quantize`."""
-    weights = Fp8Weights(weight.codes, weight.scales, scales)
+    weights = Fp8Weights(weight, scales)
     return dense_matmul("linear_fp8", x, weights, layer, dtype)[:, : weights.rows]
+
+
+def takes(weight: Dense) -> bool:
+    rows, columns = weight.shape[-2:]
+    known = weight.block in BLOCKS if isinstance(weight, Fp8) else weight.values.dtype == jnp.uint16
+    return known and rows % 8 == 0 and columns % TILE_IN == 0
 
 
 @partial(jax.jit, static_argnames="dtype")
 def linear(x: Array, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None) -> Array:
-    (rows, columns), dtype = weight.shape[1:], dtype or x.dtype
-    match weight if rows % 8 == 0 and columns % TILE_IN == 0 else None:
-        case Plain(values=values) if values.dtype == jnp.uint16:
-            return dense_matmul("linear_bf16", x, Bf16Weights(values), layer, dtype)[:, :rows]
-        case Fp8(block=block) as coarse if block == (FP8_BLOCK, FP8_BLOCK):
-            quantized, scales = quantize(x)
-            return quantized_linear(quantized, scales, coarse, layer, dtype)
-        case Fp8(block=block) as fine if block == (FINE_BLOCK, FINE_BLOCK):
-            x = through_fp8(x, FINE_BLOCK, dealt=True)
-            return dense_matmul("linear_fp8_fine", x, FineFp8Weights(fine), layer, dtype)[:, :rows]
-    warn_of_fallback("linear", weight)
-    return reference.linear(x, weight, layer, dtype=dtype)
+    rows, dtype = weight.shape[1], dtype or x.dtype
+    if not takes(weight):
+        warn_of_fallback("linear", weight)
+        return reference.linear(x, weight, layer, dtype=dtype)
+    if not isinstance(weight, Fp8):
+        return dense_matmul("linear_bf16", x, Bf16Weights(weight.values), layer, dtype)[:, :rows]
+    if weight.block == FINE:
+        x = through_fp8(x, FINE_BLOCK, dealt=True)
+        return dense_matmul("linear_fp8_fine", x, FineFp8Weights(weight), layer, dtype)[:, :rows]
+    quantized, scales = quantize(x)
+    return quantized_linear(quantized, scales, weight, layer, dtype)

@@ -13,34 +13,49 @@ from tests.pallas_kernels.cases import FLOAT32, LAYER, REQUANTIZED, ROUNDING, Ca
 FINE, ANY_SCALES = {"block": 32}, {"power_scales": False}
 
 
-def linear(tokens, rows, columns, **kind):
+def linear(tokens, rows, columns, block_rows=None, **kind):
     def make(draw):
         # Runs of 32 channels differ in size, so that each needs its own scale.
         sizes = jnp.repeat(2 ** draw.integers(0, 4, tokens, columns // 32), 32, axis=1)
         x = (draw.normal(tokens, columns) * sizes).at[1].set(0)
-        return x, draw.fp8_weight(2, rows, columns, **kind), LAYER(1)
+        weight = draw.fp8_weight(2, rows, columns, **kind)
+        if block_rows:
+            scales = draw.floats(2, rows // block_rows, columns // 128)
+            weight = weight.replace(scales=scales, block=(block_rows, 128))
+        return x, weight, LAYER(1)
 
     return Case("linear", f"{tokens}x{columns}to{rows}", make, ROUNDING)
 
 
-def grouped(bits, tokens, groups, rows, columns, **kind):
+def grouped(bits, tokens, groups, rows, columns, tolerance=ROUNDING, **kind):
     def make(draw):
         weight = draw.tiled_weight(bits, 2, groups, rows, columns, **kind)
         return draw.normal(tokens, groups * columns), weight, LAYER(1)
 
     name = f"{bits}bit-{tokens}x{columns}to{rows}"
-    return Case("grouped_linear", name, make, ROUNDING, {"quantize": True})
+    return Case("grouped_linear", name, make, tolerance, {"quantize": True})
+
+
+def with_short_scales(weight):
+    """FP8 scales of 12 bits, which need both terms and widen to the reference's very weights.
+
+    Longer ones move a rare weight by a step, and rounding the hidden values to FP8 magnifies that
+    to about 1%. `grouped_linear` rounds only once, so it checks those.
+    """
+    scales = weight.words[..., -32:] >> 12 << 12
+    return weight.replace(words=weight.words.at[..., -32:].set(scales))
 
 
 def experts(bits, tokens, hidden, width, limit=math.inf, **kind):
     def make(draw):
+        shapes = (2 * width, hidden), (hidden, width)
+        weights = [draw.tiled_weight(bits, 2, 4, *shape, **kind) for shape in shapes]
         return (
             draw.normal(tokens, hidden).at[2].set(0),
             draw.choices(tokens, 3, 4).at[1].set(-1),
             jnp.abs(draw.floats(tokens, 3)),
             draw.normal(tokens, hidden, scale=0.1),
-            draw.tiled_weight(bits, 2, 4, 2 * width, hidden, **kind),
-            draw.tiled_weight(bits, 2, 4, hidden, width, **kind),
+            *(map(with_short_scales, weights) if bits == 8 else weights),
             LAYER(1),
         )
 
@@ -98,10 +113,11 @@ FAMILIES = {
     "glm": [
         linear(2048, 2624, 6144, **ANY_SCALES),
         grouped(16, 72, 64, 512, 192),
+        grouped(8, 8, 2, 4096, 6144, ROUNDING / 2, **ANY_SCALES),  # too tight for one term
         experts(4, 40, 6144, 2048, **ANY_SCALES),
         experts(8, 8, 6144, 2048, **ANY_SCALES),
         Case("layer_norm", "9", index_keys, ROUNDING, {"eps": 1e-6}),
     ],
-    "v32": [route(256, (8, 4))],
+    "v32": [route(256, (8, 4)), linear(136, 24576, 1536, block_rows=64)],
 }
 FAMILY_CASES = {f"{family}-{case}": case for family, cases in FAMILIES.items() for case in cases}

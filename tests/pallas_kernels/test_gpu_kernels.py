@@ -7,6 +7,11 @@ import numpy as np
 import pytest
 
 from dsv4_jax.bench.synthetic import Synthetic
+from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.config.presets import PRESETS
+from dsv4_jax.engine.tracing import abstract_params
+from dsv4_jax.model.layers import Model
+from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.ops import Ops
 from tests.pallas_kernels import cases
 from tests.pallas_kernels.cases import needs_mosaic
@@ -90,6 +95,20 @@ def test_a_weight_that_no_kernel_takes_gets_the_reference(case, caplog):
     lowered = jax.jit(kernel(case)).trace(*args).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" not in lowered.as_text()
     assert f"{case.op} runs its XLA reference for" in caplog.text
+
+
+@pytest.mark.lowering
+@needs_mosaic
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_kernels_take_every_matrix_of_a_release(name):
+    from pallas_kernels.hopper.matmul_widening import TiledWeights
+    from pallas_kernels.linear.gpu import takes
+
+    config = open_checkpoint(name, load_format="dummy").config
+    params = abstract_params(Model(config, jnp.bfloat16, Ops()))
+    for path, weight in jax.tree.leaves_with_path(params, lambda node: hasattr(node, "expand")):
+        if isinstance(weight, Dense | Tiled):
+            assert (TiledWeights.takes if isinstance(weight, Tiled) else takes)(weight), path
 
 
 MANY_QUERIES = [name for name in CASES if name.endswith(("attention-picked", "no-window"))]
