@@ -5,6 +5,7 @@ do the arithmetic of `gpu_softmax` in the same order, so they give the same bits
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,39 +13,60 @@ from jax import Array
 
 from pallas_kernels.attention import gpu_fused, gpu_split
 from pallas_kernels.attention.gpu_gather import Listed
-from pallas_kernels.attention.gpu_softmax import HEADS, Sinks
+from pallas_kernels.attention.gpu_softmax import HEADS, KEY_ONLY, Sinks
 from pallas_kernels.attention.reference import KEY_TILE, RowList
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper.launch import like, scalar
-from pallas_kernels.hopper.paging import Pages
 
 
-@jax.jit
+@partial(jax.jit, static_argnames=("scale", "values"))
 def attention(
-    queries: Array, slot: Array, lists: Sequence[RowList], sinks: Array, layer: Index
+    queries: Array,
+    slot: Array,
+    lists: Sequence[RowList],
+    sinks: Array | None,
+    layer: Index,
+    *,
+    scale: float | None = None,
+    values: int | None = None,
 ) -> Array:
-    return _attend(queries, slot, lists, (sinks, scalar(layer)))[0]
+    stack = None if sinks is None else (sinks, scalar(layer))
+    return _attend(queries, slot, lists, stack, scale, values, logs=False)[0]
 
 
-@jax.jit
-def attention_part(queries: Array, slot: Array, lists: Sequence[RowList]) -> tuple[Array, Array]:
-    part, logs = _attend(queries, slot, lists, None)
+@partial(jax.jit, static_argnames=("scale", "values"))
+def attention_part(
+    queries: Array,
+    slot: Array,
+    lists: Sequence[RowList],
+    *,
+    scale: float | None = None,
+    values: int | None = None,
+) -> tuple[Array, Array]:
+    part, logs = _attend(queries, slot, lists, None, scale, values, logs=True)
     return part, logs
 
 
-def _attend(queries: Array, slot: Array, lists: Sequence[RowList], sinks: Sinks) -> list[Array]:
-    """Without sinks, the denominators' logs come back too."""
-    heads = queries.shape[1]
+def _attend(
+    queries: Array,
+    slot: Array,
+    lists: Sequence[RowList],
+    sinks: Sinks,
+    scale: float | None,
+    values: int | None,
+    logs: bool,
+) -> list[Array]:
+    _, heads, width = queries.shape
+    scale, values = width**-0.5 if scale is None else scale, values or width
+    if values not in (128, 256, 512) or width - values not in (0, KEY_ONLY):
+        raise ValueError(f"The kernels do not take rows of {width} channels with {values} values.")
     queries = jnp.pad(queries, ((0, 0), (0, -heads % HEADS), (0, 0)))
-    listed = [
-        Listed(each.rows.pool, Pages.of(each.rows), each.indices, each.count) for each in lists
-    ]
-    out = [like(queries.shape, queries.dtype)] + [like(queries.shape[:2], jnp.float32)] * (
-        not sinks
-    )
+    listed = [Listed.of(each) for each in lists]
+    out = [like((*queries.shape[:2], values), queries.dtype)]
+    out += [like(queries.shape[:2], jnp.float32)] * logs
     tiles = sum(-(-each.longest // KEY_TILE) for each in lists)
     if gpu_split.suits(queries, tiles):
-        results = gpu_split.attend(queries, slot, listed, sinks, out, tiles)
+        results = gpu_split.attend(queries, slot, listed, sinks, scale, out, tiles)
     else:
-        results = gpu_fused.attend(queries, slot, listed, sinks, out)
+        results = gpu_fused.attend(queries, slot, listed, sinks, scale, out)
     return [result[:, :heads] for result in results]

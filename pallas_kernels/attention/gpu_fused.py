@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import gpu_softmax as softmax
 from pallas_kernels.attention.gpu_gather import Listed, gather
-from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Sinks, Softmax
+from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Sinks, Softmax, Tiles
 from pallas_kernels.attention.reference import KEY_TILE
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import proxy_fence, sync_group
@@ -33,15 +33,19 @@ SCORER, GATHERER = MIXERS, MIXERS + 1
 
 
 class Shared(NamedTuple):
-    query: Any  # [mixer, head, channel]
+    query: Tiles
     rows: Any  # [slot, mixer, row, channel]
-    shares: Any  # [slot, head, row]
+    shares: Any  # [slot, head, row]; first any key-only channels, which have no other room
     decays: Any  # [slot, head]
     inverse_totals: Any  # [slot, head]
     query_ready: Any
     filled: Any
     scored: Any
     drained: Any
+
+    @property
+    def keys(self) -> Tiles:
+        return Tiles(self.rows, None if self.query.key_only is None else self.shares)
 
 
 class Turn(NamedTuple):
@@ -69,13 +73,17 @@ def _gather(turn: Turn, lists: list[Listed], request: Array, smem: Shared) -> No
     token, step = turn.item.token, turn.step
     for listed, count, tiles in zip(lists, turn.counts, turn.tiles, strict=True):
         gather(
-            listed, token, request, count, (0, tiles), smem.rows, partial(acquire, step), release
+            listed, token, request, count, (0, tiles), smem.keys, partial(acquire, step), release
         )
         step += tiles
 
 
 def _score(
-    turn: Turn, finish: Callable[[Softmax], Array], smem: Shared, next_query: Callable[[], None]
+    turn: Turn,
+    scale: float,
+    finish: Callable[[Softmax], Array],
+    smem: Shared,
+    next_query: Callable[[], None],
 ) -> None:
     tiles = sum(turn.tiles)
     plgpu.barrier_wait(smem.query_ready)
@@ -90,10 +98,13 @@ def _score(
         proxy_fence()  # here, since the gatherer's fence would wait for its next loads
         # Were this known to be zero, the query's 32 descriptors would be kept in registers.
         (zero,) = thread.ptx("shr.u32 $0, $1, 31;", tile, returns=[jnp.int32])
-        dots = softmax.dot_rows(lambda half: smem.query.at[zero + half], smem.rows.at[slot])
+        dots = softmax.dot_rows(smem.query.parts(zero), smem.keys.parts(slot))
         pl.when(tile == tiles - 1)(next_query)
-        logits = softmax.to_logits(dots, left, HALVES * smem.rows.shape[-1])
-        running, decay, smem.shares[slot] = running.add(logits)
+        logits = softmax.to_logits(dots, left, scale)
+        running, decay, shares = running.add(logits)
+        if smem.keys.key_only is not None:
+            sync_group()  # every warp's product has read what the shares replace
+        smem.shares[slot] = shares
         softmax.publish(smem.decays, slot, decay)
         last = pl.when(tile == tiles - 1)
         last(lambda: softmax.publish(smem.inverse_totals, slot, finish(running)))
@@ -133,17 +144,22 @@ def _mix(turn: Turn, out: Ref, smem: Shared) -> None:
     for part, result in zip(parts, scaled(mixed, smem.inverse_totals, slot), strict=True):
         smem.rows[slot, mixer, :, part] = result.astype(out.dtype)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(smem.rows.at[slot, mixer], turn.item.half(out, mixer))
+    plgpu.copy_smem_to_gmem(smem.rows.at[slot, mixer], turn.item.channels(out, mixer * half, half))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     plgpu.barrier_arrive(smem.drained.at[slot])
 
 
 def attend(
-    queries: Array, slot: Array, lists: list[Listed], sinks: Sinks, out: list[jax.ShapeDtypeStruct]
+    queries: Array,
+    slot: Array,
+    lists: list[Listed],
+    sinks: Sinks,
+    scale: float,
+    out: list[jax.ShapeDtypeStruct],
 ) -> list[Array]:
     tokens, heads, width = queries.shape
-    items, half = tokens * heads // HEADS, width // HALVES
-    grid = min(items, MULTIPROCESSORS)
+    items, values = tokens * heads // HEADS, out[0].shape[2]
+    grid, query = min(items, MULTIPROCESSORS), Tiles.scratch(1, width, values)
 
     def kernel(block: Array, *refs: Any) -> None:
         queries, slots, lists, sinks, out, *logs = refs[: -len(Shared._fields)]
@@ -170,20 +186,19 @@ def attend(
             @pl.when(number < items)
             def _() -> None:
                 sync_group()
-                for which in range(HALVES):
-                    part = Item.at(number, heads).half(queries, which)
-                    plgpu.copy_gmem_to_smem(part, smem.query.at[which], smem.query_ready)
+                for source, target in smem.query.copies(Item.at(number, heads), queries):
+                    plgpu.copy_gmem_to_smem(source, target, smem.query_ready)
 
         def score(turn: Turn) -> None:
             following = turn.item.number + grid
 
             @pl.when(following < items)
             def _() -> None:
-                for which in range(HALVES):
-                    plgpu.async_prefetch(Item.at(following, heads).half(queries, which))
+                for source, _ in smem.query.copies(Item.at(following, heads), queries):
+                    plgpu.async_prefetch(source)
 
             finish = softmax.finisher(turn.item, sinks, logs)
-            _score(turn, finish, smem, lambda: fetch_query(following))
+            _score(turn, scale, finish, smem, lambda: fetch_query(following))
 
         @pl.when(role == GATHERER)
         def _() -> None:
@@ -208,12 +223,12 @@ def attend(
         approx_math=True,
         out=out,
         scratch=Shared(
-            query=tile_buffer((HALVES, HEADS, half), jnp.bfloat16),
-            rows=tile_buffer((SLOTS, HALVES, KEY_TILE, half), jnp.bfloat16),
+            query=query,
+            rows=Tiles.scratch(SLOTS, width, values).halves,
             shares=tile_buffer((SLOTS, HEADS, KEY_TILE), jnp.bfloat16),
             decays=plgpu.SMEM((SLOTS, HEADS), jnp.float32),
             inverse_totals=plgpu.SMEM((SLOTS, HEADS), jnp.float32),
-            query_ready=plgpu.Barrier(num_arrivals=HALVES),
+            query_ready=plgpu.Barrier(num_arrivals=query.part_count),
             filled=plgpu.Barrier(num_barriers=SLOTS),
             scored=plgpu.Barrier(num_barriers=SLOTS),
             drained=plgpu.Barrier(num_arrivals=MIXERS, num_barriers=SLOTS),

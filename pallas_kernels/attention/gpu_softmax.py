@@ -11,9 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.reference import KEY_TILE, NO_LOGIT
 from pallas_kernels.hopper import thread
+from pallas_kernels.hopper.launch import tile_buffer
 from pallas_kernels.hopper.thread import Ref
 
-HEADS, HALVES = 64, 2  # queries and rows lie in shared memory as two halves of their channels
+HEADS, HALVES = 64, 2  # the channels that are values lie in shared memory as two halves
+KEY_ONLY = 64  # channels that may follow them, in a buffer of their own
 WGMMA = plgpu.Layout.WGMMA
 PER_HEAD = WGMMA.reduce(1)
 LOG2_E = math.log2(math.e)
@@ -33,10 +35,37 @@ class Item(NamedTuple):
         token, head_tile = thread.divide(number, heads // HEADS)
         return cls(number, token, head_tile * HEADS)
 
-    def half(self, ref: Ref, which: Array | int) -> Ref:
+    def channels(self, ref: Ref, start: Array | int, width: int) -> Ref:
         """Of queries or results [T, H, d]."""
-        heads, width = pl.ds(pl.multiple_of(self.first_head, HEADS), HEADS), ref.shape[2] // HALVES
-        return ref.at[self.token, heads, pl.ds(which * width, width)]
+        heads = pl.ds(pl.multiple_of(self.first_head, HEADS), HEADS)
+        return ref.at[self.token, heads, pl.ds(start, width)]
+
+
+class Tiles(NamedTuple):
+    """Slots of shared memory, each for 64 heads of a query or for 64 rows."""
+
+    halves: Any  # [slot, half, 64, channel]
+    key_only: Any  # [slot, 64, channel], or None
+
+    @classmethod
+    def scratch(cls, slots: int, width: int, values: int) -> "Tiles":
+        halves = tile_buffer((slots, HALVES, KEY_TILE, values // HALVES), jnp.bfloat16)
+        key_only = tile_buffer((slots, KEY_TILE, KEY_ONLY), jnp.bfloat16)
+        return cls(halves, key_only if width > values else None)
+
+    @property
+    def part_count(self) -> int:
+        return HALVES + (self.key_only is not None)
+
+    def parts(self, slot: Array | int) -> list[Ref]:
+        halves = [self.halves.at[slot, half] for half in range(HALVES)]
+        return halves if self.key_only is None else [*halves, self.key_only.at[slot]]
+
+    def copies(self, item: Item, queries: Ref) -> list[tuple[Ref, Ref]]:
+        """The sources and targets that bring a query into the first slot."""
+        half = self.halves.shape[-1]
+        parts = enumerate(self.parts(0))
+        return [(item.channels(queries, i * half, part.shape[1]), part) for i, part in parts]
 
 
 class Softmax(NamedTuple):
@@ -51,12 +80,16 @@ class Softmax(NamedTuple):
         return cls(zeros + NO_LOGIT, zeros)
 
     def add(self, logits: Array) -> tuple["Softmax", Array, Array]:
-        """Also the decay [64] by which the sums so far shrink, and the rows' shares [64, 64]."""
+        """Also the decay and the shares, as from `weigh`."""
         peak = jnp.maximum(self.peak, logits.max(axis=1))
-        decay = jnp.exp2(self.peak - peak)
-        shares = jnp.exp2(logits - lax.broadcast_in_dim(peak, logits.shape, [0]))
-        total = self.total * decay + shares.sum(axis=1)
-        return Softmax(peak, total), decay, shares.astype(jnp.bfloat16)
+        decay, mass, shares = weigh(logits, self.peak, peak)
+        return Softmax(peak, self.total * decay + mass), decay, shares
+
+
+def weigh(logits: Array, old_peak: Array, peak: Array) -> tuple[Array, Array, Array]:
+    """The decay [64] of the sums so far; the sum [64] of the rows' shares; and those [64, 64]."""
+    shares = jnp.exp2(logits - lax.broadcast_in_dim(peak, logits.shape, [0]))
+    return jnp.exp2(old_peak - peak), shares.sum(axis=1), shares.astype(jnp.bfloat16)
 
 
 def count_tiles(rows: Array) -> Array:
@@ -76,31 +109,32 @@ def scale_heads(mixed: Array, factors: Array) -> Array:
     return mixed * lax.broadcast_in_dim(factors, mixed.shape, [0])
 
 
-def dot_rows(query: Callable[[int], Ref], rows: Ref) -> Array:
-    """[64, 64], from each half of the query and `rows` [half, row, channel]."""
+def dot_rows(query: list[Ref], rows: list[Ref]) -> Array:
+    """[64, 64], from the parts of each."""
 
     def multiply(dots: Ref) -> Array:
-        for half in range(HALVES):
-            plgpu.wgmma(dots, query(half), rows.at[half].transpose((1, 0)))
+        for of_query, of_rows in zip(query, rows, strict=True):
+            plgpu.wgmma(dots, of_query, of_rows.transpose((1, 0)))
         return dots[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((HEADS, KEY_TILE), jnp.float32))
 
 
-def to_logits(dots: Array, real_rows: Array, width: int) -> Array:
+def to_logits(dots: Array, real_rows: Array, scale: float) -> Array:
     row = plgpu.broadcasted_iota(jnp.int32, dots.shape, 1, layout=WGMMA)
-    return jnp.where(row < real_rows, dots * (width**-0.5 * LOG2_E), -jnp.inf)
+    return jnp.where(row < real_rows, dots * (scale * LOG2_E), -jnp.inf)
 
 
 def finisher(item: Item, sinks: Sinks, logs: list[Ref]) -> Callable[[Softmax], Array]:
     """From the last softmax to what each head's sums are multiplied by."""
 
-    def store_logs(last: Softmax) -> Array:
-        publish(logs[0], item.token, (last.peak + jnp.log2(last.total)) / LOG2_E, item.first_head)
+    def without_sink(last: Softmax) -> Array:
+        for ref in logs:
+            publish(ref, item.token, (last.peak + jnp.log2(last.total)) / LOG2_E, item.first_head)
         return 1 / jnp.maximum(last.total, 1)
 
     if not sinks:
-        return store_logs
+        return without_sink
     stack, layer = sinks
 
     def sink(head: Array) -> Array:

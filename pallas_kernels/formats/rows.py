@@ -35,7 +35,7 @@ class Float32Rows:
 class Fp8Rows:
     """e4m3 codes, then any bfloat16 tail, then an E8M0 byte for each `group` codes.
 
-    A row with a tail is padded to 16 bytes, which is how much of it a thread loads at once.
+    A row is padded to 16 bytes, for wide loads, unless it is one group and nothing else.
     """
 
     width: int
@@ -62,7 +62,7 @@ class Fp8Rows:
     @property
     def words(self) -> int:
         words = self.scale_word + -(-self.groups // 4)
-        return -(-words // 4) * 4 if self.tail else words
+        return -(-words // 4) * 4 if self.tail or self.groups > 1 else words
 
     def pack(self, x: Array) -> Array:
         codes, exponents = numbers.quantize_fp8(x[..., : self.coded], self.group)

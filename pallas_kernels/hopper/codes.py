@@ -87,14 +87,62 @@ def widen_fp4(word: Array, *scale_pairs: Array) -> list[Array]:
     return thread.ptx(code, word, *scale_pairs, returns=[jnp.uint32] * 4, pure=True)
 
 
+def look_up_fp4(word: Array, low: Scalar, high: Scalar, *, signed: bool = True) -> list[Array]:
+    """Eight codes, lowest nibble first -> two words with a byte for each.
+
+    `low` and `high` hold the bytes of the eight magnitudes. The sign goes to a byte's top bit.
+    """
+    sign = 0x80808080 if signed else 0
+    code = f"""{{ .reg .b32 low, high, moved, signs;
+        and.b32 low, $2, 0x77777777;        shr.u32 high, low, 16;
+        prmt.b32 low, $3, $4, low;          prmt.b32 high, $3, $4, high;
+        shl.b32 moved, $2, 4;
+        prmt.b32 signs, moved, $2, 0xD9C8;  and.b32 signs, signs, {sign};
+        or.b32 low, low, signs;
+        prmt.b32 signs, moved, $2, 0xFBEA;  and.b32 signs, signs, {sign};
+        or.b32 $1, high, signs;             mov.b32 $0, low; }}"""
+    return thread.ptx(code, word, low, high, returns=[jnp.uint32] * 2, pure=True)
+
+
+def widen_nibbles(word: Array, scale_pair: Array) -> list[Array]:
+    """Eight codes, lowest nibble first -> four bfloat16 pairs: the values * scale."""
+    lower = look_up_fp4(word, jnp.uint32(0xC0800000), jnp.uint32(0xC0804000), signed=False)
+    upper = look_up_fp4(word, jnp.uint32(0x3F3F3F00), jnp.uint32(0x40404040))
+    code = """{ .reg .b32 a, b;
+        prmt.b32 a, $2, $3, 0x5140;  prmt.b32 b, $2, $3, 0x7362;
+        mul.rn.bf16x2 $0, a, $4;     mul.rn.bf16x2 $1, b, $4; }"""
+    return [
+        pair
+        for four in zip(lower, upper, strict=True)
+        for pair in thread.ptx(code, *four, scale_pair, returns=[jnp.uint32] * 2, pure=True)
+    ]
+
+
+def bf16_pair_of_fp8(byte: Array) -> Array:
+    """A word of two bfloat16 values that equal this e4m3 code, NaN included."""
+    code = """{ .reg .b16 code, half, unused; .reg .b32 halves; .reg .f32 value;
+        cvt.u16.u32 code, $1;            cvt.rn.f16x2.e4m3x2 halves, code;
+        mov.b32 {half, unused}, halves;  cvt.f32.f16 value, half;
+        cvt.rn.bf16x2.f32 $0, value, value; }"""
+    return thread.ptx(code, byte, returns=[jnp.int32], pure=True)[0]
+
+
 def power_of_two(exponent: Array) -> Array:
     """For an E8M0 byte from 1 to 254; 255 gives infinity."""
     return lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
 
+def _amax(x: Vector, group: int) -> Array:
+    return across_lanes(fold(jnp.abs(x), jnp.maximum), group // RUN, jnp.maximum)
+
+
+def _join_nibbles(codes: Vector) -> Array:
+    nibbles = thread.split(codes.astype(jnp.uint32))
+    return fold([nibble << 4 * i for i, nibble in enumerate(nibbles)], jnp.bitwise_or)
+
+
 def _scale_group(x: Vector, group: int, smallest: float, largest: float) -> tuple[Vector, Array]:
-    amax = across_lanes(fold(jnp.abs(x), jnp.maximum), group // RUN, jnp.maximum)
-    exponent = numbers.scale_exponent(amax, smallest, largest)
+    exponent = numbers.scale_exponent(_amax(x, group), smallest, largest)
     return x * power_of_two(254 - exponent), exponent
 
 
@@ -107,8 +155,14 @@ def quantize_fp8(x: Vector, group: int) -> tuple[Vector, Array]:
 def quantize_fp4(x: Vector, group: int) -> tuple[Array, Array]:
     """Like `quantize_fp8`, with the run's codes in one word, lowest nibble first."""
     scaled, exponent = _scale_group(x, group, numbers.FP4_SMALLEST_AMAX, numbers.FP4_MAX)
-    nibbles = thread.split(numbers.encode_fp4(scaled).astype(jnp.uint32))
-    return fold([nibble << 4 * i for i, nibble in enumerate(nibbles)], jnp.bitwise_or), exponent
+    return _join_nibbles(numbers.encode_fp4(scaled)), exponent
+
+
+def quantize_nvfp4(x: Vector, group: int) -> tuple[Array, Array]:
+    """Like `quantize_fp4`, with an e4m3 scale."""
+    scale = thread.join([numbers.fp4_scale(_amax(x, group))] * RUN).astype(jnp.float8_e4m3fn)
+    word = _join_nibbles(numbers.encode_fp4(x, scale.astype(jnp.float32)))
+    return word, thread.split(lax.bitcast_convert_type(scale, jnp.uint8))[0]
 
 
 def through_fp8(x: Vector, group: int | None) -> Vector:

@@ -1,11 +1,12 @@
-"""Index scores on the FP8 tensor cores, straight from FP4 pages.
+"""Index scores on the FP8 tensor cores, straight from FP4 or FP8 pages.
 
 A block takes a run of one request's queries and a share of its keys. Each warpgroup turns 64 keys
 at a time into an FP8 operand in registers and meets every query of the run with it; ReLU, head
 weights and the sum over heads happen in registers. With long runs the tensor cores and that sum
-bound it, and with single queries the conversion does.
+bound it, and with single queries the loads and the conversion do.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.formats.rows import PagedRows
+from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, PagedRows
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.collectives import across_warp, exchange, fold, sync_block
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, tile_buffer
@@ -22,141 +23,192 @@ from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
 
 TILE, WIDTH, GROUPS = 64, 128, 2
-SCALE_WORD = WIDTH // 8
+FEW_QUERIES, OPERANDS = 64, 8  # more queries than that form runs, of at most this many operands
 # FP4 values times 2 ** 6 as e4m3 bytes, which leaves room to halve them exactly 11 times.
 LIFT, ROOM, LOW_CODES, HIGH_CODES = 6, 11, 0x6C686000, 0x7C787470
 
-Row = tuple[list[Array], Array]  # a thread's 32 codes of a row, and the row's four scales
+Row = tuple[list[Array], Array]  # a thread's 32 codes of a row, and the word with the row's scales
 
 
-def _read_row(ref: Ref, at: tuple[Scalar, ...], quarter: Array, when: Array | bool) -> Row:
-    words = [thread.read(ref, *at, 4 * quarter + i, when=when) for i in range(4)]
-    return words, thread.read(ref, *at, SCALE_WORD, when=when)
+def _read_row(ref: Ref, at: tuple[Scalar, ...], fp8: bool, when: Array | bool = True) -> Row:
+    """Four threads share a row. Channels are permuted, alike in queries and keys."""
+    quarter = thread.index() & 3
+    own = [4 * i + quarter for i in range(8)] if fp8 else [4 * quarter + i for i in range(4)]
+    words = [thread.read(ref, *at, word, when=when) for word in own]
+    return words, thread.read(ref, *at, 4 * len(own), when=when)
 
 
-def _to_fp8(rows: list[Row], quarter: Array) -> tuple[Array, list[Array]]:
-    """A thread's two rows as its part of an operand [64, 128], and each row's scale.
+def _fp4_to_fp8(words: list[Array], exponents: Array) -> tuple[list[Array], Array]:
+    """A group's scale is folded into its codes, relative to the row's largest.
 
-    Channels are permuted, alike in queries and keys. A group's scale is folded into its codes,
-    relative to the row's largest; one more than 2 ** 11 times smaller becomes zero.
+    One that is more than 2 ** 11 times smaller becomes zero.
     """
-    lookup = """{ .reg .b32 low, high, moved, signs;
-        and.b32 low, $2, 0x77777777;        shr.u32 high, low, 16;
-        prmt.b32 low, $3, $4, low;          prmt.b32 high, $3, $4, high;
-        shl.b32 moved, $2, 4;
-        prmt.b32 signs, moved, $2, 0xD9C8;  and.b32 signs, signs, 0x80808080;
-        or.b32 low, low, signs;
-        prmt.b32 signs, moved, $2, 0xFBEA;  and.b32 signs, signs, 0x80808080;
-        or.b32 $1, high, signs;             mov.b32 $0, low; }"""
-    converted, scales = [], []
-    for words, exponents in rows:
-        largest = fold([codes.byte_of(exponents, i) for i in range(4)], jnp.maximum)
-        gap = largest - codes.byte_of(exponents, quarter)
-        low = jnp.where(gap > ROOM, 0, LOW_CODES - gap * 0x08080800)
-        high = jnp.where(gap > ROOM, 0, HIGH_CODES - gap * 0x08080808)
-        pairs = [
-            thread.ptx(lookup, w, low, high, returns=[jnp.uint32] * 2, pure=True) for w in words
-        ]
-        converted.append([half for pair in pairs for half in pair])
-        scales.append(codes.power_of_two(largest) * 2.0**-LIFT)
-    ordered = [word for pair in zip(*converted, strict=True) for word in pair]
-    return thread.join(ordered, jnp.float8_e4m3fn, (TILE, WIDTH), plgpu.Layout.WGMMA_8BIT), scales
+    largest = fold([codes.byte_of(exponents, i) for i in range(4)], jnp.maximum)
+    gap = largest - codes.byte_of(exponents, thread.index() & 3)
+    low = jnp.where(gap > ROOM, 0, LOW_CODES - gap * 0x08080800)
+    high = jnp.where(gap > ROOM, 0, HIGH_CODES - gap * 0x08080808)
+    converted = [half for word in words for half in codes.look_up_fp4(word, low, high)]
+    return converted, codes.power_of_two(largest) * 2.0**-LIFT
 
 
-@jax.jit
+def _to_operand(rows: list[Row], fp8: bool) -> tuple[Array, list[Array]]:
+    """A thread's two rows as its part of an FP8 operand [64, 128], and each row's scale."""
+    (upper, upper_scale), (lower, lower_scale) = (
+        (words, codes.power_of_two(codes.byte_of(scales, 0))) if fp8 else _fp4_to_fp8(words, scales)
+        for words, scales in rows
+    )
+    ordered = [word for pair in zip(upper, lower, strict=True) for word in pair]
+    operand = thread.join(ordered, jnp.float8_e4m3fn, (TILE, WIDTH), plgpu.Layout.WGMMA_8BIT)
+    return operand, [upper_scale, lower_scale]
+
+
+def _find_run(token: Array, slots: Ref, counts: Ref, longest: int) -> tuple[Array | int, ...]:
+    """The first token of this one's run, the run's length, and its largest count.
+
+    Runs end at multiples of their longest length, and where the request changes.
+    """
+    if longest == 1:
+        return token, 1, thread.read(counts, token)
+    lane, own = thread.index() & (WARP - 1), thread.divide(token, longest)[1]
+    other = token - own + lane
+    near = (lane < longest) & (other < slots.shape[0])
+    slot, count = (thread.read(ref, other, when=near) for ref in (slots, counts))
+    apart = ~near | (slot != thread.read(slots, token))
+    start = across_warp(jnp.where(apart & (lane < own), lane + 1, 0), "max")
+    end = across_warp(jnp.where(apart & (lane > own), lane, WARP), "min")
+    visible = across_warp(jnp.where((lane >= start) & (lane < end), count, 0), "max")
+    return token - own + start, end - start, visible
+
+
+def _sum_heads(terms: list[Array], odd: Array) -> Array:
+    """Of one query's terms as they lie in registers: the first row's sum, or the second's."""
+    sums = [sum(terms[at + 4 :: 4], terms[at]) for at in range(4)]
+    upper, lower = sums[0] + sums[1], sums[2] + sums[3]
+    total = jnp.where(odd, lower, upper) + exchange(jnp.where(odd, upper, lower), 1)
+    return total + exchange(total, 2)
+
+
+@partial(jax.jit, static_argnames="block_size")
 def index_scores(
-    queries: Array, head_weights: Array, keys: PagedRows, slot: Array, count: Array
+    queries: Array,
+    head_weights: Array,
+    keys: PagedRows,
+    slot: Array,
+    count: Array,
+    blocks: Array | None = None,
+    *,
+    block_size: int = 1,
 ) -> Array:
     tokens, heads, _ = queries.shape
-    longest_run = 1 if tokens <= 64 else 8
+    fp8 = keys.format == Fp8Rows(WIDTH, group=WIDTH)
+    if not fp8 and not (isinstance(keys.format, Fp4Rows) and keys.format.width == WIDTH):
+        raise ValueError(f"The kernel does not take keys in {keys.format}.")
+    places = keys.capacity if blocks is None else blocks.shape[1] * block_size
+    in_runs = tokens > FEW_QUERIES and blocks is None
+    together = 2 if in_runs and 2 * heads <= TILE else 1  # queries in one operand
+    operands, columns = OPERANDS if in_runs else 1, together * heads
     # Enough shares for a few waves of blocks, but one row should not need more than one wave.
     wave = 2 * MULTIPROCESSORS
-    shares = min(-(-keys.capacity // (TILE * GROUPS)), wave, max(4, 4 * wave // tokens))
-    stride = shares * GROUPS * TILE
+    shares = min(-(-places // (TILE * GROUPS)), wave, max(1, 4 * wave // tokens))
 
-    def kernel(first: Array, share: Array, *refs: Ref) -> None:
-        queries, head_weights, pool, pages, slots, counts, out, query_smem, weight_smem = refs
+    def kernel(token: Array, share: Array, *refs: Ref) -> None:
+        queries, head_weights, pool, pages, slots, counts, blocks, out, staged, weight_smem = refs
         group, me = thread.divide(thread.index(), GROUP)
-        lane, quarter = me & (WARP - 1), me & 3
-        own_rows = thread.own_rows()
+        quarter, own_rows, slot = me & 3, thread.own_rows(), thread.read(slots, token)
+        first, run, visible = _find_run(token, slots, counts, operands * together)
+        # The blocks of all of a run's tokens share out its keys.
+        share, stride = share * run + token - first, run * (shares * GROUPS * TILE)
+        filled = thread.divide(run + together - 1, together)[0]
 
-        # Runs end at multiples of their longest length, and where the request changes.
-        slot, offset = thread.read(slots, first), thread.divide(first, longest_run)[1]
-        leads = (offset == 0) | (thread.read(slots, jnp.maximum(first - 1, 0)) != slot)
-        near = (offset + lane < longest_run) & (first + lane < tokens)
-        lane_slot, lane_count = (
-            thread.read(ref, first + lane, when=near) for ref in (slots, counts)
-        )
-        run = across_warp(jnp.where(near & (lane_slot == slot), WARP, lane), "min")
-        visible = across_warp(jnp.where(lane < run, lane_count, 0), "max")
-
-        def stage_query(i: Array) -> None:
-            own_heads = [jnp.minimum(row, heads - 1) for row in own_rows]
-            rows = [_read_row(queries, (first + i, head), quarter, True) for head in own_heads]
-            weights = [thread.read(head_weights, first + i, head) for head in own_heads]
-            query_smem[i], scales = _to_fp8(rows, quarter)
+        def stage_queries(i: Array) -> None:
+            own = [thread.divide(jnp.minimum(row, columns - 1), heads) for row in own_rows]
+            own = [(first + jnp.minimum(i * together + j, run - 1), head) for j, head in own]
+            rows = [_read_row(queries, at, fp8) for at in own]
+            weights = [thread.read(head_weights, *at) for at in own]
+            staged[i], scales = _to_operand(rows, fp8)
             for row, weight, scale in zip(own_rows, weights, scales, strict=True):
                 weight = codes.round_bf16(jnp.float32(weight) * (WIDTH * heads) ** -0.5)
                 thread.store(weight_smem, i, row, value=weight * scale, when=quarter == 0)
 
-        def find(start: Array) -> list[Any]:
-            return [pages.find(pool, slot, start + row, start + row < visible) for row in own_rows]
+        def list_blocks(start: Array) -> list[Array | None]:
+            def block_of(place: Array) -> Array:
+                return thread.read(
+                    blocks, token, thread.divide(place, block_size)[0], when=place < visible
+                )
 
-        def fetch(start: Array, places: list[Any]) -> list[Row]:
-            pairs = zip(places, own_rows, strict=True)
-            return [_read_row(pool, place, quarter, start + row < visible) for place, row in pairs]
+            return [None if blocks is None else block_of(start + row) for row in own_rows]
 
-        def score_tile(start: Array, ahead: tuple[list[Row], list[Any]]) -> tuple[Any, Any]:
-            """Keys are read a tile ahead, and their pages looked up two ahead."""
-            operand, scales = _to_fp8(ahead[0], quarter)
-            ahead = fetch(start + stride, ahead[1]), find(start + 2 * stride)
-            indices = [start + row for row in own_rows]
+        def find(start: Array, listed: list[Array | None]) -> list[Any]:
+            found = []
+            for row, block in zip(own_rows, listed, strict=True):
+                index = place = start + row
+                if block is not None:
+                    index = block * block_size + thread.divide(place, block_size)[1]
+                found.append(pages.find(pool, slot, index, place < visible))
+            return found
+
+        def fetch(start: Array, found: list[Any]) -> list[Row]:
+            pairs = zip(found, own_rows, strict=True)
+            return [_read_row(pool, at, fp8, start + row < visible) for at, row in pairs]
+
+        def score_tile(start: Array, ahead: tuple[Any, ...]) -> tuple[Any, ...]:
+            """Keys are read a tile ahead, their pages two ahead, and their blocks three."""
+            operand, scales = _to_operand(ahead[0], fp8)
+            ahead = (
+                fetch(start + stride, ahead[1]),
+                find(start + 2 * stride, ahead[2]),
+                list_blocks(start + 3 * stride),
+            )
             # Even lanes finish the first row and odd lanes the second.
-            odd = (lane & 1) == 1
+            odd, indices = (me & 1) == 1, [start + row for row in own_rows]
             index, scale = (jnp.where(odd, b, a) for a, b in (indices, scales))
 
-            @pl.loop(0, run)
+            @pl.loop(0, filled)
             def _(i: Array) -> None:
                 def multiply(dots: Ref) -> Array:
-                    plgpu.wgmma(dots, operand, query_smem.at[i, :heads].transpose((1, 0)))
+                    plgpu.wgmma(dots, operand, staged.at[i, :columns].transpose((1, 0)))
                     return dots[...]
 
                 weights = [
                     thread.read_run(weight_smem, i, h + 2 * quarter, n=2)
-                    for h in range(0, heads, 8)
+                    for h in range(0, columns, 8)
                 ]
-                dots = pl.run_scoped(multiply, plgpu.ACC((TILE, heads), jnp.float32))
+                dots = pl.run_scoped(multiply, plgpu.ACC((TILE, columns), jnp.float32))
                 # Twice the ReLU, since additions issue at twice the rate of comparisons.
                 dots = thread.split(dots + jnp.abs(dots), layout=plgpu.Layout.WGMMA)
                 terms = [dot * weights[at // 4][at % 2] for at, dot in enumerate(dots)]
-                sums = [sum(terms[at + 4 :: 4], terms[at]) for at in range(4)]
-                upper, lower = sums[0] + sums[1], sums[2] + sums[3]
-                total = jnp.where(odd, lower, upper) + exchange(jnp.where(odd, upper, lower), 1)
-                total += exchange(total, 2)
-                wanted = (quarter < 2) & (index < visible)
-                thread.store(out, first + i, index, value=total * (scale / 2), when=wanted)
+                totals = [
+                    _sum_heads(terms[at : at + heads // 2], odd)
+                    for at in range(0, len(terms), heads // 2)
+                ]
+                # The first two of four lanes store the first query's, and the others the second's.
+                second = quarter >> 1
+                query, total = i * together + second, jnp.where(second == 1, totals[-1], totals[0])
+                wanted = (second < together) & (query < run) & (index < visible)
+                thread.store(out, first + query, index, value=total * (scale / 2), when=wanted)
 
             return ahead
 
-        @pl.when(leads & (share * GROUPS * TILE < visible))
+        @pl.when(share * GROUPS * TILE < visible)
         def _() -> None:
             start = (share * GROUPS + group) * TILE
-            places = find(start), find(start + stride)
-            pl.loop(group, run, step=GROUPS)(stage_query)
+            listed = [list_blocks(start + step * stride) for step in range(3)]
+            found = [find(start + step * stride, listed[step]) for step in range(2)]
+            pl.loop(group, filled, step=GROUPS)(stage_queries)
             plgpu.commit_smem()
-            ahead = fetch(start, places[0]), places[1]
+            ahead = fetch(start, found[0]), found[1], listed[2]
             sync_block()
             pl.loop(start, visible, step=stride, init_carry=ahead)(score_tile)
 
     return launch(
         "index_scores",
         kernel,
-        *(queries, head_weights, keys.pool, Pages.of(keys), slot, count),
+        *(queries, head_weights, keys.pool, Pages.of(keys), slot, count, blocks),
         grid=(tokens, shares),
         groups=GROUPS,
-        out=[like((tokens, keys.capacity), jnp.float32)],
+        out=[like((tokens, places), jnp.float32)],
         scratch=[
-            tile_buffer((longest_run, TILE, WIDTH), jnp.float8_e4m3fn),
-            plgpu.SMEM((longest_run, TILE), jnp.float32),
+            tile_buffer((operands, TILE, WIDTH), jnp.float8_e4m3fn),
+            plgpu.SMEM((operands, TILE), jnp.float32),
         ],
     )[0]

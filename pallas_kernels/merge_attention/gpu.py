@@ -13,7 +13,7 @@ from pallas_kernels.merge_attention.reference import weigh
 
 
 @jax.jit
-def merge_attention(parts: Array, logs: Array, sinks: Array, layer: Index) -> Array:
+def merge_attention(parts: Array, logs: Array, sinks: Array | None, layer: Index) -> Array:
     shards, tokens, heads, width = parts.shape
 
     def kernel(block: Array, parts: Ref, logs: Ref, sinks: Ref, layer: Ref, out: Ref) -> None:
@@ -22,7 +22,7 @@ def merge_attention(parts: Array, logs: Array, sinks: Array, layer: Index) -> Ar
         merged = weigh(
             [load_floats(parts, shard, token, head, column) for shard in range(shards)],
             [thread.read(logs, shard, token, head) for shard in range(shards)],
-            thread.read(sinks, thread.read(layer, 0), head),
+            None if sinks is None else thread.read(sinks, thread.read(layer, 0), head),
         )
         thread.store(out, token, head, column, value=to_bf16(merged), when=real)
 

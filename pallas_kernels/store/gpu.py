@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, PagedRows, RowFormat
+from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, PagedRows, RowFormat
 from pallas_kernels.hopper import codes, thread
-from pallas_kernels.hopper.codes import load_floats, round_bf16
+from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16
 from pallas_kernels.hopper.collectives import exchange, inverse_rms
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.paging import Pages
@@ -37,38 +37,55 @@ def _hadamard(run: Vector, width: int) -> Vector:
     return thread.join(values) * width**-0.5
 
 
-def _store_scale(
-    out: Ref, at: tuple[Scalar, ...], row_format: Fp4Rows | Fp8Rows, place: Place, exponent: Array
-) -> None:
-    group, within = thread.divide(place.column, row_format.group)
-    word, byte = thread.divide(group, 4)
-    first = place.real & (within == 0) & (group < row_format.groups)
-    value = exponent.astype(jnp.uint8)
-    thread.store(out, *at, row_format.scale_word + word, value=value, when=first, byte=byte)
-
-
 def _pack(
     out: Ref, at: tuple[Scalar, ...], row_format: RowFormat, run: Vector, place: Place
 ) -> None:
     """Writes a rotated run into the row at `out[at]`."""
     _, column, real = place
-    if isinstance(row_format, Fp4Rows):
-        spread = round_bf16(_hadamard(run, row_format.width))
-        word, exponent = codes.quantize_fp4(spread, row_format.group)
-        thread.store(out, *at, column >> 3, value=word, when=real)
-    else:
-        assert isinstance(row_format, Fp8Rows)
-        values, exponent = codes.quantize_fp8(run, row_format.group)
+    assert not isinstance(row_format, Float32Rows)
+    if isinstance(row_format, Fp8Rows):
+        values, scale = codes.quantize_fp8(run, row_format.group)
         past = column - row_format.coded
-        tail_word = row_format.tail_word + (past >> 1)
         thread.store(out, *at, column >> 2, value=values, when=real & (past < 0))
-        thread.store(out, *at, tail_word, value=codes.to_bf16(run), when=real & (past >= 0))
-    _store_scale(out, at, row_format, place, exponent)
+        if row_format.tail:
+            tail_word = row_format.tail_word + (past >> 1)
+            thread.store(out, *at, tail_word, value=codes.to_bf16(run), when=real & (past >= 0))
+    else:
+        if isinstance(row_format, Fp4Rows) and row_format.hadamard:
+            run = round_bf16(_hadamard(run, row_format.width))
+        quantize = codes.quantize_fp4 if isinstance(row_format, Fp4Rows) else codes.quantize_nvfp4
+        values, scale = quantize(run, row_format.group)
+        thread.store(out, *at, column >> 3, value=values, when=real)
+    group, within = thread.divide(column, row_format.group)
+    word, byte = thread.divide(group, 4)
+    first, value = real & (within == 0) & (group < row_format.groups), scale.astype(jnp.uint8)
+    thread.store(out, *at, row_format.scale_word + word, value=value, when=first, byte=byte)
+
+
+def _normalize(
+    runs: list[Vector], columns: list[Array], gains: Ref, layer: Scalar, eps: float
+) -> list[Vector]:
+    """The leading runs, which `gains` must cover whole."""
+    width = gains.shape[1]
+    leading = runs[: width // (head_lanes(width) * RUN)]
+    factor = inverse_rms(head_sum([run * run for run in leading], width), width, eps)
+    normed = [
+        round_bf16(load_floats(gains, layer, column) * (run * factor))
+        for run, column in zip(leading, columns, strict=False)
+    ]
+    return normed + runs[len(normed) :]
 
 
 @partial(jax.jit, static_argnames="eps")
 def store_rows(
-    x: Array, gains: Array, turn: Array, rows: PagedRows, slot: Array, index: Array, *, eps: float
+    x: Array,
+    gains: Array | None,
+    turn: Array,
+    rows: PagedRows,
+    slot: Array,
+    index: Array,
+    *,
+    eps: float,
 ) -> Array:
     (tokens, width), pool = x.shape, jax.new_ref(rows.pool)
 
@@ -77,18 +94,16 @@ def store_rows(
     ) -> None:
         places = head_places(block, tokens, width)
         token = places[0].row
-        runs = [load_floats(x, token, place.column) for place in places]
+        columns = [jnp.minimum(place.column, width - RUN) for place in places]
+        runs = [load_floats(x, token, column) for column in columns]
         index = thread.read(index, token)
         wanted = places[0].real & (index >= 0)
         at = pages.find(pool, thread.read(slot, token), index, wanted)
-        factor = inverse_rms(head_sum([run * run for run in runs], width), width, eps)
-        runs = [
-            round_bf16(load_floats(gains, at[0], place.column) * (run * factor))
-            for run, place in zip(runs, places, strict=True)
-        ]
-        runs[-1] = round_bf16(rotate_run(runs[-1], places[-1].column, width, turn, token))
+        if gains is not None:
+            runs = _normalize(runs, columns, gains, at[0], eps)
+        runs[-1] = round_bf16(rotate_run(runs[-1], columns[-1], width, turn, token))
         for run, place in zip(runs, places, strict=True):
-            _pack(pool, at, rows.format, run, place._replace(real=wanted))
+            _pack(pool, at, rows.format, run, place._replace(real=wanted & (place.column < width)))
 
     operands = x, gains, turn, Pages.of(rows), slot, index
     launch("store_rows", kernel, *operands, grid=head_blocks(tokens, width))

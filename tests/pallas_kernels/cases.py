@@ -1,4 +1,4 @@
-"""Every op at the sizes of V4-Flash, V4-Pro and a tiny model, with its corner cases."""
+"""Every op at the sizes of V4-Flash, V4-Pro and a tiny model, and what V4.1 and GLM add."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from dsv4_jax.model.backend import OLDEST_JAX_FOR_KERNELS
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.compress.reference import ring_rows
 from pallas_kernels.cutoff.reference import NO_GOAL
-from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
+from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, Nvfp4Rows
 from pallas_kernels.formats.weights import Split
 from pallas_kernels.hyper_connection.reference import Connection
 from pallas_kernels.router.reference import Routing
@@ -168,35 +168,37 @@ def stream_cases(size):
     yield Case("rms_norm", "9", norm, ROUNDING, {"eps": 1e-6})
 
 
-def cache_cases(size):
-    def heads(count, width, draw):
-        return draw.normal(9, count, width, scale=3), draw.turn(9)
+def heads_to_rotate(count, width, draw):
+    return draw.normal(9, count, width, scale=3), draw.turn(9)
 
-    queries = partial(heads, size.heads, size.head_dim)
-    yield Case("rotate_heads", "plain", queries, ROUNDING)
-    yield Case("rotate_heads", "normed", queries, ROUNDING, {"norm_eps": 1e-6})
-    queries = partial(heads, size.index_heads, KEYS.width)
-    unpack = lambda rows, *_: KEYS.unpack(rows)  # noqa: E731
-    yield Case("pack_queries", "9", queries, REQUANTIZED, {"row_format": KEYS}, unpack)
 
-    def store(row_format, page_rows, draw):
+def pack_case(name, row_format, heads):
+    maker = partial(heads_to_rotate, heads, row_format.width)
+    unpack = lambda rows, *_: row_format.unpack(rows)  # noqa: E731
+    return Case("pack_queries", name, maker, REQUANTIZED, {"row_format": row_format}, unpack)
+
+
+def store_case(name, row_format, page_rows, normed, eps=1e-6):
+    def make(draw):
         slot, index = ragged((2, 0, 3), (0, 30, 5), (1, 7, 1), padding=2)
-        x, gains = draw.normal(11, row_format.width).at[1].set(0), draw.floats(2, row_format.width)
+        x = draw.normal(11, row_format.width).at[1].set(0)
+        gains = draw.floats(2, normed) if normed else None
         rows = draw.paged_rows(row_format, 3, 40, page_rows, layers=2)
         return x, gains, draw.turn(11), rows, slot, index
 
-    def stored(pool, *args):
-        return args[3].format.unpack(pool).reshape(-1, args[3].format.width)
+    def stored(pool, *_):
+        return row_format.unpack(pool).reshape(-1, row_format.width)
 
-    kv = Fp8Rows(size.head_dim, 64)
-    for name, row_format, page_rows in [("kv", kv, 32), ("single", kv, 1), ("keys", KEYS, 32)]:
-        maker = partial(store, row_format, page_rows)
-        yield Case("store_rows", name, maker, REQUANTIZED, {"eps": 1e-6}, stored)
+    return Case("store_rows", name, make, REQUANTIZED, {"eps": eps}, stored)
 
-    def compress(ratio, overlap, width, draw):
+
+def compress_case(ratio, channels):
+    overlap = ratio == 4
+
+    def make(draw):
         requests = (3, 0, 9), (0, 126, 300), (2, 255, 1), (1, 381, 3), (4, 5, 1)
         slot, position = ragged(*requests, padding=6)
-        width *= 1 + overlap
+        width = channels * (1 + overlap)
         tails = draw.floats(2, 5, ring_rows(ratio, overlap), 2 * width).at[:, 3].set(jnp.nan)
         raw, bias = draw.floats(len(slot), 2 * width, scale=2), draw.floats(2, ratio, width)
         return raw, bias, tails, LAYER(1), slot, position
@@ -205,49 +207,63 @@ def cache_cases(size):
         done = (position >= 0) & ((position + 1) % bias.shape[1] == 0)
         return jnp.where(done[:, None], result[0], 0), jnp.nan_to_num(result[1], nan=7)
 
+    options = {"overlap": overlap, "dtype": jnp.bfloat16}
+    return Case("compress", f"{ratio}-{channels}", make, ROUNDING, options, completed)
+
+
+def cache_cases(size):
+    queries = partial(heads_to_rotate, size.heads, size.head_dim)
+    yield Case("rotate_heads", "plain", queries, ROUNDING)
+    yield Case("rotate_heads", "normed", queries, ROUNDING, {"norm_eps": 1e-6})
+    yield pack_case("9", KEYS, size.index_heads)
+    kv = Fp8Rows(size.head_dim, 64)
+    for name, row_format, page_rows in [("kv", kv, 32), ("single", kv, 1), ("keys", KEYS, 32)]:
+        yield store_case(name, row_format, page_rows, row_format.width)
     for ratio, width in {(4, size.head_dim), (4, KEYS.width), (128, size.head_dim)}:
-        options = {"overlap": ratio == 4, "dtype": jnp.bfloat16}
-        maker = partial(compress, ratio, ratio == 4, width)
-        yield Case("compress", f"{ratio}-{width}", maker, ROUNDING, options, completed)
+        yield compress_case(ratio, width)
+
+
+SCORED = {
+    "decode": [(2, 8959, 1), (0, 2, 1), (1, 255, 3)],
+    "prefill": [(1, 8000, 1), (2, 0, 13), (0, 1010, 70)],
+}
+
+
+def index_case(phase, row_format, heads, page_rows, blocks=None):
+    def make(draw):
+        slot, position = ragged(*SCORED[phase], padding=3)
+        queries = row_format.pack(draw.floats(len(slot), heads, row_format.width))
+        keys = draw.paged_rows(row_format, 3, 70, page_rows, layers=2)
+        asked = queries, draw.normal(len(slot), heads), keys, slot
+        count = (position + 1) * page_rows // 128
+        if not blocks:
+            return *asked, count
+        count = jnp.minimum(count, 8 * blocks)
+        listed = draw.distinct(len(slot), blocks, keys.capacity // 8)
+        return *asked, count, jnp.where(8 * jnp.arange(blocks) < count[:, None], listed, -1)
+
+    def visible(scores, *args):
+        return jnp.where(jnp.arange(scores.shape[1]) < args[4][:, None], scores, 0)
+
+    name, options = (f"{phase}-blocks", {"block_size": 8}) if blocks else (phase, {})
+    return Case("index_scores", name, make, 1e-3, options, visible)
+
+
+def ranked(k, width, draw):
+    scores = draw.floats(12, width)
+    scores = scores.at[0].set(1.5).at[1].set(jnp.round(scores[1])).at[2].multiply(0.0)
+    scores = scores.at[3, ::3].set(jnp.nan).at[3, 1::3].set(-jnp.inf).at[3, 5].set(jnp.inf)
+    scores = scores.at[4].set(-jnp.abs(scores[4])).at[5].set(jnp.nan)
+    count = [width] * 6 + [0, 1, k - 1, k, k + 1, width // 2 + 3]
+    return scores, jnp.minimum(jnp.array(count), width)
 
 
 def selection_cases(size):
-    def scores(requests, draw):
-        slot, position = ragged(*requests, padding=3)
-        queries = KEYS.pack(draw.floats(len(slot), size.index_heads, KEYS.width))
-        keys = draw.paged_rows(KEYS, 3, 70, 32, layers=2)
-        return queries, draw.normal(len(slot), size.index_heads), keys, slot, (position + 1) // 4
-
-    def visible(scores, *args):
-        return jnp.where(jnp.arange(scores.shape[1]) < args[-1][:, None], scores, 0)
-
-    for name, requests in [
-        ("decode", [(2, 8959, 1), (0, 2, 1), (1, 255, 3)]),
-        ("prefill", [(1, 8000, 1), (2, 0, 13), (0, 1010, 70)]),
-    ]:
-        yield Case("index_scores", name, partial(scores, requests), 1e-3, defined=visible)
-
-    def ranked(width, draw):
-        k, scores = size.top_k, draw.floats(12, width)
-        scores = scores.at[0].set(1.5).at[1].set(jnp.round(scores[1])).at[2].multiply(0.0)
-        scores = scores.at[3, ::3].set(jnp.nan).at[3, 1::3].set(-jnp.inf).at[3, 5].set(jnp.inf)
-        scores = scores.at[4].set(-jnp.abs(scores[4])).at[5].set(jnp.nan)
-        count = [width] * 6 + [0, 1, k - 1, k, k + 1, width // 2 + 3]
-        return scores, jnp.minimum(jnp.array(count), width)
-
+    for phase in SCORED:
+        yield index_case(phase, KEYS, size.index_heads, 32)
     for width in (32, 2048, 5002, 262144 + 16384):
-        yield Case("top_k", str(width), partial(ranked, width), EXACT, {"k": size.top_k})
-
-    def blocks(draw):
-        scores, count = ranked(20000, draw)
-        return scores, count, jnp.where(jnp.arange(12) % 3 == 0, -1, (count - 1) // 8)
-
-    def counted(best, _, count, newest):
-        best = jnp.nan_to_num(best, nan=7, posinf=99, neginf=-99)
-        return jnp.where(8 * jnp.arange(best.shape[1]) < count[:, None], best, 0)
-
-    if size is MODELS["flash"]:
-        yield Case("block_scores", "8", blocks, EXACT, {"size": 8}, counted)
+        maker = partial(ranked, size.top_k, width)
+        yield Case("top_k", str(width), maker, EXACT, {"k": size.top_k})
 
     def cut(weighted, draw):
         keys = jnp.abs(draw.floats(8, size.vocabulary, scale=4))
@@ -262,19 +278,42 @@ def selection_cases(size):
         yield Case("cutoff", name, partial(cut, weighted), EXACT, defined=halves)
 
 
+def attending(rows):
+    return ragged((2, 0, 3), (0, 62, 4), (1, 4000, rows), (3, 127, 2), padding=2)
+
+
+def window_list(row_format, seen, draw):
+    window = draw.paged_rows(row_format, 4, 36, 128, layers=2)
+    # Nothing but NaN lies in the page that no request has reached.
+    window = window.replace(pool=window.pool.at[:, window.table[:, -1]].set(~np.uint32(0)))
+    return RowList(window, jnp.maximum(seen - 128, 0), jnp.minimum(seen, 128), 128)
+
+
+def picked_list(row_format, page_rows, k, seen, draw):
+    count = jnp.minimum(seen * page_rows // 128, k)
+    picks = draw.distinct(len(seen), k, 32 * page_rows)
+    picks = jnp.where(jnp.arange(k) < count[:, None], picks, -1)
+    return RowList(draw.paged_rows(row_format, 4, 32, page_rows), picks, count)
+
+
+def finite_logs(result, *_):
+    return result[0], jnp.where(result[1] == -jnp.inf, -99, result[1])
+
+
+def parts_to_merge(shards, heads, width, draw):
+    logs = draw.floats(shards, 9, heads, scale=4).at[1:, 0].set(-jnp.inf)
+    logs = logs.at[:, 1].set(-jnp.inf).at[0, 2].set(200)
+    sinks = draw.floats(2, heads, scale=4).at[:, 0].set(30)
+    return draw.normal(shards, 9, heads, width), logs, sinks, LAYER(1)
+
+
 def attention_cases(size):
     def make(kind, rows, draw):
-        slot, position = ragged((2, 0, 3), (0, 62, 4), (1, 4000, rows), (3, 127, 2), padding=2)
+        slot, position = attending(rows)
         kv, seen = Fp8Rows(size.head_dim, 64), position + 1
-        window = draw.paged_rows(kv, 4, 36, 128, layers=2)
-        # Nothing but NaN lies in the page that no request has reached.
-        window = window.replace(pool=window.pool.at[:, window.table[:, -1]].set(~np.uint32(0)))
-        lists = [RowList(window, jnp.maximum(seen - 128, 0), jnp.minimum(seen, 128), 128)]
+        lists = [window_list(kv, seen, draw)]
         if kind == "picked":
-            count = jnp.minimum(seen // 4, size.top_k)
-            picks = draw.distinct(len(slot), size.top_k, 1024)
-            picks = jnp.where(jnp.arange(size.top_k) < count[:, None], picks, -1)
-            lists.append(RowList(draw.paged_rows(kv, 4, 32, 32), picks, count))
+            lists.append(picked_list(kv, 32, size.top_k, seen, draw))
         elif kind == "all":
             lists.append(RowList(draw.paged_rows(kv, 4, 280, 1), 0 * slot, seen // 16))
         queries = draw.normal(len(slot), size.heads, size.head_dim, scale=2)
@@ -287,18 +326,62 @@ def attention_cases(size):
         queries, slot, (window, picked), *_ = make("picked", 70, draw)
         return queries, slot, [window.replace(count=0 * window.count), picked]
 
-    def finite(result, *_):
-        return result[0], jnp.where(result[1] == -jnp.inf, -99, result[1])
-
-    def parts(shards, draw):
-        logs = draw.floats(shards, 9, size.heads, scale=4).at[1:, 0].set(-jnp.inf)
-        logs = logs.at[:, 1].set(-jnp.inf).at[0, 2].set(200)
-        sinks = draw.floats(2, size.heads, scale=4).at[:, 0].set(30)
-        return draw.normal(shards, 9, size.heads, size.head_dim), logs, sinks, LAYER(1)
-
-    yield Case("attention_part", "no-window", part, ROUNDING, defined=finite)
+    yield Case("attention_part", "no-window", part, ROUNDING, defined=finite_logs)
     for shards in (2, 8):
-        yield Case("merge_attention", str(shards), partial(parts, shards), ROUNDING)
+        maker = partial(parts_to_merge, shards, size.heads, size.head_dim)
+        yield Case("merge_attention", str(shards), maker, ROUNDING)
+
+
+def v41_cases():
+    window, entries, keys = Fp8Rows(512, group=32), Nvfp4Rows(512), Fp4Rows(128, hadamard=False)
+    for name, row_format in [("window", window), ("entries", entries), ("keys", keys)]:
+        yield store_case(name, row_format, 64, row_format.width, eps=1e-20)
+    yield compress_case(2, 512)
+    yield index_case("prefill", keys, 32, 64)
+    yield index_case("prefill", keys, 32, 128, blocks=500)
+
+    def blocks(draw):
+        scores, count = ranked(512, 20000, draw)
+        return scores, count, jnp.where(jnp.arange(12) % 3 == 0, -1, (count - 1) // 8)
+
+    def counted(best, _, count, newest):
+        best = jnp.nan_to_num(best, nan=7, posinf=99, neginf=-99)
+        return jnp.where(8 * jnp.arange(best.shape[1]) < count[:, None], best, 0)
+
+    yield Case("block_scores", "8", blocks, EXACT, {"size": 8}, counted)
+
+    def attend(draw):
+        slot, position = attending(290)
+        seen = position + 1
+        lists = [window_list(window, seen, draw), picked_list(entries, 64, 512, seen, draw)]
+        queries = draw.normal(len(slot), 64, 512, scale=2)
+        return queries, slot, lists, draw.floats(2, 64, scale=4), LAYER(1)
+
+    yield Case("attention", "picked", attend, ROUNDING)
+
+
+def glm_cases():
+    latent, keys = Fp8Rows(576, 64), Fp8Rows(128, group=128)
+    yield store_case("latent", latent, 128, 512)
+    yield store_case("keys", keys, 128, None)
+    yield pack_case("9", keys, 32)
+    yield index_case("decode", keys, 64, 128)
+    yield index_case("prefill", keys, 32, 128)
+    yield Case("top_k", "1048576", partial(ranked, 2048, 1 << 20), EXACT, {"k": 2048})
+
+    def part(heads, draw):
+        slot, position = attending(150)
+        queries = draw.normal(len(slot), heads, 576, scale=2)
+        return queries, slot, [picked_list(latent, 128, 2048, position + 1, draw)]
+
+    def merge(draw):
+        parts, logs, _, layer = parts_to_merge(4, 64, 512, draw)
+        return parts, logs, None, layer
+
+    options = {"scale": 1 / 16, "values": 512}
+    yield Case("attention", "picked", lambda draw: (*part(128, draw), None, 0), ROUNDING, options)
+    yield Case("attention_part", "16-heads", partial(part, 16), ROUNDING, options, finite_logs)
+    yield Case("merge_attention", "4", merge, ROUNDING)
 
 
 GROUPS = linear_cases, expert_cases, stream_cases, cache_cases, selection_cases, attention_cases
@@ -308,3 +391,5 @@ CASES = {
     for group in GROUPS
     for case in sorted(group(size), key=str)
 }
+CASES |= {f"v41-{case}": case for case in v41_cases()}
+CASES |= {f"glm-{case}": case for case in glm_cases()}

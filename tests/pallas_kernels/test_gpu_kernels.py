@@ -139,3 +139,16 @@ def test_few_queries_attend_to_the_bit_as_many_do(name):
     both = jax.jit(partial(among_many_and_alone, case))(*args)
     for among_many, alone in zip(*map(jax.tree.leaves, both), strict=True):
         np.testing.assert_array_equal(alone, among_many)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["flash", "v41", "glm"])
+def test_a_key_scores_the_same_bits_in_a_run_alone_and_in_a_listed_block(model):
+    case = CASES[f"{model}-index_scores-prefill"]
+    queries, weights, keys, slot, count = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    rows = np.array([0, 13, 14, 15, 40, 83])
+    few = queries[rows], weights[rows], keys, slot[rows], count[rows]
+    blocks = np.tile(np.arange(keys.capacity // 8, dtype=np.int32), (len(rows), 1))
+    in_runs = kernel(case)(queries, weights, keys, slot, count)[rows]
+    for scores in (kernel(case)(*few), kernel(case)(*few, blocks, block_size=8)):
+        np.testing.assert_array_equal(case.defined(scores, *few), case.defined(in_runs, *few))
