@@ -21,6 +21,10 @@ def sync_group() -> None:
     thread.ptx(f"bar.sync $0, {GROUP};", thread.divide(thread.index(), GROUP)[0] + 1)
 
 
+def sync_warp() -> None:
+    thread.ptx("bar.warp.sync -1;")
+
+
 def proxy_fence() -> None:
     """Orders this thread's loads and stores of shared memory before copies and `wgmma`.
 

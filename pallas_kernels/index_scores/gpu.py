@@ -6,6 +6,8 @@ weights and the sum over heads happen in registers. With long runs the tensor co
 bound it, and with single queries the loads and the conversion do.
 """
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, PagedRows
 from pallas_kernels.hopper import codes, thread
-from pallas_kernels.hopper.collectives import across_warp, exchange, fold, sync_block
+from pallas_kernels.hopper.collectives import across_warp, exchange, fold, sync_block, sync_warp
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, tile_buffer
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
@@ -30,12 +32,10 @@ LIFT, ROOM, LOW_CODES, HIGH_CODES = 6, 11, 0x6C686000, 0x7C787470
 Row = tuple[list[Array], Array]  # a thread's 32 codes of a row, and the word with the row's scales
 
 
-def _read_row(ref: Ref, at: tuple[Scalar, ...], fp8: bool, when: Array | bool = True) -> Row:
+def _read_row(read: Callable[[Scalar], Array], fp8: bool) -> Row:
     """Four threads share a row. Channels are permuted, alike in queries and keys."""
-    quarter = thread.index() & 3
-    own = [4 * i + quarter for i in range(8)] if fp8 else [4 * quarter + i for i in range(4)]
-    words = [thread.read(ref, *at, word, when=when) for word in own]
-    return words, thread.read(ref, *at, 4 * len(own), when=when)
+    each = 8 if fp8 else 4
+    return [read(each * (thread.index() & 3) + i) for i in range(each)], read(4 * each)
 
 
 def _fp4_to_fp8(words: list[Array], exponents: Array) -> tuple[list[Array], Array]:
@@ -110,9 +110,14 @@ def index_scores(
     # Enough shares for a few waves of blocks, but one row should not need more than one wave.
     wave = 2 * MULTIPROCESSORS
     shares = min(-(-places // (TILE * GROUPS)), wave, max(1, 4 * wave // tokens))
+    # No row is aligned for wide loads, but four neighbours are. Two lanes for each load such a
+    # bundle, and shared memory then deals a warp's rows out to the threads that multiply them.
+    words = keys.format.words
+    bundle = math.gcd(4, keys.page_rows, 0 if blocks is None else block_size)
 
     def kernel(token: Array, share: Array, *refs: Ref) -> None:
-        queries, head_weights, pool, pages, slots, counts, blocks, out, staged, weight_smem = refs
+        queries, head_weights, pool, pages, slots, counts, blocks, out = refs[:-3]
+        staged, weight_smem, key_smem = refs[-3:]
         group, me = thread.divide(thread.index(), GROUP)
         quarter, own_rows, slot = me & 3, thread.own_rows(), thread.read(slots, token)
         first, run, visible = _find_run(token, slots, counts, operands * together)
@@ -123,42 +128,48 @@ def index_scores(
         def stage_queries(i: Array) -> None:
             own = [thread.divide(jnp.minimum(row, columns - 1), heads) for row in own_rows]
             own = [(first + jnp.minimum(i * together + j, run - 1), head) for j, head in own]
-            rows = [_read_row(queries, at, fp8) for at in own]
+            rows = [_read_row(partial(thread.read, queries, *at), fp8) for at in own]
             weights = [thread.read(head_weights, *at) for at in own]
             staged[i], scales = _to_operand(rows, fp8)
             for row, weight, scale in zip(own_rows, weights, scales, strict=True):
                 weight = codes.round_bf16(jnp.float32(weight) * (WIDTH * heads) ** -0.5)
                 thread.store(weight_smem, i, row, value=weight * scale, when=quarter == 0)
 
-        def list_blocks(start: Array) -> list[Array | None]:
-            def block_of(place: Array) -> Array:
-                return thread.read(
-                    blocks, token, thread.divide(place, block_size)[0], when=place < visible
-                )
+        which, lane = thread.divide(me, 2 * bundle)
+        first_row = which * bundle
+        loads = [(lane + i) * bundle for i in range(0, words, 2 * bundle)]
 
-            return [None if blocks is None else block_of(start + row) for row in own_rows]
+        def block_of(start: Array) -> Array | None:
+            if blocks is None:
+                return None
+            place = start + first_row
+            listed = thread.divide(place, block_size)[0]
+            return thread.read(blocks, token, listed, when=place < visible)
 
-        def find(start: Array, listed: list[Array | None]) -> list[Any]:
-            found = []
-            for row, block in zip(own_rows, listed, strict=True):
-                index = place = start + row
-                if block is not None:
-                    index = block * block_size + thread.divide(place, block_size)[1]
-                found.append(pages.find(pool, slot, index, place < visible))
-            return found
+        def find(start: Array, block: Array | None) -> tuple[Scalar, ...]:
+            index = place = start + first_row
+            if block is not None:
+                index = block * block_size + thread.divide(place, block_size)[1]
+            return pages.find(pool, slot, index, place < visible)
 
-        def fetch(start: Array, found: list[Any]) -> list[Row]:
-            pairs = zip(found, own_rows, strict=True)
-            return [_read_row(pool, at, fp8, start + row < visible) for at, row in pairs]
+        def fetch(start: Array, found: tuple[Scalar, ...]) -> list[list[Array]]:
+            read, wanted = partial(thread.read_run, pool, *found), start + first_row < visible
+            return [read(at, n=bundle, when=wanted & (at < bundle * words)) for at in loads]
 
         def score_tile(start: Array, ahead: tuple[Any, ...]) -> tuple[Any, ...]:
             """Keys are read a tile ahead, their pages two ahead, and their blocks three."""
-            operand, scales = _to_operand(ahead[0], fp8)
+            sync_warp()
+            for at, loaded in zip(loads, ahead[0], strict=True):
+                target = key_smem, group, first_row, at
+                thread.store(*target, value=thread.join(loaded), when=at < bundle * words)
             ahead = (
                 fetch(start + stride, ahead[1]),
                 find(start + 2 * stride, ahead[2]),
-                list_blocks(start + 3 * stride),
+                block_of(start + 3 * stride),
             )
+            sync_warp()
+            rows = [_read_row(partial(thread.read, key_smem, group, row), fp8) for row in own_rows]
+            operand, scales = _to_operand(rows, fp8)
             # Even lanes finish the first row and odd lanes the second.
             odd, indices = (me & 1) == 1, [start + row for row in own_rows]
             index, scale = (jnp.where(odd, b, a) for a, b in (indices, scales))
@@ -192,7 +203,7 @@ def index_scores(
         @pl.when(share * GROUPS * TILE < visible)
         def _() -> None:
             start = (share * GROUPS + group) * TILE
-            listed = [list_blocks(start + step * stride) for step in range(3)]
+            listed = [block_of(start + step * stride) for step in range(3)]
             found = [find(start + step * stride, listed[step]) for step in range(2)]
             pl.loop(group, filled, step=GROUPS)(stage_queries)
             plgpu.commit_smem()
@@ -210,5 +221,6 @@ def index_scores(
         scratch=[
             tile_buffer((operands, TILE, WIDTH), jnp.float8_e4m3fn),
             plgpu.SMEM((operands, TILE), jnp.float32),
+            plgpu.SMEM((GROUPS, TILE, words), jnp.uint32),
         ],
     )[0]

@@ -46,7 +46,10 @@ def _pack(
     if isinstance(row_format, Fp8Rows):
         values, scale = codes.quantize_fp8(run, row_format.group)
         past = column - row_format.coded
-        thread.store(out, *at, column >> 2, value=values, when=real & (past < 0))
+        # Rows of an odd number of words are not aligned for a store of two.
+        parts = thread.split(values, jnp.uint32) if row_format.words % 2 else [values]
+        for i, part in enumerate(parts):
+            thread.store(out, *at, (column >> 2) + i, value=part, when=real & (past < 0))
         if row_format.tail:
             tail_word = row_format.tail_word + (past >> 1)
             thread.store(out, *at, tail_word, value=codes.to_bf16(run), when=real & (past >= 0))
