@@ -1,7 +1,7 @@
 """Every op at the sizes of V4-Flash, V4-Pro and a tiny model, and what V4.1 and GLM add."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import jax
@@ -350,14 +350,17 @@ def v41_cases():
 
     yield Case("block_scores", "8", blocks, EXACT, {"size": 8}, counted)
 
-    def attend(draw):
-        slot, position = attending(290)
-        seen = position + 1
-        lists = [window_list(window, seen, draw), picked_list(entries, 64, 512, seen, draw)]
-        queries = draw.normal(len(slot), 64, 512, scale=2)
+    def attend(width, rows, draw):
+        slot, position = attending(rows)
+        lists = [
+            window_list(replace(window, width=width), position + 1, draw),
+            picked_list(replace(entries, width=width), 64, 512, position + 1, draw),
+        ]
+        queries = draw.normal(len(slot), 64, width, scale=2)
         return queries, slot, lists, draw.floats(2, 64, scale=4), LAYER(1)
 
-    yield Case("attention", "picked", attend, ROUNDING)
+    yield Case("attention", "picked", partial(attend, 512, 290), ROUNDING)
+    yield Case("attention", "narrow", partial(attend, 128, 5), ROUNDING)
 
 
 def glm_cases():
