@@ -10,6 +10,7 @@ import math
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
@@ -99,6 +100,8 @@ LARGEST_TILE_SCALE = 2.0**33
 # Where each of the four FP4 codes in half a word keeps its bits, lowest first. Three of them
 # become bfloat16 with one shift and one mask.
 FP4_BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+# Among the moves that undo a tile, a CPU looks a code up twice as fast as it converts it.
+FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
 
 class Tiled(struct.PyTreeNode):
@@ -168,33 +171,31 @@ class Tiled(struct.PyTreeNode):
         words = _to_pieces(numbers.to_words(_to_threads(values)))
         return cls(words, 16, _matrix_shape(values), input_group=None)
 
-    def expand(self, *index: Index) -> Array:
+    def unpack(self, *index: Index) -> tuple[Array, Array]:
+        """The codes [..., out, in], one an element, and each row's scales, in whole tiles."""
         tiles = self.words[index]
         payload = TILE_OUT * TILE_IN * self.bits // 32
-        words, scales = _from_pieces(tiles[..., :payload]), tiles[..., payload:]
-        if self.bits == 16:
-            values = numbers.widen(_from_threads(numbers.from_words(words, jnp.uint16)))
-        elif self.bits == 8:
-            values = numbers.decode_fp8(_from_threads(numbers.from_words(words, jnp.uint8)))
+        codes, scales = _codes(tiles[..., :payload], self.bits), tiles[..., payload:]
+        if self.bits == 8:
             down, across = TILE_OUT // self.block[0], TILE_IN // self.block[1]
             scales = scales[..., : down * across].reshape(*scales.shape[:-1], down, across)
-            scales = lax.bitcast_convert_type(scales, jnp.float32)
-            values *= _spread_blocks(scales, self.block, (TILE_OUT, TILE_IN))
+            scales = lax.bitcast_convert_type(jnp.repeat(scales, self.block[0], -2), jnp.float32)
         else:
-            halves = lax.bitcast_convert_type(words, jnp.uint16)
-            pairs = [
-                sum(((halves >> place) & 1) << bit for bit, place in enumerate(places))
-                for places in FP4_BIT_PLACES
-            ]
-            codes = _from_threads(jnp.stack(pairs, axis=-2).reshape(*words.shape[:-1], -1))
-            scales = numbers.from_words(scales, jnp.uint8).reshape(*codes.shape[:-1], -1)
-            if self.row_scales is None:
-                values = numbers.dequantize_fp4(codes, scales, FP4_GROUP)
-            else:
-                scales = numbers.spread(numbers.decode_fp8(scales), NVFP4_GROUP, TILE_IN)
-                values = numbers.decode_fp4(codes) * scales
-        *stack, down, across, _, _ = values.shape
-        matrix = values.swapaxes(-2, -3).reshape(*stack, down * TILE_OUT, across * TILE_IN)
+            across = 4 * scales.shape[-1] // TILE_OUT
+            scales = numbers.from_words(scales, jnp.uint8)
+            scales = scales.reshape(*scales.shape[:-1], TILE_OUT, across)
+        return _from_tiles(codes), _from_tiles(scales)
+
+    def expand(self, *index: Index) -> Array:
+        codes, scales = self.unpack(*index)
+        if self.bits == 16:
+            matrix = numbers.widen(codes)
+        elif self.bits == 8:
+            matrix = jnp.asarray(FP8_VALUES)[codes] * jnp.repeat(scales, self.block[1], -1)
+        elif self.row_scales is None:
+            matrix = numbers.dequantize_fp4(codes, scales, FP4_GROUP)
+        else:
+            matrix = numbers.dequantize_nvfp4(codes, scales, NVFP4_GROUP)
         matrix = matrix[..., : self.matrix_shape[0], : self.matrix_shape[1]]
         return matrix if self.row_scales is None else matrix * self.row_scales[index][..., None]
 
@@ -233,6 +234,11 @@ def _to_tiles(x: Array, width: int, height: int = TILE_OUT) -> Array:
     return x.reshape(*stack, -1, height, x.shape[-1] // width, width).swapaxes(-2, -3)
 
 
+def _from_tiles(tiles: Array) -> Array:
+    *stack, down, across, height, width = tiles.shape
+    return tiles.swapaxes(-2, -3).reshape(*stack, down * height, across * width)
+
+
 def _to_threads(x: Array) -> Array:
     """[..., out, in] -> [..., out / 64, in / 128, 128 threads, 64 values]."""
     tiles = _to_tiles(x, TILE_IN)
@@ -241,18 +247,24 @@ def _to_threads(x: Array) -> Array:
     return threads.reshape(*tiles.shape[:-2], 128, 64)
 
 
-def _from_threads(x: Array) -> Array:
-    """[..., 128 threads, 64 values] -> tiles [..., 64, 128]."""
-    tiles = jnp.einsum("twrcghpn->twhrgpcn", x.reshape(-1, 4, 8, 4, 4, 2, 4, 2))
-    return tiles.reshape(*x.shape[:-2], TILE_OUT, TILE_IN)
-
-
 def _to_pieces(words: Array) -> Array:
     """[..., thread, word] -> [..., words a tile], so that threads load side by side."""
     stack = words.shape[:-2]
     return words.reshape(*stack, 128, -1, 4).swapaxes(-2, -3).reshape(*stack, -1)
 
 
-def _from_pieces(words: Array) -> Array:
-    stack = words.shape[:-1]
-    return words.reshape(*stack, -1, 128, 4).swapaxes(-2, -3).reshape(*stack, 128, -1)
+def _codes(words: Array, bits: int) -> Array:
+    """[..., words a tile] -> [..., 64, 128]. Words move first, so that a CPU decodes in vectors."""
+    threads = words.reshape(-1, bits // 2, 128, 4).swapaxes(1, 2)
+    # The axes of `_to_threads`, where (q) counts the words that hold a group's four pairs.
+    quads = jnp.einsum("twrcghq->twhrgqc", threads.reshape(-1, 4, 8, 4, 4, 2, bits // 4))
+    quads, shape = quads.reshape(-1, 4), (*words.shape[:-1], TILE_OUT, TILE_IN)
+    if bits == 16:
+        return numbers.from_words(quads, jnp.uint16).reshape(shape)
+    pairs = jnp.stack([quads, quads >> (8 if bits == 8 else 16)], axis=-1).reshape(-1, 1, 8)
+    if bits == 8:
+        codes = pairs >> np.array([[0], [16]], np.uint32)
+    else:
+        places = np.array(FP4_BIT_PLACES, np.uint32)
+        codes = sum(((pairs >> places[:, [bit]]) & 1) << bit for bit in range(4))
+    return codes.astype(jnp.uint8).reshape(shape)
