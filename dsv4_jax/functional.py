@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint import EngramTables, open_checkpoint
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine import runtime
 from dsv4_jax.model import layers, sequence
@@ -34,6 +35,7 @@ class Model:
 
     config: ModelConfig
     _hashing: Mapping[str, np.ndarray]  # integers, which `grad` would refuse among the parameters
+    _engram_tables: EngramTables | None = None
 
 
 class Output(NamedTuple):
@@ -47,16 +49,19 @@ class Output(NamedTuple):
 
 
 class Dequantized(Plain):
-    """A float32 matrix that the checkpoint holds in FP8 or FP4."""
+    """A float32 matrix whose input the engine would take through FP8."""
+
+    group: int = struct.field(pytree_node=False)
 
     @property
-    def quantized(self) -> bool:
-        return True
+    def input_group(self) -> int:
+        return self.group
 
 
 def load(
     model: str | os.PathLike[str] = "nano",
     *,
+    tokenizer: str | None = None,
     load_format: str = "auto",
     hf_overrides: Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -66,9 +71,11 @@ def load(
     checkpoint = open_checkpoint(
         os.fspath(model), load_format=load_format, hf_overrides=hf_overrides, seed=seed
     )
+    engram_tables = checkpoint.engram_tables(tokenizer)
     params = jax.jit(expand)(checkpoint.load(jnp.float32))
-    hashing = {name: getattr(params.moe.routing, name) for name in ("tables", "table_of_layer")}
-    fixed = Model(checkpoint.config, jax.device_get(hashing))
+    names = ("tables", "table_of_layer") if params.moe else ()
+    hashing = {name: getattr(params.moe.routing, name) for name in names}
+    fixed = Model(checkpoint.config, jax.device_get(hashing), engram_tables)
     return fixed, _with_routing(params, dict.fromkeys(hashing))
 
 
@@ -97,7 +104,9 @@ def forward(
     inner = sequence.sequence_model(config, rounding)
     with jax.default_matmul_precision("highest"):
         streams = rounding.of_activation(layers.embed(inner, params, ids))
-        streams, traces = sequence.forward(inner, params, streams, ids, rounding=rounding, **forced)
+        streams, traces = sequence.forward(
+            inner, params, streams, ids, recalled=_recalled(model, ids), rounding=rounding, **forced
+        )
         logits = layers.logits(inner, params, streams)
     # JAX clamps a bad index, and a traced value cannot raise.
     sound = jnp.cumsum((ids < 0) | (ids >= config.vocab_size)) == 0
@@ -105,7 +114,7 @@ def forward(
     indexed = {layer: each.indexing for layer, each in enumerate(traces) if each.indexing}
     return Output(
         logits=jnp.where(sound[:, None], logits, jnp.nan),
-        experts={layer: each.experts for layer, each in enumerate(traces)},
+        experts={layer: x.experts for layer, x in enumerate(traces) if x.experts is not None},
         picks={layer: _listed(each.picked, widths[layer]) for layer, each in indexed.items()},
         index_scores={i: jnp.where(x.visible, x.scores, -jnp.inf) for i, x in indexed.items()},
         hidden_states={layer: each.streams for layer, each in enumerate(traces)},
@@ -119,13 +128,30 @@ def expand(params: Params) -> Params:
         if isinstance(leaf, Split):
             return Plain(jax.vmap(leaf.expand)(jnp.arange(len(leaf.terms))))
         if isinstance(leaf, Plain | Fp8 | Tiled):
-            return (Dequantized if leaf.quantized else Plain)(leaf.expand())
+            group = leaf.input_group
+            return Dequantized(leaf.expand(), group) if group else Plain(leaf.expand())
         return leaf
 
     return jax.tree.map(plain, params, is_leaf=lambda node: hasattr(node, "expand"))
 
 
+def _recalled(model: Model, ids: Array) -> Array | None:
+    """Engram's tables stay on the host, which the program calls for the rows of its n-grams."""
+    if not (tables := model._engram_tables) or not (engram := model.config.engram):
+        return None
+    earlier = jnp.arange(len(ids))[:, None] - jnp.arange(engram.longest)
+    known = jnp.clip(ids.astype(jnp.int32), 0, model.config.vocab_size - 1)
+    return jax.pure_callback(
+        lambda grams: tables.rows(np.asarray(grams)),
+        jax.ShapeDtypeStruct((len(ids), *engram.shape), jnp.uint32),
+        jnp.where(earlier < 0, -1, known[earlier]),
+        vmap_method="sequential",
+    )
+
+
 def _with_routing(params: Params, fields: Mapping[str, Any]) -> Params:
+    if not params.moe:
+        return params
     return params.replace(moe=params.moe.replace(routing=params.moe.routing.replace(**fields)))
 
 

@@ -10,14 +10,16 @@ import pytest
 
 from dsv4_jax import Trace, functional, research
 from dsv4_jax.functional import Rounding
-from tests.engine.support import GOLDENS, expected, fresh_llm
+from pallas_kernels.formats.rows import Fp8Rows
+from tests.engine.support import expected, fresh_llm
+from tests.goldens import FAMILIES, golden_arrays, golden_folder
 
 TOKENS = expected("mtp", "tokens")[:257]
 
 
 @functools.cache
 def loaded(name="mtp"):
-    return functional.load(GOLDENS / name)
+    return functional.load(golden_folder(name))
 
 
 def test_it_agrees_with_the_engine_when_both_replay_and_where_neither_is_forced():
@@ -81,7 +83,7 @@ def test_gradients_pass_through_rounding():
     x = jnp.linspace(-3, 3, 128)[None]
 
     def rounded(x):
-        return Rounding(True, True, True, True).of_rows(x, rotated=64)
+        return Rounding(True, True, True, True).of_rows(x, Fp8Rows(128, 64))
 
     assert (rounded(x) != x).any()
     np.testing.assert_array_equal(jax.grad(lambda x: rounded(x).sum())(x), np.ones_like(x))
@@ -99,3 +101,45 @@ def test_gradients_pass_through_rounding():
 def test_bad_input_is_refused(tokens, options, message):
     with pytest.raises(ValueError, match=message):
         functional.forward(*loaded(), tokens, **options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_meets_its_golden_and_takes_a_replay(name):
+    (model, params), golden = loaded(name), golden_arrays(name)
+
+    def of(kind):
+        return {int(key[len(kind) :]): x for key, x in golden.items() if key.startswith(kind)}
+
+    def forward(picks):
+        return jax.jit(functional.forward)(model, params, golden["tokens"], picks=picks)
+
+    picks, experts = of("picks_"), of("experts_")
+    last = max(picks)
+    out = forward({last: np.full_like(picks[last], -1)})
+    np.testing.assert_allclose(out.logits, golden["logits"], rtol=0, atol=1e-4)
+    np.testing.assert_equal(jax.device_get(out.picks), picks)
+    np.testing.assert_equal({layer: np.sort(x) for layer, x in out.experts.items()}, experts)
+
+    forced = np.where(np.arange(len(picks[last]))[:, None] < 100, -1, np.arange(16))
+    replayed = forward({last: forced.astype(picks[last].dtype)})
+    np.testing.assert_array_equal(replayed.picks[last][100:], forced[100:])
+    moved = (replayed.logits != out.logits).any(1)
+    assert (moved[:100].any(), moved[100:].all()) == (False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v41", "glm"])
+def test_in_each_design_logits_train_all_but_the_indexers_and_the_routers_biases(name):
+    model, params = functional.load(golden_folder(name), hf_overrides={"num_hidden_layers": 2})
+    batch = golden_arrays(name)["tokens"][:42].reshape(2, 21)
+
+    def loss(params):
+        out = jax.vmap(lambda tokens: functional.forward(model, params, tokens))(batch[:, :-1])
+        surprise = optax.softmax_cross_entropy_with_integer_labels(out.logits, batch[:, 1:])
+        return surprise.mean()
+
+    slopes = jax.jit(jax.grad(loss))(params)
+    for path, slope in jax.tree.leaves_with_path(slopes):
+        leaf = jax.tree_util.keystr(path)
+        assert np.isfinite(slope).all(), leaf
+        assert np.any(slope) != leaf.startswith((".indexers", ".moe.routing")), leaf

@@ -4,13 +4,14 @@ Gradients pass through each as if it were not there.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.formats import numbers
-from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
+from pallas_kernels.formats.rows import Fp4Rows, RowFormat
 from pallas_kernels.formats.weights import Dense, Grouped
 from pallas_kernels.store.reference import hadamard
 
@@ -20,8 +21,8 @@ Switch = bool | Array  # an array lets one compiled program serve every combinat
 class Rounding(NamedTuple):
     activations: Switch = False  # the streams and each op's output, to bfloat16
     linear_inputs: Switch = False  # what meets an FP8 or FP4 matrix, to FP8
-    cache: Switch = False  # window rows and entries, to FP8
-    indexer: Switch = False  # its queries and keys, to FP4
+    cache: Switch = False  # window rows and entries, to their stored formats
+    indexer: Switch = False  # its queries and keys, likewise
 
     def of_activation(self, x: Array) -> Array:
         return _through(self.activations, x, lambda x: numbers.rounded(x, jnp.bfloat16))
@@ -38,25 +39,28 @@ class Rounding(NamedTuple):
         return rounded_op
 
     def of_input(self, x: Array, weight: Dense | Grouped) -> Array:
-        def as_fp8(x: Array) -> Array:
-            group = numbers.ACTIVATION_GROUP
-            return numbers.dequantize_fp8(*numbers.quantize_fp8(x, group), group)
-
-        return _through(self.linear_inputs, x, as_fp8) if weight.quantized else x
-
-    def of_rows(self, rows: Array, rotated: int) -> Array:
-        stored = Fp8Rows(rows.shape[-1], rotated)
-        return _through(self.cache, rows, lambda x: stored.unpack(stored.pack(x)))
-
-    def of_index(self, x: Array) -> Array:
-        """They are rounded in the Hadamard basis, and that transform is its own inverse."""
-        stored = Fp4Rows(x.shape[-1])
+        if not (group := weight.input_group):
+            return x
         return _through(
-            self.indexer, x, lambda x: hadamard(stored.unpack(stored.pack(hadamard(x))))
+            self.linear_inputs,
+            x,
+            lambda x: numbers.dequantize_fp8(*numbers.quantize_fp8(x, group), group),
         )
+
+    def of_rows(self, rows: Array, stored: RowFormat) -> Array:
+        return _through(self.cache, rows, partial(_as_stored, stored))
+
+    def of_index(self, x: Array, stored: RowFormat) -> Array:
+        return _through(self.indexer, x, partial(_as_stored, stored))
 
 
 EXACT = Rounding()
+
+
+def _as_stored(stored: RowFormat, x: Array) -> Array:
+    if isinstance(stored, Fp4Rows) and stored.hadamard:  # that transform is its own inverse
+        return hadamard(stored.unpack(stored.pack(hadamard(x))))
+    return stored.unpack(stored.pack(x))
 
 
 def _through(switch: Switch, x: Array, round_off: Callable[[Array], Array]) -> Array:

@@ -7,11 +7,14 @@ import pytest
 
 from dsv4_jax import research
 from dsv4_jax.research.evaluation import mark
+from dsv4_jax.research.evaluation.problems import Exam
 from dsv4_jax.research.evaluation.results import wilson_interval
 from dsv4_jax.research.sources.source import Reply
+from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.research.tasks import Problem
 from serving.cli import main
 from tests.research.toys import TOKENIZER, serving
+from tests.text.guided import GLM
 
 PROBLEMS = [{"question": f"Double {n}?", "answer": f"{n} + {n}.\n#### {2 * n}"} for n in range(30)]
 
@@ -75,6 +78,13 @@ def test_a_problem_is_never_its_own_example():
         f"{bos}Question: Double 1?\nAnswer: 1 + 1.\n#### 2\n\nQuestion: Double 0?\nAnswer:",
     ]
     assert re.search("User｜>Double 7.*#### 14.*User｜>Double 0", prompts[2], re.DOTALL)
+
+
+@pytest.mark.parametrize(("chat", "opening"), [(False, "Question: "), (True, "<|user|>")])
+def test_glm_is_asked_in_its_own_way(chat, opening):
+    exam = Exam.of(PROBLEMS, None, 0, 1, chat=chat, thinking=False)
+    prompt = GLM.decode(exam.prompt(exam.problems[0], Vocabulary(GLM)))
+    assert prompt.startswith(f"[gMASK]<sop>{opening}Double 0?")
 
 
 @pytest.mark.parametrize(

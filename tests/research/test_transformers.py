@@ -2,11 +2,13 @@
 
 import importlib.util
 
+import jax
 import numpy as np
 import pytest
 
 from dsv4_jax import Trace, research
 from dsv4_jax.research import tasks
+from tests.goldens import golden_arrays, golden_folder
 
 pytestmark = [
     pytest.mark.notebooks,
@@ -33,6 +35,22 @@ def test_it_replays_as_the_functional_model_does(theirs):
     )
     assert (found.verdict, found.first_layer, len(found.layers)) == ("within tolerance", None, 5)
     assert research.compare(own, found.a).first_choice[:4] == (2, "experts", 0, 101)
+
+
+@pytest.mark.parametrize("name", ["glm", "v32"])
+def test_it_traces_and_replays_the_latent_models_as_the_functional_model_does(name):
+    folder, golden = golden_folder(name), golden_arrays(name)
+    prompts, rows = [golden["tokens"][:257].tolist()], np.arange(256)[:, None]
+    forced = Trace(
+        experts={2: np.where(rows > 200, (golden["experts_2"][:256] + 1) % 8, -1)},
+        picks={1: np.where(rows > 150, np.arange(7), -1)},
+    )
+    sides = f"transformers:{folder}", f"functional:{folder}"
+    runs = [research.score(x, prompts, trace=True, replay=[forced]) for x in sides]
+    found = research.compare(*runs, tolerance=1e-4)
+    assert (found.verdict, found.first_layer) == ("within tolerance", None)
+    theirs, ours = (jax.tree.map(np.shape, vars(run.scores[0].trace)) for run in runs)
+    assert theirs == ours
 
 
 def test_it_traces_a_prompt_too_short_for_an_entry(theirs):

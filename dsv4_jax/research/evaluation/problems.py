@@ -17,7 +17,8 @@ from dsv4_jax.research.tasks import Problem
 Problems = File | Iterable[Problem | Mapping[str, Any]]  # or the name of a task
 
 SHOTS, GENERATED, RECALL_TOKENS = 5, 100, 512
-BOS, NEXT_QUESTION = "<｜begin▁of▁sentence｜>", "Question:"
+NEXT_QUESTION = "Question:"
+OPENERS = "<｜begin▁of▁sentence｜>", "[gMASK]", "<sop>"  # DeepSeek's, and GLM's two
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,9 @@ class Exam:
             return vocabulary.render_chat(messages, {"thinking": self.thinking})
         worked = [f"{NEXT_QUESTION} {each.question}\nAnswer: {each.reply}\n\n" for each in shown]
         tokens = vocabulary.encode(f"{''.join(worked)}{NEXT_QUESTION} {problem.question}\nAnswer:")
-        # DeepSeek's models expect BOS, and their tokenizers do not add it.
-        bos = vocabulary.special(BOS)
-        return tokens if tokens[: len(bos)] == bos else bos + tokens
+        # The models expect these, and their tokenizers do not add them.
+        opening = [token for spelling in OPENERS for token in vocabulary.special(spelling)]
+        return tokens if tokens[: len(opening)] == opening else opening + tokens
 
 
 def _read(given: Problems) -> list[Record]:

@@ -1,4 +1,4 @@
-"""Hugging Face transformers as a source. Hooks on its DeepSeek-V4 modules trace and replay."""
+"""Hugging Face transformers as a source. Hooks on its modules trace and replay."""
 
 import importlib.util
 import os
@@ -14,6 +14,8 @@ from dsv4_jax.research.sources.arrays import check_ids, score_of
 from dsv4_jax.research.sources.source import Reply
 
 DTYPES = "float32", "bfloat16"
+LATENT = "deepseek_v32", "glm_moe_dsa"
+TRACEABLE = "deepseek_v4", *LATENT
 
 
 def model_folder(model: str) -> str:
@@ -108,8 +110,11 @@ class Transformers:
             if level or replay:
                 forced = self._checked(rows, replay or Trace())
                 for index, layer in enumerate(self.model.model.layers):
-                    own: dict[Any, Any] = {layer.mlp.gate: _on_router}
-                    if indexer := getattr(layer.self_attn.compressor, "indexer", None):
+                    own: dict[Any, Any] = {}
+                    if router := getattr(layer.mlp, "gate", None):
+                        own[router] = _on_router
+                    holder = getattr(layer.self_attn, "compressor", layer.self_attn)
+                    if indexer := getattr(holder, "indexer", None):
                         own[indexer] = _on_indexer
                     if level is True:
                         own[layer] = _on_layer
@@ -122,8 +127,8 @@ class Transformers:
         from dsv4_jax.checkpoint import open_checkpoint
         from dsv4_jax.model.replay import checked_experts, checked_picks
 
-        if (kind := self.model.config.model_type) != "deepseek_v4":
-            raise ValueError(f"Only DeepSeek-V4 can be traced, and this is {kind}.")
+        if (kind := self.model.config.model_type) not in TRACEABLE:
+            raise ValueError(f"Only {', '.join(TRACEABLE)} can be traced, and this is {kind}.")
         config = open_checkpoint(self.location).config
         return Trace(
             checked_experts(config, rows, replay.experts), checked_picks(config, rows, replay.picks)
@@ -137,7 +142,7 @@ def _load(location: str, dtype: str, device: str) -> Any:
     config = AutoConfig.from_pretrained(location)
     if quantization := getattr(config, "quantization_config", None):
         quantization["dequantize"] = True  # its FP8 kernels need a GPU, and a download
-    own = {"experts_implementation": "eager"} if config.model_type == "deepseek_v4" else {}
+    own = {"experts_implementation": "eager"} if config.model_type in TRACEABLE else {}
     model, report = AutoModelForCausalLM.from_pretrained(
         location,
         config=config,
@@ -148,6 +153,10 @@ def _load(location: str, dtype: str, device: str) -> Any:
     )
     if missing := report["missing_keys"]:  # which it would fill at random
         raise ValueError(f"transformers finds no {sorted(missing)[0]} in {location}.")
+    for layer in model.model.layers if config.model_type in LATENT else ():
+        # It fixes these two at 1e-6, where the engines that serve these models follow the config.
+        for norm in layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm:
+            norm.variance_epsilon = config.rms_norm_eps
     return model.float() if dtype == "float32" else model  # it leaves some weights in bfloat16
 
 
@@ -156,7 +165,8 @@ def _on_router(layer: int, forced: Trace, seen: Trace, router: Any, _: Any, out:
     if layer in forced.experts:
         given = experts.new_tensor(forced.experts[layer])
         experts = given.where(given >= 0, experts)
-        scores = router.score_fn(logits).gather(1, experts)
+        scores = router.score_fn(logits) if hasattr(router, "score_fn") else logits.sigmoid()
+        scores = scores.gather(1, experts)
         weights = scores / (scores.sum(-1, keepdim=True) + 1e-20) * router.routed_scaling_factor
     seen.experts[layer] = _numpy(experts).astype(np.int32)
     return logits, weights, experts
@@ -174,8 +184,9 @@ def _on_indexer(layer: int, forced: Trace, seen: Trace, indexer: Any, _: Any, pi
     return picks
 
 
-def _on_layer(layer: int, _: Trace, seen: Trace, module: Any, inputs: Any, streams: Any) -> Any:
-    seen.hidden_states[layer] = _numpy(streams[0])
+def _on_layer(layer: int, _: Trace, seen: Trace, module: Any, inputs: Any, out: Any) -> Any:
+    (streams,) = out[0] if isinstance(out, tuple) else out  # GLM's layers also hand on their picks
+    seen.hidden_states[layer] = _numpy(streams).reshape(len(streams), -1, streams.shape[-1])
 
 
 def _numpy(tensor: Any) -> np.ndarray:
