@@ -71,8 +71,9 @@ class Layout:
         ]:
             if count % self.tensor:
                 raise ValueError(f"{tensor} does not divide the model's {count} {things}.")
-        block = config.release.block[0]
-        if self.tensor > 1 and (width := config.heads * config.query_dim // self.tensor) % block:
+        block, width = config.release.block[0], config.heads * config.query_dim // self.tensor
+        # The other families hold their scales by head. V4's are a stored format.
+        if self.tensor > 1 and config.family == "deepseek_v4" and width % block:
             raise ValueError(
                 f"{tensor} leaves a device {width} query channels, which is no multiple of the "
                 f"{block} that share a scale."

@@ -7,7 +7,9 @@ import functools
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from dsv4_jax import LLM, RequestOutput, SamplingParams
 from dsv4_jax.engine.core import Engine
@@ -16,10 +18,15 @@ from dsv4_jax.engine.runner import Runner
 from dsv4_jax.engine.tiers import Tier
 from dsv4_jax.engine.worker import Worker
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from tests.goldens import FAMILIES, golden_folder
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
 SMALL, WHOLE = 16, 656  # the buckets; the larger takes either golden in one step
 SLOTS, PAGES = 4, 6
+HEADS = {"mtp": "mtp", "dspark": "dspark", **FAMILIES}
+DRAFTS = {name: {"mtp": 3, "dspark": 5}[head] for name, head in HEADS.items()}
+# The first arguments of `fresh_llm` for the families beside V4.
+OTHER_MODELS = [pytest.param((name, "auto"), id=name, marks=pytest.mark.slow) for name in FAMILIES]
 
 
 def keywords_for(layout: Layout) -> dict:
@@ -33,13 +40,14 @@ def keywords_for(layout: Layout) -> dict:
 
 @functools.cache
 def _loaded(name: str, dtype: str, layout: Layout, drafts: int) -> LLM:
+    speculation = {"method": HEADS[name], "num_speculative_tokens": drafts}
     return LLM(
-        GOLDENS / name,
+        golden_folder(name),
         dtype=dtype,
         max_num_seqs=SLOTS,
         max_num_batched_tokens=WHOLE,
         num_gpu_blocks_override=PAGES,
-        speculative_config={"method": name, "num_speculative_tokens": drafts} if drafts else None,
+        speculative_config=speculation if drafts else None,
         **keywords_for(layout),
     )
 
@@ -50,7 +58,7 @@ def worker(llm: LLM) -> Worker:
 
 def fresh_llm(
     name="mtp",
-    dtype="float32",
+    dtype=None,
     *,
     layout=ONE_DEVICE,
     speculative=0,
@@ -60,8 +68,12 @@ def fresh_llm(
     **changes,
 ) -> LLM:
     """A new engine, on weights that are already loaded. `changes` can only shrink its capacity."""
-    llm = copy.copy(_loaded(name, dtype, layout, speculative))
-    engine, sizes = llm.engine, {"step_tokens": step_tokens, "buckets": (SMALL, WHOLE)}
+    dtype = dtype or ("auto" if name in FAMILIES else "float32")
+    # The other families always load their draft head, so that one step serves either way.
+    rounded_family = name in FAMILIES and dtype == "auto"
+    llm = copy.copy(_loaded(name, dtype, layout, DRAFTS[name] if rounded_family else speculative))
+    engine = llm.engine
+    sizes = {"step_tokens": step_tokens, "buckets": (SMALL, WHOLE), "drafts": speculative}
     old = worker(llm)
     params = edit_params(old.params) if edit_params else old.params
     params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, old.params))
@@ -149,6 +161,45 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@contextlib.contextmanager
+def after_each_step(edit):
+    """`edit(worker, lengths, last_tokens)` may change the last of these."""
+    step = Worker.step
+
+    @functools.wraps(step)
+    def edited(self, *arguments):
+        (tokens, drafts), state = step(self, *arguments), self.state
+        last = np.array(state.last_tokens)
+        edit(self, np.array(state.lengths), last)
+        self.state = state.replace(last_tokens=jax.device_put(last, state.last_tokens.sharding))
+        return tokens, None if drafts is None else last[:, 1:]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "step", edited)
+        yield
+
+
+def scripted(truth, accepted):
+    """Of the drafts after each position of `truth`, the first `accepted` are true."""
+
+    def edit(worker, lengths, last):
+        for slot, length in enumerate(lengths):
+            for i, token in enumerate(truth[length + 1 :][: last.shape[1] - 1]):
+                last[slot, 1 + i] = token ^ (i >= accepted)
+
+    return after_each_step(edit)
+
+
+def all_ones(state):
+    """All bits set is NaN in every float format, and -1 in every table."""
+
+    def filled(array):
+        ones = np.full(array.nbytes, 1 if array.dtype == bool else 255, np.uint8)
+        return jnp.array(ones.view(array.dtype).reshape(array.shape), device=array.sharding)
+
+    return jax.tree.map(filled, state)
 
 
 def primitives(jaxpr):

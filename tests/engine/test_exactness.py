@@ -9,10 +9,12 @@ import pytest
 
 from dsv4_jax.engine.sequence import LAST_SAMPLED
 from tests.engine.support import (
+    OTHER_MODELS,
     SLOTS,
     SMALL,
     WHOLE,
     all_logprobs,
+    all_ones,
     assert_idle,
     assert_same,
     expected,
@@ -26,7 +28,8 @@ from tests.engine.support import (
 )
 
 both_goldens = pytest.mark.parametrize("name", ["mtp", "dspark"])
-both_modes = pytest.mark.parametrize("dtype", ["float32", "auto"])
+V4_MODELS = [pytest.param(("mtp", dtype), id=dtype) for dtype in ("float32", "auto")]
+every_model = pytest.mark.parametrize("model", [*V4_MODELS, *OTHER_MODELS])
 PENALIZED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "top_p": 0.9, "top_k": 50}
 
 
@@ -43,8 +46,8 @@ def golden_run(name, dtype, step_tokens):
     return output
 
 
-def alone(dtype, tokens, params):
-    (output,) = generate(fresh_llm(dtype=dtype), [tokens], params)
+def alone(model, tokens, params):
+    (output,) = generate(fresh_llm(*model), [tokens], params)
     return output
 
 
@@ -81,9 +84,9 @@ def test_chunking_changes_no_bit_of_a_rounded_run(step_tokens):
     assert_same(golden_run("mtp", "auto", step_tokens), golden_run("mtp", "auto", WHOLE))
 
 
-@both_modes
-def test_decoding_equals_prefilling_the_same_tokens(dtype):
-    llm = fresh_llm(dtype=dtype, step_tokens=WHOLE)
+@every_model
+def test_decoding_equals_prefilling_the_same_tokens(model):
+    llm = fresh_llm(*model, step_tokens=WHOLE)
     launches = watch(llm)
     (decoded,) = generate(llm, [[7]], traced(max_tokens=259))  # past two windows and two groups
     assert [chunk.tokens for (chunk,) in launches] == [[7]] + [[LAST_SAMPLED]] * 258
@@ -92,8 +95,8 @@ def test_decoding_equals_prefilling_the_same_tokens(dtype):
     np.testing.assert_array_equal(all_logprobs(decoded), all_logprobs(prefilled))
 
 
-@both_modes
-def test_batch_mates_change_nothing(dtype):
+@every_model
+def test_batch_mates_change_nothing(model):
     """Short prompts join a decoding request, slots are reused, and the batch drains to one."""
     requests = [
         (prompt(9), traced(max_tokens=30, seed=1, **PENALIZED)),
@@ -104,9 +107,9 @@ def test_batch_mates_change_nothing(dtype):
         (prompt(3, 5), traced(logit_bias={9: 3.0}, presence_penalty=1.0)),
         (prompt(1, 6), traced()),
     ]
-    plain = [alone(dtype, *request) for request in requests]
+    plain = [alone(model, *request) for request in requests]
     for step_tokens, order in ((SMALL, slice(None)), (WHOLE, slice(None, None, -1))):
-        llm = fresh_llm(dtype=dtype, step_tokens=step_tokens)
+        llm = fresh_llm(*model, step_tokens=step_tokens)
         launches = watch(llm)
         outputs = generate(llm, *zip(*requests[order], strict=True))
         for output, reference in zip(outputs, plain[order], strict=True):
@@ -118,12 +121,12 @@ def test_batch_mates_change_nothing(dtype):
         assert_idle(llm)
 
 
-@both_modes
-def test_a_preempted_request_resumes_as_if_nothing_had_happened(dtype):
+@every_model
+def test_a_preempted_request_resumes_as_if_nothing_had_happened(model):
     """Each fits the pool alone, but the two outgrow it together."""
     prompts = [prompt(375), prompt(370, 1)]
     params = [traced(max_tokens=24, seed=seed, **PENALIZED) for seed in (1, 2)]
-    llm = fresh_llm(dtype=dtype, step_tokens=WHOLE, caches_prefixes=False)
+    llm = fresh_llm(*model, step_tokens=WHOLE, caches_prefixes=False)
     launches = watch(llm)
     outputs = generate(llm, prompts, params)
     assert metric(llm, "vllm:num_preemptions") == 1
@@ -131,7 +134,7 @@ def test_a_preempted_request_resumes_as_if_nothing_had_happened(dtype):
     assert len(resumed.tokens) > 370  # its outputs were recomputed too
     assert metric(llm, "vllm:generation_tokens") == 48
     for output, *request in zip(outputs, prompts, params, strict=True):
-        assert_same(output, alone(dtype, *request))
+        assert_same(output, alone(model, *request))
     assert_idle(llm)
 
 
@@ -148,7 +151,7 @@ def test_a_prompt_preempted_halfway_is_scored_once():
 def test_no_position_sees_a_later_token(length):
     tokens = expected("mtp", "tokens")[:length].tolist()
     tokens[-1] = (tokens[-1] + 1) % 256
-    altered = all_logprobs(alone("float32", tokens, traced(max_tokens=1)))
+    altered = all_logprobs(alone(("mtp", "float32"), tokens, traced(max_tokens=1)))
     original = all_logprobs(golden_run("mtp", "float32", WHOLE))[:length]
     np.testing.assert_array_equal(altered[:-1], original[:-1])
     assert not np.array_equal(altered[-1], original[-1])
@@ -166,23 +169,15 @@ def test_a_prompt_may_be_cut_at_any_offset():
     assert {chunk.start for chunks in launches for chunk in chunks} == set(range(259))
 
 
-@both_modes
-def test_what_the_device_held_before_does_not_matter(dtype):
-    """All bits set is NaN in every float format, and -1 in every table."""
-
-    def all_ones(array):
-        ones = np.full(array.nbytes, 1 if array.dtype == bool else 255, np.uint8)
-        return jax.device_put(
-            jnp.array(ones.view(array.dtype).reshape(array.shape)), array.sharding
-        )
-
-    llm, request = fresh_llm(dtype=dtype), (prompt(133), traced())
-    worker(llm).state = jax.tree.map(all_ones, worker(llm).state)
-    assert_same(*generate(llm, *request), alone(dtype, *request))
+@every_model
+def test_what_the_device_held_before_does_not_matter(model):
+    llm, request = fresh_llm(*model), (prompt(133), traced())
+    worker(llm).state = all_ones(worker(llm).state)
+    assert_same(*generate(llm, *request), alone(model, *request))
 
 
-@both_modes
-def test_a_real_nan_fails_its_own_request_and_no_other(dtype):
+@every_model
+def test_a_real_nan_fails_its_own_request_and_no_other(model):
     poison = 255
 
     def with_nan_embedding(params):
@@ -191,7 +186,7 @@ def test_a_real_nan_fails_its_own_request_and_no_other(dtype):
 
         return params.replace(embedding=jax.tree.map(spoil, params.embedding))
 
-    llm = fresh_llm(dtype=dtype, edit_params=with_nan_embedding)
+    llm = fresh_llm(*model, edit_params=with_nan_embedding)
     healthy = prompt(20), traced(max_tokens=8, logit_bias={poison: -100})
     requests = [
         ([5, poison, *prompt(40)], traced()),
@@ -203,12 +198,12 @@ def test_a_real_nan_fails_its_own_request_and_no_other(dtype):
     assert (in_output.outputs[0].finish_reason, in_output.outputs[0].token_ids) == ("error", [255])
     assert_idle(llm)
     for output in (beside, *generate(llm, *healthy)):
-        assert_same(output, alone(dtype, *healthy))
+        assert_same(output, alone(model, *healthy))
 
 
-@both_modes
-def test_a_step_updates_the_pools_in_place(dtype):
-    llm = fresh_llm(dtype=dtype)
+@every_model
+def test_a_step_updates_the_pools_in_place(model):
+    llm = fresh_llm(*model)
     before = worker(llm).state.pools
     addresses = {name: pool.unsafe_buffer_pointer() for name, pool in before.items()}
     generate(llm, prompt(5), traced())

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from dsv4_jax.stores import open_store
 from dsv4_jax.text.prompts import Prompt
 from tests.engine.support import (
     GOLDENS,
+    OTHER_MODELS,
     WHOLE,
     assert_idle,
     assert_same,
@@ -29,36 +31,39 @@ from tests.engine.support import (
     worker,
 )
 
-both_modes = pytest.mark.parametrize(
-    "dtype", ["float32", pytest.param("auto", marks=pytest.mark.slow)]
-)
+EXACT = "mtp", "float32"
+V4_MODELS = [
+    pytest.param(EXACT, id="float32"),
+    pytest.param(("mtp", "auto"), id="auto", marks=pytest.mark.slow),
+]
+every_model = pytest.mark.parametrize("model", [*V4_MODELS, *OTHER_MODELS])
 PENALIZED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "top_k": 50}
 X = prompt(259)
 
 
-def cold(tokens, params, dtype="float32"):
-    llm = fresh_llm(dtype=dtype, step_tokens=WHOLE, caches_prefixes=False)
+def cold(tokens, params, model=EXACT):
+    llm = fresh_llm(*model, step_tokens=WHOLE, caches_prefixes=False)
     return generate(llm, [tokens], params)[0]
 
 
 @functools.cache
-def cold_x(dtype="float32"):
-    return cold(X, hitting(), dtype)
+def cold_x(model=EXACT):
+    return cold(X, hitting(), model)
 
 
 def assert_hit(llm, tokens, cached, params=None):
     params = params or hitting()
     (output,) = generate(llm, [tokens], params)
     assert output.num_cached_tokens == cached
-    dtype = llm.settings.dtype
+    model = Path(llm.settings.model).name, llm.settings.dtype
     usual = (tokens, params) == (X, hitting())
-    assert_same_outputs(output, cold_x(dtype) if usual else cold(tokens, params, dtype))
+    assert_same_outputs(output, cold_x(model) if usual else cold(tokens, params, model))
     return output
 
 
-@both_modes
-def test_a_hit_restores_entries_windows_and_tails(dtype):
-    llm = fresh_llm(dtype=dtype, step_tokens=WHOLE)
+@every_model
+def test_a_hit_restores_entries_windows_and_tails(model):
+    llm = fresh_llm(*model, step_tokens=WHOLE)
     assert_hit(llm, X, 0)
     generate(llm, [prompt(131, 1)], hitting())  # takes over the slot and its tails
     assert_hit(llm, X, 256)
@@ -159,11 +164,11 @@ def test_random_traffic_through_a_small_pool_and_tier_changes_no_bit():
 
 
 @pytest.mark.parametrize("kind", ["dir", "valkey"])
-@both_modes
-def test_a_new_engine_hits_what_another_left_in_a_tier(request, tmp_path, kind, dtype):
+@every_model
+def test_a_new_engine_hits_what_another_left_in_a_tier(request, tmp_path, kind, model):
     spec = f"dir:{tmp_path}" if kind == "dir" else request.getfixturevalue("valkey_server").url
     for cached in (0, 256):
-        llm = fresh_llm(dtype=dtype, step_tokens=WHOLE, stores=[open_store(spec, 2)])
+        llm = fresh_llm(*model, step_tokens=WHOLE, stores=[open_store(spec, 2)])
         assert_hit(llm, X, cached)
         assert metric(llm, "vllm:external_prefix_cache_hits") == cached
         assert metric(llm, "vllm:prefix_cache_hits") == 0
@@ -179,16 +184,16 @@ def test_a_server_that_has_gone_is_a_counted_miss(valkey_server):
 
 
 @pytest.mark.slow
-@both_modes
-def test_pages_pass_between_engines_of_other_sizes(tmp_path, dtype):
+@pytest.mark.parametrize("model", V4_MODELS)
+def test_pages_pass_between_engines_of_other_sizes(tmp_path, model):
     """No key covers these settings, so no bit may depend on them."""
     assert_hit(
-        fresh_llm(dtype=dtype, step_tokens=WHOLE, stores=[open_store(f"dir:{tmp_path}", 2)]),
+        fresh_llm(*model, step_tokens=WHOLE, stores=[open_store(f"dir:{tmp_path}", 2)]),
         X[:129],
         0,
     )
     sizes = {"max_model_len": 5000, "max_num_seqs": 1, "max_num_batched_tokens": 16}
-    llm = LLM(GOLDENS / "mtp", dtype=dtype, kv_tiers=[f"dir:{tmp_path}"], **sizes)
+    llm = LLM(GOLDENS / "mtp", dtype=model[1], kv_tiers=[f"dir:{tmp_path}"], **sizes)
     assert_hit(llm, X, 128)
 
 

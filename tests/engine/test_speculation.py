@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.engine.worker import Worker
 from dsv4_jax.model.drafters import Cursor, drafter_of
 from dsv4_jax.stores import open_store
 from tests.engine.support import (
+    DRAFTS,
     SMALL,
+    after_each_step,
+    all_ones,
     assert_idle,
     assert_same,
     assert_same_outputs,
@@ -23,47 +25,19 @@ from tests.engine.support import (
     hitting,
     metric,
     prompt,
+    scripted,
     traced,
     worker,
 )
 
-DRAFTS, ACCEPTED = {"mtp": 3, "dspark": 5}, "vllm:spec_decode_num_accepted_tokens"
-both_heads = pytest.mark.parametrize("name", DRAFTS)
+ACCEPTED = "vllm:spec_decode_num_accepted_tokens"
+both_heads = pytest.mark.parametrize("name", ["mtp", "dspark"])
+every_head = pytest.mark.parametrize("name", DRAFTS)
 pytestmark = pytest.mark.slow
 
 
 def speculating(name, **changes):
     return fresh_llm(name, speculative=DRAFTS[name], **changes)
-
-
-@contextlib.contextmanager
-def after_each_step(edit):
-    """`edit(worker, lengths, last_tokens)` may change the last of these."""
-    step = Worker.step
-
-    @functools.wraps(step)
-    @functools.wraps(step)
-    def edited(self, *arguments):
-        tokens, state = step(self, *arguments), self.state
-        last = np.array(state.last_tokens)
-        edit(self, np.array(state.lengths), last)
-        self.state = state.replace(last_tokens=jax.device_put(last, state.last_tokens.sharding))
-        return tokens
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "step", edited)
-        yield
-
-
-def scripted(truth, accepted):
-    """Of the drafts after each position of `truth`, the first `accepted` are true."""
-
-    def edit(worker, lengths, last):
-        for slot, length in enumerate(lengths):
-            for i, token in enumerate(truth[length + 1 :][: last.shape[1] - 1]):
-                last[slot, 1 + i] = (token + (i >= accepted)) % 256
-
-    return after_each_step(edit)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -127,13 +101,15 @@ def test_draft_logits_match_after_chunks_rollbacks_and_hits(name):
         llm.reset_prefix_cache()
 
 
-@both_heads
+@every_head
 def test_every_accepted_count_at_every_offset_changes_no_bit(name):
     """Verification starts at each position around the window, both ratios and the page."""
     (plain,) = generate(fresh_llm(name), [prompt(20)], hitting(max_tokens=130))
     truth, rows = plain.prompt_token_ids + plain.outputs[0].token_ids, plain.outputs[0].logprobs
     window, drafts = worker(fresh_llm(name)).model.config.window, DRAFTS[name]
-    starts = sorted({end + offset for end in (window, 128) for offset in range(-drafts - 1, 2)})
+    starts = sorted(
+        {end + offset for end in (max(window, 32), 128) for offset in range(-drafts - 1, 2)}
+    )
     for accepted in range(drafts + 1):
         llm = speculating(name, caches_prefixes=False)
         with scripted(truth, accepted):
@@ -148,7 +124,7 @@ def test_every_accepted_count_at_every_offset_changes_no_bit(name):
         assert_idle(llm)
 
 
-@both_heads
+@every_head
 @pytest.mark.parametrize(
     "options",
     [
@@ -168,7 +144,7 @@ def test_each_draft_is_sampled_with_its_own_history(name, options):
             assert_same(generate(speculating(name), [prompt(5)], params)[0], plain)
 
 
-@both_heads
+@every_head
 def test_neighbours_padding_and_stale_memory_change_no_draft(name):
     prompts, params = [prompt(n, n) for n in (1, 2, SMALL + 1)], hitting(max_tokens=20)
 
@@ -185,12 +161,7 @@ def test_neighbours_padding_and_stale_memory_change_no_draft(name):
 
     crowded = speculating(name)
     own = worker(crowded)
-    own.state = jax.tree.map(
-        lambda x: jax.device_put(
-            np.full(x.nbytes, 255, "u1").view(x.dtype).reshape(x.shape), x.sharding
-        ),
-        own.state,
-    )
+    own.state = all_ones(own.state)
     outputs, together = drafts(crowded, prompts)
     for tokens, output in zip(prompts, outputs, strict=True):
         (plain,), alone = drafts(speculating(name), [tokens])

@@ -10,7 +10,8 @@ from dsv4_jax.engine.worker import Worker
 from dsv4_jax.research.probe import cases
 from dsv4_jax.research.probe.rig import Rig
 from serving.cli import main
-from tests.engine.support import GOLDENS, PAGES, SLOTS, SMALL, WHOLE, fresh_llm
+from tests.engine.support import DRAFTS, GOLDENS, PAGES, SLOTS, SMALL, WHOLE, fresh_llm
+from tests.goldens import FAMILIES
 
 
 def verdicts(findings):
@@ -35,6 +36,16 @@ def test_the_command_finds_no_differing_bit(capsys, dtype):
     assert all(row.split()[-2:] == ["0", "pass"] for row in rows)
     assert summary == f"{len(rows)} of {len(rows)} cases pass."
     assert sum("second process" in row for row in rows) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_case_passes_on_the_other_families(name):
+    llm = fresh_llm(name, speculative=DRAFTS[name], step_tokens=WHOLE)
+    found = verdicts(cases.within_one_process(Rig(llm, longest=513, salt="test"), ["host:1GiB"]))
+    assert set(found.values()) == {"pass"}, found
+    assert "with drafts" in found
+    assert ("with the decoder on the tail alone" in found) == (name == "v41")
 
 
 def test_a_hit_that_forgets_the_compressor_s_overlap_fails(monkeypatch):

@@ -27,6 +27,8 @@ def within_one_process(rig: Rig, tiers: Sequence[str]) -> Iterator[Finding]:
     if rig.capacity.replicas > 1:
         yield on_every_replica(rig)
     yield from decoded(rig)
+    if rig.capacity.tail:
+        yield on_the_tail(rig)
     yield from hits(rig, tiers)
     yield preempted(rig, caching=False)
     yield preempted(rig, caching=True)
@@ -95,6 +97,15 @@ def decoded(rig: Rig) -> Iterator[Finding]:
     yield Finding.of("decoded against prefilled", zip(turns, prefilled, strict=True), reached=True)
     pair = next_turn, prefilled[-1]
     yield Finding.of("a hit on decoded pages", [pair], reached=_all_hit([next_turn]))
+
+
+def on_the_tail(rig: Rig) -> Finding:
+    """In the largest steps that the longest prompt can skip, and beside the others' decodes."""
+    skippable = reusable_tokens(len(rig.prompts[-1])) - rig.capacity.tail
+    engine = rig.engine(step_tokens=max(1, min(skippable, rig.capacity.step_tokens)))
+    readings = rig.read(engine, rig.prompts, allow_hits=True)
+    reached = engine.metrics.skipped.value > 0
+    return rig.compare("with the decoder on the tail alone", readings, reached=reached)
 
 
 def hits(rig: Rig, specs: Sequence[str]) -> Iterator[Finding]:
@@ -178,7 +189,9 @@ def with_traces(rig: Rig) -> Iterator[Finding]:
         scores = [request.score() for request in requests]
         pairs = ((each.rescored(score), each) for each, score in zip(plain, scores, strict=True))
         traces = [score.trace for score in scores]
-        reached = all(trace and (trace.experts[0] >= 0).all() for trace in traces)
+        reached = all(
+            trace and all((x >= 0).all() for x in trace.experts.values()) for trace in traces
+        )
         return Finding.of(case, pairs, reached=reached), traces
 
     traced, traces = rescore("traced", [None] * len(plain))

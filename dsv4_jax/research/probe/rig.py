@@ -36,6 +36,8 @@ def edge_lengths(config: ModelConfig, capacity: Capacity, longest: int | None) -
     for compression in config.compressions:
         if compression.selection:  # from here on, top-k drops entries
             lengths.add(compression.ratio * (compression.selection.top_k + 1) + 1)
+            if blocks := compression.selection.candidates:  # and from here on, so do they
+                lengths.add(compression.ratio * (blocks.blocks + 1) * blocks.size + 1)
     usual = LONGEST_ON_CPU if jax.default_backend() == "cpu" else LONGEST
     lengths.add(longest or min(usual, (room - 1) // PAGE_TOKENS * PAGE_TOKENS + 1))
     return sorted(length for length in lengths if 1 <= length <= (longest or room))
