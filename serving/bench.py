@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from dsv4_jax.config.checks import check_integer
-from dsv4_jax.config.presets import FLASH_CUTS
+from dsv4_jax.config.presets import CUTS, FLASH_CUTS
 from serving.flags import flag
 
 if TYPE_CHECKING:  # the benchmarks import JAX, which `--help` should not wait for
@@ -24,7 +24,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     kernels = kinds.add_parser("kernels", help="each kernel beside its CUDA peer")
     kernels.add_argument("--only", default="", metavar="TEXT", help="cases whose name has this")
     kernels.set_defaults(run=_run, measure=_kernels)
-    whole = kinds.add_parser("model", help="a cut of V4-Flash with random weights, end to end")
+    whole = kinds.add_parser("model", help="a cut of a model with random weights, end to end")
     whole.add_argument("--batch", type=int, nargs="+", default=[1], help="decode batch sizes")
     whole.add_argument("--profile", action="store_true", help="also the time of each kernel")
     whole.add_argument("--long", action="store_true", help="also decode after a million tokens")
@@ -33,8 +33,8 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     tier.set_defaults(run=_run, measure=_tier)
     drafts = kinds.add_parser("drafts", help="a step that drafts and verifies against a plain one")
     drafts.set_defaults(run=_run, measure=_drafts)
-    for each in (whole, tier):
-        each.add_argument("--model", choices=FLASH_CUTS, default="flash-64")
+    for each, cuts in (whole, CUTS), (tier, FLASH_CUTS):
+        each.add_argument("--model", choices=cuts, default="flash-64")
     serve = kinds.add_parser("serve", help="streams over gRPC and HTTP against the engine alone")
     serve.add_argument("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
     serve.add_argument("--tokenizer", help="also turn tokens into text; the cuts have none")

@@ -1,5 +1,6 @@
-"""The whole model by wall clock, through `LLM.generate`, on cuts of V4-Flash that fit one GPU."""
+"""The whole model by wall clock, through `LLM.generate`, on cuts that fit one GPU."""
 
+import dataclasses
 import gc
 import re
 import statistics
@@ -14,20 +15,24 @@ import numpy as np
 from dsv4_jax.bench.floor import decode_bytes
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import Activity, busy_seconds, copy_bandwidth, record
-from dsv4_jax.config.presets import FLASH_CUTS
+from dsv4_jax.config.families import parse_config
+from dsv4_jax.config.presets import CUTS, FLASH_CUTS, PRESETS
+from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 
 CONTEXT, LONG_CONTEXT, TIMED_STEPS, PROFILED_STEPS = 8192, 1_000_000, 256, 16
 PREFILL_TARGET, FLOOR_TARGETS, LONG_TARGET_MS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 1.5, 6
+OTHER_FLOOR_TARGETS = {1: 2.5}  # of the families beside V4
+TAIL_CONTEXT, TAIL_TARGET = 32_768, 1.6
 
 
 class Workload:
     """Random prompts, sampled at temperature 1."""
 
     def __init__(self, llm: LLM, context: int = CONTEXT) -> None:
-        self.llm, self._context, self._random = llm, context, np.random.default_rng(0)
+        self.llm, self._context, self._random = llm, context, np.random.default_rng(context)
 
     def prompts(self, batch: int) -> list[list[int]]:
         vocab_size = self.llm.engine.config.vocab_size
@@ -51,6 +56,10 @@ class Workload:
             self._seconds_and_steps(prompts, fewest + more) for more in (8, 8, TIMED_STEPS, 0)
         )
         return (long[0] - short[0]) / (long[1] - short[1])
+
+    def prefill_seconds(self) -> float:
+        _, *timed = (self.seconds([prompt], 1) for prompt in self.prompts(4))
+        return statistics.median(timed)
 
     def _seconds_and_steps(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, int]:
         """Steps are counted, since accepted drafts make them fewer than the tokens."""
@@ -82,11 +91,11 @@ def _profile(workload: Workload) -> Iterator[Result]:
 
 def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
     gc.collect()  # the last model must leave the device first
-    length = context + CONTEXT
+    length, (preset, overrides) = context + CONTEXT, CUTS[cut]
     return LLM(
-        "deepseek-v4-flash",
+        preset,
         load_format="dummy",
-        hf_overrides=FLASH_CUTS[cut],
+        hf_overrides=overrides,
         max_model_len=length,
         max_num_seqs=batch,
         max_num_batched_tokens=CONTEXT,
@@ -104,19 +113,35 @@ def measure(cut: str, batches: Sequence[int], *, profile: bool, long: bool) -> l
 
 
 def _at_8k(cut: str, batches: Sequence[int], bandwidth: float, profile: bool) -> Iterator[Result]:
-    workload = Workload(load_cut(cut, max(batches)))
-    _, *prefills = (workload.seconds([prompt], 1) for prompt in workload.prompts(4))
-    speed = CONTEXT / statistics.median(prefills)
-    yield Result(f"{cut}, prefill, 8K", speed, "tokens/s", at_least=PREFILL_TARGET)
+    of_v4, has_tail = cut in FLASH_CUTS, parse_config(PRESETS[CUTS[cut][0]]).decoder is not None
+    workload = Workload(load_cut(cut, max(batches), TAIL_CONTEXT if has_tail else CONTEXT))
+    targets = FLOOR_TARGETS if of_v4 else OTHER_FLOOR_TARGETS
+    speed = CONTEXT / workload.prefill_seconds()
+    yield Result(
+        f"{cut}, prefill, 8K", speed, "tokens/s", at_least=PREFILL_TARGET if of_v4 else None
+    )
     for batch in batches:
         name = f"{cut}, decode, batch {batch}, 8K"
         step = workload.step_seconds(batch)
         floor = decode_bytes(workload.llm.engine.config, batch, CONTEXT) / bandwidth
         yield Result(f"{name}: step", step * 1e3, "ms")
         yield Result(f"{name}: floor", floor * 1e3, "ms")
-        yield Result(name, step / floor, "x the floor", at_most=FLOOR_TARGETS.get(batch))
+        yield Result(name, step / floor, "x the floor", at_most=targets.get(batch))
     yield _memory(f"{cut}, 8K", workload.llm)
     yield from _profile(workload) if profile else ()
+    yield from _on_the_tail(cut, workload.llm) if has_tail else ()
+
+
+def _on_the_tail(cut: str, llm: LLM) -> Iterator[Result]:
+    """Against an engine that sends every token through the decoder."""
+    workload, engine, name = Workload(llm, TAIL_CONTEXT), llm.engine, f"{cut}, prefill, 32K"
+    short = workload.prefill_seconds()
+    capacity = dataclasses.replace(engine.capacity, tail=0)
+    llm.engine = Engine(engine.runner, capacity, engine.tiers, None, seed=0)
+    whole = workload.prefill_seconds()
+    yield Result(f"{name}: whole", TAIL_CONTEXT / whole, "tokens/s")
+    yield Result(f"{name}: with the tail", TAIL_CONTEXT / short, "tokens/s")
+    yield Result(name, whole / short, "x as fast with the tail", at_least=TAIL_TARGET)
 
 
 def _at_a_million(cut: str) -> Iterator[Result]:

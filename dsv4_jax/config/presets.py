@@ -179,3 +179,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # Overrides that make Flash fit one GPU at its full width.
 FLASH_CUTS = {"flash-64": {"n_routed_experts": 64}, "flash-16L": {"num_hidden_layers": 16}}
+# Each cut's preset, and its overrides.
+CUTS = {
+    **{name: ("deepseek-v4-flash", overrides) for name, overrides in FLASH_CUTS.items()},
+    "v4.1-64": ("deepseek-v4.1-flash", {"n_routed_experts": 64}),
+    "glm-16": ("glm-5.2-fp8", {"n_routed_experts": 16}),
+}

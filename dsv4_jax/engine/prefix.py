@@ -2,10 +2,12 @@
 
 Any window page that is whole is a snapshot until its memory is needed. Those at a sequence's
 anchors, where a later request is likely to start, go last, and only they go to the tiers. A long
-prompt may skip the decoder up to a floor just below its first anchor, and has no snapshot there.
+prompt may skip the decoder between its anchors, and leaves no snapshot where it does.
 """
 
+from collections.abc import Iterable
 from concurrent.futures import Future
+from itertools import pairwise
 
 from dsv4_jax.cache.keys import PAGED, Match, PageKey, extend_chain, longest_match, snapshot_pages
 from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime
@@ -34,7 +36,8 @@ class PrefixCache:
         chain, fetched = self._reusable(sequence), self._fetched(sequence)
         match = longest_match(chain, self._window, lambda k: self._has(k) or k in fetched.values)
         for pages in range(len(chain), match.pages, -1):
-            if (maker := self._makers.get(chain[pages - 1])) and self._anchor(maker, pages):
+            if (maker := self._makers.get(chain[pages - 1])) and self._has_snapshot(maker, pages):
+                maker.anchors.add(pages)
                 self._awaited[sequence] = chain[pages - 1]
                 return None
         if fetch and match.pages < fetched.pages:  # the device has since lost its part
@@ -55,7 +58,7 @@ class PrefixCache:
         pool, cached = self._pools[Lifetime.ENTRIES], enumerate(match.keys[: match.pages])
         return [place for place, key in cached if pool.named.get(key.digest) not in pool.holders]
 
-    def attach(self, sequence: Sequence, match: Match) -> Hit:
+    def attach(self, sequence: Sequence, match: Match, waiting: Iterable[Sequence]) -> Hit:
         """Gives `sequence` the pages of `match`, loading those that were fetched."""
         on_device = longest_match(sequence.chain[: match.pages], self._window, self._has)
         # Shared first, or taking a page could evict one of them.
@@ -81,7 +84,7 @@ class PrefixCache:
         # Where it parts from what was seen, where its scoring starts, and where a repeat would.
         last = (sequence.rows - 1) // PAGE_TOKENS
         sequence.anchors = {match.seen, len(self._reusable(sequence)), last}
-        self._set_floor(sequence, match.pages)
+        self._plan_skips(sequence, match.pages, waiting)
         for digest in sequence.chain[match.pages :]:
             self._makers.setdefault(digest, sequence)
         self.stop_waiting(sequence)
@@ -128,24 +131,22 @@ class PrefixCache:
     def snapshot_places(self, pages: int) -> range:
         return range(max(0, pages - snapshot_pages(self._window)), pages)
 
-    def _set_floor(self, sequence: Sequence, cached: int) -> None:
-        """Less than a step is not worth the snapshots that it would cost."""
-        if self._tail and not sequence.recording:
-            later = (pages for pages in sequence.anchors if pages > cached)
-            floor = min([sequence.first_needed // PAGE_TOKENS, *later]) * PAGE_TOKENS - self._tail
-            sequence.floor = floor if floor - sequence.planned >= self._least_skipped else 0
-
-    def _anchor(self, sequence: Sequence, pages: int) -> bool:
-        """Asks for a snapshot, unless the rows that it needs have skipped the decoder already."""
-        if not self._has_snapshot(sequence, pages):
-            if (floor := pages * PAGE_TOKENS - self._tail) < sequence.planned:
-                return False
-            sequence.floor = floor
-        sequence.anchors.add(pages)
-        return True
+    def _plan_skips(self, sequence: Sequence, cached: int, waiting: Iterable[Sequence]) -> None:
+        """From each anchor to the tail of the next. Less than a step is not worth its snapshots."""
+        if not self._tail or sequence.recording:
+            return
+        needed = sequence.first_needed // PAGE_TOKENS
+        if (needed - cached) * PAGE_TOKENS - self._tail < self._least_skipped:
+            return
+        own = set(sequence.chain)  # a digest covers all the pages before it
+        sequence.anchors |= {len(own.intersection(self._reusable(other))) for other in waiting}
+        ends = sorted({cached, needed, *(at for at in sequence.anchors if cached < at < needed)})
+        gaps = (range(a * PAGE_TOKENS, b * PAGE_TOKENS - self._tail) for a, b in pairwise(ends))
+        sequence.skips = [gap for gap in gaps if len(gap) >= self._least_skipped]
 
     def _has_snapshot(self, sequence: Sequence, pages: int) -> bool:
-        return not sequence.floor or pages * PAGE_TOKENS - self._tail >= sequence.floor
+        end = pages * PAGE_TOKENS
+        return not any(gap.start < end < gap.stop + self._tail for gap in sequence.skips)
 
     def _favour(self, sequence: Sequence, pages: int) -> None:
         if not self._serves(sequence) or not self._has_snapshot(sequence, pages):

@@ -118,9 +118,8 @@ class Replica:
                 break
             self.running.append(self.waiting.popleft())
             sequence.slot = self.slots.take()
-            chunks.append(
-                self._advance(sequence, count, admitted=self.prefixes.attach(sequence, match))
-            )
+            hit = self.prefixes.attach(sequence, match, self.waiting)
+            chunks.append(self._advance(sequence, count, admitted=hit))
             budget -= count
         self.waiting.extendleft(reversed(passed))
         return chunks
@@ -160,8 +159,9 @@ class Replica:
         sequence.unscored = sequence.unscored[len(scored) :]
         sequence.planned = end
         sequence.in_flight += samples
+        floor = max((gap.stop for gap in sequence.skips if gap.start <= start), default=0)
         rows = sequence, sequence.slot, start, tokens
-        return Chunk(*rows, new_pages, admitted, samples, scored, drafts, sequence.floor)
+        return Chunk(*rows, new_pages, admitted, samples, scored, drafts, floor)
 
     def _leave_if_planned(self, sequence: Sequence) -> None:
         if sequence.planned >= sequence.max_length - 1:
@@ -181,6 +181,5 @@ class Replica:
         # Last page first, so that eviction shortens a prefix and does not behead it.
         self.entry_pages.give_back(reversed(sequence.entry_pages))
         self.window_pages.give_back(sequence.window_pages.values())
-        sequence.entry_pages, sequence.window_pages = [], {}
-        sequence.planned = sequence.committed = sequence.floor = 0
-        sequence.has_drafts = False
+        sequence.entry_pages, sequence.window_pages, sequence.skips = [], {}, []
+        sequence.planned, sequence.committed, sequence.has_drafts = 0, 0, False

@@ -42,11 +42,11 @@ class Sequence:
     planned: int = 0  # positions that are in the pools, or will be once the planned steps have run
     committed: int = 0  # those of them whose step has come back sound
     in_flight: int = 0  # tokens that planned steps will sample
-    floor: int = 0  # positions below it only leave their entries, and skip the decoder
     has_drafts: bool = False  # its last chunk leaves some on the device
     entry_pages: list[int] = field(default_factory=list)
     window_pages: dict[int, int] = field(default_factory=dict)  # by place, oldest first
     anchors: set[int] = field(default_factory=set)  # page counts at which a snapshot is favoured
+    skips: list[range] = field(default_factory=list)  # positions that need not pass the decoder
 
     @property
     def length(self) -> int:
@@ -96,7 +96,7 @@ class Chunk(NamedTuple):
     samples: bool  # its last row before any drafts yields a new token, and so may each draft
     scored: range  # positions that yield the log-probability of the next prompt token
     drafts: int = 0
-    floor: int = 0  # the sequence's
+    floor: int = 0  # positions below it only leave their entries, and are in no window
 
     @property
     def skipped(self) -> int:
