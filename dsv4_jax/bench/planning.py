@@ -55,7 +55,7 @@ def plan(settings: Settings, card: Card, batch: int, context: int) -> Plan:
     # The reference ops exchange the same arrays as the kernels, and trace with any version of JAX.
     model = served = Model(checkpoint.config, dtype, Ops(), layout)
     if (settings.dtype, settings.kernels) == ("auto", "auto"):
-        served = replace(model, ops=hopper_ops(model.config, layout))
+        served = replace(model, ops=hopper_ops(model.config))
 
     params = abstract_params(model, storages=_storages(checkpoint, model))
     usable, weights = int(card.memory * settings.gpu_memory_utilization), device_bytes(params)

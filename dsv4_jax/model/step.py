@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial, reduce
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -197,7 +197,8 @@ def _run_layers(
 ) -> tuple[Carry, Seen]:
     """Through `specs`, which are the layers from `first` on."""
     config, seen = model.config, []
-    kinds = {(spec.window, spec.rotary, spec.compression): spec for spec in specs}
+    kind_of = attrgetter("window", "rotary", "compression")
+    kinds = {kind_of(spec): spec for spec in specs}
     places = {
         kind: locate(model.layout, spec, rows.slot, rows.position, rows.floor)
         for kind, spec in kinds.items()
@@ -206,12 +207,9 @@ def _run_layers(
     def pattern(run: Run, carry: Carry, inputs: Any) -> tuple[Carry, Seen]:
         (count, given), seen = inputs, []
         for offset, spec in enumerate(run.pattern):
-            at, own = (
-                _stacks(config, run, offset, count),
-                (spec.window, spec.rotary, spec.compression),
-            )
+            at, own = _stacks(config, run, offset, count), places[kind_of(spec)]
             carry, chosen = run_layer(
-                model, spec, params, at, rows, places[own], tables, carry, given[offset]
+                model, spec, params, at, rows, own, tables, carry, given[offset]
             )
             seen.append((chosen, carry.streams.values))
         return carry, seen

@@ -72,7 +72,7 @@ class Layout:
             if count % self.tensor:
                 raise ValueError(f"{tensor} does not divide the model's {count} {things}.")
         block, width = config.release.block[0], config.heads * config.query_dim // self.tensor
-        # The other families hold their scales by head. V4's are a stored format.
+        # The other families can hold their scales by head. V4's are a stored format.
         if self.tensor > 1 and config.family == "deepseek_v4" and width % block:
             raise ValueError(
                 f"{tensor} leaves a device {width} query channels, which is no multiple of the "

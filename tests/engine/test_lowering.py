@@ -71,7 +71,7 @@ def test_source_that_changes_under_a_model_is_refused(cache, monkeypatch):
 def test_a_kept_step_holds_the_kernels(cache):
     one_layer = {"num_hidden_layers": 1, "compress_ratios": [0]}
     config, layout = open_checkpoint("nano", hf_overrides=one_layer).config, Layout(tensor=2)
-    model = Model(config, jnp.bfloat16, hopper_ops(config, layout), layout)
+    model = Model(config, jnp.bfloat16, hopper_ops(config), layout)
     capacity = plan_capacity(Settings(), model, free_bytes=None)
     arrays = abstract_params(model), abstract_state(model, capacity)
     plans = blank_plans(SMALL, capacity, model.config)

@@ -40,13 +40,13 @@ def with_short_scales(weight):
     """FP8 scales of 12 bits, which need both terms and widen to the reference's very weights.
 
     Longer ones move a rare weight by a step, and rounding the hidden values to FP8 magnifies that
-    to about 1%. `grouped_linear` rounds only once, so it checks those.
+    to about 1%. So those are measured against float32 instead, in a test of their own.
     """
     scales = weight.words[..., -32:] >> 12 << 12
     return weight.replace(words=weight.words.at[..., -32:].set(scales))
 
 
-def experts(bits, tokens, hidden, width, limit=math.inf, **kind):
+def experts(bits, tokens, hidden, width, limit=math.inf, scales=with_short_scales, **kind):
     def make(draw):
         shapes = (2 * width, hidden), (hidden, width)
         weights = [draw.tiled_weight(bits, 2, 4, *shape, **kind) for shape in shapes]
@@ -55,7 +55,7 @@ def experts(bits, tokens, hidden, width, limit=math.inf, **kind):
             draw.choices(tokens, 3, 4).at[1].set(-1),
             jnp.abs(draw.floats(tokens, 3)),
             draw.normal(tokens, hidden, scale=0.1),
-            *(map(with_short_scales, weights) if bits == 8 else weights),
+            *(map(scales, weights) if bits == 8 else weights),
             LAYER(1),
         )
 

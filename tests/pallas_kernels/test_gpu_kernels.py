@@ -67,6 +67,16 @@ def test_kernel_matches_its_reference_every_time(case):
             np.testing.assert_array_equal(again, got)
 
 
+@pytest.mark.gpu
+def test_experts_with_any_scales_are_as_near_to_float32_as_their_reference():
+    case = experts(8, 8, 6144, 2048, scales=lambda weight: weight, power_scales=False)
+    args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    reference = jax.jit(partial(Ops().experts, **case.options))
+    exact = reference(args[0].astype(jnp.float32), *args[1:])
+    ours, theirs = (np.linalg.norm(op(*args) - exact) for op in (kernel(case), reference))
+    assert ours <= 1.05 * theirs < 0.1 * np.linalg.norm(exact)
+
+
 MANY_ROWS = [
     name
     for name, case in FAMILY_CASES.items()

@@ -112,7 +112,7 @@ def test_the_released_models_lower_for_cuda_as_planned(preset, layout):
     planned = plan(settings, CARDS["h200"], 1, LONG)
     config = open_checkpoint(preset, load_format="dummy").config
     assert planned.problem is None
-    model = Model(config, jnp.bfloat16, hopper_ops(config, layout), layout)
+    model = Model(config, jnp.bfloat16, hopper_ops(config), layout)
     free = planned.usable_bytes - planned.memory_bytes["weights"]
     capacity = plan_capacity(settings, model, free)
     pools = sum(planned.memory_bytes[part] for part in ("entries", "windows", "tails"))
