@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from dsv4_jax import functional
 from dsv4_jax.cache.pools import Lifetime
 from dsv4_jax.engine.programs import step_specs
 from dsv4_jax.model.drafters import Cursor, drafter_of
@@ -30,7 +31,7 @@ from tests.engine.support import (
     scripted,
     traced,
 )
-from tests.goldens import FAMILIES, golden_arrays
+from tests.goldens import FAMILIES, golden_arrays, golden_folder
 from tests.parallel.meshes import needs_eight
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -98,17 +99,36 @@ def test_replayed_picks_reach_the_layers_that_borrow_them(name):
         assert list(differing[:1]) == [first_row] * (each >= layer)
 
 
-@pytest.mark.slow
-@every_family
-def test_rounding_stays_near_the_exact_logits(name):
-    """The bounds are those that V4.1's reference meets with its own rounding."""
+def rounded_run(name):
     llm = fresh_llm(name, "auto", step_tokens=support.WHOLE)
-    ours = all_logprobs(*generate(llm, [tokens_of(name)], traced(max_tokens=1)))
-    exact = log_softmax(golden_arrays(name)["logits"])
-    gap, spread = (x - x.mean(1, keepdims=True) for x in (ours - exact, exact))
-    assert np.median(np.linalg.norm(gap, axis=1) / np.linalg.norm(spread, axis=1)) <= 0.2
+    return all_logprobs(*generate(llm, [tokens_of(name)], traced(max_tokens=1)))
+
+
+def relative_gaps(name, logits):
+    exact = golden_arrays(name)["logits"]
+    gap, spread = (x - x.mean(1, keepdims=True) for x in (logits - exact, exact))
+    return np.linalg.norm(gap, axis=1) / np.linalg.norm(spread, axis=1)
+
+
+@pytest.mark.slow
+def test_v41_s_rounding_stays_within_the_bounds_that_its_reference_meets():
+    ours, exact = rounded_run("v41"), log_softmax(golden_arrays("v41")["logits"])
+    assert np.median(relative_gaps("v41", ours)) <= 0.2
     assert (np.exp(exact) * (exact - ours)).sum(1).mean() <= 0.1
     assert (ours.argmax(1) == exact.argmax(1)).mean() >= 0.65
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glm", "v32"])
+def test_a_latent_model_s_rounding_moves_logits_no_further_than_its_simulation(name):
+    """No outside reference rounds their caches. Changed picks matter most, from top-k on."""
+    model, params = functional.load(golden_folder(name))
+    tokens, rounding = golden_arrays(name)["tokens"], functional.Rounding(*[np.True_] * 4)
+    simulated = jax.jit(functional.forward)(model, params, tokens, rounding=rounding).logits
+    ours, theirs = (relative_gaps(name, x) for x in (rounded_run(name), simulated))
+    top_k = golden_arrays(name)["picks_0"].shape[1]
+    for rows in slice(top_k), slice(top_k, None):
+        assert np.median(ours[rows]) <= 1.5 * np.median(theirs[rows])
 
 
 def on_a_mesh(name, **changes):

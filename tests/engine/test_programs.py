@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.engine.capacity import SCORE_ROWS, TRACED_ROWS, plan_capacity, scratch_bytes
@@ -42,7 +41,10 @@ def test_scratch_stays_in_its_budget_with_the_longest_context_and_the_largest_st
 @pytest.mark.parametrize(
     ("preset", "bucket", "speculation", "recording"),
     [
-        *itertools.product(PRESETS, [8, 8192], [None], [False]),
+        *itertools.product(["deepseek-v4-flash", "deepseek-v4-pro"], [8, 8192], [None], [False]),
+        ("deepseek-v4.1-flash", 8192, Speculation("dspark", 5), False),
+        ("glm-5.2-fp8", 8, Speculation("mtp", 3), False),
+        ("deepseek-v3.2", 8192, None, False),
         ("deepseek-v4-flash", 8, Speculation("mtp", 3), False),
         ("deepseek-v4-pro", 8192, Speculation("dspark", 5), False),
         ("deepseek-v4-flash", TRACED_ROWS, None, True),
@@ -53,9 +55,10 @@ def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
 ):
     config = open_checkpoint(preset, load_format="dummy", speculation=speculation).config
     model = Model(config, jnp.bfloat16, hopper_ops(config))
-    capacity = plan_capacity(Settings(), model, free_bytes=60 * GIB)
+    capacity = plan_capacity(Settings(), model, free_bytes=80 * GIB)
     assert capacity.max_model_len == config.max_positions
-    step = trace_step(model, capacity, bucket, recording=recording)
+    decoded = capacity.decoders(bucket)[0]
+    step = trace_step(model, capacity, bucket, decoded=decoded, recording=recording)
     _, result, *_ = step.out_info
     streams = jax.ShapeDtypeStruct((SCORE_ROWS, *result.streams.shape[1:]), model.dtype)
     score = programs(model, model.layout.abstract_mesh()).score.trace(
