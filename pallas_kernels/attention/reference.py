@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -30,6 +31,7 @@ class RowList(struct.PyTreeNode):
         return self.indices.shape[1] if self.indices.ndim == 2 else self.limit or self.rows.capacity
 
 
+@partial(jax.jit, static_argnames=("scale", "values"))
 def attention(
     queries: Array,  # [T, H, d]
     slot: Array,  # [T] int32
@@ -53,6 +55,7 @@ def attention(
     return _softmax(queries, slot, lists, scale, values, finish)
 
 
+@partial(jax.jit, static_argnames=("scale", "values"))
 def attention_part(
     queries: Array,
     slot: Array,

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -33,6 +35,7 @@ def pool(raw: Array, bias: Array, exists: Array) -> Array:
     return (shares * jnp.where(exists[..., None], values, 0)).sum(-2)
 
 
+@partial(jax.jit, static_argnames=("overlap", "dtype"))
 def compress(
     raw: Array,  # [T, 2w] float32: values, then gates
     bias: Array,  # [layers, ratio, w] float32

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,6 +15,7 @@ def sum_each(terms: list[Array]) -> list[Array]:
     return lax.reduce(terms, [jnp.zeros((), term.dtype) for term in terms], add, (1,))
 
 
+@jax.jit
 def cutoff(
     keys: Array,  # [R, V] uint32
     weights: Array | None,  # [R, V] int32; by default, ones

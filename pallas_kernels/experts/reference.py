@@ -1,5 +1,6 @@
-import functools
+from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,6 +11,7 @@ from pallas_kernels.swiglu.reference import activate
 from pallas_kernels.tiling import TILE_ROWS
 
 
+@partial(jax.jit, static_argnames="limit")
 def experts(
     x: Array,  # [T, D]
     chosen: Array,  # [T, k] int32; -1 chooses nothing
@@ -26,6 +28,7 @@ def experts(
     return narrow(routed + widen(shared), x.dtype)
 
 
+@partial(jax.jit, static_argnames="limit")
 def experts_part(
     x: Array,
     chosen: Array,
@@ -60,4 +63,4 @@ def experts_part(
 
     start = jnp.sum(ranked < 0), jnp.zeros((tokens * k, x.shape[1]), jnp.float32)
     _, outputs = lax.while_loop(lambda carry: carry[0] < tokens * k, run_expert, start)
-    return functools.reduce(jnp.add, outputs.reshape(tokens, k, -1).swapaxes(0, 1))
+    return reduce(jnp.add, outputs.reshape(tokens, k, -1).swapaxes(0, 1))

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -64,6 +66,7 @@ def collapse(
     return _weighted_sum(streams, read), u
 
 
+@partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps", "over"))
 def read_streams(
     streams: Array,  # [T, n, D]
     connection: Connection,
@@ -87,6 +90,7 @@ def read_streams(
     return over(rows, streams)
 
 
+@partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps", "over"))
 def weigh_streams(
     streams: Array,  # [T, n, D]
     connection: Connection,
@@ -108,6 +112,7 @@ def weigh_streams(
     return over(rows, streams)
 
 
+@partial(jax.jit, static_argnames=("eps", "over"))
 def sum_streams(
     streams: Array,  # [T, n, D]
     read: Array,  # [T, n] float32
@@ -126,6 +131,7 @@ def sum_streams(
     return over(rows, streams, read)
 
 
+@partial(jax.jit, static_argnames="over")
 def write_streams(
     streams: Array,  # [T, n, D]
     y: Array,  # [T, D]

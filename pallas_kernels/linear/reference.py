@@ -1,3 +1,6 @@
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -20,6 +23,7 @@ def project(x: Array, matrix: Array, group: int | None = None) -> Array:
     return jnp.einsum("...i,oi->...o", as_input(x, group), matrix, precision=lax.Precision.HIGHEST)
 
 
+@partial(jax.jit, static_argnames=("dtype", "over"))
 def linear(
     x: Array,  # [T, in]
     weight: Dense,  # [layers, out, in]

@@ -1,6 +1,7 @@
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -21,6 +22,7 @@ def weigh(parts: Sequence[Array], logs: Sequence[Array], sink: Array | None) -> 
     return functools.reduce(jnp.add, (x * (m / total) for x, m in zip(parts, masses, strict=True)))
 
 
+@jax.jit
 def merge_attention(
     parts: Array,  # [S, T, H, d]: from `attention_part`
     logs: Array,  # [S, T, H] float32: likewise

@@ -1,3 +1,6 @@
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,6 +14,7 @@ def normalize(x: Array, eps: float) -> Array:
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
+@partial(jax.jit, static_argnames=("eps", "over"))
 def rms_norm(
     x: Array,  # [T, C]
     gains: Array,  # [layers, C] float32
@@ -22,6 +26,7 @@ def rms_norm(
     return over(lambda x: narrow(gains[layer] * normalize(widen(x), eps), x.dtype), x)
 
 
+@partial(jax.jit, static_argnames=("eps", "over"))
 def layer_norm(
     x: Array,  # [T, C]
     gains: Array,  # [layers, C] float32

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,6 +15,7 @@ def gate(match: Array) -> Array:
     return jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
 
 
+@partial(jax.jit, static_argnames=("eps", "over"))
 def recall(
     streams: Array,  # [T, n, D]
     keys_value: Array,  # [T, (n + 1) * D]: a key for each stream, then one value

@@ -1,3 +1,6 @@
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,6 +19,7 @@ def rotate(x: Array, turn: Array) -> Array:
     return jnp.concatenate([kept, turned.reshape(tail.shape)], axis=-1)
 
 
+@partial(jax.jit, static_argnames=("norm_eps", "over"))
 def rotate_heads(
     x: Array,  # [T, H, d]
     turn: Array,  # [T, r] float32

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -25,6 +27,7 @@ def _within_best_groups(merits: Array, groups: int, kept: int) -> Array:
     return jnp.where(is_kept[:, :, None], runs, -jnp.inf).reshape(merits.shape)
 
 
+@partial(jax.jit, static_argnames=("scale", "sigmoid", "groups", "over"))
 def route(
     logits: Array,  # [T, E] float32
     tokens: Array,  # [T] int32; negative for padding

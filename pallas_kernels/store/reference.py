@@ -1,3 +1,6 @@
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,6 +28,7 @@ def _rotate_and_pack(x: Array, turn: Array, row_format: RowFormat) -> Array:
     return row_format.pack(rows)
 
 
+@partial(jax.jit, static_argnames="eps")
 def store_rows(
     x: Array,  # [T, C]
     gains: Array | None,  # [layers, n] float32: for the first n channels; None skips the norm
@@ -46,6 +50,7 @@ def store_rows(
     return rows.write(slot, index, in_fixed_tiles(pack, x, turn))
 
 
+@partial(jax.jit, static_argnames="row_format")
 def pack_queries(
     queries: Array,  # [T, H, C]
     turn: Array,  # [T, r] float32

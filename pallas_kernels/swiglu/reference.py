@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +13,7 @@ def activate(gate: Array, up: Array, limit: float) -> Array:
     return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
 
 
+@partial(jax.jit, static_argnames=("limit", "over"))
 def swiglu(gate_up: Array, *, limit: float, over: RowMap = in_fixed_tiles) -> Array:
     """[T, 2F], the gate first -> [T, F]."""
 

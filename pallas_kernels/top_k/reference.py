@@ -1,3 +1,6 @@
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,6 +16,7 @@ def rank(scores: Array) -> Array:
     return jnp.where(size > infinity, -infinity, jnp.where(bits < 0, -size, size))
 
 
+@partial(jax.jit, static_argnames="k")
 def top_k(
     scores: Array,  # [T, N] float32
     count: Array,  # [T] int32: scores from here on are ignored
