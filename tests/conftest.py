@@ -1,7 +1,11 @@
 """What every test shares: the device, and one cache of compiled programs for all workers."""
 
+import contextlib
+import ctypes.util
 import functools
+import gc
 import os
+import sys
 
 import pytest
 
@@ -15,6 +19,18 @@ def pytest_configure(config):
     if cache := getattr(config, "cache", None):
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache.mkdir("programs")))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    spend_less_time()
+
+
+def spend_less_time():
+    """None of this changes a program."""
+    # Compiling is mostly small allocations. Tests that measure memory leave this out.
+    if sys.platform == "linux" and (allocator := ctypes.util.find_library("tcmalloc_minimal")):
+        os.environ.setdefault("LD_PRELOAD", allocator)
+    # XLA has a thread for each virtual device, and they would interrupt one another at every op.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.set_threshold(100_000)  # tracing makes many objects, and keeps them
 
 
 @functools.cache

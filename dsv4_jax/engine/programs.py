@@ -49,6 +49,16 @@ def step_specs(model: Model) -> tuple[Any, ...]:
     return weights, state_specs(model), BY_REPLICA
 
 
+def compiler_options(mesh: AnyMesh) -> dict[str, Any] | None:
+    """A CPU's step is hundreds of small loops, which LLVM's slower passes make no faster."""
+    quick = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+    return quick if _platform(mesh) == "cpu" else None
+
+
+def _platform(mesh: AnyMesh) -> str | None:
+    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else None
+
+
 def on_every_device(
     model: Model,
     mesh: AnyMesh,
@@ -65,7 +75,8 @@ def on_every_device(
 
     program.__name__ = getattr(function, "func", function).__name__
     # Spelt out, so that a state has one signature whichever program returned it.
-    return jax.jit(program, out_shardings=on_mesh(outputs, mesh), **options)
+    shardings, compiling = on_mesh(outputs, mesh), compiler_options(mesh)
+    return jax.jit(program, out_shardings=shardings, compiler_options=compiling, **options)
 
 
 @functools.cache
@@ -84,7 +95,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
 
     stepped = state, StepResult(*result)
     options: dict[str, Any] = {"static_argnames": ("bucket", "decoded"), "donate_argnums": 1}
-    if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "gpu":
+    if _platform(mesh) == "gpu":
         # A decode step is many short kernels, so those that are independent should overlap.
         # Collectives must not: devices that start them in different orders would wait for ever.
         overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}

@@ -1,7 +1,6 @@
 """The engine's own arrays and step in the abstract, for a mesh that need not exist."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -38,7 +37,7 @@ def abstract_params(
 
 def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None) -> State:
     mesh = mesh or model.layout.abstract_mesh()
-    state = jax.eval_shape(partial(programs(model, mesh).blank_state, capacity=capacity))
+    state = programs(model, mesh).blank_state.eval_shape(capacity=capacity)
     return placed(state, state_specs(model), mesh)
 
 

@@ -186,7 +186,7 @@ def test_host_memory_stays_under_two_layers(tmp_path):
     peak = subprocess.check_output(
         [sys.executable, "-c", PEAK_BEYOND_PARAMS, tmp_path],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"},
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "LD_PRELOAD": ""},
     )
     assert int(peak) < 2 * shards[1].stat().st_size
     for shard in shards:

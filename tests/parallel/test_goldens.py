@@ -7,7 +7,7 @@ import pytest
 
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.engine.programs import programs, state_specs
+from dsv4_jax.engine.programs import compiler_options, programs, state_specs
 from dsv4_jax.model.layers import Model, logits
 from dsv4_jax.model.step import Rows, forward
 from dsv4_jax.parallel.layout import Layout
@@ -44,7 +44,8 @@ def test_a_mesh_meets_the_goldens_with_equal_choices(name, layout):
 
     specs = weight_specs(params, model.config, layout), state_specs(model).pools
     program = jax.shard_map(choices, mesh=mesh, in_specs=specs, out_specs=WHOLE, check_vma=False)
-    values, layers = jax.device_get(jax.jit(program)(params, pools))
+    program = jax.jit(program, compiler_options=compiler_options(mesh))
+    values, layers = jax.device_get(program(params, pools))
     assert np.abs(values - expected(name, "exact.logits")).max() < 1e-4
     assert any(layer.picks is not None for layer in layers)
     for index, (experts, picks) in enumerate(layers):

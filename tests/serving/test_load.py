@@ -18,7 +18,7 @@ def test_the_soak_passes_on_a_server_that_speculates():
     command = sys.executable, "-m", "scripts.soak", "--requests", "150", *ONE_BUCKET
     command += "--speculative-config", drafts
     # So short a run never reaches malloc's high-water mark, so glibc is told to keep no big blocks.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    environment = os.environ | {"LD_PRELOAD": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
