@@ -11,9 +11,11 @@ import numpy as np
 
 from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, describe_pools, pool_shapes
 from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.engine.programs import compiler_options
 from dsv4_jax.model.layers import Model, logits
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Rows, forward
+from dsv4_jax.parallel.layout import ONE_DEVICE
 from pallas_kernels.ops import Ops
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
@@ -30,7 +32,12 @@ def golden_tokens(name: str) -> np.ndarray:
     return np.load(GOLDENS / name / "expected.npz")["tokens"]
 
 
-@functools.partial(jax.jit, static_argnames="model", donate_argnames="pools")
+AS_THE_ENGINE = compiler_options(ONE_DEVICE.mesh(jax.devices()[:1]))
+
+
+@functools.partial(
+    jax.jit, static_argnames="model", donate_argnames="pools", compiler_options=AS_THE_ENGINE
+)
 def step(model, params, pools, tables, rows):
     streams, pools, choices, *_ = forward(model, params, pools, tables, rows)
     return pools, Outputs(logits(model, params, streams), streams, choices)
