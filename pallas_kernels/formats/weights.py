@@ -7,6 +7,7 @@ input is taken through FP8, or None if it is not.
 """
 
 import math
+from functools import reduce
 from typing import Self
 
 import jax.numpy as jnp
@@ -266,5 +267,5 @@ def _codes(words: Array, bits: int) -> Array:
         codes = pairs >> np.array([[0], [16]], np.uint32)
     else:
         places = np.array(FP4_BIT_PLACES, np.uint32)
-        codes = sum(((pairs >> places[:, [bit]]) & 1) << bit for bit in range(4))
+        codes = reduce(jnp.add, (((pairs >> places[:, [bit]]) & 1) << bit for bit in range(4)))
     return codes.astype(jnp.uint8).reshape(shape)
