@@ -80,15 +80,33 @@ def _tiled(salt: Array, like: Tiled, storage: Storage, spread: float) -> Tiled:
         bits = _bits(mix(salt + index), tuple(each))
         if storage is Storage.BF16:
             high, low = (spread * _uniform(half) for half in (bits, bits << 16))
-            return numbers.bf16_bits(high).astype(jnp.uint32) << 16 | numbers.bf16_bits(low)
+            pairs = numbers.bf16_bits(high).astype(jnp.uint32) << 16 | numbers.bf16_bits(low)
+            return pairs & _unpadded(like)
         is_code = jnp.arange(each[-1]) < TILE_OUT * TILE_IN * like.bits // 32
-        return jnp.where(is_code, bits if like.bits == 4 else fp8_codes(bits), scale_word[storage])
+        codes = (bits if like.bits == 4 else fp8_codes(bits)) & _unpadded(like)
+        return jnp.where(is_code, codes, scale_word[storage])
 
     # A layer at a time, since a stack can have more words than 32 bits count.
     tiled = like.replace(words=lax.map(layer, jnp.arange(layers, dtype=jnp.uint32)))
     if like.row_scales is None:
         return tiled
     return tiled.replace(row_scales=jnp.full_like(like.row_scales, spread / _FP4_RMS))
+
+
+def _unpadded(like: Tiled) -> Array:
+    """The bits of a row of tiles that lie within its columns. Kernels multiply the rest too."""
+    columns = like.shape[-1]
+    if columns % TILE_IN == 0:
+        return jnp.uint32(0xFFFFFFFF)
+    ones = jnp.full((TILE_OUT, columns * like.bits // 8), 0xFF, jnp.uint8)
+    if like.bits == 16:
+        packed = Tiled.pack_bf16(ones.view(jnp.uint16))
+    elif like.bits == 8:
+        packed = Tiled.pack_fp8(ones, jnp.ones((1, -(-columns // TILE_IN))))
+    else:
+        packed = Tiled.pack_fp4(ones, ones[:, ::16])
+    codes = packed.words[..., : TILE_OUT * TILE_IN * like.bits // 32]
+    return jnp.pad(codes, [(0, 0), (0, 0), (0, like.words.shape[-1] - codes.shape[-1])])
 
 
 def _expert_table(salt: Array, shape: Shape, experts: int) -> Array:

@@ -74,7 +74,8 @@ def masked_attention(
             scores = _index_scores(model, *asked, turn, made.keys, rounding)
             if selection.candidates and Makes.CANDIDATES in spec.makes:
                 made = made._replace(candidates=_candidates(scores, visible, selection.candidates))
-            eligible = visible & made.candidates if spec.confined else visible
+            pool = made.candidates if spec.confined else None
+            eligible = visible if pool is None else visible & pool
             picked = _best(scores, eligible, selection.top_k)
             if forced is not None:
                 picked = jnp.where((forced >= 0).any(1)[:, None], _marked(forced, visible), picked)

@@ -6,7 +6,9 @@ import pytest
 from dsv4_jax.checkpoint import open_checkpoint, released_tensors
 from dsv4_jax.checkpoint.dummy import make_params
 from dsv4_jax.model.layers import Model
+from pallas_kernels.formats.weights import Tiled
 from pallas_kernels.ops import Ops
+from tests.goldens import golden_folder
 from tests.model.driver import GOLDENS, Driver
 
 
@@ -20,6 +22,18 @@ def test_dummy_weights_have_the_released_formats_and_follow_the_seed():
     assert jax.tree.map(jax.typeof, first) == jax.tree.map(jax.typeof, real)
     jax.tree.map(np.testing.assert_array_equal, first, again)
     assert (first.moe.down.words != other.moe.down.words).mean() > 0.9
+
+
+@pytest.mark.parametrize("name", ["v41", "glm"])
+def test_tiles_are_padded_with_zeros_as_kernels_need(name):
+    params = dummy(golden_folder(name)).load(jnp.bfloat16)
+    weights = jax.tree.leaves(params, lambda node: isinstance(node, Tiled))
+    padded = [each for each in weights if isinstance(each, Tiled) and each.shape[-1] % 128]
+    assert padded
+    for weight in padded:
+        inside, beyond = np.split(weight.unpack(0)[0], [weight.shape[-1]], axis=-1)
+        assert inside.any(axis=(0, 1)).all()
+        assert not beyond.any()
 
 
 @pytest.mark.parametrize("cut", [{"n_routed_experts": 64}, {"num_hidden_layers": 16}])
