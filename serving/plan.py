@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dsv4_jax.config.cards import CARDS
+from dsv4_jax.config.cards import CARDS, Slice
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.config.settings import Settings
 from serving import flags
@@ -16,7 +16,12 @@ if TYPE_CHECKING:  # it imports JAX, which `--help` should not wait for
 
 
 def add_plan(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=str.lower, choices=CARDS, default="h200")
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("--device", type=str.lower, choices=CARDS, default="h200")
+    target.add_argument("--topology", help="a slice of TPUs, such as v6e:4x4 or v7x:2x2x1")
+    parser.add_argument(
+        "--compile", action="store_true", help="also compile the steps for that slice, with libtpu"
+    )
     parser.add_argument("--batch", type=int, default=1, metavar="N", help="requests at once")
     parser.add_argument("--context", type=int, default=8192, metavar="N", help="tokens in each")
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
@@ -28,15 +33,21 @@ def _run(args: argparse.Namespace) -> None:
     settings = Settings(**flags.settings_from(args))
     check_integer("--batch", args.batch, least=1)
     check_integer("--context", args.context, least=1)
+    if args.compile and args.topology is None:
+        raise ValueError("--compile needs --topology: it compiles for a slice of TPUs.")
+    target = CARDS[args.device] if args.topology is None else Slice.parse(args.topology)
     from dsv4_jax.bench.planning import plan
     from dsv4_jax.engine.runtime import leave_accelerators_alone
 
     leave_accelerators_alone()
-    found = plan(settings, CARDS[args.device], args.batch, args.context)
+    found = plan(settings, target, args.batch, args.context, compiles=args.compile)
     if args.json:
         print(json.dumps(dataclasses.asdict(found), indent=2))
     else:
-        print(f"{settings.model} on {found.devices} x {args.device.upper()}")
+        if isinstance(target, Slice):
+            print(f"{settings.model} on {target}, with {_mesh_flags(found)}")
+        else:
+            print(f"{settings.model} on {found.devices} x {args.device.upper()}")
         for name, value in _rows(found, args.batch, args.context):
             print(f"{name:<44}{value:>14}".rstrip())
         print(f"It does not fit. {found.problem}" if found.problem else "It fits.")
@@ -60,6 +71,21 @@ def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
     yield "  must read", _size(found.decode_floor_bytes)
     yield "  floor", f"{found.decode_floor_seconds * 1e3:.2f} ms"
     yield "The largest prefill step sends", _size(found.prefill_collective_bytes)
+    if found.compiled:
+        yield "Memory in all, by this estimate", _size(sum(found.memory_bytes.values()))
+    for step in found.compiled:
+        yield f"By the compiler, for a step of {step.rows:,} rows", _size(step.total)
+        yield "  weights and state", _size(step.arguments)
+        yield "    updated in place", _size(step.in_place)
+        yield "  scratch", _size(step.scratch)
+        yield "  code", _size(step.code)
+
+
+def _mesh_flags(found: "Plan") -> str:
+    mesh = found.mesh
+    sizes = {"data": mesh.data, "decode-context": mesh.context, "tensor": mesh.tensor}
+    given = [f"--{axis}-parallel-size {size}" for axis, size in sizes.items() if size > 1]
+    return " ".join(given + ["--enable-expert-parallel"] * mesh.expert_parallel) or "one device"
 
 
 def _size(size: int | None) -> str:

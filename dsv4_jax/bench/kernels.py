@@ -14,7 +14,6 @@ from jax import Array
 from dsv4_jax.bench import peers
 from dsv4_jax.bench.peers import HEADS, INDEX_WIDTH, WIDTH, Call
 from dsv4_jax.bench.results import Result
-from dsv4_jax.bench.synthetic import Synthetic
 from dsv4_jax.bench.timing import cold_seconds
 from pallas_kernels.attention.gpu import attention
 from pallas_kernels.attention.reference import RowList
@@ -23,6 +22,7 @@ from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
 from pallas_kernels.formats.weights import Tiled
 from pallas_kernels.index_scores.gpu import index_scores
 from pallas_kernels.linear.gpu import quantize, quantized_linear
+from pallas_kernels.synthetic import Synthetic
 from pallas_kernels.top_k.gpu import top_k
 
 PAGE_ROWS, ATTENDED, TOP_K, HIDDEN, EXPERTS = 32, 640, 512, 4096, 256

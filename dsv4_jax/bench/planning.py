@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from dsv4_jax.bench.floor import cache_bytes, touched_share
+from dsv4_jax.bench.slices import CompiledStep, absent_devices, filling
 from dsv4_jax.bench.traffic import collective_bytes
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, describe_pools, unit_bytes
+from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, unit_bytes
 from dsv4_jax.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.layout import Storage, table_tensors
-from dsv4_jax.config.cards import Card
+from dsv4_jax.config.cards import TPUS, Card, Slice
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.capacity import Capacity, plan_capacity, scratch_bytes
@@ -22,6 +24,7 @@ from dsv4_jax.engine.worker import open_model
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
+from dsv4_jax.model.tpu import tpu_model
 from dsv4_jax.parallel.layout import Layout
 from pallas_kernels.ops import Ops
 
@@ -33,6 +36,7 @@ class Plan:
     """Bytes are each device's. What could not be worked out, for lack of memory, is None."""
 
     devices: int
+    mesh: Layout
     usable_bytes: int
     memory_bytes: dict[str, int]
     cache_bytes_per_token: float  # of entries and index keys, before any sharding
@@ -44,24 +48,34 @@ class Plan:
     prefill_collective_bytes: int | None = None  # in the largest
     decode_floor_bytes: int | None = None
     decode_floor_seconds: float | None = None
+    compiled: tuple[CompiledStep, ...] = ()  # the decode step, and the largest
 
 
-def plan(settings: Settings, card: Card, batch: int, context: int) -> Plan:
-    """For `batch` requests that decode at once, each with `context` tokens."""
+def plan(
+    settings: Settings, target: Card | Slice, batch: int, context: int, *, compiles: bool = False
+) -> Plan:
+    """For `batch` requests that decode at once, each with `context` tokens.
+
+    For a slice of TPUs, `compiles` adds what their compiler makes of that step and the largest.
+    """
     if settings.model in PRESETS:
         settings = replace(settings, load_format="dummy")
-    checkpoint, layout = open_model(settings), Layout.of(settings)
+    checkpoint = open_model(settings)
+    if isinstance(target, Slice):
+        settings = filling(settings, checkpoint.config, target)
+    layout, card = Layout.of(settings), TPUS[target.kind] if isinstance(target, Slice) else target
     dtype = jnp.float32 if settings.dtype == "float32" else jnp.bfloat16
     # The reference ops exchange the same arrays as the kernels, and trace with any version of JAX.
     model = served = Model(checkpoint.config, dtype, Ops(), layout)
     if (settings.dtype, settings.kernels) == ("auto", "auto"):
-        served = replace(model, ops=hopper_ops(model.config))
+        served = _with_kernels(model, target)
 
-    params = abstract_params(model, storages=_storages(checkpoint, model))
+    storages = _storages(checkpoint, model)
+    params = abstract_params(served, storages=storages)
     usable, weights = int(card.memory * settings.gpu_memory_utilization), device_bytes(params)
-    each_token = unit_bytes(describe_pools(model.config, dtype), Lifetime.ENTRIES) / PAGE_TOKENS
+    each_token = unit_bytes(served.pools, Lifetime.ENTRIES) / PAGE_TOKENS
     on_host = sum(tensor.nbytes for tensor in table_tensors(model.config).values())
-    bare = Plan(layout.devices, usable, {"weights": weights}, each_token, on_host)
+    bare = Plan(layout.devices, layout, usable, {"weights": weights}, each_token, on_host)
     if weights > usable:
         problem = f"The weights take {weights:,} bytes of each device, and {usable:,} are usable."
         return replace(bare, problem=problem)
@@ -70,7 +84,7 @@ def plan(settings: Settings, card: Card, batch: int, context: int) -> Plan:
     except ValueError as error:
         return replace(bare, problem=str(error))
 
-    memory = bare.memory_bytes | _state_bytes(model, capacity)
+    memory = bare.memory_bytes | _state_bytes(served, capacity)
     memory["scratch"] = scratch_bytes(served, capacity.buckets[-1], capacity.slots)
     on_first_shard = (-(-n // layout.context) for n in (capacity.entry_pages, pages_for(context)))
     held, wanted = on_first_shard
@@ -81,7 +95,7 @@ def plan(settings: Settings, card: Card, batch: int, context: int) -> Plan:
     rows = requests * (1 + capacity.drafts)
     decode = next((size for size in capacity.buckets if size >= rows), capacity.buckets[-1])
     floor = _floor_bytes(model, params, requests, context)
-    return replace(
+    found = replace(
         bare,
         memory_bytes=memory,
         problem=_problem(sum(memory.values()) - usable, capacity, fitting, batch, context),
@@ -92,6 +106,21 @@ def plan(settings: Settings, card: Card, batch: int, context: int) -> Plan:
         decode_floor_bytes=floor,
         decode_floor_seconds=floor / card.bandwidth,
     )
+    if not (compiles and isinstance(target, Slice)):
+        return found
+    mesh = layout.mesh(absent_devices(target))
+    trace = partial(trace_step, served, capacity, mesh=mesh, storages=storages)
+    try:
+        steps = tuple(CompiledStep.of(trace(n), n) for n in sorted({decode, capacity.buckets[-1]}))
+    except jax.errors.JaxRuntimeError as error:
+        return replace(found, problem=f"The compiler refuses a step: {str(error).splitlines()[0]}")
+    return replace(found, compiled=steps)
+
+
+def _with_kernels(model: Model, target: Card | Slice) -> Model:
+    if isinstance(target, Slice):
+        return tpu_model(model.config, model.layout)
+    return replace(model, ops=hopper_ops(model.config))
 
 
 def device_bytes(arrays: Any) -> int:
@@ -122,7 +151,7 @@ def _storages(checkpoint: Checkpoint, model: Model) -> dict[str, Storage]:
 
 def _state_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
     state, memory = abstract_state(model, capacity), dict.fromkeys(POOL_NAMES.values(), 0)
-    for name, spec in describe_pools(model.config, model.dtype).items():
+    for name, spec in model.pools.items():
         memory[POOL_NAMES[spec.lifetime]] += device_bytes(state.pools[name])
     return memory
 

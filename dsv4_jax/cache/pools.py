@@ -2,7 +2,8 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,9 @@ from jax.typing import DTypeLike
 from dsv4_jax.config.layers import Compression, Keys, Makes, ModelConfig, Mtp
 from dsv4_jax.parallel import sharding
 from pallas_kernels.compress.reference import ring_rows
-from pallas_kernels.formats.rows import Float32Rows, RowFormat
+from pallas_kernels.formats.rows import Float32Rows, PagedRows, RowFormat
+from pallas_kernels.formats.tpu import LANES, LinedRows, Lines
+from pallas_kernels.formats.weights import Index
 
 PAGE_TOKENS = 128
 
@@ -45,9 +48,19 @@ class PoolSpec:
     rows: int  # in one unit
     format: RowFormat
     lifetime: Lifetime
+    lines: Lines | None = None  # how a TPU holds a unit of packed rows
+
+    def in_lines(self) -> Self:
+        packed = not isinstance(self.format, Float32Rows)
+        return replace(self, lines=Lines(self.rows, self.format.words)) if packed else self
 
     def shape(self, units: int) -> tuple[int, int, int, int]:
-        return self.layers, units, self.rows, self.format.words
+        unit = (self.lines.count, LANES) if self.lines else (self.rows, self.format.words)
+        return self.layers, units, *unit
+
+    def paged(self, pool: Array, layer: Index, table: Array) -> PagedRows:
+        own = pool, layer, table, self.format
+        return LinedRows(*own, self.lines) if self.lines else PagedRows(*own)
 
     @property
     def sharding(self) -> PartitionSpec:

@@ -16,7 +16,8 @@ from dsv4_jax.checkpoint import scales
 from dsv4_jax.checkpoint.files import DTYPES, Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.layout import Form, Shape, Stack, Storage
-from pallas_kernels.formats.weights import Fp8, Plain, Split, Tiled
+from pallas_kernels.formats.tpu import Lanewise
+from pallas_kernels.formats.weights import NVFP4_GROUP, Fp8, Plain, Split, Tiled
 
 # The most that is read at once, unless one layer's dense matrix or one expert is larger.
 PIECE_BYTES = 32 << 20
@@ -56,7 +57,9 @@ def storage_of(param: Any) -> Storage:
     match param:
         case Tiled() if param.row_scales is not None:
             return Storage.NVFP4
-        case Tiled(bits=bits):
+        case Lanewise(bits=4) if param.group == NVFP4_GROUP:
+            return Storage.NVFP4
+        case Tiled(bits=bits) | Lanewise(bits=bits):
             return {4: Storage.FP4, 8: Storage.FP8, 16: Storage.BF16}[bits]
         case Fp8():
             return Storage.FP8

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
@@ -28,8 +27,10 @@ from dsv4_jax.checkpoint.layout import (
 from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.pieces import Piece
+from dsv4_jax.checkpoint.tpu import repack_piece
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
+from pallas_kernels.formats.tpu import Lanewise
 
 Swap = Callable[[Params], Params]
 
@@ -115,18 +116,20 @@ def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
 def _replace(staged: Params, params: Params) -> Params:
     """Each new array takes the room that its old one has just left."""
 
-    def replace(new: np.ndarray, old: Any) -> Array:
-        old.delete()
-        return shards.from_host(new, old.sharding).block_until_ready()
+    def replace(old: Any, new: Any) -> Any:
+        for array in jax.tree.leaves(old):
+            array.delete()
+        place = partial(shards.from_host, sharding=_sharding(old))
+        return jax.block_until_ready(jax.tree.map(place, new))
 
-    return jax.tree.map(replace, staged, params)
+    return jax.tree.map(replace, params, staged, is_leaf=_is_repacked)
 
 
 def _replace_with_dummy(config: ModelConfig, seed: int, params: Params) -> Params:
     """One program makes them all, so all the room is needed at once."""
     for old in jax.tree.leaves(params):
         old.delete()
-    return dummy_params(config, seed, jax.tree.map(lambda old: old.sharding, params))
+    return dummy_params(config, seed, jax.tree.map(_sharding, params, is_leaf=_is_repacked))
 
 
 def _stage_tensors(
@@ -147,6 +150,7 @@ def _stage_tensors(
         for stack, param in loaded_as.items():
             for shard, devices in shards.local_shards(stack, _sharding(param)).items():
                 own = list(_patches(shard, storages[stack], inventory))
+                own = list(map(_repacked, own)) if _is_repacked(param) else own
                 patches[stack] |= dict.fromkeys(devices, own)
 
     def patch(leaf: Stack | np.ndarray, param: Any) -> Any:
@@ -164,6 +168,16 @@ def _stage_tensors(
 
 def _sharding(param: Any) -> NamedSharding:
     return jax.tree.leaves(param)[0].sharding
+
+
+def _is_repacked(param: Any) -> bool:
+    """For a TPU. A whole checkpoint replaces it in the stored form, to be repacked again."""
+    return isinstance(param, Lanewise)
+
+
+def _repacked(patch: _Patch) -> _Patch:
+    piece, mask = (x and jax.device_get(repack_piece(x)) for x in (patch.piece, patch.mask))
+    return _Patch(piece, patch.start, mask)
 
 
 def _patches(stack: Stack, held: Storage, inventory: Inventory) -> Iterator[_Patch]:

@@ -1,5 +1,7 @@
 """The devices that `dsv4 plan` knows."""
 
+import math
+import re
 from typing import NamedTuple
 
 
@@ -9,3 +11,26 @@ class Card(NamedTuple):
 
 
 CARDS = {"h100": Card(78 << 30, 3.35e12), "h200": Card(139 << 30, 4.8e12)}
+# A v7x chip is two devices. The memory is what the compiler grants a program.
+TPUS = {"v6e": Card(int(31.24 * 2**30), 1.64e12), "v7x": Card(int(94.74 * 2**30), 3.69e12)}
+
+
+class Slice(NamedTuple):
+    """TPU chips that are wired together."""
+
+    kind: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, topology: str) -> "Slice":
+        if not re.fullmatch(r"(v6e:|v7x:[1-9]\d*x)[1-9]\d*x[1-9]\d*", topology.lower()):
+            raise ValueError(f"--topology is like v6e:4x4 or v7x:2x2x1, not {topology!r}.")
+        kind, shape = topology.lower().split(":")
+        return cls(kind, tuple(map(int, shape.split("x"))))
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.shape) * (2 if self.kind == "v7x" else 1)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{'x'.join(map(str, self.shape))}"

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from absl import logging
 
 from dsv4_jax.cache.keys import snapshot_pages
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, describe_pools, unit_bytes
+from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.copies import STAGED_TILES, TILE_PAGES
 from dsv4_jax.engine.pages import pages_for
@@ -18,6 +18,8 @@ MOST_BUCKETS = 8
 SCORE_ROWS = 64  # in one tile of the scoring program
 TRACED_ROWS = 256  # in a traced step, which returns every layer's streams
 SAMPLER_BYTES = 48  # for each token id of a row: its rules, and the sampler's working copies
+RULE_BYTES = 11  # of those, the rules
+TPU_CODE_BYTES = 256 << 20  # of all the programs
 USABLE_SHARE = 0.97  # of free memory; loading leaves holes that no pool fits into
 CPU_PAGES = 512
 SNAPSHOT_SHARE = 0.25  # of the memory that running sequences' windows and tails leave
@@ -114,6 +116,9 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     sampler = (sampled + SCORE_ROWS) * config.vocab_size * SAMPLER_BYTES
     if config.draft:
         rows = max(rows, min(rows, slots) * config.draft.lookahead)
+    if model.tpu_formats:  # its compiler lets the parts of a step share their room
+        largest = max(INDEX_SCORE_BYTES + rows * queries, rows * experts, sampler)
+        return largest + rows * streams + slots * config.vocab_size * RULE_BYTES + TPU_CODE_BYTES
     # The reference linear expands its matrix to float32, and the head is the largest.
     expanded = 4 * config.vocab_size * config.hidden_size if model.ops.linear is Ops.linear else 0
     return INDEX_SCORE_BYTES + rows * (queries + streams + experts) + sampler + expanded
@@ -128,7 +133,7 @@ def traced_step_bytes(model: Model) -> int:
 
 def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> Capacity:
     """`free_bytes` is what the weights have left of each accelerator's share, or None on a CPU."""
-    config, specs = model.config, describe_pools(model.config, model.dtype)
+    config, specs = model.config, model.pools
     layout = model.layout
     defaults = CPU if free_bytes is None else ACCELERATOR
     wanted_len = settings.max_model_len or config.max_positions

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from dsv4_jax.cache import pools as names
 from dsv4_jax.cache.keys import PAGED
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, Pools, describe_pools
+from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, Pools
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.collectives import from_holder, has_rank, rank
 from dsv4_jax.parallel.layout import CONTEXT, DATA
@@ -32,7 +32,7 @@ def resume(
     """Points `slot` at cached pages, and puts the last page's overlaps back into its tails."""
     layout = model.layout
     here = has_rank(replica, layout.split(DATA))
-    pools, specs = dict(pools), describe_pools(model.config, model.dtype)
+    pools, specs = dict(pools), model.pools
     for name, of in names.overlapping(specs).items():
         page = own[PAGED.index(of), length // PAGE_TOKENS - 1]
         shards = layout.split(CONTEXT) if of is Lifetime.ENTRIES else ()

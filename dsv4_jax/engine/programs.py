@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from dsv4_jax.cache.keys import PAGED
-from dsv4_jax.cache.pools import Lifetime, PageTables, describe_pools
+from dsv4_jax.cache.pools import Lifetime, PageTables
 from dsv4_jax.checkpoint.layout import describe_params
 from dsv4_jax.engine import copies, lowering, step
 from dsv4_jax.engine.state import State, blank_state
@@ -36,7 +36,7 @@ class Programs(NamedTuple):
 
 
 def state_specs(model: Model) -> Any:
-    pools = describe_pools(model.config, model.dtype)
+    pools = model.pools
     tables: Any = STRIPED_TABLE, BY_REPLICA
     by_slot: Any = [BY_REPLICA] * 5
     own: Any = {name: spec.sharding for name, spec in pools.items()}
@@ -87,7 +87,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
     result: Any = WHOLE, BY_REPLICA, WHOLE
     read_pages, write_pages, moves = {}, {}, (copies.read_pages, copies.write_pages)
     for lifetime in PAGED:
-        specs = describe_pools(model.config, model.dtype).items()
+        specs = model.pools.items()
         pools = {name: spec.sharding for name, spec in specs if spec.lifetime is lifetime}
         read, write = (functools.partial(copy, of=lifetime) for copy in moves)
         read_pages[lifetime] = program(read, (pools, WHOLE, WHOLE), WHOLE)

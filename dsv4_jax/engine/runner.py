@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsv4_jax.cache.keys import PAGED
-from dsv4_jax.cache.pools import Lifetime, describe_pools, unit_bytes
+from dsv4_jax.cache.pools import Lifetime, unit_bytes
 from dsv4_jax.checkpoint.arrays import to_numpy
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.copies import TILE_PAGES
@@ -61,7 +61,7 @@ class Launched(NamedTuple):
 class Runner:
     def __init__(self, hosts: Hosts, capacity: Capacity) -> None:
         self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
-        specs = describe_pools(self.model.config, self.model.dtype)
+        specs = self.model.pools
         self.window = self.model.config.window
         self.page_bytes = {lifetime: unit_bytes(specs, lifetime) for lifetime in PAGED}
         self._in_flight: InFlight = lambda: ([], [])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from dsv4_jax.cache.pools import Lifetime, PageTables, Pools, describe_pools, pool_shapes
+from dsv4_jax.cache.pools import Lifetime, PageTables, Pools, pool_shapes
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.plan import UNUSED
 from dsv4_jax.model.layers import Model
@@ -58,7 +58,7 @@ def blank_state(model: Model, *, capacity: Capacity) -> State:
         Lifetime.WINDOW: capacity.window_pages,
         Lifetime.SLOT: slots,
     }
-    shapes = pool_shapes(describe_pools(model.config, model.dtype), units)
+    shapes = pool_shapes(model.pools, units)
     table = jnp.zeros((slots, capacity.table_width), jnp.int32)
     by_token = functools.partial(jnp.zeros, (slots, model.config.vocab_size))
     return State(

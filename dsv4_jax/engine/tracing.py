@@ -8,6 +8,7 @@ import jax
 from dsv4_jax.checkpoint.layout import Stack, Storage, describe_params
 from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.pieces import held_as, packed_type
+from dsv4_jax.checkpoint.tpu import repack
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.plan import blank_plans
 from dsv4_jax.engine.programs import programs, state_specs
@@ -32,7 +33,8 @@ def abstract_params(
         lambda leaf: packed_type(leaf, held[leaf]) if isinstance(leaf, Stack) else leaf, description
     )
     specs = weight_specs(description, model.config, model.layout)
-    return placed(params, specs, mesh or model.layout.abstract_mesh())
+    params = placed(params, specs, mesh or model.layout.abstract_mesh())
+    return repack(params) if model.tpu_formats else params
 
 
 def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None) -> State:
@@ -49,9 +51,10 @@ def trace_step(
     *,
     decoded: int | None = None,
     recording: bool = False,
+    storages: Mapping[str, Storage] | None = None,
 ) -> jax.stages.Traced:
     mesh = mesh or model.layout.abstract_mesh()
-    arrays = abstract_params(model, mesh), abstract_state(model, capacity, mesh)
+    arrays = abstract_params(model, mesh, storages), abstract_state(model, capacity, mesh)
     plans = blank_plans(bucket, capacity, model.config)
     if recording:
         forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from dsv4_jax.cache.pools import Lifetime, Pools, describe_pools
+from dsv4_jax.cache.pools import Lifetime, Pools
 from dsv4_jax.checkpoint import (
     Checkpoint,
     EngramTables,
@@ -21,6 +21,8 @@ from dsv4_jax.checkpoint import (
     stage_tables,
     stage_update,
 )
+from dsv4_jax.checkpoint.pieces import host_device
+from dsv4_jax.checkpoint.tpu import repack
 from dsv4_jax.checkpoint.update import Swap
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
@@ -69,7 +71,8 @@ class Worker:
         params: Params,
         tables: EngramTables | None = None,
     ) -> None:
-        self.settings, self.model, self.mesh, self.params = settings, model, mesh, params
+        self.settings, self.model, self.mesh = settings, model, mesh
+        self.params = repack(params) if model.tpu_formats else params
         self.engram_tables, self.programs = tables, programs(model, mesh)
         # On several hosts: calls a function that compiles, then waits until all have done so.
         self.compile_together: Callable[[Callable[[], object]], None] | None = None
@@ -82,6 +85,10 @@ class Worker:
         mesh = runtime.start_mesh(settings)
         layout, device = Layout.of(settings), mesh.local_devices[0]
         model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
+        if model.tpu_formats:
+            from dsv4_jax.model.tpu import check_kernels
+
+            check_kernels(model, device, host_device())
         tables = checkpoint.engram_tables(settings.tokenizer)
         return cls(settings, model, mesh, checkpoint.load(model.dtype, layout, mesh), tables)
 
@@ -199,7 +206,8 @@ class Worker:
         staged, self._staged = self._staged, None
         if staged and apply:
             swap, self.engram_tables = staged
-            self.params = swap(self.params)
+            params = swap(self.params)
+            self.params = repack(params) if self.model.tpu_formats else params
 
     def _plans(self, packed: np.ndarray, ngrams: np.ndarray | None) -> Plans:
         tables = self.engram_tables
@@ -219,5 +227,5 @@ class Worker:
         return runtime.poll_until_ready(result) if on_cpu else result
 
     def _pools(self, lifetime: Lifetime) -> Pools:
-        specs = describe_pools(self.model.config, self.model.dtype)
+        specs = self.model.pools
         return {name: x for name, x in self.state.pools.items() if specs[name].lifetime is lifetime}

@@ -19,16 +19,24 @@ def is_hopper(device: jax.Device) -> bool:
     return device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
 
 
+def has_tpu_kernels(device: jax.Device) -> bool:
+    return device.device_kind in ("TPU v6 lite", "TPU7x")
+
+
 def build_model(
     config: ModelConfig, dtype: str, kernels: str, device: jax.Device, layout: Layout = ONE_DEVICE
 ) -> Model:
     """`dtype` is "auto" or "float32"; `kernels` is "auto" or "xla"."""
     if dtype == "float32" or kernels == "xla":
         reason = f"dtype={dtype} and kernels={kernels} ask for it"
-    elif not is_hopper(device):
-        reason = f"the kernels need a Hopper GPU, and this is {device.device_kind}"
+    elif not (is_hopper(device) or has_tpu_kernels(device)):
+        reason = f"the kernels need a Hopper GPU or a TPU v6e or v7x, not {device.device_kind}"
     elif jax.__version_info__ < OLDEST_JAX_FOR_KERNELS:
         reason = f"the kernels need JAX 0.11.2 or later, and this is {jax.__version__}"
+    elif has_tpu_kernels(device):
+        from dsv4_jax.model.tpu import tpu_model
+
+        return tpu_model(config, layout)
     else:
         return Model(config, jnp.bfloat16, hopper_ops(config), layout)
     logging.info("Every op runs its XLA reference: %s.", reason)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from dsv4_jax.cache.pools import PoolSpec, describe_pools
 from dsv4_jax.config.layers import Compression, Keys, Mixture, Mlp, ModelConfig, Selection
 from dsv4_jax.model.params import Attention, Compressor, Indexer, LatentAttention, Moe, Params
 from dsv4_jax.parallel.collectives import gather
@@ -34,6 +35,12 @@ class Model:
     dtype: DTypeLike  # of activations: bfloat16 rounds as the publisher does, float32 nothing
     ops: Ops
     layout: Layout = ONE_DEVICE
+    tpu_formats: bool = False  # of weights and pools, which the TPU kernels need
+
+    @property
+    def pools(self) -> dict[str, PoolSpec]:
+        specs = describe_pools(self.config, self.dtype)
+        return {n: spec.in_lines() for n, spec in specs.items()} if self.tpu_formats else specs
 
 
 def embed(model: Model, params: Params, tokens: Array) -> Array:

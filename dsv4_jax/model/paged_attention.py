@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dsv4_jax.cache import pools as names
-from dsv4_jax.cache.pools import Lifetime, PageTables, Pools, describe_pools
+from dsv4_jax.cache.pools import Lifetime, PageTables, Pools
 from dsv4_jax.config.layers import Compression, Keys, Layer, Makes
 from dsv4_jax.model import layers
 from dsv4_jax.model.layers import Model
@@ -58,9 +58,9 @@ def paged_attention(
 
 
 def paged(model: Model, pools: Pools, tables: PageTables, name: str, layer: Index) -> PagedRows:
-    spec = describe_pools(model.config, model.dtype)[name]
+    spec = model.pools[name]
     table = tables.window if spec.lifetime is Lifetime.WINDOW else tables.entries
-    return PagedRows(pools[name], layer, table, spec.format)
+    return spec.paged(pools[name], layer, table)
 
 
 def store_window(

@@ -157,11 +157,17 @@ class PagedRows(struct.PyTreeNode):
         """Rows `index` [T, N] of requests `slot` [T] in float32; zeros where not `valid`."""
         index = jnp.where(valid, index, 0)
         page = self.table[slot[:, None], index // self.page_rows]
-        rows = self.format.unpack(self.pool[self.layer, page, index % self.page_rows])
+        rows = self.format.unpack(self._get(page, index % self.page_rows))
         return jnp.where(valid[..., None], rows, 0)
 
     def write(self, slot: Array, index: Array, rows: Array) -> Array:
         """The pool, with packed `rows` [T, words] at `index` [T]. A negative index is skipped."""
         # -1 would wrap to the last page even in drop mode.
         page = jnp.where(index < 0, self.pool.shape[1], self.table[slot, index // self.page_rows])
-        return self.pool.at[self.layer, page, index % self.page_rows].set(rows, mode="drop")
+        return self._set(page, index % self.page_rows, rows)
+
+    def _get(self, page: Array, row: Array) -> Array:
+        return self.pool[self.layer, page, row]
+
+    def _set(self, page: Array, row: Array, rows: Array) -> Array:
+        return self.pool.at[self.layer, page, row].set(rows, mode="drop")

@@ -118,3 +118,23 @@ def test_only_layers_that_pick_read_keys_and_only_those_of_their_pool():
     assert read("glm-5.2") == 78 * 2048 * 656 + 21 * 100_000 * 132
     keys = 3 * 50_000 + 100_000 + 4 * 16_384
     assert read("deepseek-v4.1-flash") == 40 * 128 * 528 + 38 * 512 * 288 + keys * 68
+
+
+def test_a_slice_of_tpus_gets_a_mesh_and_pools_that_are_little_padded(capsys):
+    assert main(["plan", "--json", "--topology=v7x:2x2x1"]) == 0
+    found, on_a_gpu = json.loads(capsys.readouterr().out), plan(Settings(), H200, 1, 8192)
+    assert (found["devices"], found["mesh"]["tensor"], found["mesh"]["data"]) == (8, 4, 2)
+    assert 1 < found["cache_bytes_per_token"] / on_a_gpu.cache_bytes_per_token < 1.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--compile", "--compile needs --topology"),
+        ("--topology=v5e:2x2", "like v6e:4x4 or v7x:2x2x1, not 'v5e:2x2'"),
+        ("--topology=v6e:2x2 --tensor-parallel-size=2", "has 2 devices, but v6e:2x2 has 4"),
+    ],
+)
+def test_a_slice_that_cannot_be_planned_is_refused(flags, message, capsys):
+    assert main(["plan", *flags.split()]) != 0
+    assert message in capsys.readouterr().err

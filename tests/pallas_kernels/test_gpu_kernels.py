@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.bench.synthetic import Synthetic
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.engine.tracing import abstract_params
 from dsv4_jax.model.layers import Model
 from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.ops import Ops
+from pallas_kernels.synthetic import Synthetic
 from tests.pallas_kernels import cases
 from tests.pallas_kernels.cases import needs_mosaic
 from tests.pallas_kernels.family_cases import FAMILY_CASES, experts, grouped, linear

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from dsv4_jax.bench.synthetic import Synthetic
 from pallas_kernels.attention.reference import RowList, attention, attention_part
 from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.experts.reference import experts
@@ -29,6 +28,7 @@ from pallas_kernels.recall.reference import recall
 from pallas_kernels.router.reference import Routing, route
 from pallas_kernels.store.reference import store_rows
 from pallas_kernels.swiglu.reference import swiglu
+from pallas_kernels.synthetic import Synthetic
 from pallas_kernels.top_k.reference import top_k
 from tests.model.driver import Driver, Rows, golden, step
 

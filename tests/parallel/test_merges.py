@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.bench.synthetic import Synthetic
 from dsv4_jax.parallel.layout import ONE_DEVICE
 from dsv4_jax.parallel.stripes import Stripe
 from dsv4_jax.parallel.top_k import merge_top_k, own_picks
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
 from pallas_kernels.ops import Ops
+from pallas_kernels.synthetic import Synthetic
 from tests.pallas_kernels.cases import MODELS, needs_mosaic
 
 OPS = Ops()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dsv4_jax.cache.pools import DRAFT, PageTables, Pools, describe_pools
+from dsv4_jax.cache.pools import DRAFT, PageTables, Pools
 from dsv4_jax.config.layers import Layer
 from dsv4_jax.model import layers, streams
 from dsv4_jax.model.layers import Model
@@ -69,7 +69,7 @@ def normalize(model: Model, weights: Projection, x: Array) -> Array:
 
 def own_pools(block: Model, pools: Pools) -> Pools:
     """By the names that the blocks, as a model of their own, know them by."""
-    return {name: pools[DRAFT + name] for name in describe_pools(block.config, block.dtype)}
+    return {name: pools[DRAFT + name] for name in block.pools}
 
 
 def with_own(pools: Pools, own: Pools) -> Pools:

@@ -1,0 +1,71 @@
+"""Compiles the step for a slice of TPUs that is not there. It takes libtpu, and no network."""
+
+import importlib.util
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from dsv4_jax.config.cards import Slice
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.parallel.layout import Layout
+
+HOST_CHIPS = 4
+# What libtpu would otherwise ask the cloud's metadata server. It compiles for any kind regardless.
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # no chip is taken, so a server may be running
+}
+
+
+@dataclass(frozen=True)
+class CompiledStep:
+    """The compiler's account of one device, in bytes."""
+
+    rows: int
+    arguments: int  # weights and state
+    in_place: int  # of those, what the results overwrite
+    scratch: int  # with the other results
+    code: int
+
+    @classmethod
+    def of(cls, traced: jax.stages.Traced, rows: int) -> "CompiledStep":
+        used = traced.lower().compile().memory_analysis()
+        assert used
+        arguments, in_place = used.argument_size_in_bytes, used.alias_size_in_bytes
+        scratch = used.temp_size_in_bytes + used.output_size_in_bytes - in_place
+        return cls(rows, arguments, in_place, scratch, used.generated_code_size_in_bytes)
+
+    @property
+    def total(self) -> int:
+        return self.arguments + self.scratch + self.code
+
+
+def absent_devices(tpus: Slice) -> list[jax.Device]:
+    if not importlib.util.find_spec("libtpu"):
+        raise ValueError("--compile needs libtpu: on Python 3.12, install dsv4-jax[tpu].")
+    os.environ.update(_OFFLINE)
+    try:
+        return topologies.get_topology_desc(str(tpus).replace("v7x", "tpu7x"), "tpu").devices
+    except RuntimeError as error:
+        raise ValueError(f"libtpu does not know the slice {tpus}: {error}") from error
+
+
+def filling(settings: Settings, config: ModelConfig, tpus: Slice) -> Settings:
+    """Settings that use every device. Unless they name a mesh, heads are cut within a host."""
+    if (asked := Layout.of(settings).devices) == tpus.devices:
+        return settings
+    if asked > 1:
+        raise ValueError(f"The mesh has {asked} devices, but {tpus} has {tpus.devices}.")
+    tensor = math.gcd(HOST_CHIPS, tpus.devices, config.output_groups, config.vocab_size)
+    sizes: Any = {"tensor_parallel_size": tensor, "data_parallel_size": tpus.devices // tensor}
+    settings = replace(settings, enable_expert_parallel=True, **sizes)
+    Layout.of(settings).check(config)
+    return settings

@@ -1,0 +1,83 @@
+"""Routed experts: XLA deals rows into tiles of one expert each, which `tpu.matmul` takes.
+
+Only the experts that some token chose are read. There is room for every choice to fall on this
+device, but the tiles go through in rounds, and only as many rounds run as are filled.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.formats.numbers import narrow, widen
+from pallas_kernels.formats.tpu import Lanewise, round_up
+from pallas_kernels.formats.weights import Index
+from pallas_kernels.swiglu.reference import activate
+from pallas_kernels.tpu.matmul import matmul, row_tile
+from pallas_kernels.tpu.quantize import as_operand
+
+ROUND_ROWS = 2048
+TOKENS_A_ROW = 32  # about one token in so many chooses a given expert of a released model
+
+
+def experts(
+    x: Array,
+    chosen: Array,
+    weights: Array,
+    shared: Array,
+    gate_up: Lanewise,
+    down: Lanewise,
+    layer: Index,
+    *,
+    limit: float,
+) -> Array:
+    routed = experts_part(x, chosen, weights, gate_up, down, layer, limit=limit)
+    return narrow(routed + widen(shared), x.dtype)
+
+
+def experts_part(
+    x: Array,
+    chosen: Array,
+    weights: Array,
+    gate_up: Lanewise,
+    down: Lanewise,
+    layer: Index,
+    *,
+    limit: float,
+) -> Array:
+    (tokens, k), held, dtype = chosen.shape, gate_up.shape[1], x.dtype
+    chosen, weights = chosen.T.ravel(), weights.T.ravel()  # tokens stay along the lanes
+    tile = row_tile(-(-tokens // TOKENS_A_ROW))
+    most = min(chosen.size, (chosen.size + held * (tile - 1)) // tile)
+    at_once = min(most, ROUND_ROWS // tile)
+    room = round_up(most, at_once) * tile
+
+    # Each expert's rows start a tile. They are counted, since a sort takes long to compile.
+    is_expert = chosen == jnp.arange(held)[:, None]
+    tiles = -(-is_expert.sum(1) // tile)
+    ends = tiles.cumsum()
+    places = jnp.where(is_expert, (ends - tiles)[:, None] * tile + is_expert.cumsum(1) - 1, 0).sum(
+        0
+    )
+    # A tile's unused rows repeat the first choice, and nothing reads their outputs.
+    targets = jnp.where(chosen < 0, room, places)
+    choices = jnp.zeros(room, jnp.int32).at[targets].set(jnp.arange(chosen.size), mode="drop")
+    x = as_operand(x, gate_up.input_group)
+
+    def run(done: Array, outputs: Array) -> Array:
+        first = done * at_once
+        own = first + jnp.arange(at_once)
+        matrices = (own[:, None] >= ends[:-1]).sum(1)
+        schedule = matrices, jnp.minimum(ends[-1] - first, at_once)
+        choice = choices.reshape(-1, at_once * tile)[done]
+        both = matmul(x[choice % tokens], gate_up, layer, dtype, schedule)
+        gate, up = jnp.split(widen(both), 2, axis=-1)
+        hidden = narrow(weights[choice, None] * activate(gate, up, limit), dtype)
+        out = matmul(as_operand(hidden, down.input_group), down, layer, dtype, schedule)
+        return lax.dynamic_update_slice_in_dim(outputs, out, first * tile, 0)
+
+    outputs = lax.empty((room, x.shape[1]), dtype)
+    outputs = lax.fori_loop(0, -(-ends[-1] // at_once), run, outputs)
+
+    def add(total: Array, at: Array) -> tuple[Array, None]:
+        return total + jnp.where(at[:, None] < room, widen(outputs[at]), 0), None
+
+    return lax.scan(add, jnp.zeros(x.shape, jnp.float32), targets.reshape(k, tokens))[0]
