@@ -11,6 +11,7 @@ import pytest
 from dsv4_jax import Trace, functional, research
 from dsv4_jax.functional import Rounding
 from pallas_kernels.formats.rows import Fp8Rows
+from tests.compiling import quick_jit
 from tests.engine.support import expected, fresh_llm
 from tests.goldens import FAMILIES, golden_arrays, golden_folder
 
@@ -50,13 +51,13 @@ def test_a_batch_has_gradients_that_match_finite_differences_and_train():
         surprise = optax.softmax_cross_entropy_with_integer_labels(out.logits, batch[:, 1:])
         return surprise.mean(), out.experts
 
-    graded = jax.jit(jax.value_and_grad(loss, has_aux=True))
+    graded = quick_jit(jax.value_and_grad(loss, has_aux=True))
     free = dict.fromkeys(range(3), np.full((2, 23, 2), -1, np.int32))
     (value, chosen), slopes = graded(params, free)
-    size = optax.tree.norm(slopes)
+    size = quick_jit(optax.tree.norm)(slopes)
     # The experts are held, since the loss jumps where a step tips a choice.
-    moved = (optax.tree.add_scale(params, step / size, slopes) for step in (-1e-3, 1e-3))
-    lower, higher = (graded(each, chosen)[0][0] for each in moved)
+    moved = (quick_jit(optax.tree.add_scale)(params, step / size, slopes) for step in (-1e-3, 1e-3))
+    lower, higher = (graded(each, jax.device_get(chosen))[0][0] for each in moved)
     assert lower < value < higher
     assert float(higher - lower) / 2e-3 == pytest.approx(float(size), rel=0.02)
 
@@ -67,7 +68,7 @@ def test_each_rounding_costs_something_and_all_cost_what_the_publisher_s_do():
     tokens, exact = expected("mtp", "tokens"), expected("mtp", "exact.logits")
 
     def distance(switches, tokens=tokens):
-        out = jax.jit(functional.forward)(model, params, tokens, rounding=Rounding(*switches))
+        out = quick_jit(functional.forward)(model, params, tokens, rounding=Rounding(*switches))
         return np.sqrt(np.square(out.logits - exact).mean(1))
 
     assert distance(np.zeros(4, bool)).max() < 1e-4
@@ -111,7 +112,7 @@ def test_each_family_meets_its_golden_and_takes_a_replay(name):
         return {int(key[len(kind) :]): x for key, x in golden.items() if key.startswith(kind)}
 
     def forward(picks):
-        return jax.jit(functional.forward)(model, params, golden["tokens"], picks=picks)
+        return quick_jit(functional.forward)(model, params, golden["tokens"], picks=picks)
 
     picks, experts = of("picks_"), of("experts_")
     last = max(picks)
@@ -138,7 +139,7 @@ def test_in_each_design_logits_train_all_but_the_indexers_and_the_routers_biases
         surprise = optax.softmax_cross_entropy_with_integer_labels(out.logits, batch[:, 1:])
         return surprise.mean()
 
-    slopes = jax.jit(jax.grad(loss))(params)
+    slopes = quick_jit(jax.grad(loss))(params)
     for path, slope in jax.tree.leaves_with_path(slopes):
         leaf = jax.tree_util.keystr(path)
         assert np.isfinite(slope).all(), leaf

@@ -14,6 +14,7 @@ from dsv4_jax.model.drafters import Cursor, drafter_of
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE
 from dsv4_jax.stores import open_store
+from tests.compiling import quick_jit
 from tests.engine import support
 from tests.engine.support import (
     DRAFTS,
@@ -124,7 +125,7 @@ def test_a_latent_model_s_rounding_moves_logits_no_further_than_its_simulation(n
     """No outside reference rounds their caches. Changed picks matter most, from top-k on."""
     model, params = functional.load(golden_folder(name))
     tokens, rounding = golden_arrays(name)["tokens"], functional.Rounding(*[np.True_] * 4)
-    simulated = jax.jit(functional.forward)(model, params, tokens, rounding=rounding).logits
+    simulated = quick_jit(functional.forward)(model, params, tokens, rounding=rounding).logits
     ours, theirs = (relative_gaps(name, x) for x in (rounded_run(name), simulated))
     top_k = golden_arrays(name)["picks_0"].shape[1]
     for rows in slice(top_k), slice(top_k, None):
@@ -145,7 +146,7 @@ def proposer(model, mesh):
         return drafter.propose(model, params, state.pools, state.tables, cursor, choose)[0]
 
     specs = {"in_specs": (*step_specs(model)[:2], WHOLE, WHOLE), "out_specs": BY_REPLICA}
-    return jax.jit(jax.shard_map(propose, mesh=mesh, **specs, check_vma=False))
+    return quick_jit(jax.shard_map(propose, mesh=mesh, **specs, check_vma=False))
 
 
 def check_drafts_at(llm, name, row):

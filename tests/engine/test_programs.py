@@ -15,6 +15,7 @@ from dsv4_jax.engine.programs import programs
 from dsv4_jax.engine.tracing import abstract_params, trace_step
 from dsv4_jax.model.backend import build_model, hopper_ops
 from dsv4_jax.model.layers import Model
+from tests.compiling import UNOPTIMISED
 from tests.engine.support import primitives
 from tests.pallas_kernels.cases import needs_mosaic
 
@@ -31,7 +32,7 @@ def test_scratch_stays_in_its_budget_with_the_longest_context_and_the_largest_st
     capacity = plan_capacity(Settings(), model, free_bytes=10 * GIB)
     assert (capacity.max_model_len, capacity.buckets[-1]) == (2**20, 8192)
     mesh = model.layout.mesh(jax.devices()[:1])
-    memory = trace_step(model, capacity, 8192, mesh).lower().compile().memory_analysis()
+    memory = trace_step(model, capacity, 8192, mesh).lower().compile(UNOPTIMISED).memory_analysis()
     assert memory.alias_size_in_bytes > 7 * GIB
     assert memory.temp_size_in_bytes <= scratch_bytes(model, 8192, capacity.slots) < 2 * GIB
 

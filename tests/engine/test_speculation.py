@@ -4,13 +4,13 @@ import contextlib
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from dsv4_jax.model.drafters import Cursor, drafter_of
 from dsv4_jax.stores import open_store
+from tests.compiling import quick_jit
 from tests.engine.support import (
     DRAFTS,
     SMALL,
@@ -40,7 +40,7 @@ def speculating(name, **changes):
     return fresh_llm(name, speculative=DRAFTS[name], **changes)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(quick_jit, static_argnums=0)
 def propose(model, params, state, cursor, forced):
     drafter, pools = drafter_of(model.config.draft), (state.pools, state.tables)
     return drafter.propose(model, params, *pools, cursor, lambda *given: forced[given[2], None])[0]

@@ -9,6 +9,7 @@ import pytest
 from dsv4_jax import functional
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.model import layers, sequence
+from tests.compiling import quick_jit
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
 
@@ -16,7 +17,7 @@ GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
 @cache
 def load(name):
     checkpoint = open_checkpoint(str(GOLDENS / name))
-    params = jax.jit(functional.expand)(checkpoint.load(jnp.float32, progress=False))
+    params = quick_jit(functional.expand)(checkpoint.load(jnp.float32, progress=False))
     expected = np.load(GOLDENS / name / "expected.npz")
     return sequence.sequence_model(checkpoint.config), params, expected
 
@@ -32,7 +33,7 @@ def run(model, params, tokens):
 @pytest.mark.parametrize("name", ["mtp", "dspark"])
 def test_logits_and_choices_match_the_golden(name):
     model, params, expected = load(name)
-    logits, traces = jax.jit(partial(run, model))(params, expected["tokens"])
+    logits, traces = quick_jit(partial(run, model))(params, expected["tokens"])
 
     np.testing.assert_allclose(logits, expected["exact.logits"], rtol=0, atol=1e-4)
     for layer, (experts, indexing, _) in enumerate(traces):
@@ -55,7 +56,7 @@ def test_logits_train_the_backbone_and_scores_train_the_indexers_alone():
         scores = sum(trace.indexing.scores.mean() for trace in traces if trace.indexing)
         return of_logits * surprise + of_scores * scores
 
-    gradient = jax.jit(jax.grad(loss, allow_int=True))
+    gradient = quick_jit(jax.grad(loss, allow_int=True))
 
     def moved_by(*shares):
         leaves = jax.tree.leaves_with_path(gradient(params, *shares))

@@ -22,6 +22,7 @@ from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
 from pallas_kernels.ops import Ops
+from tests.compiling import UNOPTIMISED
 from tests.engine.support import keywords_for, primitives
 from tests.pallas_kernels.cases import needs_mosaic
 from tests.parallel.meshes import MIXED, label, mesh_of, needs_eight
@@ -55,7 +56,7 @@ def compiled(max_model_len):
     model = Model(config, jnp.float32, Ops(), MIXED)
     settings = Settings(max_model_len=max_model_len, num_gpu_blocks_override=PAGES, max_num_seqs=2)
     traced = trace_step(model, plan_capacity(settings, model, None), ROWS, mesh_of(MIXED))
-    return traced, traced.lower().compile()
+    return traced, traced.lower().compile(UNOPTIMISED)
 
 
 @pytest.mark.slow
