@@ -13,6 +13,7 @@ from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.checkpoint.dummy import make_params
 from dsv4_jax.model import selection
 from dsv4_jax.model.layers import Model
+from dsv4_jax.model.places import locate
 from dsv4_jax.model.step import Rows
 from pallas_kernels.formats.rows import Float32Rows, PagedRows
 from pallas_kernels.ops import Ops
@@ -71,11 +72,12 @@ def test_scoring_the_index_a_few_rows_at_a_time_picks_the_same(monkeypatch):
         jnp.array(normal((1, 3, 32, 128))), 0, jnp.array([[2, 0, 1]]), Float32Rows(128)
     )
     queries, weights, position = normal((37, 4, 128)), normal((37, 4)), jnp.arange(300, 337)
-    places = selection.locate(model.layout, model.config.layers[1], 0 * position, position)
+    spec = model.config.layers[1]
+    places = locate(model.layout, spec, 0 * position, position)
 
     def picks():
-        select = functools.partial(selection._select, model, queries, weights, keys, places)
-        return jax.jit(lambda: select(16)[0])()
+        select = functools.partial(selection.select, model, spec, queries, weights, keys, places)
+        return jax.jit(lambda: select(None, None)[0])()
 
     at_once = picks()
     monkeypatch.setattr(selection, "INDEX_SCORE_BYTES", 4 * keys.capacity * 16)
