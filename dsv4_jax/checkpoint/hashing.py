@@ -30,6 +30,8 @@ def fingerprint(params: Params) -> bytes:
     """
     leaves, tree = jax.tree.flatten(params)
     digest = hashlib.sha256(f"{tree} {[(x.dtype.name, x.shape) for x in leaves]}".encode())
+    if jax.default_backend() == "cpu":  # no copy, and one program then serves every virtual device
+        leaves = jax.device_get(leaves)
     for hashes in jax.device_get(hash_arrays(leaves)):
         digest.update(hashes.tobytes())
     return digest.digest()

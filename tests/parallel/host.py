@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 import numpy as np
+from jax._src import compilation_cache, compiler
 
 from dsv4_jax import LLM, SamplingParams
 from dsv4_jax.checkpoint.files import StoredTensor
@@ -17,6 +18,11 @@ bytes_read, read_into = Counter(), StoredTensor.read_into
 def counted(tensor, out, first_row=0):
     bytes_read[tensor.name] += out.nbytes
     read_into(tensor, out, first_row)
+
+
+def keep_program(key, seconds, name, backend, program, *_):
+    """On a CPU each process has cache keys of its own, and JAX writes only the first's entries."""
+    compilation_cache.put_executable_and_time(key, name, program, backend, int(seconds))
 
 
 def converse(llm):
@@ -52,7 +58,7 @@ def lead(keywords):
 
 if __name__ == "__main__":
     if sys.argv[1] == "follow":
-        StoredTensor.read_into = counted
+        StoredTensor.read_into, compiler._cache_write = counted, keep_program
         status = main(sys.argv[1:])
         print("answer:", json.dumps(bytes_read), flush=True)
         sys.exit(status)
