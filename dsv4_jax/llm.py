@@ -15,7 +15,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
 from dsv4_jax.engine.capacity import plan_capacity
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.hosts import Hosts, Leader
+from dsv4_jax.engine.hosts import Hosts, Leader, load_worker
 from dsv4_jax.engine.metrics import Metric
 from dsv4_jax.engine.outputs import EachReplay, RequestOutput, Score, TraceLevel, each_replay
 from dsv4_jax.engine.request import Request
@@ -46,7 +46,7 @@ class LLM:
         hosts = (
             Leader(settings, checkpoint)
             if settings.nnodes > 1
-            else Hosts(Worker.load(settings, checkpoint))
+            else Hosts(load_worker(settings, checkpoint))
         )
         free_bytes = runtime.least(hosts.ask(Worker.free_bytes))
         capacity = plan_capacity(settings, hosts.worker.model, free_bytes)

@@ -31,7 +31,7 @@ def json_value(text: str) -> Any:
 
 
 def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None:
-    """A flag for each keyword of `LLM`. Those that are not supported yet go unlisted."""
+    """A flag for each keyword of `LLM`."""
     forms: dict[Any, dict[str, Any]] = {
         int: {"type": int, "metavar": "N"},
         int | None: {"type": int, "metavar": "N"},
@@ -46,8 +46,8 @@ def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None
         if setting.name == "model" and not model:
             parser.set_defaults(model=setting.default)
             continue
-        meaning = setting.metadata.get("help", argparse.SUPPRESS)
-        if "help" in setting.metadata and setting.default is not None:
+        meaning = setting.metadata["help"]
+        if setting.default is not None:
             meaning += " (default: %(default)s)"
         form = forms.get(setting.type, {"choices": setting.metadata.get("choices")})
         group.add_argument(flag(setting.name), default=setting.default, help=meaning, **form)

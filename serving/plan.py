@@ -12,7 +12,7 @@ from dsv4_jax.config.settings import Settings
 from serving import flags
 
 if TYPE_CHECKING:  # it imports JAX, which `--help` should not wait for
-    from dsv4_jax.bench.planning import Plan
+    from dsv4_jax.bench.planning import FfnPlan, Plan
 
 
 def add_plan(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +47,9 @@ def _run(args: argparse.Namespace) -> None:
         if isinstance(target, Slice):
             print(f"{settings.model} on {target}, with {_mesh_flags(found)}")
         else:
-            print(f"{settings.model} on {found.devices} x {args.device.upper()}")
-        for name, value in _rows(found, args.batch, args.context):
+            devices = f"{found.devices} + {found.ffn.devices}" if found.ffn else found.devices
+            print(f"{settings.model} on {devices} x {args.device.upper()}")
+        for name, value in *_rows(found, args.batch, args.context), *_ffn_rows(found, args.batch):
             print(f"{name:<44}{value:>14}".rstrip())
         print(f"It does not fit. {found.problem}" if found.problem else "It fits.")
     if found.problem:
@@ -56,9 +57,8 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
-    yield "Usable memory of each device", _size(found.usable_bytes)
-    for part, size in found.memory_bytes.items():
-        yield f"  {part}", _size(size)
+    device = "attention device" if found.ffn else "device"
+    yield from _memory_rows(found, device, found.usable_bytes)
     if found.host_bytes:
         yield "Engram's tables, in each host's memory", _size(found.host_bytes)
     yield "Cache for each token", f"{found.cache_bytes_per_token:,.0f} B"
@@ -66,11 +66,7 @@ def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
         return
     yield "Longest context", f"{found.max_model_len:,}"
     yield f"Requests of {context:,} tokens that fit at once", f"{found.requests_that_fit:,}"
-    yield f"A decode step of {batch:,}, on each device", ""
-    yield "  sends", _size(found.decode_collective_bytes)
-    yield "  must read", _size(found.decode_floor_bytes)
-    yield "  floor", f"{found.decode_floor_seconds * 1e3:.2f} ms"
-    yield "The largest prefill step sends", _size(found.prefill_collective_bytes)
+    yield from _step_rows(found, device, batch)
     if found.compiled:
         yield "Memory in all, by this estimate", _size(sum(found.memory_bytes.values()))
     for step in found.compiled:
@@ -86,6 +82,33 @@ def _mesh_flags(found: "Plan") -> str:
     sizes = {"data": mesh.data, "decode-context": mesh.context, "tensor": mesh.tensor}
     given = [f"--{axis}-parallel-size {size}" for axis, size in sizes.items() if size > 1]
     return " ".join(given + ["--enable-expert-parallel"] * mesh.expert_parallel) or "one device"
+
+
+def _ffn_rows(found: "Plan", batch: int) -> Iterator[tuple[str, str]]:
+    if found.ffn:
+        yield from _memory_rows(found.ffn, "FFN device", found.usable_bytes)
+        if found.ffn.decode_floor_seconds is not None:
+            yield from _step_rows(found.ffn, "FFN device", batch)
+
+
+def _memory_rows(side: "Plan | FfnPlan", device: str, usable: int) -> Iterator[tuple[str, str]]:
+    yield f"Usable memory of each {device}", _size(usable)
+    for part, size in side.memory_bytes.items():
+        yield f"  {part}", _size(size)
+
+
+def _step_rows(side: "Plan | FfnPlan", device: str, batch: int) -> Iterator[tuple[str, str]]:
+    def crossing(size: int | None) -> list[tuple[str, str]]:
+        return [] if size is None else [("  and to the other side", _size(size))]
+
+    assert side.decode_floor_seconds is not None
+    yield f"A decode step of {batch:,}, on each {device}", ""
+    yield "  sends", _size(side.decode_collective_bytes)
+    yield from crossing(side.decode_link_bytes)
+    yield "  must read", _size(side.decode_floor_bytes)
+    yield "  floor", f"{side.decode_floor_seconds * 1e3:.2f} ms"
+    yield "The largest prefill step sends", _size(side.prefill_collective_bytes)
+    yield from crossing(side.prefill_link_bytes)
 
 
 def _size(size: int | None) -> str:

@@ -289,7 +289,7 @@ def test_a_checkpoint_without_a_tokenizer_refuses_text():
         {"kv_tiers": ["host:1GiB"], "enable_prefix_caching": False},
         {"speculative_config": {"method": "eagle"}},
         {"tensor_parallel_size": 3},
-        {"ffn_parallel_size": 1},
+        {"ffn_parallel_size": 2},
         {"dtype": "float16"},
         {"kernels": "triton"},
         {"max_num_seqs": 0},

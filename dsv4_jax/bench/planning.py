@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from dsv4_jax.bench.floor import cache_bytes, touched_share
+from dsv4_jax.bench.sides import traffic_by_side
 from dsv4_jax.bench.slices import CompiledStep, absent_devices, filling
 from dsv4_jax.bench.traffic import collective_bytes
 from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, unit_bytes
@@ -17,7 +18,9 @@ from dsv4_jax.checkpoint.layout import Storage, table_tensors
 from dsv4_jax.config.cards import TPUS, Card, Slice
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.capacity import Capacity, plan_capacity, scratch_bytes
+from dsv4_jax.engine.capacity import Capacity, ffn_row_bytes, plan_capacity, scratch_bytes
+from dsv4_jax.engine.disaggregated.programs import ffn_model
+from dsv4_jax.engine.disaggregated.stages import Ffns
 from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.engine.tracing import abstract_params, abstract_state, trace_step
 from dsv4_jax.engine.worker import open_model
@@ -26,14 +29,32 @@ from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.tpu import tpu_model
 from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.parallel.sharding import mesh_part
 from pallas_kernels.ops import Ops
 
 POOL_NAMES = {Lifetime.ENTRIES: "entries", Lifetime.WINDOW: "windows", Lifetime.SLOT: "tails"}
 
 
 @dataclass(frozen=True)
+class FfnPlan:
+    """For the devices of `ffn_parallel_size`. The fields are as in `Plan`."""
+
+    devices: int
+    memory_bytes: dict[str, int]
+    decode_collective_bytes: int | None = None
+    prefill_collective_bytes: int | None = None
+    decode_link_bytes: int | None = None
+    prefill_link_bytes: int | None = None
+    decode_floor_bytes: int | None = None
+    decode_floor_seconds: float | None = None
+
+
+@dataclass(frozen=True)
 class Plan:
-    """Bytes are each device's. What could not be worked out, for lack of memory, is None."""
+    """Bytes are each device's. What could not be worked out, for lack of memory, is None.
+
+    If the FFNs have devices of their own, `ffn` describes those, and the rest is attention's.
+    """
 
     devices: int
     mesh: Layout
@@ -49,6 +70,9 @@ class Plan:
     decode_floor_bytes: int | None = None
     decode_floor_seconds: float | None = None
     compiled: tuple[CompiledStep, ...] = ()  # the decode step, and the largest
+    decode_link_bytes: int | None = None  # sent to the other side
+    prefill_link_bytes: int | None = None
+    ffn: FfnPlan | None = None
 
 
 def plan(
@@ -71,11 +95,14 @@ def plan(
         served = _with_kernels(model, target)
 
     storages = _storages(checkpoint, model)
-    params = abstract_params(served, storages=storages)
+    whole = abstract_params(served, storages=storages)
+    params, ffns = mesh_part(whole, layout), Ffns(whole.moe, whole.mlp)
     usable, weights = int(card.memory * settings.gpu_memory_utilization), device_bytes(params)
     each_token = unit_bytes(served.pools, Lifetime.ENTRIES) / PAGE_TOKENS
     on_host = sum(tensor.nbytes for tensor in table_tensors(model.config).values())
     bare = Plan(layout.devices, layout, usable, {"weights": weights}, each_token, on_host)
+    if layout.ffn:
+        bare = replace(bare, ffn=FfnPlan(layout.ffn, {"weights": device_bytes(ffns)}))
     if weights > usable:
         problem = f"The weights take {weights:,} bytes of each device, and {usable:,} are usable."
         return replace(bare, problem=problem)
@@ -101,10 +128,16 @@ def plan(
         problem=_problem(sum(memory.values()) - usable, capacity, fitting, batch, context),
         max_model_len=capacity.max_model_len,
         requests_that_fit=fitting,
-        decode_collective_bytes=_sent(model, capacity, decode),
-        prefill_collective_bytes=_sent(model, capacity, capacity.buckets[-1]),
         decode_floor_bytes=floor,
         decode_floor_seconds=floor / card.bandwidth,
+    )
+    if layout.ffn:
+        floor = _weight_floor_bytes(model, ffns, requests)
+        return _with_both_sides(found, model, capacity, decode, floor, card)
+    found = replace(
+        found,
+        decode_collective_bytes=_sent(model, capacity, decode),
+        prefill_collective_bytes=_sent(model, capacity, capacity.buckets[-1]),
     )
     if not (compiles and isinstance(target, Slice)):
         return found
@@ -158,12 +191,48 @@ def _state_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
 
 def _floor_bytes(model: Model, params: Params, requests: int, context: int) -> int:
     """With even routing, and with picks that are spread evenly over the context shards."""
-    moe, rows = params.moe, 1 + model.config.drafts
-    experts = device_bytes((moe.gate_up, moe.down)) if moe else 0
-    left_out = device_bytes((params.embedding, moe and moe.routing.tables, params.draft))
-    touched = touched_share(model.config, requests * rows * model.layout.pooled_replicas)
+    weights = _weight_floor_bytes(model, params, requests)
     cache = requests * cache_bytes(model.config, context, model.dtype, model.layout.context)
-    return round(device_bytes(params) - left_out - experts * (1 - touched) + cache)
+    return round(weights - device_bytes((params.embedding, params.draft)) + cache)
+
+
+def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> int:
+    """All but the experts that nobody chooses, and the hash tables."""
+    moe, rows = params.moe, 1 + model.config.drafts
+    if not moe:
+        return device_bytes(params)
+    touched = touched_share(model.config, requests * rows * model.layout.pooled_replicas)
+    unread = device_bytes((moe.gate_up, moe.down)) * (1 - touched)
+    return round(device_bytes(params) - device_bytes(moe.routing.tables) - unread)
+
+
+def _with_both_sides(
+    found: Plan, model: Model, capacity: Capacity, decode: int, ffn_floor: int, card: Card
+) -> Plan:
+    """Adds what each side sends, and the rest of what the FFN devices need."""
+    assert found.ffn
+    layout, largest = model.layout, capacity.buckets[-1]
+    near, far = (
+        {
+            "decode_collective_bytes": decoding.within,
+            "prefill_collective_bytes": prefilling.within,
+            "decode_link_bytes": decoding.across,
+            "prefill_link_bytes": prefilling.across,
+        }
+        for decoding, prefilling in zip(
+            *(traffic_by_side(model, capacity, size) for size in (decode, largest)), strict=True
+        )
+    )
+    scratch = largest * layout.data // layout.ffn * ffn_row_bytes(ffn_model(model))
+    memory, problem = found.ffn.memory_bytes | {"scratch": scratch}, found.problem
+    if (needed := sum(memory.values())) > (usable := found.usable_bytes):
+        problem = f"Each FFN device needs {needed:,} bytes, and {usable:,} are usable."
+    floors: Any = {
+        "decode_floor_bytes": ffn_floor,
+        "decode_floor_seconds": ffn_floor / card.bandwidth,
+    }
+    sent: Any = near
+    return replace(found, problem=problem, ffn=FfnPlan(layout.ffn, memory, **floors | far), **sent)
 
 
 def _sent(model: Model, capacity: Capacity, bucket: int) -> int:

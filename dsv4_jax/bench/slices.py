@@ -60,6 +60,8 @@ def absent_devices(tpus: Slice) -> list[jax.Device]:
 
 def filling(settings: Settings, config: ModelConfig, tpus: Slice) -> Settings:
     """Settings that use every device. Unless they name a mesh, heads are cut within a host."""
+    if settings.ffn_parallel_size:
+        raise ValueError("A plan with ffn_parallel_size can be made for GPUs, but not for a slice.")
     if (asked := Layout.of(settings).devices) == tpus.devices:
         return settings
     if asked > 1:

@@ -31,8 +31,18 @@ _FP8_RMS, _FP4_RMS = 13.5, 2.93  # of those codes, and of all sixteen FP4 codes
 
 def dummy_params(config: ModelConfig, seed: int, shardings: Params) -> Params:
     salt = np.random.SeedSequence(seed % 2**64).generate_state(1)[0]
-    make = jax.jit(make_params, static_argnames="config", out_shardings=shardings)
-    return jax.block_until_ready(make(config, salt))
+    targets, tree = jax.tree.flatten(shardings)
+    made: dict[int, Any] = {}
+    for mesh in dict.fromkeys(target.mesh for target in targets):  # a program has only one
+        own = {place: target for place, target in enumerate(targets) if target.mesh == mesh}
+        make = jax.jit(_make_some, static_argnums=(0, 1, 2), out_shardings=own)
+        made |= make(config, tree, tuple(own), salt)
+    return jax.block_until_ready(jax.tree.unflatten(tree, [made[place] for place in sorted(made)]))
+
+
+def _make_some(config: ModelConfig, tree: Any, places: Shape, salt: Array) -> dict[int, Any]:
+    parts = tree.flatten_up_to(make_params(config, salt))
+    return {place: parts[place] for place in places}
 
 
 @partial(jax.jit, static_argnames="config")

@@ -59,6 +59,8 @@ def load_stack(
     sharding: NamedSharding,
     advance: Callable[[float], None] = lambda size: None,
 ) -> Any:
+    if not sharding.addressable_devices:
+        return shards.elsewhere(pieces.packed_type(stack, held), sharding)
     placed: dict[jax.Device, Any] = {}
     for shard, devices in shards.local_shards(stack, sharding).items():
         is_cut = shard.whole and stack.form is Form.DENSE

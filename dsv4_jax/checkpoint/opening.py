@@ -49,7 +49,7 @@ from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
-from dsv4_jax.parallel.sharding import on_mesh, weight_specs
+from dsv4_jax.parallel.sharding import weight_shardings
 
 NANO_FOLDER = Path(__file__).parents[1] / "nano"
 LOAD_FORMATS = ("auto", "safetensors", "orbax", "dummy")
@@ -73,13 +73,14 @@ class Checkpoint:
         dtype: DTypeLike,
         layout: Layout = ONE_DEVICE,
         mesh: Mesh | None = None,
+        ffn_mesh: Mesh | None = None,  # if the layout has one
         *,
         progress: bool = True,
     ) -> Params:
         """The parameters for activations of `dtype`, on `mesh` or else the default device."""
         description = describe_params(self.config)
-        specs = weight_specs(description, self.config, layout)
-        shardings = on_mesh(specs, mesh or layout.mesh([*jax.device_put(0).devices()]))
+        mesh = mesh or layout.mesh([*jax.device_put(0).devices()])
+        shardings = weight_shardings(description, self.config, layout, mesh, ffn_mesh)
         if self.dummy_seed is not None:
             return dummy_params(self.config, self.dummy_seed, shardings)
         if not self.manifest:

@@ -21,10 +21,14 @@ def local_shards(stack: Stack, sharding: NamedSharding) -> dict[Stack, list[jax.
 
 
 def by_device(param: Any) -> dict[jax.Device, Any]:
-    """This process's shards of a parameter, or of a whole tree. They share its memory."""
+    """This process's shards of a parameter, or of a whole tree. They share its memory.
+
+    What a device does not hold is None.
+    """
     leaves, tree = jax.tree.flatten(param)
     shards = [{shard.device: shard.data for shard in x.addressable_shards} for x in leaves]
-    return {d: jax.tree.unflatten(tree, [each[d] for each in shards]) for d in shards[0]}
+    devices = dict.fromkeys(device for each in shards for device in each)
+    return {d: jax.tree.unflatten(tree, [each.get(d) for each in shards]) for d in devices}
 
 
 def join(shards: Mapping[jax.Device, Any], sharding: NamedSharding) -> Any:
@@ -39,6 +43,14 @@ def join(shards: Mapping[jax.Device, Any], sharding: NamedSharding) -> Any:
     return jax.tree.map(whole, *shards.values())
 
 
+def elsewhere(abstract: Any, sharding: NamedSharding) -> Any:
+    """A parameter of which only other processes hold shards."""
+    return jax.tree.map(
+        lambda x: jax.make_array_from_single_device_arrays(x.shape, sharding, [], dtype=x.dtype),
+        abstract,
+    )
+
+
 def from_host(values: np.ndarray, sharding: NamedSharding) -> Array:
     """Unlike `jax.device_put`, this does not send the array round to compare it between hosts."""
-    return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
+    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, values.dtype)

@@ -31,6 +31,8 @@ def _repack(weight: Fp8 | Tiled) -> Lanewise:
     sharding = leaves[0].sharding
     if isinstance(leaves[0], jax.ShapeDtypeStruct):
         return _repacked_type(weight, sharding)
+    if not sharding.addressable_devices:
+        return shards.elsewhere(_repacked_type(weight, sharding), sharding)
     placed = {}
     for device, shard in shards.by_device(weight).items():
         stored = jax.tree.map(_take_to_host, shard)

@@ -14,11 +14,6 @@ def _setting(default: Any, meaning: str, *, choices: tuple[str, ...] | None = No
     return field(default=default, metadata={"help": meaning, "choices": choices})
 
 
-def _reserved(default: Any, feature: str) -> Any:
-    """A keyword that is accepted only while it asks for nothing."""
-    return field(default=default, metadata={"unsupported": feature})
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A limit left at None is chosen for the device."""
@@ -56,6 +51,7 @@ class Settings:
         1, "devices that share out each request's context; it multiplies the devices"
     )
     enable_expert_parallel: bool = _setting(False, "deal the experts out to all the devices")
+    ffn_parallel_size: int = _setting(0, "further devices, which hold the FFNs and nothing else")
     nnodes: int = _setting(1, "hosts that share the mesh; the others run `dsv4 follow`")
     master_addr: str = _setting("127.0.0.1", "where the first host listens for the others")
     master_port: int = _setting(29501, "its port")
@@ -69,14 +65,10 @@ class Settings:
 
     enable_traces: bool = _setting(False, "let scoring return and replay each layer's choices")
 
-    ffn_parallel_size: int = _reserved(0, "holding the FFNs on devices of their own")
-
     def __post_init__(self) -> None:
         for each in fields(self):
             name, value = each.name, getattr(self, each.name)
-            feature, choices = each.metadata.get("unsupported"), each.metadata.get("choices")
-            if feature and value not in (each.default, None, []):
-                raise ValueError(f"{name}={value!r} is refused: {feature} is not supported yet.")
+            choices = each.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
             if each.type == int | None and value is not None:
@@ -104,10 +96,22 @@ class Settings:
         for name in (*axes, "nnodes", "distributed_timeout_seconds"):
             check_integer(name, getattr(self, name), least=1)
         check_address(self.master_addr, self.master_port)
-        if (devices := math.prod(getattr(self, name) for name in axes)) % self.nnodes:
+        check_integer("ffn_parallel_size", ffn := self.ffn_parallel_size, least=0)
+        devices, product = math.prod(getattr(self, name) for name in axes), " x ".join(axes)
+        if ffn and devices % ffn:
             raise ValueError(
-                f"nnodes={self.nnodes} does not divide the mesh, whose size is {devices}: "
-                f"{' x '.join(axes)}."
+                f"ffn_parallel_size={ffn} does not divide the attention devices, whose number is "
+                f"{devices}: {product}."
+            )
+        if (devices + ffn) % self.nnodes:
+            raise ValueError(
+                f"nnodes={self.nnodes} does not divide the mesh, whose size is {devices + ffn}: "
+                f"{product}{' + ffn_parallel_size' if ffn else ''}."
+            )
+        if self.nnodes > 1 and ffn % (each := (devices + ffn) // self.nnodes):
+            raise ValueError(
+                f"nnodes={self.nnodes} gives a host {each} devices, which does not divide "
+                f"ffn_parallel_size={ffn}. Each host must serve only attention or only FFNs."
             )
 
     def _check_caching(self) -> None:

@@ -99,6 +99,18 @@ def choose_decoder_buckets(buckets: tuple[int, ...], decodes: int, tail: int) ->
     return tuple(sorted(fitting - {0}))
 
 
+def ffn_row_bytes(model: Model) -> int:
+    """An estimate of the FFNs' scratch, for each of a device's own rows."""
+    config, layout = model.config, model.layout
+    experts = 4 * max(
+        [ffn.chosen * (config.hidden_size + 2 * ffn.width) for ffn in config.mixtures.values()]
+        + [3 * ffn.width for ffn in config.mlps.values()]
+    )
+    if layout.expert_axes:  # any device may get every row, and sends a part back for each
+        experts = layout.pooled_replicas * (experts + 3 * config.hidden_size * 4)
+    return experts
+
+
 def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     """An estimate of what a step of `rows` needs beside weights and pools, at any context."""
     config, layout = model.config, model.layout
@@ -106,12 +118,8 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     queries = copies * config.heads * config.head_dim * jnp.dtype(model.dtype).itemsize
     queries //= layout.tensor
     streams = 3 * config.streams * config.hidden_size * 4
-    experts = 4 * max(
-        [ffn.chosen * (config.hidden_size + 2 * ffn.width) for ffn in config.mixtures.values()]
-        + [3 * ffn.width for ffn in config.mlps.values()]
-    )
-    if layout.expert_axes:  # any device may get every row, and sends a part back for each
-        experts = layout.pooled_replicas * (experts + 3 * config.hidden_size * 4)
+    # Where the FFNs have devices of their own, only a draft head's are here.
+    experts = ffn_row_bytes(model) if config.draft or not layout.ffn else 0
     sampled = max(slots, min(rows, slots * (1 + config.drafts)))
     sampler = (sampled + SCORE_ROWS) * config.vocab_size * SAMPLER_BYTES
     if config.draft:

@@ -1,6 +1,7 @@
 """Settings of the whole process: JAX's compilation cache, its devices, and its share of them."""
 
 import os
+import socket
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,11 +46,13 @@ def start_device(utilization: float) -> jax.Device:
     return jax.local_devices()[0]
 
 
-def start_mesh(settings: Settings) -> Mesh:
-    """Each host gives an equal number of its first devices."""
+def start_meshes(settings: Settings) -> tuple[Mesh, Mesh | None]:
+    """The mesh, then any for the FFNs. Each host gives an equal number of its first devices."""
     use_compilation_cache()
     layout = Layout.of(settings)
-    each = layout.devices // settings.nnodes
+    each = (layout.devices + layout.ffn) // settings.nnodes
+    if layout.ffn and settings.nnodes > 1 and not backends_are_initialized():
+        _accept_transfers(settings.master_addr, settings.master_port)
     if each > 1 and not backends_are_initialized() and not _has_set_cpu_devices():
         jax.config.update("jax_num_cpu_devices", each)
     first = start_device(settings.gpu_memory_utilization)
@@ -64,7 +67,8 @@ def start_mesh(settings: Settings) -> Mesh:
                 f"{first.device_kind}.{hint if first.platform == 'cpu' else ''}"
             )
         devices += own[:each]
-    return layout.mesh(devices)
+    ffn_mesh = layout.ffn_side.mesh(devices[layout.devices :]) if layout.ffn else None
+    return layout.mesh(devices[: layout.devices]), ffn_mesh
 
 
 def poll_until_ready(arrays: Any) -> Any:
@@ -94,6 +98,21 @@ def free_bytes(device: jax.Device, utilization: float) -> int | None:
             utilization,
         )
     return int(stats["bytes_limit"] * min(1, utilization / share)) - stats["bytes_in_use"]
+
+
+def _accept_transfers(master_addr: str, master_port: int) -> None:
+    """Lets `device_put` cross hosts, on the interface by which this one reaches the first."""
+    if jax.config.values["jax_cross_host_transfer_socket_address"]:
+        return
+    family, *_, master = socket.getaddrinfo(master_addr, master_port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(master)  # nothing is sent
+        address = route.getsockname()[0]
+    with socket.create_server((address, 0), family=family) as unused:  # JAX would hang on port 0
+        port = unused.getsockname()[1]
+    host = f"[{address}]" if ":" in address else address
+    jax.config.update("jax_cross_host_transfer_socket_address", f"{host}:{port}")
+    jax.config.update("jax_cross_host_transport_addresses", f"{host}:0")
 
 
 def _has_set_cpu_devices() -> bool:

@@ -17,7 +17,7 @@ from dsv4_jax.engine.state import State
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import on_mesh, weight_specs
+from dsv4_jax.parallel.sharding import on_mesh, weight_shardings
 
 
 def abstract_params(
@@ -32,8 +32,9 @@ def abstract_params(
     params = jax.tree.map(
         lambda leaf: packed_type(leaf, held[leaf]) if isinstance(leaf, Stack) else leaf, description
     )
-    specs = weight_specs(description, model.config, model.layout)
-    params = placed(params, specs, mesh or model.layout.abstract_mesh())
+    layout = model.layout
+    meshes = mesh or layout.abstract_mesh(), layout.ffn_side.abstract_mesh() if layout.ffn else None
+    params = _with_shardings(params, weight_shardings(description, model.config, layout, *meshes))
     return repack(params) if model.tpu_formats else params
 
 
@@ -63,9 +64,13 @@ def trace_step(
 
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:
+    return _with_shardings(arrays, on_mesh(specs, mesh))
+
+
+def _with_shardings(arrays: Any, shardings: Any) -> Any:
     def place(sharding: jax.NamedSharding, part: Any) -> Any:
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part
         )
 
-    return jax.tree.map(place, on_mesh(specs, mesh), arrays)
+    return jax.tree.map(place, shardings, arrays)

@@ -37,6 +37,7 @@ from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Choices
 from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
 
@@ -82,22 +83,23 @@ class Worker:
 
     @classmethod
     def load(cls, settings: Settings, checkpoint: Checkpoint) -> Self:
-        mesh = runtime.start_mesh(settings)
-        layout, device = Layout.of(settings), mesh.local_devices[0]
+        mesh, ffn_mesh = runtime.start_meshes(settings)
+        layout, device = Layout.of(settings), jax.local_devices()[0]
         model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
         if model.tpu_formats:
             from dsv4_jax.model.tpu import check_kernels
 
             check_kernels(model, device, host_device())
         tables = checkpoint.engram_tables(settings.tokenizer)
-        return cls(settings, model, mesh, checkpoint.load(model.dtype, layout, mesh), tables)
+        params = checkpoint.load(model.dtype, layout, mesh, ffn_mesh)
+        return cls(settings, model, mesh, params, tables)
 
     def free_bytes(self) -> int | None:
         share = self.settings.gpu_memory_utilization
         return runtime.least(runtime.free_bytes(each, share) for each in self.mesh.local_devices)
 
     def installation(self) -> bytes:
-        return installation_digest(self.model, self.mesh.local_devices[0], self.settings.kernels)
+        return installation_digest(self.model, jax.local_devices()[0], self.settings.kernels)
 
     def numerics(self) -> bytes:
         tables = self.engram_tables.digest() if self.engram_tables else b""
@@ -158,9 +160,9 @@ class Worker:
         if processed:
             assert self._result
             drawn = self.state, *tile, self._result.tokens, picks
-            scoring = programs.score_processed, self.params, *drawn
+            scoring = programs.score_processed, self._mesh_params, *drawn
         else:
-            scoring = programs.score, self.params, *tile
+            scoring = programs.score, self._mesh_params, *tile
         ranking, logprobs = self._run(*scoring)
         return ranking, self._run(programs.from_replicas, logprobs) if whole_rows else None
 
@@ -209,6 +211,10 @@ class Worker:
             params = swap(self.params)
             self.params = repack(params) if self.model.tpu_formats else params
 
+    @property
+    def _mesh_params(self) -> Params:
+        return mesh_part(self.params, self.model.layout)
+
     def _plans(self, packed: np.ndarray, ngrams: np.ndarray | None) -> Plans:
         tables = self.engram_tables
         return Plans(packed, tables.rows(ngrams) if tables and ngrams is not None else None)
@@ -223,7 +229,7 @@ class Worker:
             self._compiled.add(key)
         result = program(*arrays, **static)
         # A CPU runs independent programs side by side, and between hosts their messages would mix.
-        on_cpu = self.mesh.local_devices[0].platform == "cpu"
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
         return runtime.poll_until_ready(result) if on_cpu else result
 
     def _pools(self, lifetime: Lifetime) -> Pools:

@@ -25,6 +25,7 @@ class Layout:
     context: int = 1  # shards of each request's entries and index keys
     tensor: int = 1  # shards of the heads and the vocabulary
     expert_parallel: bool = False
+    ffn: int = 0  # devices beside the mesh, which then has none of the backbone's FFNs
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -33,6 +34,7 @@ class Layout:
             settings.decode_context_parallel_size,
             settings.tensor_parallel_size,
             settings.enable_expert_parallel,
+            settings.ffn_parallel_size,
         )
 
     @property
@@ -47,7 +49,12 @@ class Layout:
     @property
     def pooled_replicas(self) -> int:
         """The replicas whose rows meet at one set of experts."""
-        return self.data if self.expert_parallel else 1
+        return self.data if self.expert_parallel or self.ffn else 1
+
+    @property
+    def ffn_side(self) -> "Layout":
+        """Of the FFN devices: each has rows of its own, and a share of the experts."""
+        return Layout(data=self.ffn, expert_parallel=True)
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
@@ -78,15 +85,17 @@ class Layout:
                 f"{tensor} leaves a device {width} query channels, which is no multiple of the "
                 f"{block} that share a scale."
             )
-        parts = [config, config.draft_blocks] if config.draft else [config]
-        holders = self.size(*self.expert_axes)
-        for ffn in (ffn for part in parts for ffn in part.mixtures.values()):
-            if ffn.experts % holders:
-                cause = "enable_expert_parallel" if self.expert_parallel else tensor
-                raise ValueError(
-                    f"{cause} deals the experts out to {holders} devices, which does not divide "
-                    f"the model's {ffn.experts}."
-                )
+        cause = "enable_expert_parallel" if self.expert_parallel else tensor
+        on_mesh = cause, self.size(*self.expert_axes)
+        parts = [(config, ("ffn_parallel_size", self.ffn) if self.ffn else on_mesh)]
+        parts += [(config.draft_blocks, on_mesh)] if config.draft else []
+        for part, (cause, holders) in parts:
+            for ffn in part.mixtures.values():
+                if ffn.experts % holders:
+                    raise ValueError(
+                        f"{cause} deals the experts out to {holders} devices, which does not "
+                        f"divide the model's {ffn.experts}."
+                    )
 
 
 ONE_DEVICE = Layout()

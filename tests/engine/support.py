@@ -35,6 +35,7 @@ def keywords_for(layout: Layout) -> dict:
         "decode_context_parallel_size": layout.context,
         "tensor_parallel_size": layout.tensor,
         "enable_expert_parallel": layout.expert_parallel,
+        "ffn_parallel_size": layout.ffn,
     }
 
 
@@ -164,9 +165,9 @@ def compilations():
 
 
 @contextlib.contextmanager
-def after_each_step(edit):
+def after_each_step(edit, kind=Worker):
     """`edit(worker, lengths, last_tokens)` may change the last of these."""
-    step = Worker.step
+    step = kind.step
 
     @functools.wraps(step)
     def edited(self, *arguments):
@@ -177,11 +178,11 @@ def after_each_step(edit):
         return tokens, None if drafts is None else last[:, 1:]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "step", edited)
+        patch.setattr(kind, "step", edited)
         yield
 
 
-def scripted(truth, accepted):
+def scripted(truth, accepted, kind=Worker):
     """Of the drafts after each position of `truth`, the first `accepted` are true."""
 
     def edit(worker, lengths, last):
@@ -189,7 +190,7 @@ def scripted(truth, accepted):
             for i, token in enumerate(truth[length + 1 :][: last.shape[1] - 1]):
                 last[slot, 1 + i] = token ^ (i >= accepted)
 
-    return after_each_step(edit)
+    return after_each_step(edit, kind)
 
 
 def all_ones(state):

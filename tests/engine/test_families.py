@@ -12,7 +12,7 @@ from dsv4_jax.cache.pools import Lifetime
 from dsv4_jax.engine.programs import step_specs
 from dsv4_jax.model.drafters import Cursor, drafter_of
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE
+from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
 from dsv4_jax.stores import open_store
 from tests.compiling import quick_jit
 from tests.engine import support
@@ -160,11 +160,12 @@ def check_drafts_at(llm, name, row):
             if lengths[slot] == p + 1:
                 cursor = Cursor(*np.int32([[sequence.slot], [p + 1], [p + 9], [tokens[p + 1]]]))
                 forced = expected["draft_tokens"][row].astype(np.int32)
-                proposal = proposer(own.model, own.mesh)(own.params, own.state, cursor, forced)
+                params = mesh_part(own.params, own.model.layout)
+                proposal = proposer(own.model, own.mesh)(params, own.state, cursor, forced)
                 checked.append(jax.tree.map(itemgetter(sequence.replica), jax.device_get(proposal)))
             last[slot, 1:] = tokens[p] ^ 1
 
-    with after_each_step(edit):
+    with after_each_step(edit, type(support.worker(llm))):
         params = hitting(max_tokens=9, allowed_token_ids=[tokens[p]])
         (output,) = generate(llm, [tokens[: max(p, 1)]], params)
     (proposal,) = checked

@@ -10,7 +10,8 @@ from dsv4_jax.config.checks import check_address, check_integer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
 from dsv4_jax.engine.hosts.link import PULSE_SECONDS, Link
-from dsv4_jax.engine.worker import Worker, open_model
+from dsv4_jax.engine.hosts.single import load_worker
+from dsv4_jax.engine.worker import open_model
 
 
 def follow(nnodes: int, node_rank: int, master_addr: str, master_port: int) -> None:
@@ -55,8 +56,8 @@ def _obey(link: Link, nnodes: int) -> None:
     settings = Settings(**link.receive(0))
     if settings.nnodes != nnodes:
         raise ValueError(f"nnodes is {nnodes} here, but {settings.nnodes} on the leader.")
-    runtime.start_mesh(settings)  # first, since the leader's backend waits for this one
-    worker = Worker.load(settings, open_model(settings))
+    runtime.start_meshes(settings)  # first, since the leader's backend waits for this one
+    worker = load_worker(settings, open_model(settings))
     worker.compile_together = compile_together
     while message := link.receive(0):
         name, args, keywords, asked = message

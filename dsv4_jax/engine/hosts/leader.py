@@ -12,7 +12,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
 from dsv4_jax.engine.hosts.follower import answer
 from dsv4_jax.engine.hosts.link import Link
-from dsv4_jax.engine.hosts.single import Hosts, Method, P, R
+from dsv4_jax.engine.hosts.single import Hosts, Method, P, R, load_worker
 from dsv4_jax.engine.hosts.watchdog import Watchdog
 from dsv4_jax.engine.worker import Worker
 
@@ -25,7 +25,7 @@ class Leader(Hosts):
         atexit.register(self._dismiss)
         # Tiers are the leader's alone, and their URLs may hold passwords.
         link.send(dataclasses.asdict(settings) | {"kv_tiers": None}, *link.followers)
-        super().__init__(Worker.load(settings, checkpoint))
+        super().__init__(load_worker(settings, checkpoint))
         self.worker.compile_together = self._compile_together
         own, *others = self.ask(Worker.installation)
         if differing := [rank for rank, other in enumerate(others, 1) if other != own]:

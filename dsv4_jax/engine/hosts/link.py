@@ -1,6 +1,7 @@
 """What hosts tell each other, through the key-value store of `jax.distributed`."""
 
 import itertools
+import socket
 from collections import Counter
 from typing import Any
 
@@ -18,6 +19,8 @@ class Link:
     """An ordered channel each way between the leader and each follower, and their pulses."""
 
     def __init__(self, address: str, port: int, hosts: int, rank: int) -> None:
+        if rank == 0:
+            _check_free(address, port)
         if jax.distributed.is_initialized() or xla_bridge.backends_are_initialized():
             raise ValueError(
                 "With nnodes above 1, the model must be the first use of JAX in its process."
@@ -69,6 +72,17 @@ class Link:
     def _next_key(self, sender: int, receiver: int) -> str:
         self._messages[sender, receiver] += 1
         return f"dsv4/message/{sender}/{receiver}/{self._messages[sender, receiver]}"
+
+
+def _check_free(address: str, port: int) -> None:
+    """JAX's coordinator would crash the process."""
+    try:
+        family, *_, endpoint = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(endpoint, family=family).close()
+    except OSError as error:
+        raise ValueError(
+            f"Cannot listen on master_addr={address} and master_port={port}: {error.strerror}."
+        ) from error
 
 
 def _as_lists(message: Any) -> Any:

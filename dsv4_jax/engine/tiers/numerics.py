@@ -22,6 +22,7 @@ NUMERICAL_SOURCE = {
         "cache/*.py",
         "config/layers.py",
         "engine/copies.py",
+        "engine/disaggregated/*.py",
         "engine/programs.py",
         "engine/speculation.py",
         "engine/step.py",

@@ -54,7 +54,9 @@ def reserve_devices(sources: Iterable[Source]) -> None:
         from dsv4_jax.parallel.layout import Layout
 
         if all(settings.nnodes == 1 for settings in local):
-            runtime.start_mesh(max(local, key=lambda settings: Layout.of(settings).devices))
+            runtime.start_meshes(
+                max(local, key=lambda x: Layout.of(x).devices + x.ffn_parallel_size)
+            )
 
 
 def _parse(name: str) -> tuple[str, dict[str, Any]]:

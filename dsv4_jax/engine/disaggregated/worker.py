@@ -1,0 +1,126 @@
+"""Launches a step's stages on both sides, with the microbatches taking turns.
+
+Nothing here waits for a device. Every host launches everything, in the same order, and JAX leaves
+out what has none of the host's devices.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from dsv4_jax.checkpoint import EngramTables
+from dsv4_jax.checkpoint.shards import from_host
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.engine.disaggregated import programs
+from dsv4_jax.engine.disaggregated.bridge import Bridge
+from dsv4_jax.engine.disaggregated.stages import Ffns, Microbatch, microbatch_rows
+from dsv4_jax.engine.plan import Plans
+from dsv4_jax.engine.worker import Worker
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params
+from dsv4_jax.model.step import Choices, Seen
+from dsv4_jax.parallel.sharding import WHOLE
+
+
+class DisaggregatedWorker(Worker):
+    """`mesh` is the attention side's. The FFNs among `params` lie on the other."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: Model,
+        mesh: Mesh,
+        params: Params,
+        tables: EngramTables | None = None,
+    ) -> None:
+        super().__init__(settings, model, mesh, params, tables)
+        self.ffn_mesh: Mesh = jax.tree.leaves(self._ffns)[0].sharding.mesh
+        self.bridge = Bridge(mesh, self.ffn_mesh)
+        self.attention = programs.attention_programs(model, mesh)
+        self.answer = programs.ffn_program(programs.ffn_model(model), self.ffn_mesh)
+        self._layers = programs.halves(model.config)
+        self._indices = [
+            [from_host(layer.stacks, NamedSharding(side, WHOLE)) for side in (mesh, self.ffn_mesh)]
+            for layer in self._layers
+        ]
+        self._known_steps: set[tuple[int, bool]] = set()
+        self._compiling = True
+
+    def compile_steps(self, buckets: list[int]) -> None:
+        """The stages are small, and each is compiled at its first use."""
+
+    def step(
+        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, decoded: int | None
+    ) -> tuple[Array, Array | None]:
+        """Rows that skip the decoder pass through it as padding, so `decoded` goes unused."""
+        return self._step(self._plans(packed, ngrams), bucket, microbatch_rows(bucket), None)[0]
+
+    def traced_step(
+        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
+    ) -> tuple[tuple[Array, Array | None], Any]:
+        """It is never split."""
+        choices = [Choices(*layer) for layer in forced]
+        tokens, seen = self._step(self._plans(packed, ngrams), bucket, (bucket,), choices)
+        by_kind = tuple(map(list, zip(*seen, strict=True)))
+        return tokens, self._launch(self.attention.from_replicas, by_kind)
+
+    def _step(
+        self, plans: Plans, bucket: int, sizes: tuple[int, ...], forced: list[Choices] | None
+    ) -> tuple[tuple[Array, Array | None], Seen]:
+        self._result, params, seen = None, self._mesh_params, Seen()
+        self._compiling = (kind := (bucket, bool(forced))) not in self._known_steps
+        self.state, opened, batches = self._launch(
+            self.attention.begin, params, self.state, plans, bucket=bucket, sizes=sizes
+        )
+        walks = [self._walk(batch, forced, seen) for batch in batches]
+        (batches,) = deque(zip(*walks, strict=True), maxlen=1)
+        self.state, result = self._launch(self.attention.end, params, self.state, opened, batches)
+        self._known_steps.add(kind)
+        self._result = result
+        return (result.tokens, result.drafts), seen
+
+    def _walk(
+        self, batch: Microbatch, forced: list[Choices] | None, seen: Seen
+    ) -> Iterator[Microbatch]:
+        """Takes a microbatch through the layers, and gives way whenever it is with the FFN."""
+        attention, ffns = self.attention, self._ffns
+        for number, (layer, (near, far)) in enumerate(
+            zip(self._layers, self._indices, strict=True)
+        ):
+            if number == self.model.config.decoder:
+                (batch,) = self._with_pools(attention.enter_decoder, batch)
+            given = forced[number] if forced else None
+            carry, question, picks = self._with_pools(
+                attention.attend, near, batch, given, spec=layer.attention, decoding=layer.decoding
+            )
+            answers = self._launch(
+                self.answer, ffns, far, self.bridge.send(question), spec=layer.ffn
+            )
+            answer = self.bridge.receive(answers)
+            yield batch
+            carry, experts = self._launch(attention.absorb, near, carry, answer)
+            batch = batch._replace(carry=carry)
+            if forced:
+                seen.append((Choices(experts, picks), carry.streams.values))
+        yield batch
+
+    def _with_pools(self, program: Any, *arrays: Any, **static: Any) -> list[Any]:
+        """The pools stay in the state, where `recover` finds them after an interruption."""
+        cached = self._mesh_params, self.state.pools, self.state.tables
+        pools, *results = self._launch(program, *cached, *arrays, **static)
+        self.state = self.state.replace(pools=pools)
+        return results
+
+    def _launch(self, program: Any, *arrays: Any, **static: Any) -> Any:
+        if self._compiling:  # its shapes may be new, which `_run` cannot tell
+            self._compiled.discard((program, *static.values()))
+        return self._run(program, *arrays, **static)
+
+    @property
+    def _ffns(self) -> Ffns:
+        return Ffns(self.params.moe, self.params.mlp)
