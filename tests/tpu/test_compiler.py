@@ -18,14 +18,15 @@ from tests.tpu.support import CASES, WITHOUT_A_TPU, kernel, needs_libtpu, quick
 pytestmark = [*WITHOUT_A_TPU, needs_libtpu]
 
 FLASH = "deepseek-v4-flash"
-SHARDED = {"tensor_parallel_size": 4, "enable_expert_parallel": True}
+FEW = {"max_num_seqs": 8}  # a sampler of many rows doubles the time that a step takes to compile
+SHARDED = FEW | {"tensor_parallel_size": 4, "enable_expert_parallel": True}
 SERVED = {
     "flash-v6e": (FLASH, "v6e:4x4", {}),
-    "flash-v6e-context": (FLASH, "v6e:4x4", SHARDED | {"decode_context_parallel_size": 4}),
-    "flash-v7x": (FLASH, "v7x:2x2x1", {}),
+    "v41-v7x": ("deepseek-v4.1-flash", "v7x:2x2x1", FEW),
     "flash-v7x-context": (FLASH, "v7x:2x2x1", SHARDED | {"decode_context_parallel_size": 2}),
-    "v41-v7x": ("deepseek-v4.1-flash", "v7x:2x2x1", {}),
-    "glm-v7x": ("glm-5.2-fp8", "v7x:2x2x2", {}),
+    "glm-v7x": ("glm-5.2-fp8", "v7x:2x2x2", FEW),
+    "flash-v6e-context": (FLASH, "v6e:4x4", SHARDED | {"decode_context_parallel_size": 4}),
+    "flash-v7x": (FLASH, "v7x:2x2x1", FEW),
 }
 # The step in CI has V4's kernels for a v6e. These have each other format and kernel for a v7x.
 IN_CI = [
@@ -58,7 +59,8 @@ def test_kernel_compiles(name, topology):
 def check(name, **changes):
     """Returns the estimate of a device's memory, and the compiler's for the largest step."""
     model, topology, mesh = SERVED[name]
-    found = plan(Settings(model, **mesh, **changes), Slice.parse(topology), 1, 8192, compiles=True)
+    settings = Settings(model=model, **mesh, **changes)
+    found = plan(settings, Slice.parse(topology), 1, 8192, compiles=True)
     assert found.problem is None
     assert found.compiled
     memory = found.memory_bytes
