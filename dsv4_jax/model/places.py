@@ -73,7 +73,9 @@ def locate(
     ratio = spec.compression.ratio if spec.compression else 1
     stripe = Stripe(rank(layout.split(CONTEXT)), layout.context, PAGE_TOKENS // ratio)
     seen = position + 1
-    window_count = jnp.clip(seen if floor is None else seen - floor, 0, spec.window)
+    window_count = jnp.minimum(seen, spec.window)  # none for padding, whatever its floor
+    if floor is not None:
+        window_count = jnp.clip(seen - floor, 0, window_count)
     turn = turns(spec.rotary, position)
     page, offset = jnp.divmod(position, PAGE_TOKENS)
     ends_page = (position >= 0) & (offset >= PAGE_TOKENS - ratio)
