@@ -43,7 +43,10 @@ def test_random_arrivals_aborts_and_evictions_change_no_output(
     sizes |= {"drafts": drafts, "lookahead": drafts}
     engine = simulated(*stores, pages=7, replicas=replicas, shards=shards, **sizes)
     arriving, live, completed = random_prompts(rng, 120, longest=560), [], 0
+    spare = random_prompts(random.Random(0), 360, longest=560)
     while arriving or live:
+        if spare and not arriving and not engine.metrics.preemptions.value:
+            arriving.append(spare.pop())  # a tier's threads make each run take its own course
         if arriving and rng.random() < (0.1 if live else 1):
             options = {"prompt_logprobs": rng.choice([None] * 4 + [0]), "n": rng.choice([1, 1, 2])}
             outputs = rng.choice([1, 2, rng.randint(1, 200)])
