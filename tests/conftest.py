@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not has_hopper():
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU, and JAX sees none"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tidy_between_files():
+    # A CPU's step takes some 1,500 memory mappings, and Linux allows a process 65,530.
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        import jax
+
+        jax.clear_caches()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()  # or each later collection spends seconds on the programs that are kept
 
 
 @pytest.fixture
