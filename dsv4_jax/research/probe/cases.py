@@ -151,7 +151,8 @@ def with_drafts(rig: Rig) -> Iterator[Finding]:
     """Long outputs, so that drafts both stand and fall, and one of them crosses a page."""
     starts = [tokens for tokens in rig.prompts if len(tokens) <= 2 * PAGE_TOKENS + 1]
     prompts = [starts[0], *(tokens for tokens in starts[1:] if len(tokens) >= PAGE_TOKENS - 1)]
-    outputs = min(DRAFTED_OUTPUT, rig.capacity.max_model_len - len(prompts[-1]))
+    prompts.reverse()  # those that can hit come first, before the others evict their pages
+    outputs = min(DRAFTED_OUTPUT, rig.capacity.max_model_len - len(prompts[0]))
     plain = rig.read(rig.engine(), prompts, outputs=outputs)
     engine = rig.engine(caching=True, drafts=rig.capacity.drafts)
     _, verified, accepted = engine.metrics.drafting
@@ -172,6 +173,7 @@ def with_drafts(rig: Rig) -> Iterator[Finding]:
         return Finding.of(case, pairs, reached=judged and reached(readings))
 
     yield run("with drafts", lambda _: True)
+    rig.read(engine, [tokens for tokens in prompts if reusable_tokens(len(tokens))], outputs=1)
     yield run("with drafts, after a hit", _all_hit, allow_hits=True)
     yield run("with drafts, preempted", lambda _: bool(stopped), after_step=preempt_once)
 
