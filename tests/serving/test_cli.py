@@ -108,7 +108,7 @@ def test_a_refused_turn_is_forgotten_and_the_chat_goes_on(capsys, monkeypatch, c
         ([""], "empty"),
         (["x", "--model", "./nowhere"], "nowhere"),
         (["x", "--top-p", "2"], "top_p"),
-        (["x", "--ffn-parallel-size=1"], "not supported yet"),
+        (["x", "--ffn-parallel-size=2"], "ffn_parallel_size"),
         (["x", "--raw", "--thinking"], "chat form"),
         (["x", "--max-model-len", "2"], "exceed max_model_len, 2"),
     ],
