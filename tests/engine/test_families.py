@@ -120,7 +120,7 @@ def test_v41_s_rounding_stays_within_the_bounds_that_its_reference_meets():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["glm", "v32"])
+@pytest.mark.parametrize("name", ["glm", pytest.param("v32", marks=pytest.mark.exhaustive)])
 def test_a_latent_model_s_rounding_moves_logits_no_further_than_its_simulation(name):
     """No outside reference rounds their caches. Changed picks matter most, from top-k on."""
     model, params = functional.load(golden_folder(name))

@@ -155,6 +155,7 @@ def test_a_plan_s_shapes_are_those_on_the_devices():
         assert sum(s.data.nbytes for s in shards if s.device == last) == device_bytes(planned)
 
 
+@pytest.mark.exhaustive
 def test_the_probe_finds_no_differing_bit_with_drafts_on(capsys):
     flags = f"--model={GOLDENS / 'dspark'} --max-prompt-len=257 --no-second-process"
     flags += " --max-num-seqs=4 --max-num-batched-tokens=64 --num-gpu-blocks-override=8"

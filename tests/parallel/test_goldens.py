@@ -23,12 +23,19 @@ LAYOUTS = [
     Layout(data=4, expert_parallel=True),
     MIXED,
 ]
+EXHAUSTIVE = pytest.mark.exhaustive
 
 
 @needs_eight
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS, ids=label)
-@pytest.mark.parametrize("name", ["mtp", "dspark"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, id=f"{name}-{label(layout)}", marks=marks)
+        for layout in LAYOUTS
+        for name, marks in [("mtp", ()), ("dspark", () if layout is MIXED else EXHAUSTIVE)]
+    ],
+)
 def test_a_mesh_meets_the_goldens_with_equal_choices(name, layout):
     checkpoint, mesh = open_checkpoint(GOLDENS / name), mesh_of(layout)
     model = Model(checkpoint.config, jnp.float32, Ops(), layout)

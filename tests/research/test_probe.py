@@ -25,7 +25,7 @@ def small_rig(**changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.exhaustive), "auto"])
 def test_the_command_finds_no_differing_bit(capsys, dtype):
     flags = {"model": GOLDENS / "mtp", "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
