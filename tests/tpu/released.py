@@ -3,15 +3,14 @@
 from tests.tpu.support import CASES
 
 FLASH = "deepseek-v4-flash"
-FEW = {"max_num_seqs": 8}  # a sampler of many rows doubles the time that a step takes to compile
-SHARDED = FEW | {"tensor_parallel_size": 4, "enable_expert_parallel": True}
+SHARDED = {"tensor_parallel_size": 4, "enable_expert_parallel": True}
 SERVED = {
     "flash-v6e": (FLASH, "v6e:4x4", {}),
-    "v41-v7x": ("deepseek-v4.1-flash", "v7x:2x2x1", FEW),
+    "v41-v7x": ("deepseek-v4.1-flash", "v7x:2x2x1", {}),
     "flash-v7x-context": (FLASH, "v7x:2x2x1", SHARDED | {"decode_context_parallel_size": 2}),
-    "glm-v7x": ("glm-5.2-fp8", "v7x:2x2x2", FEW),
+    "glm-v7x": ("glm-5.2-fp8", "v7x:2x2x2", {}),
     "flash-v6e-context": (FLASH, "v6e:4x4", SHARDED | {"decode_context_parallel_size": 4}),
-    "flash-v7x": (FLASH, "v7x:2x2x1", FEW),
+    "flash-v7x": (FLASH, "v7x:2x2x1", {}),
 }
 # The step in CI has V4's kernels for a v6e. These have each other format and kernel for a v7x.
 IN_CI = [
