@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:  # the benchmarks import JAX, which `--help` should not wait f
     from dsv4_jax.bench.results import Result
 
 SERVE_SIZES = {"streams": 64, "input_len": 256, "output_len": 512}
+COMMON_PARTS = "prefill", "decode"
+FLASH_PARTS = *COMMON_PARTS, "host", "startup", "transformers"
 
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +28,14 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     kernels.add_argument("--only", default="", metavar="TEXT", help="cases whose name has this")
     kernels.set_defaults(run=_run, measure=_kernels)
     whole = kinds.add_parser("model", help="a cut of a model with random weights, end to end")
-    whole.add_argument("--batch", type=int, nargs="+", default=[1], help="decode batch sizes")
+    whole.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*FLASH_PARTS, "long"],
+        metavar="PART",
+        help="some of: %(choices)s",
+    )
+    whole.add_argument("--batch", type=int, nargs="+", help="decode batch sizes")
     whole.add_argument("--profile", action="store_true", help="also the time of each kernel")
     whole.add_argument("--long", action="store_true", help="also decode after a million tokens")
     whole.set_defaults(run=_run, measure=_model)
@@ -52,10 +62,15 @@ def _run(args: argparse.Namespace) -> None:
 
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
         raise ValueError(f"--json: {args.json} is not a file that can be written.")
-    results = args.measure(args)
-    show(results)
-    if args.json:
-        save(results, args.json)
+    results: list[Result] = []
+    try:
+        for result in args.measure(args):
+            results.append(result)
+            if args.json:  # at once, since a later case may fail
+                save(results, args.json)
+    finally:
+        if results:
+            show(results)
 
 
 def _kernels(args: argparse.Namespace) -> list["Result"]:
@@ -71,12 +86,16 @@ def _kernels(args: argparse.Namespace) -> list["Result"]:
     return [result for case in timed for result in kernels.measure(case)]
 
 
-def _model(args: argparse.Namespace) -> list["Result"]:
+def _model(args: argparse.Namespace) -> Iterator["Result"]:
     from dsv4_jax.bench import model
 
-    if min(args.batch) < 1:
-        raise ValueError(f"--batch: sizes must be positive, not {min(args.batch)}.")
-    return model.measure(args.model, args.batch, profile=args.profile, long=args.long)
+    usual, batches = (FLASH_PARTS, [1, 64]) if args.model in FLASH_CUTS else (COMMON_PARTS, [1])
+    parts, batches = {*(args.only or usual), *["long"] * args.long}, args.batch or batches
+    if min(batches) < 1:
+        raise ValueError(f"--batch: sizes must be positive, not {min(batches)}.")
+    if others := parts - {*usual, "long"}:
+        raise ValueError(f"--only: {min(others)} is for {' and '.join(FLASH_CUTS)}.")
+    return model.measure(args.model, parts, batches, profile=args.profile)
 
 
 def _drafts(args: argparse.Namespace) -> list["Result"]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dsv4_jax.bench.floor import decode_bytes, drafting_bytes
-from dsv4_jax.bench.model import CONTEXT, Workload, load_cut
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import copy_bandwidth
+from dsv4_jax.bench.workload import CONTEXT, Workload, compile_for, load_cut
 from dsv4_jax.llm import LLM
 
 HEADS = {"mtp": (3, 1.5), "dspark": (5, 1.8)}  # drafts, and the target for the cost
@@ -25,6 +25,7 @@ def measure(cut: str) -> list[Result]:
 def compare(name: str, load: Callable[..., LLM], bandwidth: float) -> Iterator[Result]:
     def step_and_floor(**keywords: Any) -> tuple[float, float]:
         llm = load(**keywords)
+        compile_for(llm, [1])
         config = llm.engine.config
         read = drafting_bytes(config, CONTEXT) if config.draft else decode_bytes(config, 1, CONTEXT)
         return Workload(llm).step_seconds(1), read / bandwidth

@@ -1,72 +1,148 @@
-"""The whole model by wall clock, through `LLM.generate`, on cuts that fit one GPU."""
+"""The whole model by wall clock, on cuts that fit one GPU."""
 
-import dataclasses
-import gc
 import re
-import statistics
-import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import jax
-import numpy as np
 
+from dsv4_jax.bench import hugging_face, startup
 from dsv4_jax.bench.floor import decode_bytes
+from dsv4_jax.bench.parts import Part, apart, in_turn, require_hopper_for_others
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import Activity, busy_seconds, copy_bandwidth, record
+from dsv4_jax.bench.workload import CONTEXT, PROFILED_STEPS, Workload, compile_for, load_cut, resize
 from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import CUTS, FLASH_CUTS, PRESETS
-from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.llm import LLM
-from dsv4_jax.sampling.params import SamplingParams
 
-CONTEXT, LONG_CONTEXT, TIMED_STEPS, PROFILED_STEPS = 8192, 1_000_000, 256, 16
-PREFILL_TARGET, FLOOR_TARGETS, LONG_TARGET_MS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 1.5, 6
+PREFILL_TARGET, FLOOR_TARGETS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 6
 OTHER_FLOOR_TARGETS = {1: 2.5}  # of the families beside V4
+LONG_CONTEXT, LONG_TARGET_MS = 1_000_000, 1.5
 TAIL_CONTEXT, TAIL_TARGET = 32_768, 1.6
+HOST_BATCH, HOST_CONTEXT, HOST_LENGTH = 256, 256, 1024  # the length has room for the output
+IDLE_TARGET = 10  # %. Not 0, since there are gaps between a step's own kernels
 
 
-class Workload:
-    """Random prompts, sampled at temperature 1."""
+def measure(
+    cut: str, parts: Collection[str], batches: Sequence[int], *, profile: bool = False
+) -> Iterator[Result]:
+    """`parts` are those of `dsv4 bench model --only`."""
+    require_hopper_for_others()
+    runs: dict[str, Part] = {}
+    if shared := [name for name in ("prefill", "decode", "host") if name in parts]:
+        runs[", ".join(shared)] = partial(apart, partial(at_8k, cut, shared, batches, profile))
+    others: dict[str, Part] = {
+        "startup": partial(startup.measure, cut),
+        "transformers": partial(apart, hugging_face.measure),
+        "long": partial(apart, partial(at_a_million, cut)),
+    }
+    return in_turn(runs | {name: run for name, run in others.items() if name in parts})
 
-    def __init__(self, llm: LLM, context: int = CONTEXT) -> None:
-        self.llm, self._context, self._random = llm, context, np.random.default_rng(context)
 
-    def prompts(self, batch: int) -> list[list[int]]:
-        vocab_size = self.llm.engine.config.vocab_size
-        return self._random.integers(vocab_size, size=(batch, self._context)).tolist()
+def at_8k(
+    cut: str, parts: Collection[str], batches: Sequence[int], profile: bool
+) -> Iterator[Result]:
+    """The parts that share an engine."""
+    require_hopper(memory_share=0.9)
+    bandwidth = copy_bandwidth()
+    yield Result("copy bandwidth", bandwidth * 1e-12, "TB/s")
+    batches = batches if "decode" in parts else ()
+    has_tail = "prefill" in parts and parse_config(PRESETS[CUTS[cut][0]]).decoder is not None
+    llm = _load(cut, batches, TAIL_CONTEXT if has_tail else CONTEXT, crowded="host" in parts)
+    workload, cases = Workload(llm), dict[str, Part]()
+    if "prefill" in parts:
+        cases["prefill"] = partial(_prefill, cut, workload, profile)
+    for batch in batches:
+        cases[f"batch {batch}"] = partial(_decode, cut, workload, batch, bandwidth, profile)
+    if "host" in parts:
+        cases["host"] = partial(_host_work, cut, llm)
+    cases["memory"] = partial(_memory, f"{cut}, 8K", llm)
+    if has_tail:
+        cases["tail"] = partial(_on_the_tail, cut, llm)
+    yield from in_turn(cases)
 
-    def seconds(self, prompts: list[list[int]], new_tokens: int) -> float:
-        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
-        start = time.perf_counter()
-        outputs = self.llm.generate(prompts, params, use_tqdm=False)
-        seconds = time.perf_counter() - start
-        if any(len(output.outputs[0].token_ids) != new_tokens for output in outputs):
-            raise RuntimeError("A request ended early, so the timing is void.")
-        return seconds
 
-    def step_seconds(self, batch: int) -> float:
-        """What further steps add, once there are enough for the whole batch to be decoding."""
-        # With one more token, a hit leaves just that to compute, and needs no bucket of its own.
-        prompts, fewest = [[*prompt, 0] for prompt in self.prompts(batch)], batch + 2
-        # The first call prefills and the second resumes, so that the timed ones compile nothing.
-        _, _, long, short = (
-            self._seconds_and_steps(prompts, fewest + more) for more in (8, 8, TIMED_STEPS, 0)
-        )
-        return (long[0] - short[0]) / (long[1] - short[1])
+def at_a_million(cut: str) -> Iterator[Result]:
+    """Against the step at 8K in an engine that is sized for 8K, and so has the lower peak."""
+    require_hopper(memory_share=0.9)
+    name = f"{cut}, decode, batch 1, 1M"
+    short = Workload(_load(cut, [1], CONTEXT)).step_seconds(1)
+    yield Result(f"{name}: step at 8K", short * 1e3, "ms")
+    llm = _load(cut, [1], LONG_CONTEXT)
+    step = Workload(llm, LONG_CONTEXT).step_seconds(1)
+    yield Result(f"{name}: step", step * 1e3, "ms")
+    yield Result(name, (step - short) * 1e3, "ms above 8K", at_most=LONG_TARGET_MS)
+    yield from _memory(f"{cut}, 1M", llm)
 
-    def prefill_seconds(self) -> float:
-        _, *timed = (self.seconds([prompt], 1) for prompt in self.prompts(4))
-        return statistics.median(timed)
 
-    def _seconds_and_steps(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, int]:
-        """Steps are counted, since accepted drafts make them fewer than the tokens."""
-        counters = self.llm.engine.metrics.steps.values()
-        before = sum(counter.value for counter in counters)
-        seconds = self.seconds(prompts, new_tokens)
-        return seconds, sum(counter.value for counter in counters) - before
+def _load(cut: str, batches: Sequence[int], context: int, *, crowded: bool = False) -> LLM:
+    """With room for each of `batches` at `context` and, if `crowded`, for `_host_work`."""
+    lengths = [(batch, context + CONTEXT) for batch in batches or [1]]
+    lengths += [(HOST_BATCH, HOST_LENGTH)] * crowded
+    slots = max(batch for batch, _ in lengths)
+    pages = max(batch * pages_for(length) for batch, length in lengths)
+    llm = load_cut(cut, slots, context, num_gpu_blocks_override=pages)
+    compile_for(llm, [*batches, *[HOST_BATCH] * crowded])
+    return llm
+
+
+def _prefill(cut: str, workload: Workload, profile: bool) -> Iterator[Result]:
+    speed, target = (
+        CONTEXT / workload.prefill_seconds(),
+        PREFILL_TARGET if cut in FLASH_CUTS else None,
+    )
+    yield Result(f"{cut}, prefill, 8K", speed, "tokens/s", at_least=target)
+    if profile:
+        yield from _by_kernel("prefill", record(workload.prefill), 1)
+
+
+def _decode(
+    cut: str, workload: Workload, batch: int, bandwidth: float, profile: bool
+) -> Iterator[Result]:
+    name = f"{cut}, decode, batch {batch}, 8K"
+    targets = FLOOR_TARGETS if cut in FLASH_CUTS else OTHER_FLOOR_TARGETS
+    floor = decode_bytes(workload.llm.engine.config, batch, CONTEXT) / bandwidth
+    with workload.decoding(batch) as decoding:
+        step = decoding.step_seconds()
+        yield Result(f"{name}: step", step * 1e3, "ms")
+        yield Result(f"{name}: floor", floor * 1e3, "ms")
+        yield Result(name, step / floor, "x the floor", at_most=targets.get(batch))
+        if profile:
+            yield from _by_kernel(f"decode, batch {batch}", decoding.profile(), PROFILED_STEPS)
+
+
+def _host_work(cut: str, llm: LLM) -> Iterator[Result]:
+    """To be hidden, it must be less than the GPU's work, and overlap that."""
+    name = f"{cut}, host work, {HOST_BATCH} requests"
+    with Workload(llm, HOST_CONTEXT).decoding(HOST_BATCH) as decoding:
+        step, host = decoding.step_seconds(), decoding.host_seconds()
+        yield Result(f"{name}: step", step * 1e3, "ms")
+        yield Result(f"{name}: host", host * 1e3, "ms")
+        busy = sum(busy_seconds(decoding.profile()).values()) / PROFILED_STEPS
+    yield Result(f"{name}: GPU busy", busy * 1e3, "ms")
+    yield Result(f"{name}: GPU idle", 100 * (1 - busy / step), "% of a step", at_most=IDLE_TARGET)
+    yield Result(name, host / busy, "x the GPU's", at_most=1)
+
+
+def _on_the_tail(cut: str, llm: LLM) -> Iterator[Result]:
+    """Against an engine that sends every token through the decoder."""
+    workload, name = Workload(llm, TAIL_CONTEXT), f"{cut}, prefill, 32K"
+    short = workload.prefill_seconds()
+    resize(llm, tail=0)
+    whole = workload.prefill_seconds()
+    yield Result(f"{name}: whole", TAIL_CONTEXT / whole, "tokens/s")
+    yield Result(f"{name}: with the tail", TAIL_CONTEXT / short, "tokens/s")
+    yield Result(name, whole / short, "x as fast with the tail", at_least=TAIL_TARGET)
+
+
+def _memory(name: str, llm: LLM) -> Iterator[Result]:
+    worker = llm.engine.runner.hosts.worker
+    held = sum(array.nbytes for array in jax.tree.leaves((worker.params, worker.state.pools)))
+    beyond = (worker.mesh.local_devices[0].memory_stats()["peak_bytes_in_use"] - held) * 1e-9
+    yield Result(f"{name}: beyond weights and pools", beyond, "GB", at_most=MEMORY_TARGET_GB)
 
 
 def _by_kernel(phase: str, activities: list[Activity], steps: int) -> Iterator[Result]:
@@ -76,86 +152,3 @@ def _by_kernel(phase: str, activities: list[Activity], steps: int) -> Iterator[R
         seconds.update({ours[1] if ours else "XLA's own kernels": spent})
     for name, spent in seconds.most_common():
         yield Result(f"{phase}: {name}", spent / steps * 1e3, "ms")
-
-
-def _profile(workload: Workload) -> Iterator[Result]:
-    first, prompt = workload.prompts(2)
-    yield from _by_kernel("prefill", record(lambda: workload.seconds([first], 1)), 1)
-    params = SamplingParams(max_tokens=PROFILED_STEPS + 4, ignore_eos=True)
-    stream = workload.llm.stream(prompt, params)
-    for _ in range(3):  # the engine runs a step ahead of what it yields
-        next(stream)
-    time.sleep(0.1)
-    yield from _by_kernel("decode", record(lambda: list(stream)), PROFILED_STEPS)
-
-
-def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
-    gc.collect()  # the last model must leave the device first
-    length, (preset, overrides) = context + CONTEXT, CUTS[cut]
-    return LLM(
-        preset,
-        load_format="dummy",
-        hf_overrides=overrides,
-        max_model_len=length,
-        max_num_seqs=batch,
-        max_num_batched_tokens=CONTEXT,
-        num_gpu_blocks_override=batch * pages_for(length),
-        **keywords,
-    )
-
-
-def measure(cut: str, batches: Sequence[int], *, profile: bool, long: bool) -> list[Result]:
-    require_hopper(memory_share=0.9)
-    bandwidth = copy_bandwidth()
-    results = [Result("copy bandwidth", bandwidth * 1e-12, "TB/s")]
-    results += _at_8k(cut, batches, bandwidth, profile)
-    return results + list(_at_a_million(cut) if long else ())
-
-
-def _at_8k(cut: str, batches: Sequence[int], bandwidth: float, profile: bool) -> Iterator[Result]:
-    of_v4, has_tail = cut in FLASH_CUTS, parse_config(PRESETS[CUTS[cut][0]]).decoder is not None
-    workload = Workload(load_cut(cut, max(batches), TAIL_CONTEXT if has_tail else CONTEXT))
-    targets = FLOOR_TARGETS if of_v4 else OTHER_FLOOR_TARGETS
-    speed = CONTEXT / workload.prefill_seconds()
-    yield Result(
-        f"{cut}, prefill, 8K", speed, "tokens/s", at_least=PREFILL_TARGET if of_v4 else None
-    )
-    for batch in batches:
-        name = f"{cut}, decode, batch {batch}, 8K"
-        step = workload.step_seconds(batch)
-        floor = decode_bytes(workload.llm.engine.config, batch, CONTEXT) / bandwidth
-        yield Result(f"{name}: step", step * 1e3, "ms")
-        yield Result(f"{name}: floor", floor * 1e3, "ms")
-        yield Result(name, step / floor, "x the floor", at_most=targets.get(batch))
-    yield _memory(f"{cut}, 8K", workload.llm)
-    yield from _profile(workload) if profile else ()
-    yield from _on_the_tail(cut, workload.llm) if has_tail else ()
-
-
-def _on_the_tail(cut: str, llm: LLM) -> Iterator[Result]:
-    """Against an engine that sends every token through the decoder."""
-    workload, engine, name = Workload(llm, TAIL_CONTEXT), llm.engine, f"{cut}, prefill, 32K"
-    short = workload.prefill_seconds()
-    capacity = dataclasses.replace(engine.capacity, tail=0)
-    llm.engine = Engine(engine.runner, capacity, engine.tiers, None, seed=0)
-    whole = workload.prefill_seconds()
-    yield Result(f"{name}: whole", TAIL_CONTEXT / whole, "tokens/s")
-    yield Result(f"{name}: with the tail", TAIL_CONTEXT / short, "tokens/s")
-    yield Result(name, whole / short, "x as fast with the tail", at_least=TAIL_TARGET)
-
-
-def _at_a_million(cut: str) -> Iterator[Result]:
-    """Against the step at 8K in an engine that is sized for 8K."""
-    short = Workload(load_cut(cut, 1)).step_seconds(1)
-    llm, name = load_cut(cut, 1, LONG_CONTEXT), f"{cut}, decode, batch 1, 1M"
-    step = Workload(llm, LONG_CONTEXT).step_seconds(1)
-    yield Result(f"{name}: step", step * 1e3, "ms")
-    yield Result(name, (step - short) * 1e3, "ms above 8K", at_most=LONG_TARGET_MS)
-    yield _memory(f"{cut}, 1M", llm)
-
-
-def _memory(name: str, llm: LLM) -> Result:
-    worker = llm.engine.runner.hosts.worker
-    held = sum(array.nbytes for array in jax.tree.leaves((worker.params, worker.state.pools)))
-    beyond = (worker.mesh.local_devices[0].memory_stats()["peak_bytes_in_use"] - held) * 1e-9
-    return Result(f"{name}: beyond weights and pools", beyond, "GB", at_most=MEMORY_TARGET_GB)

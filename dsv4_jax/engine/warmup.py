@@ -7,6 +7,7 @@ import jax
 from dsv4_jax.cache.pools import PAGE_TOKENS
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.tiers import Tier, Tiers
+from dsv4_jax.engine.worker import Worker
 from dsv4_jax.sampling.params import (
     LOGPROBS_MODES,
     WHOLE_VOCABULARY,
@@ -22,7 +23,7 @@ def warm_up(engine: Engine) -> None:
     """Leaves no trace in the cache, tiers, metrics or seeds: stand-ins drive `engine`'s runner."""
     capacity = engine.capacity
     engine.forget()
-    engine.runner.compile_steps(capacity.buckets)
+    engine.runner.hosts.ask(Worker.compile_steps_and_scoring, list(capacity.buckets))
     for bucket in capacity.buckets:
         padded = _stand_in(engine, buckets=(bucket,))
         # Twice over, since the second step starts from what the first returned.

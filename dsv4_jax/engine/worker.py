@@ -4,14 +4,16 @@ Every process of a mesh calls the same methods in the same order, so they take o
 """
 
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
 import numpy as np
+from absl import logging
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from dsv4_jax.cache.pools import Lifetime, Pools
 from dsv4_jax.checkpoint import (
@@ -26,7 +28,7 @@ from dsv4_jax.checkpoint.tpu import repack
 from dsv4_jax.checkpoint.update import Swap
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
-from dsv4_jax.engine.capacity import Capacity
+from dsv4_jax.engine.capacity import SCORE_ROWS, Capacity
 from dsv4_jax.engine.plan import Plans, blank_plans
 from dsv4_jax.engine.programs import programs
 from dsv4_jax.engine.state import State
@@ -37,9 +39,11 @@ from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Choices
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.parallel.sharding import mesh_part
+from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
+
+LOADED = "The weights were loaded in %s s."
 
 
 def open_model(settings: Settings) -> Checkpoint:
@@ -91,7 +95,9 @@ class Worker:
 
             check_kernels(model, device, host_device())
         tables = checkpoint.engram_tables(settings.tokenizer)
+        start = time.perf_counter()
         params = checkpoint.load(model.dtype, layout, mesh, ffn_mesh)
+        logging.info(LOADED, round(time.perf_counter() - start, 2))
         return cls(settings, model, mesh, params, tables)
 
     def free_bytes(self) -> int | None:
@@ -121,6 +127,14 @@ class Worker:
         shapes = [(each, rows) for each in buckets for rows in self._capacity.decoders(each)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(compile_step, *zip(*shapes, strict=True)))
+
+    def compile_steps_and_scoring(self, buckets: list[int]) -> None:
+        """Scoring is the next slowest to compile, and need not wait for the steps."""
+        with ThreadPoolExecutor() as pool:
+            jobs: list[Future[Any]] = [pool.submit(self.compile_steps, buckets)]
+            jobs += (pool.submit(lowered.compile) for lowered in self._lower_scoring())
+        for job in jobs:
+            job.result()
 
     def recover(self) -> None:
         """After an interruption, which may fall between donating the state and getting it back."""
@@ -214,6 +228,20 @@ class Worker:
     @property
     def _mesh_params(self) -> Params:
         return mesh_part(self.params, self.model.layout)
+
+    def _lower_scoring(self) -> Iterator[jax.stages.Lowered]:
+        """For the arrays that `score` passes."""
+        config, rows = self.model.config, self._capacity.replicas * SCORE_ROWS
+        by_replica, whole = (NamedSharding(self.mesh, spec) for spec in (BY_REPLICA, WHOLE))
+        like, streams = jax.ShapeDtypeStruct, (rows, config.streams, config.hidden_size)
+        tile = (
+            like(streams, self.model.dtype, sharding=by_replica),
+            like((rows,), np.int32, sharding=by_replica),
+        )
+        new_tokens = like(self.state.last_tokens.shape, np.int32, sharding=whole)
+        drawn = self.state, *tile, new_tokens, np.zeros((rows, 3), np.int32)
+        yield self.programs.score.lower(self._mesh_params, *tile)
+        yield self.programs.score_processed.lower(self._mesh_params, *drawn)
 
     def _plans(self, packed: np.ndarray, ngrams: np.ndarray | None) -> Plans:
         tables = self.engram_tables

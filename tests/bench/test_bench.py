@@ -1,16 +1,18 @@
 import json
+import sys
 from types import SimpleNamespace
 
 import jax
 import pytest
 
-from dsv4_jax.bench import model, tier
+from dsv4_jax.bench import parts, startup, tier, workload
 from dsv4_jax.bench.floor import decode_bytes, drafting_bytes
 from dsv4_jax.bench.results import Result, save
 from dsv4_jax.bench.timing import Activity, busy_seconds
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.presets import FLASH_CUTS
 from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.engine.worker import LOADED
 from dsv4_jax.model.backend import is_hopper
 from dsv4_jax.stores import open_store
 from serving.cli import main
@@ -57,7 +59,12 @@ def test_a_benchmark_without_its_gpu_says_so(kind, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [(["--batch", "0"], "--batch"), (["--json", "no/such/file"], "--json")]
+    ("flags", "cause"),
+    [
+        (["--batch", "0"], "--batch"),
+        (["--json", "no/such/file"], "--json"),
+        (["--model", "glm-16", "--only", "transformers"], "--only"),
+    ],
 )
 def test_bad_flags_are_refused_before_anything_is_timed(flags, cause, capsys):
     assert main(["bench", "model", *flags]) == 2
@@ -81,14 +88,41 @@ def test_a_drafting_step_s_floor_adds_the_head_and_the_drafts_experts(method, dr
     assert added == pytest.approx(more, rel=0.03)
 
 
-def test_a_decode_step_is_what_further_tokens_add_to_a_cached_prompt(monkeypatch):
+def test_a_decode_step_is_timed_once_the_whole_batch_decodes(monkeypatch):
     llm = fresh_llm(step_tokens=WHOLE)
     steps = llm.engine.metrics.steps
     clock = SimpleNamespace(perf_counter=lambda: 3 * steps[SMALL].value + 100 * steps[WHOLE].value)
-    monkeypatch.setattr(model, "time", clock)
-    monkeypatch.setattr(model, "TIMED_STEPS", 5)
-    assert model.Workload(llm, context=140).step_seconds(2) == 3
-    assert llm.engine.metrics.device_hits.value == 3 * 2 * 128
+    monkeypatch.setattr(workload, "time", clock)
+    monkeypatch.setattr(workload, "TIMED_STEPS", 5)
+    assert workload.Workload(llm, context=140).step_seconds(3) == 3
+    assert llm.engine.metrics.device_hits.value == 0
+
+
+def test_a_batch_that_shrinks_is_not_timed():
+    steps = iter([["a", "b"], ["a"]])
+    with pytest.raises(RuntimeError, match="the timing is void"):
+        workload.Decoding(fresh_llm().engine, steps, 2).step_seconds()
+
+
+def test_a_part_that_fails_keeps_no_other_from_running():
+    def failing():
+        yield "before"
+        raise MemoryError
+
+    results = []
+    with pytest.raises(RuntimeError, match="These parts failed: first"):
+        results.extend(parts.in_turn({"first": failing, "second": lambda: ["after"]}))
+    assert results == ["before", "after"]
+
+
+def test_a_start_reports_the_weights_share_or_why_it_failed(tmp_path):
+    def server(*lines):
+        return sys.executable, "-c", f"import os; print(*{lines}, sep=os.linesep)"
+
+    lines = LOADED % 0.25, "Ready: on a port"
+    assert startup.time_start(server(*lines), str(tmp_path))[1] == 0.25
+    with pytest.raises(RuntimeError, match="ended before it was ready:\nout of memory"):
+        startup.time_start(server("out of memory"), str(tmp_path))
 
 
 def test_the_tier_benchmark_refuses_to_time_a_miss():

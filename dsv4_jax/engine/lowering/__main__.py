@@ -1,6 +1,8 @@
 """Reads a pickled `Job` from standard input, and writes its step to the file that is named."""
 
 import dataclasses
+import gc
+import os
 import pickle
 import pkgutil
 import sys
@@ -32,4 +34,6 @@ def lower(job: Job) -> bytearray:
 
 
 if __name__ == "__main__":
+    gc.disable()  # lowering keeps nearly all that it makes, so collecting only takes time
     Path(sys.argv[1]).write_bytes(lower(pickle.load(sys.stdin.buffer)))
+    os._exit(0)  # and so does taking it all apart

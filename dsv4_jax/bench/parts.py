@@ -1,0 +1,63 @@
+"""Runs a benchmark's parts, so that none takes another's memory or results with it."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.connection import Connection
+
+from absl import logging
+
+from dsv4_jax.bench.results import Result, require_hopper
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+Part = Callable[[], Iterable[Result]]
+
+
+def require_hopper_for_others() -> None:
+    """Leaves the GPU's memory to the processes that this one starts."""
+    environment = os.environ.copy()
+    os.environ[PREALLOCATE] = "false"
+    try:
+        require_hopper(memory_share=0.9)
+    finally:
+        del os.environ[PREALLOCATE]
+        os.environ.update(environment)
+
+
+def in_turn(parts: Mapping[str, Part]) -> Iterator[Result]:
+    """If any fails, the error is raised only after the rest have run."""
+    failed = []
+    for name, part in parts.items():
+        try:
+            yield from part()
+        except Exception:
+            logging.exception("The part %r failed.", name)
+            failed.append(name)
+    if failed:
+        raise RuntimeError(f"These parts failed: {', '.join(failed)}.")
+
+
+def apart(part: Part) -> Iterator[Result]:
+    """In a new process: JAX neither gives back a GPU's memory nor forgets its peak."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_send, args=(part, sender, logging.get_verbosity()))
+    with receiver:
+        with sender:
+            process.start()
+        try:
+            while True:
+                yield receiver.recv()
+        except EOFError:
+            process.join()
+        finally:
+            process.kill()
+    if process.exitcode:
+        raise RuntimeError(f"The part's process ended with status {process.exitcode}.")
+
+
+def _send(part: Part, sender: Connection, verbosity: int) -> None:
+    logging.set_verbosity(verbosity)
+    for result in part():
+        sender.send(result)

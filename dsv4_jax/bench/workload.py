@@ -1,0 +1,136 @@
+"""Random prompts through an engine, sampled at temperature 1 and timed by wall clock."""
+
+import dataclasses
+import gc
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from dsv4_jax.bench.timing import Activity, record
+from dsv4_jax.config.presets import CUTS
+from dsv4_jax.engine.core import Engine
+from dsv4_jax.engine.pages import pages_for
+from dsv4_jax.engine.request import Request
+from dsv4_jax.llm import LLM
+from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.text.prompts import Prompt
+
+CONTEXT = 8192
+SETTLING_STEPS, TIMED_STEPS, PROFILED_STEPS = 8, 128, 16
+
+
+def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
+    gc.collect()  # the last model must leave the device first
+    length, (preset, overrides) = context + CONTEXT, CUTS[cut]
+    sizes: dict[str, Any] = {
+        "max_model_len": length,
+        "max_num_seqs": batch,
+        "max_num_batched_tokens": CONTEXT,
+        "num_gpu_blocks_override": batch * pages_for(length),
+    }
+    return LLM(preset, load_format="dummy", hf_overrides=overrides, **sizes | keywords)
+
+
+def compile_for(llm: LLM, batches: Iterable[int]) -> None:
+    """Leaves the engine only its largest bucket and one for each batch, compiled side by side.
+
+    A batch's is that of an engine with as many slots as the batch has requests.
+    """
+    capacity = llm.engine.capacity
+    smallest, largest = capacity.buckets[0], capacity.buckets[-1]
+    powers = (1 << (batch * (1 + capacity.drafts) - 1).bit_length() for batch in batches)
+    buckets = sorted({largest, *(min(max(rows, smallest), largest) for rows in powers)})
+    resize(llm, buckets=tuple(buckets))
+    llm.engine.runner.compile_steps(buckets)
+
+
+def resize(llm: LLM, **changes: Any) -> None:
+    """A new engine on the same weights and pools."""
+    engine = llm.engine
+    capacity = dataclasses.replace(engine.capacity, **changes)
+    llm.engine = Engine(engine.runner, capacity, engine.tiers, engine.tokenizer, seed=0)
+
+
+class Decoding:
+    """A batch whose requests are all decoding. Each measure takes further steps of it."""
+
+    def __init__(self, engine: Engine, steps: Iterator[list[Request]], batch: int) -> None:
+        self._worker, self._steps, self._batch = engine.runner.hosts.worker, steps, batch
+
+    def step_seconds(self) -> float:
+        self._take(SETTLING_STEPS)
+        start = time.perf_counter()
+        self._take(TIMED_STEPS)
+        return (time.perf_counter() - start) / TIMED_STEPS
+
+    def host_seconds(self) -> float:
+        """What a step takes when the device has finished the last, so that there is no waiting."""
+        seconds = 0.0
+        for _ in range(TIMED_STEPS):
+            self._wait()
+            start = time.perf_counter()
+            self._take(1)
+            seconds += time.perf_counter() - start
+        return seconds / TIMED_STEPS
+
+    def profile(self) -> list[Activity]:
+        """Of `PROFILED_STEPS` whole steps."""
+
+        def run() -> None:
+            self._take(PROFILED_STEPS)
+            self._wait()
+
+        self._wait()
+        return record(run)
+
+    def _take(self, steps: int) -> None:
+        for _ in range(steps):
+            if len(next(self._steps, ())) != self._batch:
+                raise RuntimeError("A request ended early or had to wait, so the timing is void.")
+
+    def _wait(self) -> None:
+        jax.block_until_ready(self._worker.state)
+
+
+class Workload:
+    """No two prompts are alike, so none finds anything in the prefix cache."""
+
+    def __init__(self, llm: LLM, context: int = CONTEXT) -> None:
+        self.llm, self._context, self._random = llm, context, np.random.default_rng(context)
+
+    def prefill(self) -> float:
+        """The seconds that one prompt takes."""
+        (prompt,), start = self._prompts(1), time.perf_counter()
+        (output,) = self.llm.generate([prompt], SamplingParams(max_tokens=1), use_tqdm=False)
+        seconds = time.perf_counter() - start
+        if not output.outputs[0].token_ids:
+            raise RuntimeError("A request ended early, so the timing is void.")
+        return seconds
+
+    def prefill_seconds(self) -> float:
+        _, *timed = (self.prefill() for _ in range(4))
+        return statistics.median(timed)
+
+    @contextmanager
+    def decoding(self, batch: int) -> Iterator[Decoding]:
+        """Prefills each prompt once, in the loop that `LLM.generate` runs."""
+        engine, params = self.llm.engine, SamplingParams(max_tokens=None, ignore_eos=True)
+        requests = [engine.prepare(Prompt(prompt), params) for prompt in self._prompts(batch)]
+        (last,) = requests[-1].choices
+        with closing(engine.run(requests)) as steps:
+            while not (last.generated or last.finish_reason):
+                next(steps)
+            yield Decoding(engine, steps, batch)
+
+    def step_seconds(self, batch: int) -> float:
+        with self.decoding(batch) as decoding:
+            return decoding.step_seconds()
+
+    def _prompts(self, batch: int) -> list[list[int]]:
+        vocab_size = self.llm.engine.config.vocab_size
+        return self._random.integers(vocab_size, size=(batch, self._context)).tolist()
