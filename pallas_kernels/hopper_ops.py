@@ -7,6 +7,7 @@ from pallas_kernels.cutoff.gpu import cutoff
 from pallas_kernels.experts.gpu import experts, experts_part
 from pallas_kernels.grouped_linear.gpu import grouped_linear
 from pallas_kernels.hyper_connection.gpu import (
+    pass_streams,
     read_streams,
     sum_streams,
     weigh_streams,
@@ -15,7 +16,7 @@ from pallas_kernels.hyper_connection.gpu import (
 from pallas_kernels.index_scores.gpu import index_scores
 from pallas_kernels.linear.gpu import linear
 from pallas_kernels.merge_attention.gpu import merge_attention
-from pallas_kernels.norm.gpu import layer_norm, rms_norm
+from pallas_kernels.norm.gpu import layer_norm, norm_for_linears, rms_norm
 from pallas_kernels.ops import Ops
 from pallas_kernels.recall.gpu import recall
 from pallas_kernels.rotary.gpu import rotate_heads
@@ -37,7 +38,9 @@ HOPPER_OPS = Ops(
     layer_norm=layer_norm,
     linear=linear,
     merge_attention=merge_attention,
+    norm_for_linears=norm_for_linears,
     pack_queries=pack_queries,
+    pass_streams=pass_streams,
     read_streams=read_streams,
     recall=recall,
     rms_norm=rms_norm,

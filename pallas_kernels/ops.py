@@ -15,8 +15,10 @@ from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.compress.reference import compress
 from pallas_kernels.cutoff.reference import cutoff
 from pallas_kernels.experts.reference import experts, experts_part
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.grouped_linear.reference import grouped_linear
 from pallas_kernels.hyper_connection.reference import (
+    pass_streams,
     read_streams,
     sum_streams,
     weigh_streams,
@@ -25,7 +27,7 @@ from pallas_kernels.hyper_connection.reference import (
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
-from pallas_kernels.norm.reference import layer_norm, rms_norm
+from pallas_kernels.norm.reference import layer_norm, norm_for_linears, rms_norm
 from pallas_kernels.recall.reference import recall
 from pallas_kernels.rotary.reference import rotate_heads
 from pallas_kernels.router.reference import route
@@ -48,7 +50,9 @@ class Ops:
     layer_norm: Callable[..., Array] = layer_norm
     linear: Callable[..., Array] = linear
     merge_attention: Callable[..., Array] = merge_attention
+    norm_for_linears: Callable[..., Operand] = norm_for_linears
     pack_queries: Callable[..., Array] = pack_queries
+    pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = pass_streams
     read_streams: Callable[..., tuple[Array, Array | None]] = read_streams
     recall: Callable[..., Array] = recall
     rms_norm: Callable[..., Array] = rms_norm
@@ -56,7 +60,7 @@ class Ops:
     route: Callable[..., tuple[Array, Array]] = route
     store_rows: Callable[..., Array] = store_rows
     sum_streams: Callable[..., Array] = sum_streams
-    swiglu: Callable[..., Array] = swiglu
+    swiglu: Callable[..., Operand] = swiglu
     top_k: Callable[..., Array] = top_k
     weigh_streams: Callable[..., tuple[Array, Array]] = weigh_streams
     write_streams: Callable[..., Array] = write_streams

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from absl import logging
 from jax._src.xla_bridge import backends_are_initialized
 from jax.sharding import Mesh
@@ -18,6 +19,7 @@ from dsv4_jax.parallel.layout import Layout
 # JAX reads its share of a GPU from one of these, once, as the backend starts.
 SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 JAX_DEFAULT_SHARE = 0.75
+GAP_BYTES = 8 << 20  # less than the scratch of a released model's smallest step
 
 
 def use_compilation_cache() -> None:
@@ -82,6 +84,18 @@ def poll_until_ready(arrays: Any) -> Any:
 def least(free: Iterable[int | None]) -> int | None:
     """Of several answers of `free_bytes`."""
     return min((each for each in free if each is not None), default=None)
+
+
+def leave_a_gap(device: jax.Device) -> jax.Array | None:
+    """Room for a GPU's short-lived small arrays, for as long as the result is held.
+
+    They would otherwise shift a step's scratch, and XLA amends its CUDA graphs whenever that moves.
+    """
+    if device.platform != "gpu":
+        return None
+    gap, wall = (jax.device_put(np.zeros(GAP_BYTES, np.uint8), device) for _ in range(2))
+    gap.block_until_ready().delete()
+    return wall
 
 
 def free_bytes(device: jax.Device, utilization: float) -> int | None:

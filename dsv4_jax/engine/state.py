@@ -13,6 +13,7 @@ from dsv4_jax.engine.plan import UNUSED
 from dsv4_jax.model.layers import Model
 from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, mask_words, unpack_controls
 from dsv4_jax.sampling.sampler import sample
+from pallas_kernels.cutoff.reference import NO_GOAL
 from pallas_kernels.ops import Ops
 
 
@@ -40,7 +41,11 @@ class State(struct.PyTreeNode):
         self, ops: Ops, logits: Array, slot: Array, position: Array, uncounted: Array
     ) -> Array:
         """Draws for `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
-        controls = unpack_controls(self.controls[slot])
+        controls, idle = unpack_controls(self.controls[slot]), slot == UNUSED
+        # A search for a cutoff takes as long for one row as for all, so padding asks for none.
+        controls = controls._replace(
+            top_k=jnp.where(idle, NO_GOAL, controls.top_k), top_p=jnp.where(idle, 1, controls.top_p)
+        )
         return sample(ops, logits, controls, self.rules_of(slot, uncounted, 1), position)
 
 

@@ -116,6 +116,7 @@ class Worker:
         sizes = {name: tuple(x) if isinstance(x, list) else x for name, x in sizes.items()}
         self._capacity = Capacity(**sizes)
         self.state = self._run(self.programs.blank_state, capacity=self._capacity)
+        self._walls = [runtime.leave_a_gap(device) for device in self.mesh.local_devices]
 
     def compile_steps(self, buckets: list[int]) -> None:
         """Side by side, where each would otherwise compile at its first use."""

@@ -65,10 +65,10 @@ def _kernel_limits(config: ModelConfig) -> Iterator[tuple[str, str, int, Contain
     """
     eights, one_block = range(8, 1 << 30, 8), range(128, 8192 + 1, 128)
     head_ops = "attention attention_part compress merge_attention rotate_heads store_rows"
-    stream_ops = "read_streams recall sum_streams weigh_streams write_streams"
+    stream_ops = "pass_streams read_streams recall sum_streams weigh_streams write_streams"
     yield "cutoff", "a vocabulary", config.vocab_size, eights
     yield f"{stream_ops} rms_norm", "a hidden size", config.hidden_size, one_block
-    yield "rms_norm", "a query rank", config.query_rank, one_block
+    yield "norm_for_linears", "a query rank", config.query_rank, one_block
     if config.latent:
         yield head_ops, "a latent rank", config.latent.rank, (512,)
     else:

@@ -18,6 +18,7 @@ from dsv4_jax.model.params import Attention, Compressor, Indexer, LatentAttentio
 from dsv4_jax.parallel.collectives import gather
 from dsv4_jax.parallel.experts import spread_experts
 from dsv4_jax.parallel.layout import ONE_DEVICE, TENSOR, Layout
+from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.numbers import narrow
 from pallas_kernels.formats.weights import Dense, Index
 from pallas_kernels.hyper_connection.reference import Connection
@@ -53,33 +54,36 @@ def read_connection(
     model: Model, connection: Connection | Array, layer: Index, streams: Array
 ) -> tuple[Array, Array | None]:
     """A normalised input [T, D], and any mixing with which `Ops.write_streams` adds an output."""
-    residual, eps = model.config.layers[0].residual, model.config.norm_eps
     if not isinstance(connection, Connection):
-        return model.ops.rms_norm(streams[:, 0], connection, layer, eps=eps), None
+        return model.ops.rms_norm(streams[:, 0], connection, layer, eps=model.config.norm_eps), None
+    return model.ops.read_streams(streams, connection, layer, **connection_constants(model))
+
+
+def connection_constants(model: Model) -> dict[str, float]:
+    residual, norm_eps = model.config.layers[0].residual, model.config.norm_eps
     assert residual
-    return model.ops.read_streams(
-        streams, connection, layer, rounds=residual.sinkhorn_rounds, eps=residual.eps, norm_eps=eps
-    )
+    return {"rounds": residual.sinkhorn_rounds, "eps": residual.eps, "norm_eps": norm_eps}
 
 
 def attention_inputs(
-    model: Model, weights: Attention | LatentAttention, layer: Index, x: Array
-) -> tuple[Array, Array]:
+    model: Model, weights: Attention | LatentAttention, layer: Index, x: Operand
+) -> tuple[Operand, Array]:
     """The queries' latent [T, query rank], and the token's own row [T, d] before its norm."""
     config, ops = model.config, model.ops
-    latent, kv = jnp.split(ops.linear(x, weights.query_kv, layer), [config.query_rank], axis=1)
-    return ops.rms_norm(latent, weights.query_gain, layer, eps=config.norm_eps), kv
+    both = ops.linear(x, weights.query_kv, layer)
+    latent = ops.norm_for_linears(both, weights.query_gain, layer, eps=config.norm_eps)
+    return latent, both[:, config.query_rank :]
 
 
 def attention_queries(
-    model: Model, weights: Attention | LatentAttention, layer: Index, latent: Array, turn: Array
+    model: Model, weights: Attention | LatentAttention, layer: Index, latent: Operand, turn: Array
 ) -> Array:
     """[T, H, d]."""
-    config, ops, rows = model.config, model.ops, len(latent)
+    config, ops, rows = model.config, model.ops, len(turn)
     queries = ops.linear(latent, weights.query_up, layer).reshape(rows, -1, config.query_dim)
     if isinstance(weights, LatentAttention):
-        plain, tails = jnp.split(queries, [config.query_dim - turn.shape[1]], axis=2)
-        absorbed = ops.grouped_linear(plain.reshape(rows, -1), weights.heads.keys, layer)
+        unrotated, tails = jnp.split(queries, [config.query_dim - turn.shape[1]], axis=2)
+        absorbed = ops.grouped_linear(unrotated.reshape(rows, -1), weights.heads.keys, layer)
         queries = jnp.concatenate([absorbed.reshape(*tails.shape[:2], -1), tails], axis=2)
     norm_eps = config.norm_eps if config.normalizes_queries else None
     return ops.rotate_heads(queries, turn, norm_eps=norm_eps)
@@ -109,18 +113,17 @@ def gate_bias(compression: Compression, weights: Compressor) -> Array:
 
 
 def indexer_inputs(
-    model: Model, selection: Selection, weights: Indexer, layer: Index, x: Array, latent: Array
+    model: Model, selection: Selection, weights: Indexer, layer: Index, x: Operand, latent: Operand
 ) -> tuple[Array, Array]:
     """Index queries [T, heads, head dim] before their rotation, and head weights [T, heads]."""
     queries = model.ops.linear(latent, weights.query_up, layer)
     head_weights = model.ops.linear(x, weights.head_weights, layer)
-    return _rotated_last(
-        model, selection, queries.reshape(len(x), selection.heads, -1)
-    ), head_weights
+    by_head = queries.reshape(len(queries), selection.heads, -1)
+    return _rotated_last(model, selection, by_head), head_weights
 
 
 def index_keys(
-    model: Model, selection: Selection, weights: Indexer, layer: Index, x: Array
+    model: Model, selection: Selection, weights: Indexer, layer: Index, x: Operand
 ) -> Array:
     """Projected keys [T, head dim] before their rotation, of normalised entries or of inputs."""
     ops, own = model.ops, weights.projection
@@ -148,7 +151,7 @@ def ffn(
     spec: Mixture | Mlp,
     params: Params,
     layer: Index,
-    x: Array,
+    x: Operand,
     tokens: Array,
     forced: Array | None = None,  # [T, k] experts; a row of -1 is left to the router
 ) -> tuple[Array, Array | None]:
@@ -160,7 +163,9 @@ def ffn(
     return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None
 
 
-def _mlp(model: Model, gate_up: Dense, down: Dense, layer: Index, x: Array, limit: float) -> Array:
+def _mlp(
+    model: Model, gate_up: Dense, down: Dense, layer: Index, x: Operand, limit: float
+) -> Array:
     ops = model.ops
     return ops.linear(ops.swiglu(ops.linear(x, gate_up, layer), limit=limit), down, layer)
 
@@ -170,7 +175,7 @@ def _mixture(
     ffn: Mixture,
     weights: Moe,
     layer: Index,
-    x: Array,
+    x: Operand,
     tokens: Array,
     forced: Array | None,
 ) -> tuple[Array, Array]:
@@ -182,12 +187,12 @@ def _mixture(
     shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
     routed = weights.gate_up, weights.down, layer
     if (held := weights.down.shape[1]) == ffn.experts:
-        return ops.experts(x, chosen, shares, shared, *routed, limit=limit), chosen
+        return ops.experts(plain(x), chosen, shares, shared, *routed, limit=limit), chosen
 
     def part(x: Array, chosen: Array, shares: Array) -> Array:
         return ops.experts_part(x, chosen, shares, *routed, limit=limit)
 
-    return spread_experts(model.layout, held, part, x, chosen, shares, shared), chosen
+    return spread_experts(model.layout, held, part, plain(x), chosen, shares, shared), chosen
 
 
 def _route(model: Model, ffn: Mixture) -> Callable[..., tuple[Array, Array]]:

@@ -14,6 +14,7 @@ from dsv4_jax.model.selection import Selected, select
 from dsv4_jax.parallel.collectives import combine
 from dsv4_jax.parallel.layout import CONTEXT
 from pallas_kernels.attention.reference import RowList
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.formats.weights import Index
 
@@ -23,7 +24,7 @@ def paged_attention(
     spec: Layer,
     params: Params,
     at: Stacks,
-    x: Array,  # [T, D]
+    x: Operand,  # [T, D]
     places: Places,
     tables: PageTables,
     pools: Pools,
@@ -87,7 +88,7 @@ def store_entries(
     spec: Layer,
     params: Params,
     at: Stacks,
-    x: Array,  # [T, D]
+    x: Operand,  # [T, D]
     kv: Array | None,  # [T, d]: under latent attention, these are the entries
     places: Places,
     tables: PageTables,
@@ -133,7 +134,7 @@ def _compress(
     weights: Compressor,
     name: str,
     layer: Index,
-    x: Array,
+    x: Operand,
     places: Places,
     tables: PageTables,
     pools: Pools,

@@ -22,6 +22,7 @@ from dsv4_jax.model.params import Params
 from dsv4_jax.model.places import stacks
 from dsv4_jax.model.rounding import EXACT, Rounding
 from dsv4_jax.model.streams import Streams
+from pallas_kernels.formats.activations import plain
 from pallas_kernels.formats.weights import Dense, Grouped, Index
 from pallas_kernels.ops import Ops
 from pallas_kernels.swiglu.reference import activate
@@ -31,6 +32,7 @@ from pallas_kernels.tiling import all_at_once
 GIVE_WEIGHTS = "route", "weigh_streams"
 GIVE_ACTIVATIONS = (
     "layer_norm",
+    "norm_for_linears",
     "read_streams",
     "recall",
     "rms_norm",
@@ -90,7 +92,7 @@ def forward(
             state = streams.recall(model, params.recall, at.engram, state, recalled)
         x, state = streams.read(model, params.attention_connection, layer, state)
         y, made, indexing = masked_attention(
-            model, spec, params, at, x, made, picks.get(layer), rounding
+            model, spec, params, at, plain(x), made, picks.get(layer), rounding
         )
         x, state = streams.read(model, params.ffn_connection, layer, write(state, y))
         y, chosen = layers.ffn(model, spec.ffn, params, at.ffn, x, tokens, experts.get(layer))

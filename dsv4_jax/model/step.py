@@ -18,6 +18,7 @@ from dsv4_jax.model.params import Params
 from dsv4_jax.model.places import Places, Stacks, locate, stacks
 from dsv4_jax.model.selection import Selected, nothing_selected
 from dsv4_jax.model.streams import Streams
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.numbers import narrow, widen
 
 
@@ -100,7 +101,7 @@ def start(model: Model, params: Params, pools: Pools, rows: Rows) -> tuple[Rows,
     config, count, rows = model.config, len(rows.slot), _only(rows, rows.slot >= 0)
     return rows, Carry(
         pools,
-        streams.start(model, layers.embed(model, params, rows.token)),
+        streams.start_loop(model, layers.embed(model, params, rows.token)),
         nothing_selected(config, count),
         jnp.zeros((count, len(config.tapped), config.hidden_size), model.dtype),
     )
@@ -133,23 +134,23 @@ def up_to_ffn(
     tables: PageTables,
     carry: Carry,
     forced: Array | None,  # [T, top_k] picks
-) -> tuple[Carry, Array, Array | None]:
+) -> tuple[Carry, Operand, Array | None]:
     """A layer's attention. Also returns the FFN's input [T, D], and any picks."""
     carry = _recall(model, spec, params, at, rows, carry)
-    carry = _tap(model.config, at.layer, carry, inputs=True)
+    carry = _tap(model, at.layer, carry, inputs=True)
     x, waiting = streams.read(model, params.attention_connection, at.layer, carry.streams)
     y, pools, selected, picks = paged_attention(
         model, spec, params, at, x, places, tables, carry.pools, carry.selected, forced
     )
-    attended = streams.write(model, waiting, y)
+    attended = streams.defer(model, waiting, y)
     x, waiting = streams.read(model, params.ffn_connection, at.layer, attended)
     return Carry(pools, waiting, selected, carry.taps), x, picks
 
 
 def after_ffn(model: Model, at: Stacks, carry: Carry, y: Array) -> Carry:
     """Ends a layer, with the FFN's output [T, D]."""
-    carry = carry._replace(streams=streams.write(model, carry.streams, y))
-    return _tap(model.config, at.layer, carry, inputs=False)
+    carry = carry._replace(streams=streams.defer(model, carry.streams, y))
+    return _tap(model, at.layer, carry, inputs=False)
 
 
 def enter_decoder(
@@ -211,7 +212,7 @@ def _run_layers(
             carry, chosen = run_layer(
                 model, spec, params, at, rows, own, tables, carry, given[offset]
             )
-            seen.append((chosen, carry.streams.values))
+            seen.append((chosen, streams.settle(model, carry.streams).values))
         return carry, seen
 
     for run in cut_into_runs(specs, first):
@@ -242,12 +243,12 @@ def _by_repeat(run: Run, by_layer: list[Choices] | None) -> list[Choices | None]
     return [jax.tree.map(lambda *x: jnp.stack(x), *own[i::period]) for i in range(period)]
 
 
-def _tap(config: ModelConfig, layer: Any, carry: Carry, *, inputs: bool) -> Carry:
+def _tap(model: Model, layer: Any, carry: Carry, *, inputs: bool) -> Carry:
     """Each layer writes the place of the next tapped one, so that one's mean is what stays."""
-    draft = config.draft
+    config, draft = model.config, model.config.draft
     if not isinstance(draft, DSpark) or draft.taps_inputs != inputs or carry.taps is None:
         return carry
-    values = carry.streams.values
+    values = streams.settle(model, carry.streams).values
     mean = narrow(reduce(jnp.add, widen(values).swapaxes(0, 1)) / values.shape[1], values.dtype)
     place = (layer > jnp.array(config.tapped)).sum()
     return carry._replace(taps=carry.taps.at[:, place].set(mean, mode="drop"))

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from dsv4_jax.model.layers import Model, read_connection
+from dsv4_jax.model.layers import Model, connection_constants, read_connection
 from dsv4_jax.model.params import Recall
 from pallas_kernels.formats import numbers
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hyper_connection.reference import Connection
 
@@ -15,7 +16,8 @@ from pallas_kernels.hyper_connection.reference import Connection
 class Streams(NamedTuple):
     values: Array  # [T, n, D]
     weights: Array | None  # float32 [T, n], by which the next sublayer reads shifted streams
-    mixing: Array | None = None  # between a sublayer's `read` and its `write`
+    mixing: Array | None = None  # from a sublayer's `read` until its output is in the values
+    pending: Array | None = None  # [T, D]: that output, once it has been left to the next read
 
 
 def start(model: Model, values: Array) -> Streams:
@@ -25,43 +27,66 @@ def start(model: Model, values: Array) -> Streams:
     return Streams(values, jnp.zeros(values.shape[:2], jnp.float32).at[:, 0].set(1))
 
 
+def start_loop(model: Model, values: Array) -> Streams:
+    """As `defer` leaves them, since a loop's carry keeps its shape. The write changes nothing."""
+    if not _defers(model):
+        return start(model, values)
+    tokens, n, _ = values.shape
+    keep = jnp.broadcast_to(jnp.eye(1 + n, n, -1, jnp.float32), (tokens, 1 + n, n))
+    return Streams(values, None, keep, jnp.zeros_like(values[:, 0]))
+
+
 def read(
     model: Model, connection: Connection | Array, layer: Index, streams: Streams
-) -> tuple[Array, Streams]:
+) -> tuple[Operand, Streams]:
     """A sublayer's normalised input [T, D], and the streams as they wait for its output."""
-    ops, (values, weights, _), eps = model.ops, streams, model.config.norm_eps
-    residual = model.config.layers[0].residual
-    if weights is None:
+    ops, (values, weights, mixing, pending) = model.ops, streams
+    if pending is not None:
+        constants = connection_constants(model)
+        values, x, mixing = ops.pass_streams(
+            values, pending, mixing, connection, layer, **constants
+        )
+    elif weights is None:
         x, mixing = read_connection(model, connection, layer, values)
     else:
-        assert residual
         assert isinstance(connection, Connection)
-        x = ops.sum_streams(values, weights, connection.gain, layer, eps=eps)
+        x = ops.sum_streams(values, weights, connection.gain, layer, eps=model.config.norm_eps)
         weights, mixing = ops.weigh_streams(
-            values,
-            connection,
-            layer,
-            rounds=residual.sinkhorn_rounds,
-            eps=residual.eps,
-            norm_eps=eps,
+            values, connection, layer, **connection_constants(model)
         )
     return x, Streams(values, weights, mixing)
 
 
 def write(model: Model, streams: Streams, y: Array) -> Streams:
     """Adds the output [T, D] of the sublayer that has read them."""
-    values, weights, mixing = streams
+    values, weights, mixing, _ = streams
     if model.config.layers[0].residual:
         return Streams(model.ops.write_streams(values, y, mixing), weights)
     total = numbers.widen(values) + numbers.widen(y)[:, None]
     return Streams(numbers.narrow(total, values.dtype), None)
 
 
+def defer(model: Model, streams: Streams, y: Array) -> Streams:
+    """`write`, left to the next read where that saves a pass over the streams."""
+    return streams._replace(pending=y) if _defers(model) else write(model, streams, y)
+
+
+def _defers(model: Model) -> bool:
+    residual = model.config.layers[0].residual
+    return residual is not None and not residual.shifted
+
+
+def settle(model: Model, streams: Streams) -> Streams:
+    """With any deferred write done."""
+    return streams if streams.pending is None else write(model, streams, streams.pending)
+
+
 def end(model: Model, streams: Streams) -> Array:
     """What the head reads. Shifted streams have their weights already, and so become one."""
-    if streams.weights is None:
-        return streams.values
-    return model.ops.sum_streams(*streams[:2], None, 0, eps=model.config.norm_eps)[:, None]
+    values, weights, *_ = settle(model, streams)
+    if weights is None:
+        return values
+    return model.ops.sum_streams(values, weights, None, 0, eps=model.config.norm_eps)[:, None]
 
 
 def recall(model: Model, weights: Recall, layer: Index, streams: Streams, rows: Array) -> Streams:
@@ -72,7 +97,7 @@ def recall(model: Model, weights: Recall, layer: Index, streams: Streams, rows: 
     codes, exponents = jnp.split(stored[..., : engram.row_bytes], [engram.head_dim], axis=-1)
     found = numbers.narrow(numbers.dequantize_fp8(codes, exponents, engram.group), model.dtype)
     keys_value = model.ops.linear(found.reshape(len(found), -1), weights.keys_value, layer)
-    eps = model.config.norm_eps
+    streams, eps = settle(model, streams), model.config.norm_eps
     return streams._replace(
         values=model.ops.recall(streams.values, keys_value, weights.gains, layer, eps=eps)
     )

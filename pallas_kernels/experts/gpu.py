@@ -1,8 +1,9 @@
 """Routed experts: rows are grouped into tiles of one expert each, which `hopper.matmul` takes.
 
 Only the experts that some token chose are read. A row's place in its tile varies from run to run,
-but tokens do not meet in a product, so its bits do not. Inputs are rounded through FP8 where
-the publisher's are, and multiplied in bfloat16, since Hopper has no FP4 arithmetic.
+but tokens do not meet in a product, so its bits do not. Tokens that fit one tile do not wait to be
+grouped: the first product takes them all to each of their experts. Inputs are rounded through FP8
+where the publisher's are, and multiplied in bfloat16, since Hopper has no FP4 arithmetic.
 """
 
 import math
@@ -16,25 +17,47 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.experts import reference
+from pallas_kernels.experts.gpu_few import ExpertSet
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index, Tiled
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, round_bf16, through_fp8, to_bf16
 from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
 from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
-from pallas_kernels.hopper.matmul import Tiles, choose_tiles, matmul, step_count, token_tile
+from pallas_kernels.hopper.matmul import (
+    FEWEST_TOKENS,
+    Schedule,
+    Tiles,
+    choose_tiles,
+    matmul,
+    step_count,
+    token_tile,
+)
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+from pallas_kernels.linear import gpu as linear
 from pallas_kernels.swiglu.gpu import activate_run
 
-FEW_TOKENS = 8
+
+class TileList(NamedTuple):
+    entries: Ref  # how many tiles are in use, then each one's expert
+
+    def used(self) -> Array:
+        return thread.read(self.entries, 0)
+
+    def matrix(self, tile: Array) -> Array:
+        return thread.read(self.entries, 1 + tile)
 
 
 class Grouping(NamedTuple):
     places: Array  # [T, k]: each choice's row among the tiles, or -1
-    schedule: Array  # as for `matmul`
+    schedule: Schedule
     tile: int
+
+    @property
+    def rows(self) -> int:
+        return self.schedule.most_tiles * self.tile
 
 
 def _group(chosen: Array, experts: int, tile: int) -> Grouping:
@@ -77,7 +100,7 @@ def _group(chosen: Array, experts: int, tile: int) -> Grouping:
         out=[like((choices,), jnp.int32), like((1 + tiles,), jnp.int32)],
         scratch=[plgpu.SMEM((threads,), jnp.int32), plgpu.SMEM((WARP,), jnp.int32)],
     )
-    return Grouping(places.reshape(chosen.shape), schedule, tile)
+    return Grouping(places.reshape(chosen.shape), Schedule(tiles, schedule, TileList), tile)
 
 
 def _scatter(x: Array, grouping: Grouping, group: int | None) -> Array:
@@ -88,26 +111,29 @@ def _scatter(x: Array, grouping: Grouping, group: int | None) -> Array:
         for place in targets:
             thread.store(out, place, column, value=run, when=real & (place >= 0))
 
-    out = [like(((len(grouping.schedule) - 1) * grouping.tile, x.shape[1]), x.dtype)]
+    out = [like((grouping.rows, x.shape[1]), x.dtype)]
     return launch("scatter_rows", kernel, x, grouping.places, grid=run_blocks(*x.shape), out=out)[0]
 
 
-def _activate(both: Array, places: Array, shares: Array, limit: float, group: int | None) -> Array:
-    shape = places.size, both.shape[1] // 2
+def _activate(
+    both: Array, chosen: Array, shares: Array, grouping: Grouping, down: Tiled, limit: float
+) -> Array:
+    (tokens, k), shape = chosen.shape, (chosen.size, both.shape[1] // 2)
 
-    def kernel(block: Array, both: Ref, places: Ref, shares: Ref, out: Ref) -> None:
+    def kernel(block: Array, both: Ref, chosen: Ref, shares: Ref, places: Ref, out: Ref) -> None:
         choice, column, real = run_place(block, *shape)
-        place = thread.read(places, choice)
-        run = activate_run(both, jnp.maximum(place, 0), column, limit)
+        source = place = thread.read(places, choice)
+        if tokens <= FEWEST_TOKENS:
+            tile = ExpertSet.read(chosen, down.shape[1]).rank(thread.read(chosen, choice))
+            source = tile * FEWEST_TOKENS + thread.divide(choice, k)[0]
+        run = activate_run(both, jnp.maximum(source, 0), column, limit)
         run = round_bf16(thread.read(shares, choice) * run)
-        run = to_bf16(through_fp8(run, group))
+        run = to_bf16(through_fp8(run, down.input_group))
         thread.store(out, place, column, value=run, when=real & (place >= 0))
 
-    operands, out = (
-        (both, places.ravel(), shares.ravel()),
-        [like((len(both), shape[1]), both.dtype)],
-    )
-    return launch("activate_rows", kernel, *operands, grid=run_blocks(*shape), out=out)[0]
+    by_choice = chosen.ravel(), shares.ravel(), grouping.places.ravel()
+    grid, out = run_blocks(*shape), [like((grouping.rows, shape[1]), both.dtype)]
+    return launch("activate_rows", kernel, both, *by_choice, grid=grid, out=out)[0]
 
 
 def _combine(outputs: Array, places: Array, shared: Array | None) -> Array:
@@ -146,7 +172,7 @@ def _tiles_for_few(weights: TiledWeights, tokens: int, chosen: int) -> Tiles:
 
 def _multiply(name: str, rows: Array, weight: Tiled, layer: Index, grouping: Grouping) -> Array:
     weights, (tokens, k) = TiledWeights(weight), grouping.places.shape
-    if tokens <= FEW_TOKENS:
+    if tokens <= FEWEST_TOKENS:
         tiles = _tiles_for_few(weights, grouping.tile, k)
     else:
         tiles = choose_tiles(grouping.tile, min(tokens * k, weights.matrices), weights, rows.dtype)
@@ -154,13 +180,21 @@ def _multiply(name: str, rows: Array, weight: Tiled, layer: Index, grouping: Gro
 
 
 def gate_and_up(x: Array, chosen: Array, weight: Tiled, layer: Index) -> tuple[Array, Grouping]:
-    """Each choice's first product [tiles * tile, 2F], and where to find it."""
+    """Each choice's first product [rows, 2F], and the grouping for the second."""
     count = weight.shape[1]
     # Most experts should fit one tile, so that their weights are read once.
     usual = chosen.size / count
     grouping = _group(chosen, count, token_tile(min(len(x), math.ceil(usual + 2 * usual**0.5))))
-    rows = _scatter(x, grouping, weight.input_group)
-    return _multiply("experts_up", rows, weight, layer, grouping), grouping
+    if len(x) > FEWEST_TOKENS:
+        rows, first = _scatter(x, grouping, weight.input_group), grouping
+    else:
+        rows = jnp.pad(x, ((0, FEWEST_TOKENS - len(x)), (0, 0)))
+        rows = linear.through_fp8(rows, weight.input_group) if weight.input_group else rows
+        as_set = partial(ExpertSet.read, experts=count)
+        first = grouping._replace(
+            schedule=Schedule(min(chosen.size, count), chosen.ravel(), as_set)
+        )
+    return _multiply("experts_up", rows, weight, layer, first), grouping
 
 
 @partial(jax.jit, static_argnames="limit")
@@ -183,7 +217,7 @@ def experts(
                 return reference.experts_part(x, chosen, weights, *routed, limit=limit)
             return reference.experts(x, chosen, weights, shared, *routed, limit=limit)
     both, grouping = gate_and_up(x, chosen, gate_up, layer)
-    hidden = _activate(both, grouping.places, weights, limit, down.input_group)
+    hidden = _activate(both, chosen, weights, grouping, down, limit)
     outputs = _multiply("experts_down", hidden, down, layer, grouping)
     return _combine(outputs, grouping.places, shared)
 

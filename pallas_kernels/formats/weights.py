@@ -68,8 +68,8 @@ class Fp8(struct.PyTreeNode):
 class Split(struct.PyTreeNode):
     """A short, wide float32 matrix as three bfloat16 terms, cut into slices of its columns.
 
-    The terms add up exactly, and tensor cores take as many as the inputs deserve. The
-    slices give a long sum the same parallel split at every batch size.
+    The terms add up exactly, and tensor cores take as many as the inputs deserve. Orbax
+    checkpoints hold this layout.
     """
 
     terms: Array  # [..., slices * 3 * padded rows, in / slices] uint16 holding bfloat16

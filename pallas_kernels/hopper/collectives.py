@@ -33,6 +33,13 @@ def proxy_fence() -> None:
     thread.ptx("fence.proxy.async.shared::cta;")
 
 
+def finish_first(x: Array) -> Array:
+    """x, computed before whatever follows. `ptxas` moves nothing across a profiler's event."""
+    x = lax.optimization_barrier(x)
+    thread.ptx("pmevent 0;")
+    return x
+
+
 def exchange(x: Array, distance: int) -> Array:
     """x of the lane whose number differs from this one's in the bit `distance`."""
     return thread.ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", x, returns=[x.dtype])[0]
@@ -59,8 +66,9 @@ def across_lanes(x: Array, lanes: int, combine: Combine = operator.add, apart: i
 
 
 def across_warp(x: Array, how: str) -> Array:
-    """The "add", "min" or "max" of int32 x over the warp, in one instruction."""
-    return thread.ptx(f"redux.sync.{how}.s32 $0, $1, -1;", x, returns=[jnp.int32])[0]
+    """The "add", "min", "max" or "or" of int32 x over the warp, in one instruction."""
+    kind = "b32" if how == "or" else "s32"
+    return thread.ptx(f"redux.sync.{how}.{kind} $0, $1, -1;", x, returns=[jnp.int32])[0]
 
 
 def _warp_totals(total: Array, scratch: Ref, threads: int) -> Array:

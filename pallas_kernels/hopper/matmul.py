@@ -1,15 +1,16 @@
 """The one matrix product behind linears, grouped linears and experts.
 
-Weights are the 64-row operand of `wgmma` and tokens the narrow one, so eight tokens cost no more
-than they must. Blocks are persistent. In each, one warpgroup keeps a ring of shared-memory stages
-full, and the others multiply: a `Weights` object says how its format is fetched and multiplied.
-A token's sum runs through the input channels in order, whatever the `Tiles`, which therefore
-change speed and never a bit. Few tokens are bound by reading the weights, many by tensor cores.
+Weights are as a rule the 64-row operand of `wgmma` and tokens the narrow one, so eight tokens cost
+no more than they must. Blocks are persistent. In each, one warpgroup keeps a ring of shared-memory
+stages full, and the others multiply: a `Weights` object says how its format is fetched and
+multiplied. A token's sum runs through the input channels in order, whatever the `Tiles`, which
+therefore change speed and never a bit. Few tokens are bound by reading the weights, many by tensor
+cores.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -31,7 +32,8 @@ from pallas_kernels.hopper.launch import (
 )
 from pallas_kernels.hopper.thread import Ref
 
-MOST_TOKENS = 128  # in a tile
+FEWEST_TOKENS, MOST_TOKENS = 8, 128  # in a tile
+UNSTAGED = 32  # up to this many, results go from registers straight to memory
 SHARED_BYTES = 224 << 10  # of a multiprocessor, less barriers and what each block reserves
 
 
@@ -42,10 +44,11 @@ class Tiles:
     slabs: int = 1  # 64-row slabs of the weight that each of them takes
     depth: int = 1  # steps of 128 input channels in a stage
     blocks: int = 1  # that share a multiprocessor
+    height: int = TILE_OUT  # the rows that are fetched and kept, if a block has but one slab
 
     @property
     def rows(self) -> int:
-        return self.consumers * self.slabs * TILE_OUT
+        return self.consumers * self.slabs * self.height
 
 
 class Work(NamedTuple):
@@ -55,6 +58,7 @@ class Work(NamedTuple):
     matrix: Array  # the group or expert
     row: Array  # within that matrix
     token: Array
+    slab: Array  # of the tile: this warpgroup's first
 
 
 # Waits for a stage, calls the function with its slot and first step, and frees the stage.
@@ -70,6 +74,8 @@ class Weights(Protocol):
     rows: int  # of one matrix
     columns: int  # a multiple of 64; beyond them, the last step must hold zeros
     overhangs: bool  # whether a tile may reach past the last row
+    least_height: int
+    swaps: bool  # whether `multiply` gives [64 tokens, rows] for tiles of whole slabs of tokens
 
     def copies(self, tiles: Tiles) -> int: ...
 
@@ -88,19 +94,48 @@ class Weights(Protocol):
         ...
 
 
+class Assignment(Protocol):
+    """Within a kernel: how many token tiles are in use, and the matrix of each."""
+
+    def used(self) -> Array: ...
+
+    def matrix(self, tile: Array) -> Array: ...
+
+
+class Schedule(NamedTuple):
+    most_tiles: int
+    operand: Array
+    read: Callable[[Ref], Assignment]
+
+
 def token_tile(tokens: int) -> int:
-    return min(MOST_TOKENS, max(8, 1 << (tokens - 1).bit_length()))
+    return min(MOST_TOKENS, max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
 
 
 def step_count(weights: Weights) -> int:
     return -(-weights.columns // TILE_IN)
 
 
+def fetch_weights(tiles: Tiles, source: Ref, target: Ref, full: Ref, **options: Any) -> None:
+    """Few tokens read a weight once, and it should not push a step's code and inputs out of L2."""
+    plgpu.copy_gmem_to_smem(source, target, full, **options)
+    if tiles.tokens < MOST_TOKENS:
+        thread.evict_first()
+
+
 def _stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
     inputs = tiles.tokens * tiles.depth * TILE_IN * jnp.dtype(weights.input_dtype).itemsize
-    outputs = tiles.tokens * tiles.rows * jnp.dtype(dtype).itemsize
-    free = SHARED_BYTES // tiles.blocks - outputs - 2048
-    return min(free // (inputs + weights.stage_bytes(tiles)), 8)
+    outputs = tiles.tokens * tiles.rows * jnp.dtype(dtype).itemsize * (tiles.tokens > UNSTAGED)
+    unfetched = weights.stage_bytes(replace(tiles, height=TILE_OUT)) - weights.stage_bytes(tiles)
+
+    def fitting(blocks: int) -> int:
+        free = SHARED_BYTES // blocks - outputs - unfetched - 2048
+        return min(free // (inputs + weights.stage_bytes(tiles)), 8)
+
+    if tiles.tokens > FEWEST_TOKENS:
+        return fitting(tiles.blocks)
+    # These are so short that they should leave room for the kernel of another branch.
+    return min(fitting(tiles.blocks), max(fitting(2 * tiles.blocks), 2))
 
 
 def choose_tiles(tokens: int, products: int, weights: Weights, dtype: DTypeLike) -> Tiles:
@@ -120,8 +155,23 @@ def choose_tiles(tokens: int, products: int, weights: Weights, dtype: DTypeLike)
             if _stage_count(tiles, weights, dtype) >= 2:
                 return tiles
     blocks = min(waves, 2 if tokens <= 64 else 1)
-    depth = 4 if blocks == 1 and tokens <= 16 else 2 if tokens * blocks <= 64 else 1
-    return Tiles(tokens, depth=math.gcd(depth, steps), blocks=blocks)
+    deep = 32 // jnp.dtype(weights.input_dtype).itemsize  # tokens, in a stage of four steps
+    depth = 4 if blocks == 1 and tokens <= deep else 2 if tokens * blocks <= 64 else 1
+    # A multiprocessor draws only so many bytes a second, so a short weight is cut finer.
+    height = TILE_OUT
+    while height > max(weights.least_height, tokens // 2) and tokens <= UNSTAGED:
+        if products * -(-2 * weights.rows // height) > MULTIPROCESSORS:
+            break
+        height //= 2
+    return Tiles(tokens, depth=math.gcd(depth, steps), blocks=blocks, height=height)
+
+
+def _store_slab(slab: Array, out: Ref, token: Array, column: Array, height: int) -> None:
+    """Writes the first `height` rows of [64, tokens], transposed, from `out[token, column]` on."""
+    rows, first = thread.own_rows(), token + 2 * (thread.index() & 3)
+    for i, value in enumerate(thread.split(slab, layout=plgpu.Layout.WGMMA)):
+        at, row = first + i // 4 * 8 + i % 2, rows[i // 2 % 2]
+        thread.store(out, at, column + row, value=value, when=row < height)
 
 
 def _stage_transposed(slab: Array, staging: Ref, index: int) -> None:
@@ -149,14 +199,14 @@ def matmul(
     layer: Index,
     tiles: Tiles,
     dtype: DTypeLike,
-    schedule: Array | None = None,  # [1 + token tiles]: how many are in use, then each one's matrix
+    schedule: Schedule | None = None,
 ) -> Array:
     """Without a `schedule`, matrix g takes run g of the columns of x and fills run g of the output.
 
-    T is a multiple of the token tile. Each matrix's rows are rounded up to a whole tile, and
-    the extra ones are undefined.
+    T is a multiple of the token tile. If it is just one, that serves all of a schedule's tiles.
+    Each matrix's rows are rounded up to a whole tile, and the extra ones are undefined.
     """
-    token_tiles = len(x) // tiles.tokens
+    token_tiles = schedule.most_tiles if schedule else len(x) // tiles.tokens
     blocks_down = -(-weights.rows // tiles.rows)
     row_blocks = blocks_down * (weights.matrices if schedule is None else 1)
     grid = min(token_tiles * row_blocks, MULTIPROCESSORS * tiles.blocks)
@@ -166,13 +216,16 @@ def matmul(
     stages, stage_columns = _stage_count(tiles, weights, dtype), tiles.depth * TILE_IN
     # Two consumers with wide accumulators need the registers that the producer can spare.
     crowded = tiles.consumers > 1 and tiles.blocks == 1
+    width, staged = tiles.slabs * TILE_OUT, tiles.tokens > UNSTAGED
     stages_each, alignment = step_count(weights) // tiles.depth, math.gcd(weights.columns, TILE_IN)
 
     def kernel(block: Array, *refs: Any) -> None:
         x_ref, weight_refs, layer_ref, schedule_ref, out_ref, *scratch = refs
         x_smem, out_smem, buffers, full, empty = scratch
         group, layer = lax.axis_index("group"), thread.read(layer_ref, 0)
-        used = token_tiles if schedule_ref is None else thread.read(schedule_ref, 0)
+        own_slab = group * tiles.slabs
+        assigned = schedule.read(schedule_ref) if schedule else None
+        used = token_tiles if assigned is None else assigned.used()
 
         def for_each_item(body: Callable[[Work, Array, Array, Array], None]) -> None:
             @pl.loop(0, thread.divide(used * row_blocks - block + grid - 1, grid)[0])
@@ -182,43 +235,61 @@ def matmul(
                 tile += band_index * band
                 matrix, down = thread.divide(row_block, blocks_down)
                 x_column = matrix * weights.columns
-                if schedule_ref is not None:
-                    matrix = thread.read(schedule_ref, 1 + tile)
-                work = Work(layer, matrix, down * tiles.rows, tile * tiles.tokens)
+                if assigned is not None:
+                    matrix = assigned.matrix(tile)
+                work = Work(layer, matrix, down * tiles.rows, tile * tiles.tokens, own_slab)
                 body(work, x_column, row_block * tiles.rows, count * stages_each)
 
+        def around_ring(done: Array, body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
+            """Calls `body` with the slot and number of each stage of an item."""
+
+            def run(stage: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+                slot, state = carry
+                return jnp.where(slot == stages - 1, 0, slot + 1), body(slot, stage, state)
+
+            return lax.fori_loop(0, stages_each, run, (thread.divide(done, stages)[1], first))[1]
+
         def produce(work: Work, x_column: Array, _out_column: Array, done: Array) -> None:
-            @pl.loop(0, stages_each)
-            def _(stage: Array) -> None:
-                lap, slot = thread.divide(done + stage, stages)
-                pl.when(lap > 0)(lambda: plgpu.barrier_wait(empty.at[slot]))
+            def fill(slot: Array, stage: Array, _: None) -> None:
+                pl.when(done + stage >= stages)(lambda: plgpu.barrier_wait(empty.at[slot]))
                 step = stage * tiles.depth
                 weights.fetch(tiles, weight_refs, buffers, work, slot, step, full.at[slot])
                 start = pl.multiple_of(x_column + step * TILE_IN, alignment)
                 columns = pl.ds(start, stage_columns)
-                tokens = pl.ds(pl.multiple_of(work.token, 8), tiles.tokens)
+                first = pl.multiple_of(work.token, 8) if len(x) > tiles.tokens else 0
+                tokens = pl.ds(first, tiles.tokens)
                 plgpu.copy_gmem_to_smem(x_ref.at[tokens, columns], x_smem.at[slot], full.at[slot])
+
+            around_ring(done, fill, None)
 
         def consume(work: Work, _x_column: Array, out_column: Array, done: Array) -> None:
             def for_each_stage(body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
-                def run(stage: Array, carry: Any) -> Any:
-                    slot = thread.divide(done + stage, stages)[1]
+                def run(slot: Array, stage: Array, carry: Any) -> Any:
                     plgpu.barrier_wait(full.at[slot])
                     carry = body(slot, stage * tiles.depth, carry)
                     plgpu.barrier_arrive(empty.at[slot])
                     return carry
 
-                return lax.fori_loop(0, stages_each, run, first)
+                return around_ring(done, run, first)
 
             slabs = weights.multiply(tiles, weight_refs, buffers, work, x_smem, for_each_stage)
+            store([slab.astype(dtype) for slab in slabs], work.token, out_column + group * width)
+
+        def store(slabs: list[Array], token: Array, column: Array) -> None:
+            if out_smem is None:
+                for i, slab in enumerate(slabs):
+                    _store_slab(slab, out_ref, token, column + i * TILE_OUT, tiles.height)
+                return
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             sync_group()
             for i, slab in enumerate(slabs):
-                _stage_transposed(slab.astype(dtype), out_smem.at[group], i)
+                if weights.swaps:
+                    out_smem[group, pl.ds(i * len(slab), len(slab))] = slab
+                else:
+                    _stage_transposed(slab, out_smem.at[group], i)
             plgpu.commit_smem()
-            width = tiles.slabs * TILE_OUT
-            columns = pl.ds(pl.multiple_of(out_column + group * width, width), width)
-            tokens = pl.ds(pl.multiple_of(work.token, 8), tiles.tokens)
+            tokens = pl.ds(pl.multiple_of(token, 8), tiles.tokens)
+            columns = pl.ds(pl.multiple_of(column, width), width)
             plgpu.copy_smem_to_gmem(out_smem.at[group], out_ref.at[tokens, columns])
 
         @pl.when(group == tiles.consumers)
@@ -240,13 +311,13 @@ def matmul(
         x,
         weights.operands,
         scalar(layer),
-        schedule,
+        schedule and schedule.operand,
         grid=(grid,),
         groups=tiles.consumers + 1,
-        out=[like((len(x), row_blocks * tiles.rows), dtype)],
+        out=[like((token_tiles * tiles.tokens, row_blocks * tiles.rows), dtype)],
         scratch=[
             tile_buffer((stages, tiles.tokens, stage_columns), x.dtype),
-            tile_buffer((tiles.consumers, tiles.tokens, tiles.slabs * TILE_OUT), dtype),
+            tile_buffer((tiles.consumers, tiles.tokens, width), dtype) if staged else None,
             weights.buffers(tiles, stages),
             plgpu.Barrier(num_arrivals=1 + weights.copies(tiles), num_barriers=stages),
             plgpu.Barrier(num_arrivals=tiles.consumers, num_barriers=stages),
@@ -257,7 +328,9 @@ def matmul(
 
 def dense_matmul(name: str, x: Array, weights: Weights, layer: Index, dtype: DTypeLike) -> Array:
     """`matmul` of every token with every matrix."""
-    tile = token_tile(len(x))
+    tile, slabs = token_tile(len(x)), weights.matrices * -(-weights.rows // TILE_OUT)
+    while tile > FEWEST_TOKENS and -(-2 * len(x) // tile) * slabs <= MULTIPROCESSORS:
+        tile //= 2  # a short weight would leave most of the GPU idle
     padded = jnp.pad(x, ((0, -len(x) % tile), (0, 0)))
     tiles = choose_tiles(tile, len(padded) // tile * weights.matrices, weights, dtype)
     return matmul(name, padded, weights, layer, tiles, dtype)[: len(x)]

@@ -4,24 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import proxy_fence, sync_group
+from pallas_kernels.hopper.collectives import finish_first, from_lane, proxy_fence
 from pallas_kernels.hopper.launch import tile_buffer
-from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
-from pallas_kernels.hopper.thread import GROUP, Ref
+from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work, fetch_weights
+from pallas_kernels.hopper.thread import WARP, Ref, own_rows
 
 WGMMA = plgpu.Layout.WGMMA
 SCALE_TOKENS = 32  # the fewest activation scales that one copy can move
 
-
-def own_slab(tiles: Tiles, slab: int) -> Array:
-    return lax.axis_index("group") * tiles.slabs + slab
+RowScales = Callable[[Array], list[Array]]  # from a step to the scales of a warpgroup's blocks
 
 
 def channels(x: Ref, slot: Array, step: int, width: int = TILE_IN) -> Ref:
@@ -29,14 +27,14 @@ def channels(x: Ref, slot: Array, step: int, width: int = TILE_IN) -> Ref:
     return x.at[slot, :, pl.ds(step * width, width)].transpose((1, 0))
 
 
-def products(count: int, tiles: Tiles, issue: Callable[[list[Ref]], None]) -> list[Array]:
-    """What `issue` adds to `count` fresh accumulators."""
+def products(count: int, width: int, issue: Callable[[list[Ref]], None]) -> list[Array]:
+    """What `issue` adds to `count` fresh accumulators [64, width]."""
 
     def scoped(*accumulators: Ref) -> list[Array]:
         issue(list(accumulators))
         return [accumulator[...] for accumulator in accumulators]
 
-    return pl.run_scoped(scoped, *[plgpu.ACC((TILE_OUT, tiles.tokens), jnp.float32)] * count)
+    return pl.run_scoped(scoped, *[plgpu.ACC((TILE_OUT, width), jnp.float32)] * count)
 
 
 class RowMajor:
@@ -44,42 +42,42 @@ class RowMajor:
 
     input_dtype: DTypeLike
     overhangs = True  # a copy fills in zeros
+    matrices, least_height, swaps = 1, 8, False
 
-    def __init__(self, values: Array, matrices: int) -> None:
-        self.matrices, self.columns = matrices, values.shape[2]
-        self.stride = self.rows = values.shape[1] // matrices
-        self.stack_rows, self.stored = values.shape[1], values.dtype
+    def __init__(self, values: Array) -> None:
+        (_, self.rows, self.columns), self.stored = values.shape, values.dtype
 
     def stage_bytes(self, tiles: Tiles) -> int:
         return tiles.rows * tiles.depth * TILE_IN * self.stored.itemsize
 
     def _views(self, tiles: Tiles, stages: int) -> Any:
-        shape = stages, tiles.rows, tiles.depth * TILE_IN
+        """`wgmma` reads 64 rows whatever the height, on into the next stages or past the last."""
+        shape = stages * tiles.rows + TILE_OUT - tiles.height, tiles.depth * TILE_IN
         return plgpu.RefUnion(tile_buffer(shape, self.stored), tile_buffer(shape, self.input_dtype))
 
     def _fetch_rows(
         self, tiles: Tiles, ref: Ref, views: Any, work: Work, slot: Array, step: Array, full: Ref
     ) -> None:
-        count = min(tiles.rows, self.stack_rows)
-        rows = pl.ds(pl.multiple_of(work.matrix * self.stride + work.row, 8), count)
+        count = min(tiles.rows, self.rows)
+        rows, target = (pl.ds(pl.multiple_of(at, 8), count) for at in (work.row, slot * tiles.rows))
         columns = pl.ds(pl.multiple_of(step * TILE_IN, TILE_IN), tiles.depth * TILE_IN)
         stored, _ = views
-        plgpu.copy_gmem_to_smem(ref.at[work.layer, rows, columns], stored.at[slot, :count], full)
+        fetch_weights(tiles, ref.at[work.layer, rows, columns], stored.at[target], full)
 
-    def _slab(self, tiles: Tiles, views: Any, slot: Array, slab: int, step: int) -> Ref:
-        rows = pl.ds(pl.multiple_of(own_slab(tiles, slab) * TILE_OUT, TILE_OUT), TILE_OUT)
+    def _slabs(
+        self, tiles: Tiles, views: Any, slot: Array, slab: Array, step: int, count: int = 1
+    ) -> Ref:
+        first = pl.multiple_of(slot * tiles.rows + slab * TILE_OUT, 8)
         _, typed = views
-        return typed.at[slot, rows, pl.ds(step * TILE_IN, TILE_IN)]
+        return typed.at[pl.ds(first, count * TILE_OUT), pl.ds(step * TILE_IN, TILE_IN)]
 
 
 class Bf16Weights(RowMajor):
-    """With `rows`, only that many rows of each matrix are wanted."""
-
     input_dtype: DTypeLike = jnp.bfloat16
 
-    def __init__(self, values: Array, matrices: int = 1, rows: int | None = None) -> None:
-        super().__init__(values, matrices)
-        self.operands, self.rows = values, rows or self.rows
+    def __init__(self, values: Array) -> None:
+        super().__init__(values)
+        self.operands = values
 
     def copies(self, tiles: Tiles) -> int:
         return 1
@@ -99,31 +97,26 @@ class Bf16Weights(RowMajor):
             def stage(slot: Array, _step: Array, _carry: None) -> None:
                 for step in range(tiles.depth):
                     for slab, total in enumerate(totals):
-                        weight = self._slab(tiles, buffers, slot, slab, step)
+                        weight = self._slabs(tiles, buffers, slot, work.slab + slab, step)
                         plgpu.wgmma(total, weight, channels(x, slot, step))
                 plgpu.wgmma_wait(0)
 
             for_each(stage, None)
 
-        return products(tiles.slabs, tiles, issue)
+        return products(tiles.slabs, tiles.tokens, issue)
 
 
 class Fp8Weights(RowMajor):
     """FP8 tensor cores sum each 128 channels; both scales are then applied in float32."""
 
     input_dtype: DTypeLike = jnp.float8_e4m3fn
+    swaps = True
 
     def __init__(self, weight: Fp8, token_scales: Array) -> None:
         """`token_scales` is [in / 128, tokens]."""
-        super().__init__(weight.codes, 1)
-        self.operands, self.block_rows = (
-            (weight.codes, weight.scales, token_scales),
-            weight.block[0],
-        )
-
-    def _own_blocks(self, tiles: Tiles) -> int:
-        """How many rows of scales a warpgroup's slabs have."""
-        return -(-tiles.slabs * TILE_OUT // self.block_rows)
+        super().__init__(weight.codes)
+        self.operands = weight.codes, weight.scales, token_scales
+        self.block_rows = weight.block[0]
 
     def copies(self, tiles: Tiles) -> int:
         return 2
@@ -132,59 +125,114 @@ class Fp8Weights(RowMajor):
         return super().stage_bytes(tiles) + 4 * tiles.depth * max(tiles.tokens, SCALE_TOKENS)
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
-        scale_rows = tiles.consumers * self._own_blocks(tiles)
-        return (
-            self._views(tiles, stages),
-            plgpu.SMEM((stages, tiles.depth, max(tiles.tokens, SCALE_TOKENS)), jnp.float32),
-            plgpu.SMEM((scale_rows, -(-self.columns // TILE_IN // GROUP) * GROUP), jnp.float32),
-        )
+        token_scales = stages, tiles.depth, max(tiles.tokens, SCALE_TOKENS)
+        return self._views(tiles, stages), plgpu.SMEM(token_scales, jnp.float32)
 
     def fetch(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
     ) -> None:
-        (values, _, token_scales), (views, staged, _) = refs, buffers
+        (values, _, token_scales), (views, staged) = refs, buffers
         self._fetch_rows(tiles, values, views, work, slot, step, full)
         wanted = token_scales.at[pl.ds(step, tiles.depth), pl.ds(work.token, staged.shape[2])]
         plgpu.copy_gmem_to_smem(wanted, staged.at[slot], full)
 
+    def _row_scales(self, tiles: Tiles, scales: Ref, work: Work) -> RowScales:
+        """Each lane holds every 32nd step."""
+        (_, blocks, steps), lane, held = scales.shape, thread.index() & (WARP - 1), []
+        for row in range(0, tiles.slabs * TILE_OUT, self.block_rows):
+            block = thread.divide(work.row + work.slab * TILE_OUT + row, self.block_rows)[0]
+            at = scales, work.layer, jnp.minimum(block, blocks - 1)
+            places = [jnp.minimum(start + lane, steps - 1) for start in range(0, steps, WARP)]
+            held.append([thread.read(*at, place) for place in places])
+
+        def pick(own: list[Array], step: Array) -> Array:
+            scale = own[0]
+            for i, later in enumerate(own[1:], 1):
+                scale = jnp.where(step >= i * WARP, later, scale)
+            return from_lane(scale, step)
+
+        return lambda step: [pick(own, step) for own in held]
+
     def multiply(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
     ) -> list[Array]:
-        (_, scales, _), (views, token_scales, row_scales) = refs, buffers
-        group, lane = thread.divide(thread.index(), GROUP)
-        blocks = self._own_blocks(tiles)
-        places = [group * blocks + i for i in range(blocks)] if blocks > 1 else [group]
-        for i, place in enumerate(places):
-            block = thread.divide(work.row + own_slab(tiles, i) * TILE_OUT, self.block_rows)[0]
-            if -(-self.rows // tiles.rows) * tiles.rows > scales.shape[1] * self.block_rows:
-                block = jnp.minimum(block, scales.shape[1] - 1)
-            for start in range(0, scales.shape[2], GROUP):
-                at = start + lane
-                scale = thread.read(scales, work.layer, block, at, when=at < scales.shape[2])
-                thread.store(row_scales, place, at, value=scale)
-        sync_group()
+        product = self._by_row if tiles.tokens < TILE_OUT else self._by_token
+        return product(tiles, self._row_scales(tiles, refs[1], work), buffers, work, x, for_each)
 
-        def scaled(partial: Array, slot: Array, first: Array, step: int, slab: int) -> Array:
-            row_scale, spread = thread.read(row_scales, places[slab % blocks], first + step), []
-            for token in range(0, tiles.tokens, 8):
-                pair = thread.read_run(token_scales, slot, step, token + 2 * (lane & 3), n=2)
-                spread += [scale * row_scale for scale in pair] * 2
-            return partial * thread.join(spread, shape=partial.shape, layout=WGMMA)
+    def _by_row(
+        self,
+        tiles: Tiles,
+        row_scales: RowScales,
+        buffers: Any,
+        work: Work,
+        x: Ref,
+        for_each: ForEachStage,
+    ) -> list[Array]:
+        views, token_scales = buffers
+        own_tokens = [token + 2 * (thread.index() & 3) for token in range(0, tiles.tokens, 8)]
 
         def stage(slot: Array, first: Array, totals: list[Array]) -> list[Array]:
             def add(slab: int, total: Array) -> Array:
                 def issue(partials: list[Ref]) -> None:
                     for step, partial in enumerate(partials):
-                        weight = self._slab(tiles, views, slot, slab, step)
+                        weight = self._slabs(tiles, views, slot, work.slab + slab, step)
                         plgpu.wgmma(partial, weight, channels(x, slot, step))
 
-                for step, partial in enumerate(products(tiles.depth, tiles, issue)):
-                    total += scaled(partial, slot, first, step, slab)
+                for step, partial in enumerate(products(tiles.depth, tiles.tokens, issue)):
+                    scale, spread = row_scales(first + step)[slab * TILE_OUT // self.block_rows], []
+                    for token in own_tokens:
+                        pair = thread.read_run(token_scales, slot, step, token, n=2)
+                        spread += [each * scale for each in pair] * 2
+                    total += partial * thread.join(spread, shape=partial.shape, layout=WGMMA)
                 return total
 
             totals = [add(slab, total) for slab, total in enumerate(totals)]
             proxy_fence()  # or the next copy can overtake the loads of the scales
             return totals
 
-        zeros = plgpu.layout_cast(jnp.zeros((TILE_OUT, tiles.tokens), jnp.float32), WGMMA)
-        return for_each(stage, [zeros] * tiles.slabs)
+        return for_each(stage, [_zeros(tiles.tokens)] * tiles.slabs)
+
+    def _by_token(
+        self,
+        tiles: Tiles,
+        row_scales: RowScales,
+        buffers: Any,
+        work: Work,
+        x: Ref,
+        for_each: ForEachStage,
+    ) -> list[Array]:
+        """The same sums with the operands swapped, so a thread holds two tokens and not dozens.
+
+        Shared memory bounds many tokens, and is thus spared the loads of the others' scales.
+        """
+        views, token_scales = buffers
+        starts, width = range(0, tiles.tokens, TILE_OUT), tiles.slabs * TILE_OUT
+
+        def add(total: Array, slot: Array, first: Array, step: int, start: int) -> Array:
+            def scaled(partial: Ref) -> Array:
+                tokens = x.at[slot, pl.ds(start, TILE_OUT), pl.ds(step * TILE_IN, TILE_IN)]
+                weight = self._slabs(tiles, views, slot, work.slab, step, tiles.slabs)
+                plgpu.wgmma(partial, tokens, weight.transpose((1, 0)))
+                own = [thread.read(token_scales, slot, step, start + at) for at in own_rows()]
+                scales, spread = row_scales(first + step), []
+                for scale in scales:
+                    upper, lower = (each * scale for each in own)
+                    spread += [upper, upper, lower, lower] * (width // 8 // len(scales))
+                if (step, start) == (tiles.depth - 1, starts[-1]):
+                    proxy_fence()  # as above, but while the tensor cores work
+                return total + partial[...] * thread.join(spread, shape=total.shape, layout=WGMMA)
+
+            # Left to drift into the next product, the sum would need registers for both.
+            return finish_first(pl.run_scoped(scaled, plgpu.ACC((TILE_OUT, width), jnp.float32)))
+
+        def stage(slot: Array, first: Array, totals: list[Array]) -> list[Array]:
+            for step in range(tiles.depth):
+                each = zip(totals, starts, strict=True)
+                totals = [add(total, slot, first, step, start) for total, start in each]
+            return totals
+
+        return for_each(stage, [_zeros(width)] * len(starts))
+
+
+def _zeros(width: int) -> Array:
+    return plgpu.layout_cast(jnp.zeros((TILE_OUT, width), jnp.float32), WGMMA)

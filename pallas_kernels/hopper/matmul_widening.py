@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Tiled
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.launch import tile_buffer
-from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
-from pallas_kernels.hopper.matmul_formats import WGMMA, RowMajor, channels, own_slab, products
+from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work, fetch_weights
+from pallas_kernels.hopper.matmul_formats import WGMMA, RowMajor, channels, products
 from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 
 HEADROOM = 32  # weights are multiplied as 2 ** -32 of their value, so that scales stay finite
@@ -70,7 +70,9 @@ class _Widened(ABC):
     def _widen(self, words: Words, scales: Words, side: int) -> Words:
         """From those, its 16 pairs of bfloat16, by column and then by row."""
 
-    def _sums(self, tiles: Tiles, buffers: Any, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def _sums(
+        self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
+    ) -> list[Array]:
         halves = list(itertools.product(range(tiles.depth), range(2), range(tiles.slabs)))
         # Alone on its multiprocessor, a warpgroup has no other's work to hide its loads behind.
         ahead = tiles.consumers * tiles.blocks == 1
@@ -79,7 +81,7 @@ class _Widened(ABC):
             def stage(slot: Array, _step: Array, _carry: None) -> None:
                 @functools.cache
                 def load(step: int, side: int, slab: int) -> tuple[Words, Words]:
-                    return self._load(buffers, (slot, own_slab(tiles, slab), step), side)
+                    return self._load(buffers, (slot, work.slab + slab, step), side)
 
                 for i, (step, side, slab) in enumerate(halves):
                     loaded, *_ = (load(*half) for half in halves[i : i + 1 + ahead])
@@ -92,12 +94,12 @@ class _Widened(ABC):
 
             for_each(stage, None)
 
-        return products(tiles.slabs, tiles, issue)
+        return products(tiles.slabs, tiles.tokens, issue)
 
 
 class TiledWeights(_Widened):
     input_dtype: DTypeLike = jnp.bfloat16
-    overhangs = False
+    overhangs, least_height, swaps = False, TILE_OUT, False
 
     def __init__(self, weight: Tiled) -> None:
         self.operands, self.weight = (weight.words, weight.row_scales), weight
@@ -129,7 +131,8 @@ class TiledWeights(_Widened):
     ) -> None:
         (words, _), first = refs, thread.divide(work.row, TILE_OUT)[0]
         for slab in range(self.copies(tiles)):
-            plgpu.copy_gmem_to_smem(
+            fetch_weights(
+                tiles,
                 words.at[work.layer, work.matrix, first + slab, pl.ds(step, tiles.depth)],
                 buffers.at[slot, slab],
                 full,
@@ -180,13 +183,13 @@ class TiledWeights(_Widened):
         def restoring(slab: int) -> Array | float:
             if row_scales is None:
                 return 2.0**HEADROOM
-            rows = [work.row + own_slab(tiles, slab) * TILE_OUT + row for row in own_rows()]
+            rows = [work.row + (work.slab + slab) * TILE_OUT + row for row in own_rows()]
             upper, lower = (thread.read(row_scales, work.layer, work.matrix, row) for row in rows)
             spread = [upper, upper, lower, lower] * (tiles.tokens // 8)
             return thread.join(spread, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) * 2.0**HEADROOM
 
         factors = [restoring(slab) for slab in range(tiles.slabs)]  # early, to hide the loads
-        totals = self._sums(tiles, buffers, x, for_each)
+        totals = self._sums(tiles, buffers, work, x, for_each)
         if self.weight.bits == 16:
             return totals
         return [total * factor for total, factor in zip(totals, factors, strict=True)]
@@ -200,10 +203,11 @@ class FineFp8Weights(RowMajor, _Widened):
     """
 
     input_dtype: DTypeLike = jnp.bfloat16
+    least_height = TILE_OUT
     STAGED_SCALES = 16  # of a row of blocks: the deepest stage's, and the fewest that a copy moves
 
     def __init__(self, weight: Fp8) -> None:
-        super().__init__(weight.codes, 1)
+        super().__init__(weight.codes)
         _, down, across = weight.scales.shape
         least = 4 * TILE_OUT // FINE_BLOCK, self.STAGED_SCALES  # no copy may exceed its source
         padding = (0, 0), (0, max(0, least[0] - down)), (0, max(0, least[1] - across))
@@ -221,7 +225,7 @@ class FineFp8Weights(RowMajor, _Widened):
         return super().stage_bytes(tiles) + 4 * self.STAGED_SCALES * tiles.rows // FINE_BLOCK
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
-        swizzled = tile_buffer((stages, tiles.rows, tiles.depth * TILE_IN), self.stored)
+        swizzled = tile_buffer((stages * tiles.rows, tiles.depth * TILE_IN), self.stored)
         words = plgpu.SMEM((stages, tiles.rows // 8, tiles.depth, 8, TILE_IN // 4), jnp.uint32)
         scales = plgpu.SMEM((stages, tiles.rows // FINE_BLOCK, self.STAGED_SCALES), jnp.float32)
         return plgpu.RefUnion(swizzled, words), scales
@@ -252,4 +256,5 @@ class FineFp8Weights(RowMajor, _Widened):
     def multiply(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
     ) -> list[Array]:
-        return [total * 2.0**HEADROOM for total in self._sums(tiles, buffers, x, for_each)]
+        totals = self._sums(tiles, buffers, work, x, for_each)
+        return [total * 2.0**HEADROOM for total in totals]

@@ -23,7 +23,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, scf, vector
+from jaxlib.mlir.dialects import arith, llvm, nvvm, scf, vector
 
 WARP, GROUP = 32, 128  # threads in a warp and in a warpgroup
 
@@ -32,6 +32,7 @@ Scalar = Array | int
 Vector = Array
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+_EVICT_FIRST = 0x12F0 << 48  # what `createpolicy` makes of `L2::evict_first` for all accesses
 
 
 def _layout(x: Any) -> Any:
@@ -244,3 +245,27 @@ def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Array:
         return [llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))]
 
     return _inline(body, [ref], [plgpu.RefType(transforms)], [_type((), jnp.int32)])[0]
+
+
+def evict_first() -> None:
+    """Has L2 drop first what the preceding `copy_gmem_to_smem` reads.
+
+    Pallas has no argument for that, so this amends the instruction that it has just emitted.
+    """
+
+    def body() -> list[ir.Value]:
+        *_, copy = ir.InsertionPoint.current.block.operations
+        if isinstance(copy, llvm.InlineAsmOp):  # of contiguous bytes
+            head, operands = copy.asm_string.value.split("::bytes ")
+            code = f"{head}::bytes.L2::cache_hint {operands.replace(';', f', {_EVICT_FIRST};')}"
+            copy.asm_string = ir.StringAttr.get(code)
+            return []
+        nvvm.cp_async_bulk_tensor_shared_cluster_global(
+            *(copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, []),
+            l2_cache_hint=mgpu.c(_EVICT_FIRST, ir.IntegerType.get_signless(64)),
+            predicate=copy.predicate,
+        )
+        copy.erase()
+        return []
+
+    _inline(body, [], [], [])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.numbers import narrow, rounded, widen
 from pallas_kernels.formats.weights import Index, Plain, Split
 from pallas_kernels.linear.reference import project
@@ -145,3 +146,17 @@ def write_streams(
         return narrow(mixing[:, 0, :, None] * widen(y[:, None]) + mixed, streams.dtype)
 
     return over(rows, streams, y, mixing)
+
+
+def pass_streams(
+    streams: Array,
+    y: Array,
+    mixing: Array,
+    connection: Connection,
+    layer: Index,
+    **constants: float,
+) -> tuple[Array, Operand, Array | None]:
+    """`write_streams`, then `read_streams`: the streams in between, and the read's results."""
+    streams = write_streams(streams, y, mixing)
+    x, next_mixing = read_streams(streams, connection, layer, **constants)
+    return streams, x, next_mixing

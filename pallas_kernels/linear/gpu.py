@@ -1,4 +1,4 @@
-"""FP8 and BF16 linears on `hopper.matmul`. An FP8 one first quantises its input in one pass.
+"""FP8 and BF16 linears on `hopper.matmul`. An FP8 one first quantises a plain input.
 
 Blocks 128 wide go to the FP8 tensor cores. Those 32 wide would stop them for a scale at every
 instruction, so they are widened to bfloat16 instead.
@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.formats.numbers import ACTIVATION_GROUP
+from pallas_kernels.formats.activations import Operand, Quantized, plain
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Dense, Fp8, Index
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.matmul import MOST_TOKENS, dense_matmul
+from pallas_kernels.hopper.matmul import dense_matmul
 from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
 from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
+from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.linear import reference
@@ -30,20 +31,12 @@ BLOCKS = (2 * TILE_OUT, TILE_IN), (TILE_OUT, TILE_IN), FINE
 @jax.jit
 def quantize(x: Array) -> tuple[Array, Array]:
     """[T, in] -> e4m3 [T, in] and float32 scales [in / 128, T rounded up]."""
-    tokens, width = x.shape
 
-    def kernel(block: Array, x: Ref, out: Ref, scales: Ref) -> None:
-        row, column, real = run_place(block, tokens, width)
-        values, exponent = codes.quantize_fp8(codes.load_floats(x, row, column), ACTIVATION_GROUP)
-        group, within = thread.divide(column, ACTIVATION_GROUP)
-        thread.store(out, row, column, value=values, when=real)
-        thread.store(
-            scales, group, row, value=codes.power_of_two(exponent), when=real & (within == 0)
-        )
+    def kernel(block: Array, x: Ref, *out: Ref) -> None:
+        place = run_place(block, *x.shape)
+        store_quantized(out, place, codes.load_floats(x, place.row, place.column))
 
-    scales = like((width // ACTIVATION_GROUP, tokens + -tokens % MOST_TOKENS), jnp.float32)
-    out = [like(x.shape, jnp.float8_e4m3fn), scales]
-    return launch("quantize", kernel, x, grid=run_blocks(tokens, width), out=out)
+    return launch("quantize", kernel, x, grid=run_blocks(*x.shape), out=codes_and_scales(*x.shape))
 
 
 def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
@@ -76,7 +69,8 @@ def takes(weight: Dense) -> bool:
 
 
 @partial(jax.jit, static_argnames="dtype")
-def linear(x: Array, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None) -> Array:
+def linear(given: Operand, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None) -> Array:
+    x = plain(given)
     rows, dtype = weight.shape[1], dtype or x.dtype
     if not takes(weight):
         warn_of_fallback("linear", weight)
@@ -86,5 +80,5 @@ def linear(x: Array, weight: Dense, layer: Index, *, dtype: DTypeLike | None = N
     if weight.block == FINE:
         x = through_fp8(x, FINE_BLOCK, dealt=True)
         return dense_matmul("linear_fp8_fine", x, FineFp8Weights(weight), layer, dtype)[:, :rows]
-    quantized, scales = quantize(x)
-    return quantized_linear(quantized, scales, weight, layer, dtype)
+    x, scales = (given.codes, given.scales) if isinstance(given, Quantized) else quantize(x)
+    return quantized_linear(x, scales, weight, layer, dtype)

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.formats.activations import Quantized
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import RUN, load_floats, to_bf16
 from pallas_kernels.hopper.collectives import block_sum, fold, inverse_rms
 from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.rowwise import row_groups
+from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
+from pallas_kernels.hopper.rowwise import Place, row_groups
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
 
 SUM_SCRATCH = plgpu.SMEM((WARP,), jnp.float32)
@@ -29,29 +31,39 @@ def normalize_row(x: Vector, gain: Vector, width: int, eps: float, scratch: Ref)
     return to_bf16(gain * (x * inverse_rms(squares, width, eps)))
 
 
-@partial(jax.jit, static_argnames="eps")
-def rms_norm(x: Array, gains: Array, layer: Index, *, eps: float) -> Array:
-    tokens, width = x.shape
+def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, *, quantizes: bool) -> list[Array]:
+    tokens, width = len(x), gains.shape[1]
 
-    def kernel(token: Array, x: Ref, gains: Ref, layer: Ref, out: Ref, scratch: Ref) -> None:
+    def kernel(token: Array, *refs: Ref) -> None:
+        x, gains, layer, out, *quantized, scratch = refs
         column = thread.index() * RUN
         real = column < width
         run = load_floats(x, token, column, when=real)
         gain = load_floats(gains, thread.read(layer, 0), column, when=real)
         normed = normalize_row(run, gain, width, eps, scratch)
         thread.store(out, token, column, value=normed, when=real)
+        if quantizes:
+            store_quantized(quantized, Place(token, column, real), normed.astype(jnp.float32))
 
     return launch(
         "rms_norm",
         kernel,
-        x,
-        gains,
-        scalar(layer),
+        *(x, gains, scalar(layer)),
         grid=(tokens,),
         groups=row_groups(width),
-        out=[like(x.shape, x.dtype)],
+        out=[like((tokens, width), x.dtype), *(codes_and_scales(tokens, width) * quantizes)],
         scratch=[SUM_SCRATCH],
-    )[0]
+    )
+
+
+@partial(jax.jit, static_argnames="eps")
+def rms_norm(x: Array, gains: Array, layer: Index, *, eps: float) -> Array:
+    return _rms_norm(x, gains, layer, eps, quantizes=False)[0]
+
+
+@partial(jax.jit, static_argnames="eps")
+def norm_for_linears(x: Array, gains: Array, layer: Index, *, eps: float) -> Quantized:
+    return Quantized(*_rms_norm(x, gains, layer, eps, quantizes=True))
 
 
 @partial(jax.jit, static_argnames="eps")

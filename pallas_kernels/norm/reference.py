@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.numbers import narrow, widen
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.tiling import RowMap, in_fixed_tiles
@@ -24,6 +25,18 @@ def rms_norm(
     over: RowMap = in_fixed_tiles,
 ) -> Array:
     return over(lambda x: narrow(gains[layer] * normalize(widen(x), eps), x.dtype), x)
+
+
+def norm_for_linears(
+    x: Array,  # [T, C or more]
+    gains: Array,  # [layers, C] float32
+    layer: Index,
+    *,
+    eps: float,
+    over: RowMap = in_fixed_tiles,
+) -> Operand:
+    """`rms_norm` of the first C columns."""
+    return rms_norm(x[:, : gains.shape[1]], gains, layer, eps=eps, over=over)
 
 
 @partial(jax.jit, static_argnames=("eps", "over"))

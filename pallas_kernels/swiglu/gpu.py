@@ -3,11 +3,15 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.formats.activations import Operand, Quantized
+from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, to_bf16
 from pallas_kernels.hopper.launch import launch, like
+from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import Ref, Vector
 from pallas_kernels.swiglu.reference import activate
@@ -19,13 +23,17 @@ def activate_run(gate_up: Ref, row: Array, column: Array, limit: float) -> Vecto
 
 
 @partial(jax.jit, static_argnames="limit")
-def swiglu(gate_up: Array, *, limit: float) -> Array:
+def swiglu(gate_up: Array, *, limit: float) -> Operand:
     shape = len(gate_up), gate_up.shape[1] // 2
+    quantizes = shape[1] % ACTIVATION_GROUP == 0
 
-    def kernel(block: Array, gate_up: Ref, out: Ref) -> None:
-        row, column, real = run_place(block, *shape)
+    def kernel(block: Array, gate_up: Ref, out: Ref, *quantized: Ref) -> None:
+        row, column, real = place = run_place(block, *shape)
         hidden = to_bf16(activate_run(gate_up, row, column, limit))
         thread.store(out, row, column, value=hidden, when=real)
+        if quantizes:
+            store_quantized(quantized, place, hidden.astype(jnp.float32))
 
-    out = [like(shape, gate_up.dtype)]
-    return launch("swiglu", kernel, gate_up, grid=run_blocks(*shape), out=out)[0]
+    out = [like(shape, gate_up.dtype), *(codes_and_scales(*shape) * quantizes)]
+    hidden, *quantized = launch("swiglu", kernel, gate_up, grid=run_blocks(*shape), out=out)
+    return Quantized(hidden, *quantized) if quantizes else hidden

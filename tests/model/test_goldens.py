@@ -49,16 +49,21 @@ def test_every_indexer_picks_the_same_entries(name):
 
 def positions_that_round_otherwise(name) -> set[int]:
     """Of the probe positions below 64, those where a bit of the first layer's outputs differs."""
-    sublayers = []
+    written = []
 
-    def write_streams(streams, y, mixing):
-        jax.debug.callback(lambda y: sublayers.append(np.array(y, np.float32)), y, ordered=True)
-        return Ops().write_streams(streams, y, mixing)
+    def noting(op):
+        def write(streams, y, *rest, **constants):
+            jax.debug.callback(lambda y: written.append(np.array(y, np.float32)), y, ordered=True)
+            return op(streams, y, *rest, **constants)
 
+        return write
+
+    ops = Ops(pass_streams=noting(Ops.pass_streams), write_streams=noting(Ops.write_streams))
     checkpoint = open_checkpoint(GOLDENS / name, hf_overrides={"num_hidden_layers": 1})
-    model = Model(checkpoint.config, jnp.bfloat16, Ops(write_streams=write_streams))
+    model = Model(checkpoint.config, jnp.bfloat16, ops)
     Driver(model, checkpoint.load(jnp.bfloat16)).prefill(golden_tokens(name)[:64], 64)
     jax.effects_barrier()
+    sublayers = written[1:3]  # the loop starts with a write of nothing
 
     expected = np.load(GOLDENS / name / "expected.npz")
     probes = expected["probe_positions"]

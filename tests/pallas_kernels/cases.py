@@ -150,7 +150,7 @@ def stream_cases(size):
         return draw.normal(tokens, 4, size.hidden).at[1].set(0), connection, LAYER(1)
 
     options = {"rounds": 20, "eps": 1e-6, "norm_eps": 1e-6}
-    for rows, tokens in [(24, 8), (24, 1100), (4, 3)]:
+    for rows, tokens in [(24, 8), (4, 3)]:
         yield Case(
             "read_streams", f"{rows}-{tokens}", partial(read, rows, tokens), ROUNDING, options
         )
@@ -161,11 +161,17 @@ def stream_cases(size):
     def write(draw):
         return draw.normal(9, 4, size.hidden), draw.normal(9, size.hidden), draw.floats(9, 5, 4)
 
+    def write_and_read(draw):
+        streams, *rest = read(24, 1100, draw)
+        return streams, draw.normal(1100, size.hidden), draw.floats(1100, 5, 4), *rest
+
     def norm(draw):
         return draw.normal(9, size.query_rank), draw.floats(2, size.query_rank), LAYER(1)
 
     yield Case("write_streams", "9", write, ROUNDING)
-    yield Case("rms_norm", "9", norm, ROUNDING, {"eps": 1e-6})
+    yield Case("pass_streams", "1100", write_and_read, ROUNDING, options)
+    for op in ("rms_norm", "norm_for_linears"):
+        yield Case(op, "9", norm, ROUNDING, {"eps": 1e-6})
 
 
 def heads_to_rotate(count, width, draw):

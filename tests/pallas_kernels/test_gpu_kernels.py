@@ -10,6 +10,7 @@ from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.engine.tracing import abstract_params
 from dsv4_jax.model.layers import Model
+from pallas_kernels.formats.activations import Quantized, plain
 from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.ops import Ops
 from pallas_kernels.synthetic import Synthetic
@@ -21,10 +22,18 @@ CASES = cases.CASES | FAMILY_CASES
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-def kernel(case):
+def hopper_op(name):
     from pallas_kernels.hopper_ops import HOPPER_OPS
 
-    return partial(getattr(HOPPER_OPS, case.op), **case.options)
+    return getattr(HOPPER_OPS, name)
+
+
+def kernel(case):
+    def run(*args, **options):
+        results = hopper_op(case.op)(*args, **case.options, **options)
+        return jax.tree.map(plain, results, is_leaf=lambda x: isinstance(x, Quantized))
+
+    return run
 
 
 def defined_parts(case, op):
@@ -79,8 +88,10 @@ def test_experts_with_any_scales_are_as_near_to_float32_as_their_reference():
 
 MANY_ROWS = [
     name
-    for name, case in FAMILY_CASES.items()
-    if case.op in ("linear", "grouped_linear", "experts") and "-8x" not in name
+    for name, case in CASES.items()
+    if case.op in ("linear", "grouped_linear", "experts")
+    and (name in FAMILY_CASES or name.startswith("flash"))
+    and "-8x" not in name
 ]
 
 
@@ -91,6 +102,32 @@ def test_few_rows_are_multiplied_to_the_bit_as_many_are(name):
     args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
     few = [x[-5:] if getattr(x, "ndim", 0) == 2 else x for x in args]
     np.testing.assert_array_equal(kernel(case)(*few), kernel(case)(*args)[-5:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", cases.MODELS)
+def test_passing_many_streams_gives_the_bits_of_writing_and_reading_a_few(model):
+    case = CASES[f"{model}-pass_streams-1100"]
+    *rows, connection, layer = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    written = hopper_op("write_streams")(*(x[-5:] for x in rows))
+    read = hopper_op("read_streams")(written, connection, layer, **case.options)
+    for alone, passed in zip((written, *read), kernel(case)(*rows, connection, layer), strict=True):
+        np.testing.assert_array_equal(alone, passed[-5:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", cases.MODELS)
+@pytest.mark.parametrize("name", ["pass_streams-1100", "norm_for_linears-9", "swiglu-clamped"])
+def test_an_op_quantizes_its_result_as_a_linear_would(model, name):
+    from pallas_kernels.linear.gpu import quantize
+
+    case = CASES[f"{model}-{name}"]
+    args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    result = hopper_op(case.op)(*args, **case.options)
+    x = result if isinstance(result, Quantized) else result[1]
+    codes, scales = quantize(x.values)
+    np.testing.assert_array_equal(x.codes.view(np.uint8), codes.view(np.uint8))
+    np.testing.assert_array_equal(x.scales[:, : len(codes)], scales[:, : len(codes)])
 
 
 @pytest.mark.lowering

@@ -22,6 +22,7 @@ from dsv4_jax.model.places import Stacks, locate
 from dsv4_jax.model.step import Carry, Choices, Rows
 from dsv4_jax.parallel.collectives import gather, own_rows, pad_rows
 from dsv4_jax.parallel.layout import CONTEXT, TENSOR
+from pallas_kernels.formats.activations import plain
 from pallas_kernels.tiling import TILE_ROWS
 
 # Each microbatch reads the weights again, which is all that a small step's time goes on.
@@ -73,7 +74,8 @@ def begin(
         real = origins < jnp.minimum(first + share, planned)
         own = jax.tree.map(itemgetter(origins), rows)
         own = own._replace(slot=jnp.where(real, own.slot, UNUSED))
-        return Microbatch(jnp.where(real, origins, bucket), *step.start(model, params, {}, own))
+        own, carry = step.start(model, params, {}, own)
+        return Microbatch(jnp.where(real, origins, bucket), own, _settled(model, carry))
 
     return state, (plan, rows), [microbatch(i * share, size) for i, size in enumerate(sizes)]
 
@@ -103,7 +105,7 @@ def attend(
         padded = pad_rows(array, model.layout.size(*PEERS), fill=-1)
         return own_rows(padded, model.layout.split(*PEERS))
 
-    question = jax.tree.map(own_share, Question(x, rows.token, experts))
+    question = jax.tree.map(own_share, Question(plain(x), rows.token, experts))
     return carry.pools, carry._replace(pools={}), question, picks if forced else None
 
 
@@ -121,7 +123,12 @@ def absorb(model: Model, index: Array, carry: Carry, share: Answer) -> tuple[Car
     """The rest of the layer, and any experts."""
     whole = gather(share, model.layout.split(*PEERS))
     y, experts = jax.tree.map(itemgetter(slice(len(carry.streams.values))), whole)
-    return step.after_ffn(model, Stacks(*index), carry, y), experts
+    return _settled(model, step.after_ffn(model, Stacks(*index), carry, y)), experts
+
+
+def _settled(model: Model, carry: Carry) -> Carry:
+    """Between layers, a traced step keeps the streams as they stand."""
+    return carry._replace(streams=streams.settle(model, carry.streams))
 
 
 def enter_decoder(

@@ -116,7 +116,7 @@ def run_blocks(
     def run(carry: Carry, index: Array) -> tuple[Carry, None]:
         return run_layer(block, spec, params, _stacks(index), rows, places, tables, carry)[0], None
 
-    carry = Carry(pools, streams.start(block, values), selected)
+    carry = Carry(pools, streams.start_loop(block, values), selected)
     carry, _ = lax.scan(run, carry, jnp.arange(len(block.config.layers)))
     return streams.end(block, carry.streams), carry.pools, carry.selected
 
