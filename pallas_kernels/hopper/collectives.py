@@ -33,10 +33,18 @@ def proxy_fence() -> None:
     thread.ptx("fence.proxy.async.shared::cta;")
 
 
-def finish_first(x: Array) -> Array:
-    """x, computed before whatever follows. `ptxas` moves nothing across a profiler's event."""
-    x = lax.optimization_barrier(x)
+def start_first() -> None:
+    """Issues the loads so far before whatever follows.
+
+    `ptxas` moves nothing across a profiler's event.
+    """
     thread.ptx("pmevent 0;")
+
+
+def finish_first(x: Array) -> Array:
+    """x, computed before whatever follows."""
+    x = lax.optimization_barrier(x)
+    start_first()
     return x
 
 
@@ -45,7 +53,7 @@ def exchange(x: Array, distance: int) -> Array:
     return thread.ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", x, returns=[x.dtype])[0]
 
 
-def from_lane(x: Array, lane: Array) -> Array:
+def from_lane(x: Array, lane: Scalar) -> Array:
     """x of the lane `lane` modulo 32."""
     return thread.ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", x, lane, returns=[x.dtype])[0]
 

@@ -238,6 +238,27 @@ def store(ref: Ref, *at: Scalar, value: Array, when: Array | bool = True, byte: 
     _inline(body, [ref, value, when, byte, *at], layouts, [])
 
 
+def start_copy(ref: Ref, *at: Scalar, n: int, to: Array, when: Array) -> None:
+    """Starts copying `read_run`'s elements to an address in shared memory, past the registers."""
+    size = n * ref.dtype.itemsize
+    code = f"""{{ .reg .pred wanted;  setp.ne.b32 wanted, $2, 0;
+        @wanted cp.async.{"cg" if size == 16 else "ca"}.shared.global [$0], [$1], {size}; }}"""
+
+    def body(ref: ir.Value, *scalars: list[ir.Value]) -> list[ir.Value]:
+        (target,), (wanted,), *at = scalars
+        source = llvm.ptrtoint(ir.IntegerType.get_signless(64), _pointer(ref, at))
+        mgpu.utils.inline_ptx(code, target, source, wanted, has_side_effects=True)
+        return []
+
+    layouts = [plgpu.RefType()] + [_SCALAR] * (2 + len(at))
+    _inline(body, [ref, to, jnp.int32(when), *at], layouts, [])
+
+
+def await_copies() -> None:
+    """Those that this thread has started."""
+    ptx("cp.async.wait_all;")
+
+
 def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Array:
     """Where a buffer starts in shared memory, for `ptx`."""
 
