@@ -132,7 +132,7 @@ def power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
 
-def group_amax(x: Vector, group: int) -> Array:
+def _amax(x: Vector, group: int) -> Array:
     return across_lanes(fold(jnp.abs(x), jnp.maximum), group // RUN, jnp.maximum)
 
 
@@ -141,31 +141,26 @@ def _join_nibbles(codes: Vector) -> Array:
     return fold([nibble << 4 * i for i, nibble in enumerate(nibbles)], jnp.bitwise_or)
 
 
-def _scale(x: Vector, amax: Array, smallest: float, largest: float) -> tuple[Vector, Array]:
-    exponent = numbers.scale_exponent(amax, smallest, largest)
+def _scale_group(x: Vector, group: int, smallest: float, largest: float) -> tuple[Vector, Array]:
+    exponent = numbers.scale_exponent(_amax(x, group), smallest, largest)
     return x * power_of_two(254 - exponent), exponent
 
 
-def scale_to_fp8(x: Vector, amax: Array) -> tuple[Vector, Array]:
-    """Codes and E8M0 scale of a run, given the largest magnitude in its group."""
-    scaled, exponent = _scale(x, amax, numbers.FP8_SMALLEST_AMAX, numbers.FP8_MAX)
-    return lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), jnp.uint8), exponent
-
-
 def quantize_fp8(x: Vector, group: int) -> tuple[Vector, Array]:
-    """The same, where neighbouring lanes hold the rest of the group."""
-    return scale_to_fp8(x, group_amax(x, group))
+    """Codes and E8M0 scale of a run whose neighbouring lanes hold the rest of its group."""
+    scaled, exponent = _scale_group(x, group, numbers.FP8_SMALLEST_AMAX, numbers.FP8_MAX)
+    return lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), jnp.uint8), exponent
 
 
 def quantize_fp4(x: Vector, group: int) -> tuple[Array, Array]:
     """Like `quantize_fp8`, with the run's codes in one word, lowest nibble first."""
-    scaled, exponent = _scale(x, group_amax(x, group), numbers.FP4_SMALLEST_AMAX, numbers.FP4_MAX)
+    scaled, exponent = _scale_group(x, group, numbers.FP4_SMALLEST_AMAX, numbers.FP4_MAX)
     return _join_nibbles(numbers.encode_fp4(scaled)), exponent
 
 
 def quantize_nvfp4(x: Vector, group: int) -> tuple[Array, Array]:
     """Like `quantize_fp4`, with an e4m3 scale."""
-    scale = thread.join([numbers.fp4_scale(group_amax(x, group))] * RUN).astype(jnp.float8_e4m3fn)
+    scale = thread.join([numbers.fp4_scale(_amax(x, group))] * RUN).astype(jnp.float8_e4m3fn)
     word = _join_nibbles(numbers.encode_fp4(x, scale.astype(jnp.float32)))
     return word, thread.split(lax.bitcast_convert_type(scale, jnp.uint8))[0]
 

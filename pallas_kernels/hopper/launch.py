@@ -42,14 +42,12 @@ def launch(
     out: Sequence[Any] = (),
     scratch: Sequence[Any] = (),
     groups: int = 1,
-    peers: int | None = None,
     approx_math: bool = False,
 ) -> Any:
     """Runs `body(*block index, *operands, *outputs, *scratch)` with `groups` warpgroups a block.
 
     Each of those may be a pytree. To update an array in place, close over a ref to it.
-    Kernels place their own barriers. The last axis of the grid runs fastest. With `peers`, each
-    point of the grid is a cluster of that many blocks.
+    Kernels place their own barriers. The last axis of the grid runs fastest.
     """
     leaves, tree = jax.tree.flatten(operands)
 
@@ -67,8 +65,6 @@ def launch(
         scratch_types=list(scratch),
         grid=(math.prod(grid),),  # only one axis may pass 65,535 blocks
         grid_names=("block",),
-        cluster=(peers,) if peers else (),
-        cluster_names=("peer",) if peers else (),
         num_threads=groups,
         thread_name="group",
         kernel_name=name,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.hopper import codes, thread
@@ -19,12 +18,9 @@ def codes_and_scales(tokens: int, width: int) -> list[jax.ShapeDtypeStruct]:
     return [like((tokens, width), jnp.float8_e4m3fn), like(scales, jnp.float32)]
 
 
-def store_quantized(
-    refs: Sequence[Ref], place: Place, run: Vector, amax: Array | None = None
-) -> None:
-    """Without its group's `amax`, neighbouring lanes hold the rest of the run's group."""
+def store_quantized(refs: Sequence[Ref], place: Place, run: Vector) -> None:
+    """Neighbouring lanes hold the rest of the run's group."""
     (row, column, real), (group, within) = place, thread.divide(place.column, ACTIVATION_GROUP)
-    amax = codes.group_amax(run, ACTIVATION_GROUP) if amax is None else amax
-    (out, scales), (values, exponent) = refs, codes.scale_to_fp8(run, amax)
+    (out, scales), (values, exponent) = refs, codes.quantize_fp8(run, ACTIVATION_GROUP)
     thread.store(out, row, column, value=values, when=real)
     thread.store(scales, group, row, value=codes.power_of_two(exponent), when=real & (within == 0))

@@ -1,40 +1,66 @@
 """Hyper-connections, bound by reading and writing the streams.
 
-`gpu_read` projects and collapses them, after any write. The Sinkhorn rounds, a lane for each
-element, are a long chain that only the next write waits for, so they run in a kernel of their own,
-beside the sublayer.
+After `gpu_project`, a second pass collapses the streams, a block for each token. The Sinkhorn
+rounds, a lane for each element, are a long chain that only the next write waits for, so they run in
+a kernel of their own, beside the sublayer.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.formats.activations import Quantized
-from pallas_kernels.formats.weights import Index
+from pallas_kernels.formats.weights import Index, Split
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.cluster import PEERS
-from pallas_kernels.hopper.codes import RUN, load_floats, to_bf16
-from pallas_kernels.hopper.collectives import across_lanes, fold, inverse_rms, reciprocal
+from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16, to_bf16
+from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, inverse_rms, reciprocal
 from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.rowwise import row_groups, run_blocks, run_place
-from pallas_kernels.hopper.thread import GROUP, Ref
-from pallas_kernels.hyper_connection.gpu_read import (
+from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
+from pallas_kernels.hopper.rowwise import Place, row_groups, run_blocks, run_place
+from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
+from pallas_kernels.hyper_connection.gpu_project import (
     FIRST_DOT,
+    PIECE,
     SQUARES,
     STREAMS,
+    Loaded,
     Pending,
-    load_streams,
-    read,
-    sigmoid,
-    weighted_sum,
+    project,
 )
 from pallas_kernels.hyper_connection.reference import Connection
 from pallas_kernels.norm.gpu import SUM_SCRATCH, normalize_row
 
 with_constants = partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps"))
+
+
+class Projected(NamedTuple):
+    """What a token's weights are made from: arrays outside a kernel, refs inside."""
+
+    sums: Any  # of `project`
+    scale: Any
+    base: Any
+
+    def logit(
+        self, layer: Array, token: Array, kind: int, row: Array, lanes: int, norm_eps: float
+    ) -> Array:
+        """Of one weight. So many `lanes`, four apart, ask for the same and share the sums."""
+        pieces, first = self.sums.shape[1], (thread.index() >> 2) & (lanes - 1)
+
+        def total(column: Scalar) -> Array:
+            own = [first + start for start in range(0, pieces, lanes)]
+            parts = [thread.read(self.sums, token, at, column, when=at < pieces) for at in own]
+            return across_lanes(fold(parts), lanes, apart=STREAMS)
+
+        factor = inverse_rms(total(SQUARES), STREAMS * PIECE * pieces, norm_eps)
+        scale, base = thread.read(self.scale, layer, kind), thread.read(self.base, layer, row)
+        return scale * (total(FIRST_DOT + row) * factor) + base
+
+
+def _sigmoid(x: Array) -> Array:
+    return reciprocal(1 + jnp.exp(-x))
 
 
 def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
@@ -50,37 +76,81 @@ def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
 
 @with_constants
 def _weigh(
-    parts: Array, connection: Connection, layer: Index, *, rounds: int, eps: float, norm_eps: float
+    projected: Projected, layer: Index, *, rounds: int, eps: float, norm_eps: float
 ) -> tuple[Array, Array]:
-    """From the `parts` of a read, its read weights [T, n] and `mixing` [T, 1 + n, n]."""
-    tokens, n, width = len(parts), STREAMS, connection.gain.shape[1]
+    """The read weights [T, n] and `mixing` [T, 1 + n, n]."""
+    tokens, n = len(projected.sums), STREAMS
 
-    def kernel(block: Array, *refs: Ref) -> None:
-        parts, scales, bases, layer, weights, mixing = refs
+    def kernel(block: Array, projected: Projected, layer: Ref, weights: Ref, mixing: Ref) -> None:
         index, element = thread.divide(block * GROUP + thread.index(), n * n)
         token, (source, target) = jnp.minimum(index, tokens - 1), thread.divide(element, n)
-        layer, first_row = thread.read(layer, 0), (index < tokens) & (source == 0)
-
-        def total(column: Array | int) -> Array:
-            return fold([thread.read(parts, token, peer, column) for peer in range(PEERS)])
-
-        factor = inverse_rms(total(SQUARES), n * width, norm_eps)
-        read, write, mix = (
-            thread.read(scales, layer, kind) * (total(FIRST_DOT + row) * factor)
-            + thread.read(bases, layer, row)
-            for kind, row in enumerate([target, n + target, 2 * n + element])
-        )
-        thread.store(weights, token, target, value=sigmoid(read) + eps, when=first_row)
-        thread.store(mixing, token, 0, target, value=2 * sigmoid(write), when=first_row)
+        logit = partial(projected.logit, thread.read(layer, 0), token, norm_eps=norm_eps)
+        read, write = (logit(kind, kind * n + target, lanes=n) for kind in range(2))
+        mix = logit(2, 2 * n + element, lanes=1)
+        first_row = (index < tokens) & (source == 0)
+        thread.store(weights, token, target, value=_sigmoid(read) + eps, when=first_row)
+        thread.store(mixing, token, 0, target, value=2 * _sigmoid(write), when=first_row)
         mix = _sinkhorn(mix, rounds, eps)
         thread.store(mixing, token, 1 + source, target, value=mix, when=index < tokens)
 
     return launch(
         "sinkhorn",
         kernel,
-        *(parts, connection.scale, connection.base, scalar(layer)),
+        *(projected, scalar(layer)),
         grid=(-(-tokens * n * n // GROUP),),
         out=[like((tokens, n), jnp.float32), like((tokens, 1 + n, n), jnp.float32)],
+    )
+
+
+def _collapse(
+    streams: Array,
+    weights: Array | Projected,
+    gains: Array | None,
+    layer: Index,
+    *,
+    norm_eps: float,
+    eps: float = 0,
+    quantizes: bool = False,
+) -> list[Array]:
+    """Their weighted sum, normed if there are `gains`; and if it `quantizes`, codes and scales."""
+    tokens, n, width = streams.shape
+
+    def kernel(block: Array, *refs: Any) -> None:
+        streams, weights, gains, layer, out, *quantized, scratch = refs
+        token = tokens - 1 - block  # the last that were written may still be in L2
+        layer, column, stream = thread.read(layer, 0), thread.index() * RUN, thread.index() & 3
+        real = column < width
+        load = partial(load_floats, when=real)
+        runs = [load(streams, token, i, column) for i in range(n)]
+        gain = None if gains is None else load(gains, layer, column)
+        if isinstance(weights, Projected):
+            weight = _sigmoid(weights.logit(layer, token, 0, stream, WARP // n, norm_eps)) + eps
+        else:
+            weight = thread.read(weights, token, stream)
+        x = round_bf16(fold([from_lane(weight, i) * run for i, run in enumerate(runs)]))
+        x = to_bf16(x) if gain is None else normalize_row(x, gain, width, norm_eps, scratch)
+        thread.store(out, token, column, value=x, when=real)
+        if quantizes:
+            store_quantized(quantized, Place(token, column, real), x.astype(jnp.float32))
+
+    return launch(
+        "sum_streams",
+        kernel,
+        *(streams, weights, gains, scalar(layer)),
+        grid=(tokens,),
+        groups=row_groups(width),
+        out=[like((tokens, width), streams.dtype), *(codes_and_scales(tokens, width) * quantizes)],
+        scratch=[SUM_SCRATCH],
+    )
+
+
+def _project(
+    streams: Array, pending: Pending | None, connection: Connection, layer: Index
+) -> tuple[Array, Projected]:
+    assert isinstance(connection.projection, Split)
+    written, sums = project(streams, pending, connection.projection, layer)
+    return streams if written is None else written, Projected(
+        sums, connection.scale, connection.base
     )
 
 
@@ -88,8 +158,10 @@ def _weigh(
 def read_streams(
     streams: Array, connection: Connection, layer: Index, *, rounds: int, **eps: Any
 ) -> tuple[Array, Array | None]:
-    _, parts, x, _ = read(streams, None, connection, layer, **eps)
-    return x, None if parts is None else _weigh(parts, connection, layer, rounds=rounds, **eps)[1]
+    _, projected = _project(streams, None, connection, layer)
+    (x,) = _collapse(streams, projected, connection.gain, layer, **eps)
+    writes = connection.base.shape[1] > STREAMS
+    return x, _weigh(projected, layer, rounds=rounds, **eps)[1] if writes else None
 
 
 @with_constants
@@ -103,52 +175,30 @@ def pass_streams(
     rounds: int,
     **eps: Any,
 ) -> tuple[Array, Quantized, Array]:
-    out = read(streams, Pending(y, mixing), connection, layer, quantizes=True, **eps)
-    _, mixing = _weigh(out.parts, connection, layer, rounds=rounds, **eps)
-    return out.streams, Quantized(out.x, *out.quantized), mixing
+    streams, projected = _project(streams, Pending(y, mixing), connection, layer)
+    x = _collapse(streams, projected, connection.gain, layer, quantizes=True, **eps)
+    return streams, Quantized(*x), _weigh(projected, layer, rounds=rounds, **eps)[1]
 
 
 @with_constants
 def weigh_streams(
-    streams: Array, connection: Connection, layer: Index, *, rounds: int, **eps: Any
+    streams: Array, connection: Connection, layer: Index, **constants: Any
 ) -> tuple[Array, Array]:
-    parts = read(streams, None, connection, layer, sums_up=False, **eps).parts
-    return _weigh(parts, connection, layer, rounds=rounds, **eps)
+    return _weigh(_project(streams, None, connection, layer)[1], layer, **constants)
 
 
 @partial(jax.jit, static_argnames="eps")
 def sum_streams(
     streams: Array, read: Array, gains: Array | None, layer: Index, *, eps: float
 ) -> Array:
-    tokens, n, width = streams.shape
-
-    def kernel(token: Array, *refs: Ref) -> None:
-        streams, read, gains, layer, out, sums = refs
-        column = thread.index() * RUN
-        load = partial(load_floats, when=column < width)
-        runs = [load(streams, token, i, column) for i in range(n)]
-        x = weighted_sum([thread.read(read, token, i) for i in range(n)], runs)
-        if gains is not None:
-            x = normalize_row(x, load(gains, thread.read(layer, 0), column), width, eps, sums)
-        thread.store(out, token, column, value=to_bf16(x), when=column < width)
-
-    return launch(
-        "sum_streams",
-        kernel,
-        *(streams, read, gains, scalar(layer)),
-        grid=(tokens,),
-        groups=row_groups(width),
-        out=[like((tokens, width), streams.dtype)],
-        scratch=[SUM_SCRATCH],
-    )[0]
+    return _collapse(streams, read, gains, layer, norm_eps=eps)[0]
 
 
 @jax.jit
 def write_streams(streams: Array, y: Array, mixing: Array) -> Array:
     def kernel(block: Array, streams: Ref, pending: Pending, out: Ref) -> None:
-        token, column, real = place = run_place(block, *y.shape)
-        for i, run in enumerate(load_streams(streams, pending, place, inside=True)):
-            thread.store(out, token, i, column, value=run, when=real)
+        place = run_place(block, *y.shape)
+        Loaded.at(streams, pending, *place).write(out, *place)
 
     grid, out = run_blocks(*y.shape), [like(streams.shape, streams.dtype)]
     return launch("write_streams", kernel, streams, Pending(y, mixing), grid=grid, out=out)[0]

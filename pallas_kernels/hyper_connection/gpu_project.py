@@ -1,0 +1,186 @@
+"""The first pass over the streams: any pending write, then the projection and the squares.
+
+A warpgroup keeps the projection's weights for a piece of 128 columns, and takes eight tokens at a
+time, whose columns stay in registers from the write to the product. Whoever needs a sum adds up the
+pieces. Latency bounds few tokens, and memory many.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.formats.weights import Index, Split
+from pallas_kernels.hopper import thread
+from pallas_kernels.hopper.codes import RUN, to_bf16
+from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, start_first, sync_group
+from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, scalar
+from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar, Vector
+
+STREAMS, PIECE = 4, 128
+QUAD, EIGHT = 4, 8  # `mma` gives each of eight tokens four lanes
+TERMS = 2  # of the projection's three: 16 bits, where the streams have 8
+WARPS, MOST_GROUPS = GROUP // WARP, 3  # in a block. Four fit too, but take a quarter longer
+SQUARES, FIRST_DOT = 0, 4  # among a piece's sums. The gap spreads a table's rows over the banks
+
+
+class Pending(NamedTuple):
+    y: Any  # [T, D]
+    mixing: Any  # [T, 1 + n, n]
+
+
+class Loaded(NamedTuple):
+    """A thread's part of a token."""
+
+    runs: list[Vector]  # bfloat16, of each stream
+    pending: Pending | None  # four neighbouring lanes hold a column of `mixing` each
+
+    @classmethod
+    def at(
+        cls, streams: Ref, pending: Pending | None, token: Array, column: Array, when: Array
+    ) -> "Loaded":
+        load, quarter = partial(thread.load, n=RUN, when=when), thread.index() & (QUAD - 1)
+        runs = [load(streams, token, i, column) for i in range(STREAMS)]
+        if pending is None:
+            return cls(runs, None)
+        read = partial(thread.read, pending.mixing, token, when=when)
+        mixing = [read(i, quarter) for i in range(1 + STREAMS)]
+        return cls(runs, Pending(load(pending.y, token, column), mixing))
+
+    def write(self, out: Ref, token: Array, column: Array, when: Array) -> list[Vector]:
+        """The runs after any pending write, which also goes to `out`."""
+        if self.pending is None:
+            return self.runs
+        (y, mixing), quad, runs = self.pending, thread.index() & -QUAD, []
+        new, *old = _widen([y, *self.runs])
+        for j in range(STREAMS):
+            write, *mix = (from_lane(weight, quad + j) for weight in mixing)
+            first, *rest = (weight * run for weight, run in zip(mix, old, strict=True))
+            runs.append(to_bf16(write * new + sum(rest, first)))
+            thread.store(out, token, j, column, value=runs[j], when=when)
+        return runs
+
+
+def _widen(runs: list[Vector]) -> list[Vector]:
+    return [run.astype(jnp.float32) for run in runs]
+
+
+def _padded_rows(projection: Split) -> int:
+    return projection.terms.shape[1] // (3 * projection.slices)
+
+
+def _load_weights(projection: Split, layer: Array, column: Array) -> list[Vector]:
+    """This thread's run of each term, of each stream, of each eight rows."""
+    terms, rows, row = projection.terms, _padded_rows(projection), (thread.index() >> 2) & 7
+    width = terms.shape[2] * projection.slices // STREAMS
+    places = [thread.divide(i * width + column, terms.shape[2]) for i in range(STREAMS)]
+    return [
+        thread.load(terms, layer, (3 * part + term) * rows + first + row, within, n=RUN)
+        for first in range(0, rows, EIGHT)
+        for part, within in places
+        for term in range(TERMS)
+    ]
+
+
+def _multiply(total: list[Array], high: Vector, low: Vector, x: Vector) -> list[Array]:
+    """Adds eight rows of two terms, times eight tokens, over the 32 columns of a warp.
+
+    Both operands have a lane's eight columns where `mma` expects others, which comes to the same.
+    """
+    code = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
+        {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"""
+    upper, lower, tokens = (thread.split(run, jnp.uint32) for run in (high, low, x))
+    for i in (0, 2):
+        operands = upper[i], lower[i], upper[i + 1], lower[i + 1], *tokens[i : i + 2]
+        total = thread.ptx(code, *operands, *total, returns=[jnp.float32] * 4)
+    return total
+
+
+def _sum_in_warp(runs: list[Vector], weights: list[Vector], table: Ref) -> None:
+    """Fills `table` [token, sum]."""
+    (own, quarter), terms = thread.divide(thread.index() & (WARP - 1), QUAD), iter(weights)
+    squares = across_lanes(fold(fold([run * run for run in _widen(runs)])), QUAD)
+    thread.store(table, own, SQUARES + quarter, value=squares)
+    for first in range(FIRST_DOT, table.shape[1], EIGHT):
+        total = [jnp.float32(0)] * 4
+        for run in runs:
+            total = _multiply(total, next(terms), next(terms), run)
+        for i in range(2):
+            thread.store(table, 2 * quarter + i, first + own, value=total[i] + total[2 + i])
+
+
+def _sum_in_group(tables: Ref, first_token: Array, piece: Array, out: Ref) -> None:
+    """From `tables` [warp, token, sum]. A thread takes two sums."""
+    row, pair = thread.divide(thread.index() & (GROUP - 1), GROUP // EIGHT)
+    token, real = first_token + row, 2 * pair < tables.shape[2]
+    sync_group()
+    parts = [thread.load(tables, warp, row, 2 * pair, n=2, when=real) for warp in range(WARPS)]
+    thread.store(out, token, piece, 2 * pair, value=fold(parts), when=real & (token < out.shape[0]))
+
+
+def project(
+    streams: Array, pending: Pending | None, projection: Split, layer: Index
+) -> tuple[Array | None, Array]:
+    """The streams if they were written, and each piece's sums, float32 [T, pieces, 4 + rows]."""
+    tokens, _, width = streams.shape
+    pieces, eights, rows = width // PIECE, -(-tokens // EIGHT), _padded_rows(projection)
+    teams = min(eights, MOST_GROUPS * MULTIPROCESSORS // pieces)  # of a warpgroup for each piece
+    groups, rounds = -(-teams * pieces // MULTIPROCESSORS), -(-eights // teams)
+
+    def kernel(block: Array, *refs: Any) -> None:
+        streams, pending, projection, layer, written, sums, tables, kept = refs
+        group, me = thread.divide(thread.index(), GROUP)
+        team, piece = thread.divide(block * groups + group, pieces)
+        warp, lane = thread.divide(me, WARP)
+        own, quarter = thread.divide(lane, QUAD)
+        column = piece * PIECE + (warp * QUAD + quarter) * RUN
+
+        def first_token(round_: Scalar) -> Array:
+            return jnp.where(team < teams, (round_ * teams + team) * EIGHT, tokens)
+
+        def place(round_: Scalar) -> tuple[Array, Array, Array]:
+            token = first_token(round_) + own
+            return token, column, token < tokens
+
+        def add_up(round_: Scalar, runs: list[Vector], weights: list[Vector]) -> None:
+            turn = tables.at[group, round_ & 1]  # of two, so that one barrier a round is enough
+            _sum_in_warp(runs, weights, turn.at[warp])
+            _sum_in_group(turn, first_token(round_), piece, sums)
+
+        loaded = Loaded.at(streams, pending, *place(0))
+        weights = _load_weights(projection, thread.read(layer, 0), column)
+        if rounds == 1:
+            start_first()
+            add_up(0, loaded.write(written, *place(0)), weights)
+            return
+        for i, run in enumerate(weights):
+            thread.store(kept, i, thread.index(), 0, value=run)
+
+        @pl.loop(0, rounds, init_carry=loaded)
+        def _(round_: Array, loaded: Loaded) -> Loaded:
+            runs = loaded.write(written, *place(round_))
+            following = Loaded.at(streams, pending, *place(round_ + 1))
+            start_first()
+            again = [thread.load(kept, i, thread.index(), 0, n=RUN) for i in range(len(weights))]
+            add_up(round_, runs, again)
+            return following
+
+    kept = rows // EIGHT * STREAMS * TERMS, groups * GROUP, RUN
+    return launch(
+        "project_streams",
+        kernel,
+        *(streams, pending, projection, scalar(layer)),
+        grid=(-(-teams * pieces // groups),),
+        groups=groups,
+        out=[
+            pending and like(streams.shape, streams.dtype),
+            like((tokens, pieces, FIRST_DOT + rows), jnp.float32),
+        ],
+        scratch=[
+            plgpu.SMEM((groups, 2, WARPS, EIGHT, FIRST_DOT + rows), jnp.float32),
+            plgpu.SMEM(kept, projection.terms.dtype) if rounds > 1 else None,
+        ],
+    )
