@@ -1,7 +1,7 @@
 """Attention for so few queries that a block for each would leave the GPU idle.
 
 The first kernel is split over rows: a block gathers one tile, and writes it out with its logits.
-Three dependent loads bound it. The second, `gpu_mix`, is split over channels.
+Three dependent loads bound it. The last, `gpu_mix`, is split over channels.
 """
 
 from typing import Any
@@ -14,21 +14,30 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import gpu_softmax as softmax
 from pallas_kernels.attention.gpu_gather import Listed, gather
-from pallas_kernels.attention.gpu_mix import LOGITS, mix, store_registers
+from pallas_kernels.attention.gpu_mix import mix
 from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Sinks, Tiles
+from pallas_kernels.attention.gpu_weigh import (
+    LOGITS,
+    WEIGHED,
+    register_shape,
+    store_registers,
+    weigh_ahead,
+)
 from pallas_kernels.attention.reference import KEY_TILE
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import across_warp, from_lane, warp_prefix
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
-from pallas_kernels.hopper.thread import WARP
+from pallas_kernels.hopper.thread import GROUP, WARP
 
 MOST_ITEMS, SCRATCH_BYTES = 16, 256 << 20
+SHORT_TILES = 24  # for more, weighing them in a kernel of its own repays the launch
 
 
 def suits(queries: Array, tiles: int) -> bool:
     """For padded `queries` [T, H, d], each with at most `tiles` tiles."""
     tokens, heads, width = queries.shape
-    items, tile_bytes = tokens * heads // HEADS, 4 * LOGITS + 2 * KEY_TILE * width
+    items = tokens * heads // HEADS
+    tile_bytes = 4 * GROUP * (LOGITS + WEIGHED) + 2 * KEY_TILE * width
     return items <= MOST_ITEMS and items * tiles * tile_bytes <= SCRATCH_BYTES
 
 
@@ -41,20 +50,25 @@ def attend(
     out: list[jax.ShapeDtypeStruct],
     tiles: int,
 ) -> list[Array]:
-    rows, logits = _score(queries, slot, lists, scale, out[0].shape[2], tiles)
-    return mix(rows, logits, [listed.count for listed in lists], sinks, out)
+    rows, logits, largest = _score(queries, slot, lists, scale, out[0].shape[2], tiles)
+    counts = [listed.count for listed in lists]
+    scored = logits if largest is None else weigh_ahead(logits, largest, counts, queries.shape[1])
+    return mix(rows, scored, counts, sinks, out)
 
 
 def _score(
     queries: Array, slot: Array, lists: list[Listed], scale: float, values: int, most_tiles: int
 ) -> list[Array]:
-    """Widened rows [items, tiles, 64, values], and their logits [items, tiles, 64 * 64]."""
+    """Widened rows [items, tiles, 64, values], and their logits [items, tiles, ...].
+
+    For a long list, also each head's largest logit [items * tiles, 64].
+    """
     tokens, heads, width = queries.shape
     items, half = tokens * heads // HEADS, values // HALVES
     grid, buffer = min(items * most_tiles, MULTIPROCESSORS), Tiles.scratch(1, width, values)
 
     def kernel(block: Array, *refs: Any) -> None:
-        queries, slots, lists, rows_out, logits_out, query, rows, query_ready = refs
+        queries, slots, lists, rows_out, logits_out, largest, query, rows, query_ready = refs
         # A lane looks up each item, so that only tiles that exist are dealt out.
         lane = thread.index() & (WARP - 1)
         by_lane = [
@@ -90,8 +104,10 @@ def _score(
                 plgpu.copy_smem_to_gmem(rows.halves.at[0, which], target)
             plgpu.barrier_wait(query_ready)
             dots = softmax.dot_rows(query.parts(0), rows.parts(0))
-            logits = thread.split(softmax.to_logits(dots, left, scale), layout=WGMMA)
-            store_registers(logits_out, (item.number, tile), logits)
+            logits = softmax.to_logits(dots, left, scale)
+            store_registers(logits_out, (item.number, tile), thread.split(logits, layout=WGMMA))
+            if largest is not None:
+                softmax.publish(largest, item.number * most_tiles + tile, logits.max(axis=1))
             plgpu.wait_smem_to_gmem(0)
 
     return launch(
@@ -102,7 +118,8 @@ def _score(
         approx_math=True,
         out=[
             like((items, most_tiles, KEY_TILE, values), jnp.bfloat16),
-            like((items, most_tiles, LOGITS), jnp.float32),
+            like((items, most_tiles, *register_shape(LOGITS)), jnp.float32),
+            like((items * most_tiles, HEADS), jnp.float32) if most_tiles > SHORT_TILES else None,
         ],
         scratch=[buffer, buffer, plgpu.Barrier(num_arrivals=buffer.part_count)],
     )

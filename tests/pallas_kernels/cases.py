@@ -320,6 +320,8 @@ def attention_cases(size):
         lists = [window_list(kv, seen, draw)]
         if kind == "picked":
             lists.append(picked_list(kv, 32, size.top_k, seen, draw))
+        elif kind == "long":  # 72 tiles
+            lists.append(picked_list(kv, 192, 4608, seen, draw))
         elif kind == "all":
             lists.append(RowList(draw.paged_rows(kv, 4, 280, 1), 0 * slot, seen // 16))
         queries = draw.normal(len(slot), size.heads, size.head_dim, scale=2)
@@ -327,6 +329,8 @@ def attention_cases(size):
 
     for kind, rows in [("window", 1), ("all", 5), ("picked", 290)]:
         yield Case("attention", kind, partial(make, kind, rows), ROUNDING)
+    if size.heads == 64:
+        yield Case("attention", "long", partial(make, "long", 40), ROUNDING)
 
     def part(draw):
         queries, slot, (window, picked), *_ = make("picked", 70, draw)

@@ -158,7 +158,7 @@ def test_the_kernels_take_every_matrix_of_a_release(name):
             assert (TiledWeights.takes if isinstance(weight, Tiled) else takes)(weight), path
 
 
-MANY_QUERIES = [name for name in CASES if name.endswith(("attention-picked", "no-window"))]
+MANY_QUERIES = [name for name in CASES if name.endswith(("-picked", "-long", "no-window"))]
 
 
 def among_many_and_alone(case, queries, slot, lists, *sinks):
@@ -175,7 +175,9 @@ def test_few_queries_have_kernels_of_their_own(name):
     case = CASES[name]
     args = jax.eval_shape(lambda: case.make(Synthetic(0)))
     lowered = jax.jit(partial(among_many_and_alone, case)).trace(*args)
-    assert lowered.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3
+    is_long = sum(each.longest for each in args[2]) > 1536
+    text = lowered.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@mosaic_gpu") == (4 if is_long else 3)
 
 
 @pytest.mark.gpu
