@@ -73,7 +73,7 @@ def _run(args: argparse.Namespace) -> None:
             show(results)
 
 
-def _kernels(args: argparse.Namespace) -> list["Result"]:
+def _kernels(args: argparse.Namespace) -> Iterator["Result"]:
     from dsv4_jax.bench.results import require_hopper
 
     require_hopper(memory_share=0.4)  # PyTorch needs the rest
@@ -83,7 +83,7 @@ def _kernels(args: argparse.Namespace) -> list["Result"]:
     if not cases:
         raise ValueError(f"--only: no case has {args.only!r} in its name.")
     timed = track(cases, "Timing", console=Console(stderr=True))
-    return [result for case in timed for result in kernels.measure(case)]
+    return (result for case in timed for result in kernels.measure(case))
 
 
 def _model(args: argparse.Namespace) -> Iterator["Result"]:
