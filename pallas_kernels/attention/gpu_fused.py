@@ -177,7 +177,7 @@ def attend(
                 body(Turn(item, step, counts, tiles))
                 return step + sum(tiles)
 
-            lax.fori_loop(0, thread.divide(items - block + grid - 1, grid)[0], run, 0)
+            lax.fori_loop(0, thread.divide_up(items - block, grid), run, 0)
 
         def gather_rows(turn: Turn) -> None:
             _gather(turn, lists, thread.read(slots, turn.item.token), smem)

@@ -5,6 +5,7 @@ fetching and weighing a tile: only the running peak passes from one to the next.
 weighed from `gpu_weigh`, and one warpgroup only fetches.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,12 +21,13 @@ from pallas_kernels.attention.gpu_weigh import (
     WEIGHED,
     Weighed,
     count_all_tiles,
+    read_peak,
     read_registers,
     register_shape,
     store_registers,
     weigh_into_words,
 )
-from pallas_kernels.attention.reference import KEY_TILE, NO_LOGIT
+from pallas_kernels.attention.reference import KEY_TILE
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import sync_warp
 from pallas_kernels.hopper.launch import launch, tile_buffer
@@ -45,14 +47,9 @@ class Shared(NamedTuple):
     drained: Any
 
 
-def _read_peak(peaks: Ref, row: Array, exists: Array) -> Array:
-    return softmax.per_head(
-        lambda head: jnp.where(exists, thread.read(peaks, row, head, when=exists), NO_LOGIT)
-    )
-
-
 def _peak_before(tile: Array, smem: Shared) -> Array:
-    return _read_peak(smem.peaks, thread.divide(tile + WEIGHERS - 1, WEIGHERS)[1], tile > 0)
+    weigher = thread.divide(tile + WEIGHERS - 1, WEIGHERS)[1]
+    return softmax.per_head(partial(read_peak, smem.peaks, weigher, tile > 0))
 
 
 def _weigh(tile: Array, words: list[Array], smem: Shared) -> None:
@@ -136,7 +133,8 @@ def mix(
         def last_peak() -> Array:
             if not ahead:
                 return _peak_before(tiles, smem)
-            return _read_peak(scored.peaks, number * most_tiles + tiles - 1, tiles > 0)
+            last = number * most_tiles + tiles - 1
+            return softmax.per_head(partial(read_peak, scored.peaks, last, tiles > 0))
 
         @pl.when(role < suppliers)
         def _() -> None:

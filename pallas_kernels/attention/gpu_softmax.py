@@ -93,7 +93,7 @@ def weigh(logits: Array, old_peak: Array, peak: Array) -> tuple[Array, Array, Ar
 
 
 def count_tiles(rows: Array) -> Array:
-    return thread.divide(rows + KEY_TILE - 1, KEY_TILE)[0]
+    return thread.divide_up(rows, KEY_TILE)
 
 
 def per_head(read: Callable[[Array], Array]) -> Array:

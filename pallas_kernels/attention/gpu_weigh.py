@@ -60,17 +60,17 @@ def count_all_tiles(counts: list[Ref], item: Item) -> Array:
     return fold([softmax.count_tiles(thread.read(count, item.token)) for count in counts])
 
 
+def read_peak(peaks: Ref, row: Array, exists: Array, head: Array) -> Array:
+    return jnp.where(exists, thread.read(peaks, row, head, when=exists), NO_LOGIT)
+
+
 def _peak_of(largest: Ref, first: Array, end: Array) -> Array:
     """Over those rows of `largest`."""
 
     def add(start: Array, peaks: list[Array]) -> list[Array]:
         rows = [start + i + (thread.index() & (SHARERS - 1)) for i in range(0, AT_ONCE, SHARERS)]
-
-        def read(row: Array, head: Array) -> Array:
-            return jnp.where(row < end, thread.read(largest, row, head, when=row < end), NO_LOGIT)
-
         return [
-            fold([peak, *(read(row, head) for row in rows)], jnp.maximum)
+            fold([peak, *(read_peak(largest, row, row < end, head) for row in rows)], jnp.maximum)
             for head, peak in zip(thread.own_rows(), peaks, strict=True)
         ]
 
@@ -88,18 +88,15 @@ def weigh_ahead(logits: Array, largest: Array, counts: list[Array], heads: int) 
 
         @pl.when(tile < count_all_tiles(counts, Item.at(number, heads)))
         def _() -> None:
-            words, row = (
-                read_registers(logits, (number, tile), LOGITS),
-                number * tiles + tile,
-            )
+            words = read_registers(logits, (number, tile), LOGITS)
+            row = number * tiles + tile
             own = softmax.per_head(lambda head: thread.read(largest, row, head))
             old_peak = _peak_of(largest, row - tile, row)
             peak = jnp.maximum(old_peak, own)
             softmax.publish(out.peaks, row, peak)
             tile_logits = thread.join(words, shape=(HEADS, KEY_TILE), layout=WGMMA)
-            store_registers(
-                out.words, (number, tile), weigh_into_words(tile_logits, old_peak, peak)
-            )
+            weighed = weigh_into_words(tile_logits, old_peak, peak)
+            store_registers(out.words, (number, tile), weighed)
 
     out = Weighed(
         like((items, tiles, *register_shape(WEIGHED)), jnp.float32),

@@ -228,7 +228,7 @@ def matmul(
         used = token_tiles if assigned is None else assigned.used()
 
         def for_each_item(body: Callable[[Work, Array, Array, Array], None]) -> None:
-            @pl.loop(0, thread.divide(used * row_blocks - block + grid - 1, grid)[0])
+            @pl.loop(0, thread.divide_up(used * row_blocks - block, grid))
             def _(count: Array) -> None:
                 band_index, within = thread.divide(block + count * grid, band * row_blocks)
                 row_block, tile = thread.divide(within, band)

@@ -129,6 +129,11 @@ def divide(x: Scalar, n: int) -> tuple[Array, Array]:
     return jnp.int32(lax.div(unsigned, divisor)), jnp.int32(lax.rem(unsigned, divisor))
 
 
+def divide_up(x: Scalar, size: Scalar) -> Array:
+    """x / size, rounded up, for x >= 0."""
+    return jnp.int32(lax.div(jnp.uint32(x + size - 1), jnp.uint32(size)))
+
+
 def own_rows() -> list[Array]:
     """The two of a `wgmma` operand's or result's 64 rows that this thread holds."""
     me = index() & (GROUP - 1)

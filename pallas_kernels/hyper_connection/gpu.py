@@ -149,9 +149,8 @@ def _project(
 ) -> tuple[Array, Projected]:
     assert isinstance(connection.projection, Split)
     written, sums = project(streams, pending, connection.projection, layer)
-    return streams if written is None else written, Projected(
-        sums, connection.scale, connection.base
-    )
+    projected = Projected(sums, connection.scale, connection.base)
+    return streams if written is None else written, projected
 
 
 @with_constants

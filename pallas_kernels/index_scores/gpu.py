@@ -21,9 +21,9 @@ from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.collectives import exchange, fold, sync_block
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, swizzled, tile_buffer
 from pallas_kernels.hopper.paging import Pages
-from pallas_kernels.hopper.thread import Ref, Scalar
+from pallas_kernels.hopper.thread import Ref, Scalar, divide_up
 from pallas_kernels.index_scores.gpu_keys import STAGES, TILE, KeyStream
-from pallas_kernels.index_scores.gpu_shares import Share, by_count, by_run, parts_of
+from pallas_kernels.index_scores.gpu_shares import Share, by_count, by_run
 
 WIDTH, WAVES = 128, 4
 FEWEST_QUERIES = 16  # get small blocks, which fit beside those of a step's other kernels
@@ -224,13 +224,13 @@ def index_scores(
 
         def stage_queries() -> None:
             stage = partial(_stage_pair, job=job, queries=queries, head_weights=head_weights)
-            pl.loop(groups - 1 - group, parts_of(share.run, 2), step=groups)(stage)
+            pl.loop(groups - 1 - group, divide_up(share.run, 2), step=groups)(stage)
             plgpu.commit_smem()
             sync_block()
 
         @pl.when(share.number < share.among)
         def _() -> None:
-            each = parts_of(parts_of(share.visible, turn), share.among * groups) * turn
+            each = divide_up(divide_up(share.visible, turn), share.among * groups) * turn
             start = (group * share.among + share.number) * each
             span = start, jnp.minimum(start + each, share.visible)
             stream = KeyStream(

@@ -16,7 +16,7 @@ from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import start_first, sync_warp
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
-from pallas_kernels.index_scores.gpu_shares import Share, parts_of
+from pallas_kernels.index_scores.gpu_shares import Share
 
 TILE, STAGES = 64, 2
 
@@ -59,14 +59,13 @@ class KeyStream(NamedTuple):
             take(self.start + turn * step, self.end, read)
             return ahead
 
-        turns = parts_of(jnp.maximum(self.end - self.start, 0), step)
+        turns = thread.divide_up(jnp.maximum(self.end - self.start, 0), step)
         lax.fori_loop(0, turns, take_turn, (found[1], listed[2]))
 
     @property
     def _bundle(self) -> int:
-        return math.gcd(
-            WARP // 2, self.pool.shape[2], 0 if self.blocks is None else self.block_size
-        )
+        listed = 0 if self.blocks is None else self.block_size
+        return math.gcd(WARP // 2, self.pool.shape[2], listed)
 
     def _rows(self) -> list[Array]:
         """The first of this thread's bundle, in each of a turn's tiles."""
@@ -98,8 +97,6 @@ class KeyStream(NamedTuple):
         stage = thread.shared_address(self.ring) + 4 * words * step * (turn & (STAGES - 1))
         for row, place, source in zip(self._rows(), self._places(turn), found, strict=True):
             for at in (lane * n + i for i in range(0, bundle * words, 2 * bundle * n)):
-                to, wanted = (
-                    stage + 4 * (row * words + at),
-                    (place < self.end) & (at < bundle * words),
-                )
+                to = stage + 4 * (row * words + at)
+                wanted = (place < self.end) & (at < bundle * words)
                 thread.start_copy(self.pool, self.layer, *source, at, n=n, to=to, when=wanted)

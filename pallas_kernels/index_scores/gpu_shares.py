@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import across_warp, fold, from_lane, warp_prefix
-from pallas_kernels.hopper.thread import WARP, Ref, Scalar
+from pallas_kernels.hopper.thread import WARP, Ref, Scalar, divide_up
 
 SCORES_PER_TOKEN = 64  # of the step. A run gets another block for each so many scores
 
@@ -23,22 +23,17 @@ class Share(NamedTuple):
     among: Array
 
 
-def parts_of(x: Scalar, size: Scalar) -> Array:
-    """x / size, rounded up."""
-    return jnp.int32(lax.div(jnp.uint32(x + size - 1), jnp.uint32(size)))
-
-
 def by_count(block: Array, blocks: int, slots: Ref, counts: Ref, turn: int) -> Share:
     """Deals `blocks` out among fewer queries, by how many turns of keys each has."""
     tokens, lane = counts.shape[0], thread.index() & (WARP - 1)
     each = -(-tokens // WARP)
     own = [lane * each + i for i in range(each)]
     slot, count = ([thread.read(ref, t, when=t < tokens) for t in own] for ref in (slots, counts))
-    turns = [parts_of(keys, turn) for keys in count]
+    turns = [divide_up(keys, turn) for keys in count]
     # Rounding up costs each query that has keys less than a block.
     spare = across_warp(fold([jnp.minimum(n, 1) for n in turns]), "add")
-    quota = jnp.maximum(parts_of(across_warp(fold(turns), "add"), blocks - spare), 1)
-    dealt = [parts_of(n, quota) for n in turns]
+    quota = jnp.maximum(divide_up(across_warp(fold(turns), "add"), blocks - spare), 1)
+    dealt = [divide_up(n, quota) for n in turns]
     number = block - warp_prefix(fold(dealt)) + fold(dealt)
     # The block goes to the last query whose first block is not after it.
     owner = across_warp(jnp.where(number >= 0, lane, 0), "max")
@@ -69,5 +64,5 @@ def by_run(token: Array, copy: Array, copies: int, slots: Ref, counts: Ref, long
     # Every block that takes part converts all the run's queries. The more tokens there are to
     # fill the GPU, the fewer blocks need to.
     run = end - start
-    among = jnp.minimum(run * copies, parts_of(run * visible, SCORES_PER_TOKEN * tokens))
+    among = jnp.minimum(run * copies, divide_up(run * visible, SCORES_PER_TOKEN * tokens))
     return Share(token - own + start, run, own_slot, visible, copy * run + own - start, among)
