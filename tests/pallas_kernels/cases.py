@@ -150,7 +150,7 @@ def stream_cases(size):
         return draw.normal(tokens, 4, size.hidden).at[1].set(0), connection, LAYER(1)
 
     options = {"rounds": 20, "eps": 1e-6, "norm_eps": 1e-6}
-    for rows, tokens in [(24, 8), (4, 3)]:
+    for rows, tokens in [(24, 8), (24, 1100), (4, 3)]:
         yield Case(
             "read_streams", f"{rows}-{tokens}", partial(read, rows, tokens), ROUNDING, options
         )
