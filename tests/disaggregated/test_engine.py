@@ -84,8 +84,15 @@ def golden(name):
     return tokens.tolist(), logits - np.log(np.exp(logits.astype(float)).sum(1, keepdims=True))
 
 
-@pytest.mark.parametrize("topology", ["1:1", "2:1", "2:2", "4:2"])
-@pytest.mark.parametrize("name", ["mtp", "glm"])
+@pytest.mark.parametrize(
+    ("name", "topology"),
+    [
+        pytest.param(name, topology, marks=() if topology in usual else pytest.mark.exhaustive)
+        for topology in ["1:1", "2:1", "2:2", "4:2"]
+        # The tests below need the programs of the usual ones anyway.
+        for name, usual in [("mtp", ["2:1", "4:2"]), ("glm", ["1:1", "2:1", "2:2"])]
+    ],
+)
 def test_split_steps_meet_the_goldens_and_unsplit_ones_give_the_same_bits(name, topology):
     assert [microbatch_rows(bucket) for bucket in (UNSPLIT, SPLIT)] == [(32,), (32, 32)]
     tokens, logprobs = golden(name)

@@ -26,7 +26,12 @@ SLOTS, PAGES = 4, 6
 HEADS = {"mtp": "mtp", "dspark": "dspark", **FAMILIES}
 DRAFTS = {name: {"mtp": 3, "dspark": 5}[head] for name, head in HEADS.items()}
 # The first arguments of `fresh_llm` for the families beside V4.
-OTHER_MODELS = [pytest.param((name, "auto"), id=name, marks=pytest.mark.slow) for name in FAMILIES]
+OTHER_MODELS = [
+    pytest.param(("v41", "auto"), id="v41", marks=pytest.mark.slow),
+    pytest.param(("glm", "auto"), id="glm", marks=pytest.mark.slow),
+    # Its pools and layers are GLM's kind.
+    pytest.param(("v32", "auto"), id="v32", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+]
 
 
 def keywords_for(layout: Layout) -> dict:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from dsv4_jax import LLM
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import lowering
@@ -15,7 +16,16 @@ from dsv4_jax.engine.tracing import abstract_params, abstract_state
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
-from tests.engine.support import SMALL, assert_same, fresh_llm, generate, prompt, traced, worker
+from tests.engine.support import (
+    GOLDENS,
+    SMALL,
+    assert_same,
+    fresh_llm,
+    generate,
+    prompt,
+    traced,
+    worker,
+)
 from tests.pallas_kernels.cases import needs_mosaic
 
 
@@ -38,7 +48,12 @@ def lower(llm):
 
 @pytest.mark.slow
 def test_a_kept_step_is_lowered_once_and_gives_the_same_bits(cache, monkeypatch):
-    llm = fresh_llm(layout=Layout(context=2))
+    llm = LLM(
+        GOLDENS / "dspark",
+        hf_overrides={"num_hidden_layers": 1},  # which is compiled twice
+        decode_context_parallel_size=2,
+        max_num_batched_tokens=SMALL,
+    )
     (plain,) = generate(llm, [prompt(140)], traced(max_tokens=4))
     lower(llm)
     (file,) = cache.iterdir()

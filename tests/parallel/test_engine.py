@@ -48,7 +48,11 @@ def test_a_mixed_mesh_meets_the_golden_with_one_replica_idle():
     assert_meets_the_golden("mtp", MIXED)
 
 
-@pytest.mark.parametrize("layout", [Layout(context=8), Layout(context=3, tensor=2)], ids=label)
+@pytest.mark.parametrize(
+    "layout",
+    [Layout(context=3, tensor=2), pytest.param(Layout(context=8), marks=pytest.mark.exhaustive)],
+    ids=label,
+)
 def test_empty_and_uneven_shards_meet_the_golden(layout):
     assert_meets_the_golden("dspark", layout)
 

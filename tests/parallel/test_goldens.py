@@ -30,10 +30,10 @@ LAYOUTS = [Layout(context=2), Layout(context=4), *EACH_AXIS, MIXED]
             name,
             layout,
             id=f"{name}-{label(layout)}",
-            marks=() if layout in usual else pytest.mark.exhaustive,
+            marks=() if name == "mtp" and layout in EACH_AXIS else pytest.mark.exhaustive,
         )
         for layout in LAYOUTS
-        for name, usual in [("mtp", EACH_AXIS), ("dspark", [MIXED])]
+        for name in ("mtp", "dspark")
     ],
 )
 def test_a_mesh_meets_the_goldens_with_equal_choices(name, layout):

@@ -12,6 +12,8 @@ from dsv4_jax.research.probe.rig import Rig
 from serving.cli import main
 from tests.engine.support import DRAFTS, GOLDENS, PAGES, SLOTS, SMALL, WHOLE, fresh_llm
 
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+
 
 def verdicts(findings):
     return {finding.case: finding.verdict for finding in findings}
@@ -24,7 +26,7 @@ def small_rig(**changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.exhaustive), "auto"])
+@pytest.mark.parametrize("dtype", [exhaustive("float32"), "auto"])
 def test_the_command_finds_no_differing_bit(capsys, dtype):
     flags = {"model": GOLDENS / "mtp", "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
@@ -38,13 +40,21 @@ def test_the_command_finds_no_differing_bit(capsys, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["v41", "glm", pytest.param("v32", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["glm", exhaustive("v41"), exhaustive("v32")])
 def test_every_case_passes_on_the_other_families(name):
     llm = fresh_llm(name, speculative=DRAFTS[name], step_tokens=WHOLE)
     found = verdicts(cases.within_one_process(Rig(llm, longest=513, salt="test"), ["host:1GiB"]))
     assert set(found.values()) == {"pass"}, found
     assert "with drafts" in found
     assert ("with the decoder on the tail alone" in found) == (name == "v41")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("longest", "verdict"), [(513, "pass"), (129, "NOT REACHED")])
+def test_the_decoder_s_tail_passes_if_a_prompt_is_long_enough_to_skip(longest, verdict):
+    rig = Rig(fresh_llm("v41", step_tokens=WHOLE), longest=longest, salt="test")
+    rig.prompts = [rig.prompts[0], rig.prompts[-1]]
+    assert cases.on_the_tail(rig).verdict == verdict
 
 
 def test_a_hit_that_forgets_the_compressor_s_overlap_fails(monkeypatch):
