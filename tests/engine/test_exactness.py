@@ -27,7 +27,9 @@ from tests.engine.support import (
     worker,
 )
 
-both_goldens = pytest.mark.parametrize("name", ["mtp", "dspark"])
+both_goldens = pytest.mark.parametrize(
+    "name", ["mtp", pytest.param("dspark", marks=pytest.mark.slow)]
+)
 V4_MODELS = [pytest.param(("mtp", dtype), id=dtype) for dtype in ("float32", "auto")]
 every_model = pytest.mark.parametrize("model", [*V4_MODELS, *OTHER_MODELS])
 PENALIZED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "top_p": 0.9, "top_k": 50}
@@ -69,7 +71,7 @@ def test_float32_matches_the_reference_in_any_chunking(name, step_tokens):
     assert_same(output, golden_run(name, "float32", WHOLE))
 
 
-@pytest.mark.parametrize("name", ["mtp", pytest.param("dspark", marks=pytest.mark.slow)])
+@both_goldens
 def test_rounding_stays_within_the_reference_s_own_distance(name):
     def rms(a, b):
         return np.sqrt(np.mean((centred(a) - centred(b)) ** 2))

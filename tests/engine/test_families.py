@@ -35,6 +35,8 @@ from tests.engine.support import (
 from tests.goldens import FAMILIES, golden_arrays, golden_folder
 from tests.parallel.meshes import needs_eight
 
+pytestmark = pytest.mark.slow
+
 every_family = pytest.mark.parametrize("name", FAMILIES)
 MESHES = {
     "v41": Layout(tensor=4, context=2),
@@ -111,7 +113,6 @@ def relative_gaps(name, logits):
     return np.linalg.norm(gap, axis=1) / np.linalg.norm(spread, axis=1)
 
 
-@pytest.mark.slow
 def test_v41_s_rounding_stays_within_the_bounds_that_its_reference_meets():
     ours, exact = rounded_run("v41"), log_softmax(golden_arrays("v41")["logits"])
     assert np.median(relative_gaps("v41", ours)) <= 0.2
@@ -119,7 +120,6 @@ def test_v41_s_rounding_stays_within_the_bounds_that_its_reference_meets():
     assert (ours.argmax(1) == exact.argmax(1)).mean() >= 0.65
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["glm", pytest.param("v32", marks=pytest.mark.exhaustive)])
 def test_a_latent_model_s_rounding_moves_logits_no_further_than_its_simulation(name):
     """No outside reference rounds their caches. Changed picks matter most, from top-k on."""
@@ -176,7 +176,6 @@ def check_drafts_at(llm, name, row):
 
 
 @needs_eight
-@pytest.mark.slow
 @every_family
 def test_a_mesh_meets_the_goldens_drafts_included(name):
     """The longest first, so that V4.1's decoder sees only its tail; then again from a tier."""
@@ -194,7 +193,6 @@ def test_a_mesh_meets_the_goldens_drafts_included(name):
 
 
 @needs_eight
-@pytest.mark.slow
 @every_family
 def test_drafts_and_hits_together_change_no_bit_on_a_mesh(name):
     """Outputs cross a page, and so a shard, with drafts that stand and then with the head's own."""
@@ -214,7 +212,6 @@ def test_drafts_and_hits_together_change_no_bit_on_a_mesh(name):
 
 
 @needs_eight
-@pytest.mark.slow
 def test_the_draft_head_s_rows_after_a_hit_are_those_of_a_cold_run():
     """The first of them joins a hidden state that lies on the shard of the page before."""
 
@@ -231,7 +228,6 @@ def test_the_draft_head_s_rows_after_a_hit_are_those_of_a_cold_run():
     np.testing.assert_array_equal(warm, cold)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step_tokens", [SMALL, 150])
 def test_the_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
     """In the larger steps, the decoder's own few rows are a neighbour's decodes."""

@@ -32,7 +32,14 @@ def assert_books_balance(replica):
 @pytest.mark.parametrize("window", [32, 128, 200])
 @pytest.mark.parametrize(
     ("step_tokens", "replicas", "shards", "drafts"),
-    [(7, 1, 1, 0), (64, 1, 1, 0), (500, 1, 1, 0), (64, 2, 3, 0), (21, 1, 1, 3), (128, 2, 2, 5)],
+    [
+        pytest.param(7, 1, 1, 0, marks=pytest.mark.slow),
+        (64, 1, 1, 0),
+        (500, 1, 1, 0),
+        (64, 2, 3, 0),
+        (21, 1, 1, 3),
+        (128, 2, 2, 5),
+    ],
 )
 def test_random_arrivals_aborts_and_evictions_change_no_output(
     mode, window, step_tokens, replicas, shards, drafts

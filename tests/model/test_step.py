@@ -21,7 +21,9 @@ from tests.model.driver import PREFILL_ROWS, Driver, golden, golden_tokens, join
 
 TOKENS = golden_tokens("dspark")[:300]  # past the window, top-k and two heavy entries
 
-both_modes = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+both_modes = pytest.mark.parametrize(
+    "dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)]
+)
 
 
 @functools.cache

@@ -70,6 +70,7 @@ def test_score_names_the_line_of_a_prompt_that_the_model_refuses(capsys, tmp_pat
     assert "line 3, in nano: The prompt holds the token id 1024" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["sums --num-fewshot=1", "sums --thinking --num-fewshot=0"])
 def test_eval_marks_nano_s_sums(capsys, flags):
     assert main(["eval", *flags.split(), "--limit=2", "--min-accuracy=1"]) == 0
@@ -83,6 +84,7 @@ def test_raw_text_is_continued_as_it_is(capsys, conversations):
     assert not conversations
 
 
+@pytest.mark.slow
 def test_chat_remembers_earlier_turns(capsys, monkeypatch, conversations):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"{QUESTION}\n\nWhat is 20 + 13?\n"))
     assert main(["chat"]) == 0

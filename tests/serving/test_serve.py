@@ -39,6 +39,8 @@ from tests.serving.callers import (
     vllm_request,
 )
 
+pytestmark = pytest.mark.slow
+
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = (
     f"/v1/{name}" for name in ("completions", "chat/completions", "responses", "messages")
 )
