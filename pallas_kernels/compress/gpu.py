@@ -1,24 +1,27 @@
-"""Softmax pooling. A thread takes one channel of a row that completes a group.
+"""Softmax pooling. A block takes some channels of the rows in a stripe that complete a group.
 
-It reads the group from this step's rows where it can and from the ring where it cannot, with the
-same arithmetic either way. A second kernel then moves each request's last rows into the ring.
+Latency bounds it, so neighbouring lanes share a group's tokens. Those come from this step's rows
+where they can and from the ring where they cannot, with the same arithmetic either way. A second
+kernel then moves each request's last rows into the ring.
 """
 
+import operator
+from collections.abc import Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import across_warp, fold
+from pallas_kernels.hopper.collectives import Combine, across_lanes, across_warp, fold
 from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
 
-CHUNK = 16  # tokens whose loads are in flight together
+RUN, MEMBERS = 4, 4  # the channels, and the tokens of a group, that a thread takes
 
 
 def _continues(slots: Ref, positions: Ref, row: Array, distance: Array | int) -> Array:
@@ -34,47 +37,52 @@ def _pool(
 ) -> Array:
     (_, ratio, width), ring = bias.shape, tails.shape[2]
     span, channels = ratio * (1 + overlap), width // (1 + overlap)
-    chunk = min(span, CHUNK)
+    lanes = min(WARP, pl.next_power_of_2(-(-span // MEMBERS)))
 
     def kernel(
-        row: Array, part: Array, raw: Ref, bias: Ref, tails: Ref, rows: Ref, out: Ref
+        stripe: Array, part: Array, raw: Ref, bias: Ref, tails: Ref, rows: Ref, out: Ref
     ) -> None:
-        layers, slots, positions = rows
-        position, me = thread.read(positions, row), thread.index()
+        (layers, slots, positions), first = rows, stripe * lanes
+        run, lane = thread.divide(part * GROUP + thread.index(), lanes)
+        layer, channel = thread.read(layers, 0), jnp.minimum(RUN * run, channels - RUN)
 
-        @pl.when((position >= 0) & (thread.divide(position + 1, ratio)[1] == 0))
-        def _() -> None:
-            layer, slot = thread.read(layers, 0), thread.read(slots, row)
-            channel, lane = part * GROUP + me, me & (WARP - 1)
-            backs = range(0, span, WARP)
-            found = [jnp.int32(_continues(slots, positions, row, -lane - b)) for b in backs]
-            in_step = across_warp(fold(found), "add")
+        def fetch(row: Array, member: Array) -> tuple[Vector, Vector]:
+            slot, position = thread.read(slots, row), thread.read(positions, row)
+            back, (half, within) = span - 1 - member, thread.divide(member, ratio)
+            column, exists = half * channels + channel, (back >= 0) & (back <= position)
+            fresh = exists & _continues(slots, positions, row, -back)
+            kept = thread.divide(position - back, ring)[1]
+            value, gate = (
+                thread.load(raw, row - back, at, n=RUN, when=fresh)
+                + thread.load(tails, layer, slot, kept, at, n=RUN, when=exists & ~fresh)
+                for at in (column, width + column)
+            )
+            gate += thread.load(bias, layer, within, column, n=RUN, when=exists)
+            return value, gate + jnp.where(exists, 0, -jnp.inf)
 
-            def fetch(member: Array) -> tuple[Array, Array]:
-                back, (half, within) = span - 1 - member, thread.divide(member, ratio)
-                column, exists, fresh = half * channels + channel, back <= position, back < in_step
-                kept = thread.divide(position - back, ring)[1]
-                value, gate = (
-                    thread.read(raw, row - back, at, when=fresh)
-                    + thread.read(tails, layer, slot, kept, at, when=exists & ~fresh)
-                    for at in (column, width + column)
-                )
-                gate += thread.read(bias, layer, within, column)
-                return value, jnp.where(exists, gate, -jnp.inf)
+        def over_group(own: Sequence[Vector], combine: Combine = operator.add) -> Vector:
+            by_channel = thread.split(fold(own, combine))
+            return thread.join([across_lanes(each, lanes, combine) for each in by_channel])
 
-            def add(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-                peak, total, mixed = state
-                members = [fetch(step * chunk + i) for i in range(chunk)]
-                values, gates = (thread.join(side) for side in zip(*members, strict=True))
-                new_peak = jnp.maximum(peak, fold(gates, jnp.maximum))
-                decay, shares = jnp.exp(peak - new_peak), jnp.exp(gates - new_peak)
-                return new_peak, total * decay + fold(shares), mixed * decay + fold(shares * values)
+        def pool(row: Array) -> None:
+            members = [fetch(row, start + lane) for start in range(0, span, lanes)]
+            peak = over_group([gate for _, gate in members], jnp.maximum)
+            shares = [jnp.exp(gate - peak) for _, gate in members]
+            mixed = [share * value for share, (value, _) in zip(shares, members, strict=True)]
+            entry = (over_group(mixed) / over_group(shares)).astype(dtype)
+            thread.store(out, row, channel, value=entry, when=(lane == 0) & (RUN * run < channels))
 
-            start = jnp.float32(-1e30), jnp.float32(0), jnp.float32(0)
-            _, total, mixed = lax.fori_loop(0, span // chunk, add, start)
-            thread.store(out, row, channel, value=(mixed / total).astype(dtype))
+        real = first + lane < positions.shape[0]
+        position = thread.read(positions, first + lane, when=real)
+        completes = real & (position >= 0) & (thread.divide(position + 1, ratio)[1] == 0)
+        completing = across_warp(jnp.where(completes, 1 << lane, 0), "or")
 
-    grid, out = (len(raw), channels // GROUP), [like((len(raw), channels), dtype)]
+        @pl.loop(0, jnp.where(completing == 0, 0, lanes))
+        def _(i: Array) -> None:
+            pl.when((completing >> i) & 1 == 1)(lambda: pool(first + i))
+
+    grid = -(-len(raw) // lanes), -(-channels // RUN * lanes // GROUP)
+    out = [like((len(raw), channels), dtype)]
     return launch("pool_groups", kernel, raw, bias, tails, rows, grid=grid, out=out)[0]
 
 
