@@ -24,15 +24,8 @@ from pallas_kernels.hopper.codes import load_floats, round_bf16, through_fp8, to
 from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
 from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
-from pallas_kernels.hopper.matmul import (
-    FEWEST_TOKENS,
-    Schedule,
-    Tiles,
-    choose_tiles,
-    matmul,
-    step_count,
-    token_tile,
-)
+from pallas_kernels.hopper.matmul import FEWEST_TOKENS, Schedule, Tiles, matmul, step_count
+from pallas_kernels.hopper.matmul_tiling import choose_tiles, token_tile
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
@@ -41,13 +34,16 @@ from pallas_kernels.swiglu.gpu import activate_run
 
 
 class TileList(NamedTuple):
-    entries: Ref  # how many tiles are in use, then each one's expert
+    entries: Ref  # how many tiles are in use, then each one's expert and `filled`
 
     def used(self) -> Array:
         return thread.read(self.entries, 0)
 
     def matrix(self, tile: Array) -> Array:
-        return thread.read(self.entries, 1 + tile)
+        return thread.read(self.entries, 1 + 2 * tile)
+
+    def filled(self, tile: Array) -> Array:
+        return thread.read(self.entries, 2 + 2 * tile)
 
 
 class Grouping(NamedTuple):
@@ -78,11 +74,17 @@ def _group(chosen: Array, experts: int, tile: int) -> Grouping:
             fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
 
         sync_block()
-        mine = thread.divide(thread.read(counts, me) + tile - 1, tile)[0]
+        rows = thread.read(counts, me)
+        mine = thread.divide_up(rows, tile)
         first, total = block_prefix(mine, sums, threads)
         thread.store(counts, me, value=first * tile)
         thread.store(schedule, 0, value=total, when=me == 0)
-        pl.loop(0, mine)(lambda i: thread.store(schedule, 1 + first + i, value=me))
+
+        @pl.loop(0, mine)
+        def _list(i: Array) -> None:
+            thread.store(schedule, 1 + 2 * (first + i), value=me)
+            thread.store(schedule, 2 + 2 * (first + i), value=rows - i * tile)
+
         sync_block()
 
         @pl.loop(me, choices, step=threads)
@@ -97,7 +99,7 @@ def _group(chosen: Array, experts: int, tile: int) -> Grouping:
         chosen.ravel(),
         grid=(1,),
         groups=groups,
-        out=[like((choices,), jnp.int32), like((1 + tiles,), jnp.int32)],
+        out=[like((choices,), jnp.int32), like((1 + 2 * tiles,), jnp.int32)],
         scratch=[plgpu.SMEM((threads,), jnp.int32), plgpu.SMEM((WARP,), jnp.int32)],
     )
     return Grouping(places.reshape(chosen.shape), Schedule(tiles, schedule, TileList), tile)
@@ -154,12 +156,14 @@ def _combine(outputs: Array, places: Array, shared: Array | None) -> Array:
     return launch("combine_rows", kernel, outputs, places, shared, grid=grid, out=out)[0]
 
 
+def _depth(weights: TiledWeights) -> int:
+    """The steps that make a slab's stage about 16 KB."""
+    return math.gcd(16 // weights.weight.bits, step_count(weights))
+
+
 def _tiles_for_few(weights: TiledWeights, tokens: int, chosen: int) -> Tiles:
     """Widening bounds so few experts, so one token's slabs must spread evenly over the GPU."""
-    slabs, depth = (
-        weights.rows // TILE_OUT,
-        math.gcd(16 // weights.weight.bits, step_count(weights)),
-    )
+    slabs, depth = weights.rows // TILE_OUT, _depth(weights)
 
     def busiest(tiles: Tiles) -> int:
         at_once = tiles.consumers * tiles.blocks
@@ -174,6 +178,9 @@ def _multiply(name: str, rows: Array, weight: Tiled, layer: Index, grouping: Gro
     weights, (tokens, k) = TiledWeights(weight), grouping.places.shape
     if tokens <= FEWEST_TOKENS:
         tiles = _tiles_for_few(weights, grouping.tile, k)
+    elif grouping.tile == 2 * FEWEST_TOKENS and weights.rows % (4 * TILE_OUT) == 0:
+        # The inputs weigh as much as half a slab of FP4, so four slabs share them.
+        tiles = Tiles(grouping.tile, consumers=4, depth=_depth(weights))
     else:
         tiles = choose_tiles(grouping.tile, min(tokens * k, weights.matrices), weights, rows.dtype)
     return matmul(name, rows, weights, layer, tiles, rows.dtype, grouping.schedule)

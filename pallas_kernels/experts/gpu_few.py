@@ -46,3 +46,6 @@ class ExpertSet(NamedTuple):
     def matrix(self, tile: Array) -> Array:
         own = [jnp.where(self.rank(each) == tile, each, -1) for each in self.choices]
         return across_warp(fold(own, jnp.maximum), "max")
+
+    def filled(self, tile: Array) -> None:
+        """Every tile holds all the tokens."""

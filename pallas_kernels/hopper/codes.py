@@ -56,17 +56,29 @@ def widen_fp8(word: Array, *scale_pairs: Array) -> list[Array]:
     return thread.ptx(code, word, *scale_pairs, returns=[jnp.uint32] * 2, pure=True)
 
 
+def _each_twice(pair: Array) -> list[Array]:
+    """For each half of a word, a word that holds it twice. A packed multiply does this for free."""
+    code = """{ .reg .b16 low, high;  mov.b32 {low, high}, $2;
+        mov.b32 $0, {low, low};  mov.b32 $1, {high, high}; }"""
+    return thread.ptx(code, pair, returns=[jnp.uint32] * 2, pure=True)
+
+
 def fp8_scale_pairs(word: Array, power: int) -> list[Array]:
     """Four e4m3 scales -> for each, a word that holds it * 2 ** `power` twice in bfloat16."""
-    code = """{ .reg .b32 both; .reg .b16 low, high;
-        mul.rn.bf16x2 both, $2, $3;  mov.b32 {low, high}, both;
-        mov.b32 $0, {low, low};      mov.b32 $1, {high, high}; }"""
+    code = "mul.rn.bf16x2 $0, $1, $2;"
     restore, lift = (bf16_power_pair(jnp.int32(127 + n)) for n in (FP8_SHORTFALL, power))
     return [
         pair
         for two in widen_fp8(word, restore)
-        for pair in thread.ptx(code, two, lift, returns=[jnp.uint32] * 2, pure=True)
+        for pair in _each_twice(*thread.ptx(code, two, lift, returns=[jnp.uint32], pure=True))
     ]
+
+
+def power_scale_pairs(word: Array, half: int, power: int) -> list[Array]:
+    """Like `fp8_scale_pairs`, for the two E8M0 scales in one half of a word."""
+    code = f"prmt.b32 $0, $1, 0, {(0x4140, 0x4342)[half]};"
+    (exponents,) = thread.ptx(code, word, returns=[jnp.int32], pure=True)
+    return _each_twice(exponents * 128 + bf16_power_pair(jnp.int32(power)))
 
 
 def widen_fp4(word: Array, *scale_pairs: Array) -> list[Array]:
@@ -75,13 +87,13 @@ def widen_fp4(word: Array, *scale_pairs: Array) -> list[Array]:
     A second scale is that of the last two pairs.
     """
     last = f"${4 + len(scale_pairs)}"
+    # The fourth code's bits are scattered. Times 66, three of them move by 1 and by 6 at once.
     code = f"""{{ .reg .b32 a, b, c, d, e, f;
         and.b32 a, $4, 0x81C081C0;
         shl.b32 b, $4, 3;  and.b32 b, b, 0x81C081C0;
         shl.b32 c, $4, 6;  and.b32 c, c, 0x81C081C0;
-        shl.b32 d, $4, 1;  and.b32 d, d, 0x80008000;
-        shr.u32 e, $4, 5;  and.b32 e, e, 0x01000100;  or.b32 d, d, e;
-        shr.u32 f, $4, 4;  and.b32 f, f, 0x00C000C0;  or.b32 d, d, f;
+        shr.u32 d, $4, 5;  and.b32 e, d, 0x02600260;  and.b32 f, d, 0x01000100;
+        mad.lo.u32 d, e, 66, f;  and.b32 d, d, 0x81C081C0;
         mul.rn.bf16x2 $0, a, $5;  mul.rn.bf16x2 $1, b, $5;
         mul.rn.bf16x2 $2, c, {last};  mul.rn.bf16x2 $3, d, {last}; }}"""
     return thread.ptx(code, word, *scale_pairs, returns=[jnp.uint32] * 4, pure=True)

@@ -11,6 +11,7 @@ cores.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -59,6 +60,14 @@ class Work(NamedTuple):
     row: Array  # within that matrix
     token: Array
     slab: Array  # of the tile: this warpgroup's first
+    filled: Array | None  # the tokens from the tile's first to its matrix's last, if scheduled
+
+    def on_filled(self, tiles: Tiles, body: Callable[[int], Any]) -> Any:
+        """Calls `body` with the tokens that matter: most tiles of 16 need only their first half."""
+        if self.filled is None or tiles.tokens != 2 * FEWEST_TOKENS:
+            return body(tiles.tokens)
+        short, whole = (partial(body, tokens) for tokens in (FEWEST_TOKENS, tiles.tokens))
+        return lax.cond(self.filled <= FEWEST_TOKENS, short, whole)
 
 
 # Waits for a stage, calls the function with its slot and first step, and frees the stage.
@@ -95,21 +104,19 @@ class Weights(Protocol):
 
 
 class Assignment(Protocol):
-    """Within a kernel: how many token tiles are in use, and the matrix of each."""
+    """Within a kernel: how many token tiles are in use, and what each holds."""
 
     def used(self) -> Array: ...
 
     def matrix(self, tile: Array) -> Array: ...
+
+    def filled(self, tile: Array) -> Array | None: ...
 
 
 class Schedule(NamedTuple):
     most_tiles: int
     operand: Array
     read: Callable[[Ref], Assignment]
-
-
-def token_tile(tokens: int) -> int:
-    return min(MOST_TOKENS, max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
 
 
 def step_count(weights: Weights) -> int:
@@ -123,7 +130,7 @@ def fetch_weights(tiles: Tiles, source: Ref, target: Ref, full: Ref, **options: 
         thread.evict_first()
 
 
-def _stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
+def stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
     inputs = tiles.tokens * tiles.depth * TILE_IN * jnp.dtype(weights.input_dtype).itemsize
     outputs = tiles.tokens * tiles.rows * jnp.dtype(dtype).itemsize * (tiles.tokens > UNSTAGED)
     unfetched = weights.stage_bytes(replace(tiles, height=TILE_OUT)) - weights.stage_bytes(tiles)
@@ -138,40 +145,13 @@ def _stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
     return min(fitting(tiles.blocks), max(fitting(2 * tiles.blocks), 2))
 
 
-def choose_tiles(tokens: int, products: int, weights: Weights, dtype: DTypeLike) -> Tiles:
-    """The tallest tiles that fill the GPU with `products` products of `tokens` tokens each."""
-    slabs = -(-weights.rows // TILE_OUT)
-    if tokens >= 64:
-        for tiles in (Tiles(tokens, consumers=2, slabs=2), Tiles(tokens, consumers=2)):
-            down, left_over = divmod(slabs * TILE_OUT, tiles.rows)
-            fits = not left_over or (weights.overhangs and down >= 8)
-            fills = fits and products * down >= MULTIPROCESSORS * 3 // 4
-            if fills and _stage_count(tiles, weights, dtype) >= 2:
-                return tiles
-    steps, waves = step_count(weights), -(-products * slabs // MULTIPROCESSORS)
-    if tokens <= 16 and waves > 2 and slabs % 2 == 0:
-        for depth in (4, 2):
-            tiles = Tiles(tokens, consumers=2, depth=math.gcd(depth, steps), blocks=2)
-            if _stage_count(tiles, weights, dtype) >= 2:
-                return tiles
-    blocks = min(waves, 2 if tokens <= 64 else 1)
-    deep = 32 // jnp.dtype(weights.input_dtype).itemsize  # tokens, in a stage of four steps
-    depth = 4 if blocks == 1 and tokens <= deep else 2 if tokens * blocks <= 64 else 1
-    # A multiprocessor draws only so many bytes a second, so a short weight is cut finer.
-    height = TILE_OUT
-    while height > max(weights.least_height, tokens // 2) and tokens <= UNSTAGED:
-        if products * -(-2 * weights.rows // height) > MULTIPROCESSORS:
-            break
-        height //= 2
-    return Tiles(tokens, depth=math.gcd(depth, steps), blocks=blocks, height=height)
-
-
-def _store_slab(slab: Array, out: Ref, token: Array, column: Array, height: int) -> None:
-    """Writes the first `height` rows of [64, tokens], transposed, from `out[token, column]` on."""
-    rows, first = thread.own_rows(), token + 2 * (thread.index() & 3)
+def _store_slab(slab: Array, out: Ref, work: Work, column: Array, height: int) -> None:
+    """Writes the first `height` rows of [64, tokens], transposed, from `column` on."""
+    rows, first = thread.own_rows(), 2 * (thread.index() & 3)
     for i, value in enumerate(thread.split(slab, layout=plgpu.Layout.WGMMA)):
-        at, row = first + i // 4 * 8 + i % 2, rows[i // 2 % 2]
-        thread.store(out, at, column + row, value=value, when=row < height)
+        token, row = first + i // 4 * 8 + i % 2, rows[i // 2 % 2]
+        wanted = (row < height) & (work.filled is None or token < work.filled)
+        thread.store(out, work.token + token, column + row, value=value, when=wanted)
 
 
 def _stage_transposed(slab: Array, staging: Ref, index: int) -> None:
@@ -213,9 +193,9 @@ def matmul(
     # Neighbouring blocks share a few token tiles and a few weight rows, which stay in L2.
     band = math.gcd(token_tiles, 8) if schedule is None else 1
 
-    stages, stage_columns = _stage_count(tiles, weights, dtype), tiles.depth * TILE_IN
+    stages, stage_columns = stage_count(tiles, weights, dtype), tiles.depth * TILE_IN
     # Two consumers with wide accumulators need the registers that the producer can spare.
-    crowded = tiles.consumers > 1 and tiles.blocks == 1
+    crowded = tiles.consumers == 2 and tiles.blocks == 1
     width, staged = tiles.slabs * TILE_OUT, tiles.tokens > UNSTAGED
     stages_each, alignment = step_count(weights) // tiles.depth, math.gcd(weights.columns, TILE_IN)
 
@@ -234,10 +214,10 @@ def matmul(
                 row_block, tile = thread.divide(within, band)
                 tile += band_index * band
                 matrix, down = thread.divide(row_block, blocks_down)
-                x_column = matrix * weights.columns
+                x_column, filled = matrix * weights.columns, None
                 if assigned is not None:
-                    matrix = assigned.matrix(tile)
-                work = Work(layer, matrix, down * tiles.rows, tile * tiles.tokens, own_slab)
+                    matrix, filled = assigned.matrix(tile), assigned.filled(tile)
+                work = Work(layer, matrix, down * tiles.rows, tile * tiles.tokens, own_slab, filled)
                 body(work, x_column, row_block * tiles.rows, count * stages_each)
 
         def around_ring(done: Array, body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
@@ -257,8 +237,12 @@ def matmul(
                 start = pl.multiple_of(x_column + step * TILE_IN, alignment)
                 columns = pl.ds(start, stage_columns)
                 first = pl.multiple_of(work.token, 8) if len(x) > tiles.tokens else 0
-                tokens = pl.ds(first, tiles.tokens)
-                plgpu.copy_gmem_to_smem(x_ref.at[tokens, columns], x_smem.at[slot], full.at[slot])
+
+                def fetch_inputs(tokens: int) -> None:
+                    source = x_ref.at[pl.ds(first, tokens), columns]
+                    plgpu.copy_gmem_to_smem(source, x_smem.at[slot, :tokens], full.at[slot])
+
+                work.on_filled(tiles, fetch_inputs)
 
             around_ring(done, fill, None)
 
@@ -273,12 +257,12 @@ def matmul(
                 return around_ring(done, run, first)
 
             slabs = weights.multiply(tiles, weight_refs, buffers, work, x_smem, for_each_stage)
-            store([slab.astype(dtype) for slab in slabs], work.token, out_column + group * width)
+            store([slab.astype(dtype) for slab in slabs], work, out_column + group * width)
 
-        def store(slabs: list[Array], token: Array, column: Array) -> None:
+        def store(slabs: list[Array], work: Work, column: Array) -> None:
             if out_smem is None:
                 for i, slab in enumerate(slabs):
-                    _store_slab(slab, out_ref, token, column + i * TILE_OUT, tiles.height)
+                    _store_slab(slab, out_ref, work, column + i * TILE_OUT, tiles.height)
                 return
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             sync_group()
@@ -288,7 +272,7 @@ def matmul(
                 else:
                     _stage_transposed(slab, out_smem.at[group], i)
             plgpu.commit_smem()
-            tokens = pl.ds(pl.multiple_of(token, 8), tiles.tokens)
+            tokens = pl.ds(pl.multiple_of(work.token, 8), tiles.tokens)
             columns = pl.ds(pl.multiple_of(column, width), width)
             plgpu.copy_smem_to_gmem(out_smem.at[group], out_ref.at[tokens, columns])
 
@@ -324,13 +308,3 @@ def matmul(
         ],
     )
     return out
-
-
-def dense_matmul(name: str, x: Array, weights: Weights, layer: Index, dtype: DTypeLike) -> Array:
-    """`matmul` of every token with every matrix."""
-    tile, slabs = token_tile(len(x)), weights.matrices * -(-weights.rows // TILE_OUT)
-    while tile > FEWEST_TOKENS and -(-2 * len(x) // tile) * slabs <= MULTIPROCESSORS:
-        tile //= 2  # a short weight would leave most of the GPU idle
-    padded = jnp.pad(x, ((0, -len(x) % tile), (0, 0)))
-    tiles = choose_tiles(tile, len(padded) // tile * weights.matrices, weights, dtype)
-    return matmul(name, padded, weights, layer, tiles, dtype)[: len(x)]

@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Tiled
-from pallas_kernels.hopper import codes, thread
+from pallas_kernels.hopper import codes, mma, thread
+from pallas_kernels.hopper.collectives import proxy_fence
 from pallas_kernels.hopper.launch import tile_buffer
 from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work, fetch_weights
 from pallas_kernels.hopper.matmul_formats import WGMMA, RowMajor, channels, products
@@ -21,6 +22,7 @@ from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 
 HEADROOM = 32  # weights are multiplied as 2 ** -32 of their value, so that scales stay finite
 FINE_BLOCK = 32
+BY_WARP = 16  # up to this many tokens, `mma` is faster than `wgmma`, and gives the same bits
 
 Words = list[Array]
 TilePlace = tuple[Array, Array, int]  # a stage's slot, a slab of its rows, a step of its columns
@@ -46,11 +48,9 @@ def _from_fp8(words: Words, scales: Words, power_scales: bool = True) -> Words:
 
 
 def _from_fp4(words: Words, scales: Words, side: int) -> Words:
-    pairs, bias = [], codes.FP4_SHORTFALL - HEADROOM
-    for i, word in enumerate(words):
-        exponent = codes.byte_of(scales[i % 2], 2 * side + i // 2) + bias
-        pairs += codes.widen_fp4(word, codes.bf16_power_pair(exponent))
-    return pairs
+    rows = [codes.power_scale_pairs(row, side, codes.FP4_SHORTFALL - HEADROOM) for row in scales]
+    factors = [row[group] for group in range(2) for row in rows]
+    return [pair for both in zip(words, factors, strict=True) for pair in codes.widen_fp4(*both)]
 
 
 def _from_nvfp4(words: Words, scales: Words) -> Words:
@@ -71,6 +71,37 @@ class _Widened(ABC):
         """From those, its 16 pairs of bfloat16, by column and then by row."""
 
     def _sums(
+        self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
+    ) -> list[Array]:
+        """This warpgroup's slabs of the product, before any factor that restores them."""
+        if tiles.tokens > BY_WARP:
+            return self._sums_by_group(tiles, buffers, work, x, for_each)
+        sums = functools.partial(self._sums_by_warp, tiles, buffers, work, x, for_each)
+        totals = work.on_filled(tiles, sums)
+        return [thread.join(own, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) for own in totals]
+
+    def _sums_by_warp(
+        self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage, tokens: int
+    ) -> list[Words]:
+        """This thread's registers of each slab. Only the first `tokens` are multiplied."""
+
+        def add(total: Words, tile: TilePlace, side: int, inputs: list[Words]) -> Words:
+            pairs = self._widen(*self._load(buffers, tile, side), side)
+            return mma.add_products(total, pairs, inputs)
+
+        def stage(slot: Array, _step: Array, totals: list[Words]) -> list[Words]:
+            for step, side in itertools.product(range(tiles.depth), range(2)):
+                inputs = mma.load_tokens(x, slot, tokens, (2 * step + side) * TILE_IN // 2)
+                totals = [
+                    add(total, (slot, work.slab + slab, step), side, inputs)
+                    for slab, total in enumerate(totals)
+                ]
+            proxy_fence()  # or the next copy can overtake these loads
+            return totals
+
+        return for_each(stage, [[jnp.float32(0)] * (tiles.tokens // 2)] * tiles.slabs)
+
+    def _sums_by_group(
         self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
     ) -> list[Array]:
         halves = list(itertools.product(range(tiles.depth), range(2), range(tiles.slabs)))

@@ -18,10 +18,11 @@ from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import RUN, to_bf16
 from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, start_first, sync_group
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, scalar
+from pallas_kernels.hopper.mma import EIGHT, multiply_add
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar, Vector
 
 STREAMS, PIECE = 4, 128
-QUAD, EIGHT = 4, 8  # `mma` gives each of eight tokens four lanes
+QUAD = 4  # `mma` gives each of eight tokens four lanes
 TERMS = 2  # of the projection's three: 16 bits, where the streams have 8
 WARPS, MOST_GROUPS = GROUP // WARP, 3  # in a block. Four fit too, but take a quarter longer
 SQUARES, FIRST_DOT = 0, 4  # among a piece's sums. The gap spreads a table's rows over the banks
@@ -90,12 +91,10 @@ def _multiply(total: list[Array], high: Vector, low: Vector, x: Vector) -> list[
 
     Both operands have a lane's eight columns where `mma` expects others, which comes to the same.
     """
-    code = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
-        {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"""
     upper, lower, tokens = (thread.split(run, jnp.uint32) for run in (high, low, x))
     for i in (0, 2):
-        operands = upper[i], lower[i], upper[i + 1], lower[i + 1], *tokens[i : i + 2]
-        total = thread.ptx(code, *operands, *total, returns=[jnp.float32] * 4)
+        rows = upper[i], lower[i], upper[i + 1], lower[i + 1]
+        total = multiply_add(total, rows, tokens[i : i + 2])
     return total
 
 

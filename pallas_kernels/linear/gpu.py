@@ -16,8 +16,8 @@ from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Dense, Fp8, Index
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.matmul import dense_matmul
 from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
+from pallas_kernels.hopper.matmul_tiling import dense_matmul
 from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
 from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
 from pallas_kernels.hopper.rowwise import run_blocks, run_place

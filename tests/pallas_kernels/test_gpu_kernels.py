@@ -100,8 +100,30 @@ MANY_ROWS = [
 def test_few_rows_are_multiplied_to_the_bit_as_many_are(name):
     case = CASES[name]
     args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
-    few = [x[-5:] if getattr(x, "ndim", 0) == 2 else x for x in args]
-    np.testing.assert_array_equal(kernel(case)(*few), kernel(case)(*args)[-5:])
+    many = kernel(case)(*args)
+    for count in (count for count in (5, 13, 40) if count < len(many)):
+        few = [x[-count:] if getattr(x, "ndim", 0) == 2 else x for x in args]
+        np.testing.assert_array_equal(kernel(case)(*few), many[-count:], f"{count} rows")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, 8, 16])
+def test_a_warp_sums_to_the_bit_as_a_warpgroup_does(bits):
+    """In float32, from sums that are subnormal to sums that overflow, with cancellation."""
+    from pallas_kernels.hopper.matmul import Tiles, matmul
+    from pallas_kernels.hopper.matmul_widening import BY_WARP, TiledWeights
+
+    @jax.jit
+    def sums(seed):
+        draw = Synthetic(seed)
+        spread = draw.integers(-24, 1, 256, 1024) * (jnp.arange(256)[:, None] % 2)
+        x = jnp.ldexp(draw.floats(256, 1024), jnp.arange(-128, 128)[:, None] + spread)
+        operands = x.astype(jnp.bfloat16), TiledWeights(draw.tiled_weight(bits, 1, 1, 1024, 1024))
+        return [matmul("sums", *operands, 0, Tiles(n), jnp.float32) for n in (BY_WARP, 64)]
+
+    by_warp, by_group = jax.device_get(sums(1))
+    assert (np.isfinite(by_group) & (by_group != 0)).mean() > 0.8
+    np.testing.assert_array_equal(by_warp, by_group)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,74 @@
+"""Choosing the `Tiles` of a product, which decide its speed and nothing else."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.formats.weights import TILE_OUT, Index
+from pallas_kernels.hopper.launch import MULTIPROCESSORS
+from pallas_kernels.hopper.matmul import (
+    FEWEST_TOKENS,
+    MOST_TOKENS,
+    UNSTAGED,
+    Tiles,
+    Weights,
+    matmul,
+    stage_count,
+    step_count,
+)
+
+SHORT_BYTES = 20 << 20  # of a weight that half of the GPU reads nearly as soon as all of it
+
+
+def token_tile(tokens: int) -> int:
+    return min(MOST_TOKENS, max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
+
+
+def choose_tiles(
+    tokens: int, products: int, weights: Weights, dtype: DTypeLike, room: int = MULTIPROCESSORS
+) -> Tiles:
+    """The tallest tiles that fill the GPU with `products` products of `tokens` tokens each.
+
+    A slab is not cut for the sake of more than `room` blocks.
+    """
+    slabs = -(-weights.rows // TILE_OUT)
+    if tokens >= 64:
+        for tiles in (Tiles(tokens, consumers=2, slabs=2), Tiles(tokens, consumers=2)):
+            down, left_over = divmod(slabs * TILE_OUT, tiles.rows)
+            fits = not left_over or (weights.overhangs and down >= 8)
+            fills = fits and products * down >= MULTIPROCESSORS * 3 // 4
+            if fills and stage_count(tiles, weights, dtype) >= 2:
+                return tiles
+    steps, waves = step_count(weights), -(-products * slabs // MULTIPROCESSORS)
+    if tokens <= 16 and waves > 2 and slabs % 2 == 0:
+        for depth in (4, 2):
+            tiles = Tiles(tokens, consumers=2, depth=math.gcd(depth, steps), blocks=2)
+            if stage_count(tiles, weights, dtype) >= 2:
+                return tiles
+    blocks = min(waves, 2 if tokens <= 64 else 1)
+    deep = 32 // jnp.dtype(weights.input_dtype).itemsize  # tokens, in a stage of four steps
+    depth = 4 if blocks == 1 and tokens <= deep else 2 if tokens * blocks <= 64 else 1
+    # A multiprocessor draws only so many bytes a second, so a short weight is cut finer.
+    height = TILE_OUT
+    while height > max(weights.least_height, tokens // 2) and tokens <= UNSTAGED:
+        if products * -(-2 * weights.rows // height) > room:
+            break
+        height //= 2
+    return Tiles(tokens, depth=math.gcd(depth, steps), blocks=blocks, height=height)
+
+
+def dense_matmul(name: str, x: Array, weights: Weights, layer: Index, dtype: DTypeLike) -> Array:
+    """`matmul` of every token with every matrix."""
+    tile, slabs = token_tile(len(x)), weights.matrices * -(-weights.rows // TILE_OUT)
+    least, room = FEWEST_TOKENS, MULTIPROCESSORS
+    weight_bytes = slabs * step_count(weights) * weights.stage_bytes(Tiles(tile))
+    if tile in (32, 64) and weight_bytes <= SHORT_BYTES:
+        # Such blocks cannot share a multiprocessor, and other branches' products would wait.
+        least, room = 32, MULTIPROCESSORS // 2
+    while tile > least and -(-2 * len(x) // tile) * slabs <= room:
+        tile //= 2  # a short weight would leave most of the GPU idle
+    padded = jnp.pad(x, ((0, -len(x) % tile), (0, 0)))
+    tiles = choose_tiles(tile, len(padded) // tile * weights.matrices, weights, dtype, room)
+    return matmul(name, padded, weights, layer, tiles, dtype)[: len(x)]
