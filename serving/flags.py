@@ -36,6 +36,7 @@ def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None
         int: {"type": int, "metavar": "N"},
         int | None: {"type": int, "metavar": "N"},
         float: {"type": float, "metavar": "SHARE"},
+        float | None: {"type": float, "metavar": "GIB"},
         bool: {"action": argparse.BooleanOptionalAction},
         bool | None: {"action": argparse.BooleanOptionalAction},
         list[str] | None: {"action": "append"},

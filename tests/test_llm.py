@@ -296,6 +296,7 @@ def test_a_checkpoint_without_a_tokenizer_refuses_text():
         {"max_num_batched_tokens": 1.5},
         {"max_model_len": 8193},
         {"gpu_memory_utilization": 0},
+        {"cpu_offload_gb": -1},
         {"kv_cache_memory_bytes": 1000},
         {"kv_cache_memory_bytes": 2**30, "num_gpu_blocks_override": 4},
     ],

@@ -36,6 +36,11 @@ class Settings:
     max_num_seqs: int | None = _setting(None, "the most sequences that run at once")
     max_num_batched_tokens: int | None = _setting(None, "the most tokens in one step")
     gpu_memory_utilization: float = _setting(0.9, "the share of the device's memory to use")
+    cpu_offload_gb: float | None = _setting(
+        None,
+        "GiB of routed experts that each device keeps in host memory; by default as much as the "
+        "model needs to fit, and 0 forbids it",
+    )
     kv_cache_memory_bytes: int | None = _setting(None, "the size of all the pools together")
     num_gpu_blocks_override: int | None = _setting(None, "the number of 128-token pages of entries")
 
@@ -77,6 +82,8 @@ class Settings:
                 raise ValueError(f"{name} must be True or False, got {value!r}.")
         check_integer("seed", self.seed, least=0)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, "(]")
+        if self.cpu_offload_gb is not None:
+            check_number("cpu_offload_gb", self.cpu_offload_gb, 0, math.inf, "[)")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("Give kv_cache_memory_bytes or num_gpu_blocks_override, not both.")
         self._check_caching()

@@ -59,6 +59,7 @@ class Capacity:
     # The largest bucket has further programs, whose decoders have only these rows.
     decoder_buckets: tuple[int, ...] = ()
     tail: int = 0  # the tokens up to a page's end that pass the decoder, for a snapshot there
+    offloaded: int = 0  # of a device's routed experts in each backbone layer, those on its host
 
     def decoders(self, bucket: int) -> tuple[int | None, ...]:
         """The rows of the decoder in each of a bucket's programs, rising. None is all of them."""
