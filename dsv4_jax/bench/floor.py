@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from dsv4_jax.cache import pools
-from dsv4_jax.checkpoint.layout import Form, describe_params, stacks_of
+from dsv4_jax.checkpoint.layout import Form, describe_params, specs_of
 from dsv4_jax.config.layers import Makes, ModelConfig, Mtp
 from dsv4_jax.model.params import DSparkHead
 
@@ -34,10 +34,10 @@ def drafting_bytes(config: ModelConfig, context: int) -> float:
 
 def _weight_bytes(description: Any, touched: float) -> float:
     sizes = {  # by name, since a tensor may fill two stacks
-        name: tensor.nbytes * (touched if stack.form is Form.EXPERTS else 1)
-        for stack in stacks_of(description)
-        if stack.form not in LOOKED_UP
-        for name, tensor in stack.released_tensors().items()
+        name: tensor.nbytes * (touched if spec.form is Form.EXPERTS else 1)
+        for spec in specs_of(description)
+        if spec.form not in LOOKED_UP
+        for name, tensor in spec.released_tensors().items()
     }
     return sum(sizes.values())
 

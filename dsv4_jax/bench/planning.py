@@ -13,8 +13,7 @@ from dsv4_jax.bench.sides import traffic_by_side
 from dsv4_jax.bench.slices import CompiledStep, absent_devices, filling
 from dsv4_jax.bench.traffic import collective_bytes
 from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, unit_bytes
-from dsv4_jax.checkpoint import Checkpoint
-from dsv4_jax.checkpoint.layout import Storage, table_tensors
+from dsv4_jax.checkpoint.layout import table_tensors
 from dsv4_jax.config.cards import TPUS, Card, Slice
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.settings import Settings
@@ -94,7 +93,7 @@ def plan(
     if (settings.dtype, settings.kernels) == ("auto", "auto"):
         served = _with_kernels(model, target)
 
-    storages = _storages(checkpoint, model)
+    storages = checkpoint.expected_storages(dtype)
     whole = abstract_params(served, storages=storages)
     params, ffns = mesh_part(whole, layout), Ffns(whole.moe, whole.mlp)
     usable, weights = int(card.memory * settings.gpu_memory_utilization), device_bytes(params)
@@ -159,27 +158,6 @@ def _with_kernels(model: Model, target: Card | Slice) -> Model:
 def device_bytes(arrays: Any) -> int:
     leaves = jax.tree.leaves(arrays)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def _storages(checkpoint: Checkpoint, model: Model) -> dict[str, Storage]:
-    """From the files' headers, or from the config where those would have to be downloaded."""
-    if not checkpoint.repo or checkpoint.manifest or checkpoint.dummy_seed is not None:
-        return checkpoint.storages(model.dtype)
-    values, storages = (
-        checkpoint.config_json,
-        replace(checkpoint, dummy_seed=0).storages(model.dtype),
-    )
-    said = values.get("quantization_config") or {}
-    # Dummy weights of V4 and V4.1 are always FP8 and FP4, whatever the config says.
-    for name, storage in storages.items():
-        if storage.quantized and not said:
-            storages[name] = Storage.BF16
-        elif storage is Storage.FP4:
-            if said.get("moe_quant_algo") == "NVFP4" and not name.startswith("mtp."):
-                storages[name] = Storage.NVFP4
-            elif said.get("expert_dtype", values.get("expert_dtype")) == "fp8":
-                storages[name] = Storage.FP8
-    return storages
 
 
 def _state_bytes(model: Model, capacity: Capacity) -> dict[str, int]:

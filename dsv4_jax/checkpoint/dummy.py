@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from dsv4_jax.checkpoint.hashing import mix
-from dsv4_jax.checkpoint.layout import Form, Shape, Stack, Storage, describe_params
+from dsv4_jax.checkpoint.layout import Form, ParamSpec, Shape, Storage, describe_params
 from dsv4_jax.checkpoint.pieces import held_as, packed_type
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
@@ -49,32 +49,32 @@ def _make_some(config: ModelConfig, tree: Any, places: Shape, salt: Array) -> di
 def make_params(config: ModelConfig, salt: Array) -> Params:
     number = itertools.count()
 
-    def make(leaf: Stack | np.ndarray) -> Any:
-        return _make(leaf, mix(salt + next(number))) if isinstance(leaf, Stack) else leaf
+    def make(leaf: ParamSpec | np.ndarray) -> Any:
+        return _make(leaf, mix(salt + next(number))) if isinstance(leaf, ParamSpec) else leaf
 
     return jax.tree.map(make, describe_params(config))
 
 
-def _make(stack: Stack, salt: Array) -> Any:
-    shape = stack.shape
-    spread = stack.spread * shape[-1] ** -0.5  # of a matrix's values
-    held = held_as(stack, stack.released, jnp.bfloat16)
-    match stack.form, held:
+def _make(spec: ParamSpec, salt: Array) -> Any:
+    shape = spec.shape
+    spread = spec.spread * shape[-1] ** -0.5  # of a matrix's values
+    held = held_as(spec, spec.released, jnp.bfloat16)
+    match spec.form, held:
         case Form.FLOATS, _:
-            return stack.mean + stack.spread * _noise(salt, shape)
+            return spec.mean + spec.spread * _noise(salt, shape)
         case Form.EXPERT_IDS, _:
-            return _expert_table(salt, shape, stack.count)
+            return _expert_table(salt, shape, spec.count)
         case Form.SPLIT, _:
             return Split.pack(spread * _noise(salt, shape))
         case Form.EMBEDDING, _:
-            return Plain(numbers.bf16_bits(stack.spread * _noise(salt, shape)))
+            return Plain(numbers.bf16_bits(spec.spread * _noise(salt, shape)))
         case Form.DENSE, Storage.BF16:
             return Plain(numbers.bf16_bits(spread * _noise(salt, shape)))
         case Form.DENSE, _:
             codes = fp8_codes(_bits(salt, shape)).astype(jnp.uint8)
-            blocks = held.scales_shape(shape, stack.block)
-            return Fp8(codes, jnp.full(blocks, 2.0 ** fp8_exponent(spread), "float32"), stack.block)
-    return _tiled(salt, packed_type(stack, held), held, spread)
+            blocks = held.scales_shape(shape, spec.block)
+            return Fp8(codes, jnp.full(blocks, 2.0 ** fp8_exponent(spread), "float32"), spec.block)
+    return _tiled(salt, packed_type(spec, held), held, spread)
 
 
 def _tiled(salt: Array, like: Tiled, storage: Storage, spread: float) -> Tiled:

@@ -9,8 +9,8 @@ from pathlib import Path
 from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, SINGLE_FILE, Tensor
-from dsv4_jax.checkpoint.layout import Form, Naming, Shape, Stack, Storage
-from dsv4_jax.checkpoint.layout.stack import nvfp4_names, scales_name
+from dsv4_jax.checkpoint.layout import Form, Naming, ParamSpec, Shape, Storage
+from dsv4_jax.checkpoint.layout.spec import nvfp4_names, scales_name
 
 # Says which tensors to pass over, by their released names.
 Ignored = Callable[[str], bool]
@@ -111,47 +111,45 @@ class Inventory:
         nvfp4 = storage is Storage.FP4 and any(each in self.tensors for each in nvfp4_names(name))
         return Storage.NVFP4 if nvfp4 else storage
 
-    def check(self, stacks: Sequence[Stack]) -> dict[Stack, Storage]:
+    def check(self, specs: Sequence[ParamSpec]) -> dict[ParamSpec, Storage]:
         """How each stack is stored. Every place in them must be filled, by exactly one tensor."""
         unused = dict(self.tensors)
         storages = {}
-        for stack in stacks:
-            examples = self._take(stack, stack.tensors(), unused)
-            storages[stack] = _common_storage(stack, examples)
+        for spec in specs:
+            examples = self._take(spec, spec.tensors(), unused)
+            storages[spec] = _common_storage(spec, examples)
         _refuse_extra(unused)
         return storages
 
-    def check_some(self, stacks: Sequence[Stack]) -> dict[Stack, dict[Storage, Tensor]]:
+    def check_some(self, specs: Sequence[ParamSpec]) -> dict[ParamSpec, dict[Storage, Tensor]]:
         """Places may stay empty. For each stack, a tensor of each storage that it is given."""
         unused = dict(self.tensors)
-        examples = {stack: self._take(stack, self._given(stack), unused) for stack in stacks}
+        examples = {spec: self._take(spec, self._given(spec), unused) for spec in specs}
         _refuse_extra(unused)
         return examples
 
-    def _given(self, stack: Stack) -> Iterator[tuple[str, Shape]]:
+    def _given(self, spec: ParamSpec) -> Iterator[tuple[str, Shape]]:
         """Scales count as their values, so that these are reported if they are missing."""
-        scaled = Storage.FP8 in _STORAGES_OF_FORM[stack.form]
-        for name, shape in stack.tensors():
-            scales = (scales_name(name, stack.scaling), *nvfp4_names(name)) if scaled else ()
+        scaled = Storage.FP8 in _STORAGES_OF_FORM[spec.form]
+        for name, shape in spec.tensors():
+            scales = (scales_name(name, spec.scaling), *nvfp4_names(name)) if scaled else ()
             if any(each in self.tensors for each in (name, *scales)):
                 yield name, shape
 
     def _take(
-        self, stack: Stack, places: Iterable[tuple[str, Shape]], unused: dict[str, Tensor]
+        self, spec: ParamSpec, places: Iterable[tuple[str, Shape]], unused: dict[str, Tensor]
     ) -> dict[Storage, Tensor]:
         """Checks the tensors of `places`, and strikes them from `unused`."""
         examples: dict[Storage, Tensor] = {}
         for name, shape in places:
-            storage = self._check_values(stack.form, name, shape)
-            scales = stack.scales(name, shape, storage)
+            storage = self._check_values(spec.form, name, shape)
+            scales = spec.scales(name, shape, storage)
             for scale, usual in scales.items():
                 dtypes = [usual.dtype] if storage is Storage.NVFP4 else ["F8_E8M0", "F32"]
                 check_type(self[scale], dtypes, usual.shape)
             for each in (name, *scales):
                 unused.pop(each, None)  # a tensor may fill two stacks
-            examples.setdefault(
-                Storage.F32 if _is_expanded(stack, storage) else storage, self[name]
-            )
+            examples.setdefault(Storage.F32 if _is_expanded(spec, storage) else storage, self[name])
         return examples
 
     def _check_values(self, form: Form, name: str, shape: Shape) -> Storage:
@@ -163,11 +161,11 @@ class Inventory:
         return storage
 
 
-def _is_expanded(stack: Stack, storage: Storage) -> bool:
+def _is_expanded(spec: ParamSpec, storage: Storage) -> bool:
     """Whether the stack has no packed form for such values, and takes them as float32."""
     if storage is Storage.NVFP4:
-        return stack.form is not Form.EXPERTS
-    return storage.quantized and stack.band is not None
+        return spec.form is not Form.EXPERTS
+    return storage.quantized and spec.band is not None
 
 
 def _refuse_extra(unused: Mapping[str, Tensor]) -> None:
@@ -187,9 +185,9 @@ def check_type(tensor: Tensor, dtypes: Sequence[str], expected: Shape) -> None:
         )
 
 
-def _common_storage(stack: Stack, examples: dict[Storage, Tensor]) -> Storage:
+def _common_storage(spec: ParamSpec, examples: dict[Storage, Tensor]) -> Storage:
     if len(examples) <= 1:
-        return next(iter(examples), stack.released)
+        return next(iter(examples), spec.released)
     if set(examples) == _UNQUANTIZED:
         return Storage.F32
     first, *_, last = examples.values()

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from dsv4_jax.checkpoint import pieces, shards
 from dsv4_jax.checkpoint.inventory import Inventory
-from dsv4_jax.checkpoint.layout import Form, Stack, Storage, stacks_of
+from dsv4_jax.checkpoint.layout import Form, ParamSpec, Storage, specs_of
 
 Tree = Any  # `Params`, or a part of them
 
@@ -28,8 +28,8 @@ def load_params(
     progress: bool,
 ) -> Tree:
     """Reads only what this process's devices hold, and each shard of that once."""
-    storages = inventory.check(stacks_of(description))
-    held = {stack: pieces.held_as(stack, storage, dtype) for stack, storage in storages.items()}
+    storages = inventory.check(specs_of(description))
+    held = {spec: pieces.held_as(spec, storage, dtype) for spec, storage in storages.items()}
     columns = bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn()
     console = Console(stderr=True)
     hidden = not (progress and console.is_terminal)
@@ -37,15 +37,15 @@ def load_params(
         "Loading weights", *columns, console=console, transient=True, disable=hidden
     ) as bar:
         sizes = (
-            pieces.stack_bytes(shard, held[stack])
-            for stack, sharding in zip(*map(jax.tree.leaves, (description, shardings)), strict=True)
-            if isinstance(stack, Stack)
-            for shard in shards.local_shards(stack, sharding)
+            pieces.stack_bytes(shard, held[spec])
+            for spec, sharding in zip(*map(jax.tree.leaves, (description, shardings)), strict=True)
+            if isinstance(spec, ParamSpec)
+            for shard in shards.local_shards(spec, sharding)
         )
         advance = partial(bar.advance, bar.add_task("", total=sum(sizes)))
 
-        def load(leaf: Stack | np.ndarray, sharding: NamedSharding) -> Any:
-            if not isinstance(leaf, Stack):
+        def load(leaf: ParamSpec | np.ndarray, sharding: NamedSharding) -> Any:
+            if not isinstance(leaf, ParamSpec):
                 return shards.from_host(leaf, sharding)
             return load_stack(leaf, held[leaf], inventory, sharding, advance)
 
@@ -53,21 +53,21 @@ def load_params(
 
 
 def load_stack(
-    stack: Stack,
+    spec: ParamSpec,
     held: Storage,
     inventory: Inventory,
     sharding: NamedSharding,
     advance: Callable[[float], None] = lambda size: None,
 ) -> Any:
     if not sharding.addressable_devices:
-        return shards.elsewhere(pieces.packed_type(stack, held), sharding)
+        return shards.elsewhere(pieces.packed_type(spec, held), sharding)
     placed: dict[jax.Device, Any] = {}
-    for shard, devices in shards.local_shards(stack, sharding).items():
-        is_cut = shard.whole and stack.form is Form.DENSE
-        if is_cut and held is Storage.FP8 and shard.joined[0] % stack.block[0]:
-            raise inventory[stack.names(0)[0]].error(
+    for shard, devices in shards.local_shards(spec, sharding).items():
+        is_cut = shard.whole and spec.form is Form.DENSE
+        if is_cut and held is Storage.FP8 and shard.joined[0] % spec.block[0]:
+            raise inventory[spec.names(0)[0]].error(
                 f"cannot be shared out in parts of {shard.joined[0]} rows: its FP8 scales are for "
-                f"{stack.block[0]} each. Use a smaller tensor_parallel_size"
+                f"{spec.block[0]} each. Use a smaller tensor_parallel_size"
             )
         with jax.default_device(devices[0]):
             loaded = _load_shard(shard, held, inventory, advance)
@@ -76,22 +76,22 @@ def load_stack(
 
 
 def _load_shard(
-    stack: Stack, held: Storage, inventory: Inventory, advance: Callable[[float], None]
+    spec: ParamSpec, held: Storage, inventory: Inventory, advance: Callable[[float], None]
 ) -> Any:
-    cuts = pieces.cut_stack(stack, held)
+    cuts = pieces.cut_stack(spec, held)
     whole = None
     for piece in cuts:
-        arrays = pieces.read_piece(stack, held, piece, inventory)
+        arrays = pieces.read_piece(spec, held, piece, inventory)
         # Reading overlaps the device's work on the piece before, but never runs further ahead.
         jax.block_until_ready(whole)
-        packed = pieces.pack_piece(stack, held, arrays)
-        advance(pieces.stack_bytes(stack, held) / len(cuts))
+        packed = pieces.pack_piece(spec, held, arrays)
+        advance(pieces.stack_bytes(spec, held) / len(cuts))
         if len(cuts) == 1:
             return packed
         if whole is None:
-            cut = len(piece.items) < pieces.item_count(stack)
-            whole = _zeros(packed, stack.shape[: cut + (stack.form is not Form.EMBEDDING)])
-        whole = pieces.place(whole, packed, pieces.start_of(stack, piece))
+            cut = len(piece.items) < pieces.item_count(spec)
+            whole = _zeros(packed, spec.shape[: cut + (spec.form is not Form.EMBEDDING)])
+        whole = pieces.place(whole, packed, pieces.start_of(spec, piece))
     return whole
 
 

@@ -13,8 +13,7 @@ import xxhash
 from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import MANIFEST_FILE, Tensor
-from dsv4_jax.checkpoint.layout import Stack, Storage, describe_params, layer_of
-from dsv4_jax.checkpoint.names import by_name
+from dsv4_jax.checkpoint.layout import ParamSpec, Storage, by_name, describe_params, layer_of
 from dsv4_jax.checkpoint.writer import write_json
 from dsv4_jax.config.layers import ModelConfig
 from pallas_kernels.formats.weights import FP8_BLOCK
@@ -138,18 +137,16 @@ def _is_file(name: str, entry: Any) -> bool:
 
 
 def _parameters(config: ModelConfig, storages: Mapping[str, Storage]) -> dict[str, dict[str, Any]]:
-    stacks = by_name(describe_params(config))
-    return {
-        name: _entry(stack, storages.get(name, stack.released)) for name, stack in stacks.items()
-    }
+    specs = by_name(describe_params(config))
+    return {name: _entry(spec, storages.get(name, spec.released)) for name, spec in specs.items()}
 
 
-def _entry(stack: Stack, storage: Storage) -> dict[str, Any]:
+def _entry(spec: ParamSpec, storage: Storage) -> dict[str, Any]:
     """With its shape before packing, and the layers whose tensors it holds."""
-    layers = [layer_of(prefix) for prefix in stack.prefixes if prefix]
-    entry = {"storage": storage.name, "shape": list(map(int, stack.shape)), "layers": layers}
-    unusual = storage is Storage.FP8 and stack.block != (FP8_BLOCK, FP8_BLOCK)
-    return entry | {"block": list(stack.block)} if unusual else entry
+    layers = [layer_of(prefix) for prefix in spec.prefixes if prefix]
+    entry = {"storage": storage.name, "shape": list(map(int, spec.shape)), "layers": layers}
+    unusual = storage is Storage.FP8 and spec.block != (FP8_BLOCK, FP8_BLOCK)
+    return entry | {"block": list(spec.block)} if unusual else entry
 
 
 def _engram_sizes(config: ModelConfig) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,23 +33,23 @@ from dsv4_jax.checkpoint.inventory import (
 from dsv4_jax.checkpoint.layout import (
     Naming,
     Storage,
+    by_name,
     describe_params,
     layer_of,
     naming_of,
-    stacks_of,
+    specs_of,
     table_tensors,
 )
 from dsv4_jax.checkpoint.loader import load_params
 from dsv4_jax.checkpoint.manifest import ENGRAM_FILE, Manifest, is_converted, read_manifest
-from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.pieces import held_as
+from dsv4_jax.checkpoint.shards import weight_shardings
 from dsv4_jax.config.families import overridden, parse_config
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
-from dsv4_jax.parallel.sharding import weight_shardings
 
 NANO_FOLDER = Path(__file__).parents[1] / "nano"
 LOAD_FORMATS = ("auto", "safetensors", "orbax", "dummy")
@@ -80,7 +80,7 @@ class Checkpoint:
         """The parameters for activations of `dtype`, on `mesh` or else the default device."""
         description = describe_params(self.config)
         mesh = mesh or layout.mesh([*jax.device_put(0).devices()])
-        shardings = weight_shardings(description, self.config, layout, mesh, ffn_mesh)
+        shardings = weight_shardings(description, layout, mesh, ffn_mesh)
         if self.dummy_seed is not None:
             return dummy_params(self.config, self.dummy_seed, shardings)
         if not self.manifest:
@@ -95,17 +95,45 @@ class Checkpoint:
     def storages(self, dtype: DTypeLike) -> dict[str, Storage]:
         """How `load` would hold each parameter, by its name. No weight is read."""
         description = describe_params(self.config)
-        stacks = by_name(description)
+        specs = by_name(description)
         if self.dummy_seed is not None:
-            stored = {stack: stack.released for stack in stacks.values()}
+            stored = {spec: spec.released for spec in specs.values()}
         elif self.manifest:
-            stored = {
-                stacks[name]: self.manifest.storage(name) for name in self.manifest.parameters
-            }
-            stored |= self._converted_draft().check(stacks_of(description.draft))
+            stored = {specs[name]: self.manifest.storage(name) for name in self.manifest.parameters}
+            stored |= self._converted_draft().check(specs_of(description.draft))
         else:
-            stored = self._inventory(self._ignores).check(list(stacks.values()))
-        return {name: held_as(stack, stored[stack], dtype) for name, stack in stacks.items()}
+            stored = self._inventory(self._ignores).check(list(specs.values()))
+        return {name: held_as(spec, stored[spec], dtype) for name, spec in specs.items()}
+
+    def expected_storages(self, dtype: DTypeLike) -> dict[str, Storage]:
+        """Returns `storages`, or the config's word for them if files would have to be fetched."""
+        if not self.files_to_fetch():
+            return self.storages(dtype)
+        storages = replace(self, dummy_seed=0).storages(dtype)
+        said = self.config_json.get("quantization_config") or {}
+        # Dummy weights of V4 and V4.1 are always FP8 and FP4, whatever the config says.
+        for name, storage in storages.items():
+            if storage.quantized and not said:
+                storages[name] = Storage.BF16
+            elif storage is Storage.FP4:
+                if said.get("moe_quant_algo") == "NVFP4" and not name.startswith("mtp."):
+                    storages[name] = Storage.NVFP4
+                elif said.get("expert_dtype", self.config_json.get("expert_dtype")) == "fp8":
+                    storages[name] = Storage.FP8
+        if self.manifest:  # which lists all but a draft head
+            for name, spec in by_name(describe_params(self.config.backbone)).items():
+                storages[name] = held_as(spec, self.manifest.storage(name), dtype)
+        return storages
+
+    def files_to_fetch(self) -> list[str]:
+        """Lists the hub's files that `load` and `engram_tables` need, and that are not yet here."""
+        if not (self.folder and self.repo) or self.dummy_seed is not None:
+            return []
+        if self.manifest:
+            needed = list(self.manifest.files)
+        else:
+            needed = needed_shards(self.folder, self.naming, self._is_unused)
+        return [name for name in needed if not (self.folder / name).exists()]
 
     def engram_tables(
         self, tokenizer: str | None = None, loaded: EngramTables | None = None
@@ -150,14 +178,17 @@ class Checkpoint:
         return stored_tables(self.config, manifest.folder / ENGRAM_FILE)
 
     def _fetch(self, names: list[str]) -> None:
-        if self.folder and self.repo and names:
+        if self.folder and self.repo and not all((self.folder / x).exists() for x in names):
             hub.download(self.repo, names, self.folder.name)
 
-    def _ignores(self, name: str) -> bool:
+    def _is_unused(self, name: str) -> bool:
         if self.naming.is_draft(name):
             return not self.config.draft
-        cut_off = self.shortened and layer_of(name) >= len(self.config.layers)
-        return cut_off or (".engram." in name and name in table_tensors(self.config))
+        return self.shortened and layer_of(name) >= len(self.config.layers)
+
+    def _ignores(self, name: str) -> bool:
+        """Says whether a tensor fills no parameter, as Engram's tables do not."""
+        return self._is_unused(name) or (".engram." in name and name in table_tensors(self.config))
 
 
 def open_checkpoint(

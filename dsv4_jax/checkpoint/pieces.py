@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from dsv4_jax.checkpoint import scales
 from dsv4_jax.checkpoint.files import DTYPES, Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
-from dsv4_jax.checkpoint.layout import Form, Shape, Stack, Storage
+from dsv4_jax.checkpoint.layout import Form, ParamSpec, Shape, Storage
 from pallas_kernels.formats.tpu import Lanewise
 from pallas_kernels.formats.weights import NVFP4_GROUP, Fp8, Plain, Split, Tiled
 
@@ -44,10 +44,10 @@ def host_device() -> jax.Device:
         return jax.local_devices()[0]
 
 
-def held_as(stack: Stack, stored: Storage, dtype: DTypeLike) -> Storage:
-    if stack.form in (Form.FLOATS, Form.SPLIT):
+def held_as(spec: ParamSpec, stored: Storage, dtype: DTypeLike) -> Storage:
+    if spec.form in (Form.FLOATS, Form.SPLIT):
         return Storage.F32
-    if stack.band and stored.quantized:  # dummy weights; real ones are expanded first
+    if spec.band and stored.quantized:  # dummy weights; real ones are expanded first
         return Storage.BF16
     return Storage.BF16 if stored is Storage.F32 and dtype == jnp.bfloat16 else stored
 
@@ -70,82 +70,82 @@ def storage_of(param: Any) -> Storage:
     return Storage.INTEGER if param.dtype == np.int32 else Storage.F32
 
 
-def stack_bytes(stack: Stack, held: Storage) -> int:
-    return math.prod(held.values_shape(stack.shape)) * DTYPES[held.value].itemsize
+def stack_bytes(spec: ParamSpec, held: Storage) -> int:
+    return math.prod(held.values_shape(spec.shape)) * DTYPES[held.value].itemsize
 
 
-def item_count(stack: Stack) -> int:
-    return stack.count if stack.form is Form.EXPERTS else stack.joined[0]
+def item_count(spec: ParamSpec) -> int:
+    return spec.count if spec.form is Form.EXPERTS else spec.joined[0]
 
 
-def cut_stack(stack: Stack, held: Storage) -> list[Piece]:
-    if stack_bytes(stack, held) <= PIECE_BYTES:
-        return [_whole(stack)]
-    layers = range(len(stack.prefixes))
-    return [piece for layer in layers for piece in cut_layer(stack, held, layer)]
+def cut_stack(spec: ParamSpec, held: Storage) -> list[Piece]:
+    if stack_bytes(spec, held) <= PIECE_BYTES:
+        return [_whole(spec)]
+    layers = range(len(spec.prefixes))
+    return [piece for layer in layers for piece in cut_layer(spec, held, layer)]
 
 
-def cut_layer(stack: Stack, held: Storage, layer: int) -> list[Piece]:
+def cut_layer(spec: ParamSpec, held: Storage, layer: int) -> list[Piece]:
     """Pieces of one shape, so that they share their programs. The last may overlap another."""
-    items, size = item_count(stack), stack_bytes(stack, held) / len(stack.prefixes)
-    plain = stack.form in (Form.EMBEDDING, Form.DENSE) and held is not Storage.FP8
-    can_cut = stack.form is Form.EXPERTS or (plain and len(stack.parts) == 1)
+    items, size = item_count(spec), stack_bytes(spec, held) / len(spec.prefixes)
+    plain = spec.form in (Form.EMBEDDING, Form.DENSE) and held is not Storage.FP8
+    can_cut = spec.form is Form.EXPERTS or (plain and len(spec.parts) == 1)
     step = math.ceil(items / math.ceil(size / PIECE_BYTES)) if can_cut else items
     firsts = [*range(0, items - step, step), items - step]
     return [Piece(range(layer, layer + 1), range(first, first + step)) for first in firsts]
 
 
-def start_of(stack: Stack, piece: Piece) -> tuple[int, ...]:
+def start_of(spec: ParamSpec, piece: Piece) -> tuple[int, ...]:
     start = piece.layers.start, piece.items.start
-    return start[1:] if stack.form is Form.EMBEDDING else start  # it has no axis of layers
+    return start[1:] if spec.form is Form.EMBEDDING else start  # it has no axis of layers
 
 
-def read_piece(stack: Stack, held: Storage, piece: Piece, inventory: Inventory) -> list[np.ndarray]:
+def read_piece(
+    spec: ParamSpec, held: Storage, piece: Piece, inventory: Inventory
+) -> list[np.ndarray]:
     """The piece's values and then any scales, with zeros for tensors that the inventory lacks."""
-    arrays = _blank(stack, held, piece)
-    by_expert = stack.form is Form.EXPERTS
+    arrays = _blank(spec, held, piece)
+    by_expert = spec.form is Form.EXPERTS
     experts = piece.items if by_expert else range(1)
-    first_row = 0 if by_expert else stack.first_row + piece.items.start
+    first_row = 0 if by_expert else spec.first_row + piece.items.start
     for at in np.ndindex(arrays[0].shape[:2]):
-        names = stack.names(piece.layers[at[0]], experts[at[1]])
-        for name, spans in zip(names, _part_rows(stack, held), strict=False):
+        names = spec.names(piece.layers[at[0]], experts[at[1]])
+        for name, spans in zip(names, _part_rows(spec, held), strict=False):
             if name in inventory.tensors:
                 outs = [array[at][rows] for array, rows in zip(arrays, spans, strict=False)]
-                _read_part(stack, held, inventory, name, first_row, *outs)
+                _read_part(spec, held, inventory, name, first_row, *outs)
     return arrays
 
 
-def pack_piece(stack: Stack, held: Storage, arrays: list[np.ndarray]) -> Any:
+def pack_piece(spec: ParamSpec, held: Storage, arrays: list[np.ndarray]) -> Any:
     """From what `read_piece` gives to the parameter's own type, on the default device."""
-    if stack.form is not Form.SPLIT:
-        return _pack(stack, held, *arrays)
+    if spec.form is not Form.SPLIT:
+        return _pack(spec, held, *arrays)
     # The only packing that does arithmetic, and devices disagree about subnormal numbers.
     with jax.default_device(host_device()):
-        packed = jax.device_get(_pack(stack, held, *arrays))
+        packed = jax.device_get(_pack(spec, held, *arrays))
     return jax.device_put(packed)
 
 
-def pack_mask(stack: Stack, held: Storage, piece: Piece, parts: tuple[bool, ...]) -> Any:
+def pack_mask(spec: ParamSpec, held: Storage, piece: Piece, parts: tuple[bool, ...]) -> Any:
     """The packed piece with every bit set that comes from the chosen parts.
 
     Packing only moves bits about, so this holds even where two parts share a tile.
     """
-    arrays = _blank(stack, held, piece)
-    for spans in compress(_part_rows(stack, held), parts):
+    arrays = _blank(spec, held, piece)
+    for spans in compress(_part_rows(spec, held), parts):
         for array, rows in zip(arrays, spans, strict=False):
             array[:, :, rows].view(np.uint8)[...] = 0xFF
-    return pack_piece(stack, held, arrays)
+    return pack_piece(spec, held, arrays)
 
 
-def packed_type(stack: Stack, held: Storage) -> Any:
+def packed_type(spec: ParamSpec, held: Storage) -> Any:
     """The whole parameter, with abstract arrays."""
 
     def abstract(shape: Shape, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
-    return jax.eval_shape(
-        partial(_pack, stack, held), *_blank(stack, held, _whole(stack), abstract)
-    )
+    return jax.eval_shape(partial(_pack, spec, held), *_blank(spec, held, _whole(spec), abstract))
 
 
 # Apart from packing, whose transposes could make XLA change the layout of the stack, by a copy.
@@ -167,37 +167,37 @@ def place(whole: Any, piece: Any, start: tuple[Array, ...], mask: Any = None) ->
     return jax.tree.map(write, whole, piece, *([] if mask is None else [mask]))
 
 
-def _whole(stack: Stack) -> Piece:
-    return Piece(range(len(stack.prefixes)), range(item_count(stack)))
+def _whole(spec: ParamSpec) -> Piece:
+    return Piece(range(len(spec.prefixes)), range(item_count(spec)))
 
 
 def _blank(
-    stack: Stack, held: Storage, piece: Piece, make: Callable[[Shape, Any], Any] = np.zeros
+    spec: ParamSpec, held: Storage, piece: Piece, make: Callable[[Shape, Any], Any] = np.zeros
 ) -> list[Any]:
     """Room for the piece's values and any scales, [layers, experts or 1, rows, ...] each."""
     items = len(piece.items)
-    experts, rows = (items, stack.joined[0]) if stack.form is Form.EXPERTS else (1, items)
-    shape = len(piece.layers), experts, rows, *stack.joined[1:]
+    experts, rows = (items, spec.joined[0]) if spec.form is Form.EXPERTS else (1, items)
+    shape = len(piece.layers), experts, rows, *spec.joined[1:]
     arrays = [make(held.values_shape(shape), DTYPES[held.value])]
     if held.quantized:
         dtype = np.float32 if held is Storage.FP8 else np.uint8
-        arrays.append(make(held.scales_shape(shape, stack.block), dtype))
+        arrays.append(make(held.scales_shape(shape, spec.block), dtype))
     if held is Storage.NVFP4:
         arrays.append(make(shape[:-1], np.float32))
     return arrays
 
 
-def _part_rows(stack: Stack, held: Storage) -> Iterator[tuple[slice, slice, slice]]:
+def _part_rows(spec: ParamSpec, held: Storage) -> Iterator[tuple[slice, slice, slice]]:
     """Of each part, its rows in each of the arrays that `_blank` may give."""
-    start, down = 0, held.block(stack.block)[0]
-    for shape in stack.parts.values():
+    start, down = 0, held.block(spec.block)[0]
+    for shape in spec.parts.values():
         end = start + shape[0]
         yield slice(start, end), slice(start // down, -(-end // down)), slice(start, end)
         start = end
 
 
 def _read_part(
-    stack: Stack,
+    spec: ParamSpec,
     held: Storage,
     inventory: Inventory,
     name: str,
@@ -209,15 +209,15 @@ def _read_part(
     assert stored
     if held.quantized:
         tensor.read_into(values.view(DTYPES[tensor.dtype]), first_row)
-        found = scales.read_scales(stack, inventory, name, first_row, len(scale_arrays[0]))
+        found = scales.read_scales(spec, inventory, name, first_row, len(scale_arrays[0]))
         for out, each in zip(scale_arrays, found, strict=True):
             out[...] = each
     elif stored.quantized:
-        scales.expand_into(values, stack, inventory, name, first_row)
+        scales.expand_into(values, spec, inventory, name, first_row)
     else:
         tensor.read_into(values, first_row)
-    if stack.form is Form.EXPERT_IDS:
-        _check_experts(tensor, values, stack.count)
+    if spec.form is Form.EXPERT_IDS:
+        _check_experts(tensor, values, spec.count)
 
 
 def _check_experts(tensor: Tensor, table: np.ndarray, experts: int) -> None:
@@ -227,24 +227,24 @@ def _check_experts(tensor: Tensor, table: np.ndarray, experts: int) -> None:
         )
 
 
-def _pack(stack: Stack, held: Storage, values: np.ndarray, *scale_arrays: np.ndarray) -> Any:
+def _pack(spec: ParamSpec, held: Storage, values: np.ndarray, *scale_arrays: np.ndarray) -> Any:
     if held is Storage.INTEGER:
         values = values.astype(np.int32)
     elif held is not Storage.F32:
         values = values.view(f"uint{8 * values.itemsize}")
-    arrays = [_arrange(stack, x) for x in (values, *scale_arrays)]
-    match stack.form, held:
+    arrays = [_arrange(spec, x) for x in (values, *scale_arrays)]
+    match spec.form, held:
         case Form.FLOATS | Form.EXPERT_IDS, _:
             return jax.device_put(arrays[0])
         case Form.SPLIT, _:
             return _pack_split(*arrays)
         case Form.DENSE, Storage.FP8:
-            return jax.device_put(Fp8(*arrays, stack.block))  # type: ignore[arg-type, call-arg]
+            return jax.device_put(Fp8(*arrays, spec.block))  # type: ignore[arg-type, call-arg]
         case _, Storage.FP8:
-            powers = stack.scaling.dtype == "F8_E8M0"
-            return _pack_fp8(*arrays, block=stack.block, power_scales=powers)
+            powers = spec.scaling.dtype == "F8_E8M0"
+            return _pack_fp8(*arrays, block=spec.block, power_scales=powers)
         case _, Storage.FP4:
-            return _pack_fp4(*arrays, input_group=stack.block[1])
+            return _pack_fp4(*arrays, input_group=spec.block[1])
         case _, Storage.NVFP4:
             return _pack_nvfp4(*arrays)
         case Form.GROUPS | Form.EXPERTS, Storage.BF16:
@@ -252,15 +252,15 @@ def _pack(stack: Stack, held: Storage, values: np.ndarray, *scale_arrays: np.nda
     return Plain(jax.device_put(arrays[0]))
 
 
-def _arrange(stack: Stack, x: np.ndarray) -> np.ndarray:
-    """[layers, experts or 1, rows, ...] -> the axes of `stack.shape`."""
-    match stack.form:
+def _arrange(spec: ParamSpec, x: np.ndarray) -> np.ndarray:
+    """[layers, experts or 1, rows, ...] -> the axes of `spec.shape`."""
+    match spec.form:
         case Form.EXPERTS:
             return x
         case Form.GROUPS:
-            x = x.reshape(len(x), stack.count, -1, x.shape[-1])
-            x = x[:, :, stack.band.start : stack.band.stop] if stack.band else x
-            return x.swapaxes(2, 3) if stack.transposed else x
+            x = x.reshape(len(x), spec.count, -1, x.shape[-1])
+            x = x[:, :, spec.band.start : spec.band.stop] if spec.band else x
+            return x.swapaxes(2, 3) if spec.transposed else x
         case Form.EMBEDDING:
             return x[0, 0]
     return x[:, 0]

@@ -7,7 +7,7 @@ import numpy as np
 
 from dsv4_jax.checkpoint.files import DTYPES, Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
-from dsv4_jax.checkpoint.layout.stack import Form, Stack, Storage, nvfp4_names, scales_name
+from dsv4_jax.checkpoint.layout.spec import Form, ParamSpec, Storage, nvfp4_names, scales_name
 from pallas_kernels.formats.weights import FP8_BLOCK, LARGEST_TILE_SCALE
 
 _E8M0, _E4M3 = DTYPES["F8_E8M0"], DTYPES["F8_E4M3"]
@@ -18,19 +18,19 @@ _FP4_PAIRS = np.stack([_BYTES & 15, _BYTES >> 4], 1).view(ml_dtypes.float4_e2m1f
 
 
 def read_scales(
-    stack: Stack, inventory: Inventory, name: str, first_row: int, count: int
+    spec: ParamSpec, inventory: Inventory, name: str, first_row: int, count: int
 ) -> list[np.ndarray]:
-    """As packing takes them. FP8 gets `count` rows of `stack.block`, from `first_row` on."""
+    """As packing takes them. FP8 gets `count` rows of `spec.block`, from `first_row` on."""
     storage = inventory.storage(name)
     if storage is Storage.NVFP4:
         of_groups, of_all = (_read(inventory[each]) for each in nvfp4_names(name))
         return [of_groups.view(np.uint8), of_all]
-    tensor = inventory[scales_name(name, stack.scaling)]
-    after_product = stack.form is Form.DENSE and stack.scaling.block == (FP8_BLOCK, FP8_BLOCK)
+    tensor = inventory[scales_name(name, spec.scaling)]
+    after_product = spec.form is Form.DENSE and spec.scaling.block == (FP8_BLOCK, FP8_BLOCK)
     stored = _read(tensor, math.inf if after_product else LARGEST_TILE_SCALE)
     if storage is Storage.FP8:
-        rows = first_row + stack.block[0] * np.arange(count)
-        return [stored.astype(np.float32)[rows // stack.scaling.block[0]]]
+        rows = first_row + spec.block[0] * np.arange(count)
+        return [stored.astype(np.float32)[rows // spec.scaling.block[0]]]
     exponents = stored.astype(_E8M0, copy=False)
     if exponents is not stored and (exponents.astype(np.float32) != stored).any():
         raise tensor.error("scales FP4 values, so it must hold only powers of two")
@@ -38,7 +38,7 @@ def read_scales(
 
 
 def expand_into(
-    out: np.ndarray, stack: Stack, inventory: Inventory, name: str, first_row: int
+    out: np.ndarray, spec: ParamSpec, inventory: Inventory, name: str, first_row: int
 ) -> None:
     """Fills `out` with the rows of an FP8 or NVFP4 matrix from `first_row` on."""
     tensor, storage = inventory[name], inventory.storage(name)
@@ -50,8 +50,8 @@ def expand_into(
         scales, of_all = (_read(inventory[each]) for each in nvfp4_names(name))
     else:
         values, of_all = _FP8_VALUES[codes], np.ones((), np.float32)
-        scales = _read(inventory[scales_name(name, stack.scaling)])
-    (rows, columns), (down, across) = out.shape, storage.block(stack.scaling.block)
+        scales = _read(inventory[scales_name(name, spec.scaling)])
+    (rows, columns), (down, across) = out.shape, storage.block(spec.scaling.block)
     scales = scales[(first_row + np.arange(rows)) // down].astype(np.float32)
     out[...] = values[:, :columns] * scales.repeat(across, axis=1)[:, :columns] * of_all
 

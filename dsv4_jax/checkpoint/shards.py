@@ -8,16 +8,39 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from dsv4_jax.checkpoint.layout import Stack
+from dsv4_jax.checkpoint.layout import ParamSpec
+from dsv4_jax.model.params import Params
+from dsv4_jax.parallel.layout import AnyMesh, Layout
+from dsv4_jax.parallel.sharding import WHOLE, mesh_part, on_mesh
 
 
-def local_shards(stack: Stack, sharding: NamedSharding) -> dict[Stack, list[jax.Device]]:
-    """Each distinct shard, as a stack of its own, and the devices that hold a copy of it."""
+def weight_specs(description: Params, layout: Layout) -> Params:
+    """Returns a `PartitionSpec` for each parameter that lies on the layout's mesh."""
+    return jax.tree.map(
+        lambda leaf: leaf.partition(layout) if isinstance(leaf, ParamSpec) else WHOLE,
+        mesh_part(description, layout),
+    )
+
+
+def weight_shardings(
+    description: Params, layout: Layout, mesh: AnyMesh, ffn_mesh: AnyMesh | None = None
+) -> Params:
+    """Returns a sharding for each parameter, on `ffn_mesh` for FFNs that have their own devices."""
+    shardings = on_mesh(weight_specs(description, layout), mesh)
+    if not layout.ffn:
+        return shardings
+    assert ffn_mesh
+    apart = weight_shardings(description, layout.ffn_side, ffn_mesh)
+    return shardings.replace(moe=apart.moe, mlp=apart.mlp)
+
+
+def local_shards(spec: ParamSpec, sharding: NamedSharding) -> dict[ParamSpec, list[jax.Device]]:
+    """Each distinct shard, as a spec of its own, and the devices that hold a copy of it."""
     holders: dict[range, list[jax.Device]] = {}
-    for device, index in sharding.addressable_devices_indices_map(stack.shape).items():
+    for device, index in sharding.addressable_devices_indices_map(spec.shape).items():
         assert index
-        holders.setdefault(range(stack.shape[1])[index[1]], []).append(device)
-    return {stack.shard(span): devices for span, devices in holders.items()}
+        holders.setdefault(range(spec.shape[1])[index[1]], []).append(device)
+    return {spec.shard(span): devices for span, devices in holders.items()}
 
 
 def by_device(param: Any) -> dict[jax.Device, Any]:

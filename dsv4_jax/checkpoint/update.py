@@ -18,13 +18,14 @@ from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.layout import (
     Form,
-    Stack,
+    ParamSpec,
     Storage,
+    by_name,
     describe_params,
     naming_of,
+    specs_of,
     table_tensors,
 )
-from dsv4_jax.checkpoint.names import by_name
 from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.pieces import Piece
 from dsv4_jax.checkpoint.tpu import repack_piece
@@ -85,7 +86,8 @@ def _stage_checkpoint(
     origin = source.folder or "The preset"
     if difference := next(_differences(source.config, config, "config"), None):
         raise CheckpointError(f"{origin} is another model than the loaded one: {difference}.")
-    held = {name: pieces.storage_of(param) for name, param in by_name(params).items()}
+    loaded = by_name(describe_params(config), params)
+    held = {name: pieces.storage_of(param) for name, param in loaded.items()}
     for name, storage in source.storages(dtype).items():
         if storage is not held[name]:
             raise CheckpointError(
@@ -136,25 +138,25 @@ def _stage_tensors(
     inventory: Inventory, config: ModelConfig, params: Params, dtype: DTypeLike
 ) -> Swap:
     description = describe_params(config)
-    loaded_as = dict(zip(by_name(description).values(), by_name(params).values(), strict=True))
-    storages = {stack: pieces.storage_of(param) for stack, param in loaded_as.items()}
-    for stack, examples in inventory.check_some(list(storages)).items():
+    loaded_as = dict(zip(specs_of(description), by_name(description, params).values(), strict=True))
+    storages = {spec: pieces.storage_of(param) for spec, param in loaded_as.items()}
+    for spec, examples in inventory.check_some(list(storages)).items():
         for storage, tensor in examples.items():
-            given, loaded = pieces.held_as(stack, storage, dtype), storages[stack]
+            given, loaded = pieces.held_as(spec, storage, dtype), storages[spec]
             if given is not loaded and (given, loaded) != (Storage.BF16, Storage.F32):
                 raise tensor.error(
                     f"is {storage.name}, but the loaded one is {loaded.name}. {_SAME_FORM}"
                 )
-    patches: dict[Stack, dict[jax.Device, list[_Patch]]] = {stack: {} for stack in storages}
+    patches: dict[ParamSpec, dict[jax.Device, list[_Patch]]] = {spec: {} for spec in storages}
     with jax.default_device(pieces.host_device()):
-        for stack, param in loaded_as.items():
-            for shard, devices in shards.local_shards(stack, _sharding(param)).items():
-                own = list(_patches(shard, storages[stack], inventory))
+        for spec, param in loaded_as.items():
+            for shard, devices in shards.local_shards(spec, _sharding(param)).items():
+                own = list(_patches(shard, storages[spec], inventory))
                 own = list(map(_repacked, own)) if _is_repacked(param) else own
-                patches[stack] |= dict.fromkeys(devices, own)
+                patches[spec] |= dict.fromkeys(devices, own)
 
-    def patch(leaf: Stack | np.ndarray, param: Any) -> Any:
-        if not isinstance(leaf, Stack) or not any(patches[leaf].values()):
+    def patch(leaf: ParamSpec | np.ndarray, param: Any) -> Any:
+        if not isinstance(leaf, ParamSpec) or not any(patches[leaf].values()):
             return param
         held = shards.by_device(param)
         for device, own in patches[leaf].items():
@@ -180,25 +182,25 @@ def _repacked(patch: _Patch) -> _Patch:
     return _Patch(piece, patch.start, mask)
 
 
-def _patches(stack: Stack, held: Storage, inventory: Inventory) -> Iterator[_Patch]:
+def _patches(spec: ParamSpec, held: Storage, inventory: Inventory) -> Iterator[_Patch]:
     masks: dict[tuple[bool, ...], Any] = {}
-    for piece, names in _smallest_pieces(stack, held):
+    for piece, names in _smallest_pieces(spec, held):
         given = tuple(name in inventory.tensors for name in names)
         if not any(given):
             continue
         if not all(given) and given not in masks:
-            masks[given] = jax.device_get(pieces.pack_mask(stack, held, piece, given))
-        packed = pieces.pack_piece(stack, held, pieces.read_piece(stack, held, piece, inventory))
-        yield _Patch(jax.device_get(packed), pieces.start_of(stack, piece), masks.get(given))
+            masks[given] = jax.device_get(pieces.pack_mask(spec, held, piece, given))
+        packed = pieces.pack_piece(spec, held, pieces.read_piece(spec, held, piece, inventory))
+        yield _Patch(jax.device_get(packed), pieces.start_of(spec, piece), masks.get(given))
 
 
-def _smallest_pieces(stack: Stack, held: Storage) -> Iterator[tuple[Piece, list[str]]]:
+def _smallest_pieces(spec: ParamSpec, held: Storage) -> Iterator[tuple[Piece, list[str]]]:
     """Pieces of one layer and at most one expert, with the names of the tensors in each."""
-    for layer in range(len(stack.prefixes)):
-        if stack.form is Form.EXPERTS:
-            for expert in range(stack.count):
+    for layer in range(len(spec.prefixes)):
+        if spec.form is Form.EXPERTS:
+            for expert in range(spec.count):
                 piece = Piece(range(layer, layer + 1), range(expert, expert + 1))
-                yield piece, stack.names(layer, expert)
+                yield piece, spec.names(layer, expert)
         else:
-            for piece in pieces.cut_layer(stack, held, layer):
-                yield piece, stack.names(layer)
+            for piece in pieces.cut_layer(spec, held, layer):
+                yield piece, spec.names(layer)

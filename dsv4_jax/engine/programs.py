@@ -10,12 +10,13 @@ from jax.sharding import Mesh
 from dsv4_jax.cache.keys import PAGED
 from dsv4_jax.cache.pools import Lifetime, PageTables
 from dsv4_jax.checkpoint.layout import describe_params
+from dsv4_jax.checkpoint.shards import weight_specs
 from dsv4_jax.engine import copies, lowering, step
 from dsv4_jax.engine.state import State, blank_state
 from dsv4_jax.engine.step import StepResult
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import BY_REPLICA, STRIPED_TABLE, WHOLE, on_mesh, weight_specs
+from dsv4_jax.parallel.sharding import BY_REPLICA, STRIPED_TABLE, WHOLE, on_mesh
 
 
 class Programs(NamedTuple):
@@ -45,7 +46,7 @@ def state_specs(model: Model) -> Any:
 
 def step_specs(model: Model) -> tuple[Any, ...]:
     """Of the weights, the state and the plans."""
-    weights = weight_specs(describe_params(model.config), model.config, model.layout)
+    weights = weight_specs(describe_params(model.config), model.layout)
     return weights, state_specs(model), BY_REPLICA
 
 

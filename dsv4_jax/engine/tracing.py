@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from dsv4_jax.checkpoint.layout import Stack, Storage, describe_params
-from dsv4_jax.checkpoint.names import by_name
+from dsv4_jax.checkpoint.layout import ParamSpec, Storage, describe_params, specs_of
 from dsv4_jax.checkpoint.pieces import held_as, packed_type
+from dsv4_jax.checkpoint.shards import weight_shardings
 from dsv4_jax.checkpoint.tpu import repack
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.plan import blank_plans
@@ -17,7 +17,7 @@ from dsv4_jax.engine.state import State
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import on_mesh, weight_shardings
+from dsv4_jax.parallel.sharding import on_mesh
 
 
 def abstract_params(
@@ -26,15 +26,16 @@ def abstract_params(
     """`storages` is a checkpoint's; by default, that of a release with FP4 experts."""
     description = describe_params(model.config)
     held = {
-        stack: storages[name] if storages else held_as(stack, stack.released, model.dtype)
-        for name, stack in by_name(description).items()
+        spec: storages[spec.name] if storages else held_as(spec, spec.released, model.dtype)
+        for spec in specs_of(description)
     }
     params = jax.tree.map(
-        lambda leaf: packed_type(leaf, held[leaf]) if isinstance(leaf, Stack) else leaf, description
+        lambda leaf: packed_type(leaf, held[leaf]) if isinstance(leaf, ParamSpec) else leaf,
+        description,
     )
     layout = model.layout
     meshes = mesh or layout.abstract_mesh(), layout.ffn_side.abstract_mesh() if layout.ffn else None
-    params = _with_shardings(params, weight_shardings(description, model.config, layout, *meshes))
+    params = _with_shardings(params, weight_shardings(description, layout, *meshes))
     return repack(params) if model.tpu_formats else params
 
 

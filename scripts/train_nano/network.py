@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dsv4_jax.checkpoint.layout import Form, Stack, Storage, describe_params
+from dsv4_jax.checkpoint.layout import Form, ParamSpec, Storage, describe_params
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model import layers, sequence
 from dsv4_jax.model.layers import Model
@@ -27,7 +27,7 @@ class Projection(NamedTuple):
 
 
 class Network(NamedTuple):
-    """A pytree of weights, or of the `Stack`s that describe them."""
+    """A pytree of weights, or of the `ParamSpec`s that describe them."""
 
     backbone: Params
     block: Params  # of one layer; it borrows the backbone's embedding and head
@@ -47,17 +47,17 @@ def block_config(config: ModelConfig) -> ModelConfig:
 
 
 def describe(config: ModelConfig) -> Network:
-    def renamed(stack: Any) -> Any:
-        if not isinstance(stack, Stack) or stack.prefixes[0] is None:
-            return stack
-        return replace(stack, prefixes=[MTP_PREFIX + stack.prefixes[0].removeprefix("layers.0.")])
+    def renamed(spec: Any) -> Any:
+        if not isinstance(spec, ParamSpec) or spec.prefixes[0] is None:
+            return spec
+        return replace(spec, prefixes=[MTP_PREFIX + spec.prefixes[0].removeprefix("layers.0.")])
 
     def projection(letter: str) -> Projection:
         hidden = config.hidden_size
         gain, matrix = f"{letter}norm.weight", f"{letter}_proj.weight"
         return Projection(
-            Stack(Form.FLOATS, Storage.BF16, [MTP_PREFIX], {gain: (hidden,)}, mean=1.0),
-            Stack(Form.DENSE, Storage.FP8, [MTP_PREFIX], {matrix: (hidden, hidden)}),
+            ParamSpec(Form.FLOATS, Storage.BF16, gain, [MTP_PREFIX], {gain: (hidden,)}, mean=1.0),
+            ParamSpec(Form.DENSE, Storage.FP8, matrix, [MTP_PREFIX], {matrix: (hidden, hidden)}),
         )
 
     block = describe_params(block_config(config)).replace(embedding=None, head=None)
@@ -67,24 +67,24 @@ def describe(config: ModelConfig) -> Network:
 
 
 def initial_weights(description: Network, rng: np.random.Generator) -> Network:
-    """A bare array for each `Stack`."""
+    """A bare array for each `ParamSpec`."""
 
-    def initial(stack: Any) -> np.ndarray:
-        if not isinstance(stack, Stack):
-            return stack
-        match stack.form:
+    def initial(spec: Any) -> np.ndarray:
+        if not isinstance(spec, ParamSpec):
+            return spec
+        match spec.form:
             case Form.FLOATS:
-                return np.full(stack.shape, stack.mean, np.float32)
+                return np.full(spec.shape, spec.mean, np.float32)
             case Form.EXPERT_IDS:
-                *rows, chosen = stack.shape
-                return rng.random((*rows, stack.count)).argsort()[..., :chosen].astype(np.int32)
+                *rows, chosen = spec.shape
+                return rng.random((*rows, spec.count)).argsort()[..., :chosen].astype(np.int32)
             case Form.EMBEDDING:
                 spread = 1.0
             case Form.SPLIT:  # so that the streams start out nearly as one plain residual
-                spread = 0.1 * stack.shape[-1] ** -0.5
+                spread = 0.1 * spec.shape[-1] ** -0.5
             case _:
-                spread = stack.spread * stack.shape[-1] ** -0.5
-        return spread * rng.standard_normal(stack.shape, np.float32)
+                spread = spec.spread * spec.shape[-1] ** -0.5
+        return spread * rng.standard_normal(spec.shape, np.float32)
 
     return jax.tree.map(initial, description)
 
@@ -92,8 +92,8 @@ def initial_weights(description: Network, rng: np.random.Generator) -> Network:
 def as_params(description: Network, weights: Network) -> Network:
     """Wraps each matrix as the model expects it."""
 
-    def wrap(stack: Any, values: Array) -> Array | Plain:
-        is_matrix = isinstance(stack, Stack) and stack.form not in (Form.FLOATS, Form.EXPERT_IDS)
+    def wrap(spec: Any, values: Array) -> Array | Plain:
+        is_matrix = isinstance(spec, ParamSpec) and spec.form not in (Form.FLOATS, Form.EXPERT_IDS)
         return Plain(values) if is_matrix else values
 
     return jax.tree.map(wrap, description, weights)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dsv4_jax.checkpoint.layout import Form, Stack
+from dsv4_jax.checkpoint.layout import Form, ParamSpec
 from scripts.train_nano.network import Network
 
 MUON_RATE, MUON_DECAY = 0.012, 0.05
@@ -17,12 +17,12 @@ ADAM_RATE, EMBEDDING_RATE = 0.004, 0.02
 def optimizer(description: Network) -> optax.GradientTransformation:
     """Its updates are those of the peak learning rate, to be scaled by the schedule."""
 
-    def rule(stack: Any) -> str:
-        if not isinstance(stack, Stack) or stack.form is Form.EXPERT_IDS:
+    def rule(spec: Any) -> str:
+        if not isinstance(spec, ParamSpec) or spec.form is Form.EXPERT_IDS:
             return "fixed"
-        if stack.form is Form.EMBEDDING:
+        if spec.form is Form.EMBEDDING:
             return "embedding"
-        return "adam" if stack.form is Form.FLOATS or stack is description.backbone.head else "muon"
+        return "adam" if spec.form is Form.FLOATS or spec is description.backbone.head else "muon"
 
     muon = optax.chain(
         optax.trace(0.95, nesterov=True),

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from dsv4_jax.checkpoint.files import DTYPES
-from dsv4_jax.checkpoint.layout import Form, Stack, Storage, layer_of, scales_name
+from dsv4_jax.checkpoint.layout import Form, ParamSpec, Storage, layer_of, scales_name
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK
 from scripts.train_nano.network import MTP_PREFIX, Network
@@ -18,8 +18,8 @@ from scripts.train_nano.network import MTP_PREFIX, Network
 def as_stored(description: Network, weights: Network) -> Network:
     """float32 weights, rounded to exactly the values that a checkpoint of them would hold."""
 
-    def round_trip(stack: Any, values: Array) -> Array:
-        match stack.released if isinstance(stack, Stack) else None:
+    def round_trip(spec: Any, values: Array) -> Array:
+        match spec.released if isinstance(spec, ParamSpec) else None:
             case Storage.BF16:
                 return numbers.rounded(values, jnp.bfloat16)
             case Storage.FP8:
@@ -36,25 +36,25 @@ def as_stored(description: Network, weights: Network) -> Network:
 def released(description: Network, weights: Network) -> dict[str, np.ndarray]:
     """The checkpoint's tensors by name, a layer at a time."""
     tensors = {}
-    for stack, values in zip(*map(jax.tree.leaves, (description, weights)), strict=True):
-        if isinstance(stack, Stack):
-            for name, part in _parts(stack, np.asarray(values)):
-                stored, scales = _encode(stack.released, part)
-                tensors[name] = np.asarray(stored).view(DTYPES[stack.released.value])
+    for spec, values in zip(*map(jax.tree.leaves, (description, weights)), strict=True):
+        if isinstance(spec, ParamSpec):
+            for name, part in _parts(spec, np.asarray(values)):
+                stored, scales = _encode(spec.released, part)
+                tensors[name] = np.asarray(stored).view(DTYPES[spec.released.value])
                 if scales is not None:
                     tensors[scales_name(name)] = np.asarray(scales).view(DTYPES["F8_E8M0"])
     order = sorted(tensors, key=lambda name: (name.startswith(MTP_PREFIX), layer_of(name), name))
     return {name: tensors[name] for name in order}
 
 
-def _parts(stack: Stack, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Undoes the stacking and joining that `stack` describes."""
-    experts = stack.count if stack.form is Form.EXPERTS else 1
-    joined = values.reshape(len(stack.prefixes), experts, *stack.joined)
-    starts = np.cumsum([shape[0] for shape in stack.parts.values()])[:-1]
+def _parts(spec: ParamSpec, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Undoes the stacking and joining that `spec` describes."""
+    experts = spec.count if spec.form is Form.EXPERTS else 1
+    joined = values.reshape(len(spec.prefixes), experts, *spec.joined)
+    starts = np.cumsum([shape[0] for shape in spec.parts.values()])[:-1]
     for layer, expert in np.ndindex(joined.shape[:2]):
         parts = np.split(joined[layer, expert], starts)
-        yield from zip(stack.names(layer, expert), parts, strict=False)
+        yield from zip(spec.names(layer, expert), parts, strict=False)
 
 
 def _encode(storage: Storage, values: np.ndarray) -> tuple[Array | np.ndarray, Array | None]:

@@ -170,7 +170,11 @@ def test_a_converted_folder_is_fetched_from_the_hub(tmp_path, monkeypatch):
         return tmp_path
 
     monkeypatch.setattr(hub, "download", download)
+    remote = open_checkpoint("example/converted")
+    assert remote.expected_storages(jnp.bfloat16) == open_checkpoint(SOURCE).storages(jnp.bfloat16)
+    assert remote.files_to_fetch() == list(remote.manifest.files)
     assert_same_model("example/converted", open_checkpoint(SOURCE))
+    assert remote.files_to_fetch() == open_checkpoint(CONVERTED).files_to_fetch() == []
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -20,7 +20,7 @@ from dsv4_jax.checkpoint import (
     write_checkpoint,
 )
 from dsv4_jax.checkpoint.files import MANIFEST_FILE, QUANTIZATION_FILE, read_json
-from dsv4_jax.checkpoint.names import by_name
+from dsv4_jax.checkpoint.layout import by_name, describe_params
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.parallel.layout import Layout
 from tests.checkpoint.compare import bits, differing, tensors_in
@@ -61,12 +61,12 @@ def written(folder, kind, changes=(), **options):
     return open_checkpoint(folder, **{"hf_overrides": CUT, "speculation": MTP} | options)
 
 
-@jax.jit
-def matrices(params):
+@partial(jax.jit, static_argnames="config")
+def matrices(config, params):
     def expand(x):
         return x.expand(len(jax.tree.leaves(x)[0]) - 1) if hasattr(x, "expand") else x[-1]
 
-    return {name: expand(x) for name, x in by_name(params).items()}
+    return {name: expand(x) for name, x in by_name(describe_params(config), params).items()}
 
 
 def expected_matrices(tensors, owner, layer):
@@ -94,7 +94,8 @@ def expected_matrices(tensors, owner, layer):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_every_format_expands_to_its_values(tmp_path, kind):
-    found, values = matrices(written(tmp_path, kind).load(jnp.float32)), FORMATS[kind][2]
+    checkpoint, values = written(tmp_path, kind), FORMATS[kind][2]
+    found = matrices(checkpoint.config, checkpoint.load(jnp.float32))
     expected = expected_matrices(values, "", 1) | expected_matrices(values, "mtp.", 5)
     for name, matrix in expected.items():
         np.testing.assert_array_equal(found[name], matrix, name)
@@ -109,7 +110,7 @@ def test_dummy_weights_and_the_table_follow_the_config(tmp_path, kind):
     params = dummy.load(jnp.bfloat16)
     assert jax.tree.map(jax.typeof, params) == jax.tree.map(jax.typeof, real.load(jnp.bfloat16))
     for name in ("attn.wv_b", "ffn.experts.w1_w3", "mtp.ffn.experts.w2"):
-        matrix = np.array(matrices(params)[name])
+        matrix = np.array(matrices(dummy.config, params)[name])
         assert 0.7 < matrix.std() * matrix.shape[-1] ** 0.5 < 1.42
 
 

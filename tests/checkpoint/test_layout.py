@@ -5,7 +5,7 @@ import pytest
 
 from dsv4_jax.checkpoint import open_checkpoint, released_tensors
 from dsv4_jax.checkpoint.files import TensorType, read_header
-from dsv4_jax.checkpoint.layout import describe_params, stacks_of
+from dsv4_jax.checkpoint.layout import Placement, by_name, describe_params, specs_of
 from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
@@ -90,6 +90,19 @@ def test_v32_adds_up_to_the_release():
 def test_no_release_needs_finer_scales_than_it_has(preset):
     """The kernels would not take them."""
     config = parse_config(PRESETS[preset])
-    stacks = stacks_of(describe_params(config))
-    packed = [x for x in stacks if x.released.name == "FP8" and not x.band]
+    specs = specs_of(describe_params(config))
+    packed = [x for x in specs if x.released.name == "FP8" and not x.band]
     assert {x.block for x in packed} <= {config.release.block}
+
+
+@pytest.mark.parametrize(
+    ("preset", "method"),
+    [("deepseek-v4-flash", "mtp"), ("deepseek-v4.1-flash", "dspark"), ("glm-5.2", "mtp")],
+)
+def test_names_are_distinct_and_only_the_backbones_experts_are_offloaded(preset, method):
+    config = parse_config(PRESETS[preset], speculation=Speculation(method, None))
+    description = describe_params(config, offload=True)
+    assert list(by_name(description).values()) == specs_of(description)
+    banked = [x.name for x in specs_of(description) if x.placement is Placement.EXPERT_BANK]
+    assert banked == ["ffn.experts.w1_w3", "ffn.experts.w2"]
+    assert {x.placement for x in specs_of(describe_params(config))} == {Placement.DEVICE}

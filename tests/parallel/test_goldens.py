@@ -7,11 +7,13 @@ import pytest
 
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.layout import describe_params
+from dsv4_jax.checkpoint.shards import weight_specs
 from dsv4_jax.engine.programs import compiler_options, programs, state_specs
 from dsv4_jax.model.layers import Model, logits
 from dsv4_jax.model.step import Rows, forward
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.parallel.sharding import WHOLE, weight_specs
+from dsv4_jax.parallel.sharding import WHOLE
 from pallas_kernels.ops import Ops
 from tests.engine.simulated import capacity
 from tests.engine.support import GOLDENS, expected
@@ -49,7 +51,7 @@ def test_a_mesh_meets_the_goldens_with_equal_choices(name, layout):
         out = forward(model, params, pools, tables, rows)
         return logits(model, params, out.streams), out.choices
 
-    specs = weight_specs(params, model.config, layout), state_specs(model).pools
+    specs = weight_specs(describe_params(model.config), layout), state_specs(model).pools
     program = jax.shard_map(choices, mesh=mesh, in_specs=specs, out_specs=WHOLE, check_vma=False)
     program = jax.jit(program, compiler_options=compiler_options(mesh))
     values, layers = jax.device_get(program(params, pools))

@@ -1,13 +1,24 @@
-"""Describes each parameter once: the released tensors that fill it, and their usual size.
+"""Describes each parameter once, as a `ParamSpec`.
 
-Loading, dummy weights and the table of released tensors all read this description. There is a
-module for each way of naming tensors.
+Loading, sharding, converting, dummy weights and the table of released tensors all read this
+description. There is a module for each way of naming tensors.
 """
+
+from dataclasses import replace
 
 from dsv4_jax.checkpoint.files import TensorType
 from dsv4_jax.checkpoint.layout import latent, windowed
 from dsv4_jax.checkpoint.layout.naming import Naming, layer_of
-from dsv4_jax.checkpoint.layout.stack import Form, Shape, Stack, Storage, scales_name, stacks_of
+from dsv4_jax.checkpoint.layout.spec import (
+    Form,
+    ParamSpec,
+    Placement,
+    Shape,
+    Storage,
+    by_name,
+    scales_name,
+    specs_of,
+)
 from dsv4_jax.checkpoint.layout.windowed import table_tensors
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.model.params import Params
@@ -15,22 +26,33 @@ from dsv4_jax.model.params import Params
 __all__ = [
     "Form",
     "Naming",
+    "ParamSpec",
+    "Placement",
     "Shape",
-    "Stack",
     "Storage",
+    "by_name",
     "describe_params",
     "layer_of",
     "naming_of",
     "released_tensors",
     "scales_name",
-    "stacks_of",
+    "specs_of",
     "table_tensors",
 ]
 
 
-def describe_params(config: ModelConfig) -> Params:
-    """`Params` with a `Stack` for each parameter that tensors fill, and NumPy for the rest."""
-    return latent.describe(config) if config.latent else windowed.describe(config)
+def describe_params(config: ModelConfig, *, offload: bool = False) -> Params:
+    """Returns `Params` with a `ParamSpec` for each one that tensors fill, and NumPy for the rest.
+
+    `offload` places the backbone's routed experts in the expert bank. A draft head keeps its own.
+    """
+    description = latent.describe(config) if config.latent else windowed.describe(config)
+    if not (offload and (moe := description.moe)):
+        return description
+    gate_up, down = (
+        replace(spec, placement=Placement.EXPERT_BANK) for spec in specs_of((moe.gate_up, moe.down))
+    )
+    return description.replace(moe=moe.replace(gate_up=gate_up, down=down))
 
 
 def naming_of(config: ModelConfig, stored_layers: int | None = None) -> Naming:
@@ -44,6 +66,6 @@ def naming_of(config: ModelConfig, stored_layers: int | None = None) -> Naming:
 def released_tensors(config: ModelConfig) -> dict[str, TensorType]:
     """The model's tensors as `config.release` stores them, a layer at a time."""
     table = table_tensors(config)
-    for stack in stacks_of(describe_params(config)):
-        table |= stack.released_tensors()
+    for spec in specs_of(describe_params(config)):
+        table |= spec.released_tensors()
     return dict(sorted(table.items(), key=lambda item: layer_of(item[0])))

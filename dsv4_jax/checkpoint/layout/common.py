@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dsv4_jax.checkpoint.layout.stack import Form, Scaling, Shape, Stack, Storage
+from dsv4_jax.checkpoint.layout.spec import Cut, Form, ParamSpec, Scaling, Shape, Storage
 from dsv4_jax.config.layers import Compression, Makes, ModelConfig
 from dsv4_jax.model.params import Indexer, Moe, Params
 from pallas_kernels.router.reference import Routing
 
-# Each returns a `Stack`, which takes the place of the parameter's own type in the pytree.
-floats: Any = partial(Stack, Form.FLOATS, Storage.F32)
-gains: Any = partial(Stack, Form.FLOATS, Storage.BF16, mean=1.0, spread=0.1)
-embedding: Any = partial(Stack, Form.EMBEDDING, Storage.BF16)
-bf16: Any = partial(Stack, Form.DENSE, Storage.BF16)
+# Each returns a `ParamSpec`, which takes the place of the parameter's own type in the pytree.
+floats: Any = partial(ParamSpec, Form.FLOATS, Storage.F32)
+gains: Any = partial(ParamSpec, Form.FLOATS, Storage.BF16, mean=1.0, spread=0.1)
+embedding: Any = partial(ParamSpec, Form.EMBEDDING, Storage.BF16)
+bf16: Any = partial(ParamSpec, Form.DENSE, Storage.BF16)
 ABSENT: Any = None
 
 # Random attention adds much the same to every token, which would skew dummy routing.
@@ -32,10 +32,10 @@ class FfnNames(NamedTuple):
 
 
 def stored(config: ModelConfig, form: Form) -> Any:
-    """Makes stacks of the matrices that a release may quantise."""
+    """Makes the specs of matrices that a release may quantise."""
     release = config.release
     storage = release.experts if form is Form.EXPERTS else release.dense
-    return partial(Stack, form, Storage[storage.upper()])
+    return partial(ParamSpec, form, Storage[storage.upper()])
 
 
 def query_cuts(config: ModelConfig) -> int:
@@ -50,7 +50,14 @@ def query_cuts(config: ModelConfig) -> int:
 
 def scaled(description: Params, scaling: Scaling) -> Params:
     return jax.tree.map(
-        lambda x: replace(x, scaling=scaling) if isinstance(x, Stack) else x, description
+        lambda x: replace(x, scaling=scaling) if isinstance(x, ParamSpec) else x, description
+    )
+
+
+def as_draft(head: Any) -> Any:
+    """Sets the names of a draft head's parameters apart from those of the backbone's."""
+    return jax.tree.map(
+        lambda x: replace(x, name=f"mtp.{x.name}") if isinstance(x, ParamSpec) else x, head
     )
 
 
@@ -71,11 +78,13 @@ def indexer(
     )
     assert selection
     queries = selection.heads * selection.head_dim, config.query_rank
+    weights = selection.heads, config.hidden_size
+    owner = f"{compression.name}.indexer"
     return Indexer(
         compressor=keys.get("compressor"),
         projection=keys.get("projection"),
-        query_up=stored(config, Form.DENSE)(own, {"wq_b.weight": queries}),
-        head_weights=bf16(own, {"weights_proj.weight": (selection.heads, config.hidden_size)}),
+        query_up=stored(config, Form.DENSE)(f"{owner}.wq_b", own, {"wq_b.weight": queries}),
+        head_weights=bf16(f"{owner}.weights_proj", own, {"weights_proj.weight": weights}),
     )
 
 
@@ -97,21 +106,28 @@ def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | 
     with_bias = [None if prefix in with_table else prefix for prefix in layers]
     table_of_layer: Any = np.where(hashed, hashed.cumsum() - 1, -1).astype(np.int32)
     table: dict[str, Shape] = {"gate.tid2eid": (config.vocab_size, ffn.chosen)}
-    ids: Any = Stack(
-        Form.EXPERT_IDS, Storage.INTEGER, with_table or [None], table, count=ffn.experts
+    ids: Any = ParamSpec(
+        Form.EXPERT_IDS,
+        Storage.INTEGER,
+        "ffn.gate.tid2eid",
+        with_table or [None],
+        table,
+        count=ffn.experts,
     )
-    dense, experts = stored(config, Form.DENSE), stored(config, Form.EXPERTS)
+    bias = {f"gate.{names.router_bias}": (ffn.experts,)}
+    dense = stored(config, Form.DENSE)
+    experts = partial(stored(config, Form.EXPERTS), count=ffn.experts, cut=Cut.EXPERTS)
     gate_up, down = ffn_parts(names, "experts.{}.", hidden, ffn.width)
     shared_gate_up, shared_down = ffn_parts(names, "shared_experts.", hidden, ffn.shared_width)
     return Moe(
-        router=bf16(layers, {"gate.weight": (ffn.experts, hidden)}),
+        router=bf16("ffn.gate.weight", layers, {"gate.weight": (ffn.experts, hidden)}),
         routing=Routing(
-            bias=floats(with_bias, {f"gate.{names.router_bias}": (ffn.experts,)}, spread=0.005),
+            bias=floats("ffn.gate.bias", with_bias, bias, spread=0.005),
             tables=ids,
             table_of_layer=table_of_layer,
         ),
-        gate_up=experts(layers, gate_up, count=ffn.experts),
-        down=experts(layers, down, count=ffn.experts),
-        shared_gate_up=dense(layers, shared_gate_up),
-        shared_down=dense(layers, shared_down),
+        gate_up=experts("ffn.experts.w1_w3", layers, gate_up),
+        down=experts("ffn.experts.w2", layers, down),
+        shared_gate_up=dense("ffn.shared_experts.w1_w3", layers, shared_gate_up),
+        shared_down=dense("ffn.shared_experts.w2", layers, shared_down),
     )

@@ -7,7 +7,7 @@ from dsv4_jax.checkpoint.files import TensorType
 from dsv4_jax.checkpoint.layout import common
 from dsv4_jax.checkpoint.layout.common import ABSENT, bf16, embedding, floats, gains, makers
 from dsv4_jax.checkpoint.layout.naming import Naming
-from dsv4_jax.checkpoint.layout.stack import Form, Scaling, Stack, Storage
+from dsv4_jax.checkpoint.layout.spec import Cut, Form, ParamSpec, Scaling, Storage
 from dsv4_jax.config.layers import Compression, Keys, Makes, ModelConfig, Mtp
 from dsv4_jax.model.params import (
     Attention,
@@ -37,19 +37,19 @@ NAMING = Naming(
 TABLE_GROUP = 32  # channels of a row of Engram that share a scale
 
 _FFN = common.FfnNames("w1", "w3", "w2", "bias")
-_fp8: Any = partial(Stack, Form.DENSE, Storage.FP8)
-_groups: Any = partial(Stack, Form.GROUPS, Storage.FP8)
-_split: Any = partial(Stack, Form.SPLIT, Storage.F32)
+_fp8: Any = partial(ParamSpec, Form.DENSE, Storage.FP8)
+_groups: Any = partial(ParamSpec, Form.GROUPS, Storage.FP8)
+_split: Any = partial(ParamSpec, Form.SPLIT, Storage.F32)
 
 
 def describe(config: ModelConfig) -> Params:
     layers = [f"layers.{index}." for index in range(len(config.layers))]
     vocabulary = config.vocab_size, config.hidden_size
     description = _layers(config, layers, head="").replace(
-        embedding=embedding([""], {"embed.weight": vocabulary}),
-        head=bf16([""], {"head.weight": vocabulary}),
+        embedding=embedding("embed", [""], {"embed.weight": vocabulary}),
+        head=bf16("head", [""], {"head.weight": vocabulary}, cut=Cut.TENSOR),
         recall=_recall(config, layers),
-        draft=_draft(config) if config.draft else None,
+        draft=common.as_draft(_draft(config)) if config.draft else None,
     )
     return common.scaled(description, Scaling(config.release.block))
 
@@ -78,8 +78,8 @@ def _draft(config: ModelConfig) -> MtpHead | DSparkHead:
     blocks = _layers(config.draft_blocks, prefixes, head=prefixes[-1])
 
     def projection(norm: str, matrix: str, inputs: int) -> Projection:
-        gain = gains(first, {f"{norm}.weight": (hidden,)})
-        return Projection(gain, _fp8(first, {f"{matrix}.weight": (hidden, inputs)}))
+        gain = gains(f"{matrix}.norm", first, {f"{norm}.weight": (hidden,)})
+        return Projection(gain, _fp8(matrix, first, {f"{matrix}.weight": (hidden, inputs)}))
 
     if isinstance(draft, Mtp):
         from_streams = projection("hnorm", "h_proj", hidden)
@@ -88,12 +88,13 @@ def _draft(config: ModelConfig) -> MtpHead | DSparkHead:
     lookup, head = (
         ("markov_w1", "markov_w2") if config.family == "deepseek_v4" else ("embed", "head")
     )
+    confidence = {"confidence_head.proj.weight": (1, hidden + draft.markov_rank)}
     return DSparkHead(
         blocks=blocks,
         from_taps=projection("main_norm", "main_proj", hidden * len(draft.tapped)),
-        markov_embedding=embedding(last, {f"markov_head.{lookup}.weight": markov}),
-        markov_head=bf16(last, {f"markov_head.{head}.weight": markov}),
-        confidence=gains(last, {"confidence_head.proj.weight": (1, hidden + draft.markov_rank)}),
+        markov_embedding=embedding("markov_w1", last, {f"markov_head.{lookup}.weight": markov}),
+        markov_head=bf16("markov_w2", last, {f"markov_head.{head}.weight": markov}),
+        confidence=gains("confidence_head", last, confidence),
     )
 
 
@@ -115,14 +116,16 @@ def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
 
 def _connection(config: ModelConfig, layers: list[str], name: str, norm: str) -> Connection:
     n, hidden, residual = config.streams, config.hidden_size, config.layers[0].residual
-    gain = gains(layers, {f"{norm}.weight": (hidden,)})
+    gain = gains(f"hc_{name}.norm", layers, {f"{norm}.weight": (hidden,)})
     if name == "head" and residual and residual.shifted:  # the last sublayer made its weights
         return gain
     rows, scales = (n, 1) if name == "head" else (2 * n + n * n, 3)
     return Connection(
-        projection=_split(layers, {f"hc_{name}_fn": (rows, n * hidden)}),
-        scale=floats(layers, {f"hc_{name}_scale": (scales,)}, mean=0.5, spread=0.1),
-        base=floats(layers, {f"hc_{name}_base": (rows,)}, spread=0.5),
+        projection=_split(f"hc_{name}.fn", layers, {f"hc_{name}_fn": (rows, n * hidden)}),
+        scale=floats(
+            f"hc_{name}.scale", layers, {f"hc_{name}_scale": (scales,)}, mean=0.5, spread=0.1
+        ),
+        base=floats(f"hc_{name}.base", layers, {f"hc_{name}_base": (rows,)}, spread=0.5),
         gain=gain,
     )
 
@@ -131,14 +134,20 @@ def _attention(config: ModelConfig, layers: list[str]) -> Attention:
     hidden, rank, width = config.hidden_size, config.query_rank, config.head_dim
     groups, heads = config.output_groups, config.heads * width
     low_rank = groups * config.output_rank
+    down = {"wq_a.weight": (rank, hidden), "wkv.weight": (width, hidden)}
+    up = {"wq_b.weight": (heads, rank)}
+    output_down = {"wo_a.weight": (low_rank, heads // groups)}
+    output_up = {"wo_b.weight": (hidden, low_rank)}
     return Attention(
-        query_kv=_fp8(layers, {"wq_a.weight": (rank, hidden), "wkv.weight": (width, hidden)}),
-        query_gain=gains(layers, {"q_norm.weight": (rank,)}),
-        kv_gain=gains(layers, {"kv_norm.weight": (width,)}),
-        query_up=_fp8(layers, {"wq_b.weight": (heads, rank)}, count=common.query_cuts(config)),
-        sinks=floats(layers, {"attn_sink": (config.heads,)}),
-        output_down=_groups(layers, {"wo_a.weight": (low_rank, heads // groups)}, count=groups),
-        output_up=_fp8(layers, {"wo_b.weight": (hidden, low_rank)}, spread=common.ATTENTION_SPREAD),
+        query_kv=_fp8("attn.wq_a_wkv", layers, down),
+        query_gain=gains("attn.q_norm", layers, {"q_norm.weight": (rank,)}),
+        kv_gain=gains("attn.kv_norm", layers, {"kv_norm.weight": (width,)}),
+        query_up=_fp8("attn.wq_b", layers, up, count=common.query_cuts(config), cut=Cut.TENSOR),
+        sinks=floats("attn.attn_sink", layers, {"attn_sink": (config.heads,)}, cut=Cut.TENSOR),
+        output_down=_groups("attn.wo_a", layers, output_down, count=groups, cut=Cut.TENSOR),
+        output_up=_fp8(
+            "attn.wo_b", layers, output_up, spread=common.ATTENTION_SPREAD, cut=Cut.TENSOR_BY_BLOCKS
+        ),
     )
 
 
@@ -150,11 +159,12 @@ def _compressor(
         owner, width = "indexer.compressor.", compression.selection.head_dim
     layers, raw = makers(config, compression, made, attn, owner), width * (1 + compression.overlap)
     matrices = ["wkv.weight", "wgate.weight"] if compression.ratio > 1 else ["wkv.weight"]
-    bias = floats(layers, {"ape": (compression.ratio, raw)}, spread=0.5)
+    parts, name = dict.fromkeys(matrices, (raw, config.hidden_size)), f"{compression.name}.{owner}"
+    bias = floats(name + "ape", layers, {"ape": (compression.ratio, raw)}, spread=0.5)
     return Compressor(
-        value_gate=bf16(layers, dict.fromkeys(matrices, (raw, config.hidden_size))),
+        value_gate=bf16(name + "wkv_wgate", layers, parts),
         bias=bias if compression.biased else None,
-        gain=gains(layers, {"norm.weight": (width,)}),
+        gain=gains(name + "norm", layers, {"norm.weight": (width,)}),
     )
 
 
@@ -165,9 +175,10 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
         compressor = _compressor(config, compression, attn, Makes.KEYS)
         return common.indexer(config, compression, attn, compressor=compressor)
     layers, width = makers(config, compression, Makes.KEYS, attn, "indexer."), selection.head_dim
+    owner = f"{compression.name}.indexer"
     projection = KeyProjection(
-        matrix=bf16(layers, {"wk.weight": (width, config.head_dim)}),
-        gain=gains(layers, {"k_norm.weight": (width,)}),
+        matrix=bf16(f"{owner}.wk", layers, {"wk.weight": (width, config.head_dim)}),
+        gain=gains(f"{owner}.k_norm", layers, {"k_norm.weight": (width,)}),
         bias=None,
     )
     return common.indexer(config, compression, attn, projection=projection)
@@ -178,7 +189,8 @@ def _recall(config: ModelConfig, layers: list[str]) -> Recall | None:
         return None
     own = [layers[index] + "engram." for index in config.engram_layers]
     n, hidden = config.streams, config.hidden_size
+    keys_value = (n + 1) * hidden, engram.columns * engram.head_dim
     return Recall(
-        keys_value=_fp8(own, {"wkv.weight": ((n + 1) * hidden, engram.columns * engram.head_dim)}),
-        gains=gains(own, {"q_weight": (n, hidden), "k_weight": (n, hidden)}),
+        keys_value=_fp8("engram.wkv", own, {"wkv.weight": keys_value}),
+        gains=gains("engram.q_k", own, {"q_weight": (n, hidden), "k_weight": (n, hidden)}),
     )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsv4_jax.checkpoint.layout import describe_params
+from dsv4_jax.checkpoint.shards import weight_specs
 from dsv4_jax.config.layers import Layer, Mixture, Mlp, ModelConfig
 from dsv4_jax.engine.disaggregated import stages
 from dsv4_jax.engine.programs import on_every_device, step_specs
@@ -15,7 +16,7 @@ from dsv4_jax.model.layers import Model
 from dsv4_jax.model.places import stacks
 from dsv4_jax.model.step import decoder_layers
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import BY_DEVICE, WHOLE, weight_specs
+from dsv4_jax.parallel.sharding import BY_DEVICE, WHOLE
 
 
 class AttentionPrograms(NamedTuple):
@@ -92,6 +93,6 @@ def ffn_model(model: Model) -> Model:
 @functools.cache
 def ffn_program(model: Model, mesh: AnyMesh) -> Any:
     """`model` is from `ffn_model`."""
-    specs = weight_specs(describe_params(model.config), model.config, model.layout)
+    specs = weight_specs(describe_params(model.config), model.layout)
     inputs = stages.Ffns(specs.moe, specs.mlp), WHOLE, BY_DEVICE
     return on_every_device(model, mesh, stages.answer, inputs, BY_DEVICE, static_argnames="spec")

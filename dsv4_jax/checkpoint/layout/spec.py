@@ -1,4 +1,4 @@
-"""The terms in which a parameter is described: its tensors, their storage and its form."""
+"""Describes a parameter: its name, the tensors that fill it, and how and where it is held."""
 
 import enum
 import math
@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import PartitionSpec
 
 from dsv4_jax.checkpoint.files import TensorType
+from dsv4_jax.parallel.layout import TENSOR, Layout
 from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK, NVFP4_GROUP, Block
 
 Shape = tuple[int, ...]
@@ -50,7 +52,7 @@ class Scaling(NamedTuple):
 
 
 class Form(enum.Enum):
-    """How a stack is held on the device."""
+    """How a parameter is held on the device."""
 
     FLOATS = enum.auto()  # a float32 array
     EXPERT_IDS = enum.auto()  # an int32 array
@@ -61,21 +63,44 @@ class Form(enum.Enum):
     SPLIT = enum.auto()  # `Split`
 
 
+class Cut(enum.Enum):
+    """Says which devices of a mesh share out the second axis of a parameter [layers, n, ...].
+
+    That axis counts experts, heads or outputs. No product is cut along its sum, so tensor
+    parallelism gathers and never adds.
+    """
+
+    NONE = enum.auto()  # every device has all of it
+    TENSOR = enum.auto()  # those of the tensor axis
+    TENSOR_BY_BLOCKS = enum.auto()  # the same, but only if each gets whole blocks of FP8
+    EXPERTS = enum.auto()  # those of `Layout.expert_axes`
+
+
+class Placement(enum.Enum):
+    """Says which memory holds a parameter."""
+
+    DEVICE = enum.auto()
+    EXPERT_BANK = enum.auto()  # routed experts, of which some live in host memory
+
+
 @dataclass(frozen=True, eq=False)
-class Stack:
-    """One parameter. For each layer, its parts are joined by rows."""
+class ParamSpec:
+    """Describes one parameter, a stack over layers. In each layer its parts are joined by rows."""
 
     form: Form
     released: Storage
+    name: str  # converted folders store it under this name, so it must never change
     prefixes: Sequence[str | None]  # of each layer's names; None for a layer that holds zeros
     parts: dict[str, Shape]  # "{}" in a name stands for the expert
+    cut: Cut = field(default=Cut.NONE, kw_only=True)
+    placement: Placement = field(default=Placement.DEVICE, kw_only=True)
     count: int = field(default=1, kw_only=True)  # of experts, or of groups of its rows
     mean: float = field(default=0.0, kw_only=True)  # of dummy values
     spread: float = field(default=1.0, kw_only=True)  # of dummy values, or a matrix's outputs
     scaling: Scaling = field(default=Scaling(), kw_only=True)
     band: range | None = field(default=None, kw_only=True)  # of each group's rows, those it keeps
     transposed: bool = field(default=False, kw_only=True)  # each group is
-    whole: "Stack | None" = field(default=None, kw_only=True)  # of which this is a shard
+    whole: "ParamSpec | None" = field(default=None, kw_only=True)  # of which this is a shard
     first_expert: int = field(default=0, kw_only=True)  # of a shard
     first_row: int = field(default=0, kw_only=True)  # of a shard, in each of its tensors
 
@@ -109,7 +134,20 @@ class Stack:
                 return layers, self.count, rows, *rest
         return layers, rows, *rest
 
-    def shard(self, span: range) -> "Stack":
+    def partition(self, layout: Layout) -> PartitionSpec:
+        """Returns how each of the parameter's arrays lies on the layout's mesh."""
+        match self.cut:
+            case Cut.NONE:
+                axes: tuple[str, ...] = ()
+            case Cut.TENSOR_BY_BLOCKS if self.shape[1] % (self.scaling.block[0] * layout.tensor):
+                axes = ()
+            case Cut.TENSOR | Cut.TENSOR_BY_BLOCKS:
+                axes = layout.split(TENSOR)
+            case Cut.EXPERTS:
+                axes = layout.expert_axes
+        return PartitionSpec(None, axes) if axes else PartitionSpec()
+
+    def shard(self, span: range) -> "ParamSpec":
         """The part `span` of the second axis of `shape`."""
         if len(span) == self.shape[1]:
             return self
@@ -157,5 +195,17 @@ def nvfp4_names(weight: str) -> tuple[str, str]:
     return f"{weight}_scale", f"{weight}_scale_2"
 
 
-def stacks_of(description: Any) -> list[Stack]:
-    return [leaf for leaf in jax.tree.leaves(description) if isinstance(leaf, Stack)]
+def specs_of(description: Any) -> list[ParamSpec]:
+    return [leaf for leaf in jax.tree.leaves(description) if isinstance(leaf, ParamSpec)]
+
+
+def by_name(description: Any, tree: Any = None) -> dict[str, Any]:
+    """Returns each `ParamSpec` by its name, or else what `tree` has in that spec's place."""
+    named = {}
+
+    def note(leaf: Any, value: Any) -> None:
+        if isinstance(leaf, ParamSpec):
+            named[leaf.name] = value
+
+    jax.tree.map(note, description, description if tree is None else tree)
+    return named
