@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from dsv4_jax.config.cards import CARDS, Slice
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.sizes import GIB, format_size, parse_size
 from serving import flags
 
 if TYPE_CHECKING:  # it imports JAX, which `--help` should not wait for
@@ -21,6 +22,11 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     target.add_argument("--topology", help="a slice of TPUs, such as v6e:4x4 or v7x:2x2x1")
     parser.add_argument(
         "--compile", action="store_true", help="also compile the steps for that slice, with libtpu"
+    )
+    parser.add_argument(
+        "--host-memory",
+        metavar="SIZE",
+        help="what each host has available, such as 128GiB (default: this machine's)",
     )
     parser.add_argument("--batch", type=int, default=1, metavar="N", help="requests at once")
     parser.add_argument("--context", type=int, default=8192, metavar="N", help="tokens in each")
@@ -40,7 +46,8 @@ def _run(args: argparse.Namespace) -> None:
     from dsv4_jax.engine.runtime import leave_accelerators_alone
 
     leave_accelerators_alone()
-    found = plan(settings, target, args.batch, args.context, compiles=args.compile)
+    workload, host_memory = (args.batch, args.context), _host_memory(args.host_memory)
+    found = plan(settings, target, *workload, host_memory=host_memory, compiles=args.compile)
     if args.json:
         print(json.dumps(dataclasses.asdict(found), indent=2))
     else:
@@ -56,15 +63,24 @@ def _run(args: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
+def _host_memory(given: str | None) -> int:
+    from dsv4_jax.engine.fit.room import available_host_bytes
+
+    try:
+        return available_host_bytes() if given is None else parse_size(given)
+    except ValueError:
+        raise ValueError(f"--host-memory is a size such as 128GiB, not {given!r}.") from None
+
+
 def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
     device = "attention device" if found.ffn else "device"
     yield from _memory_rows(found, device, found.usable_bytes)
-    if found.host_bytes:
-        yield "Engram's tables, in each host's memory", _size(found.host_bytes)
+    yield from _host_rows(found)
     yield "Cache for each token", f"{found.cache_bytes_per_token:,.0f} B"
     if found.decode_floor_seconds is None:
         return
     yield "Longest context", f"{found.max_model_len:,}"
+    yield "Tokens in a step, at most", f"{found.max_num_batched_tokens:,}"
     yield f"Requests of {context:,} tokens that fit at once", f"{found.requests_that_fit:,}"
     yield from _step_rows(found, device, batch)
     if found.compiled:
@@ -75,6 +91,18 @@ def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
         yield "    updated in place", _size(step.in_place)
         yield "  scratch", _size(step.scratch)
         yield "  code", _size(step.code)
+
+
+def _host_rows(found: "Plan") -> Iterator[tuple[str, str]]:
+    if held := {part: size for part, size in found.host_memory_bytes.items() if size}:
+        yield "Usable memory of each host", _size(found.usable_host_bytes)
+        for part, size in held.items():
+            yield f"  {part}", _size(size)
+    elif found.host_bytes:
+        yield "Engram's tables, in each host's memory", _size(found.host_bytes)
+    if offloading := found.offloading:
+        yield "Routed experts that are resident", f"{offloading.resident_share:.0%}"
+        yield "  --cpu-offload-gb", f"{offloading.bytes * 100 // GIB / 100:.2f}"  # it rounds up
 
 
 def _mesh_flags(found: "Plan") -> str:
@@ -113,4 +141,4 @@ def _step_rows(side: "Plan | FfnPlan", device: str, batch: int) -> Iterator[tupl
 
 def _size(size: int | None) -> str:
     assert size is not None
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
+    return format_size(size)

@@ -1,7 +1,7 @@
 """What a model needs of a mesh, from the engine's own shapes and shardings alone."""
 
-import math
-from dataclasses import dataclass, replace
+import sys
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,17 @@ from dsv4_jax.bench.sides import traffic_by_side
 from dsv4_jax.bench.slices import CompiledStep, absent_devices, filling
 from dsv4_jax.bench.traffic import collective_bytes
 from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, unit_bytes
-from dsv4_jax.checkpoint.layout import table_tensors
 from dsv4_jax.config.cards import TPUS, Card, Slice
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.capacity import Capacity, ffn_row_bytes, plan_capacity, scratch_bytes
-from dsv4_jax.engine.disaggregated.programs import ffn_model
+from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.disaggregated.stages import Ffns
+from dsv4_jax.engine.fit import Room, fit
+from dsv4_jax.engine.fit.needs import ffn_needs, host_needs, mesh_needs
+from dsv4_jax.engine.fit.room import free_disk_bytes
+from dsv4_jax.engine.fit.weights import Weights, device_bytes, table_bytes
 from dsv4_jax.engine.pages import pages_for
-from dsv4_jax.engine.tracing import abstract_params, abstract_state, trace_step
+from dsv4_jax.engine.tracing import abstract_params, trace_step
 from dsv4_jax.engine.worker import open_model
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
@@ -31,7 +33,14 @@ from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import mesh_part
 from pallas_kernels.ops import Ops
 
-POOL_NAMES = {Lifetime.ENTRIES: "entries", Lifetime.WINDOW: "windows", Lifetime.SLOT: "tails"}
+
+@dataclass(frozen=True)
+class Offloading:
+    """Describes the routed experts that each device keeps in host memory."""
+
+    experts: int  # of each layer
+    bytes: int
+    resident_share: float
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,12 @@ class Plan:
     memory_bytes: dict[str, int]
     cache_bytes_per_token: float  # of entries and index keys, before any sharding
     host_bytes: int  # Engram's tables, which each host maps
+    usable_host_bytes: int
+    host_memory_bytes: dict[str, int] = field(default_factory=dict)  # of the fullest host
+    offloading: Offloading | None = None
     problem: str | None = None
     max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
     requests_that_fit: int | None = None  # at once, each of the workload's context
     decode_collective_bytes: int | None = None  # sent in one step
     prefill_collective_bytes: int | None = None  # in the largest
@@ -75,15 +88,20 @@ class Plan:
 
 
 def plan(
-    settings: Settings, target: Card | Slice, batch: int, context: int, *, compiles: bool = False
+    settings: Settings,
+    target: Card | Slice,
+    batch: int,
+    context: int,
+    *,
+    host_memory: int = sys.maxsize,
+    compiles: bool = False,
 ) -> Plan:
-    """For `batch` requests that decode at once, each with `context` tokens.
+    """Plans for `batch` requests that decode at once, each with `context` tokens.
 
     For a slice of TPUs, `compiles` adds what their compiler makes of that step and the largest.
     """
-    if settings.model in PRESETS:
-        settings = replace(settings, load_format="dummy")
-    checkpoint = open_model(settings)
+    is_preset = settings.model in PRESETS
+    checkpoint = open_model(replace(settings, load_format="dummy") if is_preset else settings)
     if isinstance(target, Slice):
         settings = filling(settings, checkpoint.config, target)
     layout, card = Layout.of(settings), TPUS[target.kind] if isinstance(target, Slice) else target
@@ -93,25 +111,28 @@ def plan(
     if (settings.dtype, settings.kernels) == ("auto", "auto"):
         served = _with_kernels(model, target)
 
-    storages = checkpoint.expected_storages(dtype)
-    whole = abstract_params(served, storages=storages)
+    storages = checkpoint.expected_storages(model.dtype)
+    whole, weights = abstract_params(served, storages=storages), Weights.of(served, storages)
     params, ffns = mesh_part(whole, layout), Ffns(whole.moe, whole.mlp)
-    usable, weights = int(card.memory * settings.gpu_memory_utilization), device_bytes(params)
-    each_token = unit_bytes(served.pools, Lifetime.ENTRIES) / PAGE_TOKENS
-    on_host = sum(tensor.nbytes for tensor in table_tensors(model.config).values())
-    bare = Plan(layout.devices, layout, usable, {"weights": weights}, each_token, on_host)
-    if layout.ffn:
-        bare = replace(bare, ffn=FfnPlan(layout.ffn, {"weights": device_bytes(ffns)}))
-    if weights > usable:
-        problem = f"The weights take {weights:,} bytes of each device, and {usable:,} are usable."
-        return replace(bare, problem=problem)
+    usable = int(card.memory * settings.gpu_memory_utilization)
+    bare = Plan(
+        devices=layout.devices,
+        mesh=layout,
+        usable_bytes=usable,
+        memory_bytes={"weights": weights.mesh},
+        cache_bytes_per_token=unit_bytes(served.pools, Lifetime.ENTRIES) / PAGE_TOKENS,
+        host_bytes=table_bytes(model.config),
+        usable_host_bytes=host_memory,
+        ffn=FfnPlan(layout.ffn, {"weights": weights.ffn}) if layout.ffn else None,
+    )
+    room = Room(usable, host_memory, free_disk_bytes(checkpoint))
     try:
-        capacity = plan_capacity(settings, served, usable - weights)
+        capacity = fit(
+            settings, checkpoint, served, room, storages, offloads=isinstance(target, Card)
+        )
     except ValueError as error:
         return replace(bare, problem=str(error))
 
-    memory = bare.memory_bytes | _state_bytes(served, capacity)
-    memory["scratch"] = scratch_bytes(served, capacity.buckets[-1], capacity.slots)
     on_first_shard = (-(-n // layout.context) for n in (capacity.entry_pages, pages_for(context)))
     held, wanted = on_first_shard
     fitting = (
@@ -123,20 +144,26 @@ def plan(
     floor = _floor_bytes(model, params, requests, context)
     found = replace(
         bare,
-        memory_bytes=memory,
-        problem=_problem(sum(memory.values()) - usable, capacity, fitting, batch, context),
+        memory_bytes=mesh_needs(settings, served, weights, capacity),
+        host_memory_bytes=host_needs(settings, served, weights, capacity, on_cpu=False),
+        offloading=_offloading(weights, capacity.offloaded),
+        problem=_problem(capacity, fitting, batch, context),
         max_model_len=capacity.max_model_len,
+        max_num_batched_tokens=capacity.step_tokens,
         requests_that_fit=fitting,
         decode_floor_bytes=floor,
         decode_floor_seconds=floor / card.bandwidth,
     )
+    resident = replace(capacity, offloaded=0)  # devices exchange the same rows either way
     if layout.ffn:
         floor = _weight_floor_bytes(model, ffns, requests)
-        return _with_both_sides(found, model, capacity, decode, floor, card)
+        memory = ffn_needs(served, weights, capacity.offloaded, capacity.buckets[-1])
+        found = replace(found, ffn=FfnPlan(layout.ffn, memory))
+        return _with_both_sides(found, model, resident, decode, floor, card)
     found = replace(
         found,
-        decode_collective_bytes=_sent(model, capacity, decode),
-        prefill_collective_bytes=_sent(model, capacity, capacity.buckets[-1]),
+        decode_collective_bytes=_sent(model, resident, decode),
+        prefill_collective_bytes=_sent(model, resident, capacity.buckets[-1]),
     )
     if not (compiles and isinstance(target, Slice)):
         return found
@@ -155,16 +182,10 @@ def _with_kernels(model: Model, target: Card | Slice) -> Model:
     return replace(model, ops=hopper_ops(model.config))
 
 
-def device_bytes(arrays: Any) -> int:
-    leaves = jax.tree.leaves(arrays)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def _state_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
-    state, memory = abstract_state(model, capacity), dict.fromkeys(POOL_NAMES.values(), 0)
-    for name, spec in model.pools.items():
-        memory[POOL_NAMES[spec.lifetime]] += device_bytes(state.pools[name])
-    return memory
+def _offloading(weights: Weights, offloaded: int) -> Offloading | None:
+    if not offloaded:
+        return None
+    return Offloading(offloaded, weights.on_host(offloaded), 1 - offloaded / weights.experts)
 
 
 def _floor_bytes(model: Model, params: Params, requests: int, context: int) -> int:
@@ -187,9 +208,9 @@ def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> i
 def _with_both_sides(
     found: Plan, model: Model, capacity: Capacity, decode: int, ffn_floor: int, card: Card
 ) -> Plan:
-    """Adds what each side sends, and the rest of what the FFN devices need."""
+    """Adds what each side sends, and the floor of the FFN devices."""
     assert found.ffn
-    layout, largest = model.layout, capacity.buckets[-1]
+    largest = capacity.buckets[-1]
     near, far = (
         {
             "decode_collective_bytes": decoding.within,
@@ -201,16 +222,12 @@ def _with_both_sides(
             *(traffic_by_side(model, capacity, size) for size in (decode, largest)), strict=True
         )
     )
-    scratch = largest * layout.data // layout.ffn * ffn_row_bytes(ffn_model(model))
-    memory, problem = found.ffn.memory_bytes | {"scratch": scratch}, found.problem
-    if (needed := sum(memory.values())) > (usable := found.usable_bytes):
-        problem = f"Each FFN device needs {needed:,} bytes, and {usable:,} are usable."
     floors: Any = {
         "decode_floor_bytes": ffn_floor,
         "decode_floor_seconds": ffn_floor / card.bandwidth,
     }
     sent: Any = near
-    return replace(found, problem=problem, ffn=FfnPlan(layout.ffn, memory, **floors | far), **sent)
+    return replace(found, ffn=replace(found.ffn, **floors | far), **sent)
 
 
 def _sent(model: Model, capacity: Capacity, bucket: int) -> int:
@@ -219,9 +236,7 @@ def _sent(model: Model, capacity: Capacity, bucket: int) -> int:
     return collective_bytes(trace_step(model, capacity, bucket).jaxpr.jaxpr, model.layout)
 
 
-def _problem(excess: int, capacity: Capacity, fitting: int, batch: int, context: int) -> str | None:
-    if excess > 0:
-        return f"The pools and scratch pass each device's usable memory by {excess:,} bytes."
+def _problem(capacity: Capacity, fitting: int, batch: int, context: int) -> str | None:
     if context > capacity.max_model_len:
         return f"A context of {context:,} tokens exceeds max_model_len, {capacity.max_model_len:,}."
     if batch > fitting:

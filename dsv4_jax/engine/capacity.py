@@ -1,17 +1,19 @@
 """Sizes the pools and the steps, once, from the settings and the memory that is free."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
-from absl import logging
 
 from dsv4_jax.cache.keys import snapshot_pages
 from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, unit_bytes
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.sizes import format_size
 from dsv4_jax.engine.copies import STAGED_TILES, TILE_PAGES
 from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.selection import INDEX_SCORE_BYTES
+from dsv4_jax.parallel.layout import Layout
 from pallas_kernels.ops import Ops
 
 MOST_BUCKETS = 8
@@ -32,6 +34,10 @@ class Defaults:
     step_tokens: int
     smallest_bucket: int
     bucket_growth: int  # the least factor from one bucket to the next
+
+    def step_tokens_for(self, layout: Layout) -> int:
+        """Returns fewer tokens where a device may get the rows of several replicas."""
+        return max(self.step_tokens // layout.pooled_replicas, self.step_tokens // 8)
 
 
 ACCELERATOR = Defaults(slots=256, step_tokens=8192, smallest_bucket=8, bucket_growth=2)
@@ -112,6 +118,12 @@ def ffn_row_bytes(model: Model) -> int:
     return experts
 
 
+def ffn_scratch_bytes(model: Model, rows: int) -> int:
+    """Estimates the scratch of each FFN device, if every replica sends it a step of `rows`."""
+    layout = model.layout
+    return rows * layout.data // layout.ffn * ffn_row_bytes(replace(model, layout=layout.ffn_side))
+
+
 def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     """An estimate of what a step of `rows` needs beside weights and pools, at any context."""
     config, layout = model.config, model.layout
@@ -125,12 +137,27 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     sampler = (sampled + SCORE_ROWS) * config.vocab_size * SAMPLER_BYTES
     if config.draft:
         rows = max(rows, min(rows, slots) * config.draft.lookahead)
+    rules = slots * config.vocab_size * RULE_BYTES
     if model.tpu_formats:  # its compiler lets the parts of a step share their room
         largest = max(INDEX_SCORE_BYTES + rows * queries, rows * experts, sampler)
-        return largest + rows * streams + slots * config.vocab_size * RULE_BYTES + TPU_CODE_BYTES
+        return largest + rows * streams + rules + TPU_CODE_BYTES
+    on_kernels = model.ops.attention is not Ops.attention and model.ops.experts is not Ops.experts
+    if on_kernels and layout.devices == 1:
+        # The Hopper kernels share their room too. This is at least a tenth above each peak in
+        # docs/performance.md. No mesh has been measured, so those keep the cautious sum below.
+        largest = max(INDEX_SCORE_BYTES + rows * max(queries, experts), sampler)
+        return largest + rows * (streams // 3 + _engram_row_bytes(model)) + rules
     # The reference linear expands its matrix to float32, and the head is the largest.
     expanded = 4 * config.vocab_size * config.hidden_size if model.ops.linear is Ops.linear else 0
     return INDEX_SCORE_BYTES + rows * (queries + streams + experts) + sampler + expanded
+
+
+def _engram_row_bytes(model: Model) -> int:
+    """Returns the size of what a token looks up, and of the keys and value made from it."""
+    config = model.config
+    if not config.engram:
+        return 0
+    return 4 * math.prod(config.engram.shape) + 2 * (config.streams + 1) * config.hidden_size
 
 
 def traced_step_bytes(model: Model) -> int:
@@ -140,43 +167,64 @@ def traced_step_bytes(model: Model) -> int:
     return 3 * rows * width * jnp.dtype(model.dtype).itemsize
 
 
+def working_bytes(settings: Settings, model: Model, rows: int, slots: int) -> int:
+    """Estimates all that a device needs beside weights and pools, for steps of up to `rows`."""
+    working = scratch_bytes(model, rows, slots) + traced_step_bytes(model) * settings.enable_traces
+    if settings.kv_tiers:
+        tiles = (pages * unit_bytes(model.pools, of) for of, pages in TILE_PAGES.items())
+        working += STAGED_TILES * max(tiles)
+    return working
+
+
+def running_window_pages(model: Model, slots: int, rows: int) -> int:
+    """Counts each slot's last snapshot and the two pages after it, and two steps' new rows."""
+    return slots * (snapshot_pages(model.config.window) + 2) + 2 * pages_for(rows)
+
+
+def slot_bytes(model: Model, slots: int, rows: int) -> int:
+    """Returns the size of the windows and tails of `slots` running sequences."""
+    windows = running_window_pages(model, slots, rows) * unit_bytes(model.pools, Lifetime.WINDOW)
+    return windows + slots * unit_bytes(model.pools, Lifetime.SLOT)
+
+
+def pool_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
+    """Returns the size of each kind of pool on one device."""
+    specs = model.pools
+    entry_units = -(-capacity.entry_pages // capacity.shards)
+    return {
+        "entries": entry_units * unit_bytes(specs, Lifetime.ENTRIES),
+        "windows": capacity.window_pages * unit_bytes(specs, Lifetime.WINDOW),
+        "tails": capacity.slots * unit_bytes(specs, Lifetime.SLOT),
+    }
+
+
 def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> Capacity:
     """`free_bytes` is what the weights have left of each accelerator's share, or None on a CPU."""
     config, specs = model.config, model.pools
     layout = model.layout
     defaults = CPU if free_bytes is None else ACCELERATOR
     wanted_len = settings.max_model_len or config.max_positions
-    step_tokens = settings.max_num_batched_tokens or max(
-        defaults.step_tokens // layout.pooled_replicas, defaults.step_tokens // 8
-    )
+    step_tokens = settings.max_num_batched_tokens or defaults.step_tokens_for(layout)
     slots = settings.max_num_seqs or defaults.slots
     buckets = choose_buckets(step_tokens, slots * (1 + config.drafts), defaults)
-    caching = settings.caches_prefixes
-
-    def window_pages(slots: int) -> int:
-        """Each slot's last snapshot and the two pages after it, and two steps' new rows."""
-        return slots * (snapshot_pages(config.window) + 2) + 2 * pages_for(buckets[-1])
-
-    def slot_bytes(slots: int) -> int:
-        windows = window_pages(slots) * unit_bytes(specs, Lifetime.WINDOW)
-        return windows + slots * unit_bytes(specs, Lifetime.SLOT)
+    caching, rows = settings.caches_prefixes, buckets[-1]
 
     budget = settings.kv_cache_memory_bytes
     if budget is None and free_bytes is not None:
-        budget = int(free_bytes * USABLE_SHARE) - scratch_bytes(model, buckets[-1], slots)
-        budget -= traced_step_bytes(model) * settings.enable_traces
-        if settings.kv_tiers:
-            budget -= STAGED_TILES * max(n * unit_bytes(specs, of) for of, n in TILE_PAGES.items())
+        budget = int(free_bytes * USABLE_SHARE) - working_bytes(settings, model, rows, slots)
     if settings.num_gpu_blocks_override or budget is None:
         pages = settings.num_gpu_blocks_override or max(
             CPU_PAGES, pages_for(settings.max_model_len or 0)
         )
         snapshots = max(CPU_PAGES, pages // 32)
     else:
-        while settings.max_num_seqs is None and slots > 1 and slot_bytes(slots) > budget // 2:
+        while (
+            not settings.max_num_seqs and slots > 1 and slot_bytes(model, slots, rows) > budget // 2
+        ):
             slots //= 2
         page_bytes = max(1, unit_bytes(specs, Lifetime.ENTRIES))  # a model may keep no entries
-        left, wanted_units = budget - slot_bytes(slots), -(-pages_for(wanted_len) // layout.context)
+        running = slot_bytes(model, slots, rows)
+        left, wanted_units = budget - running, -(-pages_for(wanted_len) // layout.context)
         # Snapshots never cost a request its length.
         spare = min(left * SNAPSHOT_SHARE, left - wanted_units * page_bytes)
         window_bytes = unit_bytes(specs, Lifetime.WINDOW)  # a model may keep no windows
@@ -184,11 +232,12 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         pages = (left - snapshots * window_bytes) // page_bytes
         pages *= layout.context
         if pages < 1:
+            cause = (
+                "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else "a step's scratch"
+            )
             raise ValueError(
-                f"The pools have {max(budget, 0):,} bytes, but need at least "
-                f"{slot_bytes(slots) + page_bytes:,} with max_num_seqs={slots}. Lower max_num_seqs "
-                "or max_num_batched_tokens, or raise gpu_memory_utilization or "
-                "kv_cache_memory_bytes."
+                f"The pools have {format_size(max(budget, 0))}, because of {cause}. With "
+                f"max_num_seqs={slots} they need {format_size(page_bytes - left)} more."
             )
 
     max_model_len = _fit_length(settings, wanted_len, pages)
@@ -204,7 +253,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         limited_by_memory=max_model_len < wanted_len,
         slots=slots,
         entry_pages=pages,
-        window_pages=window_pages(slots) + min(snapshots, pages) * caching,
+        window_pages=running_window_pages(model, slots, rows) + min(snapshots, pages) * caching,
         step_tokens=step_tokens,
         buckets=buckets,
         caches_prefixes=caching,
@@ -225,8 +274,6 @@ def _fit_length(settings: Settings, wanted: int, pages: int) -> int:
         return wanted
     if settings.max_model_len:
         raise ValueError(
-            f"max_model_len is {wanted}, but the pool's {pages} pages hold only {held} tokens. "
-            "Lower it, or give the pool more memory."
+            f"max_model_len is {wanted}, but the pool's {pages} pages hold only {held} tokens."
         )
-    logging.info("max_model_len is lowered from %d to the %d that the pool holds.", wanted, held)
     return held

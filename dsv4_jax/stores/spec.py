@@ -2,9 +2,9 @@
 
 import os
 import re
-from fractions import Fraction
 from pathlib import Path
 
+from dsv4_jax.config.sizes import parse_size
 from dsv4_jax.stores.directory import DirectoryStore
 from dsv4_jax.stores.host import HostStore
 from dsv4_jax.stores.remote import USES_TLS, RemoteStore
@@ -16,12 +16,6 @@ _FORMS = (
     "host:SIZE, dir:PATH, dir:PATH:SIZE or valkey://[[USER]:PASSWORD@]HOST[:PORT][/DB] "
     "(also valkeys://, redis:// and rediss://), with a SIZE such as 500MB or 1.5GiB"
 )
-_UNITS = {
-    "b": 1,
-    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)},
-    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
-}
-_SIZE = re.compile(rf"(\d+\.?\d*|\.\d+) ?({'|'.join(_UNITS)})")
 # Wider than a size, so that "dir:/var/kv:100G" is refused and does not become a folder's name.
 _MEANT_AS_SIZE = re.compile(r" *-?[\d.]+ *([kmgtp]i?)?b? *", re.IGNORECASE)
 
@@ -31,7 +25,7 @@ def open_store(spec: str, timeout: float) -> Store:
     kind, _, rest = spec.partition(":")
     try:
         if kind == "host":
-            return HostStore(_parse_size(rest))
+            return HostStore(parse_size(rest))
         if kind == "dir":
             return _open_directory(rest)
         if kind in USES_TLS:
@@ -45,7 +39,7 @@ def open_store(spec: str, timeout: float) -> Store:
 def _open_directory(text: str) -> DirectoryStore:
     path, colon, size = text.rpartition(":")
     if colon and _MEANT_AS_SIZE.fullmatch(size):
-        limit = _parse_size(size)
+        limit = parse_size(size)
     else:
         path, limit = text, DEFAULT_DIRECTORY_LIMIT
     if not path:
@@ -56,14 +50,6 @@ def _open_directory(text: str) -> DirectoryStore:
         raise ValueError("the path is not a directory") from None
     except OSError as error:
         raise ValueError(f"the directory cannot be created ({error.strerror})") from None
-
-
-def _parse_size(text: str) -> int:
-    match = _SIZE.fullmatch(text.strip().lower())
-    size = int(Fraction(match[1]) * _UNITS[match[2]]) if match else 0
-    if size == 0:
-        raise ValueError("the size must be a positive number and a unit")
-    return size
 
 
 def _hide_password(spec: str) -> str:

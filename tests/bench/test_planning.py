@@ -40,11 +40,12 @@ def test_context_shards_hold_longer_requests_but_no_more_short_ones(capsys):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (f"--model={FLASH}", "The weights take 1"),
+        (f"--model={FLASH} --cpu-offload-gb=0", "The weights take 1"),
+        (f"--model={FLASH} --host-memory=16GiB", "more than the 16.00 GiB that are usable"),
         ("--gpu-memory-utilization=0.005", "The pools have 0 bytes"),
         ("--kv-cache-memory-bytes=90000000 --max-model-len=8192 --batch=99", "max_num_seqs="),
         ("--num-gpu-blocks-override=128 --batch=3", "The pool of entries leaves room for 2"),
-        ("--num-gpu-blocks-override=9000000 --device=H100", "pass each device's usable memory"),
+        ("--num-gpu-blocks-override=9000000 --device=H100", "Each device needs"),
         ("--context=8193", "exceeds max_model_len, 8,192"),
     ],
 )
@@ -54,6 +55,19 @@ def test_it_says_what_does_not_fit(capsys, flags, cause):
     last = capsys.readouterr().out.splitlines()[-1]
     assert last.startswith("It does not fit.")
     assert cause in last
+
+
+def test_it_shows_the_offloading_and_a_flag_that_repeats_it(capsys):
+    def planned(*flags):
+        assert main(["plan", f"--model={FLASH}", "--host-memory=120GiB", *flags]) == 0
+        return capsys.readouterr().out
+
+    found = json.loads(planned("--json"))
+    assert found["usable_host_bytes"] == 120 * 2**30
+    assert found["host_memory_bytes"]["offloaded experts"] == found["offloading"]["bytes"] > 0
+    assert 0.99 < sum(found["memory_bytes"].values()) / found["usable_bytes"] <= 1
+    (flag,) = (row.split() for row in planned().splitlines() if "--cpu-offload-gb" in row)
+    assert json.loads(planned("--json", *flag)) == found
 
 
 def test_a_checkpoint_s_own_formats_count():
@@ -66,7 +80,8 @@ def test_a_hub_s_model_is_planned_from_its_config(monkeypatch, tmp_path):
     def weights(**changes):
         values = PRESETS[FLASH] | {"quantization_config": {"quant_method": "fp8"}} | changes
         (tmp_path / "config.json").write_text(json.dumps(values))
-        return plan(Settings(model="owner/name"), H200, 1, 1).memory_bytes["weights"] / 2**30
+        resident = Settings(model="owner/name", cpu_offload_gb=0)
+        return plan(resident, H200, 1, 1).memory_bytes["weights"] / 2**30
 
     fetched = []
     monkeypatch.setattr(hub, "download", lambda _, names: fetched.append(names) or tmp_path)
@@ -84,7 +99,7 @@ def preset(name):
 
 def test_v41_keeps_engram_on_the_host(capsys):
     with pytest.raises(SystemExit, match="1"):  # 279 GiB of weights
-        main(["plan", "--model=deepseek-v4.1-flash"])
+        main(["plan", "--model=deepseek-v4.1-flash", "--host-memory=256GiB"])
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "Engram's tables, in each host's memory 188.83 GiB" in rows
     assert "Cache for each token 890 B" in rows
@@ -130,6 +145,7 @@ def test_a_slice_of_tpus_gets_a_mesh_and_pools_that_are_little_padded(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        ("--host-memory=128", "--host-memory is a size such as 128GiB"),
         ("--compile", "--compile needs --topology"),
         ("--topology=v5e:2x2", "like v6e:4x4 or v7x:2x2x1, not 'v5e:2x2'"),
         ("--topology=v6e:2x2 --tensor-parallel-size=2", "has 2 devices, but v6e:2x2 has 4"),

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.bench.planning import device_bytes, plan
+from dsv4_jax.bench.planning import plan
 from dsv4_jax.bench.traffic import collective_bytes
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.cards import CARDS
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.capacity import plan_capacity
+from dsv4_jax.engine.fit.weights import device_bytes
 from dsv4_jax.engine.tracing import abstract_params, abstract_state, trace_step
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model

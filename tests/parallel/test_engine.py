@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.bench.planning import device_bytes
+from dsv4_jax.engine.fit.weights import device_bytes
 from dsv4_jax.engine.tracing import abstract_params, abstract_state
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.stores import open_store
