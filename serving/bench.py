@@ -3,15 +3,16 @@
 import argparse
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import track
 
-from dsv4_jax.config.checks import check_integer
-from dsv4_jax.config.presets import CUTS, FLASH_CUTS
+from dsv4_jax.config.checks import check_integer, check_number
+from dsv4_jax.config.presets import CUTS, FLASH_CUTS, WHOLE_FLASH
+from dsv4_jax.config.settings import Settings
 from serving.flags import flag
 
 if TYPE_CHECKING:  # the benchmarks import JAX, which `--help` should not wait for
@@ -27,7 +28,9 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     kernels = kinds.add_parser("kernels", help="each kernel beside its CUDA peer")
     kernels.add_argument("--only", default="", metavar="TEXT", help="cases whose name has this")
     kernels.set_defaults(run=_run, measure=_kernels)
-    whole = kinds.add_parser("model", help="a cut of a model with random weights, end to end")
+    whole = kinds.add_parser(
+        "model", help="a model or a cut of one with random weights, end to end"
+    )
     whole.add_argument(
         "--only",
         nargs="+",
@@ -38,6 +41,12 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     whole.add_argument("--batch", type=int, nargs="+", help="decode batch sizes")
     whole.add_argument("--profile", action="store_true", help="also the time of each kernel")
     whole.add_argument("--long", action="store_true", help="also decode after a million tokens")
+    whole.add_argument(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help=f"of the GPU's memory, for --model {WHOLE_FLASH}",
+    )
     whole.set_defaults(run=_run, measure=_model)
     tier = kinds.add_parser("tier", help="a hit from the host tier against recomputing")
     tier.set_defaults(run=_run, measure=_tier)
@@ -87,15 +96,34 @@ def _kernels(args: argparse.Namespace) -> Iterator["Result"]:
 
 
 def _model(args: argparse.Namespace) -> Iterator["Result"]:
+    if min(args.batch or [1]) < 1:
+        raise ValueError(f"--batch: sizes must be positive, not {min(args.batch)}.")
+    if args.model == WHOLE_FLASH:
+        return _whole_flash(args)
+    if args.gpu_memory_utilization is not None:
+        raise ValueError(f"--gpu-memory-utilization is for --model {WHOLE_FLASH}.")
     from dsv4_jax.bench import model
 
     usual, batches = (FLASH_PARTS, [1, 64]) if args.model in FLASH_CUTS else (COMMON_PARTS, [1])
-    parts, batches = {*(args.only or usual), *["long"] * args.long}, args.batch or batches
-    if min(batches) < 1:
-        raise ValueError(f"--batch: sizes must be positive, not {min(batches)}.")
-    if others := parts - {*usual, "long"}:
-        raise ValueError(f"--only: {min(others)} is for {' and '.join(FLASH_CUTS)}.")
-    return model.measure(args.model, parts, batches, profile=args.profile)
+    parts = _parts(args, usual, "long")
+    return model.measure(args.model, parts, args.batch or batches, profile=args.profile)
+
+
+def _whole_flash(args: argparse.Namespace) -> Iterator["Result"]:
+    from dsv4_jax.bench import offloaded
+
+    given = args.gpu_memory_utilization
+    share = Settings.gpu_memory_utilization if given is None else given
+    check_number("--gpu-memory-utilization", share, 0, 1, "(]")
+    parts = _parts(args, COMMON_PARTS, "startup")
+    return offloaded.measure(parts, args.batch or [1, 8], share, profile=args.profile)
+
+
+def _parts(args: argparse.Namespace, usual: Sequence[str], on_request: str) -> set[str]:
+    parts = {*(args.only or usual), *["long"] * args.long}
+    if others := parts - {*usual, on_request}:
+        raise ValueError(f"--only: {args.model} has no part called {min(others)}.")
+    return parts
 
 
 def _drafts(args: argparse.Namespace) -> list["Result"]:

@@ -1,7 +1,5 @@
 """The whole model by wall clock, on cuts that fit one GPU."""
 
-import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
@@ -11,7 +9,7 @@ from dsv4_jax.bench import hugging_face, startup
 from dsv4_jax.bench.floor import decode_bytes
 from dsv4_jax.bench.parts import Part, apart, in_turn, require_hopper_for_others
 from dsv4_jax.bench.results import Result, require_hopper
-from dsv4_jax.bench.timing import Activity, busy_seconds, copy_bandwidth, record
+from dsv4_jax.bench.timing import busy_seconds, by_kernel, copy_bandwidth, record
 from dsv4_jax.bench.workload import CONTEXT, PROFILED_STEPS, Workload, compile_for, load_cut, resize
 from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.presets import CUTS, FLASH_CUTS, PRESETS
@@ -30,7 +28,7 @@ def measure(
     cut: str, parts: Collection[str], batches: Sequence[int], *, profile: bool = False
 ) -> Iterator[Result]:
     """`parts` are those of `dsv4 bench model --only`."""
-    require_hopper_for_others()
+    require_hopper_for_others(memory_share=0.9)
     runs: dict[str, Part] = {}
     if shared := [name for name in ("prefill", "decode", "host") if name in parts]:
         runs[", ".join(shared)] = partial(apart, partial(at_8k, cut, shared, batches, profile))
@@ -96,7 +94,7 @@ def _prefill(cut: str, workload: Workload, profile: bool) -> Iterator[Result]:
     )
     yield Result(f"{cut}, prefill, 8K", speed, "tokens/s", at_least=target)
     if profile:
-        yield from _by_kernel("prefill", record(workload.prefill), 1)
+        yield from by_kernel("prefill", record(workload.prefill), 1)
 
 
 def _decode(
@@ -111,7 +109,7 @@ def _decode(
         yield Result(f"{name}: floor", floor * 1e3, "ms")
         yield Result(name, step / floor, "x the floor", at_most=targets.get(batch))
         if profile:
-            yield from _by_kernel(f"decode, batch {batch}", decoding.profile(), PROFILED_STEPS)
+            yield from by_kernel(f"decode, batch {batch}", decoding.profile(), PROFILED_STEPS)
 
 
 def _host_work(cut: str, llm: LLM) -> Iterator[Result]:
@@ -143,12 +141,3 @@ def _memory(name: str, llm: LLM) -> Iterator[Result]:
     held = sum(array.nbytes for array in jax.tree.leaves((worker.params, worker.state.pools)))
     beyond = (worker.mesh.local_devices[0].memory_stats()["peak_bytes_in_use"] - held) * 1e-9
     yield Result(f"{name}: beyond weights and pools", beyond, "GB", at_most=MEMORY_TARGET_GB)
-
-
-def _by_kernel(phase: str, activities: list[Activity], steps: int) -> Iterator[Result]:
-    seconds: Counter[str] = Counter()
-    for name, spent in busy_seconds(activities).items():
-        ours = re.match(r"(\w+?)_mosaic_gpu_kernel", name)
-        seconds.update({ours[1] if ours else "XLA's own kernels": spent})
-    for name, spent in seconds.most_common():
-        yield Result(f"{phase}: {name}", spent / steps * 1e3, "ms")

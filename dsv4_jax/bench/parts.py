@@ -14,12 +14,12 @@ PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 Part = Callable[[], Iterable[Result]]
 
 
-def require_hopper_for_others() -> None:
+def require_hopper_for_others(memory_share: float) -> None:
     """Leaves the GPU's memory to the processes that this one starts."""
     environment = os.environ.copy()
     os.environ[PREALLOCATE] = "false"
     try:
-        require_hopper(memory_share=0.9)
+        require_hopper(memory_share)
     finally:
         del os.environ[PREALLOCATE]
         os.environ.update(environment)

@@ -1,14 +1,18 @@
 """Times GPU work from the profiler's record of it, so that JAX and PyTorch are timed one way."""
 
+import re
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from dsv4_jax.bench.results import Result
 
 FLUSH_BYTES = 256 << 20  # several times the L2 cache
 REPEATS = 11
@@ -55,6 +59,16 @@ def busy_seconds(activities: Iterable[Activity]) -> dict[str, float]:
         seconds[name] = seconds.get(name, 0) + max(0, end - max(start, reached))
         reached = max(reached, end)
     return seconds
+
+
+def by_kernel(phase: str, activities: list[Activity], steps: int) -> Iterator[Result]:
+    """Yields each kernel's time in a step, longest first."""
+    seconds: Counter[str] = Counter()
+    for name, spent in busy_seconds(activities).items():
+        ours = re.match(r"(\w+?)_mosaic_gpu_kernel", name)
+        seconds.update({ours[1] if ours else "XLA's own kernels": spent})
+    for name, spent in seconds.most_common():
+        yield Result(f"{phase}: {name}", spent / steps * 1e3, "ms")
 
 
 @jax.jit

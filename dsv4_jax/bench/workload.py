@@ -24,16 +24,22 @@ CONTEXT = 8192
 SETTLING_STEPS, TIMED_STEPS, PROFILED_STEPS = 8, 128, 16
 
 
-def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
+def load_dummy(cut: str, **keywords: Any) -> LLM:
+    """Loads one of `CUTS` with random weights."""
     gc.collect()  # the last model must leave the device first
-    length, (preset, overrides) = context + CONTEXT, CUTS[cut]
+    preset, overrides = CUTS[cut]
+    return LLM(preset, load_format="dummy", hf_overrides=overrides, **keywords)
+
+
+def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
+    length = context + CONTEXT
     sizes: dict[str, Any] = {
         "max_model_len": length,
         "max_num_seqs": batch,
         "max_num_batched_tokens": CONTEXT,
         "num_gpu_blocks_override": batch * pages_for(length),
     }
-    return LLM(preset, load_format="dummy", hf_overrides=overrides, **sizes | keywords)
+    return load_dummy(cut, **sizes | keywords)
 
 
 def compile_for(llm: LLM, batches: Iterable[int]) -> None:
@@ -67,6 +73,14 @@ class Decoding:
         start = time.perf_counter()
         self._take(TIMED_STEPS)
         return (time.perf_counter() - start) / TIMED_STEPS
+
+    def seconds_for(self, steps: int) -> float:
+        """Times exactly that many steps, from an idle device to an idle one."""
+        self._wait()
+        start = time.perf_counter()
+        self._take(steps)
+        self._wait()
+        return time.perf_counter() - start
 
     def host_seconds(self) -> float:
         """What a step takes when the device has finished the last, so that there is no waiting."""

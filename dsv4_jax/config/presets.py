@@ -179,8 +179,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # Overrides that make Flash fit one GPU at its full width.
 FLASH_CUTS = {"flash-64": {"n_routed_experts": 64}, "flash-16L": {"num_hidden_layers": 16}}
+WHOLE_FLASH = "flash"  # with nothing cut, so that some experts lie in host memory
 # Each cut's preset, and its overrides.
 CUTS = {
+    WHOLE_FLASH: ("deepseek-v4-flash", {}),
     **{name: ("deepseek-v4-flash", overrides) for name, overrides in FLASH_CUTS.items()},
     "v4.1-64": ("deepseek-v4.1-flash", {"n_routed_experts": 64}),
     "glm-16": ("glm-5.2-fp8", {"n_routed_experts": 16}),

@@ -50,11 +50,11 @@ def test_the_report_says_which_targets_are_met(tmp_path):
     assert [(case["target"], case["met"]) for case in cases[1:]] == [(2, False), (None, None)]
 
 
-@pytest.mark.parametrize("kind", ["kernels", "model", "drafts"])
+@pytest.mark.parametrize("kind", ["kernels", "model", "model --model flash", "drafts"])
 def test_a_benchmark_without_its_gpu_says_so(kind, capsys):
     if is_hopper(jax.devices()[0]):
         pytest.skip("there is a Hopper GPU")
-    assert main(["bench", kind]) == 2
+    assert main(["bench", *kind.split()]) == 2
     assert "need a Hopper GPU" in capsys.readouterr().err
 
 
@@ -64,6 +64,9 @@ def test_a_benchmark_without_its_gpu_says_so(kind, capsys):
         (["--batch", "0"], "--batch"),
         (["--json", "no/such/file"], "--json"),
         (["--model", "glm-16", "--only", "transformers"], "--only"),
+        (["--model", "flash", "--only", "host"], "--only"),
+        (["--model", "flash", "--gpu-memory-utilization", "0"], "--gpu-memory-utilization"),
+        (["--gpu-memory-utilization", "0.5"], "is for --model flash"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_timed(flags, cause, capsys):

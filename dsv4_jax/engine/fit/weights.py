@@ -30,7 +30,8 @@ class Weights:
     active_parameters: float  # that a token is multiplied by
 
     @classmethod
-    def of(cls, model: Model, storages: Mapping[str, Storage]) -> Self:
+    def of(cls, model: Model, storages: Mapping[str, Storage] | None = None) -> Self:
+        """Counts them as `storages` holds them, which is by default as they were released."""
         config, layout = model.config, model.layout
         params = abstract_params(model, storages=storages)
         holders = layout.ffn or layout.size(*layout.expert_axes)
