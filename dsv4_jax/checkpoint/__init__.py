@@ -5,6 +5,7 @@ from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.hashing import fingerprint
 from dsv4_jax.checkpoint.layout import released_tensors
+from dsv4_jax.checkpoint.loader import ExpertSink
 from dsv4_jax.checkpoint.opening import Checkpoint, open_checkpoint
 from dsv4_jax.checkpoint.shards import by_device
 from dsv4_jax.checkpoint.update import stage_tables, stage_update
@@ -14,6 +15,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "EngramTables",
+    "ExpertSink",
     "by_device",
     "convert",
     "fingerprint",

@@ -50,13 +50,14 @@ def _write(source: Checkpoint, folder: Path, tokenizer: Path | None) -> None:
     if tokenizer:
         shutil.copyfile(tokenizer, folder / TOKENIZER_FILE)
     if tables := source.engram_tables(str(tokenizer) if tokenizer else None):
-        write_safetensors(folder / ENGRAM_FILE, tables.arrays)
+        # Copied from their files: pages that are read through a map count as the process's memory.
+        stored = {tensor.name: tensor for tensor in source.engram_tensors()}
+        write_safetensors(folder / ENGRAM_FILE, {**tables.arrays, **stored})
     if drafts := source.draft_tensors():
         # A head that is stored as a further layer follows the last one that is kept.
         prefixes = source.naming.draft, naming_of(source.config.backbone).draft
-        renamed = {tensor.name.replace(*prefixes, 1): tensor.read() for tensor in drafts}
-        write_safetensors(folder / DRAFT_FILE, renamed)
+        write_safetensors(folder / DRAFT_FILE, {x.name.replace(*prefixes, 1): x for x in drafts})
     # Dummy weights are made where a load would make them, since devices may round differently.
-    with jax.default_device(host_device() if source.dummy_seed is None else None):
-        params = source.load(jnp.float32)  # which rounds nothing
-    save_params(folder, source.config, params)
+    (device,) = {host_device()} if source.dummy_seed is None else jax.device_put(0).devices()
+    storages = source.storages(jnp.float32)  # which rounds nothing
+    save_params(folder, source.config.backbone, storages, source.sources(), device)

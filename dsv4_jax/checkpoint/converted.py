@@ -1,81 +1,141 @@
-"""Stores packed parameters in a converted folder, and restores them."""
+"""Stores packed parameters in a converted folder and reads them back, both a piece at a time."""
 
+import math
+import threading
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
-from jax.typing import DTypeLike
 
-from dsv4_jax.checkpoint import pieces, shards
-from dsv4_jax.checkpoint.arrays import inventory_of
-from dsv4_jax.checkpoint.layout import Form, Naming, ParamSpec, Storage, by_name, describe_params
-from dsv4_jax.checkpoint.loader import load_stack
+from dsv4_jax.checkpoint import pieces
+from dsv4_jax.checkpoint.files import DTYPES
+from dsv4_jax.checkpoint.layout import ParamSpec, Storage, describe_params, specs_of
+from dsv4_jax.checkpoint.loader import run_with_progress
 from dsv4_jax.checkpoint.manifest import ENGRAM_FILE, PARAMS_FOLDER, Manifest, write_manifest
-from dsv4_jax.checkpoint.orbax_io import restore_tree, save_tree
+from dsv4_jax.checkpoint.orbax_io import Box, Key, TreeReader, TreeWriter
+from dsv4_jax.checkpoint.pieces import Piece
+from dsv4_jax.checkpoint.pipeline import Job
+from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.model.params import Params
 from pallas_kernels.formats.weights import Fp8, Split, Tiled
 
 _ARRAY_NAMES = {Fp8: ("codes", "scales"), Split: ("terms",), Tiled: ("words", "row_scales")}
+# Where Orbax chose the chunks, one spans many pieces. A slab of whole chunks is then read once and
+# shared, if it is larger than the first size. It has fewer layers if it would pass the second.
+_SHARED_SLAB_BYTES, _LARGEST_SLAB_BYTES = 128 << 20, 1 << 30
 
 
-def arrays_by_name(param: Any) -> dict[str, Any]:
-    """Returns one parameter's arrays by their stored names, in the order of its leaves."""
-    names = _ARRAY_NAMES.get(type(param), ("values",))
-    return {names[index]: array for index, array in enumerate(jax.tree.leaves(param))}
+def save_params(
+    folder: Path,
+    config: ModelConfig,
+    storages: Mapping[str, Storage],
+    sources: Mapping[str, Source],
+    device: jax.Device,
+) -> None:
+    """Packs each piece on `device` and stores it. The manifest, written last, ends the folder."""
+    held = {spec: storages[spec.name] for spec in specs_of(describe_params(config))}
+    types = _arrays({spec.name: pieces.packed_type(spec, held[spec]) for spec in held})
+    writer = TreeWriter(folder / PARAMS_FOLDER, types)
+
+    def read(spec: ParamSpec, piece: Piece) -> Any:
+        with jax.default_device(device):
+            return jax.device_get(sources[spec.name].read(spec, held[spec], piece))
+
+    def write(spec: ParamSpec, piece: Piece, packed: Any) -> None:
+        for key, values in _arrays({spec.name: packed}).items():
+            writer.write(key, pieces.box_of(spec, piece, types[key].shape), values)
+
+    jobs = [
+        Job(pieces.piece_bytes(spec, storage, x), partial(read, spec, x), partial(write, spec, x))
+        for spec, storage in held.items()
+        for x in sources[spec.name].cut(spec, storage)
+    ]
+    try:
+        run_with_progress("Converting weights", jobs, shown=True)
+        writer.finish()
+    finally:
+        writer.wait()  # after an error the folder is removed, and must stay so
+    write_manifest(folder, config, {spec.name: storage for spec, storage in held.items()})
 
 
-def save_params(folder: Path, config: ModelConfig, params: Params) -> None:
-    """Writes the manifest last, which makes the folder whole."""
-    named = by_name(describe_params(config), params)
-    save_tree(folder / PARAMS_FOLDER, {name: arrays_by_name(x) for name, x in named.items()})
-    write_manifest(folder, config, {name: pieces.storage_of(x) for name, x in named.items()})
+class ConvertedSource(Source):
+    """Reads the backbone's parameters from a converted folder, after checking its files."""
+
+    def __init__(self, config: ModelConfig, manifest: Manifest) -> None:
+        manifest.check_files(name for name in manifest.files if name != ENGRAM_FILE)
+        self._manifest = manifest
+        self._stored = {
+            spec.name: pieces.packed_type(spec, manifest.storage(spec.name))
+            for spec in specs_of(describe_params(config))
+        }
+        self._types = _arrays(self._stored)
+        reader = self._reader = TreeReader(manifest.folder / PARAMS_FOLDER, self._types)
+        # Two, since offloaded experts take turns between their two matrices.
+        self._read_slab = lru_cache(2)(lambda key, slab: reader.read(key, _as_box(slab)))
+        self._slab_lock = threading.Lock()
+
+    def cut(self, spec: ParamSpec, held: Storage) -> list[Piece]:
+        """Keeps together the pieces that share a slab."""
+        key = next(iter(_arrays({spec.name: self._stored[spec.name]})))
+
+        def slab_start(piece: Piece) -> list[int]:
+            box = pieces.box_of(spec, piece, self._types[key].shape)
+            return [span.start for span in self._slab(key, box)]
+
+        return sorted(super().cut(spec, held), key=slab_start)
+
+    def read(self, spec: ParamSpec, held: Storage, piece: Piece) -> Any:
+        stored = self._stored[spec.name]
+        arrays = [
+            self._read_box(key, pieces.box_of(spec, piece, whole.shape))
+            for key, whole in _arrays({spec.name: stored}).items()
+        ]
+        if held is self._manifest.storage(spec.name):
+            return jax.device_put(jax.tree.unflatten(jax.tree.structure(stored), arrays))
+        (wide,) = arrays  # float32, for activations in bfloat16
+        return pieces.pack_arranged(spec, held, [wide.astype(DTYPES["BF16"]).view(np.uint16)])
+
+    def _read_box(self, key: Key, box: Box) -> np.ndarray:
+        slab = self._slab(key, box)
+        if math.prod(map(len, slab)) * self._bytes_each(key, len(box)) <= _SHARED_SLAB_BYTES:
+            return self._reader.read(key, box)
+        with self._slab_lock:  # TensorStore reads one slab's chunks on all cores
+            values = self._read_slab(key, slab)
+        within = (
+            range(x.start - span.start, x.stop - span.start)
+            for x, span in zip(box, slab, strict=True)
+        )
+        return values[_as_box(tuple(within))].copy()
+
+    def _slab(self, key: Key, box: Box) -> tuple[range, ...]:
+        """Widens `box` to the edges of the chunks that it touches."""
+        shape, steps = self._types[key].shape, self._reader.chunk_shape(key)
+        first, *rest = (
+            range(x.start - x.start % step, min(size, x.stop + -x.stop % step))
+            for x, step, size in zip(box, steps, shape, strict=False)
+        )
+        layer_bytes = math.prod(map(len, rest)) * self._bytes_each(key, len(box))
+        most = max(1, _LARGEST_SLAB_BYTES // layer_bytes)
+        start = box[0].start - (box[0].start - first.start) % most
+        return range(start, max(box[0].stop, min(first.stop, start + most))), *rest
+
+    def _bytes_each(self, key: Key, axes: int) -> int:
+        """Returns the bytes under one index of an array's leading `axes`."""
+        return math.prod(self._types[key].shape[axes:]) * self._types[key].dtype.itemsize
 
 
-def restore_params(
-    config: ModelConfig, manifest: Manifest, dtype: DTypeLike, shardings: Params
-) -> Params:
-    manifest.check_files(name for name in manifest.files if name != ENGRAM_FILE)
-    description = describe_params(config)
-    names = {spec: name for name, spec in by_name(description).items()}
-    stored = {spec: manifest.storage(name) for spec, name in names.items()}
-    # Float32 matrices that are to be rounded stop on the host, since they need twice the room.
-    rounded = {spec for spec in names if pieces.held_as(spec, stored[spec], dtype) != stored[spec]}
-    host = SingleDeviceSharding(pieces.host_device())
-    targets = by_name(description, shardings)
-    abstract = {
-        spec: _abstract(spec, stored[spec], host if spec in rounded else targets[name])
-        for spec, name in names.items()
+def _arrays(params: Mapping[str, Any]) -> dict[Key, Any]:
+    """Returns the arrays of named parameters by their stored names, in the order of the leaves."""
+    return {
+        (name, _ARRAY_NAMES.get(type(param), ("values",))[index]): array
+        for name, param in params.items()
+        for index, array in enumerate(jax.tree.leaves(param))
     }
-    tree = restore_tree(
-        manifest.folder / PARAMS_FOLDER,
-        {names[spec]: arrays_by_name(param) for spec, param in abstract.items()},
-    )
-
-    def build(leaf: ParamSpec | np.ndarray, sharding: NamedSharding) -> Any:
-        if not isinstance(leaf, ParamSpec):
-            return shards.from_host(leaf, sharding)
-        restored = tree.pop(names[leaf])
-        arrays = [restored[name] for name in arrays_by_name(abstract[leaf])]
-        if leaf in rounded:
-            return _round(leaf, np.asarray(arrays[0]), sharding)
-        return jax.tree.unflatten(jax.tree.structure(abstract[leaf]), arrays)
-
-    return jax.block_until_ready(jax.tree.map(build, description, shardings))
 
 
-def _abstract(spec: ParamSpec, stored: Storage, sharding: Sharding) -> Any:
-    return jax.tree.map(lambda x: x.update(sharding=sharding), pieces.packed_type(spec, stored))
-
-
-def _round(spec: ParamSpec, values: np.ndarray, sharding: NamedSharding) -> Any:
-    """Takes the float32 array for tensors, one for each layer and group, and loads those."""
-    grouped = spec.form in (Form.GROUPS, Form.EXPERTS)
-    prefixes = [f"{layer}." for layer in range(len(spec.prefixes))]
-    form, shape = Form.EXPERTS if grouped else spec.form, spec.shape[-2:]
-    own = ParamSpec(form, Storage.F32, spec.name, prefixes, {"{}": shape}, count=spec.count)
-    matrices = zip(dict(own.tensors()), values.reshape(-1, *shape), strict=True)
-    inventory = inventory_of(dict(matrices), Naming(draft=""), lambda _: False)
-    return load_stack(own, Storage.BF16, inventory, sharding)
+def _as_box(spans: tuple[range, ...]) -> Box:
+    """Makes slices of ranges, which stand in for them where they must be hashed."""
+    return tuple(slice(span.start, span.stop) for span in spans)

@@ -1,13 +1,12 @@
-"""Random weights in the released formats, made on the device by one small program.
+"""Random weights in the released formats, made on the device by one small program, or by pieces.
 
 Every array is a hash of its own indices, written straight in its packed form, so there is
-nothing to repack and next to no scratch.
+nothing to repack and next to no scratch, and a piece has the same values as in the whole.
 """
 
-import itertools
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,17 @@ import numpy as np
 from jax import Array, lax
 
 from dsv4_jax.checkpoint.hashing import mix
-from dsv4_jax.checkpoint.layout import Form, ParamSpec, Shape, Storage, describe_params
-from dsv4_jax.checkpoint.pieces import held_as, packed_type
+from dsv4_jax.checkpoint.layout import (
+    Form,
+    ParamSpec,
+    Placement,
+    Shape,
+    Storage,
+    describe_params,
+    specs_of,
+)
+from dsv4_jax.checkpoint.pieces import Piece, box_of, cut_stack, held_as, packed_type
+from dsv4_jax.checkpoint.source import Source
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
 from pallas_kernels.formats import numbers
@@ -29,8 +37,40 @@ _FP8_ONES = np.uint32(0x38 * _EACH_BYTE)
 _FP8_RMS, _FP4_RMS = 13.5, 2.93  # of those codes, and of all sixteen FP4 codes
 
 
+# The bank's pieces cost nothing to make but the call, so there are fewer of them than from files.
+_BANK_PIECE_BYTES = 256 << 20
+
+
+class _Window(NamedTuple):
+    """Selects the part of an array that is to be made, along its leading axes."""
+
+    start: tuple[Array | int, ...]
+    size: Shape
+
+    def shape(self, whole: Shape) -> Shape:
+        return self.size + whole[len(self.size) :]
+
+
+class DummySource(Source):
+    """Makes pieces of what `dummy_params` makes whole, with a program for each parameter."""
+
+    def __init__(self, config: ModelConfig, seed: int) -> None:
+        self._config, self._salt = config, _salt(seed)
+
+    def cut(self, spec: ParamSpec, held: Storage) -> list[Piece]:
+        if spec.placement is Placement.EXPERT_BANK:
+            return cut_stack(spec, held, _BANK_PIECE_BYTES)
+        return super().cut(spec, held)
+
+    def read(self, spec: ParamSpec, held: Storage, piece: Piece) -> Any:
+        box = box_of(spec, piece, (spec.whole or spec).shape)
+        start, size = tuple(np.uint32(x.start) for x in box), tuple(x.stop - x.start for x in box)
+        return _make_piece(self._config, spec.name, size, start, self._salt)
+
+
 def dummy_params(config: ModelConfig, seed: int, shardings: Params) -> Params:
-    salt = np.random.SeedSequence(seed % 2**64).generate_state(1)[0]
+    """Makes each parameter whole. One whose sharding is None is not made, and stays None."""
+    salt = _salt(seed)
     targets, tree = jax.tree.flatten(shardings)
     made: dict[int, Any] = {}
     for mesh in dict.fromkeys(target.mesh for target in targets):  # a program has only one
@@ -41,53 +81,72 @@ def dummy_params(config: ModelConfig, seed: int, shardings: Params) -> Params:
 
 
 def _make_some(config: ModelConfig, tree: Any, places: Shape, salt: Array) -> dict[int, Any]:
-    parts = tree.flatten_up_to(make_params(config, salt))
+    wanted = jax.tree.unflatten(tree, range(tree.num_leaves))
+    parts: dict[int | None, Any] = {}
+    jax.tree.map(parts.__setitem__, wanted, make_params(config, salt), is_leaf=lambda x: x is None)
     return {place: parts[place] for place in places}
 
 
 @partial(jax.jit, static_argnames="config")
 def make_params(config: ModelConfig, salt: Array) -> Params:
-    number = itertools.count()
+    description = describe_params(config)
+    specs = specs_of(description)
 
     def make(leaf: ParamSpec | np.ndarray) -> Any:
-        return _make(leaf, mix(salt + next(number))) if isinstance(leaf, ParamSpec) else leaf
+        if not isinstance(leaf, ParamSpec):
+            return leaf
+        whole = _Window((0,), leaf.shape[:1])
+        return _make(leaf, mix(salt + specs.index(leaf)), whole)
 
-    return jax.tree.map(make, describe_params(config))
+    return jax.tree.map(make, description)
 
 
-def _make(spec: ParamSpec, salt: Array) -> Any:
+@partial(jax.jit, static_argnames=("config", "name", "size"))
+def _make_piece(
+    config: ModelConfig, name: str, size: Shape, start: tuple[Array, ...], salt: Array
+) -> Any:
+    specs = specs_of(describe_params(config))
+    number = [spec.name for spec in specs].index(name)
+    return _make(specs[number], mix(salt + number), _Window(start, size))
+
+
+def _salt(seed: int) -> np.uint32:
+    return np.random.SeedSequence(seed % 2**64).generate_state(1)[0]
+
+
+def _make(spec: ParamSpec, salt: Array, window: _Window) -> Any:
     shape = spec.shape
     spread = spec.spread * shape[-1] ** -0.5  # of a matrix's values
     held = held_as(spec, spec.released, jnp.bfloat16)
     match spec.form, held:
         case Form.FLOATS, _:
-            return spec.mean + spec.spread * _noise(salt, shape)
+            return spec.mean + spec.spread * _noise(salt, shape, window)
         case Form.EXPERT_IDS, _:
-            return _expert_table(salt, shape, spec.count)
+            return _expert_table(salt, shape, window, spec.count)
         case Form.SPLIT, _:
-            return Split.pack(spread * _noise(salt, shape))
+            return Split.pack(spread * _noise(salt, shape, window))
         case Form.EMBEDDING, _:
-            return Plain(numbers.bf16_bits(spec.spread * _noise(salt, shape)))
+            return Plain(numbers.bf16_bits(spec.spread * _noise(salt, shape, window)))
         case Form.DENSE, Storage.BF16:
-            return Plain(numbers.bf16_bits(spread * _noise(salt, shape)))
+            return Plain(numbers.bf16_bits(spread * _noise(salt, shape, window)))
         case Form.DENSE, _:
-            codes = fp8_codes(_bits(salt, shape)).astype(jnp.uint8)
-            blocks = held.scales_shape(shape, spec.block)
+            codes = fp8_codes(_bits(salt, shape, window)).astype(jnp.uint8)
+            blocks = held.scales_shape(codes.shape, spec.block)
             return Fp8(codes, jnp.full(blocks, 2.0 ** fp8_exponent(spread), "float32"), spec.block)
-    return _tiled(salt, packed_type(spec, held), held, spread)
+    return _tiled(salt, packed_type(spec, held), window, held, spread)
 
 
-def _tiled(salt: Array, like: Tiled, storage: Storage, spread: float) -> Tiled:
+def _tiled(salt: Array, like: Tiled, window: _Window, storage: Storage, spread: float) -> Tiled:
     """Random codes stay random in any order, so only the place of a tile's scales matters."""
-    layers, *each = like.words.shape
+    each, in_layer = like.words.shape[1:], _Window(window.start[1:], window.size[1:])
     scale_word = {
-        Storage.FP4: np.uint32((127 + round(math.log2(spread / _FP4_RMS))) * _EACH_BYTE),
+        Storage.FP4: np.uint32((127 + fp4_exponent(spread)) * _EACH_BYTE),
         Storage.FP8: np.float32(2.0 ** fp8_exponent(spread)).view(np.uint32),
         Storage.NVFP4: _FP8_ONES,
     }
 
     def layer(index: Array) -> Array:
-        bits = _bits(mix(salt + index), tuple(each))
+        bits = _bits(mix(salt + index), each, in_layer)
         if storage is Storage.BF16:
             high, low = (spread * _uniform(half) for half in (bits, bits << 16))
             pairs = numbers.bf16_bits(high).astype(jnp.uint32) << 16 | numbers.bf16_bits(low)
@@ -97,10 +156,12 @@ def _tiled(salt: Array, like: Tiled, storage: Storage, spread: float) -> Tiled:
         return jnp.where(is_code, codes, scale_word[storage])
 
     # A layer at a time, since a stack can have more words than 32 bits count.
-    tiled = like.replace(words=lax.map(layer, jnp.arange(layers, dtype=jnp.uint32)))
+    layers = window.start[0] + jnp.arange(window.size[0], dtype=jnp.uint32)
+    tiled = like.replace(words=lax.map(layer, layers))
     if like.row_scales is None:
         return tiled
-    return tiled.replace(row_scales=jnp.full_like(like.row_scales, spread / _FP4_RMS))
+    rows = window.shape(like.row_scales.shape)
+    return tiled.replace(row_scales=jnp.full(rows, spread / _FP4_RMS, jnp.float32))
 
 
 def _unpadded(like: Tiled) -> Array:
@@ -119,11 +180,11 @@ def _unpadded(like: Tiled) -> Array:
     return jnp.pad(codes, [(0, 0), (0, 0), (0, like.words.shape[-1] - codes.shape[-1])])
 
 
-def _expert_table(salt: Array, shape: Shape, experts: int) -> Array:
+def _expert_table(salt: Array, shape: Shape, window: _Window, experts: int) -> Array:
     """[..., k]: equal steps from a random start, too short to come round to it."""
     *rows, k = shape
-    start = _bits(salt, (*rows, 1)) % experts
-    step = 1 + _bits(mix(salt), (*rows, 1)) % (experts // k)
+    start = _bits(salt, (*rows, 1), window) % experts
+    step = 1 + _bits(mix(salt), (*rows, 1), window) % (experts // k)
     return ((start + step * jnp.arange(k, dtype=jnp.uint32)) % experts).astype(jnp.int32)
 
 
@@ -137,8 +198,13 @@ def fp8_exponent(spread: float) -> int:
     return round(math.log2(spread / _FP8_RMS))
 
 
-def _noise(salt: Array, shape: Shape) -> Array:
-    return _uniform(_bits(salt, shape))
+def fp4_exponent(spread: float) -> int:
+    """Returns the exponent of the power of two that gives random FP4 codes this spread."""
+    return round(math.log2(spread / _FP4_RMS))
+
+
+def _noise(salt: Array, shape: Shape, window: _Window) -> Array:
+    return _uniform(_bits(salt, shape, window))
 
 
 def _uniform(bits: Array) -> Array:
@@ -146,8 +212,9 @@ def _uniform(bits: Array) -> Array:
     return (bits.astype(jnp.float32) * 2.0**-31 - 1) * math.sqrt(3)
 
 
-def _bits(salt: Array, shape: Shape) -> Array:
-    index = jnp.uint32(0)
+def _bits(salt: Array, shape: Shape, window: _Window) -> Array:
+    index, made = jnp.uint32(0), window.shape(shape)
+    starts = window.start + (0,) * (len(shape) - len(window.start))
     for axis, size in enumerate(shape):  # axis by axis, so that a shard makes only its own
-        index = index * size + lax.broadcasted_iota(jnp.uint32, shape, axis)
+        index = index * size + (starts[axis] + lax.broadcasted_iota(jnp.uint32, made, axis))
     return mix(index * (salt | 1) + salt)

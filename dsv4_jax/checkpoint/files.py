@@ -6,8 +6,10 @@ which stay on the host, are mapped.
 
 import json
 import math
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -96,10 +98,9 @@ class StoredTensor(Tensor):
         stored = DTYPES[self.dtype]
         buffer = out if out.dtype == stored else np.empty(out.shape, stored)
         data = buffer.reshape(-1).view(np.uint8)
-        with open_file(self.file) as stream:
-            stream.seek(self.offset + first_row * math.prod(self.shape[1:]) * stored.itemsize)
-            if stream.readinto(data) < len(data):  # type: ignore[attr-defined]
-                raise self.error("was cut short while it was being loaded")
+        start = self.offset + first_row * math.prod(self.shape[1:]) * stored.itemsize
+        if _read_at(self.file, start, data.data) < len(data):
+            raise self.error("was cut short while it was being loaded")
         if buffer is not out:
             cast_into(out, buffer)
 
@@ -125,8 +126,9 @@ def read_index(file: Path) -> dict[str, str]:
     shards = read_json(file).get("weight_map")
     if not isinstance(shards, dict):
         raise CheckpointError(f'{file} has no "weight_map" object.')
+    is_file_name = cache(lambda shard: shard and Path(shard).name == shard)  # few are distinct
     for name, shard in shards.items():
-        if not isinstance(shard, str) or not shard or Path(shard).name != shard:
+        if not (isinstance(shard, str) and is_file_name(shard)):
             raise CheckpointError(f"{file}: tensor {name} is in {shard!r}, which is no file name.")
     return shards
 
@@ -171,17 +173,39 @@ def _stored_tensor(file: Path, data_start: int, name: str, entry: Any) -> Stored
 def open_file(file: Path) -> BinaryIO:
     try:
         stream = file.open("rb")
-    except FileNotFoundError:
-        cause = "is a link to a file that is gone" if file.is_symlink() else "is missing"
-        raise CheckpointError(f"{file} {cause}.") from None
     except OSError as error:
-        raise CheckpointError(f"{file} cannot be read: {error.strerror}.") from None
+        raise _unreadable(file, error) from None
     if stream.peek().startswith(_LFS_POINTER):
         stream.close()
         raise CheckpointError(
             f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
         )
     return stream
+
+
+def _read_at(file: Path, start: int, out: memoryview) -> int:
+    """Fills `out` as far as the file goes, and returns how many bytes that was.
+
+    Every system call hands the GIL over, and a file object would make twice as many.
+    """
+    done = 0
+    try:
+        descriptor = os.open(file, os.O_RDONLY)
+        try:
+            while done < len(out) and (count := os.preadv(descriptor, [out[done:]], start + done)):
+                done += count
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise _unreadable(file, error) from None
+    return done
+
+
+def _unreadable(file: Path, error: OSError) -> CheckpointError:
+    if not isinstance(error, FileNotFoundError):
+        return CheckpointError(f"{file} cannot be read: {error.strerror}.")
+    cause = "is a link to a file that is gone" if file.is_symlink() else "is missing"
+    return CheckpointError(f"{file} {cause}.")
 
 
 def _parse_object(text: bytes, source: str) -> dict[str, Any]:

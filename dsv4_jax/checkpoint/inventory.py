@@ -45,8 +45,11 @@ NO_DRAFT_HEAD = "speculative_config needs a checkpoint with that draft head."
 def needed_shards(folder: Path, naming: Naming, ignored: Ignored) -> list[str]:
     if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
-    index = files.read_index(folder / INDEX_FILE)
-    return sorted({shard for name, shard in index.items() if _wanted(name, naming, ignored)})
+    needed: set[str] = set()
+    for name, shard in files.read_index(folder / INDEX_FILE).items():
+        if shard not in needed and _wanted(name, naming, ignored):
+            needed.add(shard)
+    return sorted(needed)
 
 
 def read_inventory(folder: Path, naming: Naming, ignored: Ignored) -> "Inventory":

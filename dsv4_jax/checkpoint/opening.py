@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from dsv4_jax.checkpoint import hub
-from dsv4_jax.checkpoint.converted import restore_params
-from dsv4_jax.checkpoint.dummy import dummy_params
+from dsv4_jax.checkpoint.converted import ConvertedSource
+from dsv4_jax.checkpoint.dummy import DummySource, dummy_params
 from dsv4_jax.checkpoint.engram import (
     EngramTables,
     checked_tables,
@@ -22,7 +23,7 @@ from dsv4_jax.checkpoint.engram import (
     stored_tables,
 )
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, Tensor, read_json
+from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, Tensor, read_header, read_json
 from dsv4_jax.checkpoint.inventory import (
     NO_DRAFT_HEAD,
     Ignored,
@@ -40,10 +41,11 @@ from dsv4_jax.checkpoint.layout import (
     specs_of,
     table_tensors,
 )
-from dsv4_jax.checkpoint.loader import load_params
+from dsv4_jax.checkpoint.loader import ExpertSink, load_params
 from dsv4_jax.checkpoint.manifest import ENGRAM_FILE, Manifest, is_converted, read_manifest
 from dsv4_jax.checkpoint.pieces import held_as
 from dsv4_jax.checkpoint.shards import weight_shardings
+from dsv4_jax.checkpoint.source import Source, TensorSource
 from dsv4_jax.config.families import overridden, parse_config
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.presets import PRESETS
@@ -76,34 +78,48 @@ class Checkpoint:
         ffn_mesh: Mesh | None = None,  # if the layout has one
         *,
         progress: bool = True,
+        offload: ExpertSink | None = None,
     ) -> Params:
-        """The parameters for activations of `dtype`, on `mesh` or else the default device."""
-        description = describe_params(self.config)
+        """Loads the parameters for activations of `dtype`, on `mesh` or else the default device.
+
+        With `offload`, the backbone's routed experts are None in the result. They are handed to it
+        in pieces instead, on this thread, after all else and in the order of their numbers.
+        """
+        description = describe_params(self.config, offload=offload is not None)
         mesh = mesh or layout.mesh([*jax.device_put(0).devices()])
         shardings = weight_shardings(description, layout, mesh, ffn_mesh)
-        if self.dummy_seed is not None:
+
+        def stream(part: Any, targets: Any) -> Any:
+            known = self.storages(dtype), self.sources()
+            return load_params(part, *known, targets, progress=progress, offload=offload)
+
+        if self.dummy_seed is None:
+            return stream(description, shardings)
+        # One program makes all that stays whole, which is far quicker to compile than many.
+        if offload is None or not (moe := description.moe):
             return dummy_params(self.config, self.dummy_seed, shardings)
-        if not self.manifest:
-            inventory = self._inventory(self._ignores)
-            return load_params(description, inventory, dtype, shardings, progress=progress)
-        self._fetch(list(self.manifest.files))
-        own = shardings.replace(draft=None)
-        backbone = restore_params(self.config.backbone, self.manifest, dtype, own)
-        drafts = description.draft, self._converted_draft(), dtype, shardings.draft
-        return backbone.replace(draft=load_params(*drafts, progress=progress))
+        own: Any = shardings.moe
+        resident = shardings.replace(moe=own.replace(gate_up=None, down=None))
+        params = dummy_params(self.config, self.dummy_seed, resident)
+        stream((moe.gate_up, moe.down), (own.gate_up, own.down))
+        return params
+
+    def sources(self) -> dict[str, Source]:
+        """Returns what gives each parameter's pieces, by its name."""
+        names = self._stored_as  # which checks the headers
+        if self.dummy_seed is not None:
+            return dict.fromkeys(names, DummySource(self.config, self.dummy_seed))
+        sources: dict[str, Source] = dict.fromkeys(names, TensorSource(self._released))
+        if self.manifest:
+            self._fetch(list(self.manifest.files))
+            converted = ConvertedSource(self.config.backbone, self.manifest)
+            sources |= dict.fromkeys(self.manifest.parameters, converted)
+        return sources
 
     def storages(self, dtype: DTypeLike) -> dict[str, Storage]:
-        """How `load` would hold each parameter, by its name. No weight is read."""
-        description = describe_params(self.config)
-        specs = by_name(description)
-        if self.dummy_seed is not None:
-            stored = {spec: spec.released for spec in specs.values()}
-        elif self.manifest:
-            stored = {specs[name]: self.manifest.storage(name) for name in self.manifest.parameters}
-            stored |= self._converted_draft().check(specs_of(description.draft))
-        else:
-            stored = self._inventory(self._ignores).check(list(specs.values()))
-        return {name: held_as(spec, stored[spec], dtype) for name, spec in specs.items()}
+        """Returns how `load` would hold each parameter, by its name. No weight is read."""
+        specs = specs_of(describe_params(self.config))
+        return {spec.name: held_as(spec, self._stored_as[spec.name], dtype) for spec in specs}
 
     def expected_storages(self, dtype: DTypeLike) -> dict[str, Storage]:
         """Returns `storages`, or the config's word for them if files would have to be fetched."""
@@ -151,6 +167,17 @@ class Checkpoint:
         token_map = find_token_map(self.config, self.folder, tokenizer, loaded)
         return checked_tables(self.config, inventory, token_map)
 
+    def engram_tensors(self) -> list[Tensor]:
+        """Returns the stored tensors of Engram's tables, for reading them without mapping them."""
+        wanted = table_tensors(self.config)
+        if self.dummy_seed is not None or not wanted:
+            return []
+        if self.manifest:
+            self._fetch([ENGRAM_FILE])
+            return [x for x in read_header(self.manifest.folder / ENGRAM_FILE) if x.name in wanted]
+        found = self._inventory(lambda name: name not in wanted)
+        return [replace(found[name], name=name) for name in wanted]
+
     def draft_tensors(self) -> list[Tensor]:
         """Those of the draft heads, as they were released."""
         if self.dummy_seed is not None:
@@ -159,6 +186,23 @@ class Checkpoint:
             self._fetch(list(self.manifest.files))
             return self.manifest.draft_tensors()
         return list(self._inventory(lambda name: not self.naming.is_draft(name)).tensors.values())
+
+    @cached_property
+    def _stored_as(self) -> dict[str, Storage]:
+        """Says how each parameter is stored. Checking tens of thousands of headers is done once."""
+        description = describe_params(self.config)
+        if self.dummy_seed is not None:
+            return {spec.name: spec.released for spec in specs_of(description)}
+        released = specs_of(description.draft if self.manifest else description)
+        stored = {spec.name: storage for spec, storage in self._released.check(released).items()}
+        if manifest := self.manifest:
+            stored |= {name: manifest.storage(name) for name in manifest.parameters}
+        return stored
+
+    @cached_property
+    def _released(self) -> Inventory:
+        """Holds the tensors that fill parameters: of a converted folder, only a draft head's."""
+        return self._converted_draft() if self.manifest else self._inventory(self._ignores)
 
     def _inventory(self, ignored: Ignored) -> Inventory:
         assert self.folder

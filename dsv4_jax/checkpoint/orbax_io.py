@@ -1,64 +1,148 @@
-"""Saves and restores a tree of plain dicts with Orbax."""
+"""Reads and writes the arrays of an Orbax checkpoint by parts.
+
+Orbax itself moves only whole arrays, and a stack of experts may fit no memory. So it writes the
+checkpoint's metadata, and the values go through TensorStore, the library that it stores them with.
+"""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+import tensorstore as ts
 from absl.logging import get_absl_logger
 
 from dsv4_jax.checkpoint.errors import CheckpointError
 
-Tree = dict[str, dict[str, Any]]
+Key = tuple[str, str]  # the names of a parameter and of one of its arrays
+Box = tuple[slice, ...]  # of an array's leading axes
 
 # Chunks are compressed and read in parallel, and a shard reads only those that it needs.
 _CHUNK_BYTES = 16 << 20
+# Writes wait in memory until there are this many. Each commit makes a file.
+_COMMIT_BYTES = 256 << 20
 
 
-def save_tree(folder: Path, tree: Tree) -> None:
-    with _orbax(folder, "written") as ocp:
-        chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
-        handler = ocp.PyTreeCheckpointHandler(save_concurrent_gb=_buffer_gb(tree))
-        with ocp.Checkpointer(handler) as checkpointer:
-            checkpointer.save(folder.absolute(), args=ocp.args.PyTreeSave(tree, chunks))
+class TreeReader:
+    """Reads parts of a checkpoint's arrays, which must have the given types."""
+
+    def __init__(self, folder: Path, types: Mapping[Key, jax.ShapeDtypeStruct]) -> None:
+        self._folder, context = folder, ts.Context()
+        with _our_errors(folder, "restored"):
+            opening = {
+                key: ts.open(_spec(folder, key), shape=x.shape, dtype=x.dtype, context=context)
+                for key, x in types.items()
+            }
+            self._arrays = {key: future.result() for key, future in opening.items()}
+
+    def chunk_shape(self, key: Key) -> tuple[int, ...]:
+        return self._arrays[key].chunk_layout.read_chunk_template.shape
+
+    def read(self, key: Key, box: Box) -> np.ndarray:
+        with _our_errors(self._folder, "restored"):
+            return self._arrays[key][box].read().result()
 
 
-def restore_tree(folder: Path, abstract: Tree) -> Tree:
-    """Each array goes straight to the sharding of its abstract twin."""
-    with _orbax(folder, "restored") as ocp:
-        targets = ocp.checkpoint_utils.construct_restore_args(abstract)
-        # Each process reads alone, so that none waits for one that has found a damaged file.
-        own = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-        handler = ocp.PyTreeCheckpointHandler(
-            restore_concurrent_gb=_buffer_gb(abstract), multiprocessing_options=alone
-        )
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            args = ocp.args.PyTreeRestore(abstract, targets)
-            return checkpointer.restore(folder.absolute(), args=args)
+class TreeWriter:
+    """Writes a new checkpoint `{parameter: {array: ...}}` by parts, in bounded memory."""
+
+    def __init__(self, folder: Path, types: Mapping[Key, jax.ShapeDtypeStruct]) -> None:
+        self._folder, self._types, self._context = folder, types, ts.Context()
+        self._arrays: dict[Key, ts.TensorStore] = {}
+        self._pending, self._pending_bytes = ts.Transaction(atomic=True), 0
+        self._committing: ts.Future[None] | None = None
+        with _our_errors(folder, "written"):
+            _save_placeholders(folder, types)
+
+    def write(self, key: Key, box: Box, values: np.ndarray) -> None:
+        """Writes one part. An array's parts have one shape, and its first sets its chunks.
+
+        A part may overlap the one before it, to end where the array ends.
+        """
+        with _our_errors(self._folder, "written"):
+            if key not in self._arrays:
+                self._arrays[key] = self._create(key, _chunk_shape(values, len(box) - 1))
+            # Without the overlap, no chunk is written twice.
+            *outer, last = box
+            overlap = -last.start % (last.stop - last.start)
+            target = self._arrays[key].with_transaction(self._pending)
+            target = target[(*outer, slice(last.start + overlap, last.stop))]
+            target.write(values[(*[slice(None)] * len(outer), slice(overlap, None))]).result()
+            self._pending_bytes += values.nbytes
+            if self._pending_bytes >= _COMMIT_BYTES:
+                self._commit()
+
+    def finish(self) -> None:
+        with _our_errors(self._folder, "written"):
+            self._commit().result()
+
+    def wait(self) -> None:
+        """Returns once nothing is being written, whether or not that succeeded."""
+        if self._committing is not None:
+            self._committing.exception()
+
+    def _commit(self) -> "ts.Future[None]":
+        """Starts to store the pending writes, once those before them are stored."""
+        if self._committing is not None:
+            self._committing.result()
+        self._committing = self._pending.commit_async()
+        self._pending, self._pending_bytes = ts.Transaction(atomic=True), 0
+        return self._committing
+
+    def _create(self, key: Key, chunks: list[int]) -> ts.TensorStore:
+        """Replaces the array's placeholder."""
+        metadata = {"chunks": chunks, "compressor": {"id": "zstd", "level": 1}}
+        # Orbax takes a chunk that is absent for a damaged one, even if it would hold only zeros.
+        options = {"metadata": metadata, "store_data_equal_to_fill_value": True}
+        return ts.open(
+            _spec(self._folder, key) | options,
+            shape=self._types[key].shape,
+            dtype=self._types[key].dtype,
+            create=True,
+            delete_existing=True,
+            context=self._context,
+        ).result()
 
 
-def _buffer_gb(tree: Tree) -> int:
-    """The host memory that Orbax may use at once, which must exceed every array."""
-    return max(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) // 10**9 + 1
+def _spec(folder: Path, key: Key) -> dict[str, Any]:
+    """Says where Orbax keeps an array: as Zarr, in one OCDBT database for the whole tree."""
+    base = {"driver": "file", "path": f"{folder.absolute()}/"}
+    return {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": ".".join(key)}}
 
 
-@contextmanager
-def _orbax(folder: Path, done: str) -> Iterator[Any]:
-    """The library, with its chatter hidden and its errors turned into ours."""
+def _chunk_shape(part: np.ndarray, axis: int) -> list[int]:
+    """Halves the part along `axis` while it is large, so that chunks still tile it."""
+    shape, nbytes = list(part.shape), part.nbytes
+    while nbytes > _CHUNK_BYTES and shape[axis] % 2 == 0:
+        shape[axis], nbytes = shape[axis] // 2, nbytes // 2
+    return shape
+
+
+def _save_placeholders(folder: Path, keys: Iterable[Key]) -> None:
+    """Has Orbax save the tree with tiny arrays. Its own metadata does not record their shapes."""
+    tree: dict[str, dict[str, np.ndarray]] = {}
+    for parameter, array in keys:
+        tree.setdefault(parameter, {})[array] = np.zeros(1)
 
     def is_worth_showing(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR or "orbax" not in Path(record.pathname).parts
 
     get_absl_logger().addFilter(is_worth_showing)
     try:
-        import orbax.checkpoint  # slow to import, and safetensors do without it
+        import orbax.checkpoint as ocp  # slow to import, and loading does without it
 
-        try:
-            yield orbax.checkpoint
-        except Exception as error:  # its errors and TensorStore's have no common base
-            raise CheckpointError(f"{folder} cannot be {done}: {error}") from error
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            checkpointer.save(folder.absolute(), args=ocp.args.PyTreeSave(tree))
     finally:
         get_absl_logger().removeFilter(is_worth_showing)
+
+
+@contextmanager
+def _our_errors(folder: Path, done: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax's errors and TensorStore's have no common base
+        raise CheckpointError(f"{folder} cannot be {done}: {error}") from error

@@ -1,9 +1,9 @@
-"""Reads and packs a stack a piece at a time. Loading and updating both go this way."""
+"""Reads and packs a parameter a piece at a time. Loading and updating both go this way."""
 
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import compress
+from itertools import compress, product, zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from dsv4_jax.checkpoint import scales
 from dsv4_jax.checkpoint.files import DTYPES, Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
-from dsv4_jax.checkpoint.layout import Form, ParamSpec, Shape, Storage
+from dsv4_jax.checkpoint.layout import Form, ParamSpec, Placement, Shape, Storage
 from pallas_kernels.formats.tpu import Lanewise
 from pallas_kernels.formats.weights import NVFP4_GROUP, Fp8, Plain, Split, Tiled
 
@@ -78,19 +78,25 @@ def item_count(spec: ParamSpec) -> int:
     return spec.count if spec.form is Form.EXPERTS else spec.joined[0]
 
 
-def cut_stack(spec: ParamSpec, held: Storage) -> list[Piece]:
-    if stack_bytes(spec, held) <= PIECE_BYTES:
+def piece_bytes(spec: ParamSpec, held: Storage, piece: Piece) -> int:
+    cells = len(spec.prefixes) * item_count(spec)
+    return stack_bytes(spec, held) * len(piece.layers) * len(piece.items) // cells
+
+
+def cut_stack(spec: ParamSpec, held: Storage, limit: int) -> list[Piece]:
+    """Covers `spec` with pieces of about `limit` bytes. The expert bank's are each of one layer."""
+    if stack_bytes(spec, held) <= limit and spec.placement is Placement.DEVICE:
         return [_whole(spec)]
-    layers = range(len(spec.prefixes))
-    return [piece for layer in layers for piece in cut_layer(spec, held, layer)]
+    first = cut_layer(spec, held, 0, limit)
+    return [Piece(range(x, x + 1), items) for x in range(len(spec.prefixes)) for _, items in first]
 
 
-def cut_layer(spec: ParamSpec, held: Storage, layer: int) -> list[Piece]:
-    """Pieces of one shape, so that they share their programs. The last may overlap another."""
+def cut_layer(spec: ParamSpec, held: Storage, layer: int, limit: int | None = None) -> list[Piece]:
+    """Returns pieces of one shape, which share their programs. The last may overlap another."""
     items, size = item_count(spec), stack_bytes(spec, held) / len(spec.prefixes)
     plain = spec.form in (Form.EMBEDDING, Form.DENSE) and held is not Storage.FP8
     can_cut = spec.form is Form.EXPERTS or (plain and len(spec.parts) == 1)
-    step = math.ceil(items / math.ceil(size / PIECE_BYTES)) if can_cut else items
+    step = math.ceil(items / math.ceil(size / (limit or PIECE_BYTES))) if can_cut else items
     firsts = [*range(0, items - step, step), items - step]
     return [Piece(range(layer, layer + 1), range(first, first + step)) for first in firsts]
 
@@ -100,27 +106,49 @@ def start_of(spec: ParamSpec, piece: Piece) -> tuple[int, ...]:
     return start[1:] if spec.form is Form.EMBEDDING else start  # it has no axis of layers
 
 
+def box_of(spec: ParamSpec, piece: Piece, shape: Shape) -> tuple[slice, ...]:
+    """Returns where a piece of a shard lies in an array of the whole parameter, of this shape."""
+    # Along its items, an array may count scales or groups instead, but always in proportion.
+    size, count = shape[0 if spec.form is Form.EMBEDDING else 1], item_count(spec.whole or spec)
+    first = spec.first_expert + spec.first_row + piece.items.start
+    items = slice(first * size // count, (first + len(piece.items)) * size // count)
+    layers = slice(piece.layers.start, piece.layers.stop)
+    return (items,) if spec.form is Form.EMBEDDING else (layers, items)
+
+
 def read_piece(
-    spec: ParamSpec, held: Storage, piece: Piece, inventory: Inventory
+    spec: ParamSpec,
+    held: Storage,
+    piece: Piece,
+    inventory: Inventory,
+    empty: Callable[[Shape, Any], np.ndarray] = np.empty,
 ) -> list[np.ndarray]:
-    """The piece's values and then any scales, with zeros for tensors that the inventory lacks."""
-    arrays = _blank(spec, held, piece)
+    """Reads the piece's values and then any scales, with zeros for tensors that are absent."""
+    arrays, part_rows = _blank(spec, held, piece, empty), list(_part_rows(spec, held))
     by_expert = spec.form is Form.EXPERTS
     experts = piece.items if by_expert else range(1)
     first_row = 0 if by_expert else spec.first_row + piece.items.start
-    for at in np.ndindex(arrays[0].shape[:2]):
-        names = spec.names(piece.layers[at[0]], experts[at[1]])
-        for name, spans in zip(names, _part_rows(spec, held), strict=False):
+    for (i, layer), (j, expert) in product(enumerate(piece.layers), enumerate(experts)):
+        for spans, name in zip_longest(part_rows, spec.names(layer, expert)):
+            outs = [array[i, j, rows] for array, rows in zip(arrays, spans, strict=False)]
             if name in inventory.tensors:
-                outs = [array[at][rows] for array, rows in zip(arrays, spans, strict=False)]
                 _read_part(spec, held, inventory, name, first_row, *outs)
+            else:
+                for out in outs:
+                    out.fill(0)
     return arrays
 
 
 def pack_piece(spec: ParamSpec, held: Storage, arrays: list[np.ndarray]) -> Any:
-    """From what `read_piece` gives to the parameter's own type, on the default device."""
+    """Turns what `read_piece` gives into the parameter's own type, on the default device."""
+    return pack_arranged(spec, held, _arranged(spec, held, *arrays))
+
+
+def pack_arranged(spec: ParamSpec, held: Storage, arrays: list[np.ndarray]) -> Any:
+    """Packs values and any scales that have the axes of `spec.shape`, and narrow floats as bits."""
     if spec.form is not Form.SPLIT:
-        return _pack(spec, held, *arrays)
+        # A program that started sooner would hold up the device until its input had arrived.
+        return _pack(spec, held, *jax.block_until_ready(jax.device_put(arrays)))
     # The only packing that does arithmetic, and devices disagree about subnormal numbers.
     with jax.default_device(host_device()):
         packed = jax.device_get(_pack(spec, held, *arrays))
@@ -145,7 +173,10 @@ def packed_type(spec: ParamSpec, held: Storage) -> Any:
     def abstract(shape: Shape, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
-    return jax.eval_shape(partial(_pack, spec, held), *_blank(spec, held, _whole(spec), abstract))
+    def pack(*arrays: Any) -> Any:
+        return _pack(spec, held, *_arranged(spec, held, *arrays))
+
+    return jax.eval_shape(pack, *_blank(spec, held, _whole(spec), abstract))
 
 
 # Apart from packing, whose transposes could make XLA change the layout of the stack, by a copy.
@@ -209,9 +240,7 @@ def _read_part(
     assert stored
     if held.quantized:
         tensor.read_into(values.view(DTYPES[tensor.dtype]), first_row)
-        found = scales.read_scales(spec, inventory, name, first_row, len(scale_arrays[0]))
-        for out, each in zip(scale_arrays, found, strict=True):
-            out[...] = each
+        scales.read_scales_into(scale_arrays, spec, inventory, name, first_row)
     elif stored.quantized:
         scales.expand_into(values, spec, inventory, name, first_row)
     else:
@@ -227,19 +256,14 @@ def _check_experts(tensor: Tensor, table: np.ndarray, experts: int) -> None:
         )
 
 
-def _pack(spec: ParamSpec, held: Storage, values: np.ndarray, *scale_arrays: np.ndarray) -> Any:
-    if held is Storage.INTEGER:
-        values = values.astype(np.int32)
-    elif held is not Storage.F32:
-        values = values.view(f"uint{8 * values.itemsize}")
-    arrays = [_arrange(spec, x) for x in (values, *scale_arrays)]
+def _pack(spec: ParamSpec, held: Storage, *arrays: Any) -> Any:
     match spec.form, held:
         case Form.FLOATS | Form.EXPERT_IDS, _:
-            return jax.device_put(arrays[0])
+            return arrays[0]
         case Form.SPLIT, _:
             return _pack_split(*arrays)
         case Form.DENSE, Storage.FP8:
-            return jax.device_put(Fp8(*arrays, spec.block))  # type: ignore[arg-type, call-arg]
+            return Fp8(arrays[0], arrays[1], spec.block)
         case _, Storage.FP8:
             powers = spec.scaling.dtype == "F8_E8M0"
             return _pack_fp8(*arrays, block=spec.block, power_scales=powers)
@@ -249,7 +273,18 @@ def _pack(spec: ParamSpec, held: Storage, values: np.ndarray, *scale_arrays: np.
             return _pack_nvfp4(*arrays)
         case Form.GROUPS | Form.EXPERTS, Storage.BF16:
             return _pack_bf16(*arrays)
-    return Plain(jax.device_put(arrays[0]))
+    return Plain(arrays[0])
+
+
+def _arranged(
+    spec: ParamSpec, held: Storage, values: np.ndarray, *scale_arrays: np.ndarray
+) -> list[np.ndarray]:
+    """Turns what `read_piece` gives into what `pack_arranged` takes."""
+    if held is Storage.INTEGER:
+        values = values.astype(np.int32)
+    elif held is not Storage.F32:
+        values = values.view(f"uint{8 * values.itemsize}")
+    return [_arrange(spec, x) for x in (values, *scale_arrays)]
 
 
 def _arrange(spec: ParamSpec, x: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Reads and checks the scales of quantised tensors, and expands those that do not stay packed."""
 
 import math
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
@@ -17,24 +18,29 @@ _FP8_VALUES = _BYTES.view(_E4M3).astype(np.float32)
 _FP4_PAIRS = np.stack([_BYTES & 15, _BYTES >> 4], 1).view(ml_dtypes.float4_e2m1fn).astype("float32")
 
 
-def read_scales(
-    spec: ParamSpec, inventory: Inventory, name: str, first_row: int, count: int
-) -> list[np.ndarray]:
-    """As packing takes them. FP8 gets `count` rows of `spec.block`, from `first_row` on."""
-    storage = inventory.storage(name)
+def read_scales_into(
+    outs: Sequence[np.ndarray], spec: ParamSpec, inventory: Inventory, name: str, first_row: int
+) -> None:
+    """Fills `outs` as packing takes them. FP8 gets a row for each `spec.block` from `first_row`."""
+    storage, out = inventory.storage(name), outs[0]
     if storage is Storage.NVFP4:
-        of_groups, of_all = (_read(inventory[each]) for each in nvfp4_names(name))
-        return [of_groups.view(np.uint8), of_all]
+        of_groups, of_all = (inventory[each] for each in nvfp4_names(name))
+        _read(of_groups, out=out.view(_E4M3))
+        outs[1][...] = _read(of_all)
+        return
     tensor = inventory[scales_name(name, spec.scaling)]
     after_product = spec.form is Form.DENSE and spec.scaling.block == (FP8_BLOCK, FP8_BLOCK)
-    stored = _read(tensor, math.inf if after_product else LARGEST_TILE_SCALE)
+    largest = math.inf if after_product else LARGEST_TILE_SCALE
     if storage is Storage.FP8:
-        rows = first_row + spec.block[0] * np.arange(count)
-        return [stored.astype(np.float32)[rows // spec.scaling.block[0]]]
-    exponents = stored.astype(_E8M0, copy=False)
-    if exponents is not stored and (exponents.astype(np.float32) != stored).any():
-        raise tensor.error("scales FP4 values, so it must hold only powers of two")
-    return [exponents.view(np.uint8)]
+        rows = first_row + spec.block[0] * np.arange(len(out))
+        out[...] = _read(tensor, largest).astype(np.float32)[rows // spec.scaling.block[0]]
+    elif tensor.dtype == "F8_E8M0":
+        _read(tensor, largest, out.view(_E8M0))
+    else:
+        exponents = out.view(_E8M0)
+        exponents[...] = stored = _read(tensor, largest)
+        if (exponents.astype(np.float32) != stored).any():
+            raise tensor.error("scales FP4 values, so it must hold only powers of two")
 
 
 def expand_into(
@@ -56,11 +62,13 @@ def expand_into(
     out[...] = values[:, :columns] * scales.repeat(across, axis=1)[:, :columns] * of_all
 
 
-def _read(tensor: Tensor, largest: float = math.inf) -> np.ndarray:
-    stored = tensor.read()
+def _read(tensor: Tensor, largest: float = math.inf, out: np.ndarray | None = None) -> np.ndarray:
+    """Reads scales as they are stored, into `out` if that is given, and checks their sizes."""
+    stored = np.empty(tensor.shape, DTYPES[tensor.dtype]) if out is None else out
+    tensor.read_into(stored)
     # An expert has too many scales to widen them all. Bytes sort as their sizes, NaN last.
     if stored.itemsize == 1:
-        sizes = stored.view(np.uint8) & (0x7F if stored.dtype == _E4M3 else 0xFF)
+        sizes = stored.view(np.uint8) & 0x7F if stored.dtype == _E4M3 else stored.view(np.uint8)
         top = float(sizes.max().view(stored.dtype))
     else:
         top = float(abs(stored).max())

@@ -8,10 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax.checkpoint.files import CONFIG_FILE, DTYPE_NAMES, INDEX_FILE
+from dsv4_jax.checkpoint.files import (
+    CONFIG_FILE,
+    DTYPE_NAMES,
+    DTYPES,
+    INDEX_FILE,
+    Tensor,
+    TensorType,
+)
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
 
+_COPY_BYTES = 32 << 20
 _BLOCK = re.compile(r"^(?:model\.)?(?:layers|mtp)\.\d+")
 
 
@@ -35,34 +43,69 @@ def write_checkpoint(
         total += sum(tensor.nbytes for tensor in shard.values())
     weight_map: dict[str, str] = {}
     for number, (draft, names) in enumerate(written.items(), 1):
-        file = draft.rename(folder / f"model-{number:05}-of-{len(written):05}.safetensors")
+        file = draft.rename(folder / shard_name(number, len(written)))
         weight_map |= dict.fromkeys(names, file.name)
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    write_json(folder / INDEX_FILE, index)
+    write_index(folder, weight_map, total)
     write_json(folder / CONFIG_FILE, config)
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def write_index(folder: Path, weight_map: Mapping[str, str], nbytes: int) -> None:
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": nbytes}, "weight_map": weight_map})
 
 
 def write_json(file: Path, content: Mapping[str, Any]) -> None:
     file.write_text(json.dumps(dict(content), indent=2) + "\n")
 
 
-def write_safetensors(file: Path, tensors: Mapping[str, np.ndarray]) -> None:
+def write_safetensors(file: Path, tensors: Mapping[str, np.ndarray | Tensor]) -> None:
+    """Writes one file. A `Tensor` is copied a few rows at a time, so it may be of any size."""
+    header, starts = safetensors_header({name: _type_of(name, x) for name, x in tensors.items()})
+    with file.open("wb") as stream:
+        stream.write(header)
+        for name in starts:
+            for rows in _parts(tensors[name]):
+                stream.write(np.ascontiguousarray(rows).view(np.uint8).data)
+
+
+def safetensors_header(types: Mapping[str, TensorType]) -> tuple[bytes, dict[str, int]]:
+    """Returns a file's first bytes, and where in the file each tensor starts, in that order."""
     # Widest first, so that every tensor is aligned without gaps, which the format forbids.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    ordered = sorted(types.items(), key=lambda item: -DTYPES[item[1].dtype].itemsize)
+    entries: dict[str, Any] = {}
     end = 0
     for name, tensor in ordered:
-        if tensor.dtype not in DTYPE_NAMES:
-            raise ValueError(f"Tensor {name} has the unsupported dtype {tensor.dtype}.")
         start, end = end, end + tensor.nbytes
-        dtype = DTYPE_NAMES[tensor.dtype]
-        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with file.open("wb") as stream:
-        stream.write(len(text).to_bytes(8, "little") + text)
-        for _, tensor in ordered:
-            stream.write(np.ascontiguousarray(tensor).view(np.uint8).data)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + x["data_offsets"][0] for name, x in entries.items()}
+
+
+def _type_of(name: str, tensor: np.ndarray | Tensor) -> TensorType:
+    if isinstance(tensor, Tensor):
+        return tensor
+    if tensor.dtype not in DTYPE_NAMES:
+        raise ValueError(f"Tensor {name} has the unsupported dtype {tensor.dtype}.")
+    return TensorType(DTYPE_NAMES[tensor.dtype], tensor.shape)
+
+
+def _parts(tensor: np.ndarray | Tensor) -> Iterator[np.ndarray]:
+    if not isinstance(tensor, Tensor):
+        yield tensor
+    elif tensor.nbytes <= _COPY_BYTES:
+        yield tensor.read()
+    else:
+        rows, *rest = tensor.shape
+        step = max(1, rows * _COPY_BYTES // tensor.nbytes)
+        for first in range(0, rows, step):
+            part = np.empty((min(step, rows - first), *rest), DTYPES[tensor.dtype])
+            tensor.read_into(part, first)
+            yield part
 
 
 def _shards(tensors: NamedTensors) -> Iterator[dict[str, np.ndarray]]:

@@ -188,7 +188,7 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 def test_an_interrupted_conversion_leaves_nothing(tmp_path, monkeypatch):
-    def interrupt(folder, config, params):
+    def interrupt(folder, *_):
         assert (folder / "config.json").exists()
         assert not (tmp_path / "output").exists()
         raise KeyboardInterrupt

@@ -15,7 +15,15 @@ import safetensors
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 from rich.console import Console
 
-from dsv4_jax.checkpoint import conversion, loader, open_checkpoint, pieces, write_checkpoint
+from dsv4_jax.checkpoint import (
+    CheckpointError,
+    conversion,
+    files,
+    loader,
+    open_checkpoint,
+    pieces,
+    write_checkpoint,
+)
 from dsv4_jax.checkpoint.files import DTYPES, MANIFEST_FILE, read_json
 from dsv4_jax.model.layers import Model
 from pallas_kernels.formats.weights import Fp8, Plain, Tiled
@@ -154,6 +162,28 @@ def test_streaming_in_pieces_changes_nothing(tmp_path, monkeypatch, convert):
     # Under one layer of most stacks; five FP4 experts become three and an overlapping three.
     monkeypatch.setattr(pieces, "PIECE_BYTES", 90_000)
     jax.tree.map(np.testing.assert_array_equal, load(tmp_path, convert(RELEASED)), whole)
+
+
+def test_headers_are_read_once_for_a_checkpoint(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, SMALL, RELEASED)
+    checkpoint = open_checkpoint(tmp_path)
+    storages = checkpoint.storages(jnp.bfloat16)
+    monkeypatch.delattr(files, "read_header")
+    assert checkpoint.expected_storages(jnp.bfloat16) == storages
+    checkpoint.load(jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [(Path.unlink, "is missing"), (lambda file: os.truncate(file, 20_000), "was cut short")],
+)
+def test_a_file_that_is_damaged_after_its_check_is_named(tmp_path, damage, cause):
+    write_checkpoint(tmp_path, SMALL, RELEASED)
+    checkpoint, shard = open_checkpoint(tmp_path), tmp_path / "model-00003-of-00005.safetensors"
+    checkpoint.storages(jnp.float32)
+    damage(shard)
+    with pytest.raises(CheckpointError, match=f"{shard}.* {cause}"):
+        checkpoint.load(jnp.float32)
 
 
 def test_a_piece_is_placed_without_a_copy_of_its_stack():

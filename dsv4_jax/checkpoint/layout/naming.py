@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 _LAYER = re.compile(r"(?:model\.)?layers\.(\d+)\.")
 # NVIDIA's calibrations of activations and caches, which are scaled as they are made instead.
@@ -16,8 +17,8 @@ class Naming:
     skipped: str | None = None  # a pattern of the names that are never read
 
     def released(self, name: str) -> str:
-        for pattern, replacement in self.renames.items():
-            name = re.sub(pattern, replacement, name)
+        for pattern, replacement in self._compiled_renames:
+            name = pattern.sub(replacement, name)
         return name
 
     def is_draft(self, name: str) -> bool:
@@ -25,6 +26,10 @@ class Naming:
 
     def is_skipped(self, name: str) -> bool:
         return name.endswith(_CALIBRATIONS) or bool(self.skipped and re.search(self.skipped, name))
+
+    @cached_property
+    def _compiled_renames(self) -> list[tuple[re.Pattern[str], str]]:
+        return [(re.compile(pattern), new) for pattern, new in self.renames.items()]
 
 
 def layer_of(name: str) -> int:

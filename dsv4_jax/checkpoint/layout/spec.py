@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -109,7 +110,7 @@ class ParamSpec:
         shapes = list(self.parts.values())
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
 
-    @property
+    @cached_property
     def block(self) -> Block:
         """Of FP8 as it is held: with fewer rows than as stored, if a join or a cut needs that."""
         if self.whole:

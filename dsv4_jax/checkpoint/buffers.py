@@ -1,0 +1,38 @@
+"""Recycles the host memory that pieces are read into."""
+
+import math
+import weakref
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_SMALLEST_BYTES = 8 << 20  # below this, the C library recycles memory by itself
+_ALIGNMENT = 64  # XLA on a CPU takes an array so aligned without copying it
+
+
+class Buffers:
+    """Lends arrays to any thread. Fresh pages would cost more to fault in than to fill."""
+
+    def __init__(self) -> None:
+        self._free: list[np.ndarray] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Returns an array whose memory is lent again once nothing refers to it or to a view.
+
+        JAX keeps such a reference for as long as a device may read the memory.
+        """
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if nbytes < _SMALLEST_BYTES:
+            return np.empty(shape, dtype)
+        memory = self._take(nbytes + _ALIGNMENT)
+        # Through a memoryview, or NumPy would have views refer straight to `memory`.
+        lent = np.frombuffer(memory.data, np.uint8, nbytes, -memory.ctypes.data % _ALIGNMENT)
+        weakref.finalize(lent, self._free.append, memory)
+        return lent.view(dtype).reshape(shape)
+
+    def _take(self, nbytes: int) -> np.ndarray:
+        try:
+            memory = self._free.pop()
+        except IndexError:
+            return np.empty(nbytes, np.uint8)
+        return memory if len(memory) >= nbytes else np.empty(nbytes, np.uint8)
