@@ -1,5 +1,6 @@
-"""Recycles the host memory that pieces are read into."""
+"""Manages the host memory that pieces pass through."""
 
+import ctypes
 import math
 import weakref
 
@@ -36,3 +37,9 @@ class Buffers:
         except IndexError:
             return np.empty(nbytes, np.uint8)
         return memory if len(memory) >= nbytes else np.empty(nbytes, np.uint8)
+
+
+def release_freed_memory() -> None:
+    """Has glibc give back what has been freed, which it otherwise hoards for each thread."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

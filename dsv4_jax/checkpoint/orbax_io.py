@@ -15,6 +15,7 @@ import numpy as np
 import tensorstore as ts
 from absl.logging import get_absl_logger
 
+from dsv4_jax.checkpoint.buffers import release_freed_memory
 from dsv4_jax.checkpoint.errors import CheckpointError
 
 Key = tuple[str, str]  # the names of a parameter and of one of its arrays
@@ -88,6 +89,7 @@ class TreeWriter:
         """Starts to store the pending writes, once those before them are stored."""
         if self._committing is not None:
             self._committing.result()
+            release_freed_memory()  # or the process would grow with the size of the model
         self._committing = self._pending.commit_async()
         self._pending, self._pending_bytes = ts.Transaction(atomic=True), 0
         return self._committing
