@@ -7,6 +7,7 @@ where the publisher's are, and multiplied in bfloat16, since Hopper has no FP4 a
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +25,14 @@ from pallas_kernels.hopper.codes import load_floats, round_bf16, through_fp8, to
 from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
 from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
-from pallas_kernels.hopper.matmul import FEWEST_TOKENS, Schedule, Tiles, matmul, step_count
+from pallas_kernels.hopper.matmul import (
+    FEWEST_TOKENS,
+    Assignment,
+    Schedule,
+    Tiles,
+    matmul,
+    step_count,
+)
 from pallas_kernels.hopper.matmul_tiling import choose_tiles, token_tile
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.rowwise import run_blocks, run_place
@@ -46,10 +54,31 @@ class TileList(NamedTuple):
         return thread.read(self.entries, 2 + 2 * tile)
 
 
+class InSlots(NamedTuple):
+    """The same tiles, for weights that are held by slot."""
+
+    by_expert: Assignment
+    slots: Ref
+
+    @classmethod
+    def read(cls, read_tiles: Callable[[Ref], Assignment], refs: tuple[Ref, Ref]) -> "InSlots":
+        return cls(read_tiles(refs[0]), refs[1])
+
+    def used(self) -> Array:
+        return self.by_expert.used()
+
+    def matrix(self, tile: Array) -> Array:
+        return thread.read(self.slots, self.by_expert.matrix(tile))
+
+    def filled(self, tile: Array) -> Array | None:
+        return self.by_expert.filled(tile)
+
+
 class Grouping(NamedTuple):
     places: Array  # [T, k]: each choice's row among the tiles, or -1
     schedule: Schedule
     tile: int
+    experts: int
 
     @property
     def rows(self) -> int:
@@ -102,7 +131,9 @@ def _group(chosen: Array, experts: int, tile: int) -> Grouping:
         out=[like((choices,), jnp.int32), like((1 + 2 * tiles,), jnp.int32)],
         scratch=[plgpu.SMEM((threads,), jnp.int32), plgpu.SMEM((WARP,), jnp.int32)],
     )
-    return Grouping(places.reshape(chosen.shape), Schedule(tiles, schedule, TileList), tile)
+    return Grouping(
+        places.reshape(chosen.shape), Schedule(tiles, schedule, TileList), tile, experts
+    )
 
 
 def _scatter(x: Array, grouping: Grouping, group: int | None) -> Array:
@@ -126,7 +157,7 @@ def _activate(
         choice, column, real = run_place(block, *shape)
         source = place = thread.read(places, choice)
         if tokens <= FEWEST_TOKENS:
-            tile = ExpertSet.read(chosen, down.shape[1]).rank(thread.read(chosen, choice))
+            tile = ExpertSet.read(chosen, grouping.experts).rank(thread.read(chosen, choice))
             source = tile * FEWEST_TOKENS + thread.divide(choice, k)[0]
         run = activate_run(both, jnp.maximum(source, 0), column, limit)
         run = round_bf16(thread.read(shares, choice) * run)
@@ -174,21 +205,28 @@ def _tiles_for_few(weights: TiledWeights, tokens: int, chosen: int) -> Tiles:
     return single if slabs % 2 else min(single, paired, key=busiest)
 
 
-def _multiply(name: str, rows: Array, weight: Tiled, layer: Index, grouping: Grouping) -> Array:
-    weights, (tokens, k) = TiledWeights(weight), grouping.places.shape
+def _multiply(
+    name: str, rows: Array, weight: Tiled, layer: Index, grouping: Grouping, slots: Array | None
+) -> Array:
+    weights, (tokens, k), schedule = TiledWeights(weight), grouping.places.shape, grouping.schedule
+    if slots is not None:
+        operands = schedule.operand, slots
+        schedule = Schedule(schedule.most_tiles, operands, partial(InSlots.read, schedule.read))
     if tokens <= FEWEST_TOKENS:
         tiles = _tiles_for_few(weights, grouping.tile, k)
     elif grouping.tile == 2 * FEWEST_TOKENS and weights.rows % (4 * TILE_OUT) == 0:
         # The inputs weigh as much as half a slab of FP4, so four slabs share them.
         tiles = Tiles(grouping.tile, consumers=4, depth=_depth(weights))
     else:
-        tiles = choose_tiles(grouping.tile, min(tokens * k, weights.matrices), weights, rows.dtype)
-    return matmul(name, rows, weights, layer, tiles, rows.dtype, grouping.schedule)
+        tiles = choose_tiles(grouping.tile, min(tokens * k, grouping.experts), weights, rows.dtype)
+    return matmul(name, rows, weights, layer, tiles, rows.dtype, schedule)
 
 
-def gate_and_up(x: Array, chosen: Array, weight: Tiled, layer: Index) -> tuple[Array, Grouping]:
+def gate_and_up(
+    x: Array, chosen: Array, weight: Tiled, layer: Index, slots: Array | None = None
+) -> tuple[Array, Grouping]:
     """Each choice's first product [rows, 2F], and the grouping for the second."""
-    count = weight.shape[1]
+    count = weight.shape[1] if slots is None else len(slots)
     # Most experts should fit one tile, so that their weights are read once.
     usual = chosen.size / count
     grouping = _group(chosen, count, token_tile(min(len(x), math.ceil(usual + 2 * usual**0.5))))
@@ -201,7 +239,7 @@ def gate_and_up(x: Array, chosen: Array, weight: Tiled, layer: Index) -> tuple[A
         first = grouping._replace(
             schedule=Schedule(min(chosen.size, count), chosen.ravel(), as_set)
         )
-    return _multiply("experts_up", rows, weight, layer, first), grouping
+    return _multiply("experts_up", rows, weight, layer, first, slots), grouping
 
 
 @partial(jax.jit, static_argnames="limit")
@@ -215,17 +253,18 @@ def experts(
     layer: Index,
     *,
     limit: float,
+    slots: Array | None = None,
 ) -> Array:
     for weight in (gate_up, down):
         if not TiledWeights.takes(weight) or weight.shape[-1] % TILE_IN:
             warn_of_fallback("experts", weight)
             routed = gate_up, down, layer
             if shared is None:
-                return reference.experts_part(x, chosen, weights, *routed, limit=limit)
-            return reference.experts(x, chosen, weights, shared, *routed, limit=limit)
-    both, grouping = gate_and_up(x, chosen, gate_up, layer)
+                return reference.experts_part(x, chosen, weights, *routed, limit=limit, slots=slots)
+            return reference.experts(x, chosen, weights, shared, *routed, limit=limit, slots=slots)
+    both, grouping = gate_and_up(x, chosen, gate_up, layer, slots)
     hidden = _activate(both, chosen, weights, grouping, down, limit)
-    outputs = _multiply("experts_down", hidden, down, layer, grouping)
+    outputs = _multiply("experts_down", hidden, down, layer, grouping, slots)
     return _combine(outputs, grouping.places, shared)
 
 
@@ -238,5 +277,6 @@ def experts_part(
     layer: Index,
     *,
     limit: float,
+    slots: Array | None = None,
 ) -> Array:
-    return experts(x, chosen, weights, None, gate_up, down, layer, limit=limit)
+    return experts(x, chosen, weights, None, gate_up, down, layer, limit=limit, slots=slots)

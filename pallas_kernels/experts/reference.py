@@ -22,9 +22,10 @@ def experts(
     layer: Index,
     *,
     limit: float,
+    slots: Array | None = None,  # [E] int32: where each expert is, if not at its own number
 ) -> Array:
     """The weighted outputs of the chosen experts, added in the order given, plus `shared`."""
-    routed = experts_part(x, chosen, weights, gate_up, down, layer, limit=limit)
+    routed = experts_part(x, chosen, weights, gate_up, down, layer, limit=limit, slots=slots)
     return narrow(routed + widen(shared), x.dtype)
 
 
@@ -38,8 +39,11 @@ def experts_part(
     layer: Index,
     *,
     limit: float,
+    slots: Array | None = None,
 ) -> Array:
     """The same without `shared`, and left in float32, for adding to other devices' parts."""
+    if slots is not None:
+        chosen = jnp.where(chosen < 0, -1, slots[chosen])
     (tokens, k), dtype = chosen.shape, x.dtype
     order = jnp.argsort(chosen.ravel())
     ranked = jnp.append(chosen.ravel()[order], gate_up.shape[1])

@@ -115,7 +115,7 @@ class Assignment(Protocol):
 
 class Schedule(NamedTuple):
     most_tiles: int
-    operand: Array
+    operand: Any  # arrays, in any tree
     read: Callable[[Ref], Assignment]
 
 

@@ -1,0 +1,131 @@
+"""The definition of the expert bank, in plain JAX.
+
+Of each layer's E experts, `resident` have a slot on the device and `offloaded` a row in host
+memory. No expert is held twice, since V4-Flash's would not fit the host: one that is missed swaps
+places with the layer's least recently used. When a step needs every resident expert itself, its
+further misses visit a staging buffer instead. Only bytes move, so no result depends on any of this.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from pallas_kernels.formats.weights import Grouped, Index
+
+Matrices = tuple[Grouped, Grouped]  # the joined gate and up projections, and the down projection
+
+STAGING_BUFFERS = 2  # so that one layer's experts can arrive while the layer before is computed
+OLDEST = 2**30  # ages stop here, and so never overflow
+
+
+class Moves(NamedTuple):
+    """The experts to bring to the device. One that takes a resident's slot sends that one back."""
+
+    used: Array  # [1] int32: how many of the entries below are in use
+    rows: Array  # [offloaded] int32: in the layer's host memory
+    slots: Array  # [offloaded] int32
+
+
+class ExpertBank(struct.PyTreeNode):
+    """One device's routed experts. It is part of the step's state, and is updated in place."""
+
+    slots: Matrices  # [1, layers * resident + STAGING_BUFFERS * offloaded, ...]
+    host: Any  # `Matrices` [layers, offloaded, ...]
+    # [layers, E] int32, a permutation for each layer: below `resident`, the expert's number among
+    # the layer's slots. From there on, `resident` plus its row in host memory.
+    places: Array
+    ages: Array  # [layers, E] int32: the fetches since each was last needed
+    counts: Array  # [1, 2] int32: needed experts that were resident, and that were not
+    offloaded: int = struct.field(pytree_node=False)
+    streaming: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def experts(self) -> int:
+        return self.places.shape[1]
+
+    @property
+    def resident(self) -> int:
+        return self.experts - self.offloaded
+
+    def slot_of(self, layer: Any, place: Any) -> Any:
+        """Returns the slot for a place. That of an offloaded expert is in the staging buffer."""
+        staging = len(self.places) * self.resident + (layer % STAGING_BUFFERS) * self.offloaded
+        is_offloaded = place >= self.resident
+        own = layer * self.resident
+        return place + own + is_offloaded * (staging - self.resident - own)
+
+    def gather(self, chosen: Array, layer: Index) -> tuple[Self, Array]:
+        """Brings the experts in `chosen` [T, k] to the device, and returns each one's slot [E]."""
+        if not self.streaming:
+            bank, moves, slots = self.assign(chosen, layer)
+            return bank.move(moves, layer), slots
+        places = self.places[layer]
+        bank = self._count(self._needed(chosen), places).await_layer(chosen, layer)
+        return bank, self.slot_of(layer, places)
+
+    def start_streaming(self, layers: range) -> Self:
+        """Has `gather` stage whole layers and leave the cache alone, until `stop_streaming`.
+
+        It must then be called for exactly `layers`, in order.
+        """
+        return self.replace(streaming=True)
+
+    def stop_streaming(self) -> Self:
+        return self.replace(streaming=False)
+
+    def await_layer(self, chosen: Array, layer: Index) -> Self:
+        """Has all of the layer's offloaded experts in its staging buffer once `chosen` is known."""
+
+        def stage(slots: Array, host: Array) -> Array:
+            first = self.slot_of(layer, self.resident)
+            return lax.dynamic_update_slice_in_dim(slots, host[layer][None], first, axis=1)
+
+        return self.replace(slots=jax.tree.map(stage, self.slots, self.host))
+
+    def assign(self, chosen: Array, layer: Index) -> tuple[Self, Moves, Array]:
+        """Gives every miss a slot in the table. Returns the moves to make, and all slots [E].
+
+        Misses go in the order of their ids. Victims go oldest first, then in the order of theirs.
+        """
+        places, ages, needed = self.places[layer], self.ages[layer], self._needed(chosen)
+        missed, spare = needed & (places >= self.resident), ~needed & (places < self.resident)
+        misses = jnp.argsort(~missed)[: self.offloaded]
+        victims = jnp.argsort(jnp.where(spare, -ages, 1))[: self.offloaded]
+        swaps = missed[misses] & spare[victims]
+        sources = jnp.concatenate([misses, victims])
+        targets = jnp.where(jnp.tile(swaps, 2), jnp.concatenate([victims, misses]), len(places))
+        moved = places.at[targets].set(places[sources], mode="drop")
+        slots = self.slot_of(layer, moved)
+        bank = self._count(needed, places).replace(
+            places=self.places.at[layer].set(moved),
+            ages=self.ages.at[layer].set(jnp.where(needed, 0, jnp.minimum(ages + 1, OLDEST))),
+        )
+        return bank, Moves(missed.sum()[None], places[misses] - self.resident, slots[misses]), slots
+
+    def move(self, moves: Moves, layer: Index) -> Self:
+        """Copies the experts' weights, as `assign` has decided."""
+
+        def move_one(i: Array, bank: Self) -> Self:
+            row, slot = moves.rows[i], moves.slots[i]
+            swaps = slot < len(self.places) * self.resident
+
+            def fetch(slots: Array, host: Array) -> Array:
+                return slots.at[0, slot].set(host[layer, row])
+
+            def evict(slots: Array, host: Array) -> Array:
+                return host.at[layer, row].set(jnp.where(swaps, slots[0, slot], host[layer, row]))
+
+            slots, host = (jax.tree.map(copy, bank.slots, bank.host) for copy in (fetch, evict))
+            return bank.replace(slots=slots, host=host)
+
+        return lax.fori_loop(0, moves.used[0], move_one, self)
+
+    def _needed(self, chosen: Array) -> Array:
+        return (chosen.reshape(-1, 1) == jnp.arange(self.experts)).any(0)
+
+    def _count(self, needed: Array, places: Array) -> Self:
+        hits = (needed & (places < self.resident)).sum()
+        return self.replace(counts=self.counts + jnp.stack([hits, needed.sum() - hits]))

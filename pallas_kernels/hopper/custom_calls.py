@@ -1,0 +1,109 @@
+"""Python functions that XLA calls as it launches a program, so that they can queue GPU work.
+
+JAX's own callbacks keep a program out of `jax.export` and of the compilation cache. These are
+ordinary named custom calls. The structures below are the leading fields of those in XLA's
+`ffi/api/c_api.h`.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Any, NamedTuple
+
+import jax
+
+from pallas_kernels.hopper import driver
+
+API_VERSION = 0, 4
+_ASKS_FOR_METADATA, _INTERNAL_ERROR = 1, 13
+
+
+class Buffer(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+
+
+Handler = Callable[[driver.Stream, list[Buffer]], None]
+
+
+def _structure(**fields: Any) -> Any:
+    """Defines a structure. XLA's all begin with their size and a list of extensions."""
+    every = [("struct_size", c_size_t), ("extensions", c_void_p), *fields.items()]
+    return type("Structure", (ctypes.Structure,), {"_fields_": every})
+
+
+_Version = _structure(major=c_int, minor=c_int)
+_Buffer = _structure(dtype=c_int, data=c_void_p, rank=c_int64, dims=POINTER(c_int64))
+_Buffers = _structure(size=c_int64, types=c_void_p, items=POINTER(POINTER(_Buffer)))
+_NewError = _structure(message=c_char_p, code=c_int)
+_GetStream = _structure(context=c_void_p, stream=c_void_p)
+_Api = _structure(
+    version=_Version,
+    internal=c_void_p,
+    new_error=CFUNCTYPE(c_void_p, POINTER(_NewError)),
+    others=c_void_p * 3,
+    get_stream=CFUNCTYPE(c_void_p, POINTER(_GetStream)),
+)
+_Frame = _structure(api=POINTER(_Api), context=c_void_p, stage=c_int, operands=_Buffers)
+
+
+class _Metadata(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("version", _Version), ("traits", ctypes.c_uint32))
+
+
+class _Extension(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("type", c_int),
+        ("next", c_void_p),
+        ("metadata", POINTER(_Metadata)),
+    )
+
+
+REGISTERED: dict[str, Any] = {}  # by name. XLA holds bare pointers to these
+
+
+def custom_call(handler: Handler) -> str:
+    """Registers a function of XLA's stream and a call's operands. Returns the call's name."""
+
+    @CFUNCTYPE(c_void_p, POINTER(_Frame))
+    def entry(pointer: Any) -> int | None:
+        frame = pointer.contents
+        if frame.extensions and (asked := _Extension.from_address(frame.extensions)).type == (
+            _ASKS_FOR_METADATA
+        ):
+            asked.metadata[0].version = _Version(ctypes.sizeof(_Version), None, *API_VERSION)
+            asked.metadata[0].traits = 0  # so it is never recorded in a CUDA graph
+            return None
+        try:
+            return _run(handler, frame)
+        except BaseException as error:  # ctypes would print it, and let the program go on
+            failure = _NewError(
+                ctypes.sizeof(_NewError), None, repr(error).encode(), _INTERNAL_ERROR
+            )
+            return frame.api[0].new_error(failure)
+
+    name = f"dsv4{handler.__name__}"
+    REGISTERED[name] = entry
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry), platform="CUDA")
+    return name
+
+
+def _run(handler: Handler, frame: Any) -> int | None:
+    found = _GetStream(ctypes.sizeof(_GetStream), None, frame.context)
+    if error := frame.api[0].get_stream(found):
+        return error
+    operands = (each[0] for each in frame.operands.items[: frame.operands.size])
+    buffers = [Buffer(each.data, tuple(each.dims[: each.rank])) for each in operands]
+    with driver.using(driver.stream_context(found.stream)):
+        handler(found.stream, buffers)
+    return None
+
+
+def in_place(name: str, updated: Any, *others: jax.Array) -> Any:
+    """Makes a custom call on the arrays of the tree `updated`, then `others`. Returns that tree."""
+    arrays, tree = jax.tree.flatten(updated)
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    aliases = {place: place for place in range(len(arrays))}
+    call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
+    return jax.tree.unflatten(tree, call(*arrays, *others))
