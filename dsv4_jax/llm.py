@@ -7,21 +7,20 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any
 
-from absl import logging
 from rich import progress
 from rich.console import Console
 
+from dsv4_jax.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine import runtime
-from dsv4_jax.engine.capacity import plan_capacity
+from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.hosts import Hosts, Leader, load_worker
+from dsv4_jax.engine.hosts import Hosts, Leader
 from dsv4_jax.engine.metrics import Metric
 from dsv4_jax.engine.outputs import EachReplay, RequestOutput, Score, TraceLevel, each_replay
 from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.runner import Runner
+from dsv4_jax.engine.startup import load_worker, open_model
 from dsv4_jax.engine.tiers import Tier, Tiers
-from dsv4_jax.engine.worker import Worker, open_model
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Tool
 from dsv4_jax.text.formats import CHAT_FORMATS, ChatEncoder
@@ -43,14 +42,7 @@ class LLM:
         tokenizer = find_tokenizer(settings.tokenizer, checkpoint.folder)
         tiers = [Tier.open(spec) for spec in settings.kv_tiers or ()]
 
-        hosts = (
-            Leader(settings, checkpoint)
-            if settings.nnodes > 1
-            else Hosts(load_worker(settings, checkpoint))
-        )
-        free_bytes = runtime.least(hosts.ask(Worker.free_bytes))
-        capacity = plan_capacity(settings, hosts.worker.model, free_bytes)
-        logging.info("%s", capacity)
+        hosts, capacity = _start_hosts(settings, checkpoint)
         runner = Runner(hosts, capacity)
         self.engine = Engine(runner, capacity, self._keyed(tiers, runner), tokenizer, settings.seed)
 
@@ -199,3 +191,11 @@ class LLM:
     def _keyed(self, tiers: Sequence[Tier], runner: Runner) -> Tiers:
         """`tiers`, under the keys of the weights that `runner` has now."""
         return Tiers(tiers, runner, runner.numerics() if tiers else b"")
+
+
+def _start_hosts(settings: Settings, checkpoint: Checkpoint) -> tuple[Hosts, Capacity]:
+    if settings.nnodes > 1:
+        leader = Leader(settings, checkpoint)
+        return leader, leader.capacity
+    worker, capacity = load_worker(settings, checkpoint)
+    return Hosts(worker), capacity

@@ -65,7 +65,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
 
 def _check_template_variables(settings: Settings, options: Options) -> None:
     """Only the checkpoint knows which there are, and its weights may take an hour to load."""
-    from dsv4_jax.engine.worker import open_model
+    from dsv4_jax.engine.startup import open_model
 
     if (thinking := Thinking.from_options(options.default_chat_template_kwargs)).variables:
         checkpoint = open_model(settings)

@@ -23,8 +23,8 @@ from dsv4_jax.engine.fit.needs import ffn_needs, host_needs, mesh_needs
 from dsv4_jax.engine.fit.room import free_disk_bytes
 from dsv4_jax.engine.fit.weights import Weights, device_bytes, table_bytes
 from dsv4_jax.engine.pages import pages_for
+from dsv4_jax.engine.startup import open_model
 from dsv4_jax.engine.tracing import abstract_params, trace_step
-from dsv4_jax.engine.worker import open_model
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params

@@ -48,7 +48,7 @@ def traffic_by_side(model: Model, capacity: Capacity, bucket: int) -> tuple[Traf
     layout, layers, sizes = model.layout, programs.halves(model.config), microbatch_rows(bucket)
     near, far = Traffic(layout), Traffic(layout.ffn_side)
     attention = programs.attention_programs(model, layout.abstract_mesh())
-    answer = programs.ffn_program(programs.ffn_model(model), far.layout.abstract_mesh())
+    answer = programs.ffn_programs(programs.ffn_model(model), far.layout.abstract_mesh()).answer
     whole, state = abstract_params(model), abstract_state(model, capacity)
     params, ffns, index = mesh_part(whole, layout), Ffns(whole.moe, whole.mlp), layers[0].stacks
 
@@ -62,8 +62,7 @@ def traffic_by_side(model: Model, capacity: Capacity, bucket: int) -> tuple[Traf
             times, attention.attend, *arrays, spec=spec, decoding=decoding
         )
         lanes = [near.send(times, asked, layout.ffn)] * (layout.devices // layout.ffn)
-        answered, *_ = far.send(
-            times, far.run(times, answer, ffns, index, lanes, spec=ffn), layout.devices
-        )
+        _, answers = far.run(times, answer, ffns, None, index, lanes, spec=ffn)
+        answered, *_ = far.send(times, answers, layout.devices)
         near.run(times, attention.absorb, carry, answered)
     return near, far

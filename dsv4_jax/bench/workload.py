@@ -25,10 +25,10 @@ SETTLING_STEPS, TIMED_STEPS, PROFILED_STEPS = 8, 128, 16
 
 
 def load_dummy(cut: str, **keywords: Any) -> LLM:
-    """Loads one of `CUTS` with random weights."""
+    """Loads one of `CUTS` with random weights. `compile_for` then compiles what is timed."""
     gc.collect()  # the last model must leave the device first
     preset, overrides = CUTS[cut]
-    return LLM(preset, load_format="dummy", hf_overrides=overrides, **keywords)
+    return LLM(preset, load_format="dummy", hf_overrides=overrides, precompile=False, **keywords)
 
 
 def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from dsv4_jax.model.params import Params
+from pallas_kernels.formats.weights import Grouped
 
 # Bounds the scratch, and lets 32 bits count the positions, which in a whole stack they cannot.
 BLOCK_ELEMENTS = 1 << 20
@@ -35,6 +37,22 @@ def fingerprint(params: Params) -> bytes:
     for hashes in jax.device_get(hash_arrays(leaves)):
         digest.update(hashes.tobytes())
     return digest.digest()
+
+
+def hash_experts(matrix: Grouped) -> Any:
+    """Hashes each expert of `matrix` [a, b, ...] apart, so that it may lie anywhere.
+
+    Returns the same tree, with NumPy arrays [a, b, blocks, lanes].
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.device_get(jax.tree.map(_hash_each, jax.device_get(matrix) if on_cpu else matrix))
+
+
+@jax.jit
+def _hash_each(x: Array) -> Array:
+    experts = x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
+    hashes = lax.map(_hash_rows, experts)
+    return hashes.reshape(*x.shape[:2], *hashes.shape[1:])
 
 
 @jax.jit

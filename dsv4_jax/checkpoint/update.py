@@ -1,5 +1,6 @@
 """Replaces loaded weights in two steps: staging, which may fail, and swapping, which should not."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -15,10 +16,12 @@ from dsv4_jax.checkpoint.arrays import inventory_of
 from dsv4_jax.checkpoint.dummy import dummy_params
 from dsv4_jax.checkpoint.engram import EngramTables, updated_tables
 from dsv4_jax.checkpoint.errors import CheckpointError
+from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.layout import (
     Form,
     ParamSpec,
+    Placement,
     Storage,
     by_name,
     describe_params,
@@ -26,15 +29,18 @@ from dsv4_jax.checkpoint.layout import (
     specs_of,
     table_tensors,
 )
+from dsv4_jax.checkpoint.loader import load_params
 from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.pieces import Piece
 from dsv4_jax.checkpoint.tpu import repack_piece
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.model.params import Params
+from dsv4_jax.config.sizes import format_size
+from dsv4_jax.model.params import Params, without_routed_experts
 from pallas_kernels.formats.tpu import Lanewise
 
 Swap = Callable[[Params], Params]
 
+_STAGING_MARGIN = 1.1  # for the pieces that are being read and packed
 _SAME_FORM = "Another form would recompile the model; load it afresh instead"
 
 
@@ -47,15 +53,23 @@ class _Patch(NamedTuple):
 
 
 def stage_update(
-    source: Checkpoint | Mapping[str, Any], config: ModelConfig, params: Params, dtype: DTypeLike
+    source: Checkpoint | Mapping[str, Any],
+    config: ModelConfig,
+    params: Params,
+    dtype: DTypeLike,
+    experts: ExpertStore | None = None,  # those that `params` lack because they are offloaded
+    host_bytes: float = math.inf,  # that are free for staging
 ) -> Swap:
-    """Reads, checks and packs `source` in host memory, and leaves `params` as they are.
+    """Reads, checks and packs `source` in host memory, and leaves the weights as they are.
 
-    The function returned consumes the parameters that it is given. Its result differs from them
-    only in its values, so nothing that takes them is compiled again.
+    The function returned consumes the parameters that it is given, and writes into `experts`. Its
+    result differs from them only in its values, so nothing that takes them is compiled again.
     """
+    if experts and params.moe:  # their abstract arrays say how they are held
+        gate_up, down = experts.matrices
+        params = params.replace(moe=params.moe.replace(gate_up=gate_up, down=down))
     if isinstance(source, Checkpoint):
-        return _stage_checkpoint(source, config, params, dtype)
+        return _stage_checkpoint(source, config, params, dtype, experts, host_bytes)
     naming, tables = naming_of(config), table_tensors(config)
     inventory = inventory_of(
         source, naming, lambda name: naming.is_draft(name) and not config.draft
@@ -64,7 +78,7 @@ def stage_update(
         raise CheckpointError("The update is empty, or has only draft heads, which are not loaded.")
     for name in tables:  # they are for `stage_tables`
         inventory.tensors.pop(name, None)
-    return _stage_tensors(inventory, config, params, dtype)
+    return _stage_tensors(inventory, config, params, dtype, experts)
 
 
 def stage_tables(
@@ -81,11 +95,23 @@ def stage_tables(
 
 
 def _stage_checkpoint(
-    source: Checkpoint, config: ModelConfig, params: Params, dtype: DTypeLike
+    source: Checkpoint,
+    config: ModelConfig,
+    params: Params,
+    dtype: DTypeLike,
+    experts: ExpertStore | None,
+    host_bytes: float,
 ) -> Swap:
     origin = source.folder or "The preset"
     if difference := next(_differences(source.config, config, "config"), None):
         raise CheckpointError(f"{origin} is another model than the loaded one: {difference}.")
+    size = _STAGING_MARGIN * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params))
+    if source.dummy_seed is None and size > host_bytes:
+        raise CheckpointError(
+            f"{origin} would be staged in {format_size(int(size))} of host memory, "
+            f"but only {format_size(int(host_bytes))} are free. Update tensors by name, some at a "
+            "time, or load the model afresh."
+        )
     loaded = by_name(describe_params(config), params)
     held = {name: pieces.storage_of(param) for name, param in loaded.items()}
     for name, storage in source.storages(dtype).items():
@@ -95,9 +121,9 @@ def _stage_checkpoint(
                 f"{held[name].name}. {_SAME_FORM}."
             )
     if source.dummy_seed is not None:  # nothing to read, and devices may round differently
-        return partial(_replace_with_dummy, config, source.dummy_seed)
+        return partial(_replace_with_dummy, source, dtype, experts)
     with jax.default_device(pieces.host_device()):
-        return partial(_replace, jax.device_get(source.load(dtype)))
+        return partial(_replace, jax.device_get(source.load(dtype)), experts)
 
 
 def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
@@ -115,8 +141,11 @@ def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
             yield from _differences(*pair, f"{path}[{index}]")
 
 
-def _replace(staged: Params, params: Params) -> Params:
+def _replace(staged: Params, experts: ExpertStore | None, params: Params) -> Params:
     """Each new array takes the room that its old one has just left."""
+    if experts and staged.moe:
+        experts.replace((staged.moe.gate_up, staged.moe.down))
+        staged = without_routed_experts(staged)
 
     def replace(old: Any, new: Any) -> Any:
         for array in jax.tree.leaves(old):
@@ -127,17 +156,30 @@ def _replace(staged: Params, params: Params) -> Params:
     return jax.tree.map(replace, params, staged, is_leaf=_is_repacked)
 
 
-def _replace_with_dummy(config: ModelConfig, seed: int, params: Params) -> Params:
+def _replace_with_dummy(
+    source: Checkpoint, dtype: DTypeLike, experts: ExpertStore | None, params: Params
+) -> Params:
     """One program makes them all, so all the room is needed at once."""
+    assert source.dummy_seed is not None
     for old in jax.tree.leaves(params):
         old.delete()
-    return dummy_params(config, seed, jax.tree.map(_sharding, params, is_leaf=_is_repacked))
+    if experts and (moe := describe_params(source.config, offload=True).moe):
+        known = source.storages(dtype), source.sources()
+        shardings = tuple(map(_sharding, experts.matrices))
+        with experts.filling() as sink:
+            load_params((moe.gate_up, moe.down), *known, shardings, progress=False, offload=sink)
+    shardings = jax.tree.map(_sharding, params, is_leaf=_is_repacked)
+    return dummy_params(source.config, source.dummy_seed, shardings)
 
 
 def _stage_tensors(
-    inventory: Inventory, config: ModelConfig, params: Params, dtype: DTypeLike
+    inventory: Inventory,
+    config: ModelConfig,
+    params: Params,
+    dtype: DTypeLike,
+    experts: ExpertStore | None,
 ) -> Swap:
-    description = describe_params(config)
+    description = describe_params(config, offload=experts is not None)
     loaded_as = dict(zip(specs_of(description), by_name(description, params).values(), strict=True))
     storages = {spec: pieces.storage_of(param) for spec, param in loaded_as.items()}
     for spec, examples in inventory.check_some(list(storages)).items():
@@ -158,6 +200,8 @@ def _stage_tensors(
     def patch(leaf: ParamSpec | np.ndarray, param: Any) -> Any:
         if not isinstance(leaf, ParamSpec) or not any(patches[leaf].values()):
             return param
+        if experts and description.moe and leaf.placement is Placement.EXPERT_BANK:
+            return _patch_bank(experts, int(leaf is description.moe.down), patches[leaf])
         held = shards.by_device(param)
         for device, own in patches[leaf].items():
             for each in own:
@@ -166,6 +210,13 @@ def _stage_tensors(
         return shards.join(held, _sharding(param))
 
     return partial(jax.tree.map, patch, description)
+
+
+def _patch_bank(experts: ExpertStore, matrix: int, patches: dict[jax.Device, list[_Patch]]) -> None:
+    with experts.by_device() as held:
+        for device, own in patches.items():
+            for piece, (layer, expert), mask in own:
+                held[device].patch(matrix, layer, expert, piece, mask)
 
 
 def _sharding(param: Any) -> NamedSharding:

@@ -68,6 +68,9 @@ class Settings:
         None, 'a draft head to use, as in {"method": "mtp", "num_speculative_tokens": 3}'
     )
 
+    precompile: bool = _setting(
+        True, "on an accelerator, compile every step at the start and not at its first use"
+    )
     enable_traces: bool = _setting(False, "let scoring return and replay each layer's choices")
 
     def __post_init__(self) -> None:

@@ -99,6 +99,8 @@ class Engine:
         if not self._launched and not earlier:
             fetches = [fetch for replica in replicas for fetch in replica.prefixes.fetching()]
             futures.wait(fetches, IDLE_SECONDS, futures.FIRST_COMPLETED)
+        if earlier:
+            self.metrics.count_experts(*earlier.expert_counts())
         moved: dict[Request, None] = {}
         for result in earlier.results() if earlier else ():
             # A sequence that has ended may have had one more row planned. That row is dropped.

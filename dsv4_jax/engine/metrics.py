@@ -63,6 +63,8 @@ class Metrics:
         }
         self.steps = {bucket: Counter("dsv4:steps", {"bucket": str(bucket)}) for bucket in buckets}
         self.skipped = Counter("dsv4:decoder_skipped_tokens")
+        self.expert_hits = Counter("dsv4:expert_cache_hits")
+        self.expert_misses = Counter("dsv4:expert_cache_misses")
         self.in_queue = Histogram("vllm:request_queue_time_seconds")
         self.in_prefill = Histogram("vllm:request_prefill_time_seconds")
         self.in_decode = Histogram("vllm:request_decode_time_seconds")
@@ -81,6 +83,10 @@ class Metrics:
             counter.value += more
         for counter in self.accepted_at[:accepted]:
             counter.value += 1
+
+    def count_experts(self, hits: int, misses: int) -> None:
+        self.expert_hits.value += hits
+        self.expert_misses.value += misses
 
     def snapshot(self, scheduler: Scheduler, tiers: Iterable[Tier]) -> list[Metric]:
         pools = [replica.entry_pages for replica in scheduler.replicas]
@@ -104,6 +110,8 @@ class Metrics:
                 *self.finished.values(),
                 *self.steps.values(),
                 self.skipped,
+                self.expert_hits,
+                self.expert_misses,
                 self.first_token,
                 self.between_tokens,
                 self.whole_request,

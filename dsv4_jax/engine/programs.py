@@ -16,7 +16,7 @@ from dsv4_jax.engine.state import State, blank_state
 from dsv4_jax.engine.step import StepResult
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import BY_REPLICA, STRIPED_TABLE, WHOLE, on_mesh
+from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, STRIPED_TABLE, WHOLE, on_mesh
 
 
 class Programs(NamedTuple):
@@ -39,9 +39,9 @@ class Programs(NamedTuple):
 def state_specs(model: Model) -> Any:
     pools = model.pools
     tables: Any = STRIPED_TABLE, BY_REPLICA
-    by_slot: Any = [BY_REPLICA] * 5
+    rest: Any = *[BY_REPLICA] * 5, BANKS
     own: Any = {name: spec.sharding for name, spec in pools.items()}
-    return State(own, PageTables(*tables), *by_slot)
+    return State(own, PageTables(*tables), *rest)
 
 
 def step_specs(model: Model) -> tuple[Any, ...]:
@@ -50,10 +50,14 @@ def step_specs(model: Model) -> tuple[Any, ...]:
     return weights, state_specs(model), BY_REPLICA
 
 
-def compiler_options(mesh: AnyMesh) -> dict[str, Any] | None:
-    """A CPU's step is hundreds of small loops, which LLVM's slower passes make no faster."""
-    quick = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
-    return quick if _platform(mesh) == "cpu" else None
+def compiler_options(mesh: AnyMesh) -> dict[str, Any]:
+    """Returns the options with which XLA compiles every program for the mesh."""
+    match _platform(mesh):
+        case "cpu":  # a step is hundreds of small loops, which LLVM's slower passes make no faster
+            return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+        case "gpu":  # this pass counts arrays that are updated in place twice, and warns of them
+            return {"xla_disable_hlo_passes": "rematerialization"}
+    return {}
 
 
 def _platform(mesh: AnyMesh) -> str | None:
@@ -85,7 +89,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
     """Engines with equal models share these, and so whatever has been compiled for them."""
     program = functools.partial(on_every_device, model, mesh)
     (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
-    result: Any = WHOLE, BY_REPLICA, WHOLE
+    result: Any = WHOLE, BY_REPLICA, WHOLE, WHOLE
     read_pages, write_pages, moves = {}, {}, (copies.read_pages, copies.write_pages)
     for lifetime in PAGED:
         specs = model.pools.items()
@@ -103,7 +107,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         plain_step = jax.jit(
             lowering.kept_step(model, jax.export.default_export_platform()),
             out_shardings=on_mesh(stepped, mesh),
-            compiler_options=overlap if mesh.size == 1 else None,
+            compiler_options=compiler_options(mesh) | (overlap if mesh.size == 1 else {}),
             **options,
         )
     else:

@@ -12,6 +12,7 @@ import numpy as np
 from dsv4_jax.cache.keys import PAGED
 from dsv4_jax.cache.pools import Lifetime, unit_bytes
 from dsv4_jax.checkpoint.arrays import to_numpy
+from dsv4_jax.engine import runtime
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.copies import TILE_PAGES
 from dsv4_jax.engine.hosts import Hosts
@@ -20,7 +21,7 @@ from dsv4_jax.engine.plan import pack_plan, pack_tables
 from dsv4_jax.engine.recording import Seen, pack_forced, record, recordings_of
 from dsv4_jax.engine.scoring import Picks, RowScore, Tile, pack_picks, picks_by_tile
 from dsv4_jax.engine.sequence import NOTHING, Chunk
-from dsv4_jax.engine.worker import Worker
+from dsv4_jax.engine.worker import StepOutput, Worker
 from dsv4_jax.sampling.controls import needs_rules, token_rules
 
 MASK_TILE = 16  # grammars' masks in one transfer
@@ -39,6 +40,7 @@ class Launched(NamedTuple):
     chunks: list[list[Chunk]]  # by replica
     bucket: int
     tokens: InFlight
+    expert_counts: Callable[[], list[int]]  # the bank's hits and misses
     tiles: list[Tile]
     seen: Callable[[], Seen] | None = None  # of a traced step
 
@@ -59,6 +61,7 @@ class Launched(NamedTuple):
 
 
 class Runner:
+    @runtime.explaining_shortage()
     def __init__(self, hosts: Hosts, capacity: Capacity) -> None:
         self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
         specs = self.model.pools
@@ -70,6 +73,7 @@ class Runner:
     def compile_steps(self, buckets: Sequence[int]) -> None:
         self.hosts.ask(Worker.compile_steps, list(buckets))
 
+    @runtime.explaining_shortage()
     def launch(self, chunks: list[list[Chunk]], bucket: int) -> Launched:
         vocab_size = self.model.config.vocab_size
         plans = [pack_plan(own, bucket, self._capacity, vocab_size) for own in chunks]
@@ -77,9 +81,10 @@ class Runner:
         for chunk in every_chunk:
             self._admit(chunk)
         self._send_masks(every_chunk)
-        self._in_flight, seen = self._step(chunks, np.concatenate(plans), bucket)
+        output, seen = self._step(chunks, np.concatenate(plans), bucket)
+        self._in_flight, counts = self._read(output)
         tiles = [self._score(picks) for picks in picks_by_tile(chunks)]
-        return Launched(chunks, bucket, self._in_flight, tiles, seen)
+        return Launched(chunks, bucket, self._in_flight, counts, tiles, seen)
 
     def read_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int]
@@ -118,16 +123,16 @@ class Runner:
 
     def _step(
         self, chunks: list[list[Chunk]], plans: np.ndarray, bucket: int
-    ) -> tuple[InFlight, Callable[[], Seen] | None]:
+    ) -> tuple[StepOutput, Callable[[], Seen] | None]:
         hosts, engram = self.hosts, self.model.config.engram
         ngrams = pack_ngrams(chunks, bucket, engram.longest, self._in_flight) if engram else None
         if not (recordings := recordings_of(chunks)):
             decoded = self._decoder_rows(chunks, bucket)
-            return self._by_slot(hosts.run(Worker.step, plans, ngrams, bucket, decoded)), None
+            return hosts.run(Worker.step, plans, ngrams, bucket, decoded), None
         forced = pack_forced(self.model.config, chunks, bucket)
-        tokens, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
+        output, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
         wanted = any(each.kept and each.kept.hidden_states for each in recordings)
-        return self._by_slot(tokens), hosts.to_host((choices, streams if wanted else []))
+        return output, hosts.to_host((choices, streams if wanted else []))
 
     def _decoder_rows(self, chunks: list[list[Chunk]], bucket: int) -> int | None:
         def holds_all(rows: int) -> bool:
@@ -135,20 +140,21 @@ class Runner:
 
         return next(rows for rows in self._capacity.decoders(bucket) if not rows or holds_all(rows))
 
-    def _by_slot(self, arrays: Any) -> InFlight:
-        wait, shape = (
-            self.hosts.to_host(arrays),
-            (self._capacity.replicas, self._capacity.slots, -1),
-        )
+    def _read(self, output: StepOutput) -> tuple[InFlight, Callable[[], list[int]]]:
+        """Starts to copy a step's output. Returns what waits for its tokens, and for its counts."""
+        wait = functools.cache(runtime.explaining_shortage()(self.hosts.to_host(output)))
+        shape = self._capacity.replicas, self._capacity.slots, -1
 
         @functools.cache
-        def lists() -> tuple[Any, Any]:
-            tokens, drafts = wait()
-            return tokens.reshape(shape).tolist(), [] if drafts is None else drafts.reshape(
-                shape
-            ).tolist()
+        def by_slot() -> tuple[Any, Any]:
+            tokens, drafts, _ = wait()
+            drafted = [] if drafts is None else drafts.reshape(shape).tolist()
+            return tokens.reshape(shape).tolist(), drafted
 
-        return lists
+        def counts() -> list[int]:
+            return [0, 0] if output.expert_counts is None else wait().expert_counts[0].tolist()
+
+        return by_slot, counts
 
     def _admit(self, chunk: Chunk) -> None:
         if not chunk.admitted:

@@ -3,7 +3,8 @@
 import os
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,22 @@ def poll_until_ready(arrays: Any) -> Any:
     while not all(array.is_ready() for array in jax.tree.leaves(arrays)):
         time.sleep(min(0.1, 1e-4 + (time.monotonic() - start) / 20))
     return jax.block_until_ready(arrays)
+
+
+@contextmanager
+def explaining_shortage() -> Iterator[None]:
+    """Turns XLA's error for lack of memory into a MemoryError that says what to change."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises it as either
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        cause = str(error).partition("RESOURCE_EXHAUSTED")[2].lstrip(": ").splitlines()[0]
+        raise MemoryError(
+            f"The device ran out of memory: {cause.rstrip('.')}. If another program shares it, "
+            "lower gpu_memory_utilization. Otherwise lower max_num_batched_tokens or "
+            "kv_cache_memory_bytes, or raise cpu_offload_gb."
+        ) from error
 
 
 def least(free: Iterable[int | None]) -> int | None:

@@ -14,6 +14,7 @@ from dsv4_jax.model.layers import Model
 from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, mask_words, unpack_controls
 from dsv4_jax.sampling.sampler import sample
 from pallas_kernels.cutoff.reference import NO_GOAL
+from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.ops import Ops
 
 
@@ -27,6 +28,8 @@ class State(struct.PyTreeNode):
     last_tokens: Array  # [slots, 1 + drafts] int32: the newest token, then the drafts after it
     controls: Array  # [slots, CONTROL_WORDS] int32
     rules: TokenRules  # [slots, V] each
+    # Offloaded experts. Unlike the rest, these are weights, which a blank state cannot replace.
+    bank: ExpertBank | None = None
 
     def target(self, slot: Array) -> Array:
         """Slots to write to. UNUSED would wrap round to the last one, even in drop mode."""

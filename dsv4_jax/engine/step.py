@@ -17,16 +17,18 @@ from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Choices, Forward, Rows, forward
 from dsv4_jax.parallel.collectives import gather, has_rank
-from dsv4_jax.parallel.layout import CONTEXT, DATA
+from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA
 from dsv4_jax.sampling.controls import TokenRules, unpack_controls
 from dsv4_jax.sampling.logprobs import Ranking, log_softmax, rank_tokens
 from dsv4_jax.sampling.sampler import FAILED, processed_logits
+from pallas_kernels.expert_bank.reference import ExpertBank
 
 
 class StepResult(NamedTuple):
     tokens: Array  # [replicas * slots, 1 + drafts] int32: the new ones or FAILED, then NOTHING
     streams: Array  # [T, n, D]: for scoring
     drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
+    expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices
 
 
 def step(
@@ -69,9 +71,17 @@ def _step(
     decoded: int | None,
 ) -> tuple[State, StepResult, Forward]:
     state, plan, rows = open_step(model, state, plans, bucket)
-    out = forward(model, params, state.pools, state.tables, rows, forced, decoded)
-    state = state.replace(pools=out.pools)
-    return *close_step(model, params, state, plan, rows, out.streams, out.taps), out
+    out = forward(model, params, state.pools, state.tables, rows, forced, decoded, state.bank)
+    bank, counts = take_expert_counts(model, out.bank) if out.bank else (None, None)
+    state = state.replace(pools=out.pools, bank=bank)
+    state, result = close_step(model, params, state, plan, rows, out.streams, out.taps)
+    return state, result._replace(expert_counts=counts), out
+
+
+def take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Array]:
+    """Returns the hits and misses [1, 2] of all devices' banks, and clears this one's."""
+    counts = gather(bank.counts, model.layout.split(*AXES)).sum(0, keepdims=True)
+    return bank.replace(counts=jnp.zeros_like(bank.counts)), counts
 
 
 def open_step(model: Model, state: State, plans: Plans, bucket: int) -> tuple[State, Plan, Rows]:

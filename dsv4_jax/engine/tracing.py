@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from dsv4_jax.checkpoint.expert_store import abstract_bank
 from dsv4_jax.checkpoint.layout import ParamSpec, Storage, describe_params, specs_of
 from dsv4_jax.checkpoint.pieces import held_as, packed_type
 from dsv4_jax.checkpoint.shards import weight_shardings
@@ -15,13 +16,16 @@ from dsv4_jax.engine.programs import programs, state_specs
 from dsv4_jax.engine.recording import pack_forced
 from dsv4_jax.engine.state import State
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.params import Params
+from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import on_mesh
 
 
 def abstract_params(
-    model: Model, mesh: AnyMesh | None = None, storages: Mapping[str, Storage] | None = None
+    model: Model,
+    mesh: AnyMesh | None = None,
+    storages: Mapping[str, Storage] | None = None,
+    ffn_mesh: AnyMesh | None = None,
 ) -> Params:
     """`storages` is a checkpoint's; by default, that of a release with FP4 experts."""
     description = describe_params(model.config)
@@ -34,7 +38,8 @@ def abstract_params(
         description,
     )
     layout = model.layout
-    meshes = mesh or layout.abstract_mesh(), layout.ffn_side.abstract_mesh() if layout.ffn else None
+    ffn_mesh = ffn_mesh or (layout.ffn_side.abstract_mesh() if layout.ffn else None)
+    meshes = mesh or layout.abstract_mesh(), ffn_mesh
     params = _with_shardings(params, weight_shardings(description, layout, *meshes))
     return repack(params) if model.tpu_formats else params
 
@@ -43,6 +48,22 @@ def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None
     mesh = mesh or model.layout.abstract_mesh()
     state = programs(model, mesh).blank_state.eval_shape(capacity=capacity)
     return placed(state, state_specs(model), mesh)
+
+
+def abstract_inputs(
+    model: Model,
+    capacity: Capacity,
+    mesh: AnyMesh | None = None,
+    storages: Mapping[str, Storage] | None = None,
+    *,
+    pinned: bool = False,  # offloaded experts are held as on a GPU
+) -> tuple[Params, State]:
+    """Returns the weights and the state as a step takes them, with offloaded experts in a bank."""
+    params, state = abstract_params(model, mesh, storages), abstract_state(model, capacity, mesh)
+    if not (capacity.offloaded and (moe := params.moe)):
+        return params, state
+    bank = abstract_bank((moe.gate_up, moe.down), capacity.offloaded, pinned=pinned)
+    return without_routed_experts(params), state.replace(bank=bank)
 
 
 def trace_step(
@@ -54,9 +75,10 @@ def trace_step(
     decoded: int | None = None,
     recording: bool = False,
     storages: Mapping[str, Storage] | None = None,
+    pinned: bool = False,
 ) -> jax.stages.Traced:
     mesh = mesh or model.layout.abstract_mesh()
-    arrays = abstract_params(model, mesh, storages), abstract_state(model, capacity, mesh)
+    arrays = abstract_inputs(model, capacity, mesh, storages, pinned=pinned)
     plans = blank_plans(bucket, capacity, model.config)
     if recording:
         forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)

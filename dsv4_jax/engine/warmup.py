@@ -23,7 +23,7 @@ def warm_up(engine: Engine) -> None:
     """Leaves no trace in the cache, tiers, metrics or seeds: stand-ins drive `engine`'s runner."""
     capacity = engine.capacity
     engine.forget()
-    engine.runner.hosts.ask(Worker.compile_steps_and_scoring, list(capacity.buckets))
+    engine.runner.hosts.ask(Worker.compile_everything)
     for bucket in capacity.buckets:
         padded = _stand_in(engine, buckets=(bucket,))
         # Twice over, since the second step starts from what the first returned.

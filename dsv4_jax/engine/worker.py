@@ -3,66 +3,47 @@
 Every process of a mesh calls the same methods in the same order, so they take only plain values.
 """
 
-import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from absl import logging
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from dsv4_jax.cache.pools import Lifetime, Pools
-from dsv4_jax.checkpoint import (
-    Checkpoint,
-    EngramTables,
-    open_checkpoint,
-    stage_tables,
-    stage_update,
-)
-from dsv4_jax.checkpoint.pieces import host_device
+from dsv4_jax.checkpoint import EngramTables, open_checkpoint, stage_tables, stage_update
+from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.tpu import repack
 from dsv4_jax.checkpoint.update import Swap
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
-from dsv4_jax.engine.capacity import SCORE_ROWS, Capacity
-from dsv4_jax.engine.plan import Plans, blank_plans
+from dsv4_jax.engine.capacity import Capacity
+from dsv4_jax.engine.compiling import Lowering, Signatures, compiling
+from dsv4_jax.engine.fit.room import available_host_bytes
+from dsv4_jax.engine.plan import Plans
 from dsv4_jax.engine.programs import programs
 from dsv4_jax.engine.state import State
 from dsv4_jax.engine.step import StepResult
 from dsv4_jax.engine.tiers.numerics import installation_digest, numerics_digest
-from dsv4_jax.model.backend import build_model
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Choices
-from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
+from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
 
-LOADED = "The weights were loaded in %s s."
+R = TypeVar("R")
 
 
-def open_model(settings: Settings) -> Checkpoint:
-    """Reads the config, and checks the settings against it. No device is touched."""
-    checkpoint = open_checkpoint(
-        settings.model,
-        load_format=settings.load_format,
-        hf_overrides=settings.hf_overrides,
-        seed=settings.seed,
-        speculation=settings.speculation,
-    )
-    config = checkpoint.config
-    if (settings.max_model_len or 0) > config.max_positions:
-        raise ValueError(
-            f"max_model_len is {settings.max_model_len}, but the model has only "
-            f"{config.max_positions} positions."
-        )
-    Layout.of(settings).check(config)
-    return checkpoint
+class StepOutput(NamedTuple):
+    """What the host reads of a `StepResult`."""
+
+    tokens: Array
+    drafts: Array | None
+    expert_counts: Array | None
 
 
 class Worker:
@@ -75,41 +56,26 @@ class Worker:
         mesh: Mesh,
         params: Params,
         tables: EngramTables | None = None,
+        experts: ExpertStore | None = None,  # the routed ones, if they are offloaded
     ) -> None:
         self.settings, self.model, self.mesh = settings, model, mesh
         self.params = repack(params) if model.tpu_formats else params
         self.engram_tables, self.programs = tables, programs(model, mesh)
+        self.experts, self._launcher = experts, ThreadPoolExecutor(1, "dsv4-launcher")
         # On several hosts: calls a function that compiles, then waits until all have done so.
         self.compile_together: Callable[[Callable[[], object]], None] | None = None
         self._compiled: set[tuple[Any, ...]] = set()
         self._result: StepResult | None = None
         self._staged: tuple[Swap, EngramTables | None] | None = None
 
-    @classmethod
-    def load(cls, settings: Settings, checkpoint: Checkpoint) -> Self:
-        mesh, ffn_mesh = runtime.start_meshes(settings)
-        layout, device = Layout.of(settings), jax.local_devices()[0]
-        model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
-        if model.tpu_formats:
-            from dsv4_jax.model.tpu import check_kernels
-
-            check_kernels(model, device, host_device())
-        tables = checkpoint.engram_tables(settings.tokenizer)
-        start = time.perf_counter()
-        params = checkpoint.load(model.dtype, layout, mesh, ffn_mesh)
-        logging.info(LOADED, round(time.perf_counter() - start, 2))
-        return cls(settings, model, mesh, params, tables)
-
-    def free_bytes(self) -> int | None:
-        share = self.settings.gpu_memory_utilization
-        return runtime.least(runtime.free_bytes(each, share) for each in self.mesh.local_devices)
-
     def installation(self) -> bytes:
         return installation_digest(self.model, jax.local_devices()[0], self.settings.kernels)
 
     def numerics(self) -> bytes:
         tables = self.engram_tables.digest() if self.engram_tables else b""
-        return numerics_digest(self.model, self.params, self.settings.kernels) + tables
+        return (
+            numerics_digest(self.model, self.params, self.settings.kernels, self.experts) + tables
+        )
 
     def allocate(self, sizes: dict[str, Any]) -> None:
         """`sizes` are the fields of a `Capacity`."""
@@ -119,26 +85,18 @@ class Worker:
         self._walls = [runtime.leave_a_gap(device) for device in self.mesh.local_devices]
 
     def compile_steps(self, buckets: list[int]) -> None:
-        """Side by side, where each would otherwise compile at its first use."""
+        """Compiles steps side by side, where each would otherwise compile at its first use."""
+        _compile(self._signatures().steps(buckets))
 
-        def compile_step(bucket: int, decoded: int | None) -> None:
-            arrays = self.params, self.state, blank_plans(bucket, self._capacity, self.model.config)
-            self.programs.step.lower(*arrays, bucket=bucket, decoded=decoded).compile()
-
-        shapes = [(each, rows) for each in buckets for rows in self._capacity.decoders(each)]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(compile_step, *zip(*shapes, strict=True)))
-
-    def compile_steps_and_scoring(self, buckets: list[int]) -> None:
-        """Scoring is the next slowest to compile, and need not wait for the steps."""
-        with ThreadPoolExecutor() as pool:
-            jobs: list[Future[Any]] = [pool.submit(self.compile_steps, buckets)]
-            jobs += (pool.submit(lowered.compile) for lowered in self._lower_scoring())
-        for job in jobs:
-            job.result()
+    def compile_everything(self) -> None:
+        """Compiles every step and the scoring programs, side by side."""
+        _compile(self._signatures().everything())
 
     def recover(self) -> None:
-        """After an interruption, which may fall between donating the state and getting it back."""
+        """Makes the state usable after a failure between donating it and getting it back."""
+        self._shielded(lambda: None)  # which waits for a launch that Ctrl-C has left running
+        if self.experts and any(x.is_deleted() for x in jax.tree.leaves(self.experts.bank)):
+            raise RuntimeError("A failed step took the offloaded experts with it. Load them again.")
         try:
             jax.block_until_ready(self.state)
         except RuntimeError:
@@ -148,23 +106,17 @@ class Worker:
 
     def step(
         self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, decoded: int | None
-    ) -> tuple[Array, Array | None]:
-        """Each slot's new tokens, replica by replica, and any drafts that the host must know."""
-        self._result = None  # or two steps' streams would be held at once
-        arrays = self.params, self.state, self._plans(packed, ngrams)
-        self.state, result = self._run(self.programs.step, *arrays, bucket=bucket, decoded=decoded)
-        self._result = result
-        return result.tokens, result.drafts
+    ) -> StepOutput:
+        """Launches a step, and returns its results without waiting for them."""
+        plans = self._plans(packed, ngrams)
+        return self._shielded(lambda: self._step(plans, bucket, decoded))
 
     def traced_step(
         self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
-    ) -> tuple[tuple[Array, Array | None], Any]:
-        """The same, then each layer's choices and streams. `forced` is from `pack_forced`."""
-        self._result, choices = None, [Choices(*layer) for layer in forced]
-        arrays = self.params, self.state, self._plans(packed, ngrams), choices
-        self.state, result, seen = self._run(self.programs.traced_step, *arrays, bucket=bucket)
-        self._result = result
-        return (result.tokens, result.drafts), seen
+    ) -> tuple[StepOutput, Any]:
+        """Also returns each layer's choices and streams. `forced` is from `pack_forced`."""
+        plans, choices = self._plans(packed, ngrams), [Choices(*layer) for layer in forced]
+        return self._shielded(lambda: self._traced_step(plans, bucket, choices))
 
     def score(
         self, picks: np.ndarray, processed: bool, whole_rows: bool
@@ -216,7 +168,8 @@ class Worker:
                 speculation=self.settings.speculation,
             )
         config = self.model.config
-        swap = stage_update(source, config, self.params, self.model.dtype)
+        room = available_host_bytes()
+        swap = stage_update(source, config, self.params, self.model.dtype, self.experts, room)
         self._staged = swap, stage_tables(source, config, self.engram_tables)
 
     def end_update(self, apply: bool) -> None:
@@ -230,19 +183,39 @@ class Worker:
     def _mesh_params(self) -> Params:
         return mesh_part(self.params, self.model.layout)
 
-    def _lower_scoring(self) -> Iterator[jax.stages.Lowered]:
-        """For the arrays that `score` passes."""
-        config, rows = self.model.config, self._capacity.replicas * SCORE_ROWS
-        by_replica, whole = (NamedSharding(self.mesh, spec) for spec in (BY_REPLICA, WHOLE))
-        like, streams = jax.ShapeDtypeStruct, (rows, config.streams, config.hidden_size)
-        tile = (
-            like(streams, self.model.dtype, sharding=by_replica),
-            like((rows,), np.int32, sharding=by_replica),
+    @property
+    def _state_with_bank(self) -> State:
+        return self.state.replace(bank=self.experts and self.experts.bank)
+
+    def _signatures(self) -> Signatures:
+        arrays = self.params, self._state_with_bank
+        return Signatures(self.programs, self.model, self.mesh, self._capacity, *arrays)
+
+    def _step(self, plans: Plans, bucket: int, decoded: int | None) -> StepOutput:
+        return self._advance(self.programs.step, plans, bucket=bucket, decoded=decoded)[0]
+
+    def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
+        return self._advance(self.programs.traced_step, plans, forced, bucket=bucket)
+
+    def _advance(self, program: Any, *arrays: Any, **static: Any) -> tuple[Any, ...]:
+        """Runs a step's program, and keeps the state. Returns its output, and any further ones."""
+        self._result = None  # or two steps' streams would be held at once
+        state, result, *more = self._run(
+            program, self.params, self._state_with_bank, *arrays, **static
         )
-        new_tokens = like(self.state.last_tokens.shape, np.int32, sharding=whole)
-        drawn = self.state, *tile, new_tokens, np.zeros((rows, 3), np.int32)
-        yield self.programs.score.lower(self._mesh_params, *tile)
-        yield self.programs.score_processed.lower(self._mesh_params, *drawn)
+        if self.experts:
+            self.experts.bank = state.bank
+        self.state, self._result = state.replace(bank=None), result._replace(expert_counts=None)
+        return StepOutput(result.tokens, result.drafts, result.expert_counts), *more
+
+    def _shielded(self, launch: Callable[[], R]) -> R:
+        """Keeps Ctrl-C from falling between donating the bank and getting it back.
+
+        Python interrupts only its main thread. The rest of the state can be made afresh.
+        """
+        if self.experts and threading.current_thread() is threading.main_thread():
+            return self._launcher.submit(launch).result()
+        return launch()
 
     def _plans(self, packed: np.ndarray, ngrams: np.ndarray | None) -> Plans:
         tables = self.engram_tables
@@ -264,3 +237,8 @@ class Worker:
     def _pools(self, lifetime: Lifetime) -> Pools:
         specs = self.model.pools
         return {name: x for name, x in self.state.pools.items() if specs[name].lifetime is lifetime}
+
+
+def _compile(lowerings: Iterable[Lowering]) -> None:
+    with compiling(lowerings):
+        pass

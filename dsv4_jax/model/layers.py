@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,9 +16,10 @@ from jax.typing import DTypeLike
 from dsv4_jax.cache.pools import PoolSpec, describe_pools
 from dsv4_jax.config.layers import Compression, Keys, Mixture, Mlp, ModelConfig, Selection
 from dsv4_jax.model.params import Attention, Compressor, Indexer, LatentAttention, Moe, Params
+from dsv4_jax.parallel import experts
 from dsv4_jax.parallel.collectives import gather
-from dsv4_jax.parallel.experts import spread_experts
 from dsv4_jax.parallel.layout import ONE_DEVICE, TENSOR, Layout
+from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.numbers import narrow
 from pallas_kernels.formats.weights import Dense, Index
@@ -154,13 +156,17 @@ def ffn(
     x: Operand,
     tokens: Array,
     forced: Array | None = None,  # [T, k] experts; a row of -1 is left to the router
-) -> tuple[Array, Array | None]:
-    """The output [T, D], and any experts [T, k] that made it. `layer` counts its own kind."""
+    bank: ExpertBank | None = None,  # the routed experts, if they are offloaded
+) -> tuple[Array, Array | None, ExpertBank | None]:
+    """Returns the output [T, D], any experts [T, k] that made it, and the bank.
+
+    `layer` counts the FFNs of its own kind.
+    """
     if isinstance(spec, Mixture):
         assert params.moe
-        return _mixture(model, spec, params.moe, layer, x, tokens, forced)
+        return _mixture(model, spec, params.moe, layer, x, tokens, forced, bank)
     assert params.mlp
-    return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None
+    return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None, bank
 
 
 def _mlp(
@@ -178,21 +184,27 @@ def _mixture(
     x: Operand,
     tokens: Array,
     forced: Array | None,
-) -> tuple[Array, Array]:
+    bank: ExpertBank | None,
+) -> tuple[Array, Array, ExpertBank | None]:
     ops, limit = model.ops, ffn.swiglu_limit
     affinity = ops.linear(x, weights.router, layer, dtype=jnp.float32)
     chosen, shares = _route(model, ffn)(affinity, tokens, weights.routing, layer)
     if forced is not None:
         chosen, shares = _reroute(model, ffn, affinity, forced, (chosen, shares))
     shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
-    routed = weights.gate_up, weights.down, layer
-    if (held := weights.down.shape[1]) == ffn.experts:
-        return ops.experts(plain(x), chosen, shares, shared, *routed, limit=limit), chosen
+    held = weights.down.shape[1] if bank is None else bank.experts
+    rows = plain(x), chosen, shares
+    if held < ffn.experts:
+        rows = experts.dispatch(model.layout, held, *rows)
 
-    def part(x: Array, chosen: Array, shares: Array) -> Array:
-        return ops.experts_part(x, chosen, shares, *routed, limit=limit)
-
-    return spread_experts(model.layout, held, part, plain(x), chosen, shares, shared), chosen
+    matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
+    if bank is not None:
+        bank, options["slots"] = bank.gather(rows[1], layer)
+        matrices = *bank.slots, 0
+    if held == ffn.experts:
+        return ops.experts(*rows, shared, *matrices, **options), chosen, bank
+    part = ops.experts_part(*rows, *matrices, **options)
+    return experts.combine(model.layout, part, shared), chosen, bank
 
 
 def _route(model: Model, ffn: Mixture) -> Callable[..., tuple[Array, Array]]:

@@ -76,6 +76,7 @@ class Feedforward(struct.PyTreeNode):
 class Moe(struct.PyTreeNode):
     router: Dense  # [layers, experts, D]
     routing: Routing
+    # Offloaded experts are in an `ExpertBank` instead, and these two are None.
     gate_up: Grouped  # [layers, experts, 2F, D]
     down: Grouped  # [layers, experts, D, F]
     shared_gate_up: Dense  # [layers, 2 * shared width, D]
@@ -123,3 +124,8 @@ class DSparkHead(struct.PyTreeNode):
     markov_embedding: Plain  # [vocabulary, rank]
     markov_head: Dense  # [1, vocabulary, rank]
     confidence: Array  # [1, 1, D + rank]
+
+
+def without_routed_experts(params: Params) -> Params:
+    """Returns what is left when the backbone's routed experts are offloaded."""
+    return params.replace(moe=params.moe and params.moe.replace(gate_up=None, down=None))

@@ -95,7 +95,7 @@ def forward(
             model, spec, params, at, plain(x), made, picks.get(layer), rounding
         )
         x, state = streams.read(model, params.ffn_connection, layer, write(state, y))
-        y, chosen = layers.ffn(model, spec.ffn, params, at.ffn, x, tokens, experts.get(layer))
+        y, chosen, _ = layers.ffn(model, spec.ffn, params, at.ffn, x, tokens, experts.get(layer))
         state = write(state, y)
         traces.append(Trace(chosen, indexing, state.values))
     return streams.end(model, state), traces

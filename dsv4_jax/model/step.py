@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.cache.pools import PageTables, Pools
-from dsv4_jax.config.layers import Layer, Makes, ModelConfig, Run, cut_into_runs
+from dsv4_jax.config.layers import Layer, Makes, Mixture, ModelConfig, Run, cut_into_runs
 from dsv4_jax.model import layers, streams
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.paged_attention import paged_attention, store_entries
@@ -18,7 +18,12 @@ from dsv4_jax.model.params import Params
 from dsv4_jax.model.places import Places, Stacks, locate, stacks
 from dsv4_jax.model.selection import Selected, nothing_selected
 from dsv4_jax.model.streams import Streams
+from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.activations import Operand
+
+# With this many rows for each expert, a step needs nearly all of them and computes long enough
+# to hide some of their transfer, so it streams offloaded layers whole.
+STREAMING_ROWS_PER_EXPERT = 16
 
 
 class Rows(NamedTuple):
@@ -44,15 +49,17 @@ class Forward(NamedTuple):
     choices: list[Choices]  # each layer's; those that go unused cost nothing under jit
     taps: Array  # [T, layers that a draft head reads, D]: the means of their streams
     hidden_states: list[Array]  # each layer's streams, likewise free
+    bank: ExpertBank | None
 
 
 class Carry(NamedTuple):
-    """What passes from layer to layer. All but the pools have a row for each token."""
+    """What passes from layer to layer. All but the pools and the bank have a row for each token."""
 
     pools: Pools
     streams: Streams
     selected: Selected
     taps: Array | None = None
+    bank: ExpertBank | None = None  # the routed experts, if they are offloaded
 
 
 Seen = list[tuple[Choices, Array]]  # by layer, with its streams
@@ -66,6 +73,7 @@ def forward(
     rows: Rows,
     forced: list[Choices] | None = None,  # by layer; a row of -1 is left to the layer
     decoded: int | None = None,  # at most this many rows are at or above their floor
+    bank: ExpertBank | None = None,
 ) -> Forward:
     """The tables must hold a page for every position up to each row's own.
 
@@ -74,25 +82,28 @@ def forward(
     config, count, first = model.config, len(rows.slot), model.config.decoder
     rows, carry = start(model, params, pools, rows)
     run = partial(_run_layers, model, params, tables, forced)
-    carry, seen = run(config.layers[:first], 0, rows._replace(floor=None), carry)
+    carry, seen = run(
+        config.layers[:first], 0, rows._replace(floor=None), carry._replace(bank=bank)
+    )
     if first is None:
-        return _result(*end(model, carry), carry.pools, seen)
+        return _result(*end(model, carry), carry, seen)
 
     # Every row leaves its entries. Only those from the floor on go further.
     rows, carry = enter_decoder(model, params, tables, rows, carry)
     decoder, encoded = decoder_layers(config), carry
     if decoded is None:
         carry, later = run(decoder, first, rows, carry)
-        return _result(*end(model, carry), carry.pools, seen + later)
+        return _result(*end(model, carry), carry, seen + later)
     kept = jnp.flatnonzero(rows.position >= 0, size=decoded, fill_value=count)
-    rows, own = jax.tree.map(itemgetter(kept), (rows, carry._replace(pools={})))
-    carry, later = run(decoder, first, _only(rows, kept < count), own._replace(pools=carry.pools))
+    rows, own = jax.tree.map(itemgetter(kept), (rows, carry._replace(pools={}, bank=None)))
+    own = own._replace(pools=carry.pools, bank=carry.bank)
+    carry, later = run(decoder, first, _only(rows, kept < count), own)
     last, taps = jax.tree.map(
         lambda whole, part: whole.at[kept].set(part, mode="drop"),
         end(model, encoded),
         end(model, carry),
     )
-    return _result(last, taps, carry.pools, seen + later)
+    return _result(last, taps, carry, seen + later)
 
 
 def start(model: Model, params: Params, pools: Pools, rows: Rows) -> tuple[Rows, Carry]:
@@ -119,8 +130,10 @@ def run_layer(
 ) -> tuple[Carry, Choices]:
     experts, picks = forced or (None, None)
     carry, x, picks = up_to_ffn(model, spec, params, at, rows, places, tables, carry, picks)
-    y, experts = layers.ffn(model, spec.ffn, params, at.ffn, x, rows.token, experts)
-    return after_ffn(model, carry, y), Choices(experts, picks)
+    y, experts, bank = layers.ffn(
+        model, spec.ffn, params, at.ffn, x, rows.token, experts, carry.bank
+    )
+    return after_ffn(model, carry._replace(bank=bank), y), Choices(experts, picks)
 
 
 def up_to_ffn(
@@ -143,7 +156,7 @@ def up_to_ffn(
     )
     attended = streams.defer(model, waiting, y)
     x, waiting = streams.read(model, params.ffn_connection, at.layer, attended)
-    return Carry(pools, waiting, selected, taps), x, picks
+    return Carry(pools, waiting, selected, taps, carry.bank), x, picks
 
 
 def after_ffn(model: Model, carry: Carry, y: Array) -> Carry:
@@ -181,9 +194,9 @@ def decoder_layers(config: ModelConfig) -> tuple[Layer, ...]:
     return replace(first, makes=first.makes & ~(Makes.ENTRIES | Makes.KEYS), engram=False), *later
 
 
-def _result(last: Array, taps: Array, pools: Pools, seen: Seen) -> Forward:
+def _result(last: Array, taps: Array, carry: Carry, seen: Seen) -> Forward:
     choices, hidden_states = map(list, zip(*seen, strict=True))
-    return Forward(last, pools, choices, taps, hidden_states)
+    return Forward(last, carry.pools, choices, taps, hidden_states, carry.bank)
 
 
 def _only(rows: Rows, real: Array) -> Rows:
@@ -221,12 +234,24 @@ def _run_layers(
             seen.append((chosen, streams.settle(model, carry.streams).values))
         return carry, seen
 
+    if carry.bank is not None and (streamed := _streamed(model, specs, first, len(rows.slot))):
+        carry = carry._replace(bank=carry.bank.start_streaming(streamed))
     for run in cut_into_runs(specs, first):
         inputs = jnp.arange(run.repeats), _by_repeat(run, forced)
         carry, stacked = lax.scan(partial(pattern, run), carry, inputs)
         for count in range(run.repeats):
             seen += jax.tree.map(itemgetter(count), stacked)
-    return carry, seen
+    return carry._replace(bank=carry.bank and carry.bank.stop_streaming()), seen
+
+
+def _streamed(model: Model, specs: tuple[Layer, ...], first: int, rows: int) -> range:
+    """Returns the mixtures among `specs`, by their place in the stack, or none if rows are few."""
+    mixtures = [spec.ffn for spec in specs if isinstance(spec.ffn, Mixture)]
+    rows *= model.layout.pooled_replicas
+    if any(rows * ffn.chosen < STREAMING_ROWS_PER_EXPERT * ffn.experts for ffn in mixtures):
+        return range(0)
+    before = sum(layer < first for layer in model.config.mixtures)
+    return range(before, before + len(mixtures))
 
 
 def _recall(

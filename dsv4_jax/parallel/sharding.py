@@ -11,6 +11,7 @@ from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA, AnyMesh, Layout
 WHOLE = P()
 BY_REPLICA = P(DATA)  # [slots, ...] or [rows, ...]
 BY_DEVICE = P(AXES)  # [rows, ...] that pass between programs, and may differ on every device
+BANKS = P(None, AXES)  # each array of an `ExpertBank`, which differs on every device
 REPLICA_POOL = P(None, DATA)  # [layers, units, ...]: windows and tails
 STRIPED_POOL = P(None, (DATA, CONTEXT))  # entries and index keys
 STRIPED_TABLE = P(DATA, CONTEXT)  # [slots, places]: each shard lists its own pages

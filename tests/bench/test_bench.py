@@ -12,7 +12,7 @@ from dsv4_jax.bench.timing import Activity, busy_seconds
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.presets import FLASH_CUTS
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.engine.worker import LOADED
+from dsv4_jax.engine.startup import LOADED
 from dsv4_jax.model.backend import is_hopper
 from dsv4_jax.stores import open_store
 from serving.cli import main

@@ -24,6 +24,7 @@ TWO_TO_TWO = {
     "data_parallel_size": 2,
     "ffn_parallel_size": 2,
     "hf_overrides": ONE_LAYER,
+    "cpu_offload_gb": 5e-5,  # so that the follower's bank is counted on the leader
     "max_num_batched_tokens": 40,  # prompts are split, and decodes are not
 }
 
@@ -35,6 +36,8 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_side(start): 
     first = leader.ask("converse(llm)")
     assert first["cached"] == [0, 0, 0, 128, 256]
     assert first == converse(alone)
+    misses = leader.ask("llm.engine.metrics.expert_misses.value")
+    assert misses == alone.engine.metrics.expert_misses.value > 0
     assert leader.ask("llm.engine.runner.hosts.run(flood, 2**24)") == [True] * 4  # 64 MiB each
 
     near, bias = leader.ask("bytes_read"), "layers.0.ffn.gate.weight"

@@ -61,7 +61,7 @@ class Mesh:
     def launch(self, chunks, bucket):
         pairs = zip(self.devices, chunks, strict=True)
         results = [result for device, own in pairs for result in device.step(own, bucket)]
-        return SimpleNamespace(results=lambda: results)
+        return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
 
 
 class Device:

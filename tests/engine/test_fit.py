@@ -24,8 +24,8 @@ from dsv4_jax.engine.fit import (
 from dsv4_jax.engine.fit.remedies import find_remedies
 from dsv4_jax.engine.fit.room import cgroup_headrooms
 from dsv4_jax.engine.fit.weights import Weights, device_bytes
+from dsv4_jax.engine.startup import open_model
 from dsv4_jax.engine.tracing import abstract_state
-from dsv4_jax.engine.worker import open_model
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout

@@ -40,7 +40,9 @@ def test_only_the_ops_that_a_size_concerns_leave_their_kernels():
 def test_no_bit_depends_on_the_bucket_at_full_width():
     cut = {"num_hidden_layers": 4, "n_routed_experts": 32, "vocab_size": 2048}
     limits = {"max_model_len": 4096, "max_num_seqs": 4, "max_num_batched_tokens": BUCKETS[-1]}
-    loaded = LLM("deepseek-v4-flash", load_format="dummy", hf_overrides=cut, **limits)
+    loaded = LLM(
+        "deepseek-v4-flash", load_format="dummy", hf_overrides=cut, precompile=False, **limits
+    )
     engine = loaded.engine
     assert engine.runner.model == Model(engine.config, jnp.bfloat16, hopper_ops(engine.config))
     engine.runner.compile_steps(BUCKETS)
@@ -64,7 +66,7 @@ def test_kernels_that_share_a_multiprocessor_give_the_same_bits_every_time():
     """At this size the compressor's kernels fit beside the query's linear, and delay its loads."""
     cut = {"num_hidden_layers": 16, "n_routed_experts": 8, "vocab_size": 2048}
     limits = {"max_model_len": 8200, "max_num_seqs": 1, "max_num_batched_tokens": 1024}
-    pool = {"num_gpu_blocks_override": 128, "enable_prefix_caching": False}
+    pool = {"num_gpu_blocks_override": 128, "enable_prefix_caching": False, "precompile": False}
     llm = LLM("deepseek-v4-flash", load_format="dummy", hf_overrides=cut, **limits, **pool)
     tokens = prompt(8192)
     first, *rest = (llm.score([tokens[:1]], [tokens[1:]])[0].logprobs for _ in range(24))

@@ -1,5 +1,6 @@
 """Steps that another process lowers. A GPU's are all such; here they are the CPU's."""
 
+import dataclasses
 import subprocess
 
 import jax
@@ -12,7 +13,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import lowering
 from dsv4_jax.engine.capacity import plan_capacity
 from dsv4_jax.engine.plan import blank_plans
-from dsv4_jax.engine.tracing import abstract_params, abstract_state
+from dsv4_jax.engine.tracing import abstract_inputs
 from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
@@ -83,13 +84,18 @@ def test_source_that_changes_under_a_model_is_refused(cache, monkeypatch):
 
 @pytest.mark.lowering
 @needs_mosaic
-def test_a_kept_step_holds_the_kernels(cache):
-    one_layer = {"num_hidden_layers": 1, "compress_ratios": [0]}
+def test_a_kept_step_holds_the_kernels_streams_experts_and_says_which_ops_fell_back(cache, caplog):
+    one_layer = {"num_hidden_layers": 1, "compress_ratios": [0], "moe_intermediate_size": 64}
     config, layout = open_checkpoint("nano", hf_overrides=one_layer).config, Layout(tensor=2)
     model = Model(config, jnp.bfloat16, hopper_ops(config), layout)
-    capacity = plan_capacity(Settings(), model, free_bytes=None)
-    arrays = abstract_params(model), abstract_state(model, capacity)
-    plans = blank_plans(SMALL, capacity, model.config)
-    step = jax.jit(lowering.kept_step(model, "cuda"), static_argnames="bucket")
-    lowered = step.trace(*arrays, plans, bucket=SMALL).lower(lowering_platforms=("cuda",))
-    assert "@mosaic_gpu" in lowered.as_text()
+    capacity = dataclasses.replace(plan_capacity(Settings(), model, free_bytes=None), offloaded=2)
+    arrays, rows = abstract_inputs(model, capacity, pinned=True), capacity.buckets[-1]
+    plans = blank_plans(rows, capacity, model.config)
+    for _ in ("lowered", "read from the cache"):
+        lowering._warn_once.cache_clear()
+        caplog.clear()
+        step = jax.jit(lowering.kept_step(model, "cuda"), static_argnames="bucket")
+        text = step.trace(*arrays, plans, bucket=rows).lower(lowering_platforms=("cuda",)).as_text()
+        assert "@mosaic_gpu" in text
+        assert "@dsv4_await_layer" in text
+        assert caplog.text.count("experts runs its XLA reference") == 1

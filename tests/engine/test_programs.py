@@ -1,5 +1,6 @@
 """What the compiler makes of the step. Nothing here is run, so sizes can be real ones."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -58,7 +59,8 @@ def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
     capacity = plan_capacity(Settings(), model, free_bytes=80 * GIB)
     assert capacity.max_model_len == config.max_positions
     decoded = capacity.decoders(bucket)[0]
-    step = trace_step(model, capacity, bucket, decoded=decoded, recording=recording)
+    capacity = dataclasses.replace(capacity, offloaded=64 if speculation else 0)  # both kinds
+    step = trace_step(model, capacity, bucket, decoded=decoded, recording=recording, pinned=True)
     _, result, *_ = step.out_info
     streams = jax.ShapeDtypeStruct((SCORE_ROWS, *result.streams.shape[1:]), model.dtype)
     score = programs(model, model.layout.abstract_mesh()).score.trace(

@@ -10,8 +10,8 @@ from dsv4_jax.bench.slices import filling
 from dsv4_jax.config.cards import TPUS, Slice
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.capacity import plan_capacity
+from dsv4_jax.engine.startup import open_model
 from dsv4_jax.engine.tracing import abstract_state, trace_step
-from dsv4_jax.engine.worker import open_model
 from dsv4_jax.model.tpu import tpu_model
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from pallas_kernels.formats.tpu import arranged

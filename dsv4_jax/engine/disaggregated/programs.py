@@ -11,12 +11,12 @@ from dsv4_jax.checkpoint.shards import weight_specs
 from dsv4_jax.config.layers import Layer, Mixture, Mlp, ModelConfig
 from dsv4_jax.engine.disaggregated import stages
 from dsv4_jax.engine.programs import on_every_device, step_specs
-from dsv4_jax.engine.step import StepResult, from_replicas
+from dsv4_jax.engine.step import StepResult, from_replicas, take_expert_counts
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.places import stacks
 from dsv4_jax.model.step import decoder_layers
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import BY_DEVICE, WHOLE
+from dsv4_jax.parallel.sharding import BANKS, BY_DEVICE, WHOLE
 
 
 class AttentionPrograms(NamedTuple):
@@ -26,6 +26,11 @@ class AttentionPrograms(NamedTuple):
     enter_decoder: Any
     end: Any
     from_replicas: Any
+
+
+class FfnPrograms(NamedTuple):
+    answer: Any
+    take_expert_counts: Any
 
 
 class Halves(NamedTuple):
@@ -58,7 +63,7 @@ def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
     program = functools.partial(on_every_device, model, mesh)
     weights, state, rows = step_specs(model)
     cached, own = (weights, state.pools, state.tables), BY_DEVICE
-    result: Any = WHOLE, rows, WHOLE
+    result: Any = WHOLE, rows, WHOLE, WHOLE
     return AttentionPrograms(
         begin=program(
             stages.begin,
@@ -91,8 +96,12 @@ def ffn_model(model: Model) -> Model:
 
 
 @functools.cache
-def ffn_program(model: Model, mesh: AnyMesh) -> Any:
+def ffn_programs(model: Model, mesh: AnyMesh) -> FfnPrograms:
     """`model` is from `ffn_model`."""
     specs = weight_specs(describe_params(model.config), model.layout)
-    inputs = stages.Ffns(specs.moe, specs.mlp), WHOLE, BY_DEVICE
-    return on_every_device(model, mesh, stages.answer, inputs, BY_DEVICE, static_argnames="spec")
+    program, outputs = functools.partial(on_every_device, model, mesh), (BANKS, BY_DEVICE)
+    inputs = stages.Ffns(specs.moe, specs.mlp), BANKS, WHOLE, BY_DEVICE
+    return FfnPrograms(
+        answer=program(stages.answer, inputs, outputs, static_argnames="spec", donate_argnums=1),
+        take_expert_counts=program(take_expert_counts, (BANKS,), outputs, donate_argnums=0),
+    )

@@ -22,6 +22,7 @@ from dsv4_jax.model.places import Stacks, locate
 from dsv4_jax.model.step import Carry, Choices, Rows
 from dsv4_jax.parallel.collectives import gather, own_rows, pad_rows
 from dsv4_jax.parallel.layout import CONTEXT, TENSOR
+from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.activations import plain
 from pallas_kernels.tiling import TILE_ROWS
 
@@ -110,13 +111,20 @@ def attend(
 
 
 def answer(
-    model: Model, ffns: Any, index: Array, questions: list[Question], *, spec: Mixture | Mlp
-) -> list[Answer]:
+    model: Model,
+    ffns: Any,
+    bank: ExpertBank | None,
+    index: Array,
+    questions: list[Question],
+    *,
+    spec: Mixture | Mlp,
+) -> tuple[ExpertBank | None, list[Answer]]:
     """On an FFN device, for the attention devices that it serves. `ffns` are `Ffns`."""
     x, tokens, forced = jax.tree.map(lambda *each: jnp.concatenate(each), *questions)
-    y, experts = layers.ffn(model, spec, ffns, Stacks(*index).ffn, x, tokens, forced)
+    y, experts, bank = layers.ffn(model, spec, ffns, Stacks(*index).ffn, x, tokens, forced, bank)
     whole, rows = Answer(y, None if forced is None else experts), len(x) // len(questions)
-    return [jax.tree.map(itemgetter(slice(i, i + rows)), whole) for i in range(0, len(x), rows)]
+    starts = range(0, len(x), rows)
+    return bank, [jax.tree.map(itemgetter(slice(i, i + rows)), whole) for i in starts]
 
 
 def absorb(model: Model, carry: Carry, share: Answer) -> tuple[Carry, Array | None]:

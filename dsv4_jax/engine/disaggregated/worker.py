@@ -9,18 +9,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from dsv4_jax.checkpoint import EngramTables
+from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.shards import from_host
+from dsv4_jax.config.layers import Mixture, Mlp
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.disaggregated import programs
 from dsv4_jax.engine.disaggregated.bridge import Bridge
 from dsv4_jax.engine.disaggregated.stages import Ffns, Microbatch, microbatch_rows
 from dsv4_jax.engine.plan import Plans
-from dsv4_jax.engine.worker import Worker
+from dsv4_jax.engine.worker import StepOutput, Worker
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Choices, Seen
@@ -37,12 +38,13 @@ class DisaggregatedWorker(Worker):
         mesh: Mesh,
         params: Params,
         tables: EngramTables | None = None,
+        experts: ExpertStore | None = None,
     ) -> None:
-        super().__init__(settings, model, mesh, params, tables)
+        super().__init__(settings, model, mesh, params, tables, experts)
         self.ffn_mesh: Mesh = jax.tree.leaves(self._ffns)[0].sharding.mesh
         self.bridge = Bridge(mesh, self.ffn_mesh)
         self.attention = programs.attention_programs(model, mesh)
-        self.answer = programs.ffn_program(programs.ffn_model(model), self.ffn_mesh)
+        self.ffn = programs.ffn_programs(programs.ffn_model(model), self.ffn_mesh)
         self._layers = programs.halves(model.config)
         self._indices = [
             [from_host(layer.stacks, NamedSharding(side, WHOLE)) for side in (mesh, self.ffn_mesh)]
@@ -51,27 +53,19 @@ class DisaggregatedWorker(Worker):
         self._known_steps: set[tuple[int, bool]] = set()
         self._compiling = True
 
-    def compile_steps(self, buckets: list[int]) -> None:
-        """The stages are small, and each is compiled at its first use."""
-
-    def step(
-        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, decoded: int | None
-    ) -> tuple[Array, Array | None]:
+    def _step(self, plans: Plans, bucket: int, decoded: int | None) -> StepOutput:
         """Rows that skip the decoder pass through it as padding, so `decoded` goes unused."""
-        return self._step(self._plans(packed, ngrams), bucket, microbatch_rows(bucket), None)[0]
+        return self._stages(plans, bucket, microbatch_rows(bucket), None)[0]
 
-    def traced_step(
-        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
-    ) -> tuple[tuple[Array, Array | None], Any]:
-        """It is never split."""
-        choices = [Choices(*layer) for layer in forced]
-        tokens, seen = self._step(self._plans(packed, ngrams), bucket, (bucket,), choices)
+    def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
+        """A traced step is never split into microbatches."""
+        output, seen = self._stages(plans, bucket, (bucket,), forced)
         by_kind = tuple(map(list, zip(*seen, strict=True)))
-        return tokens, self._launch(self.attention.from_replicas, by_kind)
+        return output, self._launch(self.attention.from_replicas, by_kind)
 
-    def _step(
+    def _stages(
         self, plans: Plans, bucket: int, sizes: tuple[int, ...], forced: list[Choices] | None
-    ) -> tuple[tuple[Array, Array | None], Seen]:
+    ) -> tuple[StepOutput, Seen]:
         self._result, params, seen = None, self._mesh_params, Seen()
         self._compiling = (kind := (bucket, bool(forced))) not in self._known_steps
         self.state, opened, batches = self._launch(
@@ -80,15 +74,15 @@ class DisaggregatedWorker(Worker):
         walks = [self._walk(batch, forced, seen) for batch in batches]
         (batches,) = deque(zip(*walks, strict=True), maxlen=1)
         self.state, result = self._launch(self.attention.end, params, self.state, opened, batches)
+        self._result, output = result, StepOutput(result.tokens, result.drafts, self._counts())
         self._known_steps.add(kind)
-        self._result = result
-        return (result.tokens, result.drafts), seen
+        return output, seen
 
     def _walk(
         self, batch: Microbatch, forced: list[Choices] | None, seen: Seen
     ) -> Iterator[Microbatch]:
         """Takes a microbatch through the layers, and gives way whenever it is with the FFN."""
-        attention, ffns = self.attention, self._ffns
+        attention = self.attention
         for number, (layer, (near, far)) in enumerate(
             zip(self._layers, self._indices, strict=True)
         ):
@@ -98,16 +92,28 @@ class DisaggregatedWorker(Worker):
             carry, question, picks = self._with_pools(
                 attention.attend, near, batch, given, spec=layer.attention, decoding=layer.decoding
             )
-            answers = self._launch(
-                self.answer, ffns, far, self.bridge.send(question), spec=layer.ffn
-            )
-            answer = self.bridge.receive(answers)
+            answer = self.bridge.receive(self._answer(far, self.bridge.send(question), layer.ffn))
             yield batch
             carry, experts = self._launch(attention.absorb, carry, answer)
             batch = batch._replace(carry=carry)
             if forced:
                 seen.append((Choices(experts, picks), carry.streams.values))
         yield batch
+
+    def _answer(self, index: Array, questions: list[Any], spec: Mixture | Mlp) -> list[Any]:
+        bank = self.experts and self.experts.bank
+        bank, answers = self._launch(self.ffn.answer, self._ffns, bank, index, questions, spec=spec)
+        if self.experts:
+            self.experts.bank = bank
+        return answers
+
+    def _counts(self) -> Array | None:
+        """Brings the bank's hits and misses to the attention side, where the leader is."""
+        if not self.experts:
+            return None
+        self.experts.bank, counts = self._launch(self.ffn.take_expert_counts, self.experts.bank)
+        received = self.bridge.receive([counts] * (self.mesh.size // self.ffn_mesh.size))
+        return self._launch(self.attention.from_replicas, received)
 
     def _with_pools(self, program: Any, *arrays: Any, **static: Any) -> list[Any]:
         """The pools stay in the state, where `recover` finds them after an interruption."""

@@ -13,8 +13,7 @@ from dsv4_jax.config.sizes import GIB
 from dsv4_jax.engine.tracing import abstract_params
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.sharding import mesh_part
-
-STAGING_BUFFERS = 2  # one layer's offloaded experts arrive while those of the last are in use
+from pallas_kernels.expert_bank.reference import STAGING_BUFFERS
 
 
 @dataclass(frozen=True)

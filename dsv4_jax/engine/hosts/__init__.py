@@ -2,6 +2,6 @@
 
 from dsv4_jax.engine.hosts.follower import follow
 from dsv4_jax.engine.hosts.leader import Leader
-from dsv4_jax.engine.hosts.single import Hosts, load_worker
+from dsv4_jax.engine.hosts.single import Hosts
 
-__all__ = ["Hosts", "Leader", "follow", "load_worker"]
+__all__ = ["Hosts", "Leader", "follow"]

@@ -9,9 +9,9 @@ from typing import Any
 from dsv4_jax.config.checks import check_address, check_integer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
+from dsv4_jax.engine.fit import Room
 from dsv4_jax.engine.hosts.link import PULSE_SECONDS, Link
-from dsv4_jax.engine.hosts.single import load_worker
-from dsv4_jax.engine.worker import open_model
+from dsv4_jax.engine.startup import load_worker, open_model
 
 
 def follow(nnodes: int, node_rank: int, master_addr: str, master_port: int) -> None:
@@ -53,11 +53,15 @@ def _obey(link: Link, nnodes: int) -> None:
         compile_program()
         link.meet()
 
+    def agree_on_room(own: Room) -> Room:
+        link.send(own, 0)
+        return Room(*link.receive(0))
+
     settings = Settings(**link.receive(0))
     if settings.nnodes != nnodes:
         raise ValueError(f"nnodes is {nnodes} here, but {settings.nnodes} on the leader.")
     runtime.start_meshes(settings)  # first, since the leader's backend waits for this one
-    worker = load_worker(settings, open_model(settings))
+    worker, _ = load_worker(settings, open_model(settings), agree_on_room)
     worker.compile_together = compile_together
     while message := link.receive(0):
         name, args, keywords, asked = message

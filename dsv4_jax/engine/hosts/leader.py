@@ -10,10 +10,12 @@ from typing import Any
 from dsv4_jax.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import runtime
+from dsv4_jax.engine.fit import Room
 from dsv4_jax.engine.hosts.follower import answer
 from dsv4_jax.engine.hosts.link import Link
-from dsv4_jax.engine.hosts.single import Hosts, Method, P, R, load_worker
+from dsv4_jax.engine.hosts.single import Hosts, Method, P, R
 from dsv4_jax.engine.hosts.watchdog import Watchdog
+from dsv4_jax.engine.startup import load_worker
 from dsv4_jax.engine.worker import Worker
 
 
@@ -25,7 +27,8 @@ class Leader(Hosts):
         atexit.register(self._dismiss)
         # Tiers are the leader's alone, and their URLs may hold passwords.
         link.send(dataclasses.asdict(settings) | {"kv_tiers": None}, *link.followers)
-        super().__init__(load_worker(settings, checkpoint))
+        worker, self.capacity = load_worker(settings, checkpoint, self._agree_on_room)
+        super().__init__(worker)
         self.worker.compile_together = self._compile_together
         own, *others = self.ask(Worker.installation)
         if differing := [rank for rank, other in enumerate(others, 1) if other != own]:
@@ -66,6 +69,15 @@ class Leader(Hosts):
 
     def check(self) -> None:
         self._watchdog.check()
+
+    def _agree_on_room(self, own: Room) -> Room:
+        def collect() -> list[Any]:
+            with self._watchdog.patience():
+                return [own, *map(self._link.receive, self._link.followers)]
+
+        room = Room.least(self._watchdog.guard(collect))
+        self._link.send(room, *self._link.followers)
+        return room
 
     def _compile_together(self, compile_program: Callable[[], object]) -> None:
         with self._watchdog.patience():

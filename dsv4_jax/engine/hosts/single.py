@@ -6,19 +6,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from dsv4_jax.checkpoint import Checkpoint
-from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.disaggregated import DisaggregatedWorker
 from dsv4_jax.engine.worker import Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Method = Callable[Concatenate[Worker, P], R]
-
-
-def load_worker(settings: Settings, checkpoint: Checkpoint) -> Worker:
-    kind = DisaggregatedWorker if settings.ffn_parallel_size else Worker
-    return kind.load(settings, checkpoint)
 
 
 class Hosts:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import json
 import os
 import pickle
 import subprocess
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jaxlib
+from absl import logging
 
 import pallas_kernels
 from dsv4_jax.engine.plan import Plans
@@ -61,10 +63,19 @@ def kept_step(model: Model, platform: str) -> Callable[..., tuple[State, StepRes
         arrays = params, state, plans
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
         lowered = _find_or_lower(Job(named, shapes, bucket, decoded, platform, source))
-        leaves, result = jax.export.deserialize(lowered).call(*jax.tree.leaves(arrays))
+        warnings, _, exported = lowered.partition(b"\n")
+        for warning in json.loads(warnings):
+            _warn_once(warning)
+        leaves, result = jax.export.deserialize(exported).call(*jax.tree.leaves(arrays))
         return jax.tree.unflatten(jax.tree.structure(state), leaves), StepResult(*result)
 
     return step
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    """Repeats what the other process said, such as that an op has left its kernel for XLA."""
+    logging.warning("%s", warning)
 
 
 def _folder() -> Path | None:

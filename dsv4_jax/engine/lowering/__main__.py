@@ -2,6 +2,8 @@
 
 import dataclasses
 import gc
+import json
+import logging.handlers
 import os
 import pickle
 import pkgutil
@@ -10,14 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from absl.logging import get_absl_logger
 
 from dsv4_jax.engine.lowering import Job, source_digest
 from dsv4_jax.engine.programs import programs, step_specs
 from dsv4_jax.engine.tracing import placed
+from pallas_kernels.hopper import custom_calls
 from pallas_kernels.ops import Ops
 
 
-def lower(job: Job) -> bytearray:
+def lower(job: Job) -> bytes:
+    """Returns a line of JSON with any warnings, and then the exported step."""
     if job.source != source_digest():
         sys.exit("dsv4-jax or JAX has changed on disk since the model was loaded. Start again.")
     ops = Ops(**{field: pkgutil.resolve_name(name) for field, name in vars(job.model.ops).items()})
@@ -30,7 +35,14 @@ def lower(job: Job) -> bytearray:
         state, result = programs(model, mesh).step(*arrays, bucket=job.bucket, decoded=job.decoded)
         return jax.tree.leaves(state), tuple(result)
 
-    return jax.export.export(jax.jit(step), platforms=[job.platform])(*leaves).serialize()
+    logged = logging.handlers.BufferingHandler(sys.maxsize)
+    get_absl_logger().addHandler(logged)
+    # JAX refuses custom calls whose meaning may change; the job's key covers the source of ours.
+    ours = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_calls.REGISTERED]
+    export = jax.export.export(jax.jit(step), platforms=[job.platform], disabled_checks=ours)
+    exported = export(*leaves).serialize()
+    warnings = [each.getMessage() for each in logged.buffer if each.levelno >= logging.WARNING]
+    return json.dumps(warnings).encode() + b"\n" + exported
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,10 @@ import jaxlib
 
 import pallas_kernels
 from dsv4_jax.checkpoint import by_device, fingerprint
+from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.hashing import hash_experts
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.params import Params
+from dsv4_jax.model.params import Params, without_routed_experts
 
 NUMERICAL_SOURCE = {
     Path(pallas_kernels.__file__).parent: ["**/*.py"],
@@ -33,11 +36,26 @@ NUMERICAL_SOURCE = {
 HARMLESS_FLAGS = "--xla_dump", "--xla_force_host_platform_device_count"
 
 
-def numerics_digest(model: Model, params: Params, kernels: str) -> bytes:
-    """Covers the shards of the weights that this process holds."""
-    shards = sorted(by_device(params).items(), key=lambda item: item[0].id)
-    weights = b"".join(fingerprint(own) for _, own in shards)
-    return hashlib.sha256(installation_digest(model, shards[0][0], kernels) + weights).digest()
+def numerics_digest(
+    model: Model, params: Params, kernels: str, experts: ExpertStore | None = None
+) -> bytes:
+    """Covers the shards of the weights that this process holds, offloaded or not."""
+    others = by_device(without_routed_experts(params))
+    devices, routed = sorted(others, key=lambda device: device.id), _expert_hashes(params, experts)
+    digest = hashlib.sha256(installation_digest(model, devices[0], kernels))
+    for device in devices:
+        hashes, tree = jax.tree.flatten(routed.get(device))
+        digest.update(fingerprint(others[device]) + str(tree).encode())
+        digest.update(b"".join(each.tobytes() for each in hashes))
+    return digest.digest()
+
+
+def _expert_hashes(params: Params, experts: ExpertStore | None) -> dict[jax.Device, list[Any]]:
+    if experts:
+        with experts.by_device() as held:
+            return {device: [own.hashes(0), own.hashes(1)] for device, own in held.items()}
+    resident = by_device(params.moe and (params.moe.gate_up, params.moe.down))
+    return {device: [*map(hash_experts, own)] for device, own in resident.items()}
 
 
 def installation_digest(model: Model, device: jax.Device, kernels: str) -> bytes:

@@ -40,6 +40,7 @@ def probe(
 def _read_elsewhere(
     keywords: dict[str, Any], longest: int | None, salt: str, tier: str
 ) -> list[Reading]:
+    keywords = {**keywords, "precompile": False}
     llm = LLM(**keywords)
     rig = Rig(llm, longest, salt)
     ends = rig.capacity.buckets[0], rig.capacity.buckets[-1]  # fewer programs to trace

@@ -101,7 +101,7 @@ def _of_name(
 
 
 def _local(name: str, settings: Settings) -> Source:
-    from dsv4_jax.engine.worker import open_model
+    from dsv4_jax.engine.startup import open_model
 
     folder = open_model(settings).folder  # a bad name is refused before the other side has run
 

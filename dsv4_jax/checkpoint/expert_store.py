@@ -1,0 +1,201 @@
+"""Keeps the expert bank between steps, and reads and writes its experts wherever they now lie."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding
+
+from dsv4_jax.checkpoint import pieces, shards
+from dsv4_jax.checkpoint.hashing import hash_experts
+from dsv4_jax.checkpoint.loader import ExpertSink
+from dsv4_jax.checkpoint.pinned import PinnedArray
+from dsv4_jax.parallel.sharding import BANKS
+from pallas_kernels.expert_bank.reference import STAGING_BUFFERS, ExpertBank, Matrices
+from pallas_kernels.formats.weights import Grouped
+
+
+def abstract_bank(matrices: Matrices, offloaded: int, *, pinned: bool) -> ExpertBank:
+    """Describes the banks of all the devices over which the abstract `matrices` are sharded.
+
+    Each device's own lies side by side with the others along the second axis of every array.
+    """
+    first = jax.tree.leaves(matrices)[0]
+    layers, experts = first.sharding.shard_shape(first.shape)[:2]
+    sharding = NamedSharding(first.sharding.mesh, BANKS)
+
+    def array(rows: int, each: int, like: Any = None, dtype: Any = jnp.int32) -> Any:
+        rest, dtype = ((), dtype) if like is None else (like.shape[2:], like.dtype)
+        shape = rows, each * sharding.mesh.size, *rest
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    kind, host = ExpertBank, jax.tree.map(partial(array, layers, offloaded), matrices)
+    if pinned:
+        from pallas_kernels.expert_bank.gpu import PinnedExpertBank
+
+        kind, host = PinnedExpertBank, array(len(jax.tree.leaves(matrices)), 2, dtype=jnp.uint32)
+    slots = layers * (experts - offloaded) + STAGING_BUFFERS * offloaded
+    return kind(
+        slots=jax.tree.map(partial(array, 1, slots), matrices),
+        host=host,
+        places=array(layers, experts),
+        ages=array(layers, experts),
+        counts=array(1, 2),
+        offloaded=offloaded,
+    )
+
+
+class ExpertStore:
+    """The routed experts of this process's devices. Each step takes `bank`, and gives it back."""
+
+    def __init__(self, matrices: Matrices, offloaded: int, *, pinned: bool) -> None:
+        """Makes room for the abstract `matrices`. `filling` then takes their values."""
+        self.matrices = matrices
+        abstract = abstract_bank(matrices, offloaded, pinned=pinned)
+        self._sharding = NamedSharding(jax.tree.leaves(matrices)[0].sharding.mesh, BANKS)
+        self._pinned: dict[jax.Device, Any] = {}
+        if devices := self._sharding.addressable_devices:
+            banks = {device: self._blank(abstract, device, pinned) for device in devices}
+            self.bank = shards.join(banks, self._sharding)
+        else:
+            self.bank = shards.elsewhere(abstract, self._sharding)
+
+    @contextmanager
+    def by_device(self) -> Iterator[dict[jax.Device, "DeviceExperts"]]:
+        """Takes the bank apart, once the last step is done with it, and then puts it together."""
+        banks = sorted(shards.by_device(self.bank).items(), key=lambda item: item[0].id)
+        held = {device: DeviceExperts(bank, self._pinned.get(device)) for device, bank in banks}
+        try:
+            yield held
+        finally:
+            if held:
+                self.bank = shards.join({d: each.bank for d, each in held.items()}, self._sharding)
+
+    @contextmanager
+    def filling(self) -> Iterator[ExpertSink]:
+        """Yields the function to which a loader hands every expert."""
+        with self.by_device() as held:
+            yield lambda matrix, device, *piece: held[device].write(matrix, *piece)
+
+    def replace(self, matrices: Matrices) -> None:
+        """Takes new values from whole matrices [layers, experts, ...] of NumPy arrays."""
+        like = jax.tree.leaves(self.matrices)[0]
+        with self.filling() as sink:
+            for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
+                own = range(like.shape[1])[index[1]]
+                for matrix, layer, place in np.ndindex(len(matrices), like.shape[0], len(own)):
+                    one = itemgetter((slice(layer, layer + 1), slice(own[place], own[place] + 1)))
+                    sink(matrix, device, layer, place, jax.tree.map(one, matrices[matrix]))
+
+    def _blank(self, abstract: ExpertBank, device: jax.Device, pinned: bool) -> ExpertBank:
+        def zeros(x: Any) -> Array:
+            return jnp.zeros(self._sharding.shard_shape(x.shape), x.dtype, device=device)
+
+        bank = jax.tree.map(zeros, abstract)
+        layers, experts = bank.places.shape
+        in_order = np.tile(np.arange(experts, dtype=np.int32), (layers, 1))
+        bank = bank.replace(places=jax.device_put(in_order, device))
+        if not pinned:
+            return bank
+
+        def pin(x: Any) -> PinnedArray:
+            return PinnedArray((layers, bank.offloaded, *x.shape[2:]), x.dtype, device)
+
+        self._pinned[device] = arrays = jax.tree.map(pin, self.matrices)
+        addresses = np.array([[array.address] for array in jax.tree.leaves(arrays)], np.uint64)
+        return bank.replace(host=jax.device_put(addresses.view(np.uint32), device))
+
+
+class DeviceExperts:
+    """One device's bank. `matrix` is 0 or 1, as in `Matrices`, and experts count from its first."""
+
+    def __init__(self, bank: ExpertBank, pinned: Any) -> None:
+        self.bank, self._pinned = bank, pinned  # `Matrices` of `PinnedArray`, or None
+        self.places = np.array(bank.places)
+
+    def write(self, matrix: int, layer: int, first: int, packed: Grouped) -> None:
+        """Stores the experts of `packed` [1, n, ...], from `first` on."""
+        packed = jax.device_put(packed, self.bank.places.device)
+        places, resident = self.places[layer, first : first + packed.shape[1]], self.bank.resident
+        # Neighbours that lie side by side are copied together.
+        cuts = 1 + np.flatnonzero((np.diff(places) != 1) | (places[1:] == resident))
+        for start, stop in itertools.pairwise([0, *cuts.tolist(), len(places)]):
+            place, rows = int(places[start]), range(start, stop)
+            if place < resident:
+                self._copy("slots", matrix, (0, self.bank.slot_of(layer, place)), packed, rows)
+            elif self._pinned:
+                leaves = map(jax.tree.leaves, (self._pinned[matrix], packed))
+                for array, source in zip(*leaves, strict=True):
+                    array.write((layer, place - resident), source, rows)
+            else:
+                self._copy("host", matrix, (layer, place - resident), packed, rows)
+
+    def patch(self, matrix: int, layer: int, expert: int, packed: Grouped, mask: Any) -> None:
+        """Stores one expert or, if there is a `mask`, only those bits of it that are set there."""
+        if mask is not None:
+            packed = pieces.place(self.read(matrix, layer, expert), packed, (0, 0), mask)
+        self.write(matrix, layer, expert, packed)
+
+    def read(self, matrix: int, layer: int, expert: int) -> Grouped:
+        """Returns a copy [1, 1, ...] on the device."""
+        place, resident = int(self.places[layer, expert]), self.bank.resident
+        if place < resident:
+            return _take(self.bank.slots[matrix], (0, self.bank.slot_of(layer, place)))
+        row = slice(place - resident, place - resident + 1)
+        on_host = jax.tree.map(itemgetter((slice(None), row)), self._offloaded(matrix, layer))
+        return jax.block_until_ready(jax.device_put(on_host, self.bank.places.device))
+
+    def hashes(self, matrix: int) -> Any:
+        """Returns what `hash_experts` would for the matrix [layers, E, ...], were it resident."""
+        in_slots, resident = hash_experts(self.bank.slots[matrix]), self.bank.resident
+
+        def of_layer(layer: int) -> Any:
+            first = self.bank.slot_of(layer, 0) if resident else 0
+
+            def in_order(slots: np.ndarray, rows: np.ndarray) -> np.ndarray:
+                return np.concatenate([slots[0, first : first + resident], rows[0]])[
+                    self.places[layer]
+                ]
+
+            on_host = jax.device_put(self._offloaded(matrix, layer), self.bank.places.device)
+            return jax.tree.map(in_order, in_slots, hash_experts(on_host))
+
+        return jax.tree.map(lambda *x: np.stack(x), *map(of_layer, range(len(self.places))))
+
+    def _offloaded(self, matrix: int, layer: int) -> Grouped:
+        """Returns the layer's rows of host memory [1, offloaded, ...], which may be a view."""
+        if not self._pinned:
+            return jax.tree.map(lambda x: x[layer, None], self.bank.host[matrix])
+        return jax.tree.map(lambda x: x.values[layer, None], self._pinned[matrix])
+
+    def _copy(self, to: str, matrix: int, at: tuple[int, int], packed: Any, rows: range) -> None:
+        both = list(jax.block_until_ready(getattr(self.bank, to)))  # so that pieces cannot pile up
+        both[matrix] = _copy_experts(both[matrix], at, packed, rows.start, rows.stop)
+        self.bank = self.bank.replace(**{to: tuple(both)})
+
+
+@partial(jax.jit, donate_argnames="target")
+def _copy_experts(
+    target: Any, at: tuple[Array, Array], source: Any, start: Array, stop: Array
+) -> Any:
+    """Copies `source[0, start:stop]`. Its bounds are data, so one program serves every run."""
+
+    def copy(row: Array, target: Any) -> Any:
+        return pieces.place(target, _take(source, (0, row)), (at[0], at[1] + row - start))
+
+    return lax.fori_loop(start, stop, copy, target)
+
+
+@jax.jit
+def _take(source: Any, at: tuple[Array, Array]) -> Any:
+    def take(x: Array) -> Array:
+        return lax.dynamic_slice(x, at + (0,) * (x.ndim - 2), (1, 1, *x.shape[2:]))
+
+    return jax.tree.map(take, source)

@@ -1,0 +1,249 @@
+"""Experts in host memory give the bits of resident ones, whatever else the engine is doing."""
+
+import copy
+import dataclasses
+import functools
+import signal
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dsv4_jax import LLM
+from dsv4_jax.checkpoint import CheckpointError, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint.files import read_header, read_json
+from dsv4_jax.engine import worker as worker_module
+from dsv4_jax.engine.compiling import Signatures, compiling
+from dsv4_jax.engine.core import Engine
+from dsv4_jax.engine.fit.weights import Weights
+from dsv4_jax.engine.tiers import Tier
+from dsv4_jax.engine.tracing import abstract_inputs
+from dsv4_jax.model.layers import Model
+from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from dsv4_jax.stores import open_store
+from pallas_kernels.ops import Ops
+from tests.engine.support import (
+    DRAFTS,
+    SLOTS,
+    SMALL,
+    assert_same,
+    assert_same_outputs,
+    compilations,
+    fresh_llm,
+    generate,
+    hitting,
+    keywords_for,
+    metric,
+    prompt,
+    steps,
+    traced,
+    worker,
+)
+from tests.goldens import golden_folder
+from tests.parallel.meshes import needs_eight
+
+STREAMED = 64  # rows, which are enough for a golden's eight experts
+PROMPTS = [prompt(133), prompt(5, seed=1)]  # two streamed steps, and then small ones
+FOLDER = golden_folder("mtp")
+
+
+def resident_llm(name="mtp", **options):
+    return fresh_llm(name, "auto", **options)
+
+
+def gib_for(name, experts):
+    """The `cpu_offload_gb` that sends so many experts of each layer to the host."""
+    checkpoint = open_checkpoint(golden_folder(name))
+    model = Model(checkpoint.config, jnp.bfloat16, Ops())
+    weights = Weights.of(model, checkpoint.storages(model.dtype))
+    return weights.on_host(experts) / 2**30
+
+
+@functools.cache
+def _loaded(name, offloaded, layout, rows, drafts):
+    llm = LLM(
+        golden_folder(name),
+        cpu_offload_gb=gib_for(name, offloaded),
+        max_num_seqs=SLOTS,
+        max_num_batched_tokens=rows,
+        num_gpu_blocks_override=6,
+        speculative_config={"method": "mtp", "num_speculative_tokens": drafts} if drafts else None,
+        enable_traces=True,
+        **keywords_for(layout),
+    )
+    assert llm.engine.capacity.offloaded == offloaded
+    assert worker(llm).params.moe.down is None
+    return llm
+
+
+def offloading_llm(name="mtp", offloaded=5, layout=ONE_DEVICE, rows=STREAMED, stores=()):
+    """A new engine on a bank that earlier tests have shuffled. V4's alone drafts, on one device."""
+    drafts = DRAFTS[name] if (name, layout) == ("mtp", ONE_DEVICE) else 0
+    llm = copy.copy(_loaded(name, offloaded, layout, rows, drafts))
+    runner, capacity = llm.engine.runner, llm.engine.capacity
+    tiers = llm._keyed([Tier(store) for store in stores], runner)
+    llm.engine = Engine(runner, capacity, tiers, tokenizer=None, seed=0)
+    return llm
+
+
+def places(llm):
+    return np.asarray(worker(llm).experts.bank.places)
+
+
+def counts(llm):
+    return [metric(llm, f"dsv4:expert_cache_{kind}") for kind in ("hits", "misses")]
+
+
+def assert_as_resident(llm, resident):
+    params = traced(max_tokens=8)
+    for pair in zip(*(generate(each, PROMPTS, params) for each in (llm, resident)), strict=True):
+        assert_same(*pair)
+
+
+@pytest.mark.parametrize(
+    "name", ["mtp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("v41", "glm"))]
+)
+def test_streamed_and_fetched_experts_give_the_resident_bits(name):
+    llm, resident = offloading_llm(name), resident_llm(name)
+    before = places(llm)
+    assert_as_resident(llm, resident)
+    assert min(steps(llm, SMALL), steps(llm, STREAMED), *counts(llm)) > 0
+    assert (places(llm) != before).any()
+    assert counts(resident) == [0, 0]
+
+
+@needs_eight
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout", [Layout(data=2, tensor=2), Layout(tensor=2, ffn=2)], ids=["replicas", "ffn"]
+)
+def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
+    llm = offloading_llm(offloaded=3, layout=layout, rows=SMALL)
+    resident = LLM(**dataclasses.asdict(llm.settings) | {"cpu_offload_gb": 0})
+    assert_as_resident(llm, resident)
+    assert min(counts(llm)) > 0
+    assert worker(llm).numerics() == worker(resident).numerics()
+
+    name = "layers.1.ffn.experts.6.w2"  # on the second holder, in every replica
+    update = {key: x[::-1].copy() for key, x in tensors_of(FOLDER).items() if name in key}
+    old = worker(llm).numerics()
+    for each in (llm, resident):
+        each.update_weights(update)
+    assert old != worker(llm).numerics() == worker(resident).numerics()
+
+
+def test_a_streamed_step_leaves_the_cache_alone_and_traces_agree_with_the_counts():
+    llm, tokens = offloading_llm(), prompt(STREAMED + 1)
+    before = places(llm)
+    (score,) = llm.score([tokens[:1]], [tokens[1:]], trace=True, use_tqdm=False)
+    np.testing.assert_array_equal(places(llm), before)
+    needed = [np.unique(score.trace.experts[layer]) for layer in range(len(before))]
+    hits = sum((own[ids] < 3).sum() for own, ids in zip(before, needed, strict=True))
+    assert counts(llm) == [hits, sum(map(len, needed)) - hits]
+    (plain,) = resident_llm().score([tokens[:1]], [tokens[1:]], use_tqdm=False)
+    np.testing.assert_array_equal(score.logprobs, plain.logprobs)
+
+
+def test_a_tier_serves_resident_and_offloading_engines_alike():
+    store = open_store("host:1GiB", 1)
+    resident = resident_llm(speculative=DRAFTS["mtp"], stores=[store])
+    (plain,) = generate(resident, PROMPTS[:1], hitting())
+    generate(offloading_llm(), PROMPTS[1:], hitting())  # which moves experts about
+    (found,) = generate(offloading_llm(stores=[store]), PROMPTS[:1], hitting())
+    assert found.num_cached_tokens == 128
+    assert_same_outputs(found, plain)
+
+
+def tensors_of(folder):
+    stored = (tensor for file in folder.glob("*.safetensors") for tensor in read_header(file))
+    return {tensor.name: tensor.read() for tensor in stored}
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_update_reaches_every_expert_wherever_it_lies(by_name, tmp_path):
+    """Only one of a joined pair changes, in experts that are resident and in some that are not."""
+    llm, tensors = offloading_llm(), tensors_of(FOLDER)
+    generate(llm, PROMPTS[1:], hitting())
+    changed = {
+        name: np.roll(x, 1, axis=0)
+        for name, x in tensors.items()
+        if name.startswith("layers.2.ffn.experts.") and ".w3." in name
+    }
+    write_checkpoint(tmp_path, read_json(FOLDER / "config.json"), (tensors | changed).items())
+    loaded = open_checkpoint(tmp_path).load(worker(llm).model.dtype)
+    (old,) = generate(llm, PROMPTS[1:], traced())
+    try:
+        llm.update_weights(changed if by_name else tmp_path)
+        with compilations() as compiled:
+            (new,) = generate(llm, PROMPTS[1:], traced())
+        assert compiled == []
+        assert new.outputs[0].cumulative_logprob != old.outputs[0].cumulative_logprob
+        assert_as_resident(llm, resident_llm(edit_params=lambda _: loaded))
+    finally:
+        llm.update_weights(FOLDER)
+
+
+def test_a_checkpoint_that_the_host_cannot_stage_is_refused_but_named_tensors_are_not(monkeypatch):
+    llm, name = offloading_llm(), "layers.0.attn.attn_sink"
+    monkeypatch.setattr(worker_module, "available_host_bytes", lambda: 1000)
+    with pytest.raises(CheckpointError, match=r"staged in .* but only .* tensors by name"):
+        llm.update_weights(FOLDER)
+    llm.update_weights({name: tensors_of(FOLDER)[name]})
+    assert_as_resident(llm, resident_llm())
+
+
+def test_ctrl_c_just_after_the_bank_is_donated_loses_no_expert(monkeypatch):
+    llm, interrupted = offloading_llm(), threading.Event()
+    own = worker(llm)
+
+    def interrupt(*_):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    def step(*arrays, **static):
+        results = programs.step(*arrays, **static)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert interrupted.wait(60)
+        return results
+
+    programs, handler = own.programs, signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(own, "programs", programs._replace(step=step))
+            with pytest.raises(KeyboardInterrupt):
+                generate(llm, PROMPTS[1:], traced())
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    assert_as_resident(llm, resident_llm())
+
+
+def test_running_out_of_memory_says_what_to_change_and_the_engine_goes_on(monkeypatch):
+    llm = offloading_llm()
+
+    def step(*_, **__):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 2GiB.\nmore")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(worker(llm), "programs", worker(llm).programs._replace(step=step))
+        with pytest.raises(MemoryError, match=r"allocating 2GiB\. If .* raise cpu_offload_gb"):
+            generate(llm, PROMPTS[1:], traced())
+    assert_as_resident(llm, resident_llm())
+
+
+def test_programs_compiled_before_there_are_weights_are_the_ones_that_run():
+    llm = offloading_llm()
+    own, capacity = worker(llm), llm.engine.capacity
+    assert_as_resident(llm, resident_llm())  # so that only the programs below are missing
+    own.programs.step.clear_cache()
+    own.programs.score.clear_cache()
+    storages = open_checkpoint(FOLDER, speculation=llm.settings.speculation).storages(
+        own.model.dtype
+    )
+    inputs = abstract_inputs(own.model, capacity, own.mesh, storages)
+    with compiling(Signatures(own.programs, own.model, own.mesh, capacity, *inputs).everything()):
+        pass
+    with compilations() as compiled:
+        generate(offloading_llm(), PROMPTS, traced())
+    assert compiled == []
