@@ -34,7 +34,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     whole.add_argument(
         "--only",
         nargs="+",
-        choices=[*FLASH_PARTS, "long"],
+        choices=[*FLASH_PARTS, "long", "load"],
         metavar="PART",
         help="some of: %(choices)s",
     )
@@ -115,13 +115,13 @@ def _whole_flash(args: argparse.Namespace) -> Iterator["Result"]:
     given = args.gpu_memory_utilization
     share = Settings.gpu_memory_utilization if given is None else given
     check_number("--gpu-memory-utilization", share, 0, 1, "(]")
-    parts = _parts(args, COMMON_PARTS, "startup")
+    parts = _parts(args, COMMON_PARTS, "startup", "load")
     return offloaded.measure(parts, args.batch or [1, 8], share, profile=args.profile)
 
 
-def _parts(args: argparse.Namespace, usual: Sequence[str], on_request: str) -> set[str]:
+def _parts(args: argparse.Namespace, usual: Sequence[str], *on_request: str) -> set[str]:
     parts = {*(args.only or usual), *["long"] * args.long}
-    if others := parts - {*usual, on_request}:
+    if others := parts - {*usual, *on_request}:
         raise ValueError(f"--only: {args.model} has no part called {min(others)}.")
     return parts
 

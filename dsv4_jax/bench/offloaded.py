@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from dsv4_jax.bench import startup
+from dsv4_jax.bench import link, loading, startup
 from dsv4_jax.bench.parts import Part, apart, in_turn, require_hopper_for_others
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.skew import Skew
@@ -31,7 +31,7 @@ from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.fit import fit, measure_room
 from dsv4_jax.engine.fit.weights import Weights
 from dsv4_jax.engine.metrics import Counter
-from dsv4_jax.engine.worker import open_model
+from dsv4_jax.engine.startup import open_model
 from dsv4_jax.llm import LLM
 from dsv4_jax.model.backend import build_model
 
@@ -71,6 +71,8 @@ def measure(
         runs[BASELINE] = partial(apart, partial(_baseline, *asked))
         runs[WHOLE_FLASH] = partial(apart, partial(_whole, *asked, profile))
         runs["targets"] = partial(against_targets, found, batches)
+    if "load" in parts:
+        runs["load"] = partial(loading.measure, utilization)
     if "startup" in parts:
         runs["startup"] = partial(startup.measure_first_token, WHOLE_FLASH, utilization)
     for result in in_turn(runs):
@@ -219,9 +221,9 @@ def _resident_decode(workload: Workload, batch: int) -> Iterator[Result]:
 
 
 def _link(llm: LLM) -> Iterator[Result]:
-    from dsv4_jax.bench.link import measure
-
-    speeds = measure(llm)
+    experts = llm.engine.runner.hosts.worker.experts
+    assert experts
+    speeds = link.measure(experts)
     yield Result(FETCH, speeds.fetch * 1e-9, "GB/s")
     yield Result(f"{FETCH}, with no write-back", speeds.one_way * 1e-9, "GB/s")
     yield Result(STREAM, speeds.stream * 1e-9, "GB/s")

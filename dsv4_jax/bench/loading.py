@@ -1,0 +1,41 @@
+"""Times the loader on a random cut of V4-Flash in the released layout, from the page cache."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import jax
+
+from dsv4_jax.bench.parts import apart
+from dsv4_jax.bench.results import Result, require_hopper
+from dsv4_jax.bench.synthetic import write_random_checkpoint
+from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.engine.startup import load_weights
+from dsv4_jax.model.backend import build_model
+
+PRESET, DENSE_CUT = "deepseek-v4-flash", {"num_hidden_layers": 7}  # 27 GB
+OFFLOADED = {"resident": 0, "a quarter offloaded": 64}  # experts of each layer
+TARGET = 5  # GB/s
+
+
+def measure(utilization: float) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory(prefix="dsv4-") as folder:
+        write_random_checkpoint(folder, PRESET, DENSE_CUT)
+        os.sync()  # or the disk's work would be timed too
+        for name, count in OFFLOADED.items():
+            yield from apart(partial(_load, f"loading, {name}", Path(folder), count, utilization))
+
+
+def _load(name: str, folder: Path, offloaded: int, utilization: float) -> Iterator[Result]:
+    """Loads twice. The first time also traces the small programs that pack, and compiles them."""
+    require_hopper(utilization)
+    size, device = sum(x.stat().st_size for x in folder.glob("*.safetensors")), jax.devices()[0]
+    model = build_model(open_checkpoint(folder).config, "auto", "auto", device)
+    for attempt in ("first", "again"):
+        start = time.perf_counter()
+        load_weights(open_checkpoint(folder), model, offloaded, model.layout.mesh([device]))
+        speed = size / (time.perf_counter() - start) * 1e-9
+        yield Result(f"{name}, {attempt}", speed, "GB/s", at_least=TARGET)
