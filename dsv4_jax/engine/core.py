@@ -57,6 +57,10 @@ class Engine:
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
         """Checks a request, and raises ValueError if it is bad. Nothing is queued yet."""
         params = dataclasses.replace(params)  # checked again, and safe from later changes
+        if (kept := limits.kept_length(len(prompt.tokens), params, self.capacity)) < len(
+            prompt.tokens
+        ):
+            prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept:], text=None)
         max_length = limits.final_length(len(prompt.tokens), params, self.capacity)
         if params.stop and not self.tokenizer:
             raise ValueError("stop strings need a tokenizer, and this checkpoint has none.")

@@ -5,7 +5,25 @@ from collections.abc import Collection
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine.capacity import Capacity
-from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.sampling.params import WHAT_FITS, SamplingParams
+
+
+class ContextOverflow(ValueError):
+    """A request does not fit `max_model_len`, or the pool. All three numbers count tokens."""
+
+    def __init__(
+        self, prompt_tokens: int, output_tokens: int, limit: int, limited_by_memory: bool = False
+    ) -> None:
+        super().__init__(prompt_tokens, output_tokens, limit, limited_by_memory)
+        self.prompt_tokens, self.output_tokens, self.limit = prompt_tokens, output_tokens, limit
+        self.limited_by_memory = limited_by_memory
+
+    def __str__(self) -> str:
+        asked = f"A prompt of {self.prompt_tokens} tokens and an output of {self.output_tokens}"
+        if not self.output_tokens:
+            asked = f"A context and continuation of {self.prompt_tokens} tokens"
+        cause = ", which is all that the pool holds" if self.limited_by_memory else ""
+        return f"{asked} exceed max_model_len, {self.limit}{cause}."
 
 
 def check_tokens(prompt: list[int], params: SamplingParams, config: ModelConfig) -> None:
@@ -33,24 +51,27 @@ def check_tokens(prompt: list[int], params: SamplingParams, config: ModelConfig)
 
 def scored_length(length: int, capacity: Capacity) -> int:
     if length > capacity.max_model_len:
-        raise ValueError(
-            f"A context and continuation of {length} tokens exceed max_model_len, "
-            f"{capacity.max_model_len}."
-        )
+        raise ContextOverflow(length, 0, capacity.max_model_len, capacity.limited_by_memory)
     return length
 
 
+def kept_length(prompt_length: int, params: SamplingParams, capacity: Capacity) -> int:
+    """Returns how many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
+    kept = params.truncate_prompt_tokens or prompt_length
+    if kept == WHAT_FITS:
+        limit, output = capacity.max_model_len, params.max_tokens
+        # An output that could fill the context alone is cut short, like one that has no limit.
+        kept = limit - (output if output and output < limit else max(1, params.min_tokens))
+    return min(prompt_length, max(1, kept))
+
+
 def final_length(prompt_length: int, params: SamplingParams, capacity: Capacity) -> int:
-    """The length, prompt included, at which the request ends if nothing stops it sooner."""
+    """Returns the length, prompt included, at which a request ends if nothing stops it sooner."""
     limit = capacity.max_model_len
-    cause = ", which is all that the pool holds" if capacity.limited_by_memory else ""
     # The context may cut an output short, as in vLLM. A lack of memory never does so silently.
     needed = max(1, params.min_tokens)
     if capacity.limited_by_memory and params.max_tokens:
         needed = params.max_tokens
     if prompt_length + needed > limit:
-        raise ValueError(
-            f"A prompt of {prompt_length} tokens and an output of {needed} exceed max_model_len, "
-            f"{limit}{cause}."
-        )
+        raise ContextOverflow(prompt_length, needed, limit, capacity.limited_by_memory)
     return min(limit, prompt_length + (params.max_tokens or limit))

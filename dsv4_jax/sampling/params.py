@@ -8,6 +8,7 @@ from typing import Any
 from dsv4_jax.config.checks import check_integer, check_number
 
 WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
+WHAT_FITS = -1  # as `truncate_prompt_tokens`
 GREEDY_BELOW = 1e-5
 RAW, PROCESSED = LOGPROBS_MODES = "raw_logprobs", "processed_logprobs"
 LARGEST_FACTOR = 1e20  # for a bias or a penalty: beyond it, a logit could overflow float32
@@ -49,9 +50,10 @@ class StructuredOutputsParams:
 class SamplingParams:
     """How to continue a prompt, when to stop, and which log-probabilities to report.
 
-    Logits pass through `allowed_token_ids`, `structured_outputs`, `logit_bias`, `min_tokens`, the
-    penalties, `temperature`, `min_p`, `top_k` and `top_p`, in that order. Raw log-probabilities
-    are from before all of these, and processed ones from after. A prompt's are always raw.
+    Logits pass through `allowed_token_ids`, `bad_words`, `structured_outputs`, `logit_bias`,
+    `min_tokens`, the penalties, `temperature`, `min_p`, `top_k` and `top_p`, in that order. Raw
+    log-probabilities are from before all of these, and processed ones from after. A prompt's are
+    always raw.
     """
 
     n: int = 1
@@ -65,7 +67,11 @@ class SamplingParams:
     repetition_penalty: float = 1.0  # on tokens of the prompt or the output
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None  # the token that would complete one is never drawn
     structured_outputs: StructuredOutputsParams | None = None
+
+    truncate_prompt_tokens: int | None = None  # keeps the last so many; -1 keeps as many as fit
+    priority: int = 0  # lower runs sooner
 
     max_tokens: int | None = 16  # None runs to `max_model_len`
     min_tokens: int = 0
@@ -85,6 +91,7 @@ class SamplingParams:
         self._copy_collections()
         self._check_sampling()
         self._check_output()
+        self._check_scheduling()
         self._check_structure()
 
     @property
@@ -93,6 +100,8 @@ class SamplingParams:
 
     def _copy_collections(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
+        words = self.bad_words
+        self.bad_words = [words] if isinstance(words, str) else _listed("bad_words", words)
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
@@ -119,6 +128,8 @@ class SamplingParams:
             check_integer("seed", self.seed)
         if self.allowed_token_ids == []:
             raise ValueError("allowed_token_ids is empty; use None to allow every token.")
+        if not all(isinstance(word, str) and word.strip() for word in self.bad_words or ()):
+            raise ValueError("bad_words must hold strings that are not blank.")
         if self.greedy and self.n > 1:
             raise ValueError(f"n must be 1 at temperature 0, got {self.n}.")
 
@@ -141,6 +152,13 @@ class SamplingParams:
             raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r}.")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True.")
+
+    def _check_scheduling(self) -> None:
+        check_integer("priority", self.priority)
+        if (kept := self.truncate_prompt_tokens) is not None:
+            check_integer("truncate_prompt_tokens", kept, least=WHAT_FITS)
+            if kept == 0:
+                raise ValueError("truncate_prompt_tokens must be -1, or at least 1, got 0.")
 
     def _check_structure(self) -> None:
         if self.structured_outputs is None:

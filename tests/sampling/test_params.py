@@ -27,6 +27,11 @@ from dsv4_jax import SamplingParams
         {"logit_bias": {1: math.nan}},
         {"logit_bias": [1]},
         {"allowed_token_ids": []},
+        {"bad_words": [" "]},
+        {"bad_words": [5]},
+        {"truncate_prompt_tokens": 0},
+        {"truncate_prompt_tokens": -2},
+        {"priority": 0.5},
         {"max_tokens": 0},
         {"min_tokens": 17},
         {"stop": ""},
@@ -44,8 +49,8 @@ def test_a_bad_value_is_refused_by_name(options):
 
 
 def test_a_field_that_is_not_honoured_is_refused():
-    with pytest.raises(TypeError, match="bad_words"):
-        SamplingParams(bad_words=["a"])
+    with pytest.raises(TypeError, match="best_of"):
+        SamplingParams(best_of=2)
 
 
 def test_a_seed_of_minus_one_is_no_seed():
