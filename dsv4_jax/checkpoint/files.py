@@ -23,12 +23,8 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MANIFEST_FILE = "manifest.dsv4.json"  # of a converted folder
 TOKENIZER_FILE = "tokenizer.json"
-TEXT_FILES = (
-    TOKENIZER_FILE,
-    "tokenizer_config.json",
-    "generation_config.json",
-    "chat_template.jinja",
-)
+GENERATION_FILE = "generation_config.json"
+TEXT_FILES = TOKENIZER_FILE, "tokenizer_config.json", GENERATION_FILE, "chat_template.jinja"
 QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's, which config.json need not repeat
 
 DTYPES: dict[str, np.dtype] = {

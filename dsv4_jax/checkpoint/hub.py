@@ -22,8 +22,10 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> Pa
     try:
         folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=[*names])
     except Exception as error:  # the hub's errors and its HTTP client's have no common base
+        pinned = f" at revision {revision}" if revision else ""
         raise CheckpointError(
-            f"{repo} is not a folder, and cannot be fetched from the Hugging Face hub: {error}"
+            f"{repo} is not a folder, and cannot be fetched from the Hugging Face hub{pinned}: "
+            f"{error}"
         ) from error
     return Path(folder)
 

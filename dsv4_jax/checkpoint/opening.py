@@ -24,6 +24,7 @@ from dsv4_jax.checkpoint.engram import (
 )
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, Tensor, read_header, read_json
+from dsv4_jax.checkpoint.generation import read_generation
 from dsv4_jax.checkpoint.inventory import (
     NO_DRAFT_HEAD,
     Ignored,
@@ -69,6 +70,13 @@ class Checkpoint:
     dummy_seed: int | None = None
     shortened: bool = False  # the files may hold further layers
     manifest: Manifest | None = field(default=None, compare=False, repr=False)  # if converted
+    # Keywords of `SamplingParams`, for requests that do not give them.
+    default_sampling: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def commit(self) -> str | None:
+        """Returns the hub's commit from which every file comes, or None for a local model."""
+        return self.folder.name if self.folder and self.repo else None
 
     def load(
         self,
@@ -223,7 +231,7 @@ class Checkpoint:
 
     def _fetch(self, names: list[str]) -> None:
         if self.folder and self.repo and not all((self.folder / x).exists() for x in names):
-            hub.download(self.repo, names, self.folder.name)
+            hub.download(self.repo, names, self.commit)
 
     def _is_unused(self, name: str) -> bool:
         if self.naming.is_draft(name):
@@ -242,6 +250,9 @@ def open_checkpoint(
     hf_overrides: Mapping[str, Any] | None = None,
     seed: int = 0,
     speculation: Speculation | None = None,
+    revision: str | None = None,
+    generation_config: str = "auto",
+    override_generation_config: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Reads the config of "nano", a folder, a hub id or a preset. No device is touched."""
     if load_format not in LOAD_FORMATS:
@@ -249,7 +260,7 @@ def open_checkpoint(
     if not isinstance(hf_overrides, Mapping | None):
         raise CheckpointError(f"hf_overrides is {hf_overrides!r}; expected a dict of config keys.")
     dummy_seed = seed if load_format == "dummy" else None
-    folder, repo = _locate(os.fspath(model))
+    folder, repo = _locate(os.fspath(model), revision)
     manifest = None
     if folder:
         # First, since a later release's config may be one that this release cannot read.
@@ -268,6 +279,8 @@ def open_checkpoint(
         raise CheckpointError(f'{source} has a DSpark head, not MTP. Use the method "dspark".')
     if manifest:
         manifest.check_fit(config.backbone)
+    generation = read_generation(folder, generation_config, override_generation_config)
+    config = _with_end_tokens(config, generation.eos_token_ids)
     overrides = overridden({}, hf_overrides or {})
     shortened = "num_hidden_layers" in overrides
     described = (
@@ -275,7 +288,15 @@ def open_checkpoint(
         overridden(values, overrides),
         naming_of(config, values.get("num_hidden_layers")),
     )
-    return Checkpoint(*described, folder, repo, dummy_seed, shortened, manifest)
+    return Checkpoint(
+        *described, folder, repo, dummy_seed, shortened, manifest, generation.sampling
+    )
+
+
+def _with_end_tokens(config: ModelConfig, further: tuple[int, ...]) -> ModelConfig:
+    """Adds end tokens after those of config.json. One outside the vocabulary is never drawn."""
+    possible = [token for token in further if 0 <= token < config.vocab_size]
+    return replace(config, eos_token_ids=tuple(dict.fromkeys([*config.eos_token_ids, *possible])))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -289,7 +310,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     raise CheckpointError(f'{beside}: "quantization" must have the "quant_algo" NVFP4.')
 
 
-def _locate(model: str) -> tuple[Path | None, str | None]:
+def _locate(model: str, revision: str | None) -> tuple[Path | None, str | None]:
     """The model's folder, and its hub id if it came from there."""
     path = Path(os.path.expanduser(model))
     if model == "nano":
@@ -301,6 +322,6 @@ def _locate(model: str) -> tuple[Path | None, str | None]:
     if path.is_file():
         raise CheckpointError(f"{model} is a file. Pass the folder that holds {CONFIG_FILE}.")
     if _HUB_ID.fullmatch(model):
-        return hub.download(model, hub.SMALL_FILES), model
+        return hub.download(model, hub.SMALL_FILES, revision), model
     names = ", ".join(["nano", *PRESETS])
     raise CheckpointError(f"{model!r} is not a folder, a hub id (owner/name) or one of: {names}.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -103,7 +103,11 @@ def _stage_checkpoint(
     host_bytes: float,
 ) -> Swap:
     origin = source.folder or "The preset"
-    if difference := next(_differences(source.config, config, "config"), None):
+    given = source.config
+    # As in vLLM, replies go on ending where they did, whatever further end tokens an update lists.
+    if set(given.eos_token_ids[:1]) <= set(config.eos_token_ids):
+        given = replace(given, eos_token_ids=config.eos_token_ids)
+    if difference := next(_differences(given, config, "config"), None):
         raise CheckpointError(f"{origin} is another model than the loaded one: {difference}.")
     size = _STAGING_MARGIN * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params))
     if source.dummy_seed is None and size > host_bytes:
@@ -147,13 +151,13 @@ def _replace(staged: Params, experts: ExpertStore | None, params: Params) -> Par
         experts.replace((staged.moe.gate_up, staged.moe.down))
         staged = without_routed_experts(staged)
 
-    def replace(old: Any, new: Any) -> Any:
+    def swap(old: Any, new: Any) -> Any:
         for array in jax.tree.leaves(old):
             array.delete()
         place = partial(shards.from_host, sharding=_sharding(old))
         return jax.block_until_ready(jax.tree.map(place, new))
 
-    return jax.tree.map(replace, params, staged, is_leaf=_is_repacked)
+    return jax.tree.map(swap, params, staged, is_leaf=_is_repacked)
 
 
 def _replace_with_dummy(

@@ -3,11 +3,15 @@
 # ruff: noqa: RUF009  (the calls among the defaults all return `dataclasses.field`)
 
 import math
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from dsv4_jax.config.checks import check_address, check_integer, check_number
 from dsv4_jax.config.speculation import Speculation, read_speculation
+from dsv4_jax.config.text_files import decode_text
 
 
 def _setting(default: Any, meaning: str, *, choices: tuple[str, ...] | None = None) -> Any:
@@ -21,6 +25,20 @@ class Settings:
     model: str = _setting("nano", '"nano", a checkpoint folder, a hub id or a preset')
     tokenizer: str | None = _setting(
         None, "a tokenizer.json, its folder or a hub id; by default the checkpoint's own"
+    )
+    revision: str | None = _setting(
+        None, "a branch, tag or commit of a hub id, for its config, weights and tokenizer"
+    )
+    chat_template: str | None = _setting(
+        None, "a Jinja template's file or its text, to use in place of the model's chat format"
+    )
+    generation_config: str = _setting(
+        "auto",
+        "where the defaults for sampling come from: auto is the model's generation_config.json, "
+        "vllm is none, and anything else is a folder with such a file",
+    )
+    override_generation_config: dict[str, Any] | None = _setting(
+        None, 'values that replace those defaults, as in {"temperature": 0.6}'
     )
     load_format: str = _setting("auto", '"dummy" makes random weights')
     hf_overrides: dict[str, Any] | None = _setting(None, "values that replace those of config.json")
@@ -76,6 +94,10 @@ class Settings:
     def __post_init__(self) -> None:
         for each in fields(self):
             name, value = each.name, getattr(self, each.name)
+            if each.type is str or (each.type == str | None and value is not None):
+                if not isinstance(value, str | os.PathLike):
+                    raise ValueError(f"{name} must be a string, got {value!r}.")
+                object.__setattr__(self, name, os.fspath(value))
             choices = each.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
@@ -83,6 +105,10 @@ class Settings:
                 check_integer(name, value, least=1)
             if each.type is bool and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, got {value!r}.")
+        if self.tokenizer == self.model:  # looked up by itself, it might be of another commit
+            object.__setattr__(self, "tokenizer", None)
+        if not isinstance(overrides := self.override_generation_config, Mapping | None):
+            raise ValueError(f"override_generation_config must be a dict, got {overrides!r}.")
         check_integer("seed", self.seed, least=0)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, "(]")
         if self.cpu_offload_gb is not None:
@@ -100,6 +126,17 @@ class Settings:
     @property
     def caches_prefixes(self) -> bool:
         return self.enable_prefix_caching is not False  # None, as in vLLM, is the default
+
+    def read_chat_template(self) -> str | None:
+        """Returns the text of `chat_template`. As in vLLM, it is a file's name or else the text."""
+        if (given := self.chat_template) is None:
+            return None
+        try:
+            return decode_text(Path(os.path.expanduser(given)).read_bytes(), given)
+        except OSError as error:
+            if any(mark in given for mark in "{}\n"):
+                return given
+            raise ValueError(f"chat_template {given!r} cannot be read: {error.strerror}.") from None
 
     def _check_mesh(self) -> None:
         axes = "data_parallel_size", "tensor_parallel_size", "decode_context_parallel_size"

@@ -38,6 +38,9 @@ def open_model(settings: Settings) -> Checkpoint:
         hf_overrides=settings.hf_overrides,
         seed=settings.seed,
         speculation=settings.speculation,
+        revision=settings.revision,
+        generation_config=settings.generation_config,
+        override_generation_config=settings.override_generation_config,
     )
     config = checkpoint.config
     if (settings.max_model_len or 0) > config.max_positions:
