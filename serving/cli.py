@@ -5,10 +5,12 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from absl import logging
 
 from serving import bench, compare, convert, evaluate, follow, plan, probe, score, serve, talk
+from serving.signals import unwinding_on_termination
 
 # By name: a summary, and a function that adds the command's flags and sets `run` as a default.
 # `run` takes the parsed arguments, and raises ValueError on bad input.
@@ -25,6 +27,8 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "follow": ("Lend this host's devices to a model that another one leads.", follow.add_follow),
     "bench": ("Time the kernels, the whole model or the server.", bench.add_bench),
 }
+# These have partial files to remove when they are told to stop. `serve` drains by itself.
+WRITE_FILES = "score", "compare", "eval", "convert", "probe", "bench"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -35,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "-v", "--verbose", action="store_true", help="log the kernels and limits chosen"
         )
+        command.set_defaults(writes_files=name in WRITE_FILES)
         add_flags(command)
     return parser
 
@@ -44,8 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.set_verbosity(logging.INFO if args.verbose else logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a token may be beyond a terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # whatever the locale, `decode_text` decides
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
     try:
-        args.run(args)
+        with unwinding_on_termination() if args.writes_files else nullcontext():
+            args.run(args)
+        print(end="", flush=True)  # so that a closed pipe is met here, and not at exit
     except (ValueError, FloatingPointError, MemoryError) as error:
         print(f"dsv4: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dsv4_jax.config.checks import check_number
+from dsv4_jax.config.saving import check_writable
 from serving import flags, score
 
 if TYPE_CHECKING:
@@ -60,7 +61,6 @@ def add_compare(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     from dsv4_jax.research import compare
-    from dsv4_jax.research.saving import check_writable
 
     bounds = {name: bound for name in THRESHOLDS if (bound := getattr(args, name)) is not None}
     for name, bound in bounds.items():
@@ -70,9 +70,12 @@ def _run(args: argparse.Namespace) -> None:
     options = score.scoring_from(args) | {"replay": args.replay, "tolerance": args.tolerance}
     a, b = flags.sources_from(args, args.a, args.b)
     comparison = compare(a, b, **options)
-    print(comparison, flush=True)
+    try:  # saved first, since printing fails or blocks if nothing reads standard output
+        if not args.no_report:
+            comparison.save_report(report := args.report or _free_name(), overwrite=args.overwrite)
+    finally:
+        print(comparison, flush=True)
     if not args.no_report:
-        comparison.save_report(report := args.report or _free_name(), overwrite=args.overwrite)
         print(f"Wrote {report}", file=sys.stderr)
     failures = list(_failures(comparison, bounds))
     for failure in failures:

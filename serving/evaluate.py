@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from dsv4_jax.config.checks import check_number
+from dsv4_jax.config.saving import check_writable
 from serving import flags, score
 
 if TYPE_CHECKING:
@@ -56,16 +57,17 @@ def add_eval(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from dsv4_jax.research.saving import check_writable
-
     check_number("--min-accuracy", args.min_accuracy, 0, 1)
     check_number("--alpha", args.alpha, 0, 1)
     if args.output:
         check_writable(args.output, args.overwrite)
     runs, failures = _evaluations(args), []
-    print(run := next(runs), flush=True)
-    if args.output:
-        run.save(args.output, overwrite=args.overwrite)
+    run = next(runs)
+    try:  # saved first, since printing fails or blocks if nothing reads standard output
+        if args.output:
+            run.save(args.output, overwrite=args.overwrite)
+    finally:
+        print(run, flush=True)
     if (accuracy := run.accuracy(args.metric)) < args.min_accuracy:
         failures.append(f"accuracy is {accuracy:.4g}, below --min-accuracy {args.min_accuracy:g}.")
     for baseline in runs:

@@ -5,6 +5,7 @@ import math
 import sys
 from typing import Any
 
+from dsv4_jax.config.saving import check_writable
 from serving import flags
 
 SOURCES = """A source is a model ("nano", a folder or a hub id), grpc://HOST:PORT, the URL of an
@@ -69,10 +70,11 @@ def scoring_from(args: argparse.Namespace) -> dict[str, Any]:
 
 def _run(args: argparse.Namespace) -> None:
     from dsv4_jax.research import Run, score
-    from dsv4_jax.research.saving import check_writable
 
     if args.output:
         check_writable(args.output, args.overwrite)
+    elif sys.stdout is None:
+        raise ValueError("Standard output is closed, so the scores need --output.")
     options, replay = scoring_from(args), args.replay and Run.load(args.replay)
     run = score(*flags.sources_from(args, args.model), replay=replay, **options)
     if args.output:

@@ -1,14 +1,19 @@
 """`dsv4 generate` and `dsv4 chat`. Standard output gets the replies, and nothing else."""
 
 import argparse
+import json
 import sys
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
 import dsv4_jax
 from dsv4_jax import SamplingParams
+from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT
 from serving import flags
+
+STDIN = "Standard input"
 
 
 def add_generate(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +41,7 @@ def generate(args: argparse.Namespace) -> None:
     if args.raw and (args.system or args.thinking):
         raise ValueError("--system and --thinking belong to the chat form, which --raw turns off.")
     params = flags.sampling_from(args)
-    text = sys.stdin.read() if args.prompt == "-" else args.prompt
+    text = decode_text(_bytes(sys.stdin.read()), STDIN) if args.prompt == "-" else args.prompt
     if not text:
         raise ValueError("The prompt is empty.")
     llm = dsv4_jax.LLM(**flags.settings_from(args))
@@ -53,9 +58,7 @@ def chat(args: argparse.Namespace) -> None:
     if interactive:
         print("Ctrl-C stops a reply. Ctrl-D leaves.", file=sys.stderr)
     history: list[dict[str, str]] = []
-    while (line := _read_line(interactive)) is not None:
-        if not line:
-            continue
+    for line in filter(None, map(str.strip, _lines(interactive))):
         messages = [*history, {"role": "user", "content": line}]
         try:
             reply = _print_reply(llm, _render(llm, args, messages), params)
@@ -67,11 +70,21 @@ def chat(args: argparse.Namespace) -> None:
             history = [*messages, _assistant_message(reply, args.thinking)]
 
 
-def _read_line(interactive: bool) -> str | None:
-    if interactive:
-        print("> ", end="", file=sys.stderr, flush=True)
-    line = sys.stdin.readline()
-    return line.strip() if line else None
+def _lines(interactive: bool) -> Iterator[str]:
+    """Yields each line as it arrives, since its writer may wait for the reply."""
+    while True:
+        if interactive:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (data := _bytes(sys.stdin.readline())):
+            return
+        if json.detect_encoding(data) not in ("utf-8", "utf-8-sig"):
+            data += _bytes(sys.stdin.read())  # a file: UTF-16 cannot be cut at a newline's byte
+        yield from decode_text(data, STDIN).split("\n")
+
+
+def _bytes(text: str) -> bytes:
+    """Recovers what was on standard input, which `main` reads as UTF-8 without loss."""
+    return text.encode(errors="surrogateescape")
 
 
 def _render(

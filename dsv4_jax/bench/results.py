@@ -8,6 +8,7 @@ import jax
 from rich.console import Console
 from rich.table import Table
 
+from dsv4_jax.config.saving import write_lines
 from dsv4_jax.engine.runtime import start_device, use_compilation_cache
 from dsv4_jax.model.backend import is_hopper
 
@@ -49,4 +50,4 @@ def save(results: list[Result], path: Path) -> None:
     keys = "name", "value", "unit", "target", "met"
     cases = [{key: getattr(result, key) for key in keys} for result in results]
     report = {"device": jax.devices()[0].device_kind, "cases": cases}
-    path.write_text(json.dumps(report, indent=1) + "\n")
+    write_lines(path, [json.dumps(report, indent=1)], overwrite=True)

@@ -16,6 +16,7 @@ from dsv4_jax.checkpoint.manifest import DRAFT_FILE, ENGRAM_FILE
 from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.pieces import host_device
 from dsv4_jax.checkpoint.writer import write_json, write_safetensors
+from dsv4_jax.config.saving import copy_permissions
 
 
 def convert(
@@ -30,6 +31,8 @@ def convert(
             folder = Path(scratch, "checkpoint")  # unlike `scratch`, with the usual permissions
             folder.mkdir()
             _write(source, folder, tokenizer)
+            if target.exists():
+                copy_permissions(target, folder)
             folder.rename(target)
     except OSError as error:
         raise CheckpointError(f"{target} cannot be written: {error}.") from error

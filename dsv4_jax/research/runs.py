@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from dsv4_jax.config.saving import write_lines
 from dsv4_jax.engine.outputs import Score, Trace
 from dsv4_jax.research.records import File, blaming, read_records, stored_fields
 from dsv4_jax.research.samples import Sample, token_ids
-from dsv4_jax.research.saving import write_lines
 
 FORMAT, VERSION = "dsv4-scores", 1
 IMPOSSIBLE = -9999.0  # stands for -inf, as it does in OpenAI's protocol

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax import research
-from dsv4_jax.research.saving import write_lines
+from dsv4_jax.config.saving import write_lines
 from tests.research.toys import TOKENIZER, Bigrams
 
 VERSION_1 = Path(__file__).with_name("version1")  # never written again

@@ -5,10 +5,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from dsv4_jax import LLM
+from serving import talk
 from serving.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -145,3 +147,17 @@ def test_programs_are_kept_in_the_user_s_cache_folder_by_default(tmp_path):
     assert process.returncode == 0
     assert b"max_model_len=8192" in log
     assert any((tmp_path / "dsv4-jax").iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("command", "asked"), [(["generate", "-"], ["é\n\n上\n"]), (["chat"], ["é", "上"])]
+)
+def test_standard_input_from_windows_reads_as_clean_text(monkeypatch, encoding, command, asked):
+    """In UTF-16, one byte of 上 is a newline."""
+    monkeypatch.setattr("dsv4_jax.LLM", llm := Mock())
+    monkeypatch.setattr(talk, "_print_reply", lambda *_: "")
+    data = io.BytesIO("é\r\n\r\n上\r\n".encode(encoding))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data, "cp1252", newline="\n"))
+    assert main(command) == 0
+    assert [call.args[0][-1]["content"] for call in llm().render_chat.call_args_list] == asked

@@ -13,6 +13,7 @@ import numpy as np
 from dsv4_jax.cache.keys import PAGED, PageKey, longest_match
 from dsv4_jax.cache.pools import Lifetime
 from dsv4_jax.engine.copies import STAGED_TILES, TILE_PAGES
+from dsv4_jax.engine.daemons import DaemonExecutor
 from dsv4_jax.engine.tiers.tier import Tier
 from dsv4_jax.engine.tiers.values import encode, store_key, words_of
 
@@ -44,7 +45,7 @@ class Tiers:
 
     def __init__(self, tiers: Sequence[Tier], device: Device, numerics: bytes = b"") -> None:
         self.tiers, self._device, self._numerics = tiers, device, numerics
-        self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="dsv4-fetch")
+        self._fetcher = DaemonExecutor(1, "dsv4-fetch")
         self._unloader = ThreadPoolExecutor(1, thread_name_prefix="dsv4-unload")
         self._staged: list[Future[dict[str, bytes]]] = []  # reads that may still be on the device
 

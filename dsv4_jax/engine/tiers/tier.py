@@ -1,19 +1,22 @@
 """One store, behind threads and deadlines, so that whatever goes wrong with it is only a miss."""
 
+import atexit
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from threading import Lock
 from typing import Any
 
 from absl import logging
 
+from dsv4_jax.engine.daemons import DaemonExecutor
 from dsv4_jax.engine.tiers.values import is_sound
 from dsv4_jax.stores import Store, open_store
 
 TIMEOUT_SECONDS = 2.0  # for one call to a store
 REST_SECONDS = 5.0  # for which a store that failed is left alone
+EXIT_SECONDS = 5.0  # for which the process's exit waits for the writes of all tiers
 BATCH_BYTES = 16 << 20  # the most that one call reads, unless one value is larger
 BATCH_NAMES = 32  # likewise. While the engine traces, each file can cost a wait for the GIL
 BACKLOG_BYTES = 1 << 30  # of values waiting to be written; further ones are dropped
@@ -21,12 +24,19 @@ BACKLOG_BYTES = 1 << 30  # of values waiting to be written; further ones are dro
 MISSES = "absent", "damaged", "slow", "unreachable"
 MOVES = "read", "written", "dropped"
 
+_unfinished_writes: set[Future[None]] = set()
+
+
+@atexit.register
+def _finish_writes() -> None:
+    wait(_unfinished_writes.copy(), EXIT_SECONDS)
+
 
 class _Lane:
     """Reads or writes. They fail apart: a full disk can still be read."""
 
     def __init__(self, name: str) -> None:
-        self.thread = ThreadPoolExecutor(1, thread_name_prefix="dsv4-tier")
+        self.thread = DaemonExecutor(1, "dsv4-tier")
         self._name, self._fault, self._rests_until = name, "", 0.0
 
     @property
@@ -102,6 +112,8 @@ class Tier:
             else:
                 self._backlog += size
                 self._last_write = self._writes.thread.submit(work)
+                _unfinished_writes.add(self._last_write)
+                self._last_write.add_done_callback(_unfinished_writes.discard)
 
     def refresh(self, names: Sequence[str]) -> None:
         """Marks values as used, after the writes so far."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self, get_type_hints
 
+from dsv4_jax.config.saving import write_lines
 from dsv4_jax.research.records import File, blaming, read_records, stored_fields
-from dsv4_jax.research.saving import write_lines
 from dsv4_jax.research.tables import as_lines, share
 
 FORMAT, VERSION = "dsv4-eval", 1

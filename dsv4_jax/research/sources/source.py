@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ import grpc
 import dsv4_jax
 from dsv4_jax.client import Client
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.engine.daemons import DaemonExecutor
 from dsv4_jax.engine.outputs import Score
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.tokenizer import Tokenizer
@@ -82,11 +82,8 @@ def completer_of(opened: Any) -> Callable[[list[list[int]], int, Sequence[str]],
 
 
 def concurrently(call: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
-    pool = ThreadPoolExecutor(CONNECTIONS)
-    try:
-        return list(pool.map(call, *columns))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    """Maps `call` on threads. After an error or Ctrl-C, calls that have not begun are dropped."""
+    return list(DaemonExecutor(CONNECTIONS, "dsv4-request").map(call, *columns))
 
 
 def is_llm(given: Any) -> bool:
