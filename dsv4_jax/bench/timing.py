@@ -64,7 +64,9 @@ def busy_seconds(activities: Iterable[Activity]) -> dict[str, float]:
 def by_kernel(phase: str, activities: list[Activity], steps: int) -> Iterator[Result]:
     """Yields each kernel's time in a step, longest first."""
     seconds: Counter[str] = Counter()
-    for name, spent in busy_seconds(activities).items():
+    # Streamed experts arrive beside the kernels, and would be given those kernels' time.
+    kernels = (each for each in activities if not each.name.startswith("MemcpyH2D"))
+    for name, spent in busy_seconds(kernels).items():
         ours = re.match(r"(\w+?)_mosaic_gpu_kernel", name)
         seconds.update({ours[1] if ours else "XLA's own kernels": spent})
     for name, spent in seconds.most_common():
