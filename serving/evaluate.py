@@ -19,11 +19,11 @@ EVAL_FLAGS: dict[str, dict[str, Any]] = {
     "fewshot": {"metavar": "FILE", "help": "where they come from (default: the other problems)"},
     "chat": {"action": "store_true", "help": "ask as a conversation, and not as plain text"},
     "thinking": {"action": "store_true", "help": "the same, in thinking mode"},
+    "lm_eval": {"action": "store_true", "help": "ask and mark as lm-eval's gsm8k task does"},
     "max_tokens": {
         "type": int,
-        "default": 256,
         "metavar": "N",
-        "help": "of a reply (default: 256)",
+        "help": "of a reply (default: 256, or 16384 with --thinking)",
     },
     "baseline": {"metavar": "SOURCE", "help": "another run, to pair with problem by problem"},
     "overwrite": {"action": "store_true", "help": "replace an output that exists"},
@@ -45,7 +45,7 @@ def add_eval(parser: argparse.ArgumentParser) -> None:
         "problems",
         nargs="?",
         metavar="PROBLEMS",
-        help="JSON Lines with a question and an answer, or a task: sums (the default) or recall",
+        help="a file of questions and answers, or a task: sums (the default) or recall",
     )
     parser.add_argument("-o", "--output", metavar="FILE", help="for the marked replies")
     gates = parser.add_argument_group("thresholds", "Past one, the exit status is 1.")
@@ -91,12 +91,14 @@ def _evaluations(args: argparse.Namespace) -> Iterator["Evaluation"]:
     sides = [side if isinstance(side, Source) else Evaluation.load(side) for side in named]
     live = [side for side in sides if isinstance(side, Source)]
     if not (live or args.problems or args.limit):
+        if args.lm_eval and not all(getattr(side, "lm_eval", False) for side in sides):
+            raise ValueError("Saved results keep their marks. --lm-eval needs a new run.")
         yield from (side for side in sides if isinstance(side, Evaluation))
         return
-    forms = {"chat": args.chat, "thinking": args.thinking}
+    forms = {"chat": args.chat, "thinking": args.thinking, "lm_eval": args.lm_eval}
     exam = Exam.of(args.problems or "sums", args.fewshot, args.num_fewshot, args.limit, **forms)
     for saved in (side for side in sides if isinstance(side, Evaluation)):
-        saved.check_asks([(each.question, each.answer) for each in exam.problems])
+        saved.check_asks([(each.question, each.answer) for each in exam.problems], exam.lm_eval)
     reserve_devices(live)
     vocabulary = Vocabulary.of(live, args.tokenizer)
     for side in sides:

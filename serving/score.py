@@ -11,7 +11,7 @@ from serving import flags
 SOURCES = """A source is a model ("nano", a folder or a hub id), grpc://HOST:PORT, the URL of an
 OpenAI-compatible server, transformers:MODEL or functional:MODEL. Options follow commas, as in
 nano,dtype=float32 or http://HOST:8000,model=NAME,api_key_file=FILE."""
-PROMPTS = "JSON, JSON Lines, or text with a prompt on each line; - reads standard input"
+PROMPTS = "JSON, JSON Lines, CSV, TSV, or text with a prompt on each line; - is standard input"
 
 
 def add_score(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +30,9 @@ def add_scoring(parser: argparse.ArgumentParser, *, repeats: int) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace a file that exists")
     parser.add_argument(
         "--prompts-format",
-        choices=("auto", "json", "text"),
+        choices=("auto", "json", "csv", "text"),
         default="auto",
-        help="by default, the file's name and its first characters decide",
+        help="by default, the file's name and its first line decide; csv covers TSV",
     )
     parser.add_argument(
         "--top-logprobs",

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from dsv4_jax.config.saving import write_lines
+from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.engine.outputs import Score, Trace
-from dsv4_jax.research.records import File, blaming, read_records, stored_fields
-from dsv4_jax.research.samples import Sample, token_ids
+from dsv4_jax.research.records import blaming, read_records, stored_fields, token_ids
+from dsv4_jax.research.samples import Sample
 
 FORMAT, VERSION = "dsv4-scores", 1
 IMPOSSIBLE = -9999.0  # stands for -inf, as it does in OpenAI's protocol
@@ -40,7 +40,7 @@ class Run:
 
     @classmethod
     def load(cls, file: File) -> Self:
-        records, samples, by_sample = read_records(file), [], []
+        records, samples, by_sample = read_records(file, "json"), [], []
         for record in records:
             with blaming(record.where):
                 sample, scores = _read(stored_fields(record, FORMAT, VERSION))

@@ -1,25 +1,26 @@
 """The token ids that every side is asked to score, from prompts in the forms that people keep."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from os import PathLike
 from typing import Any
 
-import numpy as np
-
+from dsv4_jax.config.saving import File
 from dsv4_jax.research import tasks
-from dsv4_jax.research.records import File, Record, blaming, read_records
+from dsv4_jax.research.records import (
+    Chat,
+    Example,
+    Record,
+    as_example,
+    blaming,
+    fields_of,
+    is_conversation,
+    read_records,
+)
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.text.prompts import as_batch
 
 Prompts = File | Iterable[Any]  # a file, or its records
-
-# Ids win over text, as in the prompts of `LLM`.
-ID_KEYS = "prompt_token_ids", "input_ids", "token_ids"
-CONTEXT_KEYS = "context", "prompt", "text", "messages"
-CONTINUATION_KEYS = "continuation", "completion", "response"
-LARGEST_ID = 2**31 - 1
 
 PROSE = (
     "A lighthouse keeper once recorded the weather twice a day for thirty-one years. Most entries "
@@ -59,18 +60,19 @@ class Sample:
 
 def read_samples(prompts: Prompts, vocabulary: Vocabulary) -> list[Sample]:
     if isinstance(prompts, str | PathLike):
-        records = read_records(prompts, "auto")
+        records = read_records(prompts)
     else:
+        batch = [prompts] if is_conversation(prompts) else as_batch(prompts)
         records = [
             each if isinstance(each, Record) else Record(f"prompt {index}", each)
-            for index, each in enumerate(as_batch(prompts))
+            for index, each in enumerate(batch)
         ]
     if not records:
         raise ValueError("There are no prompts.")
     samples = []
     for where, value in records:
         with blaming(where):
-            context, continuation = _split(value, vocabulary)
+            context, continuation = _split(as_example(fields_of(value)), vocabulary)
         samples.append(Sample(context, continuation, where=where))
     return [spelt(sample, vocabulary) for sample in samples]
 
@@ -86,52 +88,18 @@ def default_prompts() -> list[str]:
     return [*(f"Question: {x.question}\nAnswer: {x.reply}" for x in problems), PROSE, CODE]
 
 
-def token_ids(name: str, given: Any) -> tuple[int, ...]:
-    if not isinstance(given, list | tuple | np.ndarray):
-        raise ValueError(f"{name} must be text or a list of token ids, not {given!r}.")
-    for token in given:
-        if isinstance(token, bool) or not isinstance(token, Integral):
-            raise ValueError(f"{name} holds {token!r}, which is no token id.")
-        if not 0 <= int(token) <= LARGEST_ID:
-            raise ValueError(f"{name} holds {token}, which is out of range for a token id.")
-    return tuple(map(int, given))
-
-
-def _split(value: Any, vocabulary: Vocabulary) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    def read(name: str, given: Any, opens: bool) -> tuple[int, ...]:
-        is_text = isinstance(given, str)
-        return tuple(vocabulary.encode(given, opens)) if is_text else token_ids(name, given)
-
-    fields = value if isinstance(value, Mapping) else {"prompt": value}
-    if not (name := _one_of(ID_KEYS, fields) or _one_of(CONTEXT_KEYS, fields)):
-        wanted = ", ".join((*CONTEXT_KEYS, *ID_KEYS))
-        raise ValueError(f"A record needs one of the keys {wanted}; this has {[*fields]}.")
-    head, tail = fields[name], fields.get(_one_of(CONTINUATION_KEYS, fields))
-    if name == "messages":
-        if tail is None and (tail := _last_reply(head)) is not None:
-            head = head[:-1]
-        head = vocabulary.render_chat(head)
-    context = read(f"The {name}", head, opens=True)
-    if tail is None:
+def _split(example: Example, vocabulary: Vocabulary) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the ids of the context, and those that are scored."""
+    prompt, reply = example
+    if isinstance(prompt, Chat):
+        context = tuple(vocabulary.render_chat(*prompt))
+    else:
+        context = tuple(vocabulary.encode(prompt) if isinstance(prompt, str) else prompt)
+    if reply is None:
         if len(context) < 2:
             raise ValueError("A prompt needs two tokens or more, since the first is not scored.")
         return context[:1], context[1:]
-    if not (continuation := read("The continuation", tail, opens=False)) or not context:
-        raise ValueError(f"The {'continuation' if context else name} is empty.")
+    continuation = tuple(vocabulary.encode(reply, opens=False) if isinstance(reply, str) else reply)
+    if not context or not continuation:
+        raise ValueError(f"The {'continuation' if context else 'context'} is empty.")
     return context, continuation
-
-
-def _one_of(keys: tuple[str, ...], fields: Mapping[str, Any]) -> str | None:
-    present = [key for key in keys if fields.get(key) is not None]
-    if len(present) > 1:
-        raise ValueError(f"This record has both {present[0]} and {present[1]}. Keep one.")
-    return next(iter(present), None)
-
-
-def _last_reply(messages: Any) -> Any:
-    match messages:
-        case [_, *_, {"role": "assistant", "content": str(reply), **rest}]:
-            if any(rest.get(key) for key in ("tool_calls", "reasoning_content")):
-                raise ValueError("Only a plain reply can be scored; give this one as token ids.")
-            return reply
-    return None

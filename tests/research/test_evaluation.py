@@ -7,7 +7,7 @@ import pytest
 
 from dsv4_jax import research
 from dsv4_jax.research.evaluation import mark
-from dsv4_jax.research.evaluation.problems import Exam
+from dsv4_jax.research.evaluation.exam import Exam
 from dsv4_jax.research.evaluation.results import wilson_interval
 from dsv4_jax.research.sources.source import Reply
 from dsv4_jax.research.sources.vocabulary import Vocabulary
@@ -83,7 +83,7 @@ def test_a_problem_is_never_its_own_example():
 @pytest.mark.parametrize(("chat", "opening"), [(False, "Question: "), (True, "<|user|>")])
 def test_glm_is_asked_in_its_own_way(chat, opening):
     exam = Exam.of(PROBLEMS, None, 0, 1, chat=chat, thinking=False)
-    prompt = GLM.decode(exam.prompt(exam.problems[0], Vocabulary(GLM)))
+    prompt = GLM.decode(exam.prompts(Vocabulary(GLM))[0])
     assert prompt.startswith(f"[gMASK]<sop>{opening}Double 0?")
 
 

@@ -1,5 +1,6 @@
 """Prompts as people save them give the same ids, and a bad record is named by its line."""
 
+import gzip
 import io
 import json
 import sys
@@ -38,6 +39,16 @@ FILES = [
     ("a.jsonl", lines({"prompt": "ids win", "prompt_token_ids": ids} for ids in IDS)),
     ("a.jsonl", lines({"text": text, "completion": None} for text in TEXTS)),
     ("a.txt", lines(OBJECTS)),
+    ("a.json", json.dumps({"version": 1, "data": OBJECTS})),
+    ("a.jsonl", lines({"Prompt ": text, "tools": [], "score": float("nan")} for text in TEXTS)),
+    ("a.jsonl", lines({"url": "/v1/completions", "body": each} for each in OBJECTS)),
+    ("a.csv", "id,prompt\n0,{}\n1,{}".format(*TEXTS)),
+    ("a.csv", 'Exported today\n\nID;Prompt;\n0;"{}";\n;;\nID;Prompt;\n1;{};\n'.format(*TEXTS)),
+    ("a.csv", 'id, prompt\n0, "{}"\n1, {}'.format(*TEXTS)),
+    ("a.CSV", "text\n{}\n{}".format(*TEXTS)),
+    ("a.csv", 'input_ids,note\n"{}",a\n"{}",b'.format(*IDS)),
+    ("a.tsv", "prompt\tid\n{}\t0\n{}\t1\n".format(*TEXTS)),
+    ("a.txt", "prompt\tid\n{}\t0\n{}\t1\n".format(*TEXTS)),
 ]
 
 
@@ -47,6 +58,8 @@ def test_every_form_gives_the_same_ids(tmp_path, name, text):
         for newline in ("\n", "\r\n", "\r"):
             (file := tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
             assert [[*each.context, *each.continuation] for each in read(file)] == IDS
+    (zipped := tmp_path / f"{name}.gz").write_bytes(gzip.compress(text.encode()))
+    assert read(zipped) == read(file)
 
 
 def test_standard_input_and_prose_that_opens_with_a_bracket(monkeypatch):
@@ -72,8 +85,8 @@ def test_only_a_continuation_or_a_last_reply_is_scored():
     [
         (b'"one two"\r\n\r\n{"prompt": "a b"\r\n"c d"', "line 3: this record is not valid JSON"),
         (b'[\n"one two",\n{"title": "a"}\n]', r"line 3: A record needs one of .*\['title'\]"),
-        (b'[\n"one two"\n"three four"]', "line 3: a comma or a closing bracket"),
-        (b'"one two"\n"caf\xe9"', "line 2: this is not UTF-8"),
+        (b'[\n"one two"\n"three four"]', "line 1: .*Expecting ',' delimiter: line 3"),
+        (b'"one two"\n"caf\xe9"', "is not Unicode text. Save it as UTF-8"),
         (b"[5, 6]\n[5, 6.5]", "line 2: The prompt holds 6.5"),
         (b"[5, 6]\n[5, -1]", "line 2: The prompt holds -1"),
         (b"[5, 6]\n[true, false]", "line 2: The prompt holds True"),

@@ -50,12 +50,12 @@ def completion(body, spell):
 
 
 @contextlib.contextmanager
-def serving(answer, models=("toy",)):
+def serving(answer, models=("toy",), **card):
     """`answer(body, headers)` gives a reply, or a status and a reply. Yields the URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(200, {"data": [{"id": name} for name in models]})
+            self.send(200, {"data": [{"id": name, **card} for name in models]})
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

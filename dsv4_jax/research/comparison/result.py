@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from dsv4_jax.config.saving import write_lines
+from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.research.comparison import summary
 from dsv4_jax.research.comparison.gaps import Gap
 from dsv4_jax.research.comparison.layers import Choice, layer_gaps
-from dsv4_jax.research.records import File
 from dsv4_jax.research.runs import Run
 
 if TYPE_CHECKING:

@@ -6,7 +6,9 @@ from typing import Any
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.research.batches import in_batches
 from dsv4_jax.research.evaluation import answers
-from dsv4_jax.research.evaluation.problems import Exam, Problems
+from dsv4_jax.research.evaluation import lm_eval as harness
+from dsv4_jax.research.evaluation.exam import Exam
+from dsv4_jax.research.evaluation.problems import Problems
 from dsv4_jax.research.evaluation.results import Evaluation, Marked, Paired
 from dsv4_jax.research.sources import Source, as_source, completer_of
 from dsv4_jax.research.sources.source import Reply
@@ -17,6 +19,7 @@ from dsv4_jax.text.tokenizer import END_OF_THOUGHT
 __all__ = ["Evaluation", "Paired", "evaluate"]
 
 BATCH = 256
+MAX_TOKENS, MAX_THINKING_TOKENS = 256, 16_384
 
 
 def evaluate(
@@ -28,18 +31,23 @@ def evaluate(
     limit: int | None = None,
     chat: bool = False,
     thinking: bool = False,
-    max_tokens: int = 256,
+    lm_eval: bool = False,
+    max_tokens: int | None = None,
     tokenizer: Any = None,
 ) -> Evaluation:
-    """`problems` is "sums", "recall", a file, or records with a question and an answer."""
-    exam = Exam.of(problems, fewshot, num_fewshot, limit, chat=chat, thinking=thinking)
+    """Asks and marks `problems`: "sums", "recall", a file, or records of questions and answers."""
+    exam = Exam.of(
+        problems, fewshot, num_fewshot, limit, chat=chat, thinking=thinking, lm_eval=lm_eval
+    )
     named = as_source(source)
     return sit(exam, named, Vocabulary.of([named], tokenizer), max_tokens)
 
 
-def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int) -> Evaluation:
+def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int | None) -> Evaluation:
+    if max_tokens is None:
+        max_tokens = MAX_THINKING_TOKENS if exam.thinking else MAX_TOKENS
     check_integer("max_tokens", max_tokens, least=1)
-    prompts = [exam.prompt(problem, vocabulary) for problem in exam.problems]
+    prompts, wheres = exam.prompts(vocabulary), [each.where for each in exam.posed]
     longest_first = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
     with source.open(False, vocabulary) as opened:
         complete = completer_of(opened)
@@ -47,16 +55,21 @@ def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int) -> 
         def send(places: Sequence[int]) -> list[Reply]:
             return complete([prompts[place] for place in places], max_tokens, exam.stop)
 
-        replies = in_batches(send, longest_first, BATCH, exam.wheres, f"Asking {source.name}")
+        replies = in_batches(send, longest_first, BATCH, wheres, f"Asking {source.name}")
     form = "chat with thinking" if exam.thinking else "chat" if exam.chat else "plain text"
-    setup = f"{exam.shots}-shot {form}, greedy, at most {max_tokens} tokens"
+    setup = f"{len(exam.examples[0])}-shot {form}, greedy, at most {max_tokens} tokens"
     pairs = zip(exam.problems, replies, strict=True)
-    return Evaluation(source.name, setup, [mark(*pair, thinking=exam.thinking) for pair in pairs])
+    marked = [mark(*pair, thinking=exam.thinking, lm_eval=exam.lm_eval) for pair in pairs]
+    return Evaluation(source.name, setup, marked, exam.lm_eval)
 
 
-def mark(problem: Problem, reply: Reply, *, thinking: bool) -> Marked:
-    """A thought is not an answer, even if it never ends."""
+def mark(problem: Problem, reply: Reply, *, thinking: bool, lm_eval: bool = False) -> Marked:
+    """Finds and marks the answers in a reply. A thought is not an answer, even if it never ends."""
     said = reply.text.partition(END_OF_THOUGHT)[2] if thinking else reply.text
-    found = answers.strict(said, problem), answers.flexible(said, problem)
-    right = (answers.is_right(each, problem) for each in found)
+    if lm_eval:
+        found, is_right = harness.found_answers(said), harness.is_right
+    else:
+        found = answers.strict(said, problem), answers.flexible(said, problem)
+        is_right = answers.is_right
+    right = (is_right(each, problem) for each in found)
     return Marked._make([problem.question, problem.answer, *reply, *found, *right])

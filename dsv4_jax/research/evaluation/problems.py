@@ -1,88 +1,41 @@
-"""Problems from a file or from `nano`'s tasks, and the prompts that ask them."""
+"""Reads problems from a file or from records: each is a question and its right answer."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 from os import PathLike
-from random import Random
-from typing import Any, Self
+from typing import Any, NamedTuple
 
-from dsv4_jax.config.checks import check_integer
-from dsv4_jax.research import tasks
+from dsv4_jax.config.saving import File
 from dsv4_jax.research.evaluation.answers import MARK
-from dsv4_jax.research.records import File, Record, blaming, read_records
-from dsv4_jax.research.sources.vocabulary import Vocabulary
+from dsv4_jax.research.records import (
+    Chat,
+    Record,
+    as_example,
+    blaming,
+    fields_of,
+    keys,
+    read_records,
+    text_of,
+)
 from dsv4_jax.research.tasks import Problem
 
 Problems = File | Iterable[Problem | Mapping[str, Any]]  # or the name of a task
 
-SHOTS, GENERATED, RECALL_TOKENS = 5, 100, 512
-NEXT_QUESTION = "Question:"
-OPENERS = "<｜begin▁of▁sentence｜>", "[gMASK]", "<sop>"  # DeepSeek's, and GLM's two
+LONGEST_RESULT = 100  # characters. A longer reply without the mark is a working
+# A request may set these, but every problem is decoded greedily, to one limit.
+DECODING_KEYS = "temperature", "max_tokens", "max_completion_tokens", "stop", "logit_bias"
 
 
-@dataclass(frozen=True)
-class Exam:
-    problems: list[Problem]
-    wheres: list[str]
-    examples: list[Problem]  # with one to spare, for a problem that is among them
-    shots: int
-    chat: bool
-    thinking: bool
+class Posed(NamedTuple):
+    """A problem as its record poses it."""
 
-    @classmethod
-    def of(
-        cls,
-        given: Problems,
-        examples: Problems | None,
-        shots: int | None,
-        limit: int | None,
-        *,
-        chat: bool,
-        thinking: bool,
-    ) -> Self:
-        if shots is not None:
-            check_integer("The number of shots", shots, least=0)
-        if limit is not None:
-            check_integer("limit", limit, least=1)
-        if given == "sums":
-            records = _read(tasks.held_out_sums()[: limit or GENERATED])
-            pool = Random("shots").sample(tasks.training_sums(), max(shots or 0, SHOTS))
-        elif given == "recall":
-            records = _read(tasks.held_out_recalls(limit or GENERATED, RECALL_TOKENS))
-            pool, chat = [], True
-        else:
-            records = _read(given)
-            pool = [record.value for record in records]
-        pool = pool if examples is None else [record.value for record in _read(examples)]
-        wheres, problems = map(list, zip(*records[:limit], strict=True))
-        # A problem is never its own example.
-        pool = list({each.question: each for each in pool}.values())
-        usable = len(pool) - bool({x.question for x in pool} & {x.question for x in problems})
-        if (shots or 0) > usable:
-            raise ValueError(f"{shots} shots were asked for, but there are {usable} examples.")
-        shots = min(SHOTS, usable) if shots is None else shots
-        return cls(problems, wheres, pool[: shots + 1], shots, chat or thinking, thinking)
-
-    @property
-    def stop(self) -> list[str]:
-        return [] if self.chat else [NEXT_QUESTION]
-
-    def prompt(self, problem: Problem, vocabulary: Vocabulary) -> list[int]:
-        shown = [each for each in self.examples if each.question != problem.question][: self.shots]
-        if self.chat:
-            turns = [turn for x in shown for turn in (("user", x.question), ("assistant", x.reply))]
-            turns.append(("user", problem.question))
-            messages = [{"role": role, "content": content} for role, content in turns]
-            return vocabulary.render_chat(messages, {"thinking": self.thinking})
-        worked = [f"{NEXT_QUESTION} {each.question}\nAnswer: {each.reply}\n\n" for each in shown]
-        tokens = vocabulary.encode(f"{''.join(worked)}{NEXT_QUESTION} {problem.question}\nAnswer:")
-        # The models expect these, and their tokenizers do not add them.
-        opening = [token for spelling in OPENERS for token in vocabulary.special(spelling)]
-        return tokens if tokens[: len(opening)] == opening else opening + tokens
+    where: str
+    problem: Problem
+    verbatim: Problem  # with the spaces round its texts, which lm-eval keeps
+    chat: Chat | None = None  # if it is more than one message from the user
 
 
-def _read(given: Problems) -> list[Record]:
+def read_problems(given: Problems) -> list[Posed]:
     if isinstance(given, str | PathLike):
         records = read_records(given)
     else:
@@ -92,21 +45,59 @@ def _read(given: Problems) -> list[Record]:
     problems = []
     for where, value in records:
         with blaming(where):
-            problems.append(Record(where, value if isinstance(value, Problem) else _problem(value)))
+            is_read = isinstance(value, Problem)
+            problems.append(Posed(where, value, value) if is_read else _posed(where, value))
     return problems
 
 
-def _problem(fields: Any) -> Problem:
-    """As GSM8K has them: the answer is a working that ends in the mark and the result."""
-    if not isinstance(fields, Mapping) or not {"question", "answer"} <= fields.keys():
-        found = [*fields] if isinstance(fields, Mapping) else f"a {type(fields).__name__}"
+def _posed(where: str, value: Any) -> Posed:
+    """As GSM8K has them, an answer may be a working that ends in the mark and the result."""
+    fields = fields_of(value)
+    if key := next((key for key in DECODING_KEYS if fields.get(key)), None):
+        raise ValueError(f"{key} cannot be set for one problem. Remove it.")
+    if isinstance(value, Mapping) and value.get("answer", "") is None:
+        fields["answer"] = None  # which is reported, where another key might be taken for it
+    renamed = _as_prompt_and_completion(fields)
+    asks = any(key in renamed for key in keys.PROMPT_KEYS)
+    prompt, reply = as_example(renamed) if asks else (None, None)
+    if not isinstance(prompt, str | Chat) or not isinstance(reply, str):
+        found = [*value] if isinstance(value, Mapping) else f"a {type(value).__name__}"
         raise ValueError(f"A problem is an object with a question and an answer; this is {found}.")
-    question, answer = fields["question"], fields["answer"]
-    if not isinstance(question, str) or not question.strip():
-        raise ValueError(f"The question must be text, not {question!r}.")
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float) or answer != answer:
-        raise ValueError(f"The answer must be text or a number, not {answer!r}.")
-    reply = answer.strip() if isinstance(answer, str) else f"{Decimal(str(answer)):f}"
+    question, chat = (prompt, None) if isinstance(prompt, str) else _question(prompt)
+    if not question.strip():
+        raise ValueError("The question is empty.")
     if not (result := reply.rpartition(MARK)[2].strip()):
         raise ValueError("The answer is empty.")
-    return Problem(question.strip(), reply, result)
+    is_working = len(result) > LONGEST_RESULT or "\n" in result or "\\boxed" in result
+    if is_working and "answer" not in fields:
+        raise ValueError(f"This working does not end in '{MARK} result'. Add that, or an answer.")
+    problem = Problem(question.strip(), reply.strip(), result)
+    return Posed(where, problem, Problem(question, reply, result), chat)
+
+
+def _as_prompt_and_completion(fields: dict[str, Any]) -> dict[str, Any]:
+    """Renames the question and the answer to the keys that any example has."""
+    renamed = dict(fields)
+    for key in (key for key in keys.QUESTION_KEYS if key in fields):
+        if other := next((x for x in keys.PROMPT_KEYS if renamed.get(x)), None):
+            raise ValueError(f"This record has both {key} and {other}. Keep one.")
+        if not isinstance(question := renamed.pop(key), str):
+            raise ValueError(f"The {key} must be text, not {question!r}.")
+        renamed["prompt"] = question
+    answers = [key for key in (*keys.ANSWER_KEYS, *keys.REPLY_KEYS) if key in fields]
+    if not answers:
+        return renamed
+    answer = fields[answers[0]]
+    if isinstance(answer, int | float) and not isinstance(answer, bool) and answer == answer:
+        answer = f"{Decimal(str(answer)):f}"
+    if answers[0] in keys.ANSWER_KEYS and not isinstance(answer, str):
+        raise ValueError(f"The {answers[0]} must be text or a number, not {answer!r}.")
+    kept = {key: value for key, value in renamed.items() if key not in (*answers, "reasoning")}
+    return kept | {"completion": answer}
+
+
+def _question(chat: Chat) -> tuple[str, Chat | None]:
+    *earlier, last = chat.messages or [{}]
+    if last.get("role") != "user":
+        raise ValueError("A problem's conversation must end with the user's question.")
+    return text_of(last), chat if earlier or chat.tools or chat.options else None

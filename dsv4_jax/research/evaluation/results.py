@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self, get_type_hints
 
-from dsv4_jax.config.saving import write_lines
-from dsv4_jax.research.records import File, blaming, read_records, stored_fields
+from dsv4_jax.config.saving import File, write_lines
+from dsv4_jax.research.records import blaming, read_records, stored_fields
 from dsv4_jax.research.tables import as_lines, share
 
 FORMAT, VERSION = "dsv4-eval", 1
@@ -46,18 +46,21 @@ class Evaluation:
     name: str
     setup: str  # how the problems were asked
     marked: list[Marked]
+    lm_eval: bool = False  # whether they were asked and marked by lm-eval's rules
 
     def accuracy(self, metric: str = "strict") -> float:
         return sum(self._marks(metric)) / len(self.marked)
 
     def against(self, baseline: "Evaluation", metric: str = "strict") -> Paired:
-        baseline.check_asks([(each.question, each.answer) for each in self.marked])
+        baseline.check_asks([(each.question, each.answer) for each in self.marked], self.lm_eval)
         pairs = list(enumerate(zip(self._marks(metric), baseline._marks(metric), strict=True)))
         gains = [place for place, (ours, theirs) in pairs if ours > theirs]
         return Paired(gains, [place for place, (ours, theirs) in pairs if ours < theirs])
 
-    def check_asks(self, problems: list[tuple[str, str]]) -> None:
-        """`problems` are questions and their answers."""
+    def check_asks(self, problems: list[tuple[str, str]], lm_eval: bool) -> None:
+        """Checks that another run has the same questions and answers, and the same rules."""
+        if lm_eval != self.lm_eval:
+            raise ValueError(f"Only one of {self.name} and the other run has lm-eval's rules.")
         if len(problems) != len(self.marked):
             counts = f"{len(self.marked)} problems, and the other run {len(problems)}"
             raise ValueError(f"{self.name} has {counts}. Pairs need the same problems.")
@@ -67,11 +70,12 @@ class Evaluation:
 
     def save(self, file: File, *, overwrite: bool = False) -> None:
         head = {"format": FORMAT, "version": VERSION, "source": self.name, "setup": self.setup}
+        head["lm_eval"] = self.lm_eval
         write_lines(file, (json.dumps(head | each._asdict()) for each in self.marked), overwrite)
 
     @classmethod
     def load(cls, file: File) -> Self:
-        records, marked = read_records(file), []
+        records, marked = read_records(file, "json"), []
         for record in records:
             with blaming(record.where):
                 fields = stored_fields(record, FORMAT, VERSION)
@@ -80,7 +84,9 @@ class Evaluation:
                         raise ValueError(f"A marked reply's {name} is missing, or of another type.")
             marked.append(Marked._make(map(fields.get, Marked._fields)))
         source, setup = (records[0].value.get(key, "unknown") for key in ("source", "setup"))
-        return cls(f"{Path(file).name} ({source})", setup, marked)
+        return cls(
+            f"{Path(file).name} ({source})", setup, marked, records[0].value.get("lm_eval") is True
+        )
 
     def __repr__(self) -> str:
         table, count = [["", "Right", "Accuracy", "95% interval"]], len(self.marked)
@@ -92,7 +98,8 @@ class Evaluation:
             )
         cut = sum(each.truncated for each in self.marked)
         note = f"\n{cut} of the replies were cut off at the most tokens." * bool(cut)
-        return f"{self.name}: {self.setup}\n{as_lines(table)}{note}"
+        rules = ", by the rules of lm-eval's gsm8k" * self.lm_eval
+        return f"{self.name}: {self.setup}{rules}\n{as_lines(table)}{note}"
 
     def _marks(self, metric: str) -> list[bool]:
         if metric not in METRICS:

@@ -7,14 +7,14 @@ import re
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
 from dsv4_jax.engine.outputs import Score
-from dsv4_jax.research.sources.source import Reply, concurrently
+from dsv4_jax.research.sources.source import Reply, concurrently, fitting
 from dsv4_jax.text.tokenizer import Tokenizer
 
 AS_IDS = "return_tokens_as_token_ids"  # vLLM's. SGLang ignores it, and a strict server refuses it
@@ -60,9 +60,12 @@ class Endpoint:
         return concurrently(partial(self._score, top_logprobs), contexts, continuations)
 
     def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
+        max_model_len = self._max_model_len
+
         def one(prompt: list[int]) -> Reply:
+            limit = fitting(most, prompt, max_model_len)
             with self._expecting("a completion"):
-                choice, _ = self._completion(prompt, max_tokens=most, stop=list(stop) or None)
+                choice, _ = self._completion(prompt, max_tokens=limit, stop=list(stop) or None)
                 return Reply(choice["text"] + "", choice.get("finish_reason") == "length")
 
         return concurrently(one, prompts)
@@ -167,6 +170,14 @@ class Endpoint:
         if len(names) != 1:
             raise ValueError(f"{self.name} serves {names}. Choose one with the option model.")
         return names[0]
+
+    @cached_property
+    def _max_model_len(self) -> int | None:
+        """vLLM, SGLang and `dsv4 serve` list it with the model. Other servers need not."""
+        with suppress(ConnectionError, ValueError), self._expecting("max_model_len"):
+            cards = {each["id"]: each for each in self._call("/v1/models", None)["data"]}
+            return int(cards[self._model]["max_model_len"])
+        return None
 
     def _call(self, path: str, body: dict[str, Any] | None) -> Any:
         given = {key: value for key, value in (body or {}).items() if value is not None}

@@ -15,7 +15,7 @@ import dsv4_jax
 from dsv4_jax.client import Client
 from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.research.records import JSON_SUFFIXES, blaming
+from dsv4_jax.research.records import FORMATS_BY_SUFFIX, blaming
 from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
 from dsv4_jax.research.sources.source import Source, is_llm
@@ -30,7 +30,7 @@ KEY_OPTIONS = "api_key", "api_key_file"
 def is_saved(given: Any) -> bool:
     if not isinstance(given, str | os.PathLike) or "://" in (name := os.fspath(given)):
         return False
-    named_so = name.endswith(JSON_SUFFIXES) and not _OPTION.search(name)
+    named_so = name.removesuffix(".gz").endswith((*FORMATS_BY_SUFFIX,)) and not _OPTION.search(name)
     return named_so or os.path.isfile(os.path.expanduser(name))
 
 

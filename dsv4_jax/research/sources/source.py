@@ -64,10 +64,13 @@ def completer_of(opened: Any) -> Callable[[list[list[int]], int, Sequence[str]],
     """A function of prompts, the most tokens and stop strings, which decodes greedily."""
 
     def generate(prompts: list[list[int]], max_tokens: int, stop: Sequence[str]) -> list[Reply]:
-        params = SamplingParams(temperature=0, max_tokens=max_tokens, stop=list(stop))
+        greedy = partial(SamplingParams, temperature=0, stop=list(stop))
         if is_llm(opened):
-            outputs = opened.generate(prompts, params, use_tqdm=False)
+            limits = (fitting(max_tokens, prompt, opened.max_model_len) for prompt in prompts)
+            each = [greedy(max_tokens=limit) for limit in limits]
+            outputs = opened.generate(prompts, each, use_tqdm=False)
         else:
+            params = greedy(max_tokens=max_tokens)
             outputs = concurrently(lambda prompt: opened.generate(prompt, params), prompts)
         choices = [output.outputs[0] for output in outputs]
         if any(choice.finish_reason == "error" for choice in choices):
@@ -79,6 +82,11 @@ def completer_of(opened: Any) -> Callable[[list[list[int]], int, Sequence[str]],
     if not hasattr(opened, "complete"):
         raise ValueError(f"A {type(opened).__name__} can score, but not generate.")
     return opened.complete
+
+
+def fitting(max_tokens: int, prompt: Sequence[int], max_model_len: int | None) -> int:
+    """Shortens a reply's limit to what the context holds, since a longer one may be refused."""
+    return max(1, min(max_tokens, max_model_len - len(prompt))) if max_model_len else max_tokens
 
 
 def concurrently(call: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:

@@ -48,9 +48,12 @@ class Vocabulary:
         return self._specials[spelling]
 
     def render_chat(
-        self, messages: Sequence[Message], options: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        return self._chats.encode(messages, None, options)[1]
+        return self._chats.encode(messages, tools, options)[1]
 
     def pieces(self, tokens: Sequence[int]) -> tuple[str, ...] | None:
         """Each token's text. A character that is cut goes to the token that completes it."""

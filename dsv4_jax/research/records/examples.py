@@ -1,0 +1,145 @@
+"""Finds the prompt and the reply in a record of any form. No key that changes them is ignored."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dsv4_jax.research.records import keys
+from dsv4_jax.research.records.chats import (
+    Chat,
+    Message,
+    chat_of,
+    is_conversation,
+    messages_of,
+    reply_text,
+)
+from dsv4_jax.research.records.masks import IGNORED_LABEL, Ids, split_by_masks, token_ids
+from dsv4_jax.research.records.record import unique_keys
+
+Fields = dict[str, Any]
+
+
+class Example(NamedTuple):
+    prompt: str | Ids | Chat
+    reply: str | Ids | None
+
+
+def fields_of(value: Any) -> Fields:
+    """Returns a record's keys in their plain spelling, without those that hold nothing."""
+    fields = _plain(value if isinstance(value, Mapping) else {"prompt": value})
+    if not isinstance(fields.get("body"), Mapping):
+        return fields
+    # This is a line of an OpenAI batch.
+    if not str(url := fields.get("url", "/v1/completions")).endswith("/completions"):
+        raise ValueError(f"A batch's url is /v1/chat/completions or /v1/completions, not {url}.")
+    body = _plain(fields.pop("body"))
+    return unique_keys([*fields.items(), *body.items()])
+
+
+def as_example(fields: Fields) -> Example:
+    """Reads the result of `fields_of`."""
+    if not any(key in fields for key in (*keys.PROMPT_KEYS, *keys.ID_KEYS)):
+        wanted = ", ".join((*keys.PROMPT_KEYS, *keys.ID_KEYS))
+        raise ValueError(f"A record needs one of the keys {wanted}; this has {[*fields]}.")
+    for key, harmless in keys.UNSUPPORTED.items():
+        if key in fields and fields[key] != harmless:
+            raise ValueError(f"{key} would change what is scored, and is not supported. Remove it.")
+    reply_key = _one_of(keys.REPLY_ID_KEYS, fields) or _one_of(keys.REPLY_KEYS, fields)
+    example = _read(fields, fields.get(reply_key or ""))
+    answers = [key for key in keys.ANSWER_KEYS if fields.get(key, "") != ""]
+    if answers and example.reply is None:
+        raise ValueError(f"To score {answers[0]}, rename it to completion. Otherwise, remove it.")
+    return example
+
+
+def _read(fields: Fields, reply: Any) -> Example:
+    if id_key := _one_of(keys.ID_KEYS, fields):  # ids win over text, as in the prompts of `LLM`
+        return _tokenised(id_key, fields, reply)
+    _refuse(keys.MASK_KEYS, fields, "input_ids")
+    if isinstance(labels := fields.get("labels"), list) and IGNORED_LABEL in labels:
+        _refuse(("labels",), fields, "input_ids")
+    if "instruction" in fields:
+        return _conversation([_alpaca_request(fields)], fields, reply)
+    name = _prompt_key(fields)
+    if name in keys.CHAT_KEYS or is_conversation(fields[name]):
+        return _conversation(messages_of(name, fields[name]), fields, reply)
+    _refuse(keys.CHAT_OPTION_KEYS, fields, "a prompt that is a list of messages")
+    return Example(_text_or_ids(f"The {name}", fields[name]), _reply(reply))
+
+
+def _tokenised(id_key: str, fields: Fields, reply: Any) -> Example:
+    has_text = any(key in fields for key in keys.PROMPT_KEYS)
+    if not has_text:  # otherwise the ids were made from these
+        _refuse(keys.CHAT_OPTION_KEYS, fields, "a prompt that is a list of messages")
+    context, scored = split_by_masks(token_ids(f"The {id_key}", fields[id_key]), fields)
+    if scored is not None and (has_text or reply is None):
+        return Example(context, scored)
+    if reply is not None and (scored is not None or (has_text and id_key == "input_ids")):
+        raise ValueError(
+            f"It is unclear whether {id_key} include the completion. If they do, mark it with "
+            "completion_mask and remove its text. If not, name them prompt_token_ids, with no mask."
+        )
+    return Example(context, _reply(reply))
+
+
+def _conversation(messages: list[Message], fields: Fields, reply: Any) -> Example:
+    if is_conversation(reply):  # TRL's completion continues its prompt
+        if len(said := messages_of("completion", reply)) > 1 or said[0]["role"] != "assistant":
+            raise ValueError("A completion that lists messages must hold one, the assistant's.")
+        reply = reply_text(said[0])
+    elif reply is None and len(messages) > 1 and messages[-1].get("role") == "assistant":
+        messages, reply = messages[:-1], reply_text(messages[-1])
+    return Example(chat_of(messages, fields), _reply(reply))
+
+
+def _alpaca_request(fields: Fields) -> Message:
+    """Dolly's `context` is Alpaca's `input`. Alpaca's `text` repeats the whole record."""
+    instruction, text = fields["instruction"], fields.get("text", "")
+    parts = [instruction, *(fields[key] for key in ("input", "context") if key in fields)]
+    if not all(isinstance(part, str) for part in (*parts, text)):
+        raise ValueError("An instruction and its input must be text.")
+    _one_of(
+        ("instruction", "prompt", *keys.CHAT_KEYS, *["text"] * (instruction not in text)), fields
+    )
+    return {"role": "user", "content": "\n".join(filter(None, parts))}
+
+
+def _prompt_key(fields: Fields) -> str:
+    """Data sets such as UltraChat repeat a conversation's first message as its `prompt`."""
+    name, prompt = _one_of(keys.CHAT_KEYS, fields), fields.get("prompt")
+    messages = messages_of(name, fields[name]) if name else []
+    repeated = isinstance(prompt, str) and any(x.get("content") == prompt for x in messages)
+    candidates = tuple(key for key in keys.PROMPT_KEYS if not (repeated and key == "prompt"))
+    return _one_of(candidates, fields) or "prompt"
+
+
+def _one_of(names: tuple[str, ...], fields: Fields) -> str | None:
+    """Returns the name that the record has. An empty cell gives way to one that is filled."""
+    present = [key for key in names if key in fields]
+    filled = [key for key in present if not (isinstance(fields[key], str) and not fields[key])]
+    if len(filled) > 1:
+        raise ValueError(f"This record has both {filled[0]} and {filled[1]}. Keep one.")
+    return next(iter(filled or present), None)
+
+
+def _refuse(names: tuple[str, ...], fields: Fields, needed: str) -> None:
+    if name := next((key for key in names if key in fields), None):
+        raise ValueError(f"{name} needs {needed}, which this record lacks.")
+
+
+def _plain(given: Mapping[Any, Any]) -> Fields:
+    pairs = ((keys.plain_key(key), value) for key, value in given.items())
+    return unique_keys((key, value) for key, value in pairs if not _is_blank(key, value))
+
+
+def _is_blank(key: str, value: Any) -> bool:
+    """An empty prompt or reply is kept, so that it is reported."""
+    is_empty = isinstance(value, str | list | dict) and not value
+    return value is None or (is_empty and key not in keys.MAIN_KEYS)
+
+
+def _reply(given: Any) -> str | Ids | None:
+    return None if given is None else _text_or_ids("The continuation", given)
+
+
+def _text_or_ids(name: str, given: Any) -> str | Ids:
+    return given if isinstance(given, str) else token_ids(name, given)

@@ -1,0 +1,102 @@
+"""Reads CSV and TSV: a header that names the keys, and then a record in each row."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from dsv4_jax.research.records import keys
+from dsv4_jax.research.records.record import Record, blaming, unique_keys
+
+SEPARATORS = ",", "\t", ";", "|"
+NO_SEPARATOR = "\0"  # for a single column, whose commas spreadsheets and people leave unquoted
+MOST_TITLE_LINES = 20
+JSON_COLUMNS = frozenset(
+    (*keys.ID_KEYS, *keys.REPLY_ID_KEYS, *keys.MASK_KEYS, *keys.CHAT_KEYS, *keys.CHAT_OPTION_KEYS)
+) - {"system", "reasoning_effort"}
+# Any other column holds text, unless it lists messages, as `prompt` may, or numbers, as `labels`.
+_NUMBERS = re.compile(r"\[-?\d+(, ?-?\d+)*\]")
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
+
+
+def opens_with_header(text: str) -> bool:
+    """Tells a table from prose such as "Text, images and sound", where no suffix does."""
+    _, columns = _header(text.lstrip().partition("\n")[0])
+    known = len(keys.MAIN_KEYS.intersection(map(keys.plain_key, columns)))
+    return known > 1 or (known == 1 and all(re.fullmatch(r"\w*", each) for each in columns))
+
+
+def table_records(name: str, text: str) -> list[Record]:
+    """Titles above the header, empty rows and repeats of the header are no records."""
+    lines = text.split("\n", MOST_TITLE_LINES + 1)[: MOST_TITLE_LINES + 1]
+    for titles, line in enumerate(lines):  # noqa: B007
+        separator, header = _header(line)
+        if header:
+            break
+    else:
+        raise ValueError(
+            f"{name} has no header that names a column such as prompt, text, messages, question "
+            f"or answer. It starts with {text.strip()[:60]!r}."
+        )
+    records = []
+    for where, cells in _rows(name, f"{text}\n".split("\n", titles + 1), separator):
+        if any(map(str.strip, cells)) and cells != header:
+            with blaming(where):
+                records.append(Record(where, _fields(header, cells, separator)))
+    return records
+
+
+def _header(line: str) -> tuple[str, list[str]]:
+    """Finds the separator that gives the most known columns, and the columns, if any is known."""
+    best, most = (NO_SEPARATOR, list[str]()), 0
+    for separator in (NO_SEPARATOR, *SEPARATORS):
+        with suppress(csv.Error):
+            columns = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if (known := sum(keys.plain_key(x) in keys.MAIN_KEYS for x in columns)) > most:
+                best, most = (separator, columns), known
+    return best
+
+
+def _rows(name: str, parts: list[str], separator: str) -> Iterator[tuple[str, list[str]]]:
+    """`parts` are the titles, the header and the rest of the text, which holds the rows."""
+    *above, body = parts
+    csv.field_size_limit(max(csv.field_size_limit(), len(body)))  # 128 kB is a short prompt
+    padded = f"{separator} " in above[-1]  # as in "question, answer"
+    rows = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=padded, strict=True)
+    while True:
+        where = f"{name}, line {len(above) + rows.line_num + 1}"
+        try:
+            yield where, next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise ValueError(
+                f"{where}: a cell that opens with a quote must end with one, and have the quotes "
+                f"inside it doubled ({error})."
+            ) from error
+
+
+def _fields(header: list[str], cells: list[str], separator: str) -> dict[str, Any]:
+    named = max(place for place, column in enumerate(header, start=1) if column.strip())
+    if len(cells) < named or any(map(str.strip, cells[named:])):
+        raise ValueError(
+            f"this row has {len(cells)} cells, and the header names {named}. "
+            f"A cell that holds {separator!r} or a line break needs quotes."
+        )
+    pairs = zip(map(keys.plain_key, header), cells, strict=False)
+    return unique_keys((key, _cell(key, cell)) for key, cell in pairs if key)
+
+
+def _cell(key: str, cell: str) -> Any:
+    if key in JSON_COLUMNS and not cell.strip():
+        return None
+    is_listed = _MESSAGES.match(cell) if key in keys.MAIN_KEYS else _NUMBERS.fullmatch(cell)
+    if key not in JSON_COLUMNS and not is_listed:
+        return cell
+    try:
+        return json.loads(cell.lower() if cell.isalpha() else cell)  # spreadsheets write TRUE
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{key} must hold JSON ({error}).") from error
