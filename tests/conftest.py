@@ -32,6 +32,21 @@ def spend_less_time():
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.set_threshold(100_000)  # tracing makes many objects, and keeps them
+    share_programs()
+
+
+def share_programs():
+    """Lets the tests' many engines share what they trace, which each would free with itself."""
+    from dsv4_jax.engine import programs
+
+    programs.programs = functools.cache(programs.programs)  # before any module imports the name
+
+    from dsv4_jax.engine import startup
+    from dsv4_jax.engine.disaggregated import programs as stages
+
+    stages.attention_programs = functools.cache(stages.attention_programs)
+    stages.ffn_programs = functools.cache(stages.ffn_programs)
+    startup.free_loading_programs = lambda: None
 
 
 @functools.cache

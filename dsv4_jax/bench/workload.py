@@ -1,7 +1,6 @@
 """Random prompts through an engine, sampled at temperature 1 and timed by wall clock."""
 
 import dataclasses
-import gc
 import statistics
 import time
 from collections.abc import Iterable, Iterator
@@ -26,7 +25,6 @@ SETTLING_STEPS, TIMED_STEPS, PROFILED_STEPS = 8, 128, 16
 
 def load_dummy(cut: str, **keywords: Any) -> LLM:
     """Loads one of `CUTS` with random weights. `compile_for` then compiles what is timed."""
-    gc.collect()  # the last model must leave the device first
     preset, overrides = CUTS[cut]
     return LLM(preset, load_format="dummy", hf_overrides=overrides, precompile=False, **keywords)
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from dsv4_jax.checkpoint.hashing import mix
+from dsv4_jax.checkpoint.jitting import loading_jit
 from dsv4_jax.checkpoint.layout import (
     Form,
     ParamSpec,
@@ -75,8 +76,8 @@ def dummy_params(config: ModelConfig, seed: int, shardings: Params) -> Params:
     made: dict[int, Any] = {}
     for mesh in dict.fromkeys(target.mesh for target in targets):  # a program has only one
         own = {place: target for place, target in enumerate(targets) if target.mesh == mesh}
-        make = jax.jit(_make_some, static_argnums=(0, 1, 2), out_shardings=own)
-        made |= make(config, tree, tuple(own), salt)
+        make = jax.jit(partial(_make_some, config, tree, tuple(own)), out_shardings=own)
+        made |= make(salt)
     return jax.block_until_ready(jax.tree.unflatten(tree, [made[place] for place in sorted(made)]))
 
 
@@ -87,7 +88,7 @@ def _make_some(config: ModelConfig, tree: Any, places: Shape, salt: Array) -> di
     return {place: parts[place] for place in places}
 
 
-@partial(jax.jit, static_argnames="config")
+@partial(loading_jit, static_argnames="config")
 def make_params(config: ModelConfig, salt: Array) -> Params:
     description = describe_params(config)
     specs = specs_of(description)
@@ -101,7 +102,7 @@ def make_params(config: ModelConfig, salt: Array) -> Params:
     return jax.tree.map(make, description)
 
 
-@partial(jax.jit, static_argnames=("config", "name", "size"))
+@partial(loading_jit, static_argnames=("config", "name", "size"))
 def _make_piece(
     config: ModelConfig, name: str, size: Shape, start: tuple[Array, ...], salt: Array
 ) -> Any:

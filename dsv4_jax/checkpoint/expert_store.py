@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 
 from dsv4_jax.checkpoint import pieces, shards
 from dsv4_jax.checkpoint.hashing import hash_experts
+from dsv4_jax.checkpoint.jitting import loading_jit
 from dsv4_jax.checkpoint.loader import ExpertSink
 from dsv4_jax.checkpoint.pinned import PinnedArray
 from dsv4_jax.parallel.sharding import BANKS
@@ -181,7 +182,7 @@ class DeviceExperts:
         self.bank = self.bank.replace(**{to: tuple(both)})
 
 
-@partial(jax.jit, donate_argnames="target")
+@partial(loading_jit, donate_argnames="target")
 def _copy_experts(
     target: Any, at: tuple[Array, Array], source: Any, start: Array, stop: Array
 ) -> Any:
@@ -193,7 +194,7 @@ def _copy_experts(
     return lax.fori_loop(start, stop, copy, target)
 
 
-@jax.jit
+@loading_jit
 def _take(source: Any, at: tuple[Array, Array]) -> Any:
     def take(x: Array) -> Array:
         return lax.dynamic_slice(x, at + (0,) * (x.ndim - 2), (1, 1, *x.shape[2:]))

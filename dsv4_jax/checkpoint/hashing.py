@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dsv4_jax.checkpoint.jitting import loading_jit
 from dsv4_jax.model.params import Params
 from pallas_kernels.formats.weights import Grouped
 
@@ -48,14 +49,14 @@ def hash_experts(matrix: Grouped) -> Any:
     return jax.device_get(jax.tree.map(_hash_each, jax.device_get(matrix) if on_cpu else matrix))
 
 
-@jax.jit
+@loading_jit
 def _hash_each(x: Array) -> Array:
     experts = x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
     hashes = lax.map(_hash_rows, experts)
     return hashes.reshape(*x.shape[:2], *hashes.shape[1:])
 
 
-@jax.jit
+@loading_jit
 def hash_arrays(arrays: list[Array]) -> list[Array]:
     """For each array, [blocks, lanes]."""
     return [_hash_rows(x.reshape(-1, x.shape[-1])) for x in arrays]

@@ -13,6 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from dsv4_jax.checkpoint import pieces, shards
+from dsv4_jax.checkpoint.jitting import loading_jit
 from dsv4_jax.checkpoint.layout import Form, ParamSpec, Placement, Storage, by_name, specs_of
 from dsv4_jax.checkpoint.pieces import Piece
 from dsv4_jax.checkpoint.pipeline import Job, run_jobs
@@ -137,7 +138,7 @@ def _allocate(stacks: list[_Shard]) -> None:
             shard.loaded = blank
 
 
-@partial(jax.jit, static_argnames="types")
+@partial(loading_jit, static_argnames="types")
 def _zeros(types: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
     return [jnp.zeros_like(each) for each in types]
 

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from dsv4_jax.checkpoint import scales
 from dsv4_jax.checkpoint.files import DTYPES, Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
+from dsv4_jax.checkpoint.jitting import loading_jit
 from dsv4_jax.checkpoint.layout import Form, ParamSpec, Placement, Shape, Storage
 from pallas_kernels.formats.tpu import Lanewise
 from pallas_kernels.formats.weights import NVFP4_GROUP, Fp8, Plain, Split, Tiled
@@ -22,11 +23,11 @@ from pallas_kernels.formats.weights import NVFP4_GROUP, Fp8, Plain, Split, Tiled
 # The most that is read at once, unless one layer's dense matrix or one expert is larger.
 PIECE_BYTES = 32 << 20
 
-_pack_fp4 = jax.jit(Tiled.pack_fp4, static_argnames="input_group")
-_pack_nvfp4 = jax.jit(Tiled.pack_nvfp4)
-_pack_fp8 = jax.jit(Tiled.pack_fp8, static_argnames=("block", "power_scales"))
-_pack_bf16 = jax.jit(Tiled.pack_bf16)
-_pack_split = jax.jit(Split.pack)
+_pack_fp4 = loading_jit(Tiled.pack_fp4, static_argnames="input_group")
+_pack_nvfp4 = loading_jit(Tiled.pack_nvfp4)
+_pack_fp8 = loading_jit(Tiled.pack_fp8, static_argnames=("block", "power_scales"))
+_pack_bf16 = loading_jit(Tiled.pack_bf16)
+_pack_split = loading_jit(Split.pack)
 
 
 class Piece(NamedTuple):
@@ -180,7 +181,7 @@ def packed_type(spec: ParamSpec, held: Storage) -> Any:
 
 
 # Apart from packing, whose transposes could make XLA change the layout of the stack, by a copy.
-@partial(jax.jit, donate_argnames="whole")
+@partial(loading_jit, donate_argnames="whole")
 def place(whole: Any, piece: Any, start: tuple[Array, ...], mask: Any = None) -> Any:
     """Writes `piece`, or only the bits of it that are set in `mask`, into `whole`.
 

@@ -84,9 +84,8 @@ def on_every_device(
     return jax.jit(program, out_shardings=shardings, compiler_options=compiling, **options)
 
 
-@functools.cache
 def programs(model: Model, mesh: AnyMesh) -> Programs:
-    """Engines with equal models share these, and so whatever has been compiled for them."""
+    """Makes new jitted functions, so that whatever is compiled for them is freed when they are."""
     program = functools.partial(on_every_device, model, mesh)
     (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
     result: Any = WHOLE, BY_REPLICA, WHOLE, WHOLE

@@ -1,5 +1,6 @@
 """Starts one process's worker: checks that the model fits, then loads and compiles it at once."""
 
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ from jax.sharding import Mesh
 
 from dsv4_jax.checkpoint import Checkpoint, open_checkpoint
 from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.jitting import free_loading_programs
 from dsv4_jax.checkpoint.pieces import host_device
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import fit, runtime
@@ -57,6 +59,7 @@ def load_worker(
     settings: Settings, checkpoint: Checkpoint, agree: Agree = lambda room: room
 ) -> tuple[Worker, Capacity]:
     """Returns a worker that holds the weights, and the capacity that it is to allocate."""
+    free_dropped_engines()
     mesh, ffn_mesh = runtime.start_meshes(settings)
     layout, device = Layout.of(settings), jax.local_devices()[0]
     model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
@@ -72,16 +75,22 @@ def load_worker(
         checkpoint.storages(model.dtype),
     )
 
-    ahead = []
+    jitted, ahead = programs(model, mesh), []
     if settings.precompile and device.platform != "cpu":
         inputs = abstract_inputs(model, capacity, mesh, storages, pinned=_pins(mesh))
-        ahead = [*Signatures(programs(model, mesh), model, mesh, capacity, *inputs).everything()]
+        ahead = [*Signatures(jitted, model, mesh, capacity, *inputs).everything()]
     with compiling(ahead, progress=True):
         start = time.perf_counter()
         params, experts = load_weights(checkpoint, model, capacity.offloaded, mesh, ffn_mesh)
         logging.info(LOADED, round(time.perf_counter() - start, 2))
     kind = DisaggregatedWorker if layout.ffn else Worker
-    return kind(settings, model, mesh, params, tables, experts), capacity
+    return kind(settings, model, mesh, jitted, params, tables, experts), capacity
+
+
+def free_dropped_engines() -> None:
+    """Takes back the memory and the programs of every engine that nothing refers to any more."""
+    free_loading_programs()
+    gc.collect()
 
 
 def load_weights(

@@ -24,7 +24,7 @@ from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.compiling import Lowering, Signatures, compiling
 from dsv4_jax.engine.fit.room import available_host_bytes
 from dsv4_jax.engine.plan import Plans
-from dsv4_jax.engine.programs import programs
+from dsv4_jax.engine.programs import Programs
 from dsv4_jax.engine.state import State
 from dsv4_jax.engine.step import StepResult
 from dsv4_jax.engine.tiers.numerics import installation_digest, numerics_digest
@@ -54,13 +54,14 @@ class Worker:
         settings: Settings,
         model: Model,
         mesh: Mesh,
+        programs: Programs,
         params: Params,
         tables: EngramTables | None = None,
         experts: ExpertStore | None = None,  # the routed ones, if they are offloaded
     ) -> None:
         self.settings, self.model, self.mesh = settings, model, mesh
         self.params = repack(params) if model.tpu_formats else params
-        self.engram_tables, self.programs = tables, programs(model, mesh)
+        self.engram_tables, self.programs = tables, programs
         self.experts, self._launcher = experts, ThreadPoolExecutor(1, "dsv4-launcher")
         # On several hosts: calls a function that compiles, then waits until all have done so.
         self.compile_together: Callable[[Callable[[], object]], None] | None = None

@@ -83,9 +83,8 @@ def fresh_llm(
     old = worker(llm)
     params = edit_params(old.params) if edit_params else old.params
     params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, old.params))
-    runner = Runner(
-        Hosts(Worker(old.settings, old.model, old.mesh, params, old.engram_tables)), engine.capacity
-    )
+    new = Worker(old.settings, old.model, old.mesh, old.programs, params, old.engram_tables)
+    runner = Runner(Hosts(new), engine.capacity)
     capacity = dataclasses.replace(engine.capacity, **sizes | changes)
     tiers = llm._keyed([Tier(store) for store in stores], runner)
     llm.engine = Engine(runner, capacity, tiers, tokenizer=None, seed=0)

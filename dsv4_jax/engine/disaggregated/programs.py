@@ -58,7 +58,6 @@ def halves(config: ModelConfig) -> list[Halves]:
     ]
 
 
-@functools.cache
 def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
     program = functools.partial(on_every_device, model, mesh)
     weights, state, rows = step_specs(model)
@@ -95,7 +94,6 @@ def ffn_model(model: Model) -> Model:
     return replace(model, config=model.config.backbone, layout=model.layout.ffn_side)
 
 
-@functools.cache
 def ffn_programs(model: Model, mesh: AnyMesh) -> FfnPrograms:
     """`model` is from `ffn_model`."""
     specs = weight_specs(describe_params(model.config), model.layout)

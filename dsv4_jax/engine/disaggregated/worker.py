@@ -17,10 +17,11 @@ from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.shards import from_host
 from dsv4_jax.config.layers import Mixture, Mlp
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.disaggregated import programs
+from dsv4_jax.engine.disaggregated import programs as stage_programs
 from dsv4_jax.engine.disaggregated.bridge import Bridge
 from dsv4_jax.engine.disaggregated.stages import Ffns, Microbatch, microbatch_rows
 from dsv4_jax.engine.plan import Plans
+from dsv4_jax.engine.programs import Programs
 from dsv4_jax.engine.worker import StepOutput, Worker
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params
@@ -36,16 +37,17 @@ class DisaggregatedWorker(Worker):
         settings: Settings,
         model: Model,
         mesh: Mesh,
+        programs: Programs,
         params: Params,
         tables: EngramTables | None = None,
         experts: ExpertStore | None = None,
     ) -> None:
-        super().__init__(settings, model, mesh, params, tables, experts)
+        super().__init__(settings, model, mesh, programs, params, tables, experts)
         self.ffn_mesh: Mesh = jax.tree.leaves(self._ffns)[0].sharding.mesh
         self.bridge = Bridge(mesh, self.ffn_mesh)
-        self.attention = programs.attention_programs(model, mesh)
-        self.ffn = programs.ffn_programs(programs.ffn_model(model), self.ffn_mesh)
-        self._layers = programs.halves(model.config)
+        self.attention = stage_programs.attention_programs(model, mesh)
+        self.ffn = stage_programs.ffn_programs(stage_programs.ffn_model(model), self.ffn_mesh)
+        self._layers = stage_programs.halves(model.config)
         self._indices = [
             [from_host(layer.stacks, NamedSharding(side, WHOLE)) for side in (mesh, self.ffn_mesh)]
             for layer in self._layers
