@@ -47,6 +47,8 @@ FILES = [
     ("a.csv", 'id, prompt\n0, "{}"\n1, {}'.format(*TEXTS)),
     ("a.CSV", "text\n{}\n{}".format(*TEXTS)),
     ("a.csv", 'input_ids,note\n"{}",a\n"{}",b'.format(*IDS)),
+    ("a", "Exported today\nprompt\tid\n{}\t0\n{}\t1\n".format(*TEXTS)),
+    ("a.csv", "instruction,prompt\n,{}\n,{}".format(*TEXTS)),
     ("a.tsv", "prompt\tid\n{}\t0\n{}\t1\n".format(*TEXTS)),
     ("a.txt", "prompt\tid\n{}\t0\n{}\t1\n".format(*TEXTS)),
 ]

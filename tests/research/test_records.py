@@ -140,6 +140,7 @@ def test_a_key_that_cannot_be_honoured_is_named(record, message):
         ("a.csv", b'prompt,completion\n"a\nb",c\nd e', "line 4: this row has 1 cells"),
         ("a.tsv", b'prompt\tid\n"a" b\t1', "line 2: a cell that opens with a quote"),
         ("a.csv", b"prompt\n[{'role': 'user', 'content': 'a'}]", "line 2: prompt must hold JSON"),
+        ("a.csv", b"```\nprompt\na b\n```", "Markdown code fence"),
         ("a.csv", b"prompt,id", "holds no records"),
         ("a.jsonl", b'{"prompt": "a b", "prompt": "c d"}', "line 1: This record has prompt twice"),
         ("a.parquet", b"PAR1", ".parquet files are not read"),
@@ -196,6 +197,19 @@ def test_a_problem_may_have_other_keys(tmp_path, record):
 def test_a_problem_that_would_be_marked_wrongly_is_refused(beside, message):
     with pytest.raises(ValueError, match=message):
         read_problems([{"question": "Add 2, 3", "solution": "5"} | beside])
+
+
+def test_a_spreadsheet_s_numbers_are_read_by_value_or_refused(tmp_path):
+    file = tmp_path / "a.csv"
+    file.write_text('question,answer\na,1.200E+03\nb,"1,200"\nc,1.200\nd,-3')
+    assert [x.problem.answer for x in read_problems(file)] == ["1200", "1,200", "1.200", "-3"]
+    for cell in ("2,5", "1.200", "1,200", "1.234,5", "1\xa0200", "(3)", "3-", "#DIV/0!", "NaN"):
+        file.write_text(f"question;answer\na;{cell}", "utf-8")
+        with pytest.raises(ValueError, match=r"line 2: the answer .* is not a plain number"):
+            read_problems(file)
+    file.write_text("question,answer\na,1\nTotal,1")
+    with pytest.raises(ValueError, match=r"line 3: .* row of totals"):
+        read_problems(file)
 
 
 def test_a_problem_s_system_message_and_tools_are_sent():

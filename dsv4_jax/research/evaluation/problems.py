@@ -66,6 +66,8 @@ def _posed(where: str, value: Any) -> Posed:
     question, chat = (prompt, None) if isinstance(prompt, str) else _question(prompt)
     if not question.strip():
         raise ValueError("The question is empty.")
+    if question.strip().casefold() in ("total", "grand total"):
+        raise ValueError("This is a table's row of totals, and no problem. Remove it.")
     if not (result := reply.rpartition(MARK)[2].strip()):
         raise ValueError("The answer is empty.")
     is_working = len(result) > LONGEST_RESULT or "\n" in result or "\\boxed" in result

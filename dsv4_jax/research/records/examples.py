@@ -57,7 +57,7 @@ def _read(fields: Fields, reply: Any) -> Example:
     _refuse(keys.MASK_KEYS, fields, "input_ids")
     if isinstance(labels := fields.get("labels"), list) and IGNORED_LABEL in labels:
         _refuse(("labels",), fields, "input_ids")
-    if "instruction" in fields:
+    if fields.get("instruction") or ("instruction" in fields and fields.get("input")):
         return _conversation([_alpaca_request(fields)], fields, reply)
     name = _prompt_key(fields)
     if name in keys.CHAT_KEYS or is_conversation(fields[name]):

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from dsv4_jax.research.records import keys
@@ -20,23 +21,29 @@ JSON_COLUMNS = frozenset(
 # Any other column holds text, unless it lists messages, as `prompt` may, or numbers, as `labels`.
 _NUMBERS = re.compile(r"\[-?\d+(, ?-?\d+)*\]")
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
+_UNCLEAR_NUMBER = re.compile(
+    r"""-?\d+,(\d\d?|\d{4,}) | -?\d+(\.\d{3})+(,\d+|\.\d{3})  # 2,5 and 1.234,5
+    | -?\d+([\s']\d{3})+([.,]\d+)?                          # 1 234
+    | \([\d.,]+\) | [\d.,]+-                                # negative, to an accountant
+    | nan | \#n/a | \#[\w/]+[!?]                            # a formula that failed""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def opens_with_header(text: str) -> bool:
     """Tells a table from prose such as "Text, images and sound", where no suffix does."""
-    _, columns = _header(text.lstrip().partition("\n")[0])
-    known = len(keys.MAIN_KEYS.intersection(map(keys.plain_key, columns)))
-    return known > 1 or (known == 1 and all(re.fullmatch(r"\w*", each) for each in columns))
+    titles, separator, header = _find_header(text.lstrip())
+    known = len(keys.MAIN_KEYS.intersection(map(keys.plain_key, header)))
+    only_names = known == 1 and all(re.fullmatch(r"\w*", each) for each in header)
+    return known > 1 or separator == "\t" or (only_names and not titles)
 
 
 def table_records(name: str, text: str) -> list[Record]:
     """Titles above the header, empty rows and repeats of the header are no records."""
-    lines = text.split("\n", MOST_TITLE_LINES + 1)[: MOST_TITLE_LINES + 1]
-    for titles, line in enumerate(lines):  # noqa: B007
-        separator, header = _header(line)
-        if header:
-            break
-    else:
+    if text.lstrip().startswith("```"):
+        raise ValueError(f"{name} is inside a Markdown code fence. Remove the lines of ```.")
+    titles, separator, header = _find_header(text)
+    if not header:
         raise ValueError(
             f"{name} has no header that names a column such as prompt, text, messages, question "
             f"or answer. It starts with {text.strip()[:60]!r}."
@@ -47,6 +54,15 @@ def table_records(name: str, text: str) -> list[Record]:
             with blaming(where):
                 records.append(Record(where, _fields(header, cells, separator)))
     return records
+
+
+def _find_header(text: str) -> tuple[int, str, list[str]]:
+    """Returns the number of lines above the header, its separator, and its columns if any."""
+    for titles, line in enumerate(text.split("\n", MOST_TITLE_LINES + 1)[: MOST_TITLE_LINES + 1]):
+        separator, header = _header(line)
+        if header:
+            return titles, separator, header
+    return 0, NO_SEPARATOR, []
 
 
 def _header(line: str) -> tuple[str, list[str]]:
@@ -87,10 +103,27 @@ def _fields(header: list[str], cells: list[str], separator: str) -> dict[str, An
             f"A cell that holds {separator!r} or a line break needs quotes."
         )
     pairs = zip(map(keys.plain_key, header), cells, strict=False)
-    return unique_keys((key, _cell(key, cell)) for key, cell in pairs if key)
+    return unique_keys((key, _cell(key, cell, separator)) for key, cell in pairs if key)
 
 
-def _cell(key: str, cell: str) -> Any:
+def _answer(key: str, cell: str, separator: str) -> str:
+    """Undoes a spreadsheet's exponent, and refuses a number that depends on its locale."""
+    shown = cell.strip()
+    if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]\d\d", shown):
+        return f"{Decimal(shown).normalize():f}"
+    # Semicolons separate cells where the comma is the decimal mark.
+    either_mark = separator == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", shown)
+    if either_mark or _UNCLEAR_NUMBER.fullmatch(shown):
+        raise ValueError(
+            f"the {key} {shown!r} is not a plain number, such as -1234.5. Write it so, or save "
+            "the file as JSON Lines, where it is taken as it stands."
+        )
+    return cell
+
+
+def _cell(key: str, cell: str, separator: str) -> Any:
+    if key in keys.ANSWER_KEYS:
+        return _answer(key, cell, separator)
     if key in JSON_COLUMNS and not cell.strip():
         return None
     is_listed = _MESSAGES.match(cell) if key in keys.MAIN_KEYS else _NUMBERS.fullmatch(cell)

@@ -15,6 +15,7 @@ import dsv4_jax
 from dsv4_jax.client import Client
 from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.research.records import FORMATS_BY_SUFFIX, blaming
 from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
@@ -150,7 +151,7 @@ def _with_key(options: dict[str, Any]) -> dict[str, Any]:
         check_number("timeout", options["timeout"], 0, math.inf, "()")
     if file := options.pop("api_key_file", None):
         try:
-            options["api_key"] = Path(file).expanduser().read_text("utf-8-sig").strip()
-        except (OSError, UnicodeError) as error:
+            options["api_key"] = decode_text(Path(file).expanduser().read_bytes(), file).strip()
+        except OSError as error:
             raise ValueError(f"api_key_file cannot be read: {error}") from error
     return options
