@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import re
 from dataclasses import fields
+from fractions import Fraction
 from typing import Any
 
 from dsv4_jax import SamplingParams
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.vllm import translate
+from serving.options import Options
 
 SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "the longest reply (default: what the context holds)"},
@@ -22,6 +26,15 @@ SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "ignore_eos": {"action": "store_true", "help": "go on past the model's own end"},
 }
 
+# vLLM's flags that `translate` folds into settings, and their types.
+_VLLM_NAMES: dict[str, Any] = {
+    "device_memory_utilization": float,
+    "spec_method": str,
+    "spec_tokens": int,
+    "tokenizer_revision": str,
+}
+_UNWIRED = re.compile(r"aliases|share_prefix_cache|allow.*|.*_log(_.*)?")
+
 
 def json_value(text: str) -> Any:
     try:
@@ -30,11 +43,19 @@ def json_value(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
 
 
+def count(text: str) -> int:
+    """Reads a number as vLLM does: 32k is 32,000, 32K is 32,768, and auto is -1."""
+    if match := re.fullmatch(r"(\d+\.?\d*)([kmgtKMGT])", text.strip()):
+        base = 1000 if match[2].islower() else 1024
+        return int(Fraction(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
+    return -1 if text == "auto" else int(text)
+
+
 def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None:
-    """A flag for each keyword of `LLM`."""
+    """Adds a flag for each keyword of `LLM`. `Settings` checks their values."""
     forms: dict[Any, dict[str, Any]] = {
         int: {"type": int, "metavar": "N"},
-        int | None: {"type": int, "metavar": "N"},
+        int | None: {"type": count, "metavar": "N"},
         float: {"type": float, "metavar": "SHARE"},
         float | None: {"type": float, "metavar": "GIB"},
         bool: {"action": argparse.BooleanOptionalAction},
@@ -50,12 +71,20 @@ def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None
         meaning = setting.metadata["help"]
         if setting.default is not None:
             meaning += " (default: %(default)s)"
-        form = forms.get(setting.type, {"choices": setting.metadata.get("choices")})
+        choices = setting.metadata["choices"]
+        form = forms.get(setting.type, {"metavar": choices and "{" + ",".join(choices) + "}"})
         group.add_argument(flag(setting.name), default=setting.default, help=meaning, **form)
+    for name, kind in _VLLM_NAMES.items():
+        group.add_argument(flag(name), type=kind, help=argparse.SUPPRESS)
+    group.description = "Flags of vLLM that change nothing here are taken too, and --config FILE."
+    # Until `dsv4 serve` takes its flags from server_flags.py, which declares these.
+    parser.set_defaults(**{k: v for k, v in vars(Options()).items() if _UNWIRED.fullmatch(k)})
 
 
 def settings_from(args: argparse.Namespace) -> dict[str, Any]:
-    return {setting.name: getattr(args, setting.name) for setting in fields(Settings)}
+    """Returns a value for every field of `Settings`."""
+    defaults = {setting.name: setting.default for setting in fields(Settings)}
+    return defaults | translate({name: getattr(args, name) for name in (*defaults, *_VLLM_NAMES)})
 
 
 def sources_from(args: argparse.Namespace, *names: str) -> list[Any]:

@@ -1,9 +1,11 @@
 """The settings of a server, beside those of its `LLM`."""
 
+import hashlib
 import hmac
 import math
+import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
@@ -26,17 +28,30 @@ class Options:
     port: int = 8000
     grpc_port: int = 50051
     served_model_name: str | None = None
+    aliases: Sequence[str] = ()  # further names that a request may use
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str | Sequence[str] | None = field(default=None, repr=False)
+    share_prefix_cache: bool = False  # among callers with different keys
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
     enable_admin: bool = False
+
+    # CORS. With no origins, a browser lets no other site's page call.
+    allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False
 
     max_num_queued_reqs: int = 4096
     max_logprobs: int = 20
     step_timeout: float = 300
     shutdown_timeout: float = 30
+
+    disable_log_stats: bool = False
+    disable_uvicorn_access_log: bool = False
+    disable_access_log_for_endpoints: Sequence[str] = ()
+    enable_log_requests: bool = False
 
     def __post_init__(self) -> None:
         check_number("--port", self.port, 0, LAST_PORT)
@@ -47,22 +62,44 @@ class Options:
         check_number("--shutdown-timeout", self.shutdown_timeout, 0, math.inf)
         if self.port == self.grpc_port != 0:
             raise ValueError(f"--port and --grpc-port are both {self.port}.")
-        if (key := self.api_key) is not None and not (key.isascii() and key.split() == [key]):
+        usable = [key.isascii() and key.split() == [key] for key in self.api_keys]
+        if self.api_key is not None and not (usable and all(usable)):
             raise ValueError("The API key must be ASCII without spaces, and not empty.")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^\s/*]+", origin):
+                raise ValueError(
+                    "--allowed-origins takes * or origins such as https://example.com:8443, with "
+                    f"no path; got {origin!r}."
+                )
         if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
             raise ValueError("TLS needs both --ssl-certfile and --ssl-keyfile.")
         if not isinstance(self.default_chat_template_kwargs, Mapping):
             raise ValueError("--default-chat-template-kwargs must be a JSON object.")
         Thinking.from_options(self.default_chat_template_kwargs)
 
-    def check_key(self, headers: Mapping[str, Any]) -> None:
-        """The key may come as OpenAI's clients send it, or as Anthropic's do."""
+    @property
+    def api_keys(self) -> Sequence[str]:
+        return [self.api_key] if isinstance(self.api_key, str) else self.api_key or ()
+
+    def check_key(self, headers: Mapping[str, Any]) -> str | None:
+        """Returns the tenant, which is a digest of the caller's key, or None if none is needed.
+
+        The key may come as OpenAI's clients send it, or as Anthropic's do.
+        """
         if self.api_key is None:
-            return
+            return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
-        if not any(key.isascii() and hmac.compare_digest(key, self.api_key) for key in offered):
-            raise Refusal(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
+        for key in filter(str.isascii, offered):
+            if any(hmac.compare_digest(key, known) for known in self.api_keys):
+                return hashlib.sha256(key.encode()).hexdigest()
+        raise Refusal(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
+
+    def cache_salt(self, tenant: str | None, requested: str | None) -> str | None:
+        """Returns the salt of a request, such that no tenant can reach another's cached pages."""
+        if tenant is None or self.share_prefix_cache:
+            return requested
+        return f"{tenant}:{requested or ''}"
 
     def tls_context(self) -> ssl.SSLContext | None:
         if not self.ssl_certfile:

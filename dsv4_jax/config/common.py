@@ -139,13 +139,12 @@ def dspark(
     def are_layers(x: Any) -> bool:
         return isinstance(x, list | tuple) and bool(x) and all(i in range(count) for i in x)
 
-    if (size := fields.integer("dspark_block_size")) < (asked.tokens or 1):
-        raise fields.error("dspark_block_size", f"at least num_speculative_tokens, {asked.tokens}")
+    size = fields.integer("dspark_block_size")
     noise = token_id(fields, "dspark_noise_token_id")
     tapped = fields.get("dspark_target_layer_ids", f"a list of layers below {count}", are_layers)
     return DSpark(
         blocks=blocks,
-        tokens=asked.tokens or min(size, MOST_DRAFTS["dspark"]),
+        tokens=min(size, asked.tokens or MOST_DRAFTS["dspark"]),
         block_size=size,
         noise_token=noise,
         tapped=tuple(sorted({int(layer) + reads_outputs for layer in tapped})),

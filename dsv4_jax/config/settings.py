@@ -13,6 +13,8 @@ from dsv4_jax.config.checks import check_address, check_integer, check_number
 from dsv4_jax.config.speculation import Speculation, read_speculation
 from dsv4_jax.config.text_files import decode_text
 
+_QUANTIZATIONS = "fp8", "deepseek_v4_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed"
+
 
 def _setting(default: Any, meaning: str, *, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": meaning, "choices": choices})
@@ -46,6 +48,9 @@ class Settings:
         "auto",
         "auto rounds as the publisher does; float32 rounds nothing",
         choices=("auto", "float32"),
+    )
+    quantization: str | None = _setting(
+        None, "as in vLLM, but only that of the checkpoint: nothing is quantised as it loads"
     )
     kernels: str = _setting("auto", "xla uses the reference ops", choices=("auto", "xla"))
     seed: int = _setting(0, "seeds dummy weights, and requests that bring no seed")
@@ -105,6 +110,11 @@ class Settings:
                 check_integer(name, value, least=1)
             if each.type is bool and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, got {value!r}.")
+        if self.quantization not in (None, *_QUANTIZATIONS):
+            raise ValueError(
+                f"quantization={self.quantization!r} is not supported. Leave it out: FP8, FP4 and "
+                "NVFP4 are read from the checkpoint."
+            )
         if self.tokenizer == self.model:  # looked up by itself, it might be of another commit
             object.__setattr__(self, "tokenizer", None)
         if not isinstance(overrides := self.override_generation_config, Mapping | None):

@@ -11,7 +11,7 @@ MOST_DRAFTS = {"mtp": 4, "dspark": 8}
 
 class Speculation(NamedTuple):
     method: str
-    tokens: int | None  # None leaves it to the head
+    tokens: int | None  # at most; None leaves it to the head
 
 
 def read_speculation(config: Any) -> Speculation | None:
@@ -21,14 +21,12 @@ def read_speculation(config: Any) -> Speculation | None:
         raise ValueError(f'speculative_config must be a dict like {{"method": "mtp"}}: {config!r}.')
     if unknown := [key for key in config if key not in ("method", "num_speculative_tokens")]:
         raise ValueError(
-            f"speculative_config takes method and num_speculative_tokens, not {unknown[0]!r}."
+            f"speculative_config takes method and num_speculative_tokens, not {unknown[0]!r}. Only "
+            "the checkpoint's own draft head is used."
         )
     method, tokens = config.get("method"), config.get("num_speculative_tokens")
     if method not in list(MOST_DRAFTS):
         raise ValueError(f"speculative_config's method must be mtp or dspark, got {method!r}.")
     if tokens is not None:
-        name = "speculative_config's num_speculative_tokens"
-        check_integer(name, tokens, least=1)
-        if tokens > MOST_DRAFTS[method]:
-            raise ValueError(f"{name} is at most {MOST_DRAFTS[method]} for {method}, got {tokens}.")
-    return Speculation(method, None if tokens is None else int(tokens))
+        check_integer("speculative_config's num_speculative_tokens", tokens, least=1)
+    return Speculation(method, None if tokens is None else min(int(tokens), MOST_DRAFTS[method]))

@@ -50,6 +50,15 @@ def open_model(settings: Settings) -> Checkpoint:
             f"max_model_len is {settings.max_model_len}, but the model has only "
             f"{config.max_positions} positions."
         )
+    unquantized = checkpoint.folder and not checkpoint.config_json.get("quantization_config")
+    if settings.quantization and unquantized:
+        raise ValueError(
+            f"quantization is {settings.quantization!r}, but {settings.model} is not quantised, "
+            "and nothing is quantised as it loads. Leave it out, or name a quantised release."
+        )
+    asked = (settings.speculative_config or {}).get("num_speculative_tokens") or 0
+    if asked > config.drafts:  # which changes the speed, and no result
+        logging.warning("This head drafts at most %d tokens, not %d.", config.drafts, asked)
     Layout.of(settings).check(config)
     return checkpoint
 

@@ -6,7 +6,9 @@ import pytest
 
 from dsv4_jax import LLM
 from dsv4_jax.checkpoint import convert, files, open_checkpoint, stage_update
+from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.engine.startup import open_model
 from tests.checkpoint.compare import bits, differing
 from tests.engine.support import GOLDENS
 
@@ -57,17 +59,21 @@ def test_a_dummy_head_leaves_the_backbone_as_it_was():
         ("nano", {}, "method must be mtp or dspark"),
         ("nano", {"method": "mtp", "model": "x"}, "not 'model'"),
         ("nano", {"method": "mtp", "num_speculative_tokens": 0}, "at least 1"),
-        ("nano", {"method": "mtp", "num_speculative_tokens": 5}, "at most 4"),
         ("nano", {"method": "dspark"}, 'Try "mtp"'),
         (GOLDENS / "dspark", {"method": "mtp"}, "has a DSpark head"),
-        (
-            GOLDENS / "dspark",
-            {"method": "dspark", "num_speculative_tokens": 6},
-            "block_size.* is 5",
-        ),
         (WITHOUT_HEAD, {"method": "mtp"}, "with that draft head"),
     ],
 )
 def test_what_cannot_be_drafted_is_refused(model, config, cause):
     with pytest.raises(ValueError, match=cause):
         LLM(model, speculative_config=config)
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "asked", "most"),
+    [("nano", "mtp", 5, 4), (GOLDENS / "dspark", "dspark", 6, 5)],
+)
+def test_more_drafts_than_a_head_can_make_are_lowered_aloud(model, method, asked, most, caplog):
+    config = {"method": method, "num_speculative_tokens": asked}
+    assert open_model(Settings(model=model, speculative_config=config)).config.drafts == most
+    assert f"at most {most} tokens, not {asked}" in caplog.text
