@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import sys
 from pathlib import Path
 
 import jax
@@ -210,7 +211,7 @@ def test_one_changed_weight_misses():
         assert metric(llm, "dsv4:tier_misses", cause="absent") == (not cached)
 
 
-def test_keys_cover_all_that_decides_the_bits(monkeypatch, tmp_path):
+def test_keys_cover_all_that_decides_the_bits(monkeypatch):
     own = worker(fresh_llm())
     model, digests = own.model, []
 
@@ -230,18 +231,26 @@ def test_keys_cover_all_that_decides_the_bits(monkeypatch, tmp_path):
         record()
         patch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX")
         record()
-        patch.setattr(numerics, "NUMERICAL_SOURCE", {tmp_path: ["*.py"]})
-        for text in ("x = 1", "x = 2"):
-            (tmp_path / "op.py").write_text(text)
-            record()
     assert len(set(digests)) == len(digests)
     record()
     assert digests[-1] == digests[0]
 
 
-def test_every_pattern_of_numerical_source_finds_a_file():
-    for package, patterns in numerics.NUMERICAL_SOURCE.items():
-        assert all(any(package.glob(pattern)) for pattern in patterns)
+def test_an_edit_to_any_module_that_a_model_has_imported_changes_the_keys(monkeypatch):
+    model, device = worker(fresh_llm()).model, jax.devices()[0]
+    ours = [x for name, x in sys.modules.items() if name.startswith(("dsv4_jax", "pallas_kernels"))]
+    files = {Path(module.__file__) for module in ours}
+    assert any(file.match("engram/addresses.py") for file in files)
+    read = functools.cache(Path.read_bytes)
+
+    def key(edited):
+        monkeypatch.setattr(Path, "read_bytes", lambda file: read(file) + b"#" * (file == edited))
+        return numerics.installation_digest(model, device, "auto")
+
+    before = numerics.installation_digest(model, device, "auto")
+    monkeypatch.setattr(numerics, "source_digest", numerics.source_digest.__wrapped__)  # uncached
+    assert key(edited=None) == before
+    assert [file for file in files if key(edited=file) == before] == []
 
 
 def test_nothing_compiles_once_each_program_has_run():

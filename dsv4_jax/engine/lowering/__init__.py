@@ -20,11 +20,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
 from absl import logging
 
-import pallas_kernels
 from dsv4_jax.engine.plan import Plans
+from dsv4_jax.engine.source_digest import source_digest
 from dsv4_jax.engine.state import State
 from dsv4_jax.engine.step import StepResult
 from dsv4_jax.model.layers import Model
@@ -41,15 +40,6 @@ class Job(NamedTuple):
     decoded: int | None
     platform: str
     source: str
-
-
-@functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256(f"{jax.__version__} {jaxlib.__version__}".encode())
-    for package in (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent):
-        for file in sorted(package.rglob("*.py")):
-            digest.update(hashlib.sha256(file.read_bytes()).digest())
-    return digest.hexdigest()
 
 
 def kept_step(model: Model, platform: str) -> Callable[..., tuple[State, StepResult]]:

@@ -14,8 +14,9 @@ from typing import Any
 import jax
 from absl.logging import get_absl_logger
 
-from dsv4_jax.engine.lowering import Job, source_digest
+from dsv4_jax.engine.lowering import Job
 from dsv4_jax.engine.programs import programs, step_specs
+from dsv4_jax.engine.source_digest import source_digest
 from dsv4_jax.engine.tracing import placed
 from pallas_kernels.hopper import custom_calls
 from pallas_kernels.ops import Ops

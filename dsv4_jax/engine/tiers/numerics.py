@@ -12,27 +12,13 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 
-import pallas_kernels
 from dsv4_jax.checkpoint import by_device, fingerprint
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.hashing import hash_experts
+from dsv4_jax.engine.source_digest import source_digest
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params, without_routed_experts
 
-NUMERICAL_SOURCE = {
-    Path(pallas_kernels.__file__).parent: ["**/*.py"],
-    Path(__file__).parents[2]: [
-        "cache/*.py",
-        "config/layers.py",
-        "engine/copies.py",
-        "engine/disaggregated/*.py",
-        "engine/programs.py",
-        "engine/speculation.py",
-        "engine/step.py",
-        "model/**/*.py",
-        "parallel/*.py",
-    ],
-}
 HARMLESS_FLAGS = "--xla_dump", "--xla_force_host_platform_device_count"
 
 
@@ -70,7 +56,7 @@ def installation_digest(model: Model, device: jax.Device, kernels: str) -> bytes
         "mesh": model.layout,
         "compiler": (jax.__version__, jaxlib.__version__, device.client.platform_version),
         "flags": [flag for flag in flags if not flag.startswith(HARMLESS_FLAGS)],
-        "source": _source_digest(),
+        "source": source_digest(),
     }
     return hashlib.sha256(repr(described).encode()).digest()
 
@@ -83,11 +69,3 @@ def _device_kind(device: jax.Device) -> list[str]:
     text = info.read_text() if info.exists() else ""
     lines = re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", text, re.MULTILINE)
     return [platform.machine(), *(sorted(set(lines)) or [platform.processor()])]
-
-
-def _source_digest() -> bytes:
-    digest = hashlib.sha256()
-    for package, patterns in NUMERICAL_SOURCE.items():
-        for file in sorted(file for pattern in patterns for file in package.glob(pattern)):
-            digest.update(hashlib.sha256(file.read_bytes()).digest())
-    return digest.digest()
