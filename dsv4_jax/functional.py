@@ -62,6 +62,7 @@ def load(
     model: str | os.PathLike[str] = "nano",
     *,
     tokenizer: str | None = None,
+    revision: str | None = None,
     load_format: str = "auto",
     hf_overrides: Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -69,7 +70,11 @@ def load(
     """The arguments are those of `LLM`. Every leaf of the parameters is float32."""
     runtime.use_compilation_cache()
     checkpoint = open_checkpoint(
-        os.fspath(model), load_format=load_format, hf_overrides=hf_overrides, seed=seed
+        os.fspath(model),
+        load_format=load_format,
+        hf_overrides=hf_overrides,
+        seed=seed,
+        revision=revision,
     )
     engram_tables = checkpoint.engram_tables(tokenizer)
     params = jax.jit(expand)(checkpoint.load(jnp.float32))

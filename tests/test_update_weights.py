@@ -1,13 +1,17 @@
 """`LLM.update_weights`: a fresh load's bits, with no compiling and no stale page."""
 
+import json
+import shutil
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsv4_jax import LLM
 from dsv4_jax.checkpoint import write_checkpoint
 from dsv4_jax.checkpoint.files import read_header, read_json
-from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.opening import NANO_FOLDER, open_checkpoint
 from dsv4_jax.stores import open_store
 from tests.engine.support import (
     GOLDENS,
@@ -18,6 +22,7 @@ from tests.engine.support import (
     generate,
     hitting,
     prompt,
+    worker,
 )
 
 SINKS, TOKENS = "layers.0.attn.attn_sink", prompt(130)
@@ -71,8 +76,14 @@ def test_an_update_equals_a_fresh_load(llm, changed, by_name):
 
 @pytest.mark.parametrize(
     "bad",
-    [{SINKS: NEW_SINKS, "norm.weight": np.ones(3, np.float32)}, {"no.such": NEW_SINKS}, "nano", 5],
-    ids=["misshapen", "unknown", "another model", "neither"],
+    [
+        {SINKS: NEW_SINKS, "norm.weight": np.ones(3, np.float32)},
+        {"no.such": NEW_SINKS},
+        "nano",
+        5,
+        {SINKS: NEW_SINKS * np.nan},
+    ],
+    ids=["misshapen", "unknown", "another model", "neither", "NaN"],
 )
 def test_after_a_failed_update_the_old_weights_and_their_cache_serve(llm, bad):
     old = ask(llm)
@@ -81,6 +92,25 @@ def test_after_a_failed_update_the_old_weights_and_their_cache_serve(llm, bad):
     after = ask(llm)
     assert after.num_cached_tokens == 128
     assert_same_outputs(after, old)
+
+
+def test_a_checkpoint_with_another_tokenizer_is_refused_even_in_the_loaded_folder(tmp_path):
+    folder = shutil.copytree(NANO_FOLDER, tmp_path / "model")
+    llm = LLM(folder, hf_overrides={"num_hidden_layers": 1}, num_gpu_blocks_override=2)
+    content = read_json(file := folder / "tokenizer.json")
+    file.write_text(json.dumps(content, indent=1), "utf-8")  # as if it were saved again
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 7]}')
+    llm.update_weights(folder)
+    assert llm.engine.config.eos_token_ids == (1,)
+
+    vocab = content["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    file.write_text(json.dumps(content))
+    old = worker(llm).params
+    with pytest.raises(ValueError, match="has another tokenizer"):
+        llm.update_weights(folder)
+    assert worker(llm).params is old
+    assert not any(array.is_deleted() for array in jax.tree.leaves(old))
 
 
 def test_weights_do_not_change_under_an_open_stream(llm):

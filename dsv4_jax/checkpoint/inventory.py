@@ -14,8 +14,11 @@ from dsv4_jax.checkpoint.layout.spec import nvfp4_names, scales_name
 
 # Says which tensors to pass over, by their released names.
 Ignored = Callable[[str], bool]
+# The tensors that a model needs, each with those that may come with it.
+Expected = dict[str, tuple[str, ...]]
 
 _INTERNAL_NAME = re.compile(r"^layers\.\d+\.self_attn\.|\.experts\.gate_up_proj")
+_IS_INTERNAL = "has transformers' internal name. Save with save_original_format=True"
 
 _STORAGE_OF_DTYPE = {
     "F64": Storage.F32,
@@ -63,6 +66,32 @@ def read_inventory(folder: Path, naming: Naming, ignored: Ignored) -> "Inventory
     return Inventory(tensors, naming, ignored, partial(_why_missing, folder, naming))
 
 
+def check_index(folder: Path, naming: Naming, ignored: Ignored, expected: Expected) -> None:
+    """Refuses, by the names in the index alone, shards that could not fill the model."""
+    index, listed = folder / INDEX_FILE, {}
+    for stored_name in files.read_index(index):
+        if name := _wanted(stored_name, naming, ignored):
+            if _INTERNAL_NAME.search(name):
+                raise CheckpointError(f"{index}: tensor {stored_name} {_IS_INTERNAL}.")
+            listed[name] = stored_name
+    for name in expected:
+        if name not in listed:
+            raise CheckpointError(_why_missing(folder, naming, name))
+    known = {*expected, *chain.from_iterable(expected.values())}
+    if extra := [stored_name for name, stored_name in listed.items() if name not in known]:
+        raise CheckpointError(f"{index}: tensor {extra[0]} {_is_extra(len(extra) - 1)}.")
+
+
+def expected_names(specs: Iterable[ParamSpec]) -> Expected:
+    return {name: _scale_names(spec, name) for spec in specs for name, _ in spec.tensors()}
+
+
+def _scale_names(spec: ParamSpec, name: str) -> tuple[str, ...]:
+    """Returns the names of the scales that may come with a tensor, in any format."""
+    scaled = Storage.FP8 in _STORAGES_OF_FORM[spec.form]
+    return (scales_name(name, spec.scaling), *nvfp4_names(name)) if scaled else ()
+
+
 def _wanted(stored_name: str, naming: Naming, ignored: Ignored) -> str | None:
     """Its released name, unless the tensor is passed over."""
     name = naming.released(stored_name)
@@ -96,9 +125,7 @@ class Inventory:
             if (name := _wanted(tensor.name, naming, ignored)) is None:
                 continue
             if _INTERNAL_NAME.search(name):
-                raise tensor.error(
-                    "has transformers' internal name. Save with save_original_format=True"
-                )
+                raise tensor.error(_IS_INTERNAL)
             if twin := self.tensors.get(name):
                 raise tensor.error(f"is also in {Path(twin.source).name}, as {twin.name}")
             self.tensors[name] = tensor
@@ -133,10 +160,8 @@ class Inventory:
 
     def _given(self, spec: ParamSpec) -> Iterator[tuple[str, Shape]]:
         """Scales count as their values, so that these are reported if they are missing."""
-        scaled = Storage.FP8 in _STORAGES_OF_FORM[spec.form]
         for name, shape in spec.tensors():
-            scales = (scales_name(name, spec.scaling), *nvfp4_names(name)) if scaled else ()
-            if any(each in self.tensors for each in (name, *scales)):
+            if any(each in self.tensors for each in (name, *_scale_names(spec, name))):
                 yield name, shape
 
     def _take(
@@ -174,8 +199,12 @@ def _is_expanded(spec: ParamSpec, storage: Storage) -> bool:
 def _refuse_extra(unused: Mapping[str, Tensor]) -> None:
     if unused:
         first, *others = unused.values()
-        more = f", nor have {len(others):,} more" if others else ""
-        raise first.error(f"is extra: it has no place in the model of config.json{more}")
+        raise first.error(_is_extra(len(others)))
+
+
+def _is_extra(others: int) -> str:
+    more = f", nor have {others:,} more" if others else ""
+    return f"is extra: it has no place in the model of config.json{more}"
 
 
 def check_type(tensor: Tensor, dtypes: Sequence[str], expected: Shape) -> None:

@@ -3,244 +3,35 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
-
 from dsv4_jax.checkpoint import hub
-from dsv4_jax.checkpoint.converted import ConvertedSource
-from dsv4_jax.checkpoint.dummy import DummySource, dummy_params
-from dsv4_jax.checkpoint.engram import (
-    EngramTables,
-    checked_tables,
-    dummy_tables,
-    find_token_map,
-    stored_tables,
-)
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, Tensor, read_header, read_json
+from dsv4_jax.checkpoint.files import (
+    CONFIG_FILE,
+    QUANTIZATION_FILE,
+    read_json,
+)
 from dsv4_jax.checkpoint.generation import read_generation
-from dsv4_jax.checkpoint.inventory import (
-    NO_DRAFT_HEAD,
-    Ignored,
-    Inventory,
-    needed_shards,
-    read_inventory,
-)
 from dsv4_jax.checkpoint.layout import (
-    Naming,
-    Storage,
-    by_name,
-    describe_params,
-    layer_of,
     naming_of,
-    specs_of,
-    table_tensors,
 )
-from dsv4_jax.checkpoint.loader import ExpertSink, load_params
-from dsv4_jax.checkpoint.manifest import ENGRAM_FILE, Manifest, is_converted, read_manifest
-from dsv4_jax.checkpoint.pieces import held_as
-from dsv4_jax.checkpoint.shards import weight_shardings
-from dsv4_jax.checkpoint.source import Source, TensorSource
+from dsv4_jax.checkpoint.manifest import (
+    is_converted,
+    read_manifest,
+)
 from dsv4_jax.config.families import overridden, parse_config
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.model.params import Params
-from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 
 NANO_FOLDER = Path(__file__).parents[1] / "nano"
 LOAD_FORMATS = ("auto", "safetensors", "orbax", "dummy")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    config: ModelConfig
-    config_json: Mapping[str, Any] = field(compare=False, repr=False)  # with overrides applied
-    naming: Naming = field(compare=False, repr=False)
-    folder: Path | None  # of the config and any tokenizer; a preset has none
-    repo: str | None = None  # from which the weights are yet to be fetched
-    dummy_seed: int | None = None
-    shortened: bool = False  # the files may hold further layers
-    manifest: Manifest | None = field(default=None, compare=False, repr=False)  # if converted
-    # Keywords of `SamplingParams`, for requests that do not give them.
-    default_sampling: dict[str, Any] = field(default_factory=dict, compare=False)
-
-    @property
-    def commit(self) -> str | None:
-        """Returns the hub's commit from which every file comes, or None for a local model."""
-        return self.folder.name if self.folder and self.repo else None
-
-    def load(
-        self,
-        dtype: DTypeLike,
-        layout: Layout = ONE_DEVICE,
-        mesh: Mesh | None = None,
-        ffn_mesh: Mesh | None = None,  # if the layout has one
-        *,
-        progress: bool = True,
-        offload: ExpertSink | None = None,
-    ) -> Params:
-        """Loads the parameters for activations of `dtype`, on `mesh` or else the default device.
-
-        With `offload`, the backbone's routed experts are None in the result. They are handed to it
-        in pieces instead, on this thread, after all else and in the order of their numbers.
-        """
-        description = describe_params(self.config, offload=offload is not None)
-        mesh = mesh or layout.mesh([*jax.device_put(0).devices()])
-        shardings = weight_shardings(description, layout, mesh, ffn_mesh)
-
-        def stream(part: Any, targets: Any) -> Any:
-            known = self.storages(dtype), self.sources()
-            return load_params(part, *known, targets, progress=progress, offload=offload)
-
-        if self.dummy_seed is None:
-            return stream(description, shardings)
-        # One program makes all that stays whole, which is far quicker to compile than many.
-        if offload is None or not (moe := description.moe):
-            return dummy_params(self.config, self.dummy_seed, shardings)
-        own: Any = shardings.moe
-        resident = shardings.replace(moe=own.replace(gate_up=None, down=None))
-        params = dummy_params(self.config, self.dummy_seed, resident)
-        stream((moe.gate_up, moe.down), (own.gate_up, own.down))
-        return params
-
-    def sources(self) -> dict[str, Source]:
-        """Returns what gives each parameter's pieces, by its name."""
-        names = self._stored_as  # which checks the headers
-        if self.dummy_seed is not None:
-            return dict.fromkeys(names, DummySource(self.config, self.dummy_seed))
-        sources: dict[str, Source] = dict.fromkeys(names, TensorSource(self._released))
-        if self.manifest:
-            self._fetch(list(self.manifest.files))
-            converted = ConvertedSource(self.config.backbone, self.manifest)
-            sources |= dict.fromkeys(self.manifest.parameters, converted)
-        return sources
-
-    def storages(self, dtype: DTypeLike) -> dict[str, Storage]:
-        """Returns how `load` would hold each parameter, by its name. No weight is read."""
-        specs = specs_of(describe_params(self.config))
-        return {spec.name: held_as(spec, self._stored_as[spec.name], dtype) for spec in specs}
-
-    def expected_storages(self, dtype: DTypeLike) -> dict[str, Storage]:
-        """Returns `storages`, or the config's word for them if files would have to be fetched."""
-        if not self.files_to_fetch():
-            return self.storages(dtype)
-        storages = replace(self, dummy_seed=0).storages(dtype)
-        said = self.config_json.get("quantization_config") or {}
-        # Dummy weights of V4 and V4.1 are always FP8 and FP4, whatever the config says.
-        for name, storage in storages.items():
-            if storage.quantized and not said:
-                storages[name] = Storage.BF16
-            elif storage is Storage.FP4:
-                if said.get("moe_quant_algo") == "NVFP4" and not name.startswith("mtp."):
-                    storages[name] = Storage.NVFP4
-                elif said.get("expert_dtype", self.config_json.get("expert_dtype")) == "fp8":
-                    storages[name] = Storage.FP8
-        if self.manifest:  # which lists all but a draft head
-            for name, spec in by_name(describe_params(self.config.backbone)).items():
-                storages[name] = held_as(spec, self.manifest.storage(name), dtype)
-        return storages
-
-    def files_to_fetch(self) -> list[str]:
-        """Lists the hub's files that `load` and `engram_tables` need, and that are not yet here."""
-        if not (self.folder and self.repo) or self.dummy_seed is not None:
-            return []
-        if self.manifest:
-            needed = list(self.manifest.files)
-        else:
-            needed = needed_shards(self.folder, self.naming, self._is_unused)
-        return [name for name in needed if not (self.folder / name).exists()]
-
-    def engram_tables(
-        self, tokenizer: str | None = None, loaded: EngramTables | None = None
-    ) -> EngramTables | None:
-        """A folder without a tokenizer takes the token map of `loaded`, or of `tokenizer`."""
-        if not self.config.engram:
-            return None
-        if self.dummy_seed is not None:
-            return dummy_tables(self.config, self.dummy_seed)
-        if self.manifest:
-            return self._converted_tables(self.manifest)
-        assert self.folder
-        wanted = table_tensors(self.config)
-        inventory = self._inventory(lambda name: name not in wanted)
-        token_map = find_token_map(self.config, self.folder, tokenizer, loaded)
-        return checked_tables(self.config, inventory, token_map)
-
-    def engram_tensors(self) -> list[Tensor]:
-        """Returns the stored tensors of Engram's tables, for reading them without mapping them."""
-        wanted = table_tensors(self.config)
-        if self.dummy_seed is not None or not wanted:
-            return []
-        if self.manifest:
-            self._fetch([ENGRAM_FILE])
-            return [x for x in read_header(self.manifest.folder / ENGRAM_FILE) if x.name in wanted]
-        found = self._inventory(lambda name: name not in wanted)
-        return [replace(found[name], name=name) for name in wanted]
-
-    def draft_tensors(self) -> list[Tensor]:
-        """Those of the draft heads, as they were released."""
-        if self.dummy_seed is not None:
-            return []
-        if self.manifest:
-            self._fetch(list(self.manifest.files))
-            return self.manifest.draft_tensors()
-        return list(self._inventory(lambda name: not self.naming.is_draft(name)).tensors.values())
-
-    @cached_property
-    def _stored_as(self) -> dict[str, Storage]:
-        """Says how each parameter is stored. Checking tens of thousands of headers is done once."""
-        description = describe_params(self.config)
-        if self.dummy_seed is not None:
-            return {spec.name: spec.released for spec in specs_of(description)}
-        released = specs_of(description.draft if self.manifest else description)
-        stored = {spec.name: storage for spec, storage in self._released.check(released).items()}
-        if manifest := self.manifest:
-            stored |= {name: manifest.storage(name) for name in manifest.parameters}
-        return stored
-
-    @cached_property
-    def _released(self) -> Inventory:
-        """Holds the tensors that fill parameters: of a converted folder, only a draft head's."""
-        return self._converted_draft() if self.manifest else self._inventory(self._ignores)
-
-    def _inventory(self, ignored: Ignored) -> Inventory:
-        assert self.folder
-        self._fetch(needed_shards(self.folder, self.naming, ignored))
-        return read_inventory(self.folder, self.naming, ignored)
-
-    def _converted_draft(self) -> Inventory:
-        def why_missing(name: str) -> str:
-            return f"{self.folder}: tensor {name} is missing. {NO_DRAFT_HEAD}"
-
-        tensors = self.draft_tensors() if self.config.draft else []
-        return Inventory(tensors, self.naming, lambda _: False, why_missing)
-
-    def _converted_tables(self, manifest: Manifest) -> EngramTables:
-        self._fetch([ENGRAM_FILE])
-        manifest.check_files([ENGRAM_FILE])
-        return stored_tables(self.config, manifest.folder / ENGRAM_FILE)
-
-    def _fetch(self, names: list[str]) -> None:
-        if self.folder and self.repo and not all((self.folder / x).exists() for x in names):
-            hub.download(self.repo, names, self.commit)
-
-    def _is_unused(self, name: str) -> bool:
-        if self.naming.is_draft(name):
-            return not self.config.draft
-        return self.shortened and layer_of(name) >= len(self.config.layers)
-
-    def _ignores(self, name: str) -> bool:
-        """Says whether a tensor fills no parameter, as Engram's tables do not."""
-        return self._is_unused(name) or (".engram." in name and name in table_tensors(self.config))
 
 
 def open_checkpoint(

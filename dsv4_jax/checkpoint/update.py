@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,12 @@ from jax.typing import DTypeLike
 
 from dsv4_jax.checkpoint import pieces, shards
 from dsv4_jax.checkpoint.arrays import inventory_of
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.dummy import dummy_params
 from dsv4_jax.checkpoint.engram import EngramTables, updated_tables
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.finite import NOT_FINITE, is_finite, is_packed_finite
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.layout import (
     Form,
@@ -29,8 +32,8 @@ from dsv4_jax.checkpoint.layout import (
     specs_of,
     table_tensors,
 )
+from dsv4_jax.checkpoint.layout.windowed import table_names
 from dsv4_jax.checkpoint.loader import load_params
-from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.pieces import Piece
 from dsv4_jax.checkpoint.tpu import repack_piece
 from dsv4_jax.config.layers import ModelConfig
@@ -88,10 +91,19 @@ def stage_tables(
     if not tables:
         return None
     if isinstance(source, Checkpoint):
-        return source.engram_tables(loaded=tables)
-    wanted = table_tensors(config)
-    inventory = inventory_of(source, naming_of(config), lambda name: name not in wanted)
-    return updated_tables(tables, inventory)
+        origin, staged = str(source.folder), source.engram_tables(loaded=tables)
+    else:
+        wanted = table_tensors(config)
+        inventory = inventory_of(source, naming_of(config), lambda name: name not in wanted)
+        origin, staged = "The update", updated_tables(tables, inventory)
+    assert staged
+    # Rows past those that an n-gram can reach are padding, and may hold anything.
+    for names, rows in zip(table_names(config), staged.addresses.table_rows, strict=True):
+        for name in names:
+            values = staged.arrays[name]
+            if values is not tables.arrays[name] and not is_finite(values[:rows]):
+                raise CheckpointError(f"{origin}: tensor {name} {NOT_FINITE}.")
+    return staged
 
 
 def _stage_checkpoint(
@@ -127,12 +139,16 @@ def _stage_checkpoint(
     if source.dummy_seed is not None:  # nothing to read, and devices may round differently
         return partial(_replace_with_dummy, source, dtype, experts)
     with jax.default_device(pieces.host_device()):
-        return partial(_replace, jax.device_get(source.load(dtype)), experts)
+        staged = jax.device_get(source.load(dtype))
+    for name, param in by_name(describe_params(config), staged).items():
+        if not is_packed_finite(param):
+            raise CheckpointError(f"{origin}: parameter {name} {NOT_FINITE}.")
+    return partial(_replace, staged, experts)
 
 
 def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
     if is_dataclass(new) and type(new) is type(old):
-        for name in (field.name for field in fields(new)):
+        for name in (field.name for field in fields(new) if field.compare):
             yield from _differences(getattr(new, name), getattr(old, name), f"{path}.{name}")
     elif new == old:
         return
@@ -245,8 +261,12 @@ def _patches(spec: ParamSpec, held: Storage, inventory: Inventory) -> Iterator[_
             continue
         if not all(given) and given not in masks:
             masks[given] = jax.device_get(pieces.pack_mask(spec, held, piece, given))
-        packed = pieces.pack_piece(spec, held, pieces.read_piece(spec, held, piece, inventory))
-        yield _Patch(jax.device_get(packed), pieces.start_of(spec, piece), masks.get(given))
+        arrays = pieces.read_piece(spec, held, piece, inventory)
+        packed = jax.device_get(pieces.pack_piece(spec, held, arrays))
+        if not is_packed_finite(packed):
+            joined = " or ".join(inventory[name].name for name in compress(names, given))
+            raise CheckpointError(f"The update: tensor {joined} {NOT_FINITE}.")
+        yield _Patch(packed, pieces.start_of(spec, piece), masks.get(given))
 
 
 def _smallest_pieces(spec: ParamSpec, held: Storage) -> Iterator[tuple[Piece, list[str]]]:

@@ -1,7 +1,7 @@
 """A model as a typed table of layers. Model code branches on this, never on a model's name."""
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from pallas_kernels.formats.rows import RowFormat
@@ -230,6 +230,8 @@ class ModelConfig:
     engram: Engram | None = None
     release: Release = Release()
     draft: Mtp | DSpark | None = None  # only if it is used
+    # Of the checkpoint's tokenizer as it was at the start, for updates. No program depends on it.
+    tokenizer_digest: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def drafts(self) -> int:

@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -13,6 +14,7 @@ from dsv4_jax.checkpoint import Checkpoint, open_checkpoint
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.jitting import free_loading_programs
 from dsv4_jax.checkpoint.pieces import host_device
+from dsv4_jax.checkpoint.token_ids import folder_digest
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine import fit, runtime
 from dsv4_jax.engine.capacity import Capacity
@@ -60,7 +62,8 @@ def open_model(settings: Settings) -> Checkpoint:
     if asked > config.drafts:  # which changes the speed, and no result
         logging.warning("This head drafts at most %d tokens, not %d.", config.drafts, asked)
     Layout.of(settings).check(config)
-    return checkpoint
+    config = replace(config, tokenizer_digest=folder_digest(checkpoint.folder))
+    return replace(checkpoint, config=config)
 
 
 @runtime.explaining_shortage()

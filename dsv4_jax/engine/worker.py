@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from dsv4_jax.cache.pools import Lifetime, Pools
 from dsv4_jax.checkpoint import EngramTables, open_checkpoint, stage_tables, stage_update
 from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.token_ids import check_same_tokenizer
 from dsv4_jax.checkpoint.tpu import repack
 from dsv4_jax.checkpoint.update import Swap
 from dsv4_jax.config.settings import Settings
@@ -162,13 +163,16 @@ class Worker:
 
     def stage_update(self, weights: str | Mapping[str, Any]) -> None:
         source: Any = weights
+        settings, config = self.settings, self.model.config
         if isinstance(weights, str):
             source = open_checkpoint(
                 weights,
-                hf_overrides=self.settings.hf_overrides,
-                speculation=self.settings.speculation,
+                hf_overrides=settings.hf_overrides,
+                speculation=settings.speculation,
+                revision=settings.revision if weights == settings.model else None,
+                generation_config="vllm",  # the defaults for sampling stay those of the start
             )
-        config = self.model.config
+            check_same_tokenizer(source.folder, config.tokenizer_digest, settings.tokenizer)
         room = available_host_bytes()
         swap = stage_update(source, config, self.params, self.model.dtype, self.experts, room)
         self._staged = swap, stage_tables(source, config, self.engram_tables)

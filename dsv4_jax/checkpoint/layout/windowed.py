@@ -32,7 +32,7 @@ NAMING = Naming(
         r"\.attn\.norm\.": ".attn.kv_norm.",
         r"\.weight_scale_inv$": ".scale",
     },
-    skipped=r"^(vision\.|aligner\.|image_(start|end|newline)$)|\.gate\.bias_vl$",
+    skipped=r"^(vision\.|aligner\.|image_(start|end|newline|pad)$)|\.gate\.bias_vl$",
 )
 TABLE_GROUP = 32  # channels of a row of Engram that share a scale
 
