@@ -16,6 +16,7 @@ def add_convert(parser: argparse.ArgumentParser) -> None:
         default=Settings.model,
         help='"nano", a checkpoint folder, a hub id or a preset (default: %(default)s)',
     )
+    parser.add_argument("--revision", help="a branch, tag or commit of a hub id")
     parser.add_argument("--tokenizer", help="a tokenizer to store in place of the model's own")
     parser.add_argument(
         "--load-format", default=Settings.load_format, help='"dummy" makes random weights'
@@ -41,7 +42,11 @@ def _run(args: argparse.Namespace) -> None:
         raise ValueError("The output's name is empty.")
     check_integer("seed", args.seed, least=0)
     source = open_checkpoint(
-        args.model, load_format=args.load_format, hf_overrides=args.hf_overrides, seed=args.seed
+        args.model,
+        revision=args.revision,
+        load_format=args.load_format,
+        hf_overrides=args.hf_overrides,
+        seed=args.seed,
     )
     tokenizer = find_tokenizer(args.tokenizer, source.folder)
     convert(source, output, tokenizer=tokenizer.path if tokenizer else None)

@@ -57,6 +57,15 @@ def test_bad_input_is_one_line_and_writes_nothing(tmp_path, capsys, flags, cause
     assert not list(tmp_path.iterdir())
 
 
+def test_a_revision_reaches_the_hub(tmp_path, monkeypatch, capsys):
+    def download(model, files, revision):
+        raise ValueError(f"asked for {model} at {revision}")
+
+    monkeypatch.setattr("dsv4_jax.checkpoint.hub.download", download)
+    assert main(["convert", str(tmp_path), "--model=some/model", "--revision=v2"]) == 2
+    assert "asked for some/model at v2" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("flags", [[], ["one", "--output", "two"]])
 def test_the_output_is_named_exactly_once(flags):
     with pytest.raises(SystemExit, match="2"):
