@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from absl import logging
 
 from serving import bench, compare, convert, evaluate, follow, plan, probe, score, serve, talk
+from serving.launch_line import Parser
 from serving.signals import unwinding_on_termination
 
 # By name: a summary, and a function that adds the command's flags and sets `run` as a default.
@@ -32,7 +33,7 @@ WRITE_FILES = "score", "compare", "eval", "convert", "probe", "bench"
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dsv4", description="Run DeepSeek-V4 in JAX.")
+    parser = Parser(prog="dsv4", description="Run DeepSeek-V4 in JAX.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (summary, add_flags) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

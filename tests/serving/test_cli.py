@@ -10,8 +10,8 @@ from unittest.mock import Mock
 import pytest
 
 from dsv4_jax import LLM
-from serving import talk
-from serving.cli import main
+from serving import flags, talk
+from serving.cli import build_parser, main
 
 ROOT = Path(__file__).parents[2]
 QUESTION = "What is 47 + 38?"
@@ -161,3 +161,9 @@ def test_standard_input_from_windows_reads_as_clean_text(monkeypatch, encoding, 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data, "cp1252", newline="\n"))
     assert main(command) == 0
     assert [call.args[0][-1]["content"] for call in llm().render_chat.call_args_list] == asked
+
+
+def test_commands_and_sources_take_vllm_s_spellings():
+    args = build_parser().parse_args(["score", "-", "-tp", "1", "--max_model_len", "512"])
+    (source,) = flags.sources_from(args, "nano,dtype=bfloat16")
+    assert (source.settings.max_model_len, source.settings.dtype) == (512, "auto")

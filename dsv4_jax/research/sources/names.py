@@ -16,6 +16,7 @@ from dsv4_jax.client import Client
 from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.config.vllm import translate
 from dsv4_jax.research.records import FORMATS_BY_SUFFIX, blaming
 from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
@@ -96,7 +97,7 @@ def _of_name(
         raise ValueError(f"A server is reached by http, https, grpc or grpcs, not {kind}.")
     else:
         _only(options, *(each.name for each in fields(Settings) if each.name != "model"))
-        settings = Settings(**{**defaults, **options, "model": target})
+        settings = Settings(**translate({**defaults, **options, "model": target}))
         return _local(_describe(settings), settings)
     return Source(name, lambda _: server, server=server)
 
