@@ -4,12 +4,16 @@ import asyncio
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from dsv4_jax.engine.job import Job
+from dsv4_jax.engine import limits
+from dsv4_jax.engine.compiled_params import CompiledParams
+from dsv4_jax.engine.job import EngineError, Job
+from dsv4_jax.engine.metrics import Gauge, Metric
 from dsv4_jax.engine.outputs import (
     EachReplay,
     RequestOutput,
@@ -24,12 +28,19 @@ from dsv4_jax.engine.thread import Chore, EngineThread
 from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.prompts import PromptType, read_pairs, read_prompt
+from dsv4_jax.text.workers import Workers
+
+T = TypeVar("T")
+
+PREPARATIONS, GRAMMARS = 8, 4  # that run at once. As many abandoned ones may still be stopping
+PREPARATION_SECONDS = 60
 
 
 class AsyncLLM:
     """Takes the arguments of `LLM`, or an `LLM` that nothing else uses meanwhile.
 
     Requests are batched as they come. Cancelling a call, or closing its iterator, aborts it.
+    Callers share the engine fairly. Each call is one, unless several name the same `caller`.
     """
 
     def __init__(self, model: str | os.PathLike[str] | LLM = "nano", **keywords: Any) -> None:
@@ -39,9 +50,13 @@ class AsyncLLM:
         self.max_model_len = llm.max_model_len
         self.render_chat = llm.render_chat
         self.get_tokenizer = llm.get_tokenizer
-        self.get_metrics = llm.get_metrics
         self.thread = EngineThread(llm.engine)
         self._jobs: set[Job] = set()
+        self._preparers = Workers("dsv4-prepare", PREPARATIONS, spare=PREPARATIONS)
+        # Grammars can take seconds, which no request without one should wait for.
+        self._compilers = Workers("dsv4-grammar", GRAMMARS, spare=GRAMMARS)
+        for workers in (self._preparers, self._compilers):
+            self.thread.stopped.add_done_callback(partial(_fail_all, workers))
         self._finalizer = weakref.finalize(self, self.thread.shut_down)
 
     async def generate(
@@ -51,13 +66,15 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         deltas: bool = False,
+        caller: Hashable = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """The output so far, whenever it has grown. With `deltas`, only what is new."""
         params = SamplingParams() if sampling_params is None else sampling_params
         if not isinstance(params, SamplingParams):
             raise ValueError("sampling_params must be a SamplingParams.")
         so_far = None
-        async with self.generating([prompt], params, request_id, streams=True) as job:
+        generating = self.generating([prompt], params, request_id, streams=True, caller=caller)
+        async with generating as job:
             async for _, news in job:
                 yield news if deltas else snapshot(so_far := extend(so_far, news))
 
@@ -69,18 +86,41 @@ class AsyncLLM:
         top_logprobs: int = 0,
         trace: TraceLevel = False,
         replay: EachReplay = None,
+        caller: Hashable = None,
     ) -> list[Score]:
         """As `LLM.score`."""
+        engine = self._llm.engine
 
         def prepare() -> list[Request]:
-            prompts = read_pairs(contexts, continuations, self.get_tokenizer)
-            return [
-                self._llm.engine.prepare_scoring(prompt, top_logprobs, trace, forced)
-                for prompt, forced in zip(prompts, each_replay(replay, len(prompts)), strict=True)
-            ]
+            checked = partial(limits.scored_length, capacity=engine.capacity)
+            prompts = read_pairs(contexts, continuations, self.get_tokenizer, checked)
+            replays = each_replay(replay, len(prompts))
+            return engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
 
-        async with self._job(prepare, None, streams=False) as job:
+        preparing = partial(self._preparers.run, prepare)
+        async with self._job(preparing, None, caller, streams=False) as job:
             return await job.scores()
+
+    async def preparing(
+        self, function: Callable[..., T], /, *args: Any, caller: Hashable = None
+    ) -> T:
+        """Calls `function` on the threads that prepare requests, and returns its result.
+
+        Cancelling drops the call: if it has begun, it stops at its next `workers.check_wanted`.
+        After `PREPARATION_SECONDS` it is dropped too, with a ValueError.
+        """
+        self.thread.check()
+        return await self._preparers.run(partial(function, *args), caller, PREPARATION_SECONDS)
+
+    def get_metrics(self) -> list[Metric]:
+        running, waiting = map(
+            sum, zip(self._preparers.counts, self._compilers.counts, strict=True)
+        )
+        return [
+            *self._llm.get_metrics(),
+            Gauge("dsv4:preparations_running", value=running),
+            Gauge("dsv4:preparations_waiting", value=waiting),
+        ]
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests with the reason "abort". An id that is not running is passed over."""
@@ -112,23 +152,39 @@ class AsyncLLM:
         request_id: str | None,
         *,
         streams: bool,
+        caller: Hashable = None,
     ) -> AbstractAsyncContextManager[Job]:
         """Queues all of `prompts` or none, and aborts what is left of them on the way out."""
+        engine = self._llm.engine
 
-        def prepare() -> list[Request]:
-            read = (read_prompt(prompt, self.get_tokenizer) for prompt in prompts)
-            return [self._llm.engine.prepare(prompt, params) for prompt in read]
+        def prepare(compiled: CompiledParams | None) -> list[Request]:
+            compiled = compiled or engine.compile(params)
+            kept = partial(limits.kept_length, params=compiled.params, capacity=engine.capacity)
+            read = (read_prompt(each, self.get_tokenizer, kept_length=kept) for each in prompts)
+            return engine.prepare_all(read, [compiled] * len(prompts))
 
-        return self._job(prepare, request_id, streams=streams)
+        async def preparing(caller: Hashable) -> list[Request]:
+            compiled = None
+            if params.structured_outputs:
+                compiled = await self._compilers.run(partial(engine.compile, params), caller)
+            return await self._preparers.run(partial(prepare, compiled), caller)
+
+        return self._job(preparing, request_id, caller, streams=streams)
 
     @asynccontextmanager
     async def _job(
-        self, prepare: Callable[[], list[Request]], name: str | None, *, streams: bool
+        self,
+        preparing: Callable[[Hashable], Awaitable[list[Request]]],
+        name: str | None,
+        caller: Hashable,
+        *,
+        streams: bool,
     ) -> AsyncIterator[Job]:
-        job = Job(name or uuid.uuid4().hex, streams=streams)
+        self.thread.check()
+        job = Job(name or uuid.uuid4().hex, streams=streams, caller=caller)
         self._jobs.add(job)
         try:
-            job.requests = await asyncio.to_thread(prepare)  # tokenising may take a while
+            job.requests = await preparing(job.caller)
             for request in job.requests:
                 request.id = job.name
             self.thread.submit(job)
@@ -144,3 +200,7 @@ class AsyncLLM:
             return await asyncio.wrap_future(chore.result)
         finally:
             self.thread.release(chore)
+
+
+def _fail_all(workers: Workers, stopped: Future[EngineError]) -> None:
+    workers.fail_all(partial(EngineError, *stopped.result().args))

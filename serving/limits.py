@@ -1,5 +1,6 @@
 """How much one request may ask for. Each limit is far above what clients send."""
 
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from dsv4_jax import SamplingParams
@@ -10,8 +11,25 @@ NESTING = 100  # levels of JSON
 CHOICES = 128  # `n`
 SEQUENCES = 2048  # prompts times `n`, or continuations to score
 STOP_STRINGS, STOP_CHARACTERS = 128, 1024
+STOP_TOKENS = 1024
+BAD_WORDS, BAD_WORD_CHARACTERS = 4096, 256
+LISTED_TOKENS = 1 << 18  # in `logit_bias` or `allowed_token_ids`: more than any vocabulary has
 GRAMMAR_CHARACTERS = 1 << 20
+GRAMMAR_CHOICES = 1 << 16
+ABORTED_IDS = 1 << 16  # in one call
 TRACE_BYTES = 1 << 30  # of one call; a protobuf message ends at twice this
+
+# By each list's path among the sampling options, in JSON and in either service's messages.
+LISTS = {
+    "stop": ("stop strings", STOP_STRINGS),
+    "stop_token_ids": ("stop_token_ids", STOP_TOKENS),
+    "bad_words": ("bad_words", BAD_WORDS),
+    "logit_bias": ("tokens in logit_bias", LISTED_TOKENS),
+    "allowed_token_ids": ("allowed_token_ids", LISTED_TOKENS),
+    "structured_outputs.choice": ("strings in choice", GRAMMAR_CHOICES),
+    "structured_outputs.choice.values": ("strings in choice", GRAMMAR_CHOICES),
+    "choice.choices": ("strings in choice", GRAMMAR_CHOICES),
+}
 
 
 def check_at_most(name: str, value: int, limit: int) -> None:
@@ -23,11 +41,27 @@ def check_batch(sequences: int) -> None:
     check_at_most("The number of prompts, times n,", sequences, SEQUENCES)
 
 
+def check_lists(options: Any) -> None:
+    """Refuses a list of sampling options that is too long, without reading any of its items.
+
+    `options` is a JSON body or a protobuf message as it came, or `SamplingParams`.
+    """
+    for path, (items, limit) in LISTS.items():
+        value = options
+        for name in path.split("."):
+            value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+        if isinstance(value, Sized) and not isinstance(value, str):
+            check_at_most(f"The number of {items}", len(value), limit)
+
+
 def check_params(params: SamplingParams, max_logprobs: int) -> None:
-    stops = params.stop or ()
+    check_lists(params)
     check_at_most("n", params.n, CHOICES)
-    check_at_most("The number of stop strings", len(stops), STOP_STRINGS)
-    check_at_most("The length of a stop string", max(map(len, stops), default=0), STOP_CHARACTERS)
+    for name, texts, limit in (
+        ("a stop string", params.stop, STOP_CHARACTERS),
+        ("a word in bad_words", params.bad_words, BAD_WORD_CHARACTERS),
+    ):
+        check_at_most(f"The length of {name}", max(map(len, texts or ()), default=0), limit)
     if params.structured_outputs:
         length = len(str(params.structured_outputs.constraint[1]))
         check_at_most("The length of structured_outputs", length, GRAMMAR_CHARACTERS)

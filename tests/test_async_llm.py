@@ -86,11 +86,13 @@ def test_an_admin_call_waits_for_earlier_requests_and_later_ones_wait_for_it(llm
             for _ in range(3):
                 await anext(earlier)
             assert (order, metric(served, "vllm:num_requests_running")) == ([], 1)
+            assert metric(served, "vllm:num_requests_waiting") == SEEDED.n
             await served.abort("earlier")
             assert (await collect(earlier))[-1].outputs[0].finish_reason == "abort"
             await later.outputs()
             assert order == [("new", True)]
         await update
+        assert metric(served, "vllm:num_requests_waiting") == 0
 
     asyncio.run(run())
 

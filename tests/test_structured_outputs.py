@@ -1,11 +1,13 @@
-"""Grammars in the engine."""
+"""Grammars and bad words in the engine."""
 
 import re
+import threading
 
 import numpy as np
 import pytest
 
 from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams
+from dsv4_jax.engine import masking
 from dsv4_jax.text.grammar import Guide
 from tests.engine.support import assert_idle, generate, metric
 from tests.text.guided import allowed, guide_for
@@ -63,3 +65,74 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(llm, monkeypatch)
     outputs = generate(llm, [[5], [5]], [guided(), SamplingParams(max_tokens=3, ignore_eos=True)])
     assert [each.outputs[0].finish_reason for each in outputs] == ["error", "length"]
     assert_idle(llm)
+
+
+def test_a_mask_that_is_late_delays_only_its_own_request(llm, monkeypatch):
+    advance, released, threads = Guide.advance, threading.Event(), set()
+
+    def late(guide, token):
+        threads.add(threading.current_thread())
+        assert released.wait(60)
+        return advance(guide, token)
+
+    (alone,) = generate(llm, [[5]], guided(seed=2))
+    monkeypatch.setattr(Guide, "advance", late)
+    free = SamplingParams(max_tokens=8, ignore_eos=True)
+    slow, other = requests = llm._prepare([[5], [5]], [guided(seed=2), free])
+    for _ in llm.engine.run(requests):
+        if other.finished and not released.is_set():
+            assert slow.choices[0].generated == 1
+            released.set()
+    assert slow.output().outputs == alone.outputs
+    assert threading.current_thread() not in threads
+
+
+def test_masks_over_their_budget_end_only_their_own_request(llm, monkeypatch):
+    monkeypatch.setattr(masking, "BUDGET_SECONDS", 0)
+    free = SamplingParams(max_tokens=5, ignore_eos=True)
+    outputs = generate(llm, [[5], [5]], [guided("[0-9]{40}"), free])
+    assert [each.outputs[0].finish_reason for each in outputs] == ["error", "length"]
+    assert_idle(llm)
+
+
+def greedy(**options):
+    return SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, **options)
+
+
+def banning(llm, length):
+    """Returns a prompt, its greedy tokens, and the word of `length` from the second of them."""
+    tokenizer, prompt = llm.get_tokenizer(), llm.render_chat([{"role": "user", "content": "Hi"}])
+    plain = generate(llm, [prompt], greedy())[0].outputs[0].token_ids
+    word = tokenizer.decode(plain[1 : 1 + length])
+    assert tokenizer.encode(word) == plain[1 : 1 + length]
+    return prompt, plain, word.strip()
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_bad_word_loses_its_last_token_only_after_its_others(llm, length):
+    prompt, plain, word = banning(llm, length)
+    params = greedy(bad_words=[word], logprobs=-1, logprobs_mode="processed_logprobs")
+    (choice,) = generate(llm, [prompt], params)[0].outputs
+    assert choice.token_ids[:length] == plain[:length]
+    banned = [row.array[plain[length]] == -np.inf for row in choice.logprobs[: length + 1]]
+    assert banned == [length == 1] * length + [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [1, 3])
+def test_bad_words_give_the_same_output_with_drafts(llm, length):
+    prompt, plain, word = banning(llm, length)
+    asked = {"method": "mtp", "num_speculative_tokens": 2}
+    drafting = LLM("nano", speculative_config=asked, max_num_batched_tokens=16)
+    drafted, undrafted = (
+        generate(each, [prompt], greedy(bad_words=[word]))[0].outputs[0].token_ids
+        for each in (drafting, llm)
+    )
+    assert drafted == undrafted != plain
+    assert (metric(drafting, "vllm:spec_decode_num_drafts") > 0) == (length == 1)
+
+
+def test_bad_words_hold_inside_a_grammar(llm):
+    params = guided("[0-9]{2}", n=8, seed=0, bad_words=["5"])
+    texts = [each.text for each in generate(llm, [[5]], params)[0].outputs]
+    assert all(re.fullmatch("[0-46-9]{2}", text) for text in texts), texts

@@ -1,18 +1,25 @@
 """The loop: launch the next step, then digest the one before it."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
 import time
-from collections.abc import Generator
+from collections import abc
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from concurrent import futures
+from typing import Any
 
 from absl import logging
 
+from dsv4_jax.cache.keys import extend_chain
+from dsv4_jax.cache.pools import PAGE_TOKENS
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.engine import limits
 from dsv4_jax.engine.capacity import Capacity
+from dsv4_jax.engine.compiled_params import CompiledParams, compile_params
+from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
 from dsv4_jax.engine.outputs import Trace, TraceLevel
 from dsv4_jax.engine.recording import recordings_of, start_recording
@@ -23,11 +30,11 @@ from dsv4_jax.engine.sequence import Chunk, Hit, Recording, Sequence
 from dsv4_jax.engine.tiers import Tiers
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.sampling.sampler import FAILED
-from dsv4_jax.text.grammar import start_guide
-from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.text.workers import check_wanted
 
-IDLE_SECONDS = 0.01  # the longest that a step with nothing to compute waits for a tier
+IDLE_SECONDS = 0.01  # the longest that a step with nothing to compute waits for a tier or a mask
 
 
 class Engine:
@@ -46,6 +53,10 @@ class Engine:
         self.metrics = Metrics(capacity.buckets, capacity.drafts)
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: Launched | None = None
+        self._masks = MaskMaker()
+        self._spell = functools.cache(
+            lambda token: tokenizer.decode([token]) if tokenizer else None
+        )
         self._request_ids = itertools.count()
         self._seeds = random.Random(int(seed))
         self.forget()
@@ -56,15 +67,29 @@ class Engine:
 
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
         """Checks a request, and raises ValueError if it is bad. Nothing is queued yet."""
-        params = dataclasses.replace(params)  # checked again, and safe from later changes
-        if (kept := limits.kept_length(len(prompt.tokens), params, self.capacity)) < len(
-            prompt.tokens
-        ):
-            prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept:], text=None)
-        max_length = limits.final_length(len(prompt.tokens), params, self.capacity)
-        if params.stop and not self.tokenizer:
-            raise ValueError("stop strings need a tokenizer, and this checkpoint has none.")
-        return self._request(prompt, params, max_length)
+        return self.prepare_all([prompt], [params])[0]
+
+    def prepare_all(
+        self, prompts: Iterable[Prompt], each: Iterable[SamplingParams | CompiledParams]
+    ) -> list[Request]:
+        """Prepares prompts, each with its options. Those that several share are compiled once."""
+        requests, each, compiled = [], list(each), dict[int, CompiledParams]()
+        for prompt, given in zip(prompts, each, strict=True):
+            check_wanted()
+            if id(given) not in compiled:
+                compiled[id(given)] = (
+                    self.compile(given) if isinstance(given, SamplingParams) else given
+                )
+            params, length = compiled[id(given)].params, len(prompt.tokens)
+            if (kept := limits.kept_length(length, params, self.capacity)) < length:
+                prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept:], text=None)
+            max_length = limits.final_length(kept, params, self.capacity)
+            chain = self._read(prompt.tokens, prompt.salt)
+            requests.append(self._request(prompt, compiled[id(given)], max_length, chain))
+        return requests
+
+    def compile(self, params: SamplingParams) -> CompiledParams:
+        return compile_params(params, self.tokenizer, self.config)
 
     def prepare_scoring(
         self,
@@ -73,17 +98,41 @@ class Engine:
         trace: TraceLevel = False,
         replay: Trace | None = None,
     ) -> Request:
-        """The same, for a prompt from which nothing is generated."""
-        check_integer("top_logprobs", top_logprobs, least=WHOLE_VOCABULARY)
-        params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False, seed=0)
-        length = limits.scored_length(len(prompt.tokens), self.capacity)
-        recording = start_recording(self.config, length - 1, trace, replay)
-        if recording and not self.capacity.traces:
-            raise ValueError("Traces and replay need a model that was loaded with enable_traces.")
-        return self._request(prompt, params, length, recording)
+        """Prepares a prompt from which nothing is generated."""
+        return self.prepare_all_scoring([prompt], top_logprobs, trace, [replay])[0]
 
-    def add(self, request: Request) -> None:
+    def prepare_all_scoring(
+        self,
+        prompts: list[Prompt],
+        top_logprobs: int,
+        trace: TraceLevel,
+        replays: Iterable[Trace | None],
+    ) -> list[Request]:
+        """Prepares prompts to be scored. A context that several share is read once."""
+        check_integer("top_logprobs", top_logprobs, least=WHOLE_VOCABULARY)
+        lengths = [limits.scored_length(len(each.tokens), self.capacity) for each in prompts]
+        params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False, seed=0)
+        requests, compiled, chains = [], self.compile(params), {}
+        for prompt, length, replay in zip(prompts, lengths, replays, strict=True):
+            check_wanted()
+            context = prompt.tokens
+            if isinstance(context, Joined):
+                limits.check_prompt(context.tail, self.config)
+                context = context.head
+            if (key := (id(context), prompt.salt)) not in chains:
+                chains[key] = self._read(context, prompt.salt)
+            recording = start_recording(self.config, length - 1, trace, replay)
+            if recording and not self.capacity.traces:
+                raise ValueError(
+                    "Traces and replay need a model that was loaded with enable_traces."
+                )
+            requests.append(self._request(prompt, compiled, length, chains[key], recording))
+        return requests
+
+    def add(self, request: Request, caller: Hashable = None) -> None:
+        """Queues a request. Those with equal `caller`s have one share of the slots and rows."""
         for choice in request.choices:
+            choice.sequence.caller = caller
             self.scheduler.add(choice.sequence)
             self._choices[choice.sequence] = choice
 
@@ -95,6 +144,7 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Returns the requests that moved on. Their results lag one step behind the device."""
+        moved = dict.fromkeys(self._collect_masks() if self._masks.pending else ())
         chunks, replicas = self.scheduler.schedule(), self.scheduler.replicas
         for replica in replicas:
             self.metrics.preemptions.value += replica.preemptions
@@ -102,10 +152,10 @@ class Engine:
         earlier, self._launched = self._launched, self._launch(chunks) if any(chunks) else None
         if not self._launched and not earlier:
             fetches = [fetch for replica in replicas for fetch in replica.prefixes.fetching()]
-            futures.wait(fetches, IDLE_SECONDS, futures.FIRST_COMPLETED)
+            awaited: list[futures.Future[Any]] = [*fetches, *self._masks.pending.values()]
+            futures.wait(awaited, IDLE_SECONDS, futures.FIRST_COMPLETED)
         if earlier:
             self.metrics.count_experts(*earlier.expert_counts())
-        moved: dict[Request, None] = {}
         for result in earlier.results() if earlier else ():
             # A sequence that has ended may have had one more row planned. That row is dropped.
             if choice := self._choices.get(result.chunk.sequence):
@@ -139,43 +189,49 @@ class Engine:
         """Aborts everything. Safe after an exception at any point, since it trusts no books."""
         choices, self._choices = self._choices, {}
         self.forget()
+        for sequence in list(self._masks.pending):
+            self._masks.cancel(sequence)
         for choice in choices.values():
             choice.finish("abort")
         self.metrics.finished["abort"].value += len(choices)
         self.runner.recover()
 
+    def _read(self, tokens: abc.Sequence[int], salt: str | None) -> tuple[bytes, ...]:
+        """Checks a prompt's ids and hashes its pages, which spares the stepping thread that."""
+        limits.check_prompt(tokens, self.config)
+        chain: list[bytes] = []
+        if self.capacity.caches_prefixes:
+            extend_chain(chain, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt)
+        return tuple(chain)
+
     def _request(
         self,
         prompt: Prompt,
-        params: SamplingParams,
+        compiled: CompiledParams,
         max_length: int,
+        chain: tuple[bytes, ...],
         recording: Recording | None = None,
     ) -> Request:
-        limits.check_tokens(prompt.tokens, params, self.config)
-        structure = params.structured_outputs
-        guide = (
-            start_guide(structure, prompt.tokens, self.tokenizer, self.config)
-            if structure
-            else None
-        )
+        seed = compiled.params.seed
         return Request(
             str(next(self._request_ids)),
             prompt,
-            params,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            compiled,
+            seed=self._seeds.getrandbits(64) if seed is None else seed,
             max_length=max_length,
-            eos_ids=self.config.eos_token_ids,
             tokenizer=self.tokenizer,
-            guide=guide,
+            spell=self._spell,
+            shared_chain=chain,
             recording=recording,
         )
 
     def _launch(self, chunks: list[list[Chunk]]) -> Launched:
-        rows = max(sum(len(chunk.tokens) for chunk in own) for own in chunks)
-        bucket = next(bucket for bucket in self.capacity.buckets if bucket >= rows)
+        rows = [sum(len(chunk.tokens) for chunk in own) for own in chunks]
+        bucket = next(bucket for bucket in self.capacity.buckets if bucket >= max(rows))
         if recordings_of(chunks):
             bucket = self.capacity.traced_bucket
         self.metrics.steps[bucket].value += 1
+        self.metrics.step_tokens.observe(sum(rows))
         for chunk in itertools.chain(*chunks):
             if chunk.floor:
                 self.metrics.skipped.value += chunk.skipped
@@ -193,15 +249,8 @@ class Engine:
             return
         if choice.request.cached_tokens is None:
             choice.request.cached_tokens = cached
-        metrics, asked, on_device = (
-            self.metrics,
-            choice.sequence.prompt_length,
-            cached - hit.fetched,
-        )
-        metrics.device_queries.value += asked
-        metrics.device_hits.value += on_device
-        metrics.tier_queries.value += asked - on_device if self.tiers else 0
-        metrics.tier_hits.value += hit.fetched
+        asked = choice.sequence.prompt_length
+        self.metrics.count_lookup(asked, cached - hit.fetched, hit.fetched, bool(self.tiers))
 
     def _digest(self, choice: Choice, result: ChunkResult) -> None:
         chunk, sequence = result.chunk, choice.sequence
@@ -231,30 +280,30 @@ class Engine:
                 if depth:
                     self.scheduler.replica_of(choice.sequence).accept_draft(choice.sequence)
                 choice.add_token(token, score)
-                self._count_token(choice)
+                self.metrics.count_token(choice)
             if choice.finish_reason:
                 break
+        if choice.constraint:
+            self._masks.start(choice.sequence, choice.constraint, choice.request)
+
+    def _collect_masks(self) -> Iterator[Request]:
+        """Yields the requests of the choices that a grammar has ended."""
+        for sequence, fault in self._masks.collect():
+            choice = self._choices[sequence]
+            logging.warning("Request %s failed in its grammar: %s", choice.request.id, fault)
+            choice.finish("error")
+            self._retire(choice)
+            yield choice.request
 
     def _fail(self, choice: Choice) -> None:
-        logging.error("Request %s failed: the model gave NaN or infinity.", choice.request.id)
+        cause = "the model gave NaN or infinity"
+        if choice.sequence.params.bad_words:
+            cause += ", or bad_words left no token to choose"
+        logging.error("Request %s failed: %s.", choice.request.id, cause)
         choice.finish("error")
 
-    def _count_token(self, choice: Choice) -> None:
-        metrics, now, first = self.metrics, time.monotonic(), choice.generated == 1
-        metrics.generation_tokens.value += 1
-        metrics.prompt_tokens.value += choice.sequence.prompt_length if first else 0
-        waits = metrics.first_token if first else metrics.between_tokens
-        waits.observe(now - choice.last_token_time)
-        choice.last_token_time = now
-        if first:
-            choice.first_token_time = now
-            metrics.in_prefill.observe(now - choice.admission_time)
-
     def _retire(self, choice: Choice) -> None:
-        assert choice.finish_reason
+        self._masks.cancel(choice.sequence)
         self.scheduler.remove(choice.sequence)
         del self._choices[choice.sequence]
-        self.metrics.finished[choice.finish_reason].value += 1
-        if choice.first_token_time:
-            self.metrics.in_decode.observe(choice.last_token_time - choice.first_token_time)
-        self.metrics.whole_request.observe(time.monotonic() - choice.request.arrival_time)
+        self.metrics.count_end(choice)

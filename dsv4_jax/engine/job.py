@@ -1,7 +1,7 @@
 """Requests that were submitted together, as an event loop sees them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from typing import TYPE_CHECKING
 
 from dsv4_jax.engine.outputs import RequestOutput, Score, extend
@@ -17,8 +17,9 @@ class EngineError(RuntimeError):
 class Job:
     """News that is not read at once is joined, so the engine never waits for a reader."""
 
-    def __init__(self, name: str, *, streams: bool) -> None:
+    def __init__(self, name: str, *, streams: bool, caller: Hashable = None) -> None:
         self.name = name
+        self.caller = object() if caller is None else caller
         self.streams = streams  # otherwise a request is heard of only when it has finished
         self.loop = asyncio.get_running_loop()
         self.requests: list[Request] = []
@@ -26,6 +27,10 @@ class Job:
         self._unread: dict[int, RequestOutput] = {}
         self._error: EngineError | None = None
         self._changed = asyncio.Event()
+
+    @property
+    def sequences(self) -> int:
+        return sum(len(request.choices) for request in self.requests)
 
     def deliver(self, index: int, news: RequestOutput) -> None:
         unread = self._unread.get(index)

@@ -26,27 +26,34 @@ class ContextOverflow(ValueError):
         return f"{asked} exceed max_model_len, {self.limit}{cause}."
 
 
-def check_tokens(prompt: list[int], params: SamplingParams, config: ModelConfig) -> None:
-    if not prompt:
+def check_prompt(tokens: Collection[int], config: ModelConfig) -> None:
+    if not tokens:
         raise ValueError("The prompt is empty.")
-    named: dict[str, Collection[int]] = {
-        "The prompt": prompt,
-        "stop_token_ids": params.stop_token_ids or (),
-        "allowed_token_ids": params.allowed_token_ids or (),
-        "logit_bias": params.logit_bias or (),
-    }
-    for name, tokens in named.items():
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < config.vocab_size:
-                raise ValueError(
-                    f"{name} holds the token id {token}; ids run from 0 to {config.vocab_size - 1}."
-                )
+    _check_ids("The prompt", tokens, config)
+
+
+def check_token_lists(params: SamplingParams, bad_tokens: set[int], config: ModelConfig) -> None:
+    """`bad_tokens` are those of `bad_words` that are a word by themselves."""
+    _check_ids("bad_words", bad_tokens, config)
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        _check_ids(name, getattr(params, name) or (), config)
 
     banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
+    banned |= bad_tokens
     if params.min_tokens:
         banned |= {*config.eos_token_ids, *(params.stop_token_ids or ())}
-    if banned.issuperset(params.allowed_token_ids or range(config.vocab_size)):
-        raise ValueError("allowed_token_ids, logit_bias and min_tokens leave no token to choose.")
+    if all(token in banned for token in params.allowed_token_ids or range(config.vocab_size)):
+        raise ValueError(
+            "allowed_token_ids, bad_words, logit_bias and min_tokens leave no token to choose."
+        )
+
+
+def _check_ids(name: str, tokens: Collection[int], config: ModelConfig) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < config.vocab_size:
+            raise ValueError(
+                f"{name} holds the token id {token}; ids run from 0 to {config.vocab_size - 1}."
+            )
 
 
 def scored_length(length: int, capacity: Capacity) -> int:
@@ -56,13 +63,15 @@ def scored_length(length: int, capacity: Capacity) -> int:
 
 
 def kept_length(prompt_length: int, params: SamplingParams, capacity: Capacity) -> int:
-    """Returns how many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
+    """Returns how many of a prompt's last tokens `truncate_prompt_tokens` keeps, if they fit."""
     kept = params.truncate_prompt_tokens or prompt_length
     if kept == WHAT_FITS:
         limit, output = capacity.max_model_len, params.max_tokens
         # An output that could fill the context alone is cut short, like one that has no limit.
         kept = limit - (output if output and output < limit else max(1, params.min_tokens))
-    return min(prompt_length, max(1, kept))
+    kept = min(prompt_length, max(1, kept))
+    final_length(kept, params, capacity)
+    return kept
 
 
 def final_length(prompt_length: int, params: SamplingParams, capacity: Capacity) -> int:

@@ -164,6 +164,7 @@ class PrefixCache:
         """The digests of the pages before the first row whose logits are needed."""
         if not self._serves(sequence):
             return []
+        sequence.chain = sequence.chain or list(sequence.shared_chain)
         extend_chain(sequence.chain, sequence.tokens, sequence.rows // PAGE_TOKENS, sequence.salt)
         return sequence.chain[: sequence.first_needed // PAGE_TOKENS]
 

@@ -1,20 +1,34 @@
 """One data replica's slots, pages and prefix cache, and the tokens that its steps compute."""
 
 from collections import deque
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from dsv4_jax.cache.keys import Match
 from dsv4_jax.cache.pools import PAGE_TOKENS
 from dsv4_jax.engine.capacity import Capacity
+from dsv4_jax.engine.fairness import Rotation, by_caller
 from dsv4_jax.engine.pages import Allocator, pages_for
 from dsv4_jax.engine.prefix import PrefixCache
 from dsv4_jax.engine.sequence import LAST_SAMPLED, Chunk, Hit, NewPage, Sequence
 from dsv4_jax.engine.tiers import Tiers
 
+# Each page of a hit costs the host time. Beside other callers, one admits no more in a step.
+SHARED_PAGES = 512
+
+
+class Blocked(NamedTuple):
+    """A caller's next sequence, which lacks pages."""
+
+    pages: int  # that it needs
+    elders: frozenset[Sequence]  # those that were running when it first lacked them
+
 
 class Replica:
-    """First come, first served. When pages run out, the newest sequence gives up its own.
+    """A step has every decode, and then prompts: callers in rotation, and each one's oldest first.
 
-    It resumes later from what is still cached. The oldest never loses a page, so all finish.
+    When pages run out, a sequence gives up its own, and resumes later from what is still cached.
+    The oldest never does, so all finish.
     """
 
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
@@ -29,6 +43,8 @@ class Replica:
         self.running: list[Sequence] = []  # oldest first
         self.finishing: set[Sequence] = set()  # wholly planned: they have pages, but no slot
         self.preemptions = 0
+        self._rotation = Rotation()
+        self._blocked: dict[Hashable, Blocked] = {}  # by caller, the longest blocked first
 
     @property
     def full(self) -> bool:
@@ -49,29 +65,40 @@ class Replica:
         else:
             self.waiting.remove(sequence)
             self.prefixes.stop_waiting(sequence)
+            self._blocked.pop(sequence.caller, None)
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Takes away a sequence's slot, or its claim on one. It must sit out the next step."""
+        self.preemptions += sequence.slot is not None
+        self.remove(sequence)
 
     def schedule(self, budget: int) -> list[Chunk]:
-        """The chunks of the next step. Those of the step before last must have been committed."""
+        """Plans the next step. The chunks of the step before last must have been committed."""
+        resting = self._share_pages() if self._blocked else set()
         chunks: list[Chunk] = []
-        crowded, turn = False, 0
-        while budget and turn < len(self.running):
-            sequence = self.running[turn]
-            if sequence.awaits_mask:
-                turn += 1
-                continue
-            count = min(budget, sequence.rows - sequence.planned)
-            new = range(len(sequence.entry_pages), self._pages(sequence, sequence.planned + count))
-            fits = not new or (self.entry_pages.has_room(new) and self.window_pages.has_room(new))
-            crowded |= not fits
-            if fits:
-                chunks.append(self._advance(sequence, count, spare=budget - count))
+        rotating: list[Sequence] = []
+        # Where decodes alone could fill the step, callers take turns at those too.
+        tight = len(self.running) * (1 + self._drafts) >= budget
+        tight = tight and len(by_caller((*self.running, *self.waiting))) > 1
+        crowded, index = False, 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            if sequence.masked and sequence.awaits_mask:
+                pass
+            elif tight or not budget or sequence.rows - sequence.planned > 1:
+                rotating.append(sequence)
+            elif self._fits(sequence, 1):
+                chunks.append(self._advance(sequence, 1, spare=budget - 1))
                 budget -= len(chunks[-1].tokens)
-            elif not self.finishing:  # or else pages are about to come back
-                self.preempt(self.running[-1])
-                continue
-            turn += 1
-        if not crowded:
-            chunks += self._admit(budget)
+            else:
+                crowded = True
+                if not self.finishing:  # or else pages are about to come back
+                    self.preempt(self._victim(self.running[index:]))
+                    continue
+            index += 1
+        if rotating or self.waiting:
+            waiting = (each for each in self.waiting if each.caller not in resting)
+            self._rotate(chunks, budget, rotating, waiting, crowded)
         for chunk in chunks:
             self._leave_if_planned(chunk.sequence)
         return chunks
@@ -101,36 +128,134 @@ class Replica:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _admit(self, budget: int) -> list[Chunk]:
-        """Later sequences may pass one that waits for its prefix, but leave room for it."""
-        chunks, passed, reserved = [], list[Sequence](), list[int]()
-        while budget and self.waiting and len(passed) < self.slots.free:
-            sequence = self.waiting[0]
-            # Resuming needs every token on the host.
-            if sequence.in_flight or (passed and len(reserved) >= self.entry_pages.free):
+    def _rotate(
+        self,
+        chunks: list[Chunk],
+        budget: int,
+        running: list[Sequence],
+        waiting: Iterable[Sequence],
+        crowded: bool,
+    ) -> None:
+        """Adds to `chunks` up to `budget` rows, of one caller after another."""
+        started, queued, stalled = by_caller(running), by_caller(waiting), False
+        for caller in self._rotation.order((*started, *queued)):
+            before = budget
+            for sequence in started.get(caller, ()):
+                if not (count := min(budget, sequence.rows - sequence.planned)):
+                    break
+                if self._fits(sequence, count):
+                    chunks.append(self._advance(sequence, count, spare=budget - count))
+                    budget -= len(chunks[-1].tokens)
+                else:
+                    crowded = stalled = True
+            if budget and caller in queued:
+                if crowded:
+                    self._block(queued[caller][0])
+                else:
+                    chunks += (admitted := self._admit(queued[caller], budget, running))
+                    budget -= sum(len(chunk.tokens) for chunk in admitted)
+            if budget < before:
+                self._rotation.note_served(caller)
+            if not budget:
                 break
-            if (match := self.prefixes.match(sequence)) is None:
-                passed.append(self.waiting.popleft())
+        if stalled and not chunks and not self.finishing:  # no page would ever come back
+            self.preempt(self._victim(self.running))
+
+    def _admit(self, queue: list[Sequence], budget: int, begun: list[Sequence]) -> list[Chunk]:
+        """Starts one caller's sequences, in order. `begun` are the prompts under way.
+
+        Later ones may pass one that waits for its prefix or its mask, but leave room for it.
+        """
+        chunks, reserved, shared = [], list[int](), 0
+        for sequence in queue:
+            # Resuming needs every token on the host.
+            if not budget or sequence.in_flight or len(reserved) >= max(1, self.entry_pages.free):
+                break
+            if shared > SHARED_PAGES and any(it.caller != sequence.caller for it in self.running):
+                break
+            if not self._may_pass_blocked(sequence):
+                self._block(sequence)
+                break
+            if sequence.awaits_mask or (match := self.prefixes.match(sequence)) is None:
                 reserved += range(pages_for(sequence.rows))
                 continue
-            count = min(budget, sequence.rows - match.pages * PAGE_TOKENS)
-            if not self._has_room(sequence, match, count, reserved):
+            count = min(budget, rows := sequence.rows - match.pages * PAGE_TOKENS)
+            # Two prompts that each take several steps must not count on the same pages.
+            promised = (at for each in begun if count < rows for at in self._lacks(each, each.rows))
+            if not self._has_room(sequence, match, count, [*reserved, *promised]):
+                self._block(sequence)
                 break
-            self.running.append(self.waiting.popleft())
+            self._blocked.pop(sequence.caller, None)
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
             sequence.slot = self.slots.take()
             hit = self.prefixes.attach(sequence, match, self.waiting)
             chunks.append(self._advance(sequence, count, admitted=hit))
-            budget -= count
-        self.waiting.extendleft(reversed(passed))
+            budget, shared = budget - count, shared + match.pages
         return chunks
+
+    def _block(self, sequence: Sequence) -> None:
+        earlier = self._blocked.get(sequence.caller)
+        elders = earlier.elders if earlier else frozenset(self.running)
+        self._blocked[sequence.caller] = Blocked(self._needs(sequence), elders)
+
+    def _may_pass_blocked(self, sequence: Sequence) -> bool:
+        """Others pass the longest blocked caller only while it will fit once its elders end."""
+        caller, blocked = next(iter(self._blocked.items()), (None, None))
+        if not blocked or caller == sequence.caller:
+            return True
+        if self._needs(sequence) > self.entry_pages.free:
+            return False
+        passing = (each for each in (*self.running, sequence) if each not in blocked.elders)
+        return sum(map(self._needs, passing)) + blocked.pages <= self.entry_pages.size
+
+    def _share_pages(self) -> set[Hashable]:
+        """Preempts, for a blocked caller, those that would still have more pages than it.
+
+        Returns the callers that lost a sequence, and so start none in this step.
+        """
+        groups, losers = by_caller(self.running), set[Hashable]()
+        if len(groups) == len(self.running):  # none loses its only sequence
+            return losers
+        held = {caller: sum(map(self._needs, group)) for caller, group in groups.items()}
+        wanted = {caller: held.get(caller, 0) + it.pages for caller, it in self._blocked.items()}
+        needy = min(wanted, key=wanted.__getitem__)
+        while not self.entry_pages.has_room(range(self._blocked[needy].pages)):
+            rich = [each for each in groups if len(groups[each]) > 1 and held[each] > wanted[needy]]
+            if not rich:
+                break
+            victim = groups[max(rich, key=held.__getitem__)].pop()
+            held[victim.caller] -= self._needs(victim)
+            losers.add(victim.caller)
+            self._blocked.pop(victim.caller, None)
+            self.preempt(victim)
+        return losers
+
+    def _victim(self, candidates: list[Sequence]) -> Sequence:
+        """Returns the newest of the caller with most pages, if it runs several; or the newest."""
+        groups = by_caller(self.running).items()
+        held = {caller: sum(map(self._needs, group)) for caller, group in groups if len(group) > 1}
+        return max(reversed(candidates), key=lambda each: held.get(each.caller, 0))
+
+    def _fits(self, sequence: Sequence, count: int) -> bool:
+        new = self._lacks(sequence, sequence.planned + count)
+        return not new or (self.entry_pages.has_room(new) and self.window_pages.has_room(new))
 
     def _has_room(self, sequence: Sequence, match: Match, count: int, reserved: list[int]) -> bool:
         # Starting what cannot be prefilled to its end would only lead to its preemption.
-        new = range(match.pages, self._pages(sequence, sequence.rows))
+        new = range(match.pages, self._needs(sequence))
         entries = [*self.prefixes.idle_places(match), *new, *reserved]
         first = self._pages(sequence, match.pages * PAGE_TOKENS + count) - match.pages
         windows = len(self.prefixes.snapshot_places(match.pages)) + first
         return self.entry_pages.has_room(entries) and windows <= self.window_pages.free
+
+    def _needs(self, sequence: Sequence) -> int:
+        """Returns the pages for all the tokens that it has so far."""
+        return self._pages(sequence, sequence.rows)
+
+    def _lacks(self, sequence: Sequence, end: int) -> range:
+        """Returns the places in its table that need a page before a chunk up to `end`."""
+        return range(len(sequence.entry_pages), self._pages(sequence, end))
 
     def _pages(self, sequence: Sequence, end: int) -> int:
         """Those that a chunk up to `end` may write, if every draft is accepted."""
@@ -144,17 +269,18 @@ class Replica:
         start, end = sequence.planned, sequence.planned + count
         new_pages = [
             NewPage(place, self.entry_pages.take(place), self.window_pages.take())
-            for place in range(len(sequence.entry_pages), self._pages(sequence, end))
+            for place in self._lacks(sequence, end)
         ]
         for page in new_pages:
             sequence.entry_pages.append(page.entries)
             sequence.window_pages[page.place] = page.window
-        tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
+        known = start < sequence.prompt_length + len(sequence.output)
+        tokens: list[int] = sequence.tokens[start:end] if known else [LAST_SAMPLED]
         drafts = min(self._drafts * sequence.has_drafts, spare, sequence.max_length - 1 - end)
         tokens += range(LAST_SAMPLED - 1, LAST_SAMPLED - 1 - drafts, -1)
         samples = end == sequence.length
-        # A grammar's mask is for one token, and the host would need the drafts to make more.
-        sequence.has_drafts = samples and not sequence.guide
+        # A mask is for one token, and the host would need the drafts to make more.
+        sequence.has_drafts = samples and not sequence.masked
         scored = range(sequence.unscored.start, min(end, sequence.unscored.stop))
         sequence.unscored = sequence.unscored[len(scored) :]
         sequence.planned = end

@@ -2,10 +2,13 @@
 
 import itertools
 import time
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
-from absl import logging
 
+from dsv4_jax.engine.compiled_params import CompiledParams
+from dsv4_jax.engine.masking import Constraint, constraints
 from dsv4_jax.engine.outputs import (
     CompletionOutput,
     Logprob,
@@ -17,9 +20,8 @@ from dsv4_jax.engine.outputs import (
 )
 from dsv4_jax.engine.scoring import RowScore
 from dsv4_jax.engine.sequence import Recording, Sequence
-from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
-from dsv4_jax.text.grammar import Guide
-from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.sampling.params import WHOLE_VOCABULARY
+from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.stream import TextStream
 from dsv4_jax.text.tokenizer import Tokenizer
 
@@ -29,51 +31,60 @@ class Request:
         self,
         request_id: str,
         prompt: Prompt,
-        params: SamplingParams,
+        compiled: CompiledParams,
         *,
         seed: int,
         max_length: int,
-        eos_ids: tuple[int, ...],
         tokenizer: Tokenizer | None,
-        guide: Guide | None,
+        spell: Callable[[int], str | None],
+        shared_chain: tuple[bytes, ...],
         recording: Recording | None = None,
     ) -> None:
-        self.id, self.prompt, self.params = request_id, prompt, params
-        self.eos_ids = eos_ids
+        self.id, self.prompt, self.params = request_id, prompt, (params := compiled.params)
+        self.end_ids, self.stop_ids = compiled.end_ids, compiled.stop_ids
         self.tokenizer = tokenizer if params.detokenize else None
         self.arrival_time = time.monotonic()
         self.cached_tokens: int | None = None  # until it is first admitted
+        self._spell = spell if self.tokenizer else lambda token: None
         self._reported = False
-        self._prompt_logprobs: list[Logprobs | None] = [None] * prompt.first_scored
+        self._prompt_logprobs: list[Logprobs] = []  # from `prompt.first_scored` on
         length = len(prompt.tokens)
+        self._generates = max_length > length
         scored = range(prompt.first_scored - 1, 0 if params.prompt_logprobs is None else length - 1)
-        stop_ids = frozenset([*eos_ids, *(params.stop_token_ids or ())])
-        sequences = [
-            Sequence(
-                tokens=list(prompt.tokens),
+        self._scored_rows = len(scored)
+        self.choices = []
+        for index, constraint in enumerate(constraints(compiled, prompt.tokens)):
+            output: list[int] = []
+            sequence = Sequence(
+                tokens=Joined(prompt.tokens, output),
+                output=output,
                 prompt_length=length,
                 max_length=max_length,
                 unscored=scored if index == 0 else range(0),  # the choices share one prompt
                 params=params,
                 seed=seed,
                 choice=index,
-                stop_ids=stop_ids,
-                guide=guide.copy() if guide else None,
+                lists=compiled.lists,
+                mask=constraint.first_mask if constraint else None,
+                masked=constraint is not None,
+                priority=params.priority,
                 recording=recording,
                 salt=prompt.salt,
+                shared_chain=shared_chain,
             )
-            for index in range(params.n)
-        ]
-        self.choices = [Choice(self, sequence) for sequence in sequences]
+            self.choices.append(Choice(self, sequence, constraint))
 
     @property
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)
 
     def add_prompt_scores(self, scores: list[RowScore]) -> None:
-        for score in scores:
-            token = self.prompt.tokens[len(self._prompt_logprobs)]
-            self._prompt_logprobs.append(self.describe(token, score, self.params.prompt_logprobs))
+        if not scores:
+            return
+        start = self.prompt.first_scored + len(self._prompt_logprobs)
+        scored = zip(self.prompt.tokens[start : start + len(scores)], scores, strict=True)
+        wanted = self.params.prompt_logprobs
+        self._prompt_logprobs += [self.describe(token, score, wanted) for token, score in scored]
 
     def describe(self, token: int, score: RowScore, wanted: int | None) -> Logprobs:
         """`token` first, then the `wanted` best."""
@@ -95,20 +106,19 @@ class Request:
 
     def news(self) -> RequestOutput | None:
         """What the choices have added since the last call. The first has `prompt_logprobs`."""
-        unscored = len(self._prompt_logprobs) < len(self.prompt.tokens)
-        if self.params.prompt_logprobs is not None and unscored and not self.finished:
+        if len(self._prompt_logprobs) < self._scored_rows and not self.finished:
             return None
         if not (choices := [news for choice in self.choices if (news := choice.news())]):
             return None
         opening, self._reported = not self._reported, True
-        return self._output(choices, opening=opening)
+        return self._output(choices, opening=opening and self._generates)  # or else see `score`
 
     def score(self) -> Score:
         """Of a request that was only scored, and has finished."""
         if self.choices[0].finish_reason == "error":
             raise FloatingPointError(f"The model gave NaN or infinity for request {self.id}.")
         tokens = self.prompt.tokens[self.prompt.first_scored :]
-        rows = list(filter(None, self._prompt_logprobs))
+        rows = self._prompt_logprobs
         own = [row[token] for token, row in zip(tokens, rows, strict=True)]
         score = Score(
             token_ids=np.array(tokens, np.int32),
@@ -124,26 +134,25 @@ class Request:
         return score
 
     def _output(self, choices: list[CompletionOutput], *, opening: bool) -> RequestOutput:
-        scored = opening and self.params.prompt_logprobs is not None
+        scored: list[Logprobs | None] | None = None
+        if opening and self.params.prompt_logprobs is not None:
+            scored = [*[None] * self.prompt.first_scored, *self._prompt_logprobs]
         return RequestOutput(
             request_id=self.id,
             prompt=self.prompt.text,
-            prompt_token_ids=self.prompt.tokens,
-            prompt_logprobs=list(self._prompt_logprobs) if scored else None,
+            prompt_token_ids=cast(list[int], self.prompt.tokens),  # Joined only if it is scored
+            prompt_logprobs=scored,
             outputs=choices,
             finished=self.finished,
             num_cached_tokens=self.cached_tokens or 0,
         )
 
-    def _spell(self, token: int) -> str | None:
-        return self.tokenizer.decode([token]) if self.tokenizer else None
-
 
 class Choice:
     """One of a request's `n` continuations."""
 
-    def __init__(self, request: Request, sequence: Sequence) -> None:
-        self.request, self.sequence = request, sequence
+    def __init__(self, request: Request, sequence: Sequence, constraint: Constraint | None) -> None:
+        self.request, self.sequence, self.constraint = request, sequence, constraint
         self.finish_reason: str | None = None
         self.last_token_time = request.arrival_time
         self.admission_time = self.first_token_time = 0.0  # until they have come
@@ -156,17 +165,16 @@ class Choice:
 
     @property
     def generated(self) -> int:
-        return len(self.sequence.tokens) - self.sequence.prompt_length
+        return len(self.sequence.output)
 
     def add_token(self, token: int, score: RowScore | None) -> None:
         request, params = self.request, self.request.params
-        self.sequence.tokens.append(token)
+        self.sequence.output.append(token)
         if score:
             self._logprobs.append(request.describe(token, score, params.logprobs))
             self._cumulative_logprob += score.logprob
 
-        ends = token in request.eos_ids and not params.ignore_eos
-        stops = ends or token in (params.stop_token_ids or ())
+        stops = token in request.stop_ids
         stop_string = None
         if request.tokenizer and (params.include_stop_str_in_output or not stops):
             piece = request.tokenizer.token_bytes(token, params.skip_special_tokens)
@@ -174,15 +182,13 @@ class Choice:
         if stop_string:
             self.finish("stop", stop_string)
         elif stops:
-            self.finish("stop", None if ends else token)
-        elif len(self.sequence.tokens) == self.sequence.max_length:
+            self.finish("stop", None if token in request.end_ids else token)
+        elif self.sequence.prompt_length + self.generated == self.sequence.max_length:
             self.finish("length")
-        elif (guide := self.sequence.guide) and (fault := guide.advance(token)):
-            logging.warning("Request %s failed in its grammar: %s", request.id, fault)
-            self.finish("error")
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self._stop_reason = reason, stop_reason
+        self.constraint = None  # a matcher can be large
         self._stream.close()
 
     def news(self) -> CompletionOutput | None:
@@ -195,7 +201,7 @@ class Choice:
         return CompletionOutput(
             index=self.sequence.choice,
             text=self._stream.text[first_character:],
-            token_ids=self.sequence.tokens[self.sequence.prompt_length + first_token :],
+            token_ids=self.sequence.output[first_token:],
             cumulative_logprob=self._cumulative_logprob if scored else None,
             logprobs=self._logprobs[first_token:] if scored else None,
             finish_reason=self.finish_reason,

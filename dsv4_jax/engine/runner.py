@@ -22,9 +22,9 @@ from dsv4_jax.engine.recording import Seen, pack_forced, record, recordings_of
 from dsv4_jax.engine.scoring import Picks, RowScore, Tile, pack_picks, picks_by_tile
 from dsv4_jax.engine.sequence import NOTHING, Chunk
 from dsv4_jax.engine.worker import StepOutput, Worker
-from dsv4_jax.sampling.controls import needs_rules, token_rules
+from dsv4_jax.sampling.controls import token_rules
 
-MASK_TILE = 16  # grammars' masks in one transfer
+MASK_TILE = 16  # masks in one transfer
 
 
 class ChunkResult(NamedTuple):
@@ -163,17 +163,16 @@ class Runner:
         if chunk.start:
             tables = pack_tables(chunk.admitted, self._capacity)
             self.hosts.run(Worker.resume, sequence.replica, chunk.slot, tables, chunk.start)
-        if needs_rules(sequence.params):
-            prompt = sequence.tokens[: sequence.prompt_length]
-            output = sequence.tokens[sequence.prompt_length :]
-            own: Any = token_rules(sequence.params, sequence.stop_ids, prompt, output, vocab_size)
-            self.hosts.run(Worker.set_rules, sequence.replica, chunk.slot, *own)
+        if sequence.lists:
+            prompt = sequence.tokens.head
+            rules: Any = token_rules(sequence.lists, prompt, sequence.output, vocab_size)
+            self.hosts.run(Worker.set_rules, sequence.replica, chunk.slot, *rules)
 
     def _send_masks(self, chunks: list[Chunk]) -> None:
         guided = [
-            ((chunk.sequence.replica, chunk.slot), chunk.sequence.guide.mask)
+            ((chunk.sequence.replica, chunk.slot), chunk.sequence.mask)
             for chunk in chunks
-            if chunk.samples and chunk.sequence.guide
+            if chunk.samples and chunk.sequence.masked
         ]
         for start in range(0, len(guided), MASK_TILE):
             places, masks = zip(*guided[start : start + MASK_TILE], strict=True)

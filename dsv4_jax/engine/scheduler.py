@@ -1,8 +1,9 @@
 """Decides which tokens each step computes. It handles only integers, and never sees a device."""
 
-from collections import OrderedDict
+import itertools
 
 from dsv4_jax.engine.capacity import Capacity
+from dsv4_jax.engine.fairness import FairQueue
 from dsv4_jax.engine.replica import Replica
 from dsv4_jax.engine.sequence import Chunk, Sequence
 from dsv4_jax.engine.tiers import Tiers
@@ -12,11 +13,13 @@ class Scheduler:
     """A sequence goes to the replica that has its longest prefix, or else to the least loaded.
 
     It waits for one that has a slot to spare, so that a popular prefix spreads to the others.
+    When none has, a caller with two slots more than another that waits gives one up.
     """
 
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
         self.replicas = [Replica(capacity, window, tiers) for _ in range(capacity.replicas)]
-        self._unplaced: OrderedDict[Sequence, None] = OrderedDict()
+        self._unplaced = FairQueue()
+        self._arrivals = itertools.count()
         self._recorded: set[Sequence] = set()
         self._capacity = capacity
 
@@ -31,25 +34,33 @@ class Scheduler:
         return running, sum(len(replica.waiting) for replica in self.replicas) + len(self._unplaced)
 
     def add(self, sequence: Sequence) -> None:
-        self._unplaced[sequence] = None
+        sequence.arrival = next(self._arrivals)
+        self._unplaced.add(sequence)
         if sequence.recording:
             self._recorded.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence, wherever it stands."""
         self._recorded.discard(sequence)
-        if sequence in self._unplaced:
-            del self._unplaced[sequence]
-        else:
+        if sequence not in self._unplaced:
             self.replica_of(sequence).remove(sequence)
+        self._unplaced.remove(sequence)
+        sequence.chain = []  # its request may live on for long
 
     def schedule(self) -> list[list[Chunk]]:
         """Each replica's next chunks. Those of the step before last must have been committed."""
+        for replica in self.replicas if self._unplaced else ():
+            for sequence in replica.finishing:  # which has left its slot
+                self._unplaced.remove(sequence)
         while self._unplaced and (spare := [each for each in self.replicas if not each.full]):
-            sequence, _ = self._unplaced.popitem(last=False)
-            replica = _best_for(sequence, spare)
-            sequence.replica = self.replicas.index(replica)
-            replica.add(sequence)
+            sequence = self._unplaced.take_next()
+            self._place(sequence, _best_for(sequence, spare))
+        while self._unplaced and (surplus := self._surplus()):
+            needy, replica = self._unplaced.neediest(), self.replica_of(surplus)
+            replica.withdraw(surplus)
+            self._unplaced.remove(surplus)
+            self._unplaced.add(surplus)
+            self._place(self._unplaced.take(needy), replica)
         budget = self._capacity.step_tokens
         if self._recorded:
             budget = min(budget, self._capacity.traced_bucket)
@@ -57,6 +68,21 @@ class Scheduler:
 
     def replica_of(self, sequence: Sequence) -> Replica:
         return self.replicas[sequence.replica]
+
+    def _place(self, sequence: Sequence, replica: Replica) -> None:
+        sequence.replica = self.replicas.index(replica)
+        replica.add(sequence)
+
+    def _surplus(self) -> Sequence | None:
+        """Returns the sequence that must yield its slot to the neediest caller, if any must."""
+        claims = self._unplaced.claims
+        most = max(claims.values())
+        if most < 2 or most < claims[self._unplaced.neediest()] + 2:
+            return None
+        richest = max(claims, key=claims.__getitem__)
+        placed = (each for one in self.replicas for each in (*one.running, *one.waiting))
+        held = (each for each in placed if each.caller == richest)
+        return max(held, key=lambda each: (each.slot is None, each.priority, each.arrival))
 
 
 def _best_for(sequence: Sequence, replicas: list[Replica]) -> Replica:

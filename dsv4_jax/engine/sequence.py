@@ -1,11 +1,15 @@
 """One of a request's `n` continuations, and the piece of it that one step computes."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from dsv4_jax.engine.outputs import Trace
+from dsv4_jax.sampling.controls import TokenLists
 from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.text.grammar import Guide
+from dsv4_jax.text.prompts import Joined
 
 LAST_SAMPLED = -1  # a token that only the device knows yet; one less for each draft after it
 NOTHING = -2  # among a step's new tokens, a place that holds none
@@ -20,7 +24,8 @@ class Recording(NamedTuple):
 
 @dataclass(eq=False)
 class Sequence:
-    tokens: list[int]  # the prompt, then each output that has come back
+    tokens: Joined  # the prompt, which it shares with other choices, and then `output`
+    output: list[int]  # the tokens that have come back
     prompt_length: int
     max_length: int  # the prompt's own, if it is only scored
     unscored: range  # positions whose next prompt token still needs its log-probability
@@ -29,12 +34,18 @@ class Sequence:
     params: SamplingParams
     seed: int
     choice: int
-    stop_ids: frozenset[int]  # what `min_tokens` forbids
-    guide: Guide | None = None
+    lists: TokenLists | None
+    mask: np.ndarray | None = None  # for its next token; None while that is being made
+
+    masked: bool = False  # a grammar or a bad word makes each token need a mask
+    caller: Hashable = None  # sequences of one caller have one share of the engine
+    priority: int = 0
+    arrival: int = 0  # its number in the order of arrival
 
     recording: Recording | None = None
     salt: str | None = None
     chain: list[bytes] = field(default_factory=list)  # a digest for each whole page
+    shared_chain: tuple[bytes, ...] = ()  # the start of it, hashed once as the call was prepared
 
     replica: int = 0  # whose slots and pages these are
     slot: int | None = None
@@ -50,12 +61,12 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.in_flight
+        return self.prompt_length + len(self.output) + self.in_flight
 
     @property
     def awaits_mask(self) -> bool:
-        """What a grammar allows next depends on a token that has not come back yet."""
-        return bool(self.guide and self.in_flight)
+        """Says whether its next mask, or the token on which that depends, is still to come."""
+        return self.masked and (self.in_flight > 0 or self.mask is None)
 
     @property
     def first_needed(self) -> int:

@@ -52,6 +52,7 @@ class EngineThread:
         with self._lock:
             self.check()
             self._awaited.add(work)
+            self._engine.metrics.held += work.sequences if isinstance(work, Job) else 0
         self._inbox.put(partial(self._backlog.append, work))
 
     def abort(self, job: Job) -> None:
@@ -104,9 +105,11 @@ class EngineThread:
             self._backlog.popleft()
 
     def _start(self, job: Job) -> None:
+        with self._lock:
+            self._engine.metrics.held -= job.sequences
         for index, request in enumerate(job.requests):
             self._places[request] = job, index
-            self._engine.add(request)
+            self._engine.add(request, job.caller)
         if job.aborted:
             self._end(job)
 

@@ -38,15 +38,25 @@ class TokenRules(NamedTuple):
     stops: Array  # bool
     in_prompt: Array  # bool
     output_counts: Array  # int32
-    mask: Array  # [..., V / MASK_BITS] uint32: what a grammar allows next
+    mask: Array  # [..., V / MASK_BITS] uint32: what a grammar and `bad_words` allow next
+
+
+class TokenLists(NamedTuple):
+    """A call's lists of tokens as arrays, from which each admission fills in its `TokenRules`."""
+
+    biased: np.ndarray
+    biases: np.ndarray  # float32, one for each of `biased`
+    allowed: np.ndarray  # empty if every token is
+    stops: np.ndarray  # what `min_tokens` forbids
+    penalizes_prompt: bool
 
 
 def needs_rules(params: SamplingParams) -> bool:
     penalized = (
         params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     )
-    masked = params.allowed_token_ids or params.min_tokens or params.structured_outputs
-    return bool(penalized or params.logit_bias or masked)
+    banning = params.allowed_token_ids or params.bad_words or params.min_tokens
+    return bool(penalized or params.logit_bias or banning or params.structured_outputs)
 
 
 def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -> np.ndarray:
@@ -77,22 +87,34 @@ def unpack_controls(words: Array) -> Controls:
     return Controls(key, greedy != 0, has_rules != 0, top_k, stops_from, *floats.T)
 
 
-def token_rules(
-    params: SamplingParams,
-    stop_ids: Collection[int],
-    prompt: Sequence[int],
-    output: Sequence[int],
-    vocab_size: int,
-) -> TokenRules:
-    """One request's rules, as [V] each on the host. `output` is what it has generated so far."""
+def token_lists(
+    params: SamplingParams, eos_ids: Collection[int], banned: Collection[int] = ()
+) -> TokenLists | None:
+    """Returns None for options that need no rules. `banned` are the bad words of one token."""
+    if not needs_rules(params):
+        return None
+    biases = (params.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
+    return TokenLists(
+        biased=np.fromiter(biases, np.int32),
+        biases=np.fromiter(biases.values(), np.float32),
+        allowed=np.array(params.allowed_token_ids or (), np.int32),
+        stops=np.array([*eos_ids, *(params.stop_token_ids or ())], np.int32),
+        penalizes_prompt=params.repetition_penalty != 1,
+    )
 
-    def counts(tokens: Collection[int]) -> np.ndarray:
-        return np.bincount(np.fromiter(tokens, np.int32), minlength=vocab_size).astype(np.int32)
+
+def token_rules(
+    lists: TokenLists, prompt: Sequence[int], output: Sequence[int], vocab_size: int
+) -> TokenRules:
+    """Returns one choice's rules, as [V] each on the host. `output` is what it has so far."""
+
+    def counts(tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+        return np.bincount(np.asarray(tokens, np.int32), minlength=vocab_size).astype(np.int32)
 
     bias = np.zeros(vocab_size, np.float32)
-    if params.logit_bias:
-        bias[list(params.logit_bias)] = list(params.logit_bias.values())
-    if params.allowed_token_ids:
-        bias[counts(params.allowed_token_ids) == 0] = -np.inf
+    bias[lists.biased] = lists.biases
+    if len(lists.allowed):
+        bias[counts(lists.allowed) == 0] = -np.inf
+    in_prompt = counts(prompt if lists.penalizes_prompt else ()) > 0
     free = ~np.zeros(mask_words(vocab_size), np.uint32)
-    return TokenRules._make([bias, counts(stop_ids) > 0, counts(prompt) > 0, counts(output), free])
+    return TokenRules._make([bias, counts(lists.stops) > 0, in_prompt, counts(output), free])

@@ -1,7 +1,24 @@
-"""A grammar's mask: a bit for each token, in uint32 words, the lowest id in the lowest bit."""
+"""A mask of allowed tokens: a bit for each, in uint32 words, the lowest id in the lowest bit."""
+
+from collections.abc import Collection
+
+import numpy as np
 
 MASK_BITS = 32
 
 
 def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // MASK_BITS)
+
+
+def free_mask(vocab_size: int) -> np.ndarray:
+    return ~np.zeros(mask_words(vocab_size), np.uint32)
+
+
+def without(mask: np.ndarray, tokens: Collection[int]) -> np.ndarray:
+    """Returns a mask that also bans `tokens`. The given one is left as it is."""
+    if not tokens:
+        return mask
+    allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    allowed[list(tokens)] = 0
+    return np.packbits(allowed, bitorder="little").view(np.uint32)

@@ -123,7 +123,8 @@ class SamplingParams:
             "repetition_penalty", self.repetition_penalty, 1 / LARGEST_FACTOR, LARGEST_FACTOR
         )
         for token, bias in (self.logit_bias or {}).items():
-            check_number(f"logit_bias[{token}]", bias, -math.inf, LARGEST_FACTOR)
+            if not (type(bias) is float and bias <= LARGEST_FACTOR):  # spares a long list the rest
+                check_number(f"logit_bias[{token}]", bias, -math.inf, LARGEST_FACTOR)
         if self.seed is not None:
             check_integer("seed", self.seed)
         if self.allowed_token_ids == []:
@@ -185,6 +186,8 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 def _token_ids(name: str, values: Any) -> list[int]:
     tokens = _listed(name, values)
+    if set(map(type, tokens)) <= {int} and min(tokens, default=0) >= 0:
+        return tokens  # without a call for each
     for token in tokens:
         check_integer(f"A token id in {name}", token, least=0)
     return [int(token) for token in tokens]

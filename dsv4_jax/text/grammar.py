@@ -1,7 +1,12 @@
 """Structured output: `llguidance` says, after each token, which may come next."""
 
+import contextlib
 import functools
 import json
+import subprocess
+import sys
+import tempfile
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -9,68 +14,141 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.sampling.masks import mask_words
+from dsv4_jax.sampling.masks import free_mask, mask_words, without
 from dsv4_jax.sampling.params import StructuredOutputsParams
+from dsv4_jax.text import grammar_trial
 from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.text.workers import check_wanted
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # Where any whitespace is allowed, a model that is at a loss writes nothing else.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+COMPILE_SECONDS = 5  # of processor time
+COMPILE_BYTES = 512 << 20
+POLL_SECONDS = 0.02  # between two checks that a grammar on trial is still wanted
+
+
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    """A compiled grammar at its start. Any number of choices share it, and none changes it."""
+
+    matcher: "LLMatcher"
+    mask: np.ndarray
+    tokenizer: Tokenizer
+    thinking_mask: np.ndarray | None  # of a thought, if the grammar waits for the end of one
+
+    def start(self, prompt: Sequence[int]) -> "Guide":
+        if self.thinking_mask is not None:
+            awaited = self.tokenizer.awaited_end_of_thought(prompt)
+            if awaited is not None:
+                return Guide(self, self.thinking_mask, awaited)
+        return Guide(self, self.mask, None)
 
 
 @dataclass
 class Guide:
     """One choice's way through a grammar."""
 
-    matcher: "LLMatcher"
+    grammar: Grammar
     mask: np.ndarray  # uint32: a bit for each token that may come next. It is never written to
     end_of_thought: int | None  # the token after which the grammar starts, until that has come
+    matcher: "LLMatcher | None" = None  # a copy of the grammar's, from its first token on
 
     def copy(self) -> "Guide":
-        return replace(self, matcher=self.matcher.deep_copy())
+        return replace(self, matcher=self.matcher and self.matcher.deep_copy())
 
     def advance(self, token: int) -> str:
         """Returns why the grammar cannot be followed further, as when it has grown too complex."""
-        if self.end_of_thought is None:
-            self.matcher.consume_token(token)
-        elif token == self.end_of_thought:
-            self.end_of_thought = None
-        else:
+        if self.end_of_thought is not None:
+            if token == self.end_of_thought:
+                self.mask, self.end_of_thought = self.grammar.mask, None
             return ""
+        self.matcher = self.matcher or self.grammar.matcher.deep_copy()
+        self.matcher.consume_token(token)
         self.mask = _next_mask(self.matcher, len(self.mask))
         return self.matcher.get_error()
 
 
-def start_guide(
-    structure: StructuredOutputsParams,
-    prompt: Sequence[int],
-    tokenizer: Tokenizer | None,
-    config: ModelConfig,
-) -> Guide:
-    """Raises ValueError for a grammar that is not valid, or that cannot be enforced in full."""
-    from llguidance import LLMatcher, LLParserLimits
+_in_use: weakref.WeakValueDictionary[Any, Grammar] = weakref.WeakValueDictionary()
 
+
+def compile_grammar(
+    structure: StructuredOutputsParams, tokenizer: Tokenizer | None, config: ModelConfig
+) -> Grammar:
+    """Raises ValueError for a grammar that is not valid, too costly, or not enforceable in full.
+
+    One that some request still follows is not compiled again.
+    """
     if not tokenizer or not config.eos_token_ids:
         raise ValueError("structured_outputs needs a tokenizer, and a model with an EOS token.")
     kind, value = structure.constraint
     try:
-        vocabulary = _vocabulary(tokenizer, config.vocab_size, config.eos_token_ids)
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(vocabulary, _grammar(kind, value), log_level=0, limits=limits)
-        mask = _next_mask(matcher, mask_words(config.vocab_size))
-        if fault := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-            raise ValueError(fault)
+        model = tokenizer, config.vocab_size, config.eos_token_ids
+        key = (*_source(kind, value), structure.after_reasoning, *model)
+        grammar = _in_use[key] = _in_use.get(key) or _compile(*key)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from error
+    return grammar
 
-    awaited = tokenizer.awaited_end_of_thought(prompt) if structure.after_reasoning else None
-    if awaited is not None:  # a thought is free, but cannot be all that is said
-        allowed = np.ones(8 * mask.nbytes, bool)
-        allowed[list(config.eos_token_ids)] = False
-        mask = np.packbits(allowed, bitorder="little").view(np.uint32)
-    return Guide(matcher, mask, awaited)
+
+def _source(kind: str, value: Any) -> tuple[str, str]:
+    """Returns a constraint as text of the kind "json", "regex" or "grammar"."""
+    if kind == "json_object":
+        return "json", '{"type": "object"}'
+    if kind == "choice":
+        return "grammar", f"start: TEXT\nTEXT: {' | '.join(map(literal, value))}"
+    return kind, value if isinstance(value, str) else json.dumps(value)
+
+
+def _compile(
+    kind: str,
+    source: str,
+    after_reasoning: bool,
+    tokenizer: Tokenizer,
+    size: int,
+    eos_ids: tuple[int, ...],
+) -> Grammar:
+    from llguidance import LLMatcher, LLParserLimits
+
+    text, vocabulary = _pass_trial(kind, source), _vocabulary(tokenizer, size, eos_ids)
+    check_wanted()
+    matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    mask = _next_mask(matcher, mask_words(size))
+    if fault := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+        raise ValueError(fault)
+    # A thought is free, but cannot be all that is said.
+    thinking_mask = without(free_mask(size), eos_ids) if after_reasoning else None
+    return Grammar(matcher, mask, tokenizer, thinking_mask)
+
+
+@functools.lru_cache(maxsize=16)  # an agent sends the same tools with every request
+def _pass_trial(kind: str, source: str) -> str:
+    """Returns the grammar for `LLMatcher`, once a child process has compiled it within bounds."""
+    bounds = str(COMPILE_SECONDS), str(COMPILE_BYTES)
+    command = sys.executable, "-P", grammar_trial.__file__, *bounds, kind, json.dumps(JSON_LAYOUT)
+    with tempfile.TemporaryFile() as given:  # a pipe could not be fed across timeouts
+        given.write(source.encode())
+        given.seek(0)
+        pipe, output = subprocess.PIPE, None
+        with subprocess.Popen(command, stdin=given, stdout=pipe, stderr=pipe) as child:
+            try:
+                while output is None:
+                    check_wanted()
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        output, errors = child.communicate(timeout=POLL_SECONDS)
+            finally:
+                child.kill()
+    if child.returncode == grammar_trial.REFUSED:
+        raise ValueError(output.decode())
+    if child.returncode < 0:
+        raise ValueError(
+            f"It is too complex to compile in {COMPILE_SECONDS} s and {COMPILE_BYTES >> 20} MiB."
+        )
+    if child.returncode:
+        raise RuntimeError(f"The process that compiles grammars failed: {errors!r}")
+    return output.decode()
 
 
 def _next_mask(matcher: "LLMatcher", words: int) -> np.ndarray:
@@ -105,17 +183,6 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> "L
 
     wrapped = TokenizerWrapper(_Spellings(tokenizer, size, eos_ids[0]))
     return LLTokenizer(wrapped, eos_token=list(eos_ids))
-
-
-def _grammar(kind: str, value: Any) -> str:
-    from llguidance import LLMatcher, grammar_from
-
-    if kind in ("json", "json_object"):
-        schema = value if kind == "json" else {"type": "object"}
-        return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)
-    if kind == "choice":
-        return LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: {' | '.join(map(literal, value))}")
-    return grammar_from("regex" if kind == "regex" else "grammar", value)
 
 
 def literal(text: str) -> str:

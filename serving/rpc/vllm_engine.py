@@ -15,9 +15,11 @@ from smg_grpc_proto.generated import common_pb2
 
 from dsv4_jax import EngineError
 from dsv4_jax.cache.pools import PAGE_TOKENS
+from dsv4_jax.config.families import FAMILIES
 from dsv4_jax.engine.metrics import Gauge
 from dsv4_jax.engine.outputs import extend
 from dsv4_jax.text.tokenizer import FILE_NAME, SETTINGS_FILE, TEMPLATE_FILE
+from serving import limits
 from serving.errors import Refusal
 from serving.rpc import vllm_wire
 from serving.rpc.guard import Context, rpc
@@ -34,26 +36,30 @@ class VllmEngine:
 
     @rpc
     async def Generate(self, request: Any, context: Context) -> None:
-        prompts = [vllm_wire.read_prompt(request)]
-        params = vllm_wire.read_params(request.sampling_params)
+        prompts, preparing = [vllm_wire.read_prompt(request)], self._service.llm.preparing
+        params = await preparing(vllm_wire.read_params, request.sampling_params)
         name, streams = request.request_id, request.stream
         async with self._service.generating(prompts, params, name, streams=streams) as job:
-            so_far, begun = None, set[int]()
+            so_far, prompt_scores, begun = None, None, set[int]()
             async for _, news in job:
                 so_far = extend(so_far, news)
+                if news.prompt_logprobs is not None:  # only the first has them
+                    prompt_scores = await asyncio.to_thread(vllm_wire.input_logprobs, news, params)
                 for new in news.outputs:
                     if streams and new.token_ids:
-                        first = new.index not in begun
+                        scores = None if new.index in begun else prompt_scores
                         begun.add(new.index)
-                        await context.write(vllm_wire.chunk(so_far, new, params, first=first))
+                        await context.write(vllm_wire.chunk(so_far, new, params, scores))
                     if new.finished():
                         whole = next(each for each in so_far.outputs if each.index == new.index)
-                        ending = await asyncio.to_thread(vllm_wire.complete, so_far, whole, params)
-                        await context.write(ending)
+                        parts = so_far, whole, params, prompt_scores
+                        await context.write(await asyncio.to_thread(vllm_wire.complete, *parts))
 
     @rpc
     async def Abort(self, request: Any, _: Context) -> Any:
-        await self._service.llm.abort(request.request_ids)
+        ids = request.request_ids
+        limits.check_at_most("The number of request_ids", len(ids), limits.ABORTED_IDS)
+        await self._service.llm.abort(ids)
         return pb.AbortResponse()
 
     @rpc
@@ -71,8 +77,8 @@ class VllmEngine:
             model_path=service.settings.model,
             served_model_name=service.name,
             tokenizer_path=str(service.tokenizer.path.parent) if service.tokenizer else None,
-            model_type="deepseek_v4",
-            architectures=["DeepseekV4ForCausalLM"],
+            model_type=config.family,
+            architectures=[FAMILIES[config.family].architecture],
             is_generation=True,
             max_context_length=service.llm.max_model_len,
             max_req_input_len=service.llm.max_model_len - 1,

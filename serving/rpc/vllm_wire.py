@@ -9,6 +9,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
 from dsv4_jax.client.wire import given_fields
 from dsv4_jax.engine.outputs import Logprobs, best_of
+from serving import limits
 
 REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
 CONSTRAINTS = {
@@ -27,11 +28,12 @@ def read_prompt(request: Any) -> dict[str, Any]:
     _refuse(given - REQUEST_FIELDS)
     if request.HasField("text"):
         return {"prompt": request.text}
-    return {"prompt_token_ids": list(request.tokenized.input_ids)}
+    return {"prompt_token_ids": request.tokenized.input_ids}  # copied once its length is checked
 
 
 def read_params(message: Any) -> SamplingParams:
     """Zero means unset, except where the proto says `optional`."""
+    limits.check_lists(message)
     fields: dict[str, Any] = {"max_tokens": None, "skip_special_tokens": False}
     fields |= given_fields(message)
     fields |= {name: _as_written(it) for name, it in fields.items() if isinstance(it, float)}
@@ -50,22 +52,24 @@ def read_params(message: Any) -> SamplingParams:
 
 
 def chunk(
-    opening: RequestOutput, news: CompletionOutput, params: SamplingParams, *, first: bool
+    opening: RequestOutput, news: CompletionOutput, params: SamplingParams, prompt_scores: Any
 ) -> Any:
     piece = pb.GenerateStreamChunk(
         token_ids=news.token_ids,
-        input_logprobs=_input_logprobs(opening, params) if first else None,
+        input_logprobs=prompt_scores,
         **_shared_fields(opening, news, params),
     )
     return pb.GenerateResponse(chunk=piece)
 
 
-def complete(opening: RequestOutput, choice: CompletionOutput, params: SamplingParams) -> Any:
+def complete(
+    opening: RequestOutput, choice: CompletionOutput, params: SamplingParams, prompt_scores: Any
+) -> Any:
     stop = choice.stop_reason
     ending = pb.GenerateComplete(
         output_ids=choice.token_ids,
         finish_reason=choice.finish_reason,
-        input_logprobs=_input_logprobs(opening, params),
+        input_logprobs=prompt_scores,
         matched_token_id=stop if isinstance(stop, int) else None,
         matched_stop_str=stop if isinstance(stop, str) else None,
         **_shared_fields(opening, choice, params),
@@ -102,9 +106,9 @@ def _shared_fields(
     return fields
 
 
-def _input_logprobs(opening: RequestOutput, params: SamplingParams) -> Any:
-    if opening.prompt_logprobs is None:
-        return None
+def input_logprobs(opening: RequestOutput, params: SamplingParams) -> Any:
+    """Returns the `prompt_scores` that every choice's first chunk and last message carry."""
+    assert opening.prompt_logprobs is not None
     tokens = opening.prompt_token_ids[: len(opening.prompt_logprobs)]  # fewer after an abort
     return pb.InputLogProbs(
         token_ids=tokens,

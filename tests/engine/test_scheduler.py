@@ -49,6 +49,7 @@ def test_random_arrivals_aborts_and_evictions_change_no_output(
     sizes = {"window": window, "step_tokens": step_tokens, "caches_prefixes": mode != "uncached"}
     sizes |= {"drafts": drafts, "lookahead": drafts}
     engine = simulated(*stores, pages=7, replicas=replicas, shards=shards, **sizes)
+    callers = random.Random(0)
     arriving, live, completed = random_prompts(rng, 120, longest=560), [], 0
     spare = random_prompts(random.Random(0), 360, longest=560)
     while arriving or live:
@@ -58,7 +59,7 @@ def test_random_arrivals_aborts_and_evictions_change_no_output(
             options = {"prompt_logprobs": rng.choice([None] * 4 + [0]), "n": rng.choice([1, 1, 2])}
             outputs = rng.choice([1, 2, rng.randint(1, 200)])
             live.append(submit(engine, arriving.pop(), outputs, ignore_eos=False, **options))
-            engine.add(live[-1])
+            engine.add(live[-1], caller=callers.randrange(3 if window == 128 else 1))
         if live and rng.random() < 0.004 * (1 + drafts):  # drafts make for fewer steps
             engine.abort(live.pop(rng.randrange(len(live))))
         for sequence in engine.scheduler.running if drafts else ():  # also with drafts in flight

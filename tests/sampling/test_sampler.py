@@ -6,7 +6,7 @@ import pytest
 
 from dsv4_jax import SamplingParams
 from dsv4_jax.sampling import sums
-from dsv4_jax.sampling.controls import pack_controls, token_rules, unpack_controls
+from dsv4_jax.sampling.controls import pack_controls, token_lists, token_rules, unpack_controls
 from dsv4_jax.sampling.logprobs import TOP_TOKENS, log_softmax, rank_tokens
 from dsv4_jax.sampling.noise import exponential_noise, noise_key
 from dsv4_jax.sampling.sampler import FAILED, sample
@@ -16,6 +16,7 @@ VOCABULARY, RELEASED_VOCABULARY = 24, 129_280
 DRAWS = 20_000
 LOGITS = np.random.default_rng(0).normal(size=VOCABULARY).astype(np.float32)
 PROMPT, OUTPUT, STOP_IDS = [2, 6, 6, 12], [6, 7, 7, 7, 19], [1, 21]
+EARLIER = SamplingParams(allowed_token_ids=[0], repetition_penalty=2)
 
 
 @jax.jit
@@ -25,7 +26,9 @@ def sample_packed(logits, words, rules, position):
 
 def inputs(params, vocab_size, choice=0):
     words = pack_controls(params, noise_key(params.seed or 0, choice), len(PROMPT))
-    return words, token_rules(params, STOP_IDS, PROMPT, OUTPUT, vocab_size)
+    # Without rules of its own, a slot keeps an earlier request's, which must be ignored.
+    lists = token_lists(params, STOP_IDS) or token_lists(EARLIER, STOP_IDS)
+    return words, token_rules(lists, PROMPT, OUTPUT, vocab_size)
 
 
 def draw(params, logits=LOGITS, choice=0):

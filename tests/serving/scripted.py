@@ -33,7 +33,7 @@ class Actor(Mesh):
             at = min(chunk.start + len(chunk.tokens) - len(self.prompt), len(self.lines) - 1)
             tokens = [self.lines[at]] if chunk.samples else []
             results.append(ChunkResult(chunk, tokens, [], [None] * len(tokens)))
-        return SimpleNamespace(results=lambda: results)
+        return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
 
 
 def scripted_llm(golden, tokenizer, **changes):

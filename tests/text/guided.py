@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import dsv4_jax
-from dsv4_jax.text.grammar import start_guide
+from dsv4_jax.text.grammar import compile_grammar
 from dsv4_jax.text.tokenizer import Tokenizer
 
 NANO = Tokenizer(Path(dsv4_jax.__file__).with_name("nano") / "tokenizer.json")
@@ -21,7 +21,7 @@ def _config(tokenizer):
 
 
 def guide_for(structure, prompt=(0,), tokenizer=NANO):
-    return start_guide(structure, prompt, tokenizer, _config(tokenizer))
+    return compile_grammar(structure, tokenizer, _config(tokenizer)).start(prompt)
 
 
 def allowed(guide):

@@ -1,11 +1,15 @@
 import json
 import re
+import subprocess
+import threading
 
 import jsonschema
 import pytest
 
 from dsv4_jax import SamplingParams
 from dsv4_jax import StructuredOutputsParams as Structure
+from dsv4_jax.text import grammar
+from dsv4_jax.text.workers import Workers
 from tests.text.guided import NANO, accepts, guide_for, wander
 from tests.text.released import released_tokenizer
 
@@ -100,3 +104,50 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(fields, cause):
 def test_an_option_that_could_leave_no_token_is_refused_beside_a_grammar(rival):
     with pytest.raises(ValueError, match=next(iter(rival))):
         SamplingParams(structured_outputs=Structure(regex="a"), **rival)
+
+
+def test_a_grammar_in_use_is_not_compiled_again_and_its_guides_go_their_own_ways():
+    first, second = (guide_for(Structure(choice=["ab", "cd"])) for _ in range(2))
+    assert first.grammar is second.grammar
+    assert not first.advance(*NANO.encode("a"))
+    assert not second.advance(*NANO.encode("c"))
+
+
+def test_a_grammar_that_needs_too_much_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_BYTES", 64 << 20)
+    guide_for(Structure(regex="((a{10}){10}){10}"))
+    with pytest.raises(ValueError, match="too complex to compile in 5 s and 64 MiB"):
+        guide_for(Structure(regex="|".join(rf"\w\p{{L}}{i}" for i in range(20_000))))
+
+
+COSTLY = Structure(json={"properties": {f"key{i}": {"type": "string"} for i in range(12_000)}})
+
+
+@pytest.mark.slow
+def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 1)
+    with pytest.raises(ValueError, match="too complex to compile in 1 s"):
+        guide_for(COSTLY)
+
+
+def test_a_grammar_that_nobody_waits_for_is_killed(monkeypatch):
+    started, cancelled, killed = (threading.Event() for _ in range(3))
+
+    class Watched(subprocess.Popen):
+        def __enter__(self):
+            started.set()
+            assert cancelled.wait(60)
+            return self
+
+        def kill(self):
+            if self.poll() is None:
+                killed.set()
+            super().kill()
+
+    monkeypatch.setattr(subprocess, "Popen", Watched)
+    grammar._pass_trial.cache_clear()
+    task = Workers("test", 1, spare=0).submit(lambda: guide_for(COSTLY))
+    assert started.wait(60)
+    task.cancel()
+    cancelled.set()
+    assert killed.wait(60)

@@ -1,0 +1,52 @@
+"""Does, once for a whole call, the work that `SamplingParams` need before any token is drawn."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.engine import limits
+from dsv4_jax.sampling.controls import TokenLists, token_lists
+from dsv4_jax.sampling.masks import free_mask
+from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.text.bad_words import BadWords
+from dsv4_jax.text.grammar import Grammar, compile_grammar
+from dsv4_jax.text.tokenizer import Tokenizer
+
+
+class CompiledParams(NamedTuple):
+    """All the prompts and choices of a call share these, and none changes them."""
+
+    params: SamplingParams
+    end_ids: frozenset[int]  # the model's own ends, unless they are ignored
+    stop_ids: frozenset[int]  # those and `stop_token_ids`
+    lists: TokenLists | None  # None if the sampler needs no rules
+    grammar: Grammar | None
+    bad_words: BadWords | None  # only if some need a mask
+    free_mask: np.ndarray | None  # with them, the mask that allows every token
+
+
+def compile_params(
+    params: SamplingParams, tokenizer: Tokenizer | None, config: ModelConfig
+) -> CompiledParams:
+    """Raises ValueError for options that this model cannot follow."""
+    params = dataclasses.replace(params)  # checked again, and safe from later changes
+    if not tokenizer and (params.stop or params.bad_words):
+        needy = "stop strings" if params.stop else "bad_words"
+        raise ValueError(f"{needy} need a tokenizer, and this checkpoint has none.")
+    words = BadWords(params.bad_words, tokenizer) if params.bad_words and tokenizer else None
+    banned = words.always_banned if words else set()
+    limits.check_token_lists(params, banned, config)
+
+    structure, masks_words = params.structured_outputs, words and words.depends_on_output
+    end_ids = frozenset(() if params.ignore_eos else config.eos_token_ids)
+    return CompiledParams(
+        params=params,
+        end_ids=end_ids,
+        stop_ids=end_ids.union(params.stop_token_ids or ()),
+        lists=token_lists(params, config.eos_token_ids, banned),
+        grammar=compile_grammar(structure, tokenizer, config) if structure else None,
+        bad_words=words if masks_words else None,
+        free_mask=free_mask(config.vocab_size) if masks_words else None,
+    )

@@ -1,0 +1,89 @@
+"""Makes the masks of grammars and of `bad_words` beside the engine, which never waits for long."""
+
+import time
+from collections import abc
+from collections.abc import Hashable, Iterator
+from concurrent import futures
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dsv4_jax.engine.compiled_params import CompiledParams
+from dsv4_jax.engine.sequence import Sequence
+from dsv4_jax.sampling.masks import without
+from dsv4_jax.text.bad_words import BadWords
+from dsv4_jax.text.grammar import Guide
+from dsv4_jax.text.workers import Task, Workers
+
+# The first two are processor time, which other load does not lengthen.
+BUDGET_SECONDS = 0.25  # a choice fails if two of its masks in a row each take longer
+SLOW_SECONDS = 0.01  # after a mask that took longer, a choice's next one goes to the slow threads
+GRACE_SECONDS = 0.001  # how long planning waits for new masks, while the device runs the last step
+
+
+@dataclass
+class Constraint:
+    """Follows one choice's output, and says which tokens may come next."""
+
+    first_mask: np.ndarray
+    guide: Guide | None
+    bad_words: BadWords | None
+    seconds: float = 0.0  # that its last mask took
+
+    def next_mask(self, output: list[int]) -> np.ndarray:
+        """Takes in the last token of `output`. Raises ValueError if the grammar cannot go on."""
+        start = time.thread_time()
+        if self.guide and (fault := self.guide.advance(output[-1])):
+            raise ValueError(fault)
+        mask = self.guide.mask if self.guide else self.first_mask
+        if self.bad_words:
+            mask = without(mask, self.bad_words.banned_after(output))
+        before, self.seconds = self.seconds, time.thread_time() - start
+        if min(before, self.seconds) > BUDGET_SECONDS:  # one alone may be a garbage collection
+            raise ValueError(f"Its masks take more than {BUDGET_SECONDS:g} s each.")
+        return mask
+
+
+def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Constraint | None]:
+    """Returns one for each choice of a prompt, or None for each if they need no masks."""
+    guide = compiled.grammar.start(prompt) if compiled.grammar else None
+    mask = guide.mask if guide else compiled.free_mask
+    return [
+        None if mask is None else Constraint(mask, guide and guide.copy(), compiled.bad_words)
+        for _ in range(compiled.params.n)
+    ]
+
+
+class MaskMaker:
+    """Slow grammars have threads of their own, so that no number of them delays a quick one."""
+
+    def __init__(self) -> None:
+        self.pending: dict[Sequence, Task[np.ndarray]] = {}
+        self._new: list[Task[np.ndarray]] = []  # the quick ones since the last `collect`
+        self._quick = Workers("dsv4-masks", size=4, spare=4)
+        self._slow = Workers("dsv4-slow-masks", size=1, spare=1)
+
+    def start(self, sequence: Sequence, constraint: Constraint, request: Hashable) -> None:
+        """Starts on the mask after the newest token. The sequence sits out steps until then."""
+        workers = self._slow if constraint.seconds > SLOW_SECONDS else self._quick
+        sequence.mask = None
+        task = workers.submit(partial(constraint.next_mask, sequence.output), request)
+        self.pending[sequence] = task
+        if workers is self._quick:
+            self._new.append(task)
+
+    def collect(self) -> Iterator[tuple[Sequence, BaseException]]:
+        """Gives sequences the masks that are ready, and yields those whose grammar has failed."""
+        futures.wait([task for task in self._new if not task.done()], GRACE_SECONDS)
+        self._new.clear()
+        for sequence in [sequence for sequence, task in self.pending.items() if task.done()]:
+            task = self.pending.pop(sequence)
+            if fault := task.exception():
+                yield sequence, fault
+            else:
+                sequence.mask = task.result()
+
+    def cancel(self, sequence: Sequence) -> None:
+        if task := self.pending.pop(sequence, None):
+            task.cancel()
