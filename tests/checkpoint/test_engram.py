@@ -208,3 +208,10 @@ def test_tables_may_come_among_other_named_tensors():
     params = stage_update(source, CHECKPOINT.config, params, jnp.bfloat16)(params)
     kept = TENSORS["layers.3.engram.q_weight"].astype(np.float32)
     np.testing.assert_array_equal(params.recall.gains[1], np.concatenate([kept, gains]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_token_map_is_the_same_however_the_tokenizer_was_saved(tmp_path, tables, encoding):
+    (tmp_path / "tokenizer.json").write_text((V41 / "tokenizer.json").read_text("utf-8"), encoding)
+    token_map = find_token_map(CHECKPOINT.config, tmp_path, None, None)
+    np.testing.assert_array_equal(token_map, tables.token_map)

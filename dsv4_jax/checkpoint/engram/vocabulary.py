@@ -13,6 +13,7 @@ from dsv4_jax.checkpoint.engram.tables import EngramTables
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import TOKENIZER_FILE
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.text_files import decode_text
 
 # Stands for a lone space while the ends are trimmed. DeepSeek chose it, so it is part of the map.
 _KEPT_SPACE = "\ue000"
@@ -38,7 +39,7 @@ def find_token_map(
 def _read_token_map(file: Path, vocab_size: int, compressed_size: int) -> np.ndarray:
     """int64 [at least `vocab_size`]. Ids past the tokenizer's last, which no text has, map to 0."""
     try:
-        tokenizer = _ready(tokenizers.Tokenizer.from_file(str(file)))
+        tokenizer = _ready(tokenizers.Tokenizer.from_str(decode_text(file.read_bytes(), file)))
     except Exception as error:  # the library raises nothing narrower
         raise CheckpointError(f"{file} is not a readable tokenizer: {error}") from error
     tokens = range(max(tokenizer.get_vocab().values()) + 1)  # get_vocab_size counts some twice
