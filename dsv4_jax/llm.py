@@ -12,18 +12,28 @@ from rich.console import Console
 
 from dsv4_jax.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.vllm import translate
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.hosts import Hosts, Leader
 from dsv4_jax.engine.metrics import Metric
-from dsv4_jax.engine.outputs import EachReplay, RequestOutput, Score, TraceLevel, each_replay
+from dsv4_jax.engine.outputs import (
+    ChatOutput,
+    EachReplay,
+    RequestOutput,
+    Score,
+    TraceLevel,
+    each_replay,
+)
 from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.runner import Runner
 from dsv4_jax.engine.startup import load_worker, open_model
 from dsv4_jax.engine.tiers import Tier, Tiers
 from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.text.chat import Message, Tool
-from dsv4_jax.text.formats import CHAT_FORMATS, ChatEncoder
+from dsv4_jax.text.chat import Message, Thinking, Tool
+from dsv4_jax.text.chat.messages import read_conversation
+from dsv4_jax.text.chat.replies import as_message
+from dsv4_jax.text.formats import ChatEncoder, ChatPrompt, release_format
 from dsv4_jax.text.prompts import PromptType, as_batch, read_pairs, read_prompt
 from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
 
@@ -37,9 +47,12 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = "nano", **keywords: Any) -> None:
-        self.settings = settings = Settings(model=os.fspath(model), **keywords)
+        self.settings = settings = Settings(**translate({"model": model, **keywords}))
         checkpoint = open_model(settings)
         tokenizer = find_tokenizer(settings.tokenizer, checkpoint.folder)
+        self.default_sampling = checkpoint.default_sampling  # keywords of `SamplingParams`
+        self._chat_format = release_format(checkpoint.config.family, checkpoint.config_json)
+        self._chat_template = settings.read_chat_template()
         tiers = [Tier.open(spec) for spec in settings.kv_tiers or ()]
 
         hosts, capacity = _start_hosts(settings, checkpoint)
@@ -92,18 +105,27 @@ class LLM:
         *,
         use_tqdm: bool = True,
         tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         cache_salt: str | None = None,
-    ) -> list[RequestOutput]:
-        """The next turn of a conversation, or of each in a list of them."""
+    ) -> list[ChatOutput]:
+        """Writes the next message of a conversation, or of each in a list of them.
+
+        An output's `text` is as the model wrote it, and `messages` has it parsed.
+        """
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
         conversations: Any = messages if several else [messages]
-        prompts = [
-            self.render_chat(each, tools=tools, chat_template_kwargs=chat_template_kwargs)
-            | {"cache_salt": cache_salt}
-            for each in conversations
-        ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        options = tools, tool_choice, chat_template_kwargs, add_generation_prompt
+        chats = [self._chat_prompt(it, *options, continue_final_message) for it in conversations]
+        each = self._each_params(sampling_params, len(chats))
+        outputs = self.generate(
+            [chat.as_prompt(cache_salt) | {"prompt": chat.text} for chat in chats],
+            [chat.constrain(params) for chat, params in zip(chats, each, strict=True)],
+            use_tqdm=use_tqdm,
+        )
+        return [_parsed(*pair) for pair in zip(chats, outputs, strict=True)]
 
     def render_chat(
         self,
@@ -111,10 +133,13 @@ class LLM:
         *,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> dict[str, Any]:
-        """The prompt that `chat` sends, in the form that `generate` and `stream` take."""
-        text, tokens = self._chat_encoder.encode(messages, tools, chat_template_kwargs)
-        return {"prompt": text, "prompt_token_ids": tokens}
+        """Returns the prompt that `chat` sends, in the form that `generate` and `stream` take."""
+        options = tools, None, chat_template_kwargs, add_generation_prompt, continue_final_message
+        chat = self._chat_prompt(messages, *options)
+        return {"prompt": chat.text, "prompt_token_ids": chat.tokens}
 
     def stream(
         self, prompt: PromptType, sampling_params: SamplingParams | None = None
@@ -166,17 +191,44 @@ class LLM:
     def get_metrics(self) -> list[Metric]:
         return self.engine.metrics.snapshot(self.engine.scheduler, self.engine.tiers.tiers)
 
-    @cached_property
-    def _chat_encoder(self) -> ChatEncoder:
-        return CHAT_FORMATS[self.engine.config.family].encoder(self.get_tokenizer())
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns those of a call that gives none, with the values of generation_config.json."""
+        return SamplingParams(**self.default_sampling)
 
-    def _prepare(self, prompts: list[PromptType], sampling_params: EachParams) -> list[Request]:
-        given = SamplingParams() if sampling_params is None else sampling_params
-        each = given if isinstance(given, Sequence) else [given] * len(prompts)
+    @cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        return self._chat_format.encoder(self.get_tokenizer(), self._chat_template)
+
+    def _chat_prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None,
+        tool_choice: Any,
+        chat_template_kwargs: Mapping[str, Any] | None,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+    ) -> ChatPrompt:
+        conversation = read_conversation(
+            messages,
+            tools,
+            tool_choice,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            thinking=Thinking.from_options(chat_template_kwargs or {}),
+        )
+        return self.chat_encoder.prepare(conversation)
+
+    def _each_params(self, sampling_params: EachParams, count: int) -> Sequence[SamplingParams]:
+        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        each = given if isinstance(given, Sequence) else [given] * count
         if not all(isinstance(params, SamplingParams) for params in each):
             raise ValueError("sampling_params must be a SamplingParams, or a list of them.")
-        if len(each) != len(prompts):
-            raise ValueError(f"There are {len(prompts)} prompts but {len(each)} sampling_params.")
+        if len(each) != count:
+            raise ValueError(f"There are {count} prompts but {len(each)} sampling_params.")
+        return each
+
+    def _prepare(self, prompts: list[PromptType], sampling_params: EachParams) -> list[Request]:
+        each = self._each_params(sampling_params, len(prompts))
         read = (read_prompt(prompt, self.get_tokenizer) for prompt in prompts)
         return [self.engine.prepare(*pair) for pair in zip(read, each, strict=True)]
 
@@ -191,6 +243,11 @@ class LLM:
     def _keyed(self, tiers: Sequence[Tier], runner: Runner) -> Tiers:
         """`tiers`, under the keys of the weights that `runner` has now."""
         return Tiers(tiers, runner, runner.numerics() if tiers else b"")
+
+
+def _parsed(chat: ChatPrompt, output: RequestOutput) -> ChatOutput:
+    messages = [as_message(chat.parser().push(it.text, it.finish_reason)) for it in output.outputs]
+    return ChatOutput(**vars(output), messages=messages)
 
 
 def _start_hosts(settings: Settings, checkpoint: Checkpoint) -> tuple[Hosts, Capacity]:

@@ -5,21 +5,42 @@ from http import HTTPStatus
 from absl import logging
 
 from dsv4_jax import CompletionOutput, EngineError
+from dsv4_jax.engine.limits import ContextOverflow
 
 LONGEST_MESSAGE = 1000  # a message may quote the request, and gRPC carries it in a header
 
 
 class Refusal(Exception):
-    def __init__(self, status: HTTPStatus, message: str, field: str | None = None) -> None:
+    def __init__(
+        self, status: HTTPStatus, message: str, field: str | None = None, code: str | None = None
+    ) -> None:
         if len(message) > LONGEST_MESSAGE:
             message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
         super().__init__(message)
         self.status, self.message, self.field = status, message, field
+        self.code = code or status.name.lower()
+
+
+def overflow(error: ContextOverflow, field: str | None = None, note: str = "") -> Refusal:
+    """Words an overflow as both Anthropic and OpenAI do, since agents compact only on those words.
+
+    `field` is the one that set the output's length.
+    """
+    prompt, limit = error.prompt_tokens, error.limit
+    needed = prompt if prompt > limit else prompt + error.output_tokens
+    advice = f" Shorten the prompt, or lower {field}." if field else ""
+    message = (
+        f"prompt is too long: {needed} tokens > {limit} maximum. "
+        f"This model's maximum context length is {limit} tokens. {note or error}{advice}"
+    )
+    return Refusal(HTTPStatus.BAD_REQUEST, message, field, "context_length_exceeded")
 
 
 def explain(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, ContextOverflow):
+        return overflow(error)
     if isinstance(error, ValueError):
         return Refusal(HTTPStatus.BAD_REQUEST, str(error))
     if isinstance(error, EngineError):

@@ -10,7 +10,6 @@ from typing import Any
 from dsv4_jax import SamplingParams
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
-from serving.options import Options
 
 SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "the longest reply (default: what the context holds)"},
@@ -33,7 +32,6 @@ _VLLM_NAMES: dict[str, Any] = {
     "spec_tokens": int,
     "tokenizer_revision": str,
 }
-_UNWIRED = re.compile(r"aliases|share_prefix_cache|allow.*|.*_log(_.*)?")
 
 
 def json_value(text: str) -> Any:
@@ -77,8 +75,6 @@ def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None
     for name, kind in _VLLM_NAMES.items():
         group.add_argument(flag(name), type=kind, help=argparse.SUPPRESS)
     group.description = "Flags of vLLM that change nothing here are taken too, and --config FILE."
-    # Until `dsv4 serve` takes its flags from server_flags.py, which declares these.
-    parser.set_defaults(**{k: v for k, v in vars(Options()).items() if _UNWIRED.fullmatch(k)})
 
 
 def settings_from(args: argparse.Namespace) -> dict[str, Any]:

@@ -9,14 +9,15 @@ from typing import Any
 
 from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score
 from dsv4_jax.engine.job import Job
+from dsv4_jax.engine.limits import ContextOverflow
 from dsv4_jax.engine.outputs import EachReplay, TraceLevel
 from dsv4_jax.engine.recording import trace_bytes
 from dsv4_jax.engine.warmup import Compilations, warm_up
-from dsv4_jax.text.chat import Thinking
+from dsv4_jax.text.chat import Conversation, Thinking
+from dsv4_jax.text.formats import ChatEncoder, ChatPrompt
 from dsv4_jax.text.prompts import read_pairs
 from serving import limits
-from serving.chat import Chats
-from serving.errors import Refusal
+from serving.errors import Refusal, overflow
 from serving.options import Options
 
 Prompts = Sequence[Mapping[str, Any]]  # each as `LLM.generate` takes it
@@ -30,10 +31,12 @@ class Service:
         self.name = options.served_model_name or llm.settings.model
         self.config, self.capacity = llm.engine.config, llm.engine.capacity
         self.tokenizer = tokenizer = llm.engine.tokenizer
-        self._longest_text = tokenizer.longest_token * llm.max_model_len if tokenizer else None
-        thinking = Thinking.from_options(options.default_chat_template_kwargs)
-        family = self.config.family
-        self._chats = Chats(tokenizer, thinking, self.check_text, family) if tokenizer else None
+        self.default_sampling = llm.default_sampling
+        self._longest_token = tokenizer.longest_token if tokenizer else None
+        self._thinking = Thinking.from_options(options.default_chat_template_kwargs)
+        self._chats = llm.chat_encoder if tokenizer else None
+        if self._chats:
+            self._chats.check(self._thinking)
 
         warm_up(llm.engine)
         self.compilations = Compilations()
@@ -45,7 +48,7 @@ class Service:
         self._empty = asyncio.Event()
 
     @property
-    def chats(self) -> Chats:
+    def chats(self) -> ChatEncoder:
         if self._chats is None:
             raise ValueError(f"{self.name} has no tokenizer, so it cannot chat.")
         return self._chats
@@ -72,20 +75,36 @@ class Service:
             message = f"The model {model!r} does not exist. This server has {self.name!r}."
             raise Refusal(HTTPStatus.NOT_FOUND, message, "model")
 
-    def check_text(self, text: str) -> None:
-        """Spares the tokenizer a text that cannot fit."""
-        if self._longest_text and len(text) > self._longest_text:
-            raise ValueError(
-                f"A prompt of {len(text)} characters exceeds max_model_len, "
-                f"{self.llm.max_model_len} tokens."
+    def check_text(self, text: str, params: SamplingParams | None = None) -> None:
+        """Spares the tokenizer a text that cannot fit, unless `params` will truncate it."""
+        if not self._longest_token or (params and params.truncate_prompt_tokens):
+            return
+        fewest, limit = -(-len(text) // self._longest_token), self.llm.max_model_len
+        if fewest > limit:
+            note = (
+                f"A prompt of {len(text)} characters exceeds max_model_len, by at least that much."
             )
+            raise overflow(ContextOverflow(fewest, 0, limit), note=note)
+
+    def prepare_chat(
+        self, conversation: Conversation, params: SamplingParams
+    ) -> tuple[ChatPrompt, SamplingParams]:
+        """Renders and tokenises a chat, and adds its grammar to `params`. It may take a while."""
+        prompt = self.chats.prepare(
+            conversation, self._thinking, lambda text: self.check_text(text, params)
+        )
+        return prompt, prompt.constrain(params)
+
+    def chat_tokens(self, conversation: Conversation) -> list[int]:
+        """Returns a chat's prompt, even one that is too long: an agent counts it to compact it."""
+        return self.chats.prepare(conversation, self._thinking).tokens
 
     @asynccontextmanager
     async def generating(
         self, prompts: Prompts, params: SamplingParams, name: str | None = None, *, streams: bool
     ) -> AsyncIterator[Job]:
         limits.check_params(params, self.options.max_logprobs)
-        with self._queued(prompts, len(prompts) * params.n):
+        with self._queued(prompts, len(prompts) * params.n, params):
             async with self.llm.generating(list(prompts), params, name, streams=streams) as job:
                 yield job
 
@@ -105,8 +124,8 @@ class Service:
                 contexts, continuations, top_logprobs=top_logprobs, trace=trace, replay=replay
             )
 
-    async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return await asyncio.to_thread(self.llm.get_tokenizer().encode, text, add_special_tokens)
+    async def tokenize(self, text: str) -> list[int]:
+        return await asyncio.to_thread(self.llm.get_tokenizer().encode, text)
 
     async def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.config.vocab_size:
@@ -126,10 +145,12 @@ class Service:
         limits.check_at_most("The size of the traces, in bytes,", size, limits.TRACE_BYTES)
 
     @contextmanager
-    def _queued(self, prompts: Prompts, sequences: int) -> Iterator[None]:
+    def _queued(
+        self, prompts: Prompts, sequences: int, params: SamplingParams | None = None
+    ) -> Iterator[None]:
         limits.check_batch(sequences)
         for prompt in prompts:
-            self.check_text(prompt.get("prompt") or "")
+            self.check_text(prompt.get("prompt") or "", params)
         self.check_room()
         self.in_flight += sequences
         try:

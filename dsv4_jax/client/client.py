@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import grpc
@@ -13,6 +13,7 @@ from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
 from dsv4_jax.client.dsv4_pb2_grpc import InferenceStub
 from dsv4_jax.engine.outputs import (
+    ChatOutput,
     EachReplay,
     RequestOutput,
     Score,
@@ -25,16 +26,10 @@ from dsv4_jax.engine.outputs import (
 )
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Thinking, Tool
+from dsv4_jax.text.chat.messages import read_tool_choice, read_tools
 from dsv4_jax.text.prompts import PromptType, as_batch
 
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
-
-
-@dataclass
-class ChatOutput(RequestOutput):
-    """`messages` has each choice as a message of Chat Completions, to go into the next turn."""
-
-    messages: Sequence[dict[str, Any]] = ()
 
 
 class Client:
@@ -83,7 +78,7 @@ class Client:
         sampling_params: SamplingParams | None = None,
         **options: Any,
     ) -> ChatOutput:
-        """`options` are `tools`, `tool_choice`, `chat_template_kwargs` and `cache_salt`."""
+        """`options` are those of `LLM.chat`, from `tools` on."""
         (output,) = self._chat(messages, sampling_params, stream=False, **options)
         return output
 
@@ -135,7 +130,7 @@ class Client:
     ) -> Generator[RequestOutput, None, None]:
         request = pb.GenerateRequest(
             prompt=wire.pack_prompt(prompt),
-            sampling_params=wire.pack_params(params or SamplingParams()),
+            sampling_params=wire.pack_params(params),
             stream=stream,
         )
         so_far = None
@@ -151,22 +146,31 @@ class Client:
         *,
         stream: bool,
         tools: Sequence[Tool] | None = None,
-        tool_choice: str | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
     ) -> Generator[ChatOutput, None, None]:
         thinking = Thinking.from_options(chat_template_kwargs or {})
+        choice = read_tool_choice(tool_choice)
+        if choice.names is not None and (choice.mode, len(choice.names)) != ("required", 1):
+            raise ValueError("Over gRPC, tool_choice can name one tool, but no allowed_tools.")
         request = pb.ChatRequest(
             messages=wire.pack_messages(messages),
-            tools=map(wire.pack_tool, tools or ()),
-            tool_choice=tool_choice,
+            tools=map(wire.pack_tool, read_tools(tools)),
+            tool_choice=choice.mode,
+            tool_name=min(choice.names) if choice.names else None,
+            add_generation_prompt=add_generation_prompt,
             thinking=thinking.on,
-            reasoning_effort=thinking.effort,
+            reasoning_effort=None if thinking.effort is None else str(thinking.effort),
             template_variables=json.dumps(thinking.variables) if thinking.variables else None,
             cache_salt=cache_salt,
-            sampling_params=wire.pack_params(params or SamplingParams()),
+            sampling_params=wire.pack_params(params),
             stream=stream,
         )
+        if continue_final_message and request.messages:
+            request.messages[-1].prefix = True
         so_far = None
         replies: dict[int, pb.Message] = defaultdict(lambda: pb.Message(role="assistant"))
         with closing(self._outputs(self._stub.Chat, request)) as outputs:

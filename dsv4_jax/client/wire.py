@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,10 @@ from dsv4_jax.engine.outputs import (
     TraceLevel,
 )
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
-from dsv4_jax.text.chat import PART_SEPARATOR, Message, Tool, recipe_messages
+from dsv4_jax.text.chat import Message
+from dsv4_jax.text.chat.arguments import Function, to_json
+from dsv4_jax.text.chat.conversation import Delta
+from dsv4_jax.text.chat.messages import read_messages
 from dsv4_jax.text.prompts import PromptType, prompt_parts
 
 TOP_TYPES = {"top_token_ids": "<i4", "top_logprobs": "<f4"}
@@ -54,7 +57,10 @@ def unpack_prompt(prompt: pb.Prompt) -> dict[str, Any]:
     return salt | {"prompt_token_ids": list(prompt.token_ids.values)}
 
 
-def pack_params(params: SamplingParams) -> pb.SamplingParams:
+def pack_params(params: SamplingParams | None) -> pb.SamplingParams:
+    """Without `params` the server's defaults apply, but the length is still Python's."""
+    if params is None:
+        return pb.SamplingParams(max_tokens=SamplingParams.max_tokens)
     fields = dataclasses.asdict(params)
     if structure := params.structured_outputs:
         kind, value = structure.constraint
@@ -66,8 +72,10 @@ def pack_params(params: SamplingParams) -> pb.SamplingParams:
     return pb.SamplingParams(**fields)
 
 
-def unpack_params(params: pb.SamplingParams) -> SamplingParams:
-    fields: dict[str, Any] = {"max_tokens": None} | given_fields(params)
+def unpack_params(
+    params: pb.SamplingParams, defaults: Mapping[str, Any] | None = None
+) -> SamplingParams:
+    fields: dict[str, Any] = {"max_tokens": None, **(defaults or {})} | given_fields(params)
     if params.HasField("structured_outputs"):
         structure = given_fields(params.structured_outputs)
         if "choice" in structure:
@@ -76,22 +84,38 @@ def unpack_params(params: pb.SamplingParams) -> SamplingParams:
     return SamplingParams(**fields)
 
 
-def pack_messages(messages: Iterable[Message]) -> list[pb.Message]:
-    return [pack_message(message) for message in recipe_messages(list(messages))]
-
-
-def pack_message(message: Message) -> pb.Message:
-    """From a message of Chat Completions, or a piece of one."""
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        content = PART_SEPARATOR.join(part["text"] for part in content)
-    calls = [
-        pb.ToolCall(index=call.get("index", index), id=call.get("id"), **call["function"])
-        for index, call in enumerate(message.get("tool_calls") or ())
+def pack_messages(messages: Sequence[Message]) -> list[pb.Message]:
+    return [
+        pb.Message(
+            role=message.role,
+            content=message.parts[0] if len(message.parts) == 1 else "",
+            content_parts=message.parts if len(message.parts) > 1 else (),
+            reasoning_content=message.reasoning,
+            tool_calls=[
+                pb.ToolCall(index=index, id=it.id, name=it.name, arguments=to_json(it.arguments))
+                for index, it in enumerate(message.calls)
+            ],
+            tool_call_id=message.call_id,
+            prefix=bool(given.get("prefix")),
+        )
+        for message, given in zip(read_messages(messages), messages, strict=True)
     ]
-    names = "role", "reasoning_content", "tool_call_id", "prefix"
-    plain = {name: message.get(name) for name in names}
-    return pb.Message(content=content, tool_calls=calls, **plain)
+
+
+def pack_deltas(deltas: Sequence[Delta], calls: int) -> pb.Message:
+    """Packs a piece of a reply, which had begun so many `calls` before it."""
+    piece = pb.Message(role="assistant")
+    for kind, text, call_id in deltas:
+        calls += kind == "call"
+        if kind == "call":
+            piece.tool_calls.add(index=calls - 1, id=call_id, name=text)
+        elif kind == "arguments":
+            extend_message(piece, pb.Message(tool_calls=[{"index": calls - 1, "arguments": text}]))
+        elif kind == "reasoning":
+            piece.reasoning_content += text
+        else:
+            piece.content += text
+    return piece
 
 
 def extend_message(message: pb.Message, piece: pb.Message) -> None:
@@ -106,6 +130,7 @@ def extend_message(message: pb.Message, piece: pb.Message) -> None:
 
 def unpack_message(message: pb.Message) -> dict[str, Any]:
     fields = {"role": message.role, "content": message.content} | given_fields(message)
+    fields["content"] = fields.pop("content_parts", message.content)
     if message.tool_calls:
         fields["tool_calls"] = [
             {
@@ -118,11 +143,12 @@ def unpack_message(message: pb.Message) -> dict[str, Any]:
     return fields
 
 
-def pack_tool(tool: Tool) -> pb.Tool:
-    function = dict(tool["function"])
-    if function.get("parameters") is not None:
-        function["parameters"] = json.dumps(function["parameters"])
-    return pb.Tool(**function)
+def pack_tool(tool: Function) -> pb.Tool:
+    given = tool.definition
+    parameters = None if given.get("parameters") is None else json.dumps(tool.schema)
+    strict = None if given.get("strict") is None else tool.strict
+    description = None if given.get("description") is None else str(given["description"])
+    return pb.Tool(name=tool.name, description=description, parameters=parameters, strict=strict)
 
 
 def unpack_tool(tool: pb.Tool) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -70,6 +70,13 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0  # of the prompt, from the device or a tier
+
+
+@dataclass
+class ChatOutput(RequestOutput):
+    """`messages` has each choice as a message of Chat Completions, to go into the next turn."""
+
+    messages: Sequence[dict[str, Any]] = ()
 
 
 TraceLevel = bool | Literal["choices"]  # "choices" leaves out the hidden states

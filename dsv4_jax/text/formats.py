@@ -1,39 +1,184 @@
-"""How each family of models writes a chat."""
+"""How each release writes a chat, and the encoder that takes a conversation through that."""
 
-from typing import NamedTuple
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dsv4_jax.text.chat import RECIPE_MODEL, V41_RECIPE_MODEL, RecipeEncoder
-from dsv4_jax.text.template import ChatTemplate
-from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.text.tool_grammar import KEY, Dsml, GlmTags, Markup
+from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
+from dsv4_jax.text.chat import Conversation, Message, Thinking, Tool
+from dsv4_jax.text.chat.arguments import Function
+from dsv4_jax.text.chat.conversation import TEMPLATE_OPTIONS
+from dsv4_jax.text.chat.deepseek import REMINDER, SYSTEM, V4, V32, V41
+from dsv4_jax.text.chat.literal import PromptTokenizer, Quoter, unmarked
+from dsv4_jax.text.chat.messages import read_conversation
+from dsv4_jax.text.chat.replies import ReplyParser
+from dsv4_jax.text.chat.tool_grammar import KEY, Calls, Dsml, GlmTags, Markup, token_rules
+from dsv4_jax.text.chat.unknown import check_spelling, pass_over
+from dsv4_jax.text.tokenizer import END_OF_THOUGHT, Tokenizer
 
-ChatEncoder = RecipeEncoder | ChatTemplate
+if TYPE_CHECKING:
+    from dsv4_jax.text.chat.template import ChatTemplate
 
 
 class ChatFormat(NamedTuple):
-    recipe_model: str | None  # without one, the checkpoint's template writes the prompt
     markup: Markup  # of tool calls
+    writer: V4 | V32 | None = None  # without one, the checkpoint's template writes the prompt
 
-    def encoder(self, tokenizer: Tokenizer) -> ChatEncoder:
-        if self.recipe_model:
-            return RecipeEncoder(tokenizer, self.recipe_model)
-        return ChatTemplate(tokenizer, self.markup.tokens)
+    def encoder(self, tokenizer: Tokenizer, template: str | None = None) -> "ChatEncoder":
+        return ChatEncoder(self, tokenizer, template)
 
 
+_V4_CALLS, _V32_CALLS = Dsml("tool_calls"), Dsml("function_calls")
+_V41_CALLS = Dsml(" calls", " invoke", " parameter")
+_HIGH: Any = "medium", "high", "xhigh"
+APRIL_V4 = ChatFormat(_V4_CALLS, V4(_V4_CALLS, {"max": "high"}))
 CHAT_FORMATS = {
-    "deepseek_v4": ChatFormat(RECIPE_MODEL, Dsml("tool_calls")),
-    "deepseek_v41": ChatFormat(V41_RECIPE_MODEL, Dsml(" calls", " invoke", " parameter")),
-    "deepseek_v32": ChatFormat(None, Dsml("function_calls")),
-    "glm_moe_dsa": ChatFormat(None, GlmTags()),
+    "deepseek_v4": ChatFormat(
+        _V4_CALLS, V4(_V4_CALLS, dict.fromkeys(_HIGH, "high") | {"max": "max"})
+    ),
+    "deepseek_v41": ChatFormat(
+        _V41_CALLS,
+        V41(_V41_CALLS, dict.fromkeys((None, *_HIGH), 75) | {"minimal": 50, "low": 50, "max": 100}),
+    ),
+    "deepseek_v32": ChatFormat(_V32_CALLS, V32(_V32_CALLS)),
+    "glm_moe_dsa": ChatFormat(GlmTags()),
 }
 
 
+def release_format(family: str, config_json: Mapping[str, Any]) -> ChatFormat:
+    """Tells April's V4 from the later one, whose config is the first to describe a DSpark head."""
+    is_april = family == "deepseek_v4" and "dspark_block_size" not in config_json
+    return APRIL_V4 if is_april else CHAT_FORMATS[family]
+
+
 def guess_format(tokenizer: Tokenizer) -> ChatFormat:
-    """For a model that is known only by its tokenizer, from a token that its family alone has."""
-    signs = {
-        KEY: "glm_moe_dsa",
-        "<｜System｜>": "deepseek_v41",
-        "<｜latest_reminder｜>": "deepseek_v4",
-    }
+    """Tells a model by a token that its family alone has, and by any config.json beside that."""
+    signs = {KEY: "glm_moe_dsa", SYSTEM: "deepseek_v41", REMINDER: "deepseek_v4"}
     found = (family for sign, family in signs.items() if tokenizer.token_id(sign) is not None)
-    return CHAT_FORMATS[next(found, "deepseek_v32")]
+    family, path = next(found, "deepseek_v32"), tokenizer.path.with_name("config.json")
+    if not path.exists():
+        return CHAT_FORMATS[family]
+    return release_format(family, json.loads(decode_text(path.read_bytes(), path)))
+
+
+class ChatPrompt(NamedTuple):
+    """A conversation that is ready for the engine, with what is needed to parse its replies."""
+
+    text: str
+    tokens: list[int]
+    structure: StructuredOutputsParams | None
+    end_of_thought: int | None  # the token, if the reply opens with reasoning
+    parser: Callable[[], ReplyParser]  # makes one for a choice
+
+    def as_prompt(self, cache_salt: str | None) -> dict[str, Any]:
+        return {"prompt_token_ids": self.tokens, "cache_salt": cache_salt}
+
+    def constrain(self, params: SamplingParams) -> SamplingParams:
+        if not self.structure:
+            return params
+        if params.structured_outputs:
+            raise ValueError("structured_outputs cannot join a response format or enforced tools.")
+        return dataclasses.replace(params, structured_outputs=self.structure)
+
+
+class ChatEncoder:
+    """Turns conversations into prompts. A `template`'s text replaces the format's."""
+
+    def __init__(self, form: ChatFormat, tokenizer: Tokenizer, template: str | None = None) -> None:
+        self._format, self._tokenizer, self._template = form, tokenizer, template
+        self._prompts = PromptTokenizer(tokenizer)
+        self._quote = Quoter(self._prompts.added)
+
+    def check(self, thinking: Thinking) -> None:
+        """Refuses `chat_template_kwargs` that are surely a slip, and logs others of no effect."""
+        thinking.over(Thinking())
+        known = self._writer.variables if thinking.variables or self._template else ()
+        for name in thinking.variables:
+            if name in ("think", "messages", "tools", "add_generation_prompt"):
+                raise ValueError(f"chat_template_kwargs cannot set {name}.")
+            if name not in known:
+                check_spelling("chat_template_kwargs key", str(name), {*known, *TEMPLATE_OPTIONS})
+                pass_over("chat_template_kwargs key", name)
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> tuple[str, list[int]]:
+        """Returns the text and ids of the prompt. `options` are `chat_template_kwargs`."""
+        thinking = Thinking.from_options(options or {})
+        prompt = self.prepare(read_conversation(messages, tools, thinking=thinking))
+        return prompt.text, prompt.tokens
+
+    def prepare(
+        self,
+        conversation: Conversation,
+        default: Thinking | None = None,
+        check_text: Callable[[str], None] | None = None,
+    ) -> ChatPrompt:
+        """Renders and tokenises. In between, `check_text` may refuse a prompt for its length."""
+        self.check(conversation.thinking)
+        thinking = conversation.thinking.over((default or Thinking()).over(Thinking()))
+        conversation = dataclasses.replace(conversation, thinking=thinking)
+        marked = self._writer.render(conversation, self._quote)
+
+        # Where nothing may come before a forced call, DeepSeek's API begins its block too.
+        writer, markup = self._writer, self._format.markup
+        forced = conversation.tool_choice.mode == "required" and conversation.ending == "reply"
+        opening = writer.markup.opening if isinstance(writer, V4) else ""
+        if opened := bool(opening and forced and not thinking.on):
+            marked += opening
+
+        text = unmarked(marked)
+        if check_text:
+            check_text(text)
+        tokens = self._prompts.encode(marked)
+        end_of_thought = self._tokenizer.awaited_end_of_thought(tokens)
+        settled = conversation.ending == "continue" or text.rstrip().endswith(END_OF_THOUGHT)
+        thinks = True if end_of_thought is not None else False if settled else None
+        functions = conversation.callable_tools
+        if functions:  # without its tokens, calls would be in a markup that nothing here can parse
+            token_rules(markup.tokens, self._tokenizer)
+        return ChatPrompt(
+            text,
+            tokens,
+            self._structure(conversation, functions, opened),
+            end_of_thought,
+            lambda: ReplyParser(markup, functions, thinks, opened),
+        )
+
+    @cached_property
+    def _writer(self) -> "V4 | V32 | ChatTemplate":
+        """It is made on first use, since a checkpoint that lacks its template can do all else."""
+        if self._format.writer and not self._template:
+            return self._format.writer
+        from dsv4_jax.text.chat.template import ChatTemplate  # imports Jinja
+
+        folder, markup = self._tokenizer.path.parent, self._format.markup
+        return ChatTemplate(folder, self._template, self._prompts.added, markup.tokens)
+
+    def _structure(
+        self, conversation: Conversation, functions: Sequence[Function], opened: bool
+    ) -> StructuredOutputsParams | None:
+        """Tool calls are held to a grammar only on request, since a grammar costs speed."""
+        schema, regex, _ = conversation.answer
+        if regex is not None:
+            if functions:
+                raise ValueError("A response_format of regex cannot be used with tools.")
+            return StructuredOutputsParams(regex=regex)
+        if not functions:
+            whole = {"allOf": [schema]} if isinstance(schema, bool) else schema
+            return None if schema is None else StructuredOutputsParams(json=whole)
+        required, parallel = (
+            conversation.tool_choice.mode == "required",
+            conversation.parallel_calls,
+        )
+        limited = conversation.tool_choice.names or any(each.strict for each in functions)
+        if not (required or limited or not parallel or schema is not None):
+            return None
+        calls = Calls(functions, opened, required, parallel, schema)
+        return StructuredOutputsParams(grammar=self._format.markup.grammar(calls, self._tokenizer))

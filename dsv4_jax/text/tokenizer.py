@@ -1,11 +1,14 @@
 """A byte-level `tokenizer.json`, as the DeepSeek and GLM releases have."""
 
+import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+
+from dsv4_jax.config.text_files import decode_text
 
 FILE_NAME = "tokenizer.json"
 TEMPLATE_FILE, SETTINGS_FILE = "chat_template.jinja", "tokenizer_config.json"  # beside it
@@ -22,10 +25,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """Encodes with `tokenizers`, and decodes through bytes, which is what makes streaming exact."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, added_tokens: bool = True) -> None:
         self.path = path
         try:
-            loaded: Any = tokenizers.Tokenizer.from_file(str(path))
+            description = decode_text(path.read_bytes(), path)
+            if not added_tokens:
+                description = json.dumps(json.loads(description) | {"added_tokens": []})
+            loaded: Any = tokenizers.Tokenizer.from_str(description)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{path} is not a readable tokenizer: {error}") from error
         if not isinstance(loaded.decoder, tokenizers.decoders.ByteLevel):
@@ -43,6 +49,11 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise ValueError(f"The prompt is not valid Unicode: {error}") from error
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @cached_property
+    def plain(self) -> "Tokenizer":
+        """The same tokenizer, but one to which an added token's spelling is ordinary text."""
+        return Tokenizer(self.path, added_tokens=False)
 
     def token_id(self, spelling: str) -> int | None:
         return self._tokenizer.token_to_id(spelling)

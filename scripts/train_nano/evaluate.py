@@ -11,7 +11,8 @@ import deepseek_recipe as recipe
 from dsv4_jax import LLM, CompletionOutput, SamplingParams
 from dsv4_jax.research import tasks
 from dsv4_jax.research.tasks import Problem, ToolProblem
-from dsv4_jax.text.chat import RECIPE_MODEL
+
+RECIPE_MODEL = "DeepSeek-V4-Pro"  # the recipe's name for the format that Flash and Pro share
 
 GREEDY = SamplingParams(temperature=0, max_tokens=96)
 

@@ -33,8 +33,7 @@ def whole(value: Any, status: int = HTTPStatus.OK) -> web.Response:
 def error_body(refusal: Refusal) -> Json:
     """One shape that the clients of OpenAI and of Anthropic can both read."""
     kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
-    code = refusal.status.name.lower()
-    error = {"message": refusal.message, "type": kind, "param": refusal.field, "code": code}
+    error = {"message": refusal.message, "type": kind, "param": refusal.field, "code": refusal.code}
     return {"type": "error", "error": error}
 
 

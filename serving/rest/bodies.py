@@ -1,70 +1,83 @@
-"""Request bodies. A field that no class lists is refused, and null means that a field is unset."""
+"""Request bodies. Null means that a field is unset, and `fields` deals with unknown ones."""
 
 import asyncio
-import codecs
+from collections.abc import Callable, Mapping, Sized
 from http import HTTPStatus
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic_core
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dsv4_jax import SamplingParams, StructuredOutputsParams
+from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.engine.limits import ContextOverflow, kept_length
 from dsv4_jax.sampling.params import RAW
+from dsv4_jax.text.chat import Thinking
 from serving import limits
-from serving.errors import Refusal
+from serving.errors import Refusal, overflow
+from serving.rest import fields
 from serving.service import Service
 
+T = TypeVar("T")
 Json = dict[str, Any]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+async def prepared(
+    service: Service, request: web.Request, prepare: Callable[[Service, bytes], T]
+) -> T:
+    """Reads the body, and runs all of a request's preparation off the event loop."""
+    if (request.content_length or 0) > limits.BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, request.content_length or 0)
+    return await asyncio.to_thread(prepare, service, await request.read())
 
 
-class Body(Strict):
-    model: str | None = None
+class Fields(BaseModel):
+    """A body, or an object inside one."""
 
-    # Labels and hints, which change no reply here or anywhere else.
-    LABELS: ClassVar = {
-        "metadata",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "user",
-    }
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known, present = cls.model_fields, {k: v for k, v in given.items() if v is not None}
+        for name, value in present.items():
+            if name not in known:
+                cls._check_unknown(name, value)
+                fields.screen(name, known)
+        return present
 
     @classmethod
-    async def read(cls, request: web.Request, service: Service) -> Self:
-        if (request.content_length or 0) > limits.BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, request.content_length or 0)
-        body = await asyncio.to_thread(cls._parse, await request.read())
-        service.check_name(body.model)
-        return body
+    def _check_unknown(cls, name: str, value: Any) -> None:
+        """Lets a subclass refuse more than misspellings."""
 
     def given(self, *names: str) -> Json:
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
+
+class Body(Fields):
+    model: str | None = None
+
     @classmethod
-    def _parse(cls, text: bytes) -> Self:
+    def parse(cls, service: Service, data: bytes) -> Self:
         try:
-            fields = pydantic_core.from_json(
-                text.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False
-            )
+            given = pydantic_core.from_json(decode_text(data, "It"), allow_inf_nan=False)
         except ValueError as error:
             raise ValueError(f"The body is not valid JSON: {error}.") from error
-        if not isinstance(fields, dict):
+        if not isinstance(given, dict):
             raise ValueError("The body must be a JSON object.")
-        limits.check_nesting("The body", fields)
-        kept = {name for name, value in fields.items() if value is not None} - cls.LABELS
+        limits.check_nesting("The body", given)
         try:
-            return cls.model_validate({name: fields[name] for name in fields if name in kept})
+            body = cls.model_validate(given)
         except ValidationError as error:
             raise _refusal(error) from error
+        service.check_name(body.model)
+        return body
 
 
 def _refusal(error: ValidationError) -> Refusal:
@@ -80,7 +93,11 @@ def _refusal(error: ValidationError) -> Refusal:
     return Refusal(HTTPStatus.BAD_REQUEST, "; ".join(causes) + ".", field)
 
 
-class Structure(Strict):
+class Structure(BaseModel):
+    """Any other field of vLLM's would change the output, so it is refused."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
     schema_: str | Json | None = Field(None, alias="json")
     regex: str | None = None
     choice: Strings | None = None
@@ -111,20 +128,28 @@ class Sampling(Body):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    bad_words: Strings | None = None
+    truncate_prompt_tokens: int | None = None
+    priority: int | None = None
 
-    def params(self, **own: Any) -> SamplingParams:
-        """`own` are those that the protocol spells in its own way."""
+    @classmethod
+    def _check_unknown(cls, name: str, value: Any) -> None:
+        fields.check_supported(name, value)
+
+    def params(self, service: Service, **respelt: Any) -> SamplingParams:
+        """`respelt` are those that the protocol names in its own way. None is left to a default."""
         shared = self.given(*Sampling.model_fields.keys() & SamplingParams.__annotations__.keys())
+        shared |= {name: value for name, value in respelt.items() if value is not None}
         if self.structured_outputs:
             structure = self.structured_outputs.model_dump(by_alias=True)
             shared["structured_outputs"] = StructuredOutputsParams(**structure)
-        return SamplingParams(**shared | own)
+        unlimited: Json = {"max_tokens": None}
+        return SamplingParams(**unlimited | service.default_sampling | shared)
 
 
-class StreamOptions(Strict):
+class StreamOptions(Fields):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: Literal[False] | None = None
 
 
 class Choices(Sampling):
@@ -139,16 +164,40 @@ class Choices(Sampling):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    def params(self, **own: Any) -> SamplingParams:
-        return super().params(**self.given("n", "stop", "prompt_logprobs", "logprobs_mode") | own)
+    def params(self, service: Service, **respelt: Any) -> SamplingParams:
+        shared = self.given("n", "stop", "prompt_logprobs", "logprobs_mode")
+        return super().params(service, **shared | respelt)
 
 
-def check_context(name: str, output: int | None, prompt: int, service: Service) -> None:
-    """OpenAI's protocols refuse an output that the context would cut short."""
-    if output and prompt + output > service.llm.max_model_len:
-        raise Refusal(
-            HTTPStatus.BAD_REQUEST,
-            f"The maximum context length (max_model_len) is {service.llm.max_model_len} tokens, "
-            f"but the prompt has {prompt} and {name} is {output}.",
-            name,
-        )
+class Switch(Fields):
+    """The field `thinking`, as DeepSeek and Anthropic have it. Its other keys are hints."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+
+    @property
+    def on(self) -> bool:
+        return self.type != "disabled"
+
+
+def thinking(asked: Thinking, chat_template_kwargs: Json) -> Thinking:
+    """Fills what a protocol's own fields leave open from `chat_template_kwargs`."""
+    options = Thinking.from_options(chat_template_kwargs)
+    on = options.on if asked.on is None else asked.on
+    return Thinking(on, asked.effort or options.effort, options.variables)
+
+
+def function_tool(tool: Mapping[str, Any]) -> Json:
+    """Writes another protocol's tool as one of Chat Completions, without its hints."""
+    names = "name", "description", "parameters"
+    function = {name: tool[name] for name in names if tool.get(name) is not None}
+    strict = {"strict": True} if tool.get("strict") is True else {}
+    return {"type": "function", "function": function | strict}
+
+
+def check_context(
+    name: str, output: int | None, prompt: Sized, params: SamplingParams, service: Service
+) -> None:
+    """OpenAI's protocols refuse an `output` that was asked for and that the context would cut."""
+    kept, limit = kept_length(len(prompt), params, service.capacity), service.llm.max_model_len
+    if output and kept + output > limit:
+        raise overflow(ContextOverflow(kept, output, limit), name)

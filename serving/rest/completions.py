@@ -7,7 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Field
@@ -16,7 +16,7 @@ from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, Structured
 from dsv4_jax.engine.job import Job
 from serving import limits
 from serving.errors import check_sound
-from serving.rest import answers, logprobs
+from serving.rest import answers, bodies, logprobs
 from serving.rest.bodies import Choices, Json, Strings, TokenIds, check_context
 from serving.service import Service
 
@@ -27,33 +27,27 @@ class Body(Choices):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
 
     @property
     def only_echoes(self) -> bool:
         return self.echo and self.max_tokens == 0
 
-    def sampling(self) -> SamplingParams:
-        own: Json = {"logprobs": self.logprobs, "max_tokens": self.max_tokens}
+    def sampling(self, service: Service) -> SamplingParams:
+        respelt: Json = {"logprobs": self.logprobs, "max_tokens": self.max_tokens}
         if self.only_echoes:
-            own["max_tokens"] = 1  # which is dropped
+            respelt["max_tokens"] = 1  # which is dropped
         if self.echo and self.logprobs is not None and self.prompt_logprobs is None:
-            own["prompt_logprobs"] = self.logprobs
+            respelt["prompt_logprobs"] = self.logprobs
         if structure := _format_structure(self.response_format or {"type": "text"}):
             if self.structured_outputs:
                 raise ValueError("Give response_format or structured_outputs, not both.")
-            own["structured_outputs"] = structure
-        return self.params(**own)
+            respelt["structured_outputs"] = structure
+        return self.params(service, **respelt)
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
     service.check_room()
-    body = await Body.read(request, service)
-    params = body.sampling()
-    prompts = await _prompts(body, service)
-    for prompt in prompts:
-        check_context("max_tokens", body.max_tokens, len(prompt["prompt_token_ids"]), service)
+    body, prompts, params = await bodies.prepared(service, request, _prepare)
     writer = Writer(body, service)
     async with service.generating(prompts, params, streams=body.stream) as job:
         if body.stream:
@@ -61,7 +55,9 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
         return await asyncio.to_thread(writer.whole, await job.outputs())
 
 
-async def _prompts(body: Body, service: Service) -> list[Json]:
+def _prepare(service: Service, data: bytes) -> tuple[Body, list[Json], SamplingParams]:
+    body = Body.parse(service, data)
+    params = body.sampling(service)
     given: Any = body.prompt
     batch = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
     limits.check_batch(len(batch))
@@ -69,11 +65,12 @@ async def _prompts(body: Body, service: Service) -> list[Json]:
     for each in batch:
         prompt = {"prompt_token_ids": each, "cache_salt": body.cache_salt}
         if isinstance(each, str):
-            service.check_text(each)
-            tokens = await service.tokenize(each, body.add_special_tokens)
+            service.check_text(each, params)
+            tokens = service.llm.get_tokenizer().encode(each, body.add_special_tokens)
             prompt |= {"prompt": each, "prompt_token_ids": tokens}
+        check_context("max_tokens", body.max_tokens, prompt["prompt_token_ids"], params, service)
         prompts.append(prompt)
-    return prompts
+    return body, prompts, params
 
 
 def _format_structure(form: Json) -> StructuredOutputsParams | None:

@@ -1,37 +1,46 @@
-"""What Responses and Messages share: one choice, in events that the recipe writes."""
+"""What Responses and Messages share: one choice, sent as named events or as one object."""
 
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from typing import Protocol
 
 from aiohttp import web
-from pydantic_core import from_json
 
+from dsv4_jax import RequestOutput
 from dsv4_jax.engine.job import Job
+from dsv4_jax.text.chat.conversation import Delta
 from serving.chat import Reply
 from serving.errors import check_sound
 from serving.rest import answers
 from serving.rest.bodies import Json
 
 
-async def answer(
-    request: web.Request,
-    job: Job,
-    reply: Reply,
-    response: Any,  # the recipe's, which gathers the events
-    amend: Callable[[Json], Json],  # is given each event, or the whole response
-) -> web.StreamResponse:
-    async def parsed() -> AsyncIterator[list[Any]]:
-        async for _, news in job:
-            (choice,) = news.outputs
-            check_sound(choice)
-            yield reply.push(news, choice)
+class Writer(Protocol):
+    """Writes a protocol's events, and gathers its whole answer meanwhile."""
+
+    reply: Reply
+    whole: Json
+
+    def begin(self, output: RequestOutput) -> Iterator[Json]: ...
+
+    def add(self, delta: Delta) -> Iterator[Json]: ...
+
+    def end(self) -> Iterator[Json]: ...
+
+
+async def answer(request: web.Request, job: Job, writer: Writer) -> web.StreamResponse:
+    def events(output: RequestOutput) -> list[Json]:
+        (choice,) = output.outputs
+        check_sound(choice)
+        written = [] if writer.reply.tokens else list(writer.begin(output))
+        written += [event for delta in writer.reply.push(choice) for event in writer.add(delta)]
+        return written + (list(writer.end()) if choice.finish_reason else [])
+
+    async def batches() -> AsyncIterator[list[Json]]:
+        async for _, output in job:
+            yield events(output)
 
     if job.streams:
-        batches = (
-            [amend(from_json(each.to_json())) for each in events] async for events in parsed()
-        )
-        return await answers.stream(request, batches, named=True)
-    async for events in parsed():
-        for event in events:
-            response.accumulate(event)
-    return answers.whole(amend(from_json(response.to_json())))
+        return await answers.stream(request, batches(), named=True)
+    await asyncio.to_thread(events, *await job.outputs())
+    return answers.whole(writer.whole)

@@ -1,7 +1,5 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
 
-import asyncio
-
 from aiohttp import web
 
 from serving.rest import answers, bodies, chat_completions
@@ -9,7 +7,7 @@ from serving.rest.logprobs import Speller
 from serving.service import Service
 
 
-class Text(chat_completions.Conversation):
+class Text(chat_completions.Chat):
     """A prompt, or else a conversation."""
 
     prompt: str | None = None
@@ -23,22 +21,11 @@ class Tokens(bodies.Body):
 
 
 async def tokenize(service: Service, request: web.Request) -> web.Response:
-    body = await Text.read(request, service)
-    if len(body.given("prompt", "messages")) != 1:
-        raise ValueError("Give either prompt or messages.")
-    if body.prompt is None:
-        tokens = (await asyncio.to_thread(body.turn, service)).tokens
-    else:
-        tokens = await service.tokenize(body.prompt, body.add_special_tokens)
-    answer = {"count": len(tokens), "max_model_len": service.llm.max_model_len, "tokens": tokens}
-    if body.return_token_strs:
-        names = map(Speller(service.tokenizer, as_ids=False).name, tokens)
-        answer["token_strs"] = await asyncio.to_thread(list, names)
-    return answers.whole(answer)
+    return await bodies.prepared(service, request, _tokenize)
 
 
 async def detokenize(service: Service, request: web.Request) -> web.Response:
-    body = await Tokens.read(request, service)
+    body = await bodies.prepared(service, request, Tokens.parse)
     return answers.whole({"prompt": await service.detokenize(body.tokens)})
 
 
@@ -49,3 +36,17 @@ async def tokenizer_info(service: Service, request: web.Request) -> web.Response
     return answers.whole(
         {name: tokenizer.decode([it]) for name, it in ids.items() if it is not None}
     )
+
+
+def _tokenize(service: Service, data: bytes) -> web.Response:
+    body = Text.parse(service, data)
+    if len(body.given("prompt", "messages")) != 1:
+        raise ValueError("Give either prompt or messages.")
+    if body.prompt is None:
+        tokens = service.chat_tokens(body.conversation())
+    else:
+        tokens = service.llm.get_tokenizer().encode(body.prompt, body.add_special_tokens)
+    answer = {"count": len(tokens), "max_model_len": service.llm.max_model_len, "tokens": tokens}
+    if body.return_token_strs:
+        answer["token_strs"] = list(map(Speller(service.tokenizer, as_ids=False).name, tokens))
+    return answers.whole(answer)

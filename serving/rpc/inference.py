@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 from pydantic_core import from_json
 
-from dsv4_jax import CompletionOutput, RequestOutput
+from dsv4_jax import CompletionOutput, SamplingParams
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
 from dsv4_jax.engine.job import Job
 from dsv4_jax.text.chat import Thinking
+from dsv4_jax.text.chat.messages import read_conversation
+from dsv4_jax.text.formats import ChatPrompt
 from serving import limits
-from serving.chat import Demands, Turn, chat_reply
+from serving.chat import Reply
 from serving.rpc.guard import Context, rpc
 from serving.service import Service
 
@@ -23,27 +25,23 @@ class Inference:
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         prompts = [wire.unpack_prompt(request.prompt)]
-        params = wire.unpack_params(request.sampling_params)
+        params = wire.unpack_params(request.sampling_params, self._service.default_sampling)
         async with self._service.generating(prompts, params, streams=request.stream) as job:
             await _send(job, context)
 
     @rpc
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:
         self._service.check_room()
-        params = wire.unpack_params(request.sampling_params)
-        if not params.detokenize:
-            raise ValueError("A chat's reply is parsed from its text, so detokenize must be true.")
-        turn = await asyncio.to_thread(self._turn, request)
-        prompts = [turn.prompt(request.cache_salt if request.HasField("cache_salt") else None)]
-        params = turn.constrain(params)
+        prompt, params = await asyncio.to_thread(self._prepare_chat, request)
+        prompts = [prompt.as_prompt(request.cache_salt if request.HasField("cache_salt") else None)]
         async with self._service.generating(prompts, params, streams=request.stream) as job:
-            replies = [chat_reply(turn, job.name, self._service.name) for _ in range(params.n)]
+            replies, calls = [Reply(prompt) for _ in range(params.n)], [0] * params.n
 
-            def parse(news: RequestOutput, choice: CompletionOutput, message: pb.Message) -> None:
-                message.role = "assistant"
-                for chunk in replies[choice.index].push(news, choice):
-                    delta = from_json(chunk.to_json())["choices"][0]["delta"]
-                    wire.extend_message(message, wire.pack_message(delta))
+            def parse(choice: CompletionOutput) -> pb.Message:
+                deltas = replies[choice.index].push(choice)
+                piece = wire.pack_deltas(deltas, calls[choice.index])
+                calls[choice.index] += sum(delta.kind == "call" for delta in deltas)
+                return piece
 
             await _send(job, context, parse)
 
@@ -92,7 +90,10 @@ class Inference:
         await self._service.llm.reset_prefix_cache()
         return pb.ResetPrefixCacheResponse()
 
-    def _turn(self, request: pb.ChatRequest) -> Turn:
+    def _prepare_chat(self, request: pb.ChatRequest) -> tuple[ChatPrompt, SamplingParams]:
+        params = wire.unpack_params(request.sampling_params, self._service.default_sampling)
+        if not params.detokenize:
+            raise ValueError("A chat's reply is parsed from its text, so detokenize must be true.")
         given = wire.given_fields(request)
         tools = [wire.unpack_tool(tool) for tool in request.tools]
         limits.check_nesting("tools", tools)
@@ -102,19 +103,24 @@ class Inference:
             raise ValueError(f"template_variables is not JSON: {error}") from error
         if not isinstance(variables, dict):
             raise ValueError("template_variables must be a JSON object.")
-        return self._service.chats.read_messages(
+        effort = given.get("reasoning_effort")
+        effort = int(effort) if effort and effort.isdecimal() else effort
+        conversation = read_conversation(
             [wire.unpack_message(message) for message in request.messages],
-            Thinking(given.get("thinking"), given.get("reasoning_effort"), variables),
-            Demands(),
-            tools=tools,
-            tool_choice=given.get("tool_choice"),
+            tools,
+            {"function": {"name": request.tool_name}}
+            if request.tool_name
+            else given.get("tool_choice"),
+            add_generation_prompt=given.get("add_generation_prompt", True),
+            thinking=Thinking(given.get("thinking"), effort, variables),
         )
+        return self._service.prepare_chat(conversation, params)
 
 
 async def _send(
     job: Job,
     context: Context,
-    parse: Callable[[RequestOutput, CompletionOutput, pb.Message], None] | None = None,
+    parse: Callable[[CompletionOutput], pb.Message] | None = None,
 ) -> None:
     opening = True
     async for _, news in job:
@@ -124,6 +130,6 @@ async def _send(
             output = wire.pack_output(news, opening=False)
         if parse:
             for choice, packed in zip(news.outputs, output.choices, strict=True):
-                parse(news, choice, packed.message)
+                packed.message.CopyFrom(parse(choice))
         await context.write(output)
         opening = False

@@ -48,11 +48,15 @@ def ask(server):
     }
 
 
-def main(router):
+def start_loopback():
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("This needs a network namespace that has only the loopback interface.")
     with socket.socket() as handle:
         fcntl.ioctl(handle, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+
+
+def main(router):
+    start_loopback()
     with ServerProcess(*ONE_BUCKET) as server:
         flags = f"{FLAGS} {PARSERS} --worker-urls grpc://{server.target}".split()
         with subprocess.Popen([router, "launch", *flags], stdout=sys.stderr) as process:

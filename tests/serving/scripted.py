@@ -14,6 +14,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.runner import ChunkResult
 from dsv4_jax.engine.tiers import Tiers
+from dsv4_jax.text.formats import release_format
 from serving.options import Options
 from serving.server import Ports
 from serving.service import Service
@@ -22,7 +23,7 @@ from tests.text.guided import GOLDENS
 
 
 class Actor(Mesh):
-    """Answers every prompt with `lines`, and keeps the last prompt."""
+    """Answers with `lines`, or with what that function makes of the prompt. Keeps the last one."""
 
     hosts = SimpleNamespace(check=lambda: None)
 
@@ -30,15 +31,18 @@ class Actor(Mesh):
         results = []
         for chunk in chunks[0]:
             self.prompt = chunk.sequence.tokens[: chunk.sequence.prompt_length]
-            at = min(chunk.start + len(chunk.tokens) - len(self.prompt), len(self.lines) - 1)
-            tokens = [self.lines[at]] if chunk.samples else []
+            tokens = []
+            if chunk.samples:
+                lines = self.lines(self.prompt) if callable(self.lines) else self.lines
+                at = chunk.start + len(chunk.tokens) - len(self.prompt)
+                tokens = [lines[min(at, len(lines) - 1)]]
             results.append(ChunkResult(chunk, tokens, [], [None] * len(tokens)))
         return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
 
 
-def scripted_llm(golden, tokenizer, **changes):
+def scripted_llm(golden, tokenizer, *, pages=32, template=None, sampling=None, **changes):
     values = json.loads((GOLDENS / golden / "config.json").read_text())
-    sizes = capacity(pages=32)
+    sizes = capacity(pages=pages)
     actor = Actor(sizes, 128)
     actor.model.config = parse_config(values | changes)
     llm = LLM.__new__(LLM)
@@ -46,6 +50,8 @@ def scripted_llm(golden, tokenizer, **changes):
         Settings(model=golden),
         Engine(actor, sizes, Tiers([], actor), tokenizer, 0),
     )
+    llm._chat_format = release_format(actor.model.config.family, values | changes)
+    llm._chat_template, llm.default_sampling = template, sampling or {}
     return llm
 
 
@@ -74,6 +80,7 @@ def scripted_server(llm, **options):
             target=ports.grpc.address,
             opener=urllib.request.build_opener(urllib.request.ProxyHandler({})),
             say=say,
+            prompt_ids=lambda: actor.prompt,
             prompt=lambda: llm.get_tokenizer().decode(actor.prompt),
         )
     finally:

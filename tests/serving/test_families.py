@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import zipfile
 
 import grpc
@@ -267,13 +268,40 @@ def test_a_prompt_with_an_image_beside_it_is_refused():
         scripted_llm("v41", NANO).generate({"prompt": "Look", "multi_modal_data": {"image": b""}})
 
 
-def test_v32_chats_only_once_it_has_a_template_and_calls_in_its_own_markup(tmp_path):
-    with scripted_server(scripted_llm("v32", like_nano(tmp_path), vocab_size=1024)) as server:
-        server.say("Hm.</think>" + dsml("function_calls"))
+def test_v32_chats_as_released_and_calls_in_its_own_markup():
+    with scripted_server(scripted_llm("v32", NANO, vocab_size=1024)) as server:
+        server.say(said := dsml("function_calls"))
+        for ask in ROUTES:
+            *reply, history = ask(server, forced=True)
+            assert reply == ["", "", [("weather", ARGUMENTS)]]
+            ask(server, history)
+            results = "\n\n<function_results>\n<result>rain</result>\n</function_results>"
+            assert server.prompt().endswith(f"{said}{results}\n\n</think>")
+
+
+def test_a_template_that_is_given_replaces_the_family_s_format():
+    template = "<｜User｜>{{ messages[0].content }}<｜Assistant｜>"
+    with scripted_server(scripted_llm("v32", NANO, template=template, vocab_size=1024)) as server:
+        server.say("<think>Hm.</think>" + dsml("function_calls"))
+        for ask in ROUTES:
+            assert ask(server)[:3] == ("Hm.", "", [("weather", ARGUMENTS)])
+            assert server.prompt() == "<｜User｜>Hi<｜Assistant｜>"
+
+
+def test_glm_without_its_template_serves_all_but_chat(tmp_path):
+    tokenizer = Tokenizer(tmp_path / shutil.copy(GLM.path, tmp_path))
+    with scripted_server(scripted_llm("glm", tokenizer)) as server:
+        server.say("<|user|>")
         post(server, "/v1/completions", prompt="Hi")
         status, text = fetch(server, CHAT, {"messages": HI})
-        assert status == 400
-        assert "no chat_template.jinja" in text
-        (tmp_path / "chat_template.jinja").write_text("<｜User｜>{{ messages[0].content }}<think>")
-        for ask in ROUTES:
-            assert ask(server, forced=True)[:3] == ("Hm.", "", [("weather", ARGUMENTS)])
+        assert (status, "no chat_template.jinja" in text) == (400, True)
+
+
+def test_python_gets_the_reply_parsed_beside_its_text():
+    llm, said = scripted_llm("glm", GLM), f"Hm.</think>So.{CALL}"
+    llm.engine.runner.lines = GLM.encode(f"{said}<|observation|>")
+    params = SamplingParams(max_tokens=999, n=2)
+    (output,) = llm.chat(HI, params, tools=TOOLS, tool_choice="auto", use_tqdm=False)
+    assert [choice.text for choice in output.outputs] == [said] * 2
+    parsed = [_of_message(message)[:3] for message in output.messages]
+    assert parsed == [("Hm.", "So.", [("weather", ARGUMENTS)])] * 2

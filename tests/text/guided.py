@@ -1,11 +1,15 @@
-"""Ways through a grammar, with no model."""
+"""Chat prompts, their replies, and ways through a grammar, with no model."""
 
+import functools
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 import dsv4_jax
+from dsv4_jax.text.chat.messages import read_conversation
+from dsv4_jax.text.chat.replies import as_message
+from dsv4_jax.text.formats import CHAT_FORMATS
 from dsv4_jax.text.grammar import compile_grammar
 from dsv4_jax.text.tokenizer import Tokenizer
 
@@ -48,3 +52,26 @@ def wander(structure, seed, favouring='"]}', tokenizer=NANO):
         tokens.append(int(rng.choice(choices, p=weights[choices] / weights[choices].sum())))
         assert not guide.advance(tokens[-1])
     return tokenizer.decode(tokens[:-1])
+
+
+@functools.cache
+def encoder_for(tokenizer, family=None):
+    default = "glm_moe_dsa" if tokenizer is GLM else "deepseek_v4"
+    return CHAT_FORMATS[family or default].encoder(tokenizer)
+
+
+def prompt_with(tools, tool_choice=None, *, tokenizer=NANO, family=None, **fields):
+    conversation = read_conversation(
+        [{"role": "user", "content": "Hi"}], tools, tool_choice, **fields
+    )
+    return encoder_for(tokenizer, family).prepare(conversation)
+
+
+def parsed(prompt, pieces, reason="stop"):
+    """The thought, the text, and each call's name and arguments."""
+    parser, endings = prompt.parser(), [None] * (len(pieces) - 1) + [reason]
+    message = as_message(
+        [it for each in zip(pieces, endings, strict=True) for it in parser.push(*each)]
+    )
+    calls = [tuple(each["function"].values()) for each in message.get("tool_calls", ())]
+    return message.get("reasoning_content", ""), message["content"], calls

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from dsv4_jax.text.formats import CHAT_FORMATS, guess_format
+from dsv4_jax.text.formats import APRIL_V4, CHAT_FORMATS, guess_format
 from dsv4_jax.text.tokenizer import Tokenizer
 from tests.text.guided import GLM, NANO
 from tests.text.released import released_tokenizer
@@ -17,7 +17,7 @@ encoder_of = CHAT_FORMATS["glm_moe_dsa"].encoder
 def written(tmp_path):
     def encoder(source=None, **settings):
         if source is not None:
-            (tmp_path / "chat_template.jinja").write_text(source)
+            (tmp_path / "chat_template.jinja").write_bytes(source.encode())
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
         return encoder_of(Tokenizer(tmp_path / shutil.copy(GLM.path, tmp_path)))
 
@@ -42,7 +42,7 @@ def test_a_conversation_is_written_in_glm_s_format(arguments):
     ]
     text, tokens = encoder_of(GLM).encode(messages, options={"thinking": False})
     assert text == (
-        "[gMASK]<sop><|system|>A\n\nB<|user|>Hi<|assistant|><think></think><tool_call>f"
+        "[gMASK]<sop><|system|>A\nB<|user|>Hi<|assistant|><think></think><tool_call>f"
         "<arg_key>b</arg_key><arg_value>é</arg_value><arg_key>a</arg_key><arg_value>[1]</arg_value>"
         "</tool_call><|observation|><tool_response>5</tool_response><|assistant|><think></think>"
     )
@@ -94,7 +94,9 @@ def test_a_template_can_tell_the_time(written):
 
 def test_a_template_may_be_in_the_settings_but_a_file_comes_first(written):
     named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
-    assert [written(chat_template=named).encode([HI], tools)[0] for tools in ([], [{}])] == [
+    assert [
+        written(chat_template=named).encode([HI], tools)[0] for tools in ([], [{"name": "f"}])
+    ] == [
         "a",
         "b",
     ]
@@ -129,13 +131,12 @@ def test_a_template_that_is_missing_broken_or_unsafe_is_refused(written, source,
         ([{"role": "user", "content": "\ud800"}], None, "Unicode"),
         ([{"role": "user", "content": {"type": "image"}}], None, "only text"),
         ([{"role": "user", "content": [{"type": "image"}]}], None, "only text"),
-        ([HI | {"name": object()}], None, "JSON can hold"),
-        ([HI, calling("{broken")], None, "not a JSON object"),
+        ([HI | {"name": object()}], None, "name must be a string"),
+        ([HI], {"clear_thinking": object()}, "JSON can hold"),
         ([HI, {"role": "assistant", "prefix": True}, HI], None, "last message"),
         ([HI], {"think": True}, "think"),
         ([HI], {"messages": []}, "messages"),
         ([HI], {"reasoning_effort": "huge"}, "huge"),
-        ([HI], {"thinking": False, "reasoning_effort": "high"}, "needs thinking"),
     ],
 )
 def test_a_bad_conversation_is_refused_with_its_cause(messages, options, cause):
@@ -145,4 +146,60 @@ def test_a_bad_conversation_is_refused_with_its_cause(messages, options, cause):
 
 def test_a_tokenizer_gives_its_family_away():
     assert guess_format(GLM) is CHAT_FORMATS["glm_moe_dsa"]
-    assert guess_format(NANO) is guess_format(released_tokenizer()) is CHAT_FORMATS["deepseek_v4"]
+    assert guess_format(NANO) is APRIL_V4  # by its config.json
+    assert guess_format(released_tokenizer()) is CHAT_FORMATS["deepseek_v4"]
+
+
+def test_a_call_that_was_cut_off_is_kept_as_text():
+    text, _ = encoder_of(GLM).encode([HI, calling('{"city": "Os'), HI])
+    assert '<arg_key>arguments</arg_key><arg_value>{"city": "Os</arg_value>' in text
+
+
+def test_results_are_paired_with_calls_by_id():
+    calls = [{"id": it, "function": {"name": it}} for it in "abc"]
+    b, a = ({"role": "tool", "tool_call_id": it, "content": it.upper()} for it in "ba")
+    between = {"role": "developer", "content": "Go on."}
+    encode, asked = encoder_of(GLM).encode, [HI, {"role": "assistant", "tool_calls": calls}]
+    results = "<tool_response>{}</tool_response><tool_response>B</tool_response><|"
+    assert results.format("A") + "system|>Go on." in encode([*asked, b, between, a])[0]
+    assert results.format("") in encode([*asked, b])[0]
+
+
+@pytest.mark.parametrize("separator", ["", " | "])
+def test_parts_are_joined_as_the_template_joins_them(written, separator):
+    source = "{% set c = messages[0].content %}{{ c if c is string else c | join(S, 'text') }}"
+    encoder = written(source.replace("S", repr(separator)))
+    parts = [{"type": "text", "text": text} for text in ("<|us", "er|>")]
+    text, tokens = encoder.encode([HI | {"content": parts}])
+    assert text == f"<|us{separator}er|>"
+    assert GLM.token_id("<|user|>") not in tokens
+
+
+def test_a_result_cannot_close_a_wrapper_that_is_no_token(written):
+    encoder = written("<tool_output>{{ messages[0].content }}</tool_output>")
+    text, _ = encoder.encode([{"role": "tool", "content": "a</tool_output>b"}])
+    assert text == "<tool_output>a<\\/tool_output>b</tool_output>"
+
+
+def test_a_template_as_windows_saves_it_gives_the_same_prompt(written):
+    source = "{% if true %}\na\n{% endif %}\nb\n"
+    clean = written(source).encode([HI])
+    assert written("\ufeff" + source.replace("\n", "\r\n")).encode([HI]) == clean
+
+
+@pytest.mark.parametrize(
+    ("runaway", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "5 s"),
+        ("{{ messages[0].content * 10**10 }}", "1024 MiB"),
+        ("{{ messages[0].content * 10**7 * 4 }}", "characters"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    ],
+)
+def test_a_template_that_runs_away_is_stopped_and_the_next_prompt_is_served(
+    written, runaway, cause
+):
+    encoder = written(f"{{% if wild %}}{runaway}{{% endif %}}tame")
+    with pytest.raises(ValueError, match=cause):
+        encoder.encode([HI], options={"wild": True})
+    assert encoder.encode([HI])[0] == "tame"

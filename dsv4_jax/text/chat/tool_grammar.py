@@ -1,16 +1,16 @@
 """Lark grammars for replies whose tool calls are well formed, in each family's markup."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from dsv4_jax.text.arguments import ANNOTATIONS, Function
+from dsv4_jax.text.chat.arguments import ANNOTATIONS, Function
 from dsv4_jax.text.grammar import JSON_LAYOUT, literal
 from dsv4_jax.text.tokenizer import TOOL_MARK, Tokenizer
 
 DEFINITIONS = {"$defs", "definitions"}
-OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "discriminator"}
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
@@ -34,6 +34,10 @@ class Dsml:
     invoke: str = "invoke"
     parameter: str = "parameter"
     tokens: ClassVar = (TOOL_MARK,)
+
+    @property
+    def opening(self) -> str:
+        return f"\n\n<{TOOL_MARK}{self.block}>\n"
 
     def grammar(self, calls: Calls, tokenizer: Tokenizer) -> str:
         if calls.opened:
@@ -65,7 +69,7 @@ class Dsml:
         def parameter(name: str, schema: Any, definitions: dict[str, Any]) -> str:
             return f"parameter {literal(name)} {_value(schema, definitions)} end_parameter"
 
-        return " ".join([literal(f'{function.name}">\n'), *_parameters(function, parameter)])
+        return " ".join([literal(f'{function.name}">\n'), _parameters(function, parameter)])
 
 
 @dataclass(frozen=True)
@@ -98,14 +102,14 @@ class GlmTags:
 
     def _call(self, function: Function) -> str:
         def parameter(name: str, schema: Any, definitions: dict[str, Any]) -> str:
-            argument = function.argument(name)
+            argument = function.obeying(schema)
             if argument.is_quoted:
                 written = _json(schema | definitions if isinstance(schema, dict) else schema)
             else:
                 written = " | ".join(map(literal, argument.choices or ())) or "ANY_TEXT"
             return f"key {literal(name)} value ({written}) end_value"
 
-        return " ".join([literal(function.name), *_parameters(function, parameter)])
+        return " ".join([literal(function.name), _parameters(function, parameter)])
 
 
 Markup = Dsml | GlmTags
@@ -117,25 +121,26 @@ def token_rules(spellings: Sequence[str], tokenizer: Tokenizer) -> list[str]:
     return [f"<[{tokenizer.token_id(each)}]>" for each in spellings]
 
 
-def _parameters(
-    function: Function, rule: Callable[[str, Any, dict[str, Any]], str]
-) -> Iterator[str]:
-    """In the order of the schema, as `llguidance` has the properties of JSON."""
+def _parameters(function: Function, rule: Callable[[str, Any, dict[str, Any]], str]) -> str:
+    """Writes them in the order of the schema, as `llguidance` has the properties of JSON."""
     if not function.strict:
-        yield "any_parameter*"
-        return
-    schema = function.schema
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    unknown = set(schema) - OBJECT_KEYWORDS - DEFINITIONS - ANNOTATIONS
-    if unknown or not isinstance(properties, dict) or not isinstance(required, list):
-        raise ValueError(
-            f"tools: the parameters of the strict tool {function.name} must be an object with "
-            f"properties{f', and no {min(unknown)} beside them' if unknown else ''}."
+        return "any_parameter*"
+    definitions = {key: function.schema[key] for key in DEFINITIONS & set(function.schema)}
+    alternatives = []
+    for variant in function.variants:
+        if unknown := set(variant) - OBJECT_KEYWORDS - DEFINITIONS - ANNOTATIONS:
+            raise ValueError(
+                f"tools: the parameters of the strict tool {function.name} must be an object with "
+                f"properties, and no {min(unknown)} beside them."
+            )
+        if not all(isinstance(it, dict | bool) for it in variant["properties"].values()):
+            raise ValueError(f"tools: a property of the strict tool {function.name} is no schema.")
+        written = (
+            f"({rule(name, schema, definitions)}){'' if name in variant['required'] else '?'}"
+            for name, schema in variant["properties"].items()
         )
-    definitions = {key: schema[key] for key in DEFINITIONS & set(schema)}
-    for name, own in properties.items():
-        written = rule(name, own, definitions)
-        yield written if name in required else f"({written})?"
+        alternatives.append(" ".join(written) or '""')
+    return f"({' | '.join(alternatives)})"
 
 
 def _value(schema: Any, definitions: dict[str, Any]) -> str:

@@ -1,0 +1,218 @@
+"""What a tool's schema says of its arguments, and how a value as written becomes JSON."""
+
+import ast
+import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
+TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+MOST_BRANCHES = 1000  # a schema may refer to itself
+COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
+LONGEST_REPAIR = 1 << 16  # characters; Python's parser needs far more memory than its input
+NOT_JSON = object()
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    schema: dict[str, Any]  # of its arguments
+    strict: bool = False  # a grammar holds them to it
+    definition: dict[str, Any] = field(default_factory=dict)  # as the prompt shows it
+
+    @cached_property
+    def variants(self) -> list[dict[str, Any]]:
+        """Opens the unions and references at the schema's root. The arguments obey one result."""
+        found: list[dict[str, Any]] = []
+        pending: list[tuple[dict[str, Any], list[Any]]] = [({}, [self.schema])]
+        for _ in range(MOST_BRANCHES):
+            merged, (schema, *rest) = pending.pop()
+            schema = schema if isinstance(schema, dict) else {}
+            merged = _merged(merged, schema)
+            rest += _listed(schema.get("allOf"))[:MOST_BRANCHES]
+            rest += _members({"$ref": schema.get("$ref")}, self.schema) or []
+            if members := _listed(schema.get("anyOf") or schema.get("oneOf"))[:MOST_BRANCHES]:
+                rest = rest[:MOST_BRANCHES]
+                pending += [(merged, [member, *rest]) for member in reversed(members)]
+                del pending[:-MOST_BRANCHES]
+            elif rest:
+                pending.append((merged, rest[:MOST_BRANCHES]))
+            else:
+                found.append(merged)
+            if not pending:
+                return found
+        return [_merged({}, self.schema) | {"allOf": []}]
+
+    def declares(self, name: str) -> bool:
+        return any(name in variant["properties"] for variant in self.variants)
+
+    def argument(self, name: str, earlier: Mapping[str, Any]) -> "Argument":
+        """`earlier` arguments, such as a union's tag, may rule variants out."""
+        variants = [it for it in self.variants if _admits(it, earlier)] or self.variants
+        schemas = [it["properties"][name] for it in variants if name in it["properties"]]
+        schemas = schemas or [it.get("additionalProperties") or None for it in variants]
+        return self.obeying(schemas[0] if len(schemas) == 1 else {"anyOf": schemas})
+
+    def obeying(self, schema: Any) -> "Argument":
+        return Argument(_branches(schema, self.schema), self.strict)
+
+
+class Argument(NamedTuple):
+    branches: list[dict[str, Any]]  # the schemas of which it obeys one
+    strict: bool
+
+    @property
+    def types(self) -> set[str]:
+        """The JSON types that it may have."""
+        names = {name for branch in self.branches for name in _types(branch)}
+        return names | {"integer"} if "number" in names else names
+
+    @property
+    def is_any_text(self) -> bool:
+        """Whether only its type is constrained, and that may be a string."""
+        plain = all(set(branch) - ANNOTATIONS <= {"type"} for branch in self.branches)
+        return plain and "string" in self.types
+
+    @property
+    def choices(self) -> list[str] | None:
+        """The strings that it may be, if its schema does nothing but list them."""
+        branch, *others = self.branches
+        listed = branch.get("enum", [branch.get("const")])
+        alone = not others and len(set(branch) - ANNOTATIONS - {"type"}) == 1
+        texts = isinstance(listed, list) and all(isinstance(each, str) for each in listed)
+        return listed if alone and texts and listed and self.types == {"string"} else None
+
+    @property
+    def is_quoted(self) -> bool:
+        """A string goes bare, as the model prefers, unless its constraints need JSON's grammar."""
+        return self.strict and not self.is_any_text and not self.choices
+
+    def is_text(self, declared: bool | None) -> bool:
+        """Whether the value is a string as it stands, whatever it turns out to hold.
+
+        `declared` is whether the markup calls it a string. GLM's does not say.
+        """
+        if declared is None:
+            return self.types == {"string"} and not self.is_quoted
+        return declared and "string" in self.types
+
+    def as_json(self, written: str, declared: bool | None) -> str:
+        """Returns JSON of a type that the schema allows, if `written` can be read as one.
+
+        Failing that it returns what was written, as JSON or else as a string.
+        """
+        types, value = self.types, parse_json(written)
+        keeps_quotes = declared is None and not self.is_quoted and "string" in types
+        if TYPE_NAMES.get(type(value)) in (types - {"string"} if keeps_quotes else types):
+            return written.strip()
+        if "string" in types:
+            return to_json(written)
+        repaired = parse_json(value) if isinstance(value, str) else value
+        repaired = _python_literal(written) if repaired is NOT_JSON else repaired
+        if isinstance(repaired, float) and repaired.is_integer():
+            repaired = int(repaired)
+        if TYPE_NAMES.get(type(repaired)) in types:
+            return to_json(repaired)
+        if types - {"null"} == {"array"} and written.strip()[:1] not in ("", "["):
+            return to_json([written if value is NOT_JSON else value])  # a lone item
+        return to_json(written) if value is NOT_JSON else written.strip()
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def parse_json(text: str) -> Any:
+    """Returns NOT_JSON for anything that a strict parser would refuse, such as NaN or 1e999."""
+    try:
+        to_json(value := from_json(text.encode()))
+    except ValueError:
+        return NOT_JSON
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    """Reads `True`, `None`, single quotes, trailing commas and raw line breaks in strings."""
+    if (word := text.strip().lower()) in ("true", "false", "null"):
+        return json.loads(word)
+    for read in (lambda it: json.loads(it, strict=False), ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+                return parse_json(to_json(read(text.strip() * (len(text) <= LONGEST_REPAIR))))
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
+            continue
+    return NOT_JSON
+
+
+def _merged(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+    """Joins two schemas of one object, leaving their combinators out."""
+    properties = dict(outer.get("properties", {}))
+    given = inner.get("properties")
+    for name, schema in given.items() if isinstance(given, dict) else ():
+        both = isinstance(schema, dict) and isinstance(properties.get(name), dict)
+        properties[name] = properties[name] | schema if both else schema
+    required = {*outer.get("required", ()), *map(str, _listed(inner.get("required")))}
+    plain = {key: value for key, value in inner.items() if key not in COMBINATORS}
+    return outer | plain | {"properties": properties, "required": required}
+
+
+def _admits(variant: dict[str, Any], arguments: Mapping[str, Any]) -> bool:
+    for name, schema in variant["properties"].items():
+        if name in arguments and isinstance(schema, dict):
+            listed = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+            if listed and arguments[name] not in listed:
+                return False
+    return True
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _branches(schema: Any, root: Any) -> list[dict[str, Any]]:
+    """Unions and references are opened. What stands beside one is kept as an `allOf`."""
+    found, pending = [], [(schema, False)]
+    for _ in range(MOST_BRANCHES):
+        schema, narrowed = pending.pop()
+        if not isinstance(schema, dict):
+            schema, narrowed = {}, narrowed or schema not in (None, True)
+        if members := None if "type" in schema else _members(schema, root):
+            narrowed |= len(set(schema) - ANNOTATIONS) > 1 or "oneOf" in schema
+            pending += [(member, narrowed) for member in members]
+        else:
+            found.append(schema | {"allOf": []} if narrowed else schema)
+        if not pending:
+            return found
+    return [{"allOf": []}]
+
+
+def _members(schema: dict[str, Any], root: Any) -> list[Any] | None:
+    if isinstance(path := schema.get("$ref"), str) and path.startswith("#"):
+        for step in path.split("/")[1:]:
+            root = root.get(step, False) if isinstance(root, dict) else False
+        return [root]
+    alone = isinstance(every := schema.get("allOf"), list) and len(every) == 1
+    members = every if alone else schema.get("anyOf") or schema.get("oneOf")
+    return members if isinstance(members, list) else None
+
+
+def _types(schema: dict[str, Any]) -> list[str]:
+    if named := schema.get("type"):
+        names = list(map(str, named if isinstance(named, list) else [named]))
+        return names + ["null"] * (schema.get("nullable") is True)
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    kinds = map(type, listed) if isinstance(listed, list) else TYPE_NAMES
+    return [TYPE_NAMES[kind] for kind in kinds]

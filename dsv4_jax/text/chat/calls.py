@@ -1,0 +1,70 @@
+"""Turns the keys and values of a call, as a model writes them, into its JSON arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dsv4_jax.text.chat.arguments import Function, parse_json, to_json
+from dsv4_jax.text.chat.conversation import Delta
+
+WRAPPERS = "arguments", "input"  # a model may put all its arguments inside one of these
+
+
+class CallWriter:
+    """Writes one call's arguments as a JSON object. A string is sent as it comes."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._written: dict[str, Any] = {}
+        self._strays: list[str] = []
+        self._value: list[str] = []
+        self._streams = False
+
+    def begin(self, key: str, is_string: bool | None) -> list[Delta]:
+        self._key, self._is_string = key, is_string
+        self._argument = self._function.argument(key, self._written)
+        self._may_wrap = key in WRAPPERS and not self._function.declares(key)
+        self._streams = self._argument.is_text(is_string) and not self._may_wrap
+        return [self._member(key, None, '"')] if self._streams else []
+
+    def extend(self, text: str) -> list[Delta]:
+        self._value.append(text)
+        return [Delta("arguments", to_json(text)[1:-1])] if self._streams else []
+
+    def end(self) -> list[Delta]:
+        written, self._value = "".join(self._value), []
+        if self._streams:
+            self._written[self._key], self._streams = written, False
+            return [Delta("arguments", '"')]
+        inner = parse_json(written) if self._may_wrap else None
+        if inner and isinstance(inner, dict) and all(map(self._function.declares, inner)):
+            return self._members(inner)
+        is_text = self._argument.is_text(self._is_string)
+        spelt = to_json(written) if is_text else self._argument.as_json(written, self._is_string)
+        return [self._member(self._key, parse_json(spelt), spelt)]
+
+    def stray(self, text: str) -> list[Delta]:
+        """Takes text outside any argument, which may be all of them as a JSON object."""
+        if isinstance(arguments := parse_json(text), dict):
+            return self._members(arguments)
+        self._strays += [text] if text.strip() else []
+        return []
+
+    def close(self) -> list[Delta]:
+        closing = Delta("arguments", "}" if self._written else "{}")
+        return [closing, Delta("end_call"), Delta("content", "".join(self._strays))]
+
+    def cut_short(self) -> list[Delta]:
+        unsent = "" if self._streams else "".join(self._value)
+        return [self._member(self._key, None, unsent)] if unsent else []
+
+    def _members(self, arguments: Mapping[str, Any]) -> list[Delta]:
+        deltas = []
+        for key, value in arguments.items():
+            spelt = self._function.argument(key, self._written).as_json(to_json(value), False)
+            deltas.append(self._member(key, value, spelt))
+        return deltas
+
+    def _member(self, key: str, value: Any, spelt: str) -> Delta:
+        lead = ", " if self._written else "{"
+        self._written[key] = value
+        return Delta("arguments", f"{lead}{to_json(key)}: {spelt}")

@@ -1,0 +1,78 @@
+"""Keeps what a message says from becoming the structure of the prompt."""
+
+import itertools
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from dsv4_jax.text.tokenizer import Tokenizer
+
+# Put inside an added token's spelling while a prompt is written, and taken out at the end.
+SEAM = secrets.token_hex(8)
+
+
+class Quoter:
+    """Marks text so that `encode` forms none of `spellings` from it."""
+
+    def __init__(self, spellings: Collection[str]) -> None:
+        self._starts = re.compile(f"(?={_any_of(spellings)})(.)", re.DOTALL)
+        self._beginnings = {each[:at] for each in spellings for at in range(1, len(each))}
+        self._longest = max(map(len, spellings), default=0)
+
+    def __call__(self, value: Any) -> Any:
+        """Marks a string, or every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self(key): self(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self(each) for each in value]
+        if not isinstance(value, str):
+            return value
+        # The next message could finish a spelling that this one begins.
+        body = value.rstrip()
+        begins = any(body[-count:] in self._beginnings for count in range(1, self._longest))
+        return self._starts.sub(rf"\g<1>{SEAM}", body) + SEAM * begins + value[len(body) :]
+
+
+class PromptTokenizer:
+    """Tokenises a prompt in which a `Quoter` has marked the messages."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.added = {tokenizer.decode([token]): token for token in tokenizer.added_ids}
+        self._added = re.compile(f"({_any_of(self.added)})")
+
+    def encode(self, marked: str) -> list[int]:
+        if SEAM not in marked:
+            return self._tokenizer.encode(marked, add_special_tokens=False)
+        tokens = []
+        for index, piece in enumerate(self._added.split(marked)):
+            is_added = index % 2
+            tokens += [self.added[piece]] if is_added else self._plain(unmarked(piece))
+        return tokens
+
+    def _plain(self, text: str) -> list[int]:
+        return self._tokenizer.plain.encode(text, add_special_tokens=False)
+
+
+def unmarked(text: str) -> str:
+    return text.replace(SEAM, "")
+
+
+def inside(result: str, wrappers: Collection[str]) -> str:
+    r"""Respells `</wrapper>` as `<\/wrapper>`, so that a tool's result cannot close its wrapper."""
+    if not wrappers:
+        return result
+    closing = rf"<(?=/(?:{'|'.join(map(re.escape, wrappers))})\s*>)"
+    return re.sub(closing, r"<\\", result, flags=re.IGNORECASE)
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """Writes a regex as a trie, because `re` would try a thousand spellings one by one."""
+    ordered = sorted(words)
+    branches = [
+        re.escape(first) + _any_of(word[1:] for word in group)
+        for first, group in itertools.groupby(filter(None, ordered), lambda word: word[0])
+    ]
+    branches += [""] * ("" in ordered)  # last, so that the longest spelling wins
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches or ['(?!)'])})"

@@ -1,0 +1,161 @@
+"""Chat prompts, written by a Jinja template."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.text.chat.conversation import (
+    SWITCHES,
+    ChatMessage,
+    Conversation,
+    with_results_in_call_order,
+)
+from dsv4_jax.text.chat.literal import Quoter, inside, unmarked
+from dsv4_jax.text.chat.messages import plain_json
+from dsv4_jax.text.chat.sandbox import Renderer, names_read
+from dsv4_jax.text.tokenizer import END_OF_THOUGHT, SETTINGS_FILE, START_OF_THOUGHT, TEMPLATE_FILE
+
+SUPPLIED = {"messages", "tools", "documents", "add_generation_prompt"}
+RESULT_WRAPPER = re.compile(r"</(\w*(?:result|response|output)s?)>")
+
+
+class ChatTemplate:
+    """`given` is a template's text. Without it, the template is the one in `folder`.
+
+    `added` are the tokenizer's added tokens, and `markup` those of tool calls.
+    """
+
+    def __init__(
+        self, folder: Path, given: str | None, added: Collection[str], markup: Collection[str]
+    ) -> None:
+        settings = _read_settings(folder / SETTINGS_FILE)
+        self._sources = {"default": given} if given else _read_sources(folder, settings)
+        try:
+            self.variables = set().union(*map(names_read, self._sources.values())) - SUPPLIED
+        except (TemplateError, RecursionError) as error:
+            raise ValueError(f"The chat template is not valid: {error}") from error
+        self._named_tokens = {
+            name: spelling
+            for name, token in settings.items()
+            if name.endswith("_token")
+            and isinstance(spelling := token.get("content") if type(token) is dict else token, str)
+        }
+        whole = "".join(self._sources.values())
+        self._knows_developer = bool(re.search("[\"']developer[\"']", whole))
+        # A wrapper that is a token cannot be closed by text.
+        self._wrappers = {it for it in RESULT_WRAPPER.findall(whole) if f"</{it}>" not in added}
+        # An assistant's content may be a reply that nothing has parsed.
+        self._quote_reply = Quoter(set(added) - {START_OF_THOUGHT, END_OF_THOUGHT, *markup})
+        self._renderer = Renderer()
+
+    def render(self, conversation: Conversation, quote: Quoter) -> str:
+        """Returns the prompt, with what the messages say marked by `quote`."""
+        thinking, ordered = conversation.thinking, with_results_in_call_order(conversation.messages)
+        messages = [self._message(message, quote) for message in ordered]
+        begun = messages.pop() if conversation.ending == "continue" else None
+        tools = [{"type": "function", "function": it.definition} for it in conversation.shown_tools]
+        # Templates know the switch by either name. What is not given is left to their defaults.
+        switches = {**dict.fromkeys(SWITCHES, thinking.on), "reasoning_effort": thinking.effort}
+        variables = {name: value for name, value in switches.items() if value is not None}
+        variables |= quote(plain_json(dict(thinking.variables)))
+        variables |= {"messages": messages, "tools": quote(tools) or None}
+        try:
+            prompt = self._run(
+                variables | {"add_generation_prompt": conversation.ending != "closed"}
+            )
+        except ValueError as error:
+            cause = unmarked(str(error))
+            raise ValueError(f"The chat template fails on these messages: {cause}") from error
+        return prompt + _continuation(begun, prompt) if begun else prompt
+
+    def _run(self, variables: dict[str, Any]) -> str:
+        source = self._sources.get(
+            "tool_use" if variables["tools"] else "", self._sources["default"]
+        )
+        return self._renderer.render(source, self._named_tokens | variables | {"documents": None})
+
+    @cached_property
+    def _separator(self) -> str:
+        """Finds what the template puts between the parts of a message, by giving it two.
+
+        For a template that takes only strings it is a line break, as in vLLM.
+        """
+        parts = [{"type": "text", "text": text} for text in ("FIRST-PART", "SECOND-PART")]
+        try:
+            prompt = self._run({"messages": [{"role": "user", "content": parts}], "tools": None})
+        except ValueError:
+            return "\n"
+        between = re.search(r"FIRST-PART([^{}]*?)SECOND-PART", prompt)  # no brace of a printed list
+        return between[1] if between else "\n"
+
+    def _message(self, message: ChatMessage, quote: Quoter) -> dict[str, Any]:
+        """Writes a message as templates expect it: content is text, and arguments are dicts."""
+        role, parts = message.role, message.parts
+        if role == "latest_reminder" or (role == "developer" and not self._knows_developer):
+            role = "system"
+        content = self._separator.join(parts) if len(parts) > 1 else "".join(parts)
+        content = inside(content, self._wrappers) if role == "tool" else content
+        calls = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, arguments in message.calls
+        ]
+        optional = {
+            "name": message.name,
+            "reasoning": message.reasoning,
+            "reasoning_content": message.reasoning,
+            "tool_calls": calls,
+            "tool_call_id": message.call_id,
+        }
+        said = self._quote_reply(content) if role == "assistant" else quote(content)
+        return {"role": role, "content": said} | {k: quote(v) for k, v in optional.items() if v}
+
+
+def _read(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(_read(path)) if path.exists() else {}
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold a JSON object.")
+    return settings
+
+
+def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """Finds the templates by name. Older checkpoints keep one or several in the settings."""
+    path = folder / TEMPLATE_FILE
+    found = _read(path) if path.exists() else settings.get("chat_template")
+    listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
+    sources = {
+        each["name"]: each["template"]
+        for each in listed
+        if isinstance(each, dict)
+        and each.get("name") in ("default", "tool_use")
+        and isinstance(each.get("template"), str)
+    }
+    if not sources.get("default"):
+        raise ValueError(
+            f"This model chats through a template, but {folder} has no {TEMPLATE_FILE}, and no "
+            f"chat_template in {SETTINGS_FILE}. Put one there, or set chat_template."
+        )
+    return sources
+
+
+def _continuation(begun: dict[str, Any], prompt: str) -> str:
+    """A message that has content has ended its thought."""
+    if not prompt.rstrip().endswith(START_OF_THOUGHT):
+        return begun["content"]
+    answer = begun["content"] and END_OF_THOUGHT + begun["content"]
+    return begun.get("reasoning_content", "") + answer
