@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from dsv4_jax import LLM
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
 from dsv4_jax.config.vllm.arguments import ALIASES, ARGUMENTS, SHORT_FLAGS
 from dsv4_jax.engine.startup import open_model
 from serving import flags
+from serving.cli import build_parser
 from serving.errors import Refusal
 from serving.launch_line import Parser
 from serving.options import Options
@@ -271,3 +273,10 @@ def test_a_key_file_without_keys_does_not_open_the_server(tmp_path, capsys):
     with pytest.raises(SystemExit):
         parse(f"nano --api-key-file {file}")
     assert "holds no API key" in capsys.readouterr().err
+
+
+def test_the_command_and_the_library_both_read_vllms_arguments():
+    args = build_parser().parse_args(["serve", "nano", "-tp", "2", "--trust-remote-code"])
+    assert args.tensor_parallel_size == 2
+    with pytest.raises(ValueError, match="Merge the adapter"):
+        LLM("nano", enable_lora=True)
