@@ -21,6 +21,7 @@ TYPE_NAMES = {
     dict: "object",
 }
 MOST_BRANCHES = 1000  # a schema may refer to itself
+MOST_MERGED = 100_000  # keys of a schema that are copied while its root is opened
 COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 LONGEST_REPAIR = 1 << 16  # characters; Python's parser needs far more memory than its input
 NOT_JSON = object()
@@ -38,6 +39,7 @@ class Function:
         """Opens the unions and references at the schema's root. The arguments obey one result."""
         found: list[dict[str, Any]] = []
         pending: list[tuple[dict[str, Any], list[Any]]] = [({}, [self.schema])]
+        copied = 0
         for _ in range(MOST_BRANCHES):
             merged, (schema, *rest) = pending.pop()
             schema = schema if isinstance(schema, dict) else {}
@@ -54,6 +56,9 @@ class Function:
                 found.append(merged)
             if not pending:
                 return found
+            copied += len(merged) + len(merged["properties"]) + len(merged["required"])
+            if copied > MOST_MERGED:
+                break
         return [_merged({}, self.schema) | {"allOf": []}]
 
     def declares(self, name: str) -> bool:
@@ -196,6 +201,8 @@ def _branches(schema: Any, root: Any) -> list[dict[str, Any]]:
             found.append(schema | {"allOf": []} if narrowed else schema)
         if not pending:
             return found
+        if len(pending) > MOST_BRANCHES:
+            break
     return [{"allOf": []}]
 
 

@@ -84,14 +84,17 @@ class V4:
 
         effort = self._effort(thinking.effort) if thinking.on else ""
         pieces = [BOS, self.system_token if effort or messages[0].role == "system" else "", effort]
-        awaited, calls = False, list[Call]()  # whether a user's turn has no answer yet
+        awaited = False  # whether a user's turn has no answer yet
+        place: dict[str, int] = {}  # of each of the latest calls, by id
         for at, turn in enumerate(turns):
             first, is_last = turn[0], at == len(turns) - 1
             if first.role == "assistant":
                 thinks = bool(thinking.on) and at > asked
                 is_open = is_last and conversation.ending == "continue"
                 pieces.append(_assistant(first, self.markup, quote, thinks, is_open))
-                awaited, calls = False, list(first.calls) or calls
+                awaited = False
+                if first.calls:
+                    place = {call.id: index for index, call in enumerate(first.calls) if call.id}
             elif first.role == "system":
                 pieces += [self.system_token if at else "", _text(first, quote)]
                 pieces.append("" if at else preamble)
@@ -99,7 +102,7 @@ class V4:
             elif first.role == "latest_reminder":
                 pieces += [REMINDER, _text(first, quote)]
             else:
-                pieces += [USER, BLANK_LINE.join(_blocks(turn, calls, quote))]
+                pieces += [USER, BLANK_LINE.join(_blocks(turn, place, quote))]
                 awaited = True
 
             # The encoders open no reply after a system message, so a prompt could end without one.
@@ -183,13 +186,10 @@ def _merged(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:
     return turns
 
 
-def _blocks(turn: list[ChatMessage], calls: Sequence[Call], quote: Quoter) -> Iterator[str]:
-    """Yields a user's turn, with its results in the order of `calls`."""
+def _blocks(turn: list[ChatMessage], place: Mapping[str, int], quote: Quoter) -> Iterator[str]:
+    """Yields a user's turn, with its results in the order of their calls."""
     results = [message for message in turn if message.role == "tool"]
-    if len(results) > 1:
-        place = {call.id: index for index, call in enumerate(calls) if call.id}
-        results.sort(key=lambda result: place.get(result.call_id, 0))
-    ordered = iter(results)
+    ordered = iter(sorted(results, key=lambda result: place.get(result.call_id, 0)))
     for message in turn:
         if message.role == "tool":
             result = inside(BLANK_LINE.join(next(ordered).parts), ("tool_result",))

@@ -24,6 +24,7 @@ from dsv4_jax.text.chat.conversation import (
     ToolChoice,
 )
 from dsv4_jax.text.chat.unknown import pass_over
+from dsv4_jax.text.workers import check_wanted
 
 ROLES = "system", "developer", "latest_reminder", "user", "assistant", "tool"
 MEDIA = re.compile("image|audio|video|file|document|screenshot|embeds|upload")
@@ -156,6 +157,7 @@ def plain_json(value: Any) -> Any:
 
 
 def _message(message: Message) -> ChatMessage:
+    check_wanted()
     role = "tool" if message.get("role") == "function" else message.get("role")
     if role not in ROLES:
         raise ValueError(f"a message's role is one of {', '.join(ROLES)}; not {role!r}.")
