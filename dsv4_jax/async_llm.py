@@ -99,7 +99,8 @@ class AsyncLLM:
 
         preparing = partial(self._preparers.run, prepare)
         async with self._job(preparing, None, caller, streams=False) as job:
-            return await job.scores()
+            await job.outputs()
+            return await self._preparers.run(job.scores, job.caller)
 
     async def preparing(
         self, function: Callable[..., T], /, *args: Any, caller: Hashable = None

@@ -61,6 +61,6 @@ class Job:
         finished = {index: output async for index, output in self}
         return [finished[index] for index in sorted(finished)]
 
-    async def scores(self) -> list[Score]:
-        await self.outputs()
+    def scores(self) -> list[Score]:
+        """Gathers the scores of a job that has finished, which takes too long for an event loop."""
         return [request.score() for request in self.requests]
