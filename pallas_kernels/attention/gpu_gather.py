@@ -7,19 +7,20 @@ registers.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.gpu_softmax import HALVES, Tiles
+from pallas_kernels.attention.gpu_softmax import Tiles
 from pallas_kernels.attention.reference import KEY_TILE, RowList
 from pallas_kernels.formats.rows import Fp8Rows, Nvfp4Rows
 from pallas_kernels.hopper import codes, thread
-from pallas_kernels.hopper.collectives import from_lane, start_first
+from pallas_kernels.hopper.collectives import fold, from_lane, start_first
 from pallas_kernels.hopper.launch import swizzled
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, Ref, Scalar
@@ -29,8 +30,17 @@ PIECES = 4  # threads that share a row
 PIECE = COLUMNS // PIECES
 PASS_ROWS = GROUP // PIECES
 PASSES = KEY_TILE // PASS_ROWS
+# The largest E8M0 scale that one multiply in bfloat16 can apply: that of values up to 57,344.
+LARGEST_SCALE = 254 - codes.FP8_SHORTFALL
 
 Words = list[list[Array]]  # a thread's part of a row: the scales, then its piece of each tile
+
+
+class Target(NamedTuple):
+    """Says where the two halves of a thread's piece lie in shared memory."""
+
+    addresses: tuple[Array, Array]
+    offset: int  # from each address
 
 
 class Listed(struct.PyTreeNode):
@@ -68,15 +78,30 @@ def _coded_tiles(row_format: Fp8Rows | Nvfp4Rows) -> int:
     return row_format.groups * row_format.group // COLUMNS
 
 
-def _widen(row_format: Fp8Rows | Nvfp4Rows, piece: Array, words: Words) -> list[list[Array]]:
-    """This thread's piece of each column tile, as bfloat16 pairs."""
-    (scales, *pieces), across = words, COLUMNS // row_format.group
+def _scale_bytes(
+    row_format: Fp8Rows | Nvfp4Rows, piece: Array, scales: list[Array]
+) -> Iterator[Array]:
+    """Yields the scale of this thread's piece of each coded tile."""
+    across = COLUMNS // row_format.group
     own = 0 if across == 1 else thread.divide(piece * PIECE, row_format.group)[0]
     for tile in range(_coded_tiles(row_format)):
         at, first = divmod(tile * across, 4)
-        byte = codes.byte_of(scales[at], first + own)
+        yield codes.byte_of(scales[at], first + own)
+
+
+def _has_large_scale(scales: list[Array]) -> Array:
+    """Says whether any byte of these words is above `LARGEST_SCALE`, which is over 127."""
+    seven_bits, carrying = jnp.uint32(0x7F7F7F7F), jnp.uint32((255 - LARGEST_SCALE) * 0x01010101)
+    large = fold([((word & seven_bits) + carrying) & word for word in scales], jnp.bitwise_or)
+    return large & ~seven_bits != 0
+
+
+def _widen(row_format: Fp8Rows | Nvfp4Rows, piece: Array, words: Words) -> list[list[Array]]:
+    """This thread's piece of each column tile, as bfloat16 pairs."""
+    scales, *pieces = words
+    for tile, byte in enumerate(_scale_bytes(row_format, piece, scales)):
         if isinstance(row_format, Fp8Rows):
-            scale = codes.bf16_power_pair(jnp.minimum(byte + codes.FP8_SHORTFALL, 255))
+            scale = codes.bf16_power_pair(jnp.minimum(byte + codes.FP8_SHORTFALL, 254))
             pairs = [codes.widen_fp8(word, scale) for word in pieces[tile]]
         else:
             scale = codes.bf16_pair_of_fp8(byte)
@@ -85,24 +110,41 @@ def _widen(row_format: Fp8Rows | Nvfp4Rows, piece: Array, words: Words) -> list[
     return pieces
 
 
-def _storer(buffer: Ref, first_row: Array, piece: Array) -> Callable[..., None]:
-    """Stores this thread's piece of each column tile in `buffer` [slot, ..., row, channel]."""
-    row_bytes = 2 * buffer.shape[-1]
+def _locator(buffer: Ref, first_row: Array, piece: Array) -> Callable[..., list[Target]]:
+    """Finds this thread's piece of each column tile in `buffer` [slot, ..., row, channel]."""
+    row_bytes, across = 2 * buffer.shape[-1], buffer.shape[-1] // COLUMNS
     # Tiles of 8 rows x 128 bytes lie side by side, and each 16 bytes are swizzled within a row.
     eight, within = thread.divide(first_row, 8)
     origin = thread.shared_address(buffer, swizzled(jnp.bfloat16))
     origin += eight * 8 * row_bytes + within * 128 + ((2 * piece) ^ within) * 16
 
-    def store(slot: Array, row: int, pieces: list[list[Array]]) -> None:
+    def locate(slot: Array, row: int) -> list[Target]:
         address = origin + slot * (2 * math.prod(buffer.shape[1:]))
-        for column_tile, values in enumerate(pieces):
-            part, across = divmod(column_tile, buffer.shape[-1] // COLUMNS)
-            offset = (part * KEY_TILE + row) * row_bytes + across * 1024
-            code = f"st.shared.v4.b32 [$0 + {offset}], {{$1, $2, $3, $4}};"
-            thread.ptx(code, address, *values[:4])
-            thread.ptx(code, address ^ 16, *values[4:])
+        return [
+            Target((address, address ^ 16), (part * KEY_TILE + row) * row_bytes + tile * 1024)
+            for part in range(math.prod(buffer.shape[1:-2]))
+            for tile in range(across)
+        ]
 
-    return store
+    return locate
+
+
+def _store(target: Target, pairs: list[Array]) -> None:
+    code = f"st.shared.v4.b32 [$0 + {target.offset}], {{$1, $2, $3, $4}};"
+    for address, four in zip(target.addresses, (pairs[:4], pairs[4:]), strict=True):
+        thread.ptx(code, address, *four)
+
+
+def _finish_scaling(target: Target, byte: Array) -> None:
+    """Multiplies a stored piece by what `_widen` has left out of its scale. 255 stands for NaN."""
+    excess = 127 + jnp.maximum(byte - LARGEST_SCALE, 0)
+    factor = codes.bf16_power_pair(excess + jnp.int32(byte == 255) * (255 - excess))
+    code = f"""{{ .reg .b32 a, b, c, d;  ld.shared.v4.b32 {{a, b, c, d}}, [$0 + {target.offset}];
+        mul.rn.bf16x2 a, a, $1;  mul.rn.bf16x2 b, b, $1;
+        mul.rn.bf16x2 c, c, $1;  mul.rn.bf16x2 d, d, $1;
+        st.shared.v4.b32 [$0 + {target.offset}], {{a, b, c, d}}; }}"""
+    for address in target.addresses:
+        thread.ptx(code, address, factor)
 
 
 def gather(
@@ -117,8 +159,7 @@ def gather(
 ) -> None:
     """Rows past `count` become zeros."""
     first_row, piece = thread.divide(thread.index() & (GROUP - 1), PIECES)
-    value_tiles = HALVES * buffer.halves.shape[-1] // COLUMNS
-    stores = [_storer(part, first_row, piece) for part in buffer if part is not None]
+    locators = [_locator(part, first_row, piece) for part in buffer if part is not None]
     layer = thread.read(listed.pages.layer, 0)
     start = thread.read(listed.indices, token) if listed.indices.ndim == 1 else None
 
@@ -145,9 +186,16 @@ def gather(
         return [read(at, n=n) for at, n in _runs(listed.format, piece)]
 
     def put(slot: Array, row: int, words: Words) -> None:
-        pieces = _widen(listed.format, piece, words)
-        for store, part in zip(stores, (pieces[:value_tiles], pieces[value_tiles:]), strict=False):
-            store(slot, row, part)
+        targets = [target for locate in locators for target in locate(slot, row)]
+        for target, pairs in zip(targets, _widen(listed.format, piece, words), strict=True):
+            _store(target, pairs)
+        if isinstance(listed.format, Fp8Rows):
+
+            @pl.when(_has_large_scale(words[0]))  # rare, so the usual row pays for one multiply
+            def _() -> None:
+                scales = _scale_bytes(listed.format, piece, words[0])
+                for target, byte in zip(targets, scales, strict=False):
+                    _finish_scaling(target, byte)
 
     def fill(tile: Array, ahead: tuple[list[Words], Any, Array]) -> tuple[list[Words], Any, Array]:
         (upper, lower), found, index = ahead

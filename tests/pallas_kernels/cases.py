@@ -329,8 +329,19 @@ def attention_cases(size):
 
     for kind, rows in [("window", 1), ("all", 5), ("picked", 290)]:
         yield Case("attention", kind, partial(make, kind, rows), ROUNDING)
+
+    def large(rows, power, draw):
+        queries, slot, (window,), *rest = make("window", rows, draw)
+        kv, pool = window.rows.format, window.rows.pool
+        scaled = window.rows.replace(pool=kv.pack(kv.unpack(pool) * 2.0**power))
+        return queries * 2.0**-power, slot, [window.replace(rows=scaled)], *rest
+
     if size.heads == 64:
         yield Case("attention", "long", partial(make, "long", 40), ROUNDING)
+        for rows, power in (1, 14), (40, 14), (40, 90):  # at 14, some groups pass 57,344
+            back = partial(lambda power, result, *_: result * 2.0**-power, power)
+            maker = partial(large, rows, power)
+            yield Case("attention", f"{rows}-times-2e{power}", maker, ROUNDING, defined=back)
 
     def part(draw):
         queries, slot, (window, picked), *_ = make("picked", 70, draw)
