@@ -12,6 +12,7 @@ import numpy as np
 
 from dsv4_jax.checkpoint import pieces
 from dsv4_jax.checkpoint.files import DTYPES
+from dsv4_jax.checkpoint.jitting import loading_jit
 from dsv4_jax.checkpoint.layout import ParamSpec, Storage, describe_params, specs_of
 from dsv4_jax.checkpoint.loader import run_with_progress
 from dsv4_jax.checkpoint.manifest import ENGRAM_FILE, PARAMS_FOLDER, Manifest, write_manifest
@@ -26,6 +27,9 @@ _ARRAY_NAMES = {Fp8: ("codes", "scales"), Split: ("terms",), Tiled: ("words", "r
 # Where Orbax chose the chunks, one spans many pieces. A slab of whole chunks is then read once and
 # shared, if it is larger than the first size. It has fewer layers if it would pass the second.
 _SHARED_SLAB_BYTES, _LARGEST_SLAB_BYTES = 128 << 20, 1 << 30
+
+# Before version 3, all FP4 weights were stored in the same order.
+_reorder_fp4 = loading_jit(Tiled.reordered_for_w4a8)
 
 
 def save_params(
@@ -94,7 +98,9 @@ class ConvertedSource(Source):
             for key, whole in _arrays({spec.name: stored}).items()
         ]
         if held is self._manifest.storage(spec.name):
-            return jax.device_put(jax.tree.unflatten(jax.tree.structure(stored), arrays))
+            packed = jax.device_put(jax.tree.unflatten(jax.tree.structure(stored), arrays))
+            is_w4a8 = isinstance(packed, Tiled) and packed.is_w4a8
+            return _reorder_fp4(packed) if is_w4a8 and self._manifest.version < 3 else packed
         (wide,) = arrays  # float32, for activations in bfloat16
         return pieces.pack_arranged(spec, held, [wide.astype(DTYPES["BF16"]).view(np.uint16)])
 

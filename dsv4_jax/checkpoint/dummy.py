@@ -176,7 +176,7 @@ def _unpadded(like: Tiled) -> Array:
     elif like.bits == 8:
         packed = Tiled.pack_fp8(ones, jnp.ones((1, -(-columns // TILE_IN))))
     else:
-        packed = Tiled.pack_fp4(ones, ones[:, ::16])
+        packed = Tiled.pack_fp4(ones, ones[:, ::16], like.input_group)
     codes = packed.words[..., : TILE_OUT * TILE_IN * like.bits // 32]
     return jnp.pad(codes, [(0, 0), (0, 0), (0, like.words.shape[-1] - codes.shape[-1])])
 

@@ -19,7 +19,7 @@ from dsv4_jax.config.layers import ModelConfig
 from pallas_kernels.formats.weights import FP8_BLOCK
 
 # Raise it with any change to what is stored, and go on reading every earlier version.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARAMS_FOLDER = "params"
 DRAFT_FILE = "draft.safetensors"
 ENGRAM_FILE = "engram.safetensors"
@@ -30,6 +30,7 @@ _REMEDY = "Copy or convert the checkpoint again."
 @dataclass(frozen=True)
 class Manifest:
     folder: Path
+    version: int
     parameters: Mapping[str, Mapping[str, Any]]  # by name: storage, shape and layers
     files: Mapping[str, Mapping[str, Any]]  # by path: bytes and checksum
     engram: Mapping[str, Any]  # the sizes that its tables were made for
@@ -92,10 +93,7 @@ def write_manifest(folder: Path, config: ModelConfig, storages: Mapping[str, Sto
         for file, checksum in zip(paths, _checksums(paths), strict=True)
     }
     parameters = _parameters(config, storages)
-    # A folder that needs nothing of version 2 stays readable by the releases before it.
-    newer = config.family != "deepseek_v4" or Storage.NVFP4 in storages.values()
-    newer |= any("block" in entry for entry in parameters.values())
-    content = {"format_version": 2 if newer else 1, "parameters": parameters, "files": listed}
+    content = {"format_version": FORMAT_VERSION, "parameters": parameters, "files": listed}
     if config.engram:
         content["engram"] = _engram_sizes(config)
     write_json(folder / MANIFEST_FILE, content)
@@ -111,14 +109,18 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{file} has format version {version}, but this release reads versions up to "
                 f"{FORMAT_VERSION}. Upgrade dsv4-jax."
             )
-        case {"format_version": 1 | 2, "parameters": dict(parameters), "files": dict(listed)} if (
+        case {
+            "format_version": 1 | 2 | 3 as version,
+            "parameters": dict(parameters),
+            "files": dict(listed),
+        } if (
             listed
             and isinstance(engram, dict)
             and bool(engram) == (ENGRAM_FILE in listed)
             and all(map(_is_parameter, parameters.values()))
             and all(_is_file(*entry) for entry in listed.items())
         ):
-            return Manifest(folder, parameters, listed, engram)
+            return Manifest(folder, version, parameters, listed, engram)
     raise CheckpointError(f"{file} is damaged: an entry is missing or malformed. {_REMEDY}")
 
 

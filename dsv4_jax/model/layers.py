@@ -193,9 +193,9 @@ def _mixture(
         chosen, shares = _reroute(model, ffn, affinity, forced, (chosen, shares))
     shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
     held = weights.down.shape[1] if bank is None else bank.experts
-    rows = plain(x), chosen, shares
+    rows = x, chosen, shares
     if held < ffn.experts:
-        rows = experts.dispatch(model.layout, held, *rows)
+        rows = experts.dispatch(model.layout, held, plain(x), chosen, shares)
 
     matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
     if bank is not None:

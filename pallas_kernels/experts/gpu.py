@@ -2,158 +2,88 @@
 
 Only the experts that some token chose are read. A row's place in its tile varies from run to run,
 but tokens do not meet in a product, so its bits do not. Tokens that fit one tile do not wait to be
-grouped: the first product takes them all to each of their experts. Inputs are rounded through FP8
-where the publisher's are, and multiplied in bfloat16, since Hopper has no FP4 arithmetic.
+grouped: the first product takes them all to each of their experts. Inputs are rounded to FP8 where
+the publisher's are. A weight that `is_w4a8` multiplies them as they are, and any other in bfloat16.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.gpu_few import ExpertSet
+from pallas_kernels.experts.gpu_grouping import Grouping, InSlots, group_rows
+from pallas_kernels.formats.activations import Operand, plain
+from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index, Tiled
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.codes import load_floats, round_bf16, through_fp8, to_bf16
-from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
+from pallas_kernels.hopper.codes import load_floats, quantize_fp8, round_bf16, through_fp8, to_bf16
 from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
 from pallas_kernels.hopper.matmul import (
     FEWEST_TOKENS,
-    Assignment,
+    MOST_TOKENS,
     Schedule,
     Tiles,
     matmul,
     step_count,
 )
+from pallas_kernels.hopper.matmul_fp4 import Fp4Weights
 from pallas_kernels.hopper.matmul_tiling import choose_tiles, token_tile
 from pallas_kernels.hopper.matmul_widening import TiledWeights
-from pallas_kernels.hopper.rowwise import run_blocks, run_place
-from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+from pallas_kernels.hopper.quantized import codes_and_scales, store_fp8
+from pallas_kernels.hopper.rowwise import Place, run_blocks, run_place
+from pallas_kernels.hopper.thread import Ref, Vector
 from pallas_kernels.linear import gpu as linear
 from pallas_kernels.swiglu.gpu import activate_run
 
-
-class TileList(NamedTuple):
-    entries: Ref  # how many tiles are in use, then each one's expert and `filled`
-
-    def used(self) -> Array:
-        return thread.read(self.entries, 0)
-
-    def matrix(self, tile: Array) -> Array:
-        return thread.read(self.entries, 1 + 2 * tile)
-
-    def filled(self, tile: Array) -> Array:
-        return thread.read(self.entries, 2 + 2 * tile)
+Inputs = Sequence[Array]  # of a product: rows in bfloat16, or FP8 codes and their scales
 
 
-class InSlots(NamedTuple):
-    """The same tiles, for weights that are held by slot."""
-
-    by_expert: Assignment
-    slots: Ref
-
-    @classmethod
-    def read(cls, read_tiles: Callable[[Ref], Assignment], refs: tuple[Ref, Ref]) -> "InSlots":
-        return cls(read_tiles(refs[0]), refs[1])
-
-    def used(self) -> Array:
-        return self.by_expert.used()
-
-    def matrix(self, tile: Array) -> Array:
-        return thread.read(self.slots, self.by_expert.matrix(tile))
-
-    def filled(self, tile: Array) -> Array | None:
-        return self.by_expert.filled(tile)
+def _inputs_like(rows: int, weight: Tiled) -> list[jax.ShapeDtypeStruct]:
+    width = weight.shape[-1]
+    return codes_and_scales(rows, width) if weight.is_w4a8 else [like((rows, width), jnp.bfloat16)]
 
 
-class Grouping(NamedTuple):
-    places: Array  # [T, k]: each choice's row among the tiles, or -1
-    schedule: Schedule
-    tile: int
-    experts: int
-
-    @property
-    def rows(self) -> int:
-        return self.schedule.most_tiles * self.tile
+def _input_storer(out: Sequence[Ref], run: Vector, weight: Tiled) -> Callable[[Place], None]:
+    """Rounds a run as the weight's product reads it. Returns what stores it, in any row."""
+    if weight.is_w4a8:
+        return partial(store_fp8, out, quantize_fp8(run, ACTIVATION_GROUP))
+    rounded = to_bf16(through_fp8(run, weight.input_group))
+    return lambda at: thread.store(out[0], at.row, at.column, value=rounded, when=at.real)
 
 
-def _group(chosen: Array, experts: int, tile: int) -> Grouping:
-    """One block counts each expert's rows, lays out the tiles, and hands out the places."""
-    choices = chosen.size
-    tiles = min(choices, (choices + experts * (tile - 1)) // tile)
-    groups = min(8, -(-max(experts, choices) // GROUP))
-    threads = groups * GROUP
-
-    def kernel(_: Array, chosen: Ref, places: Ref, schedule: Ref, counts: Ref, sums: Ref) -> None:
-        me = thread.index()
-        thread.store(counts, me, value=jnp.int32(0))
-        sync_block()
-
-        @pl.loop(me, choices, step=threads)
-        def _count(choice: Array) -> None:
-            expert = thread.read(chosen, choice)
-            fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
-
-        sync_block()
-        rows = thread.read(counts, me)
-        mine = thread.divide_up(rows, tile)
-        first, total = block_prefix(mine, sums, threads)
-        thread.store(counts, me, value=first * tile)
-        thread.store(schedule, 0, value=total, when=me == 0)
-
-        @pl.loop(0, mine)
-        def _list(i: Array) -> None:
-            thread.store(schedule, 1 + 2 * (first + i), value=me)
-            thread.store(schedule, 2 + 2 * (first + i), value=rows - i * tile)
-
-        sync_block()
-
-        @pl.loop(me, choices, step=threads)
-        def _place(choice: Array) -> None:
-            expert = thread.read(chosen, choice)
-            place = fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
-            thread.store(places, choice, value=jnp.where(expert < 0, -1, place))
-
-    places, schedule = launch(
-        "group_rows",
-        kernel,
-        chosen.ravel(),
-        grid=(1,),
-        groups=groups,
-        out=[like((choices,), jnp.int32), like((1 + 2 * tiles,), jnp.int32)],
-        scratch=[plgpu.SMEM((threads,), jnp.int32), plgpu.SMEM((WARP,), jnp.int32)],
-    )
-    return Grouping(
-        places.reshape(chosen.shape), Schedule(tiles, schedule, TileList), tile, experts
-    )
-
-
-def _scatter(x: Array, grouping: Grouping, group: int | None) -> Array:
-    def kernel(block: Array, x: Ref, places: Ref, out: Ref) -> None:
+def _scatter(x: Array, grouping: Grouping, weight: Tiled) -> Inputs:
+    def kernel(block: Array, x: Ref, places: Ref, *out: Ref) -> None:
         token, column, real = run_place(block, *x.shape)
         targets = [thread.read(places, token, i) for i in range(places.shape[1])]
-        run = to_bf16(through_fp8(load_floats(x, token, column), group))
-        for place in targets:
-            thread.store(out, place, column, value=run, when=real & (place >= 0))
+        store = _input_storer(out, load_floats(x, token, column), weight)
+        for row in targets:
+            store(Place(row, column, real & (row >= 0)))
 
-    out = [like((grouping.rows, x.shape[1]), x.dtype)]
-    return launch("scatter_rows", kernel, x, grouping.places, grid=run_blocks(*x.shape), out=out)[0]
+    out = _inputs_like(grouping.rows, weight)
+    return launch("scatter_rows", kernel, x, grouping.places, grid=run_blocks(*x.shape), out=out)
+
+
+def _one_tile(x: Operand, weight: Tiled) -> Inputs:
+    """Pads a few tokens to the one tile that all their experts read."""
+    rows, *scales = linear.as_fp8(x) if weight.is_w4a8 else [plain(x)]
+    rows = jnp.pad(rows, ((0, FEWEST_TOKENS - len(rows)), (0, 0)))
+    if weight.input_group and not scales:
+        rows = linear.through_fp8(rows, weight.input_group)
+    return rows, *scales
 
 
 def _activate(
     both: Array, chosen: Array, shares: Array, grouping: Grouping, down: Tiled, limit: float
-) -> Array:
+) -> Inputs:
     (tokens, k), shape = chosen.shape, (chosen.size, both.shape[1] // 2)
 
-    def kernel(block: Array, both: Ref, chosen: Ref, shares: Ref, places: Ref, out: Ref) -> None:
+    def kernel(block: Array, both: Ref, chosen: Ref, shares: Ref, places: Ref, *out: Ref) -> None:
         choice, column, real = run_place(block, *shape)
         source = place = thread.read(places, choice)
         if tokens <= FEWEST_TOKENS:
@@ -161,12 +91,11 @@ def _activate(
             source = tile * FEWEST_TOKENS + thread.divide(choice, k)[0]
         run = activate_run(both, jnp.maximum(source, 0), column, limit)
         run = round_bf16(thread.read(shares, choice) * run)
-        run = to_bf16(through_fp8(run, down.input_group))
-        thread.store(out, place, column, value=run, when=real & (place >= 0))
+        _input_storer(out, run, down)(Place(place, column, real & (place >= 0)))
 
     by_choice = chosen.ravel(), shares.ravel(), grouping.places.ravel()
-    grid, out = run_blocks(*shape), [like((grouping.rows, shape[1]), both.dtype)]
-    return launch("activate_rows", kernel, both, *by_choice, grid=grid, out=out)[0]
+    grid, out = run_blocks(*shape), _inputs_like(grouping.rows, down)
+    return launch("activate_rows", kernel, both, *by_choice, grid=grid, out=out)
 
 
 def _combine(outputs: Array, places: Array, shared: Array | None) -> Array:
@@ -205,36 +134,46 @@ def _tiles_for_few(weights: TiledWeights, tokens: int, chosen: int) -> Tiles:
     return single if slabs % 2 else min(single, paired, key=busiest)
 
 
+def _tiles(weights: TiledWeights, grouping: Grouping) -> Tiles:
+    (tokens, k), tile, depth = grouping.places.shape, grouping.tile, _depth(weights)
+    if tokens <= FEWEST_TOKENS:
+        return _tiles_for_few(weights, tile, k)
+    if weights.rows % (4 * TILE_OUT) == 0:
+        if tile == 2 * FEWEST_TOKENS:
+            # The inputs weigh as much as half a slab of FP4, so four slabs share them.
+            return Tiles(tile, consumers=4, depth=depth)
+        if weights.weight.is_w4a8 and tile > FEWEST_TOKENS:
+            # A warpgroup waits for each product, so there are as many as have the registers.
+            consumers = 2 if tile == MOST_TOKENS else 4
+            return Tiles(tile, consumers, depth=1 if tile == 64 else math.gcd(depth, 2))
+    return choose_tiles(tile, min(tokens * k, grouping.experts), weights, jnp.bfloat16)
+
+
 def _multiply(
-    name: str, rows: Array, weight: Tiled, layer: Index, grouping: Grouping, slots: Array | None
+    name: str, inputs: Inputs, weight: Tiled, layer: Index, grouping: Grouping, slots: Array | None
 ) -> Array:
-    weights, (tokens, k), schedule = TiledWeights(weight), grouping.places.shape, grouping.schedule
+    (rows, *scales), schedule, weights = inputs, grouping.schedule, TiledWeights(weight)
+    if weight.is_w4a8:
+        weights = Fp4Weights(weight, *scales, one_tile=len(rows) == grouping.tile)
     if slots is not None:
         operands = schedule.operand, slots
         schedule = Schedule(schedule.most_tiles, operands, partial(InSlots.read, schedule.read))
-    if tokens <= FEWEST_TOKENS:
-        tiles = _tiles_for_few(weights, grouping.tile, k)
-    elif grouping.tile == 2 * FEWEST_TOKENS and weights.rows % (4 * TILE_OUT) == 0:
-        # The inputs weigh as much as half a slab of FP4, so four slabs share them.
-        tiles = Tiles(grouping.tile, consumers=4, depth=_depth(weights))
-    else:
-        tiles = choose_tiles(grouping.tile, min(tokens * k, grouping.experts), weights, rows.dtype)
-    return matmul(name, rows, weights, layer, tiles, rows.dtype, schedule)
+    return matmul(name, rows, weights, layer, _tiles(weights, grouping), jnp.bfloat16, schedule)
 
 
 def gate_and_up(
-    x: Array, chosen: Array, weight: Tiled, layer: Index, slots: Array | None = None
+    x: Operand, chosen: Array, weight: Tiled, layer: Index, slots: Array | None = None
 ) -> tuple[Array, Grouping]:
     """Each choice's first product [rows, 2F], and the grouping for the second."""
     count = weight.shape[1] if slots is None else len(slots)
     # Most experts should fit one tile, so that their weights are read once.
     usual = chosen.size / count
-    grouping = _group(chosen, count, token_tile(min(len(x), math.ceil(usual + 2 * usual**0.5))))
-    if len(x) > FEWEST_TOKENS:
-        rows, first = _scatter(x, grouping, weight.input_group), grouping
+    tile = token_tile(min(len(chosen), math.ceil(usual + 2 * usual**0.5)))
+    grouping = group_rows(chosen, count, tile)
+    if len(chosen) > FEWEST_TOKENS:
+        rows, first = _scatter(plain(x), grouping, weight), grouping
     else:
-        rows = jnp.pad(x, ((0, FEWEST_TOKENS - len(x)), (0, 0)))
-        rows = linear.through_fp8(rows, weight.input_group) if weight.input_group else rows
+        rows = _one_tile(x, weight)
         as_set = partial(ExpertSet.read, experts=count)
         first = grouping._replace(
             schedule=Schedule(min(chosen.size, count), chosen.ravel(), as_set)
@@ -244,7 +183,7 @@ def gate_and_up(
 
 @partial(jax.jit, static_argnames="limit")
 def experts(
-    x: Array,
+    x: Operand,
     chosen: Array,
     weights: Array,
     shared: Array | None,
@@ -269,7 +208,7 @@ def experts(
 
 
 def experts_part(
-    x: Array,
+    x: Operand,
     chosen: Array,
     weights: Array,
     gate_up: Tiled,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.numbers import narrow, rounded, widen
 from pallas_kernels.formats.weights import Grouped, Index
 from pallas_kernels.linear.reference import project
@@ -13,7 +14,7 @@ from pallas_kernels.tiling import TILE_ROWS
 
 @partial(jax.jit, static_argnames="limit")
 def experts(
-    x: Array,  # [T, D]
+    x: Operand,  # [T, D]
     chosen: Array,  # [T, k] int32; -1 chooses nothing
     weights: Array,  # [T, k] float32
     shared: Array,  # [T, D]
@@ -26,12 +27,12 @@ def experts(
 ) -> Array:
     """The weighted outputs of the chosen experts, added in the order given, plus `shared`."""
     routed = experts_part(x, chosen, weights, gate_up, down, layer, limit=limit, slots=slots)
-    return narrow(routed + widen(shared), x.dtype)
+    return narrow(routed + widen(shared), plain(x).dtype)
 
 
 @partial(jax.jit, static_argnames="limit")
 def experts_part(
-    x: Array,
+    given: Operand,
     chosen: Array,
     weights: Array,
     gate_up: Grouped,
@@ -44,6 +45,7 @@ def experts_part(
     """The same without `shared`, and left in float32, for adding to other devices' parts."""
     if slots is not None:
         chosen = jnp.where(chosen < 0, -1, slots[chosen])
+    x = plain(given)
     (tokens, k), dtype = chosen.shape, x.dtype
     order = jnp.argsort(chosen.ravel())
     ranked = jnp.append(chosen.ravel()[order], gate_up.shape[1])

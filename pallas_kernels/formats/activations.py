@@ -12,7 +12,7 @@ class Quantized(struct.PyTreeNode):
     scales: Array  # [in / 128, T rounded up] float32
 
 
-# `Ops.linear` takes either from its own table. Anything else needs it `plain`.
+# `Ops.linear` and the experts take either from their own table. Others need it `plain`.
 Operand = Array | Quantized
 
 

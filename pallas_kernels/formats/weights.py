@@ -101,6 +101,9 @@ LARGEST_TILE_SCALE = 2.0**33
 # Where each of the four FP4 codes in half a word keeps its bits, lowest first. Three of them
 # become bfloat16 with one shift and one mask.
 FP4_BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+# For W4A8, code i of a word has its magnitude in nibble i, and its sign where it will end up: at
+# the top of a byte, for the last four once the word is shifted by a nibble.
+W4A8_SIGN_PLACES = (7, 15, 23, 31, 3, 11, 19, 27)
 # Among the moves that undo a tile, a CPU looks a code up twice as fast as it converts it.
 FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
@@ -113,6 +116,9 @@ class Tiled(struct.PyTreeNode):
     16-byte pieces, [piece, thread], and then its scales. For each row, FP4 has a word of four E8M0
     bytes and NVFP4 two words of e4m3. FP8 has a float32 for each `block`, row after row, and the
     list is repeated to keep the next tile aligned.
+
+    FP8 tensor cores deal out columns in fours, so where `is_w4a8` a thread holds four neighbours of
+    every sixteen columns instead.
     """
 
     words: Array  # [..., out / 64, in / 128, words a tile] uint32
@@ -132,20 +138,26 @@ class Tiled(struct.PyTreeNode):
     def quantized(self) -> bool:
         return self.bits < 16
 
+    @property
+    def is_w4a8(self) -> bool:
+        """Says whether this is FP4 whose inputs have one scale for a whole tile's columns."""
+        return self.bits == 4 and self.input_group == TILE_IN
+
     @classmethod
     def pack_fp4(
-        cls, packed: Array, exponents: Array, input_group: int = numbers.ACTIVATION_GROUP
+        cls, packed: Array, exponents: Array, input_group: int | None = numbers.ACTIVATION_GROUP
     ) -> Self:
         """From uint8 [..., out, in / 2], low nibble first, and E8M0 bytes [..., out, in / 32]."""
         codes = numbers.split_nibbles(packed)
-        words = _fp4_tiles(codes, exponents, FP4_GROUP)
+        by_thread = _w4a8_words(codes) if input_group == TILE_IN else _fp4_words(codes)
+        words = _fp4_tiles(by_thread, exponents, FP4_GROUP)
         return cls(words, 4, _matrix_shape(codes), input_group=input_group)
 
     @classmethod
     def pack_nvfp4(cls, packed: Array, scales: Array, row_scales: Array) -> Self:
         """From codes as for FP4, e4m3 bytes [..., out, in / 16] and float32 [..., out]."""
         codes = numbers.split_nibbles(packed)
-        words = _fp4_tiles(codes, scales, NVFP4_GROUP)
+        words = _fp4_tiles(_fp4_words(codes), scales, NVFP4_GROUP)
         return cls(words, 4, _matrix_shape(codes), row_scales, input_group=None)
 
     @classmethod
@@ -172,11 +184,17 @@ class Tiled(struct.PyTreeNode):
         words = _to_pieces(numbers.to_words(_to_threads(values)))
         return cls(words, 16, _matrix_shape(values), input_group=None)
 
+    def reordered_for_w4a8(self) -> Self:
+        """Mends a weight that `is_w4a8`, but whose words are in the order of other FP4 weights."""
+        codes, scales = self.replace(input_group=None).unpack()
+        return self.replace(words=_fp4_tiles(_w4a8_words(codes), scales, FP4_GROUP))
+
     def unpack(self, *index: Index) -> tuple[Array, Array]:
         """The codes [..., out, in], one an element, and each row's scales, in whole tiles."""
         tiles = self.words[index]
         payload = TILE_OUT * TILE_IN * self.bits // 32
-        codes, scales = _codes(tiles[..., :payload], self.bits), tiles[..., payload:]
+        words, scales = tiles[..., :payload], tiles[..., payload:]
+        codes = _w4a8_codes(words) if self.is_w4a8 else _codes(words, self.bits)
         if self.bits == 8:
             down, across = TILE_OUT // self.block[0], TILE_IN // self.block[1]
             scales = scales[..., : down * across].reshape(*scales.shape[:-1], down, across)
@@ -215,8 +233,25 @@ def _spread_blocks(scales: Array, block: Block, shape: tuple[int, int]) -> Array
     return numbers.spread(scales, block[1], shape[1])
 
 
-def _fp4_tiles(codes: Array, scales: Array, group: int) -> Array:
-    """The words of codes [..., out, in] and scale bytes [..., out, in / group]."""
+def _fp4_tiles(words: Array, scales: Array, group: int) -> Array:
+    """Joins each thread's words of codes to the scale bytes [..., out, in / group]."""
+    scales = numbers.to_words(lax.collapse(_to_tiles(scales, TILE_IN // group), -2))
+    return jnp.concatenate([_to_pieces(words), scales], axis=-1)
+
+
+def _w4a8_words(codes: Array) -> Array:
+    """Packs codes [..., out, in] as [..., out / 64, in / 128, 128 threads, 8 words]."""
+    eights = _to_threads(codes, neighbours=4).astype(jnp.uint32)
+    eights = eights.reshape(*eights.shape[:-1], -1, 8)
+    placed = (
+        (eights[..., i] & 7) << 4 * i | (eights[..., i] >> 3) << sign
+        for i, sign in enumerate(W4A8_SIGN_PLACES)
+    )
+    return reduce(jnp.bitwise_or, placed)
+
+
+def _fp4_words(codes: Array) -> Array:
+    """Packs codes as `_w4a8_words` does, but for kernels that widen them to bfloat16."""
     pairs = _to_threads(codes).astype(jnp.uint32)
     pairs = pairs.reshape(*pairs.shape[:-1], -1, 4, 2)
     words = jnp.zeros(pairs.shape[:-2], jnp.uint32)
@@ -224,8 +259,7 @@ def _fp4_tiles(codes: Array, scales: Array, group: int) -> Array:
         both = pairs[..., pair, 0] | pairs[..., pair, 1] << 16
         for bit, place in enumerate(places):
             words |= ((both >> bit) & 0x10001) << place
-    scales = numbers.to_words(lax.collapse(_to_tiles(scales, TILE_IN // group), -2))
-    return jnp.concatenate([_to_pieces(words), scales], axis=-1)
+    return words
 
 
 def _to_tiles(x: Array, width: int, height: int = TILE_OUT) -> Array:
@@ -240,11 +274,12 @@ def _from_tiles(tiles: Array) -> Array:
     return tiles.swapaxes(-2, -3).reshape(*stack, down * height, across * width)
 
 
-def _to_threads(x: Array) -> Array:
+def _to_threads(x: Array, neighbours: int = 2) -> Array:
     """[..., out, in] -> [..., out / 64, in / 128, 128 threads, 64 values]."""
     tiles = _to_tiles(x, TILE_IN)
     # (w)arp, (h)alf, (r)ow; (g)roup, (p)air, (c)olumn, (n)eighbour
-    threads = jnp.einsum("twhrgpcn->twrcghpn", tiles.reshape(-1, 4, 2, 8, 4, 4, 4, 2))
+    axes = tiles.reshape(-1, 4, 2, 8, 4, 8 // neighbours, 4, neighbours)
+    threads = jnp.einsum("twhrgpcn->twrcghpn", axes)
     return threads.reshape(*tiles.shape[:-2], 128, 64)
 
 
@@ -252,6 +287,17 @@ def _to_pieces(words: Array) -> Array:
     """[..., thread, word] -> [..., words a tile], so that threads load side by side."""
     stack = words.shape[:-2]
     return words.reshape(*stack, 128, -1, 4).swapaxes(-2, -3).reshape(*stack, -1)
+
+
+def _w4a8_codes(words: Array) -> Array:
+    """Does what `_codes` does, for the words of `_w4a8_words`."""
+    threads = words.reshape(-1, 2, 128, 4).swapaxes(1, 2)
+    groups = jnp.einsum("twrcgh->twhrgc", threads.reshape(-1, 4, 8, 4, 4, 2)).reshape(-1, 4)
+    groups = jnp.repeat(groups, 4, axis=1)[:, None]  # a word for each of sixteen columns
+    nibbles = np.tile(np.arange(0, 32, 4, dtype=np.uint32).reshape(2, 4), 4)
+    signs = np.tile(np.array(W4A8_SIGN_PLACES, np.uint32).reshape(2, 4), 4)
+    codes = (groups >> nibbles) & 7 | ((groups >> signs) & 1) << 3
+    return codes.astype(jnp.uint8).reshape(*words.shape[:-1], TILE_OUT, TILE_IN)
 
 
 def _codes(words: Array, bits: int) -> Array:

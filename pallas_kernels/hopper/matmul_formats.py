@@ -190,7 +190,7 @@ class Fp8Weights(RowMajor):
             proxy_fence()  # or the next copy can overtake the loads of the scales
             return totals
 
-        return for_each(stage, [_zeros(tiles.tokens)] * tiles.slabs)
+        return for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)
 
     def _by_token(
         self,
@@ -231,8 +231,9 @@ class Fp8Weights(RowMajor):
                 totals = [add(total, slot, first, step, start) for total, start in each]
             return totals
 
-        return for_each(stage, [_zeros(width)] * len(starts))
+        return for_each(stage, [zeros(width)] * len(starts))
 
 
-def _zeros(width: int) -> Array:
+def zeros(width: int) -> Array:
+    """Returns empty sums [64, width], laid out as the result of a `wgmma`."""
     return plgpu.layout_cast(jnp.zeros((TILE_OUT, width), jnp.float32), WGMMA)

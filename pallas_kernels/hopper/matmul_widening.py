@@ -152,16 +152,17 @@ class TiledWeights(_Widened):
         return tiles.rows // TILE_OUT
 
     def stage_bytes(self, tiles: Tiles) -> int:
-        return self.copies(tiles) * tiles.depth * self.tile_words * 4
+        return tiles.rows // TILE_OUT * tiles.depth * self.tile_words * 4
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
-        return plgpu.SMEM((stages, self.copies(tiles), tiles.depth, self.tile_words), jnp.uint32)
+        shape = stages, tiles.rows // TILE_OUT, tiles.depth, self.tile_words
+        return plgpu.SMEM(shape, jnp.uint32)
 
     def fetch(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
     ) -> None:
         (words, _), first = refs, thread.divide(work.row, TILE_OUT)[0]
-        for slab in range(self.copies(tiles)):
+        for slab in range(tiles.rows // TILE_OUT):
             fetch_weights(
                 tiles,
                 words.at[work.layer, work.matrix, first + slab, pl.ds(step, tiles.depth)],

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.hopper import codes, thread
@@ -14,13 +15,19 @@ from pallas_kernels.hopper.thread import Ref, Vector
 
 
 def codes_and_scales(tokens: int, width: int) -> list[jax.ShapeDtypeStruct]:
+    """Describes the two arrays that a kernel fills."""
     scales = width // ACTIVATION_GROUP, tokens + -tokens % MOST_TOKENS
     return [like((tokens, width), jnp.float8_e4m3fn), like(scales, jnp.float32)]
 
 
 def store_quantized(refs: Sequence[Ref], place: Place, run: Vector) -> None:
-    """Neighbouring lanes hold the rest of the run's group."""
+    """Quantises and stores a run. Neighbouring lanes hold the rest of its group."""
+    store_fp8(refs, codes.quantize_fp8(run, ACTIVATION_GROUP), place)
+
+
+def store_fp8(refs: Sequence[Ref], run: tuple[Vector, Array], place: Place) -> None:
+    """Stores the codes and the scale that `quantize_fp8` has made of a run."""
     (row, column, real), (group, within) = place, thread.divide(place.column, ACTIVATION_GROUP)
-    (out, scales), (values, exponent) = refs, codes.quantize_fp8(run, ACTIVATION_GROUP)
+    (out, scales), (values, exponent) = refs, run
     thread.store(out, row, column, value=values, when=real)
     thread.store(scales, group, row, value=codes.power_of_two(exponent), when=real & (within == 0))

@@ -39,6 +39,11 @@ def quantize(x: Array) -> tuple[Array, Array]:
     return launch("quantize", kernel, x, grid=run_blocks(*x.shape), out=codes_and_scales(*x.shape))
 
 
+def as_fp8(x: Operand) -> tuple[Array, Array]:
+    """Returns what `quantize` would, and spares its kernel if that is known."""
+    return (x.codes, x.scales) if isinstance(x, Quantized) else quantize(x)
+
+
 def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
     """[T, in] rounded through FP8 and back; if `dealt`, in the order of `FineFp8Weights`."""
 
@@ -80,5 +85,4 @@ def linear(given: Operand, weight: Dense, layer: Index, *, dtype: DTypeLike | No
     if weight.block == FINE:
         x = through_fp8(x, FINE_BLOCK, dealt=True)
         return dense_matmul("linear_fp8_fine", x, FineFp8Weights(weight), layer, dtype)[:, :rows]
-    x, scales = (given.codes, given.scales) if isinstance(given, Quantized) else quantize(x)
-    return quantized_linear(x, scales, weight, layer, dtype)
+    return quantized_linear(*as_fp8(given), weight, layer, dtype)

@@ -57,11 +57,18 @@ def test_a_folder_of_version_1_still_opens():
     assert all(x.committed and x.devices() == {jax.devices()[0]} for x in jax.tree.leaves(restored))
 
 
-def test_version_1_is_still_what_is_written(tmp_path):
+def test_a_folder_of_version_2_still_opens(folder):
+    """It differs from version 1 only in what else it may hold."""
+    manifest = json.loads((folder / MANIFEST_FILE).read_text())
+    (folder / MANIFEST_FILE).write_text(json.dumps(manifest | {"format_version": 2}))
+    assert_same_model(folder, open_checkpoint(SOURCE))
+
+
+def test_an_old_folder_converts_to_the_present_version(tmp_path):
     convert(open_checkpoint(CONVERTED), tmp_path)
     assert_same_model(tmp_path, open_checkpoint(SOURCE))
     new, old = (json.loads((each / MANIFEST_FILE).read_text()) for each in (tmp_path, CONVERTED))
-    assert (new["format_version"], new["parameters"]) == (1, old["parameters"])
+    assert (new["format_version"], new["parameters"]) == (3, old["parameters"])
 
 
 def test_a_release_converts_with_its_draft_heads(tmp_path):
@@ -130,7 +137,7 @@ def swap(old, new):
         ("params/_METADATA", lambda content: content + b"x", "is damaged"),
         ("draft.safetensors", flip, "its checksum has changed"),
         (MANIFEST_FILE, lambda content: content[:-9], "not valid JSON"),
-        (MANIFEST_FILE, swap(b'"format_version": 1', b'"format_version": 3'), "Upgrade dsv4-jax"),
+        (MANIFEST_FILE, swap(b'"format_version": 1', b'"format_version": 4'), "Upgrade dsv4-jax"),
         (MANIFEST_FILE, swap(b'"format_version"', b'"version"'), "is damaged"),
         (MANIFEST_FILE, swap(b'"FP8"', b'"FP9"'), "is damaged"),
         (MANIFEST_FILE, swap(b'"bytes"', b'"size"'), "is damaged"),

@@ -52,7 +52,7 @@ def test_routing_spreads_over_the_experts_through_all_of_flashs_layers():
     narrow |= {"n_routed_experts": 32, "moe_intermediate_size": 128}
     checkpoint = dummy("deepseek-v4-flash", hf_overrides=narrow)
     driver = Driver(Model(checkpoint.config, jnp.bfloat16, Ops()), checkpoint.load(jnp.bfloat16))
-    outputs = driver.prefill(np.random.default_rng(0).integers(4096, size=512), 512)
+    outputs = driver.prefill(np.random.default_rng(0).integers(4096, size=1024), 512)
     assert 0.8 < outputs.logits.std() < 1.25
     assert len(outputs.choices) == 43
     for experts, _ in outputs.choices:

@@ -119,7 +119,7 @@ def test_a_cut_model_converts_with_its_head(tmp_path, kind):
     source = written(tmp_path / "source", kind)
     (source.folder / "chat_template.jinja").write_text("{{ messages }}")
     convert(written(source.folder, kind, speculation=None), folder := tmp_path / "converted")
-    assert read_json(folder / MANIFEST_FILE)["format_version"] == 2
+    assert read_json(folder / MANIFEST_FILE)["format_version"] == 3
     assert (folder / "chat_template.jinja").read_text() == "{{ messages }}"
     for dtype in (jnp.bfloat16, jnp.float32):
         restored = open_checkpoint(folder, speculation=MTP).load(dtype)

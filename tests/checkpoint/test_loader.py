@@ -118,7 +118,7 @@ def test_every_storage_decodes_bit_for_bit(tmp_path, convert, dense, expert_bits
         np.testing.assert_array_equal(matrix, expected, str(linears))
 
 
-def test_nvfp4_experts_decode_bit_for_bit_and_need_version_2(tmp_path):
+def test_nvfp4_experts_decode_bit_for_bit_and_convert(tmp_path):
     wide = expanded_to(np.float32)({n: x for n, x in RELEASED.items() if ".experts." in n})
     packed, values = quantized(wide, to_nvfp4, bool)
     rest = {name: x for name, x in RELEASED.items() if ".experts." not in name}
@@ -128,7 +128,7 @@ def test_nvfp4_experts_decode_bit_for_bit_and_need_version_2(tmp_path):
         expected = decode(rest | values, *(f"layers.3.{linear}" for linear in linears))
         np.testing.assert_array_equal(matrix, expected, str(linears))
     conversion.convert(open_checkpoint(tmp_path), tmp_path / "converted")
-    assert read_json(tmp_path / "converted" / MANIFEST_FILE)["format_version"] == 2
+    assert read_json(tmp_path / "converted" / MANIFEST_FILE)["format_version"] == 3
 
 
 def test_fp8_is_joined_and_cut_inside_its_blocks(tmp_path):

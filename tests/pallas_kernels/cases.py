@@ -116,7 +116,8 @@ def expert_cases(size):
             LAYER(1),
         )
 
-    for bits, experts, tokens in [(4, 32, 8), (4, 32, 72), (4, 8, 400), (8, 8, 40), (16, 8, 8)]:
+    every_tile = (4, 32, 8), (4, 32, 40), (4, 32, 72), (4, 32, 150), (4, 8, 400)
+    for bits, experts, tokens in [*every_tile, (8, 8, 40), (16, 8, 8)]:
         maker = partial(make, bits, experts, tokens)
         yield Case("experts", f"{bits}bit-{tokens}", maker, REQUANTIZED, {"limit": 2.0})
 

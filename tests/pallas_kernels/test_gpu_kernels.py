@@ -12,6 +12,7 @@ from dsv4_jax.engine.tracing import abstract_params
 from dsv4_jax.model.layers import Model
 from pallas_kernels.formats.activations import Quantized, plain
 from pallas_kernels.formats.weights import Dense, Tiled
+from pallas_kernels.linear.reference import project
 from pallas_kernels.ops import Ops
 from pallas_kernels.synthetic import Synthetic
 from tests.pallas_kernels import cases
@@ -86,6 +87,46 @@ def test_experts_with_any_scales_are_as_near_to_float32_as_their_reference():
     assert ours <= 1.05 * theirs < 0.1 * np.linalg.norm(exact)
 
 
+def w4a8_product(x, weight, tokens):
+    from pallas_kernels.hopper.matmul import Tiles, matmul
+    from pallas_kernels.hopper.matmul_fp4 import Fp4Weights
+    from pallas_kernels.linear.gpu import quantize
+
+    codes, scales = quantize(x)
+    tiles = Tiles(tokens, depth=2)
+    return matmul("product", codes, Fp4Weights(weight, scales), 0, tiles, jnp.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 64])
+def test_fp4_becomes_fp8_exactly_whatever_its_scales(tokens):
+    """Each token picks out one column. Only a group 2 ** 27 below its neighbour is dropped."""
+    rng = np.random.default_rng(0)
+    largest = np.r_[np.arange(32, 161), rng.integers(115, 132, 127)]  # of each row
+    exponents = largest[:, None] - rng.integers(0, 27, (256, 16)) * rng.integers(0, 2, (256, 1))
+    exponents[-1, :4] = 130, 104, 103, 0
+    packed = rng.integers(0, 256, (1, 1, 256, 256), np.uint8)
+    weight = Tiled.pack_fp4(packed, exponents.astype(np.uint8)[None, None])
+    expected = np.array(weight.expand(0, 0))
+    expected[-1, 64:128] = 0
+    product = jax.jit(w4a8_product, static_argnums=2)
+    got = product(jnp.eye(512, dtype=jnp.bfloat16), weight, tokens)
+    np.testing.assert_array_equal(got.T, expected)
+
+
+@pytest.mark.gpu
+def test_w4a8_sums_keep_more_bits_than_their_results_and_the_same_in_any_tile():
+    draw = Synthetic(0)
+    x = draw.normal(256, 4096) * 2.0 ** draw.integers(-6, 6, 256, 32).repeat(128, 1)
+    x, weight = x.astype(jnp.bfloat16), draw.tiled_weight(4, 1, 1, 256, 4096)
+    first, *others = (jax.jit(w4a8_product, static_argnums=2)(x, weight, n) for n in (8, 16, 64))
+    exact = project(x, weight.expand(0, 0), weight.input_group)
+    error, size = (np.linalg.norm(each, axis=1) for each in (first - exact, exact))
+    assert (error < 2.0**-11 * size).all()  # a quarter of what rounding to bfloat16 may take
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
 MANY_ROWS = [
     name
     for name, case in CASES.items()
@@ -118,7 +159,8 @@ def test_a_warp_sums_to_the_bit_as_a_warpgroup_does(bits):
         draw = Synthetic(seed)
         spread = draw.integers(-24, 1, 256, 1024) * (jnp.arange(256)[:, None] % 2)
         x = jnp.ldexp(draw.floats(256, 1024), jnp.arange(-128, 128)[:, None] + spread)
-        operands = x.astype(jnp.bfloat16), TiledWeights(draw.tiled_weight(bits, 1, 1, 1024, 1024))
+        weight = draw.tiled_weight(bits, 1, 1, 1024, 1024, block=32 if bits == 4 else 128)
+        operands = x.astype(jnp.bfloat16), TiledWeights(weight)
         return [matmul("sums", *operands, 0, Tiles(n), jnp.float32) for n in (BY_WARP, 64)]
 
     by_warp, by_group = jax.device_get(sums(1))

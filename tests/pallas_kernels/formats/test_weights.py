@@ -21,14 +21,16 @@ def round_trip(pack, *arrays):
 
 
 @shapes
-def test_fp4_tiles_hold_every_code_under_every_scale(rows, columns):
+@pytest.mark.parametrize("input_group", [128, 32])  # which decides their order
+def test_fp4_tiles_hold_every_code_under_every_scale(rows, columns, input_group):
     rng = np.random.default_rng(0)
     codes = rng.integers(16, size=(2, rows, columns), dtype=np.uint8)
     exponents = rng.choice(np.uint8([120, 127, 140]), (2, rows, columns // 32))
     packed = codes[..., 0::2] + 16 * codes[..., 1::2]
     values = codes.view(float4_e2m1fn).astype(np.float32)
     expected = np.ldexp(values, exponents.repeat(32, axis=-1).astype(int) - 127)
-    np.testing.assert_array_equal(round_trip(Tiled.pack_fp4, packed, exponents), expected[-1])
+    pack = partial(Tiled.pack_fp4, input_group=input_group)
+    np.testing.assert_array_equal(round_trip(pack, packed, exponents), expected[-1])
 
 
 def test_nvfp4_tiles_apply_both_scales():

@@ -1,0 +1,113 @@
+"""Groups the rows that chose each expert into tiles, and lists those tiles for `hopper.matmul`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.hopper import thread
+from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
+from pallas_kernels.hopper.launch import launch, like
+from pallas_kernels.hopper.matmul import (
+    Assignment,
+    Schedule,
+)
+from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+
+
+class TileList(NamedTuple):
+    entries: Ref  # how many tiles are in use, then each one's expert and `filled`
+
+    def used(self) -> Array:
+        return thread.read(self.entries, 0)
+
+    def matrix(self, tile: Array) -> Array:
+        return thread.read(self.entries, 1 + 2 * tile)
+
+    def filled(self, tile: Array) -> Array:
+        return thread.read(self.entries, 2 + 2 * tile)
+
+
+class InSlots(NamedTuple):
+    """The same tiles, for weights that are held by slot."""
+
+    by_expert: Assignment
+    slots: Ref
+
+    @classmethod
+    def read(cls, read_tiles: Callable[[Ref], Assignment], refs: tuple[Ref, Ref]) -> "InSlots":
+        return cls(read_tiles(refs[0]), refs[1])
+
+    def used(self) -> Array:
+        return self.by_expert.used()
+
+    def matrix(self, tile: Array) -> Array:
+        return thread.read(self.slots, self.by_expert.matrix(tile))
+
+    def filled(self, tile: Array) -> Array | None:
+        return self.by_expert.filled(tile)
+
+
+class Grouping(NamedTuple):
+    places: Array  # [T, k]: each choice's row among the tiles, or -1
+    schedule: Schedule
+    tile: int
+    experts: int
+
+    @property
+    def rows(self) -> int:
+        return self.schedule.most_tiles * self.tile
+
+
+def group_rows(chosen: Array, experts: int, tile: int) -> Grouping:
+    """One block counts each expert's rows, lays out the tiles, and hands out the places."""
+    choices = chosen.size
+    tiles = min(choices, (choices + experts * (tile - 1)) // tile)
+    groups = min(8, -(-max(experts, choices) // GROUP))
+    threads = groups * GROUP
+
+    def kernel(_: Array, chosen: Ref, places: Ref, schedule: Ref, counts: Ref, sums: Ref) -> None:
+        me = thread.index()
+        thread.store(counts, me, value=jnp.int32(0))
+        sync_block()
+
+        @pl.loop(me, choices, step=threads)
+        def _count(choice: Array) -> None:
+            expert = thread.read(chosen, choice)
+            fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
+
+        sync_block()
+        rows = thread.read(counts, me)
+        mine = thread.divide_up(rows, tile)
+        first, total = block_prefix(mine, sums, threads)
+        thread.store(counts, me, value=first * tile)
+        thread.store(schedule, 0, value=total, when=me == 0)
+
+        @pl.loop(0, mine)
+        def _list(i: Array) -> None:
+            thread.store(schedule, 1 + 2 * (first + i), value=me)
+            thread.store(schedule, 2 + 2 * (first + i), value=rows - i * tile)
+
+        sync_block()
+
+        @pl.loop(me, choices, step=threads)
+        def _place(choice: Array) -> None:
+            expert = thread.read(chosen, choice)
+            place = fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
+            thread.store(places, choice, value=jnp.where(expert < 0, -1, place))
+
+    places, schedule = launch(
+        "group_rows",
+        kernel,
+        chosen.ravel(),
+        grid=(1,),
+        groups=groups,
+        out=[like((choices,), jnp.int32), like((1 + 2 * tiles,), jnp.int32)],
+        scratch=[plgpu.SMEM((threads,), jnp.int32), plgpu.SMEM((WARP,), jnp.int32)],
+    )
+    return Grouping(
+        places.reshape(chosen.shape), Schedule(tiles, schedule, TileList), tile, experts
+    )

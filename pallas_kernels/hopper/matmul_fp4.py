@@ -1,0 +1,196 @@
+"""Multiplies FP4 weights by FP8 activations on the FP8 tensor cores (W4A8), for `matmul`.
+
+Each thread turns its codes into e5m2 in registers, with their scale folded in. That is exact, since
+an FP4 value has one bit of mantissa, and e5m2 has the range for 27 scales in a row. As in an FP8
+linear, the tensor cores sum each 128 channels, and the token's scale is then applied in float32.
+"""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.formats.weights import FP4_GROUP, TILE_IN, TILE_OUT, Tiled
+from pallas_kernels.hopper import codes, thread
+from pallas_kernels.hopper.collectives import finish_first, fold, proxy_fence
+from pallas_kernels.hopper.launch import swizzled
+from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
+from pallas_kernels.hopper.matmul_formats import SCALE_TOKENS, WGMMA, zeros
+from pallas_kernels.hopper.matmul_widening import TiledWeights
+from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
+
+GROUPS = TILE_IN // FP4_GROUP  # of a tile's row, each with a scale and a `wgmma` of its own
+# A scale is folded in as an offset from a base. Offsets of 0 to 26 multiply a code by 2 ** -13 to
+# 2 ** 13, which keeps every e5m2 value normal.
+MOST_OFFSET, UNIT_OFFSET = 26, 13
+USUAL_BASE = 127 - 22  # as an E8M0 byte: it reaches the scales from 2 ** -22 to 2 ** 4
+LEAST_BASE = 5  # so scales below 2 ** -122 count as zero
+# The e5m2 bytes of the eight magnitudes at offset 0: 0, 0.5, 1 and 1.5; then 2, 3, 4 and 6.
+LOW_MAGNITUDES, HIGH_MAGNITUDES = 0x0A080400, 0x12100E0C
+EACH_BYTE = 0x01010101
+
+
+class Fragment(NamedTuple):
+    """A thread's part of one tile: eight codes of each group, in each of its two rows."""
+
+    words: list[Array]  # by group, then by row
+    offsets: list[Array]  # by row: a byte for each group
+    bases: list[Array]  # by row
+
+
+class Fp4Weights(TiledWeights):
+    """Multiplies a weight that `is_w4a8`."""
+
+    input_dtype: DTypeLike = jnp.float8_e4m3fn
+
+    def __init__(self, weight: Tiled, token_scales: Array, *, one_tile: bool = False) -> None:
+        """`token_scales` is [in / 128, tokens]. With `one_tile`, all tiles have the same tokens."""
+        super().__init__(weight)
+        self.operands, self.one_tile = (weight.words, token_scales), one_tile
+
+    def copies(self, tiles: Tiles) -> int:
+        return super().copies(tiles) + 1
+
+    def stage_bytes(self, tiles: Tiles) -> int:
+        return super().stage_bytes(tiles) + 4 * tiles.depth * max(tiles.tokens, SCALE_TOKENS)
+
+    def buffers(self, tiles: Tiles, stages: int) -> Any:
+        token_scales = stages, tiles.depth, max(tiles.tokens, SCALE_TOKENS)
+        return super().buffers(tiles, stages), plgpu.SMEM(token_scales, jnp.float32)
+
+    def fetch(
+        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
+    ) -> None:
+        (_, token_scales), (words, staged) = refs, buffers
+        super().fetch(tiles, refs, words, work, slot, step, full)
+        tokens = pl.ds(0 if self.one_tile else work.token, staged.shape[2])
+        wanted = token_scales.at[pl.ds(step, tiles.depth), tokens]
+        plgpu.copy_gmem_to_smem(wanted, staged.at[slot], full)
+
+    def multiply(
+        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
+    ) -> list[Array]:
+        (staged, token_scales), me = buffers, thread.index()
+        order = list(itertools.product(range(tiles.depth), range(tiles.slabs)))
+        # Loads are started early, to hide their latency, only where there are registers to spare.
+        reads_ahead = tiles.consumers * tiles.blocks <= 2 and tiles.slabs == 1
+        scales_first = reads_ahead or tiles.tokens <= 32
+
+        def read_tile(slot: Array, step: int, slab: int) -> tuple[list[Array], list[Array]]:
+            tile, first = (staged, slot, work.slab + slab, step), 4 * (me & (GROUP - 1))
+            pieces = (thread.read_run(*tile, first + piece, n=4) for piece in (0, 4 * GROUP))
+            words = [word for piece in pieces for word in piece]
+            return words, [thread.read(*tile, self.code_words + row) for row in own_rows()]
+
+        def read_scales(slot: Array, step: int) -> Array:
+            tokens = (eight + 2 * (me & 3) for eight in range(0, tiles.tokens, 8))
+            pairs = [thread.read_run(token_scales, slot, step, token, n=2) for token in tokens]
+            return _as_sums([scale for pair in pairs for scale in pair * 2])
+
+        def stage(slot: Array, _step: Array, totals: list[Array]) -> list[Array]:
+            totals, read = list(totals), functools.cache(functools.partial(read_tile, slot))
+            for i, (step, slab) in enumerate(order):
+                tile, *_ = (read(*place) for place in order[i : i + 1 + reads_ahead])
+                scales = read_scales(slot, step) if scales_first else None
+                sums = _product(*tile, x, slot, step)
+                scales = read_scales(slot, step) if scales is None else scales
+                total = totals[slab] + sums * scales
+                # Left to drift into the next product, wide sums would need registers for both.
+                totals[slab] = finish_first(total) if tiles.tokens > 16 else total
+            proxy_fence()  # or the next copy can overtake the loads of the scales
+            return totals
+
+        totals = for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)
+        return [total * 2.0 ** (USUAL_BASE - 127 + UNIT_OFFSET) for total in totals]
+
+
+def _product(words: list[Array], exponents: list[Array], x: Ref, slot: Array, step: int) -> Array:
+    """Multiplies one tile by a step of a stage's tokens, in the units of the usual base.
+
+    `exponents` has a word of E8M0 bytes for each of the thread's rows.
+    """
+    offsets = [word - jnp.uint32(USUAL_BASE * EACH_BYTE) for word in exponents]
+    # An offset that is too large reaches 32 once it is raised, and a negative one has wrapped.
+    raised = [word + jnp.uint32((31 - MOST_OFFSET) * EACH_BYTE) for word in offsets]
+    out_of_reach = fold(offsets + raised, jnp.bitwise_or) & jnp.uint32(0xE0 * EACH_BYTE) != 0
+    usual = Fragment(words, offsets, [jnp.int32(USUAL_BASE)] * 2)
+    fragment = lax.cond(out_of_reach, lambda: _rebased(words, exponents), lambda: usual)
+    sums = _on_tensor_cores(fragment, x, slot, step)
+
+    def in_usual_units() -> Array:
+        upper, lower = (codes.power_of_two(127 + base - USUAL_BASE) for base in fragment.bases)
+        return sums * _as_sums([upper, upper, lower, lower] * (sums.shape[1] // 8))
+
+    return lax.cond(out_of_reach, in_usual_units, lambda: sums)
+
+
+def _rebased(words: list[Array], exponents: list[Array]) -> Fragment:
+    """Gives each row the base that just reaches its largest scale.
+
+    A group that is over 2 ** 26 times smaller than one beside it is dropped. The tensor cores keep
+    only 14 bits of a sum anyway.
+    """
+    kept, offsets, bases = list(words), [], []
+    for row, word in enumerate(exponents):
+        scales = [codes.byte_of(word, group) for group in range(GROUPS)]
+        bases.append(base := jnp.maximum(fold(scales, jnp.maximum) - MOST_OFFSET, LEAST_BASE))
+        placed = [jnp.maximum(scale - base, 0) << 8 * group for group, scale in enumerate(scales)]
+        offsets.append(jnp.uint32(fold(placed)))
+        for group, scale in enumerate(scales):
+            kept[2 * group + row] *= jnp.uint32(scale >= base)
+    return Fragment(kept, offsets, bases)
+
+
+def _on_tensor_cores(fragment: Fragment, x: Ref, slot: Array, step: int) -> Array:
+    """Converts each group while the one before is multiplied. Returns float32 [64, tokens].
+
+    This is PTX because Pallas's `wgmma` clears the sums first and needs all four groups up front,
+    which is a tenth slower in prefill.
+    """
+    (_, tokens, columns), operands = x.shape, (*fragment.words, *fragment.offsets)
+    sums = ", ".join(f"${i}" for i in range(tokens // 2))
+    *words, upper, lower, address = (f"${tokens // 2 + i}" for i in range(len(operands) + 1))
+    # The high half of a matrix descriptor: the step from eight tokens to the next, and the swizzle.
+    layout = (8 * columns >> 4) | 1 << 30
+    code = """{ .reg .b32 a<16>, offset, low, high, picks, start;  .reg .b64 tokens;
+        .reg .pred overwrite, add_to;  setp.ne.b32 overwrite, 0, 0;  setp.eq.b32 add_to, 0, 0;"""
+    for group in range(GROUPS):
+        weights = [f"a{4 * group + i}" for i in range(4)]
+        for row, offsets in enumerate((upper, lower)):
+            code += _conversion(words[2 * group + row], offsets, group, *weights[row::2])
+        code += f"""
+            add.u32 start, {address}, {group * FP4_GROUP >> 4};
+            mov.b64 tokens, {{start, {layout}}};
+            wgmma.fence.sync.aligned;
+            wgmma.mma_async.sync.aligned.m64n{tokens}k32.f32.e5m2.e4m3 {{{sums}}},
+                {{{", ".join(weights)}}}, tokens, {"add_to" if group else "overwrite"}, 1, 1;"""
+    code += "wgmma.commit_group.sync.aligned;  wgmma.wait_group.sync.aligned 0; }"
+    start = thread.shared_address(x, swizzled(x.dtype)) + slot * (tokens * columns) + step * 1024
+    encoded = (start & 0x3FFFF) >> 4
+    return _as_sums(thread.ptx(code, *operands, encoded, returns=[jnp.float32] * (tokens // 2)))
+
+
+def _conversion(word: str, offsets: str, group: int, first: str, second: str) -> str:
+    """Returns PTX that looks eight codes up in a table of their scaled magnitudes, and signs them.
+
+    0xF8 is the truth table of `a | b & c`.
+    """
+    return f"""
+        prmt.b32 offset, {offsets}, 0, {0x4440 + group};
+        mad.lo.u32 low, offset, 0x04040400, {LOW_MAGNITUDES};
+        mad.lo.u32 high, offset, 0x04040404, {HIGH_MAGNITUDES};
+        and.b32 picks, {word}, 0x77777777;  prmt.b32 {first}, low, high, picks;
+        shr.u32 picks, picks, 16;           prmt.b32 {second}, low, high, picks;
+        lop3.b32 {first}, {first}, {word}, 0x80808080, 0xF8;
+        mul.lo.u32 picks, {word}, 16;
+        lop3.b32 {second}, {second}, picks, 0x80808080, 0xF8;"""
+
+
+def _as_sums(values: list[Array]) -> Array:
+    """Joins a float32 for each of this thread's sums into an array [64, tokens]."""
+    return thread.join(values, shape=(TILE_OUT, 2 * len(values)), layout=WGMMA)
