@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from rich import progress
 from rich.console import Console
@@ -27,7 +27,7 @@ from dsv4_jax.engine.outputs import (
 )
 from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.runner import Runner
-from dsv4_jax.engine.startup import load_worker, open_model
+from dsv4_jax.engine.startup import free_dropped_engines, load_worker, open_model
 from dsv4_jax.engine.tiers import Tier, Tiers
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Thinking, Tool
@@ -46,6 +46,8 @@ class LLM:
     A bad request raises ValueError before any of its batch is queued.
     """
 
+    _engine: Engine | None  # until it is closed
+
     def __init__(self, model: str | os.PathLike[str] = "nano", **keywords: Any) -> None:
         self.settings = settings = Settings(**translate({"model": model, **keywords}))
         checkpoint = open_model(settings)
@@ -58,6 +60,32 @@ class LLM:
         hosts, capacity = _start_hosts(settings, checkpoint)
         runner = Runner(hosts, capacity)
         self.engine = Engine(runner, capacity, self._keyed(tiers, runner), tokenizer, settings.seed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the weights, the pools and the compiled programs. Open streams end as aborted."""
+        if self._engine is None:
+            return
+        if not self._engine.idle:
+            self._engine.reset()
+        self._engine.runner.hosts.close()
+        self._engine = None
+        free_dropped_engines()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise ValueError("This LLM has been closed.")
+        return self._engine
+
+    @engine.setter
+    def engine(self, engine: Engine) -> None:
+        self._engine = engine
 
     @property
     def max_model_len(self) -> int:

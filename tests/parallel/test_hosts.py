@@ -107,7 +107,7 @@ def test_copies_to_a_tier_and_scores_do_not_mix_their_messages(start, tmp_path):
     prompts = "[[token] * 130 for token in range(2, 14)]"
     scores = leader.ask(f"[x.logprobs.tolist() for x in llm.score({prompts}, [[5]] * 12)]")
     assert np.isfinite(scores).sum() == 12
-    assert (leader.leave(), follower.wait()) == (0, 0)
+    assert (leader.ask("llm.close()"), follower.wait(), leader.leave()) == (None, 0, 0)
 
 
 @pytest.mark.slow

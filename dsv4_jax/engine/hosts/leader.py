@@ -26,7 +26,9 @@ class Leader(Hosts):
         self._turn = threading.Lock()  # a call that Ctrl-C left behind ends before the next starts
         atexit.register(self._dismiss)
         # Tiers are the leader's alone, and their URLs may hold passwords.
-        link.send(dataclasses.asdict(settings) | {"kv_tiers": None}, *link.followers)
+        shared = dataclasses.asdict(settings) | {"kv_tiers": None}
+        # A branch may move between the starts of two hosts.
+        link.send(shared | {"revision": checkpoint.commit}, *link.followers)
         worker, self.capacity = load_worker(settings, checkpoint, self._agree_on_room)
         super().__init__(worker)
         self.worker.compile_together = self._compile_together
@@ -69,6 +71,12 @@ class Leader(Hosts):
 
     def check(self) -> None:
         self._watchdog.check()
+
+    def close(self) -> None:
+        """Also has the followers exit."""
+        atexit.unregister(self._dismiss)
+        self._dismiss()
+        super().close()
 
     def _agree_on_room(self, own: Room) -> Room:
         def collect() -> list[Any]:

@@ -33,6 +33,10 @@ class Hosts:
     def check(self) -> None:
         """Raises ConnectionError if a host has been lost. Any thread may call it."""
 
+    def close(self) -> None:
+        """Lets go of the worker, which an open stream or a traceback could otherwise keep alive."""
+        del self.worker
+
     def _own(self, method: Method[P, R]) -> Callable[P, R]:
         """By name, as a follower finds it: the worker may be of a subclass."""
         return getattr(self.worker, method.__name__)
