@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from rich.progress import track
 
 from dsv4_jax.config.checks import check_integer, check_number
 from dsv4_jax.config.presets import CUTS, FLASH_CUTS, WHOLE_FLASH
+from dsv4_jax.config.saving import check_writable
 from dsv4_jax.config.settings import Settings
 from serving.flags import flag
 
@@ -69,8 +69,8 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
 def _run(args: argparse.Namespace) -> None:
     from dsv4_jax.bench.results import save, show
 
-    if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
-        raise ValueError(f"--json: {args.json} is not a file that can be written.")
+    if args.json:
+        check_writable(args.json, overwrite=True)
     results: list[Result] = []
     try:
         for result in args.measure(args):
