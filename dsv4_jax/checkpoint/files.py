@@ -24,7 +24,8 @@ SINGLE_FILE = "model.safetensors"
 MANIFEST_FILE = "manifest.dsv4.json"  # of a converted folder
 TOKENIZER_FILE = "tokenizer.json"
 GENERATION_FILE = "generation_config.json"
-TEXT_FILES = TOKENIZER_FILE, "tokenizer_config.json", GENERATION_FILE, "chat_template.jinja"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+TEXT_FILES = TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, GENERATION_FILE, "chat_template.jinja"
 QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's, which config.json need not repeat
 
 DTYPES: dict[str, np.dtype] = {

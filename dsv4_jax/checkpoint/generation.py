@@ -5,7 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import GENERATION_FILE, read_json
+from dsv4_jax.checkpoint.files import (
+    GENERATION_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    read_json,
+)
 from dsv4_jax.config.fields import is_whole
 from dsv4_jax.sampling.params import SamplingParams
 
@@ -44,7 +49,8 @@ def read_generation(
         )
     stored = {} if choice == "vllm" else values
     _sampling(overrides or {}, "override_generation_config")  # so that its errors name it
-    return Generation(_end_tokens(values, file), _sampling({**stored, **(overrides or {})}, file))
+    end_tokens = _end_tokens(values, file) + _end_token_of_tokenizer(model_folder)
+    return Generation(end_tokens, _sampling({**stored, **(overrides or {})}, file))
 
 
 def _find(model_folder: Path | None, choice: str) -> Path | None:
@@ -66,6 +72,17 @@ def _end_tokens(values: Mapping[str, Any], file: Path | None) -> tuple[int, ...]
     if not all(map(is_whole, tokens)):
         raise CheckpointError(f'{file}: "eos_token_id" is {given!r}; expected token ids.')
     return tuple(map(int, tokens))
+
+
+def _end_token_of_tokenizer(folder: Path | None) -> tuple[int, ...]:
+    """Finds the id of the tokenizer's `eos_token`, which a fine-tune may name nowhere else."""
+    files = [folder / name for name in (TOKENIZER_CONFIG_FILE, TOKENIZER_FILE) if folder]
+    if not (files and all(file.exists() for file in files)):
+        return ()
+    named = read_json(files[0]).get("eos_token")
+    spelling = named.get("content") if isinstance(named, dict) else named
+    added = read_json(files[1]).get("added_tokens", ()) if spelling else ()
+    return tuple(token["id"] for token in added if token["content"] == spelling)
 
 
 def _sampling(values: Mapping[str, Any], source: object) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dsv4_jax.checkpoint import CheckpointError
 from dsv4_jax.checkpoint.opening import NANO_FOLDER
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.startup import open_model
+from dsv4_jax.text.tokenizer import Tokenizer
 
 FILE = "generation_config.json"
 VALUES = {"eos_token_id": [7, 1], "top_k": 1, "max_new_tokens": 9, "top_p": None, "do_sample": True}
@@ -30,6 +31,14 @@ def test_end_tokens_join_those_of_the_config_and_sampling_values_become_defaults
     checkpoint = opened(tmp_path, encoding=encoding)
     assert checkpoint.config.eos_token_ids == (1, 7)
     assert checkpoint.default_sampling == {"top_k": 1, "max_tokens": 9}
+
+
+@pytest.mark.parametrize("eos_token", ["</think>", {"content": "</think>"}])
+def test_the_tokenizers_end_token_counts_too(tmp_path, eos_token):
+    tokenizer = Tokenizer(shutil.copy(NANO_FOLDER / "tokenizer.json", tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos_token}))
+    checkpoint = opened(tmp_path, {})
+    assert checkpoint.config.eos_token_ids == (1, tokenizer.token_id("</think>"))
 
 
 def test_a_model_without_the_file_has_no_defaults():
