@@ -12,6 +12,7 @@ from dsv4_jax.bench.streams import Run
 from dsv4_jax.client import Client
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.config.presets import FLASH_CUTS
+from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.engine.metrics import Histogram
 from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.engine.warmup import warm_up
@@ -30,10 +31,8 @@ class Comparison:
     ) -> None:
         self.llm = _load(model, tokenizer, count, input_len + output_len)
         check_integer("max_model_len", self.llm.max_model_len, least=input_len + output_len)
-        vocab_size = self.llm.engine.config.vocab_size
-        self._prompts = (
-            np.random.default_rng(0).integers(vocab_size, size=(count, input_len)).tolist()
-        )
+        rng, config = np.random.default_rng(0), self.llm.engine.config
+        self._prompts = random_prompts(rng, config, count, input_len)
         self._options: streams.Options = {"max_tokens": output_len, "ignore_eos": True, "seed": 0}
         self._name, self._target = f"{model}, {count} streams", TARGETS.get((model, count))
         warm_up(self.llm.engine)

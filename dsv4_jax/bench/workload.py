@@ -13,6 +13,7 @@ import numpy as np
 from dsv4_jax.bench.timing import Activity, record
 from dsv4_jax.config.presets import CUTS
 from dsv4_jax.engine.core import Engine
+from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.engine.request import Request
 from dsv4_jax.llm import LLM
@@ -144,5 +145,4 @@ class Workload:
             return decoding.step_seconds()
 
     def _prompts(self, batch: int) -> list[list[int]]:
-        vocab_size = self.llm.engine.config.vocab_size
-        return self._random.integers(vocab_size, size=(batch, self._context)).tolist()
+        return random_prompts(self._random, self.llm.engine.config, batch, self._context)

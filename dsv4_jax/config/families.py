@@ -10,6 +10,7 @@ from dsv4_jax.config.layers import DSpark, ModelConfig, Mtp
 from dsv4_jax.config.speculation import Speculation
 
 TEXT = "text_config"  # where a model with vision keeps the rest
+PLACEHOLDERS = "image_token_id", "video_token_id", "audio_token_id"
 
 
 class Parser(Protocol):
@@ -51,7 +52,8 @@ def parse_config(
     family = _family(fields)
     fields.values = {**fields.values, "model_type": family}
     parser = FAMILIES[family].parser
-    config = parser.model(fields)
+    placeholders = tuple(fields.integer(key, least=0) for key in PLACEHOLDERS if key in fields)
+    config = replace(parser.model(fields), placeholder_ids=placeholders)
     if speculation:
         config = replace(
             config, draft=parser.draft(fields, config, speculation, Fields(own, source))

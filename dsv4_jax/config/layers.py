@@ -230,6 +230,8 @@ class ModelConfig:
     engram: Engram | None = None
     release: Release = Release()
     draft: Mtp | DSpark | None = None  # only if it is used
+    # Ids that stand for an image or the like, and mean nothing without it.
+    placeholder_ids: tuple[int, ...] = field(default=(), compare=False, repr=False)
     # Of the checkpoint's tokenizer as it was at the start, for updates. No program depends on it.
     tokenizer_digest: str | None = field(default=None, compare=False, repr=False)
 

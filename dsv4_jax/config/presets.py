@@ -39,6 +39,7 @@ _V41 = {
     **{key: value for key, value in _V4.items() if key != "num_hash_layers"},
     "architectures": ["DeepseekV41ForCausalLM"],
     "model_type": "deepseek_v41",
+    "image_token_id": 129264,
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]},
     "rms_norm_eps": 1e-20,
     "num_hidden_layers": 40,

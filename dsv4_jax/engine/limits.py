@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
+
+import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine.capacity import Capacity
@@ -30,6 +33,18 @@ def check_prompt(tokens: Collection[int], config: ModelConfig) -> None:
     if not tokens:
         raise ValueError("The prompt is empty.")
     _check_ids("The prompt", tokens, config)
+    for token in config.placeholder_ids:
+        if token in tokens:
+            raise ValueError(
+                f"The prompt holds the token id {token}, which is a placeholder for an image or "
+                "other media. The model reads only text."
+            )
+
+
+def random_prompts(rng: np.random.Generator, config: ModelConfig, *shape: int) -> Any:
+    """Returns nested lists of random ids, without any that `check_prompt` would refuse."""
+    text_ids = np.setdiff1d(np.arange(config.vocab_size), config.placeholder_ids)
+    return text_ids[rng.integers(len(text_ids), size=shape)].tolist()
 
 
 def check_token_lists(params: SamplingParams, bad_tokens: set[int], config: ModelConfig) -> None:

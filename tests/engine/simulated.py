@@ -44,6 +44,7 @@ class Mesh:
 
     def __init__(self, sizes, window):
         config = SimpleNamespace(window=window, vocab_size=VOCABULARY, eos_token_ids=(STOP,))
+        config.placeholder_ids = ()
         self.model, self.window = SimpleNamespace(config=config), window
         self.page_bytes = dict.fromkeys(PAGED, 4 * PAGE_TOKENS)
         self.devices = [Device(sizes, window) for _ in range(sizes.replicas)]

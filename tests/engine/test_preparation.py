@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from dsv4_jax import AsyncLLM, EngineError, SamplingParams, StructuredOutputsParams
 from dsv4_jax.engine import compiled_params
-from dsv4_jax.engine.limits import ContextOverflow
+from dsv4_jax.engine.limits import ContextOverflow, random_prompts
 from dsv4_jax.text.prompts import Joined, Prompt, read_pairs
 from tests.engine.simulated import plain_output, simulated, submit
 from tests.engine.support import metric, prompt
@@ -64,6 +65,19 @@ def test_truncation_keeps_the_last_tokens(asked, outputs, kept):
     assert request.output().prompt_token_ids == tokens[-kept:]
     expected = plain_output(tokens[-kept:], min(outputs or 1, 768 - kept))
     assert request.output().outputs[0].token_ids == expected
+
+
+def test_the_image_id_of_v41_is_refused_wherever_a_prompt_has_it():
+    llm, image = scripted_llm("v41", None), 511
+    for call in (
+        lambda: llm.generate([5, image, 5]),
+        lambda: llm.score([5, image], [5]),
+        lambda: llm.score([5], [[5], [image]]),
+    ):
+        with pytest.raises(ValueError, match="511, which is a placeholder"):
+            call()
+    drawn = random_prompts(np.random.default_rng(0), llm.engine.config, 20_000)
+    assert set(drawn) == set(range(image))
 
 
 def test_joined_tokens_read_as_the_list_of_both():

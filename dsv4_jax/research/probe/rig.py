@@ -12,6 +12,7 @@ from dsv4_jax.cache.pools import PAGE_TOKENS
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.core import Engine
+from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.engine.tiers import Tier, Tiers
 from dsv4_jax.llm import LLM
 from dsv4_jax.research.probe.readings import Finding, Reading
@@ -55,7 +56,7 @@ class Rig:
         self._runner, self._salt = llm.engine.runner, salt
         config = llm.engine.config
         self.prompts: list[list[int]] = [
-            np.random.default_rng(length).integers(config.vocab_size, size=length).tolist()
+            random_prompts(np.random.default_rng(length), config, length)
             for length in edge_lengths(config, self.capacity, longest)
         ]
 
