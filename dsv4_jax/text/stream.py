@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive, and watches it for stop strings."""
 
+import bisect
 import codecs
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ class TextStream:
     def __init__(self, stops: Sequence[str] = (), *, include_stop: bool = False) -> None:
         self.text = ""
         self._held = ""  # may yet turn out to begin a stop string
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._include_stop = include_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -35,12 +36,17 @@ class TextStream:
         self._held = ""
 
     def _first_stop(self, searched: int) -> tuple[int, int, str] | None:
-        """The end, start and text of the stop string that is first to end past `searched`."""
-        starts = {s: self._held.find(s, max(0, searched - len(s) + 1)) for s in self._stops}
-        return min(((at + len(s), at, s) for s, at in starts.items() if at >= 0), default=None)
+        """Returns the end, start and text of the longest stop string that is first to end."""
+        for end in range(searched + 1, len(self._held) + 1) if self._stops else ():
+            if self._held.endswith(self._stops, 0, end):
+                stop = max((it for it in self._stops if self._held.endswith(it, 0, end)), key=len)
+                return end, end - len(stop), stop
+        return None
 
     def _safe_length(self) -> int:
         for start in range(len(self._held) if self._stops else 0):
-            if any(stop.startswith(self._held[start:]) for stop in self._stops):
+            # If any stop string begins with this text, so does the first that sorts after it.
+            at = bisect.bisect_left(self._stops, rest := self._held[start:])
+            if at < len(self._stops) and self._stops[at].startswith(rest):
                 return start
         return len(self._held)
