@@ -119,10 +119,8 @@ class LLM:
         `replay` has a trace for each continuation, whose experts and picks replace the model's own.
         """
         prompts = read_pairs(contexts, continuations, self.get_tokenizer)
-        requests = [
-            self.engine.prepare_scoring(prompt, top_logprobs, trace, forced)
-            for prompt, forced in zip(prompts, each_replay(replay, len(prompts)), strict=True)
-        ]
+        replays = each_replay(replay, len(prompts))
+        requests = self.engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
         self._complete(requests, "Scoring", use_tqdm)
         return [request.score() for request in requests]
 
@@ -258,7 +256,7 @@ class LLM:
     def _prepare(self, prompts: list[PromptType], sampling_params: EachParams) -> list[Request]:
         each = self._each_params(sampling_params, len(prompts))
         read = (read_prompt(prompt, self.get_tokenizer) for prompt in prompts)
-        return [self.engine.prepare(*pair) for pair in zip(read, each, strict=True)]
+        return self.engine.prepare_all(read, each)
 
     def _complete(self, requests: list[Request], task_name: str, show_progress: bool) -> None:
         columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
