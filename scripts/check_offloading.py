@@ -64,9 +64,9 @@ def check_cut(folder: Path) -> None:
     limits = {"max_model_len": 4096, "max_num_seqs": 2, "max_num_batched_tokens": 1024}
     results = []
     for gib in (12, 0):
-        llm = LLM(folder, cpu_offload_gb=gib, precompile=False, **limits)
-        compile_for(llm, [1])
-        results.append(_logprobs(llm))
+        with LLM(folder, cpu_offload_gb=gib, precompile=False, **limits) as llm:
+            compile_for(llm, [1])
+            results.append(_logprobs(llm))
     np.testing.assert_array_equal(*(each.view(np.uint32) for each in results))
     print(f"{results[0].size:,} log-probabilities have the same bits, offloaded and resident.")
 
