@@ -66,6 +66,8 @@ class Capacity:
     decoder_buckets: tuple[int, ...] = ()
     tail: int = 0  # the tokens up to a page's end that pass the decoder, for a snapshot there
     offloaded: int = 0  # of a device's routed experts in each backbone layer, those on its host
+    # A step takes as long as its rows, as on a CPU, so it is kept short while callers share it.
+    short_shared_steps: bool = False
 
     def decoders(self, bucket: int) -> tuple[int | None, ...]:
         """The rows of the decoder in each of a bucket's programs, rising. None is all of them."""
@@ -264,6 +266,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         traces=settings.enable_traces,
         decoder_buckets=short,
         tail=tail if short else 0,
+        short_shared_steps=defaults is CPU,
     )
 
 

@@ -77,19 +77,24 @@ class Replica:
         resting = self._share_pages() if self._blocked else set()
         chunks: list[Chunk] = []
         rotating: list[Sequence] = []
-        # Where decodes alone could fill the step, callers take turns at those too.
+        # Where decodes alone could fill the step, callers take turns at those too. Each still has
+        # one decode in every step, if that leaves any row.
         tight = len(self.running) * (1 + self._drafts) >= budget
-        tight = tight and len(by_caller((*self.running, *self.waiting))) > 1
+        callers = by_caller((*self.running, *self.waiting)).keys() if tight else set[Hashable]()
+        tight = len(callers) > 1
+        owed = set(callers) if len(callers) * (1 + self._drafts) < budget else set()
         crowded, index = False, 0
         while index < len(self.running):
             sequence = self.running[index]
+            takes_turns = tight and sequence.caller not in owed
             if sequence.masked and sequence.awaits_mask:
                 pass
-            elif tight or not budget or sequence.rows - sequence.planned > 1:
+            elif takes_turns or not budget or sequence.rows - sequence.planned > 1:
                 rotating.append(sequence)
             elif self._fits(sequence, 1):
                 chunks.append(self._advance(sequence, 1, spare=budget - 1))
                 budget -= len(chunks[-1].tokens)
+                owed.discard(sequence.caller)
             else:
                 crowded = True
                 if not self.finishing:  # or else pages are about to come back

@@ -8,6 +8,8 @@ from dsv4_jax.engine.replica import Replica
 from dsv4_jax.engine.sequence import Chunk, Sequence
 from dsv4_jax.engine.tiers import Tiers
 
+SPARE_ROWS = 8  # that a short step has at least, beside one decode for each caller
+
 
 class Scheduler:
     """A sequence goes to the replica that has its longest prefix, or else to the least loaded.
@@ -64,10 +66,22 @@ class Scheduler:
         budget = self._capacity.step_tokens
         if self._recorded:
             budget = min(budget, self._capacity.traced_bucket)
+        if self._capacity.short_shared_steps and len(self._unplaced.claims) > 1:
+            budget = min(budget, self._short_step())
         return [replica.schedule(budget) for replica in self.replicas]
 
     def replica_of(self, sequence: Sequence) -> Replica:
         return self.replicas[sequence.replica]
+
+    def _short_step(self) -> int:
+        """Returns the rows of a step in which no caller's bulk delays another's next token."""
+        decoding = max(
+            len({each.caller for each in replica.running if each.planned >= each.prompt_length})
+            for replica in self.replicas
+        )
+        capacity, rows = self._capacity, decoding * (1 + self._capacity.drafts) + SPARE_ROWS
+        fitting = (bucket for bucket in capacity.buckets if decoding and bucket >= rows)
+        return next(fitting, capacity.step_tokens)
 
     def _place(self, sequence: Sequence, replica: Replica) -> None:
         sequence.replica = self.replicas.index(replica)

@@ -82,6 +82,21 @@ def test_a_decode_has_a_row_in_every_step_of_an_older_prompt():
     assert steps_until(engine, add(engine, "short", prompt(5, 1), 20)) <= 22
 
 
+@pytest.mark.parametrize(("length", "n"), [(2, 30), (2000, 1)], ids=["decodes", "a prompt"])
+def test_steps_are_short_only_while_another_caller_decodes_and_it_misses_none(length, n):
+    engine = simulated(slots=32, pages=80, buckets=(16, 64), short_shared_steps=True)
+    steps = engine.metrics.steps
+    small = add(engine, "small", prompt(5, 1), 20)
+    advance(engine, 1)
+    large = add(engine, "large", prompt(length), 60, n=n)
+    assert steps_until(engine, small) == 20
+    assert steps[64].value <= 2  # once the last of its tokens has been planned
+    before = steps[64].value
+    advance(engine, 5)
+    assert steps[64].value == before + 5
+    steps_until(engine, large)
+
+
 @pytest.mark.parametrize("callers", ["aaaa", "abcd"])
 def test_a_lower_priority_runs_sooner(callers):
     engine, finished = simulated(slots=1), []
