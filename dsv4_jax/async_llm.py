@@ -50,6 +50,7 @@ class AsyncLLM:
         self.max_model_len = llm.max_model_len
         self.render_chat = llm.render_chat
         self.get_tokenizer = llm.get_tokenizer
+        self.get_default_sampling_params = llm.get_default_sampling_params
         self.thread = EngineThread(llm.engine)
         self._jobs: set[Job] = set()
         self._preparers = Workers("dsv4-prepare", PREPARATIONS, spare=PREPARATIONS)
@@ -69,7 +70,7 @@ class AsyncLLM:
         caller: Hashable = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """The output so far, whenever it has grown. With `deltas`, only what is new."""
-        params = SamplingParams() if sampling_params is None else sampling_params
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         if not isinstance(params, SamplingParams):
             raise ValueError("sampling_params must be a SamplingParams.")
         so_far = None
@@ -123,11 +124,14 @@ class AsyncLLM:
             Gauge("dsv4:preparations_waiting", value=waiting),
         ]
 
-    async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Ends requests with the reason "abort". An id that is not running is passed over."""
+    async def abort(self, request_id: str | Iterable[str], *, caller: Hashable = None) -> None:
+        """Ends requests with the reason "abort". An id that is not running is passed over.
+
+        With a `caller`, so are the requests of every other one.
+        """
         names = {request_id} if isinstance(request_id, str) else set(request_id)
         for job in list(self._jobs):
-            if job.name in names:
+            if job.name in names and caller in (None, job.caller):
                 self.thread.abort(job)
 
     async def reset_prefix_cache(self) -> bool:

@@ -7,7 +7,15 @@ from dsv4_jax import SamplingParams
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 
 BODY_BYTES = 32 << 20  # of an HTTP body or a gRPC message
-NESTING = 100  # levels of JSON
+BODY_SECONDS = 300  # for an HTTP body to arrive
+HELD_BYTES = 1 << 30  # the bodies of all open calls
+LEAST_HELD_BYTES = 16 << 10  # that a body counts as, so that their number is bounded too
+SMALL_BODY_BYTES = 64 << 10  # such a body is parsed in about a millisecond
+NUMBERS = 1 << 23  # in a request that may hold token ids
+FIELDS = 1 << 20  # in a gRPC request, with each item of a list of strings or messages
+KEYS = 256  # of a body, or of an object of options in it
+LABEL_CHARACTERS = 1024  # of a cache_salt, a request's id or a checkpoint's name
+MESSAGES, TOOLS = 1 << 16, 4096
 CHOICES = 128  # `n`
 SEQUENCES = 2048  # prompts times `n`, or continuations to score
 STOP_STRINGS, STOP_CHARACTERS = 128, 1024
@@ -17,10 +25,18 @@ LISTED_TOKENS = 1 << 18  # in `logit_bias` or `allowed_token_ids`: more than any
 GRAMMAR_CHARACTERS = 1 << 20
 GRAMMAR_CHOICES = 1 << 16
 ABORTED_IDS = 1 << 16  # in one call
+SPELT_TOKENS = 1 << 21  # to detokenise
+PROMPT_LOGPROBS = 1 << 23  # of one call, with their alternatives
 TRACE_BYTES = 1 << 30  # of one call; a protobuf message ends at twice this
 
-# By each list's path among the sampling options, in JSON and in either service's messages.
+# By each list's path in a JSON body, or in either service's messages.
 LISTS = {
+    "messages": ("messages", MESSAGES),
+    "input": ("items of input", MESSAGES),
+    "tools": ("tools", TOOLS),
+    "chat_template_kwargs": ("chat_template_kwargs", KEYS),
+    "structured_outputs": ("keys in structured_outputs", KEYS),
+    "stop_sequences": ("stop strings", STOP_STRINGS),
     "stop": ("stop strings", STOP_STRINGS),
     "stop_token_ids": ("stop_token_ids", STOP_TOKENS),
     "bad_words": ("bad_words", BAD_WORDS),
@@ -42,7 +58,7 @@ def check_batch(sequences: int) -> None:
 
 
 def check_lists(options: Any) -> None:
-    """Refuses a list of sampling options that is too long, without reading any of its items.
+    """Refuses a list that is too long, without reading any of its items.
 
     `options` is a JSON body or a protobuf message as it came, or `SamplingParams`.
     """
@@ -72,13 +88,3 @@ def check_params(params: SamplingParams, max_logprobs: int) -> None:
 def check_logprobs(name: str, count: int, max_logprobs: int) -> None:
     if max_logprobs != WHOLE_VOCABULARY and not 0 <= count <= max_logprobs:
         raise ValueError(f"{name} is {count}, but must be from 0 to {max_logprobs}.")
-
-
-def check_nesting(name: str, value: Any) -> None:
-    level = [value]
-    for _ in range(NESTING + 1):
-        containers = [each for each in level if isinstance(each, (dict, list))]
-        if not containers:
-            return
-        level = [x for each in containers for x in (each.values() if type(each) is dict else each)]
-    raise ValueError(f"{name} is nested more than {NESTING} levels deep.")

@@ -9,7 +9,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.text.chat import Thinking
 from dsv4_jax.text.formats import release_format
 from dsv4_jax.text.tokenizer import find_tokenizer
-from serving import flags
+from serving import flags, logs
 from serving.options import Options
 from serving.server_flags import add_options, options_from
 
@@ -45,9 +45,11 @@ def _run(args: argparse.Namespace) -> None:
     from serving.server import Ports, serve
     from serving.service import Service
 
-    _check_template(settings, options)
-    with asyncio.Runner() as loop:
+    with logs.writing(), asyncio.Runner() as loop:
+        _check_template(settings, options)
         ports = loop.run(Ports.take(options))
-        service = Service(dsv4_jax.LLM(**keywords), options)  # out here, where Ctrl-C is heard
-        if not loop.run(serve(ports, service)):
-            os._exit(1)  # an orderly exit would wait for a device that may be stuck
+        with logs.stage(f"Loading {settings.model}"):  # out here, where Ctrl-C is heard
+            llm = dsv4_jax.LLM(**keywords)
+        is_sound = loop.run(serve(ports, Service(llm, options)))
+    if not is_sound:
+        os._exit(1)  # an orderly exit would wait for a device that may be stuck

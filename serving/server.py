@@ -2,16 +2,24 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import sys
+import time
 from collections.abc import AsyncIterator
 
+from dsv4_jax.checkpoint.buffers import release_freed_memory
+from dsv4_jax.engine.metrics import Gauge
+from serving import logs
 from serving.options import Options
 from serving.rest.port import HttpPort
 from serving.rpc.port import GrpcPort
 from serving.service import Service
 
 FAREWELL_SECONDS = 3  # for callers to read the last that they were sent
+EXIT_SECONDS = 30  # after draining. Then the process is killed, whatever it is waiting for
+STATS_SECONDS = 10
+REST_SECONDS = 1  # without a request, after which freed memory is given back
 # After each call into JAX, the engine's thread may wait this long for the interpreter. The default,
 # 5 ms, would let a busy front idle the device.
 TURN_SECONDS = 0.0005
@@ -35,9 +43,11 @@ class Ports:
         sys.setswitchinterval(TURN_SECONDS)
         await self.http.open(service, FAREWELL_SECONDS)
         await self.grpc.open(service)
+        reporting = asyncio.create_task(_log_throughput(service))
         try:
             yield
         finally:
+            reporting.cancel()
             await asyncio.to_thread(service.llm.shutdown)
             await asyncio.gather(self.http.close(), self.grpc.close(FAREWELL_SECONDS))
 
@@ -47,6 +57,10 @@ async def serve(ports: Ports, service: Service) -> bool:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    # A full collection stops every thread. From now on it skips all that loading has made.
+    gc.collect()
+    gc.freeze()
+    tidying = asyncio.create_task(_tidy_at_rest(service))
     async with ports.serving(service):
         print(f"Ready: HTTP at {ports.http.url} and gRPC at {ports.grpc.address}", flush=True)
         failed = asyncio.wrap_future(service.llm.thread.stopped)
@@ -54,9 +68,40 @@ async def serve(ports: Ports, service: Service) -> bool:
         await asyncio.wait(set[asyncio.Future]([told, failed]), return_when=asyncio.FIRST_COMPLETED)
         await ports.grpc.fail_health()
         await told  # a failed server stays, so that its callers and its monitors learn why
+        logs.log.info("Draining %d requests.", service.in_flight)
         await asyncio.wait(
             [asyncio.create_task(service.drain()), asyncio.create_task(signals.get())],
             timeout=service.options.shutdown_timeout,
             return_when=asyncio.FIRST_COMPLETED,
         )
+        tidying.cancel()
+        signal.alarm(EXIT_SECONDS)
         return not failed.done()
+
+
+async def _log_throughput(service: Service) -> None:
+    throughput = logs.Throughput()
+    while not service.options.disable_log_stats:
+        start = time.monotonic()
+        await asyncio.sleep(STATS_SECONDS)
+        if line := throughput.line(service.llm.get_metrics(), time.monotonic() - start):
+            logs.log.info("%s", line)
+
+
+async def _tidy_at_rest(service: Service) -> None:
+    """Gives back what finished requests have left. An idle process would keep it for ever."""
+    calls, tidied = service.calls, 0
+    while True:
+        finished = calls.finished
+        await asyncio.sleep(REST_SECONDS)
+        is_quiet = calls.finished == finished and not calls.held_bytes
+        if is_quiet and finished != tidied and not _is_preparing(service):
+            tidied = finished
+            gc.collect()
+            await asyncio.to_thread(release_freed_memory)
+
+
+def _is_preparing(service: Service) -> bool:
+    """Work whose caller has gone may take a moment to stop."""
+    metrics = service.llm.get_metrics()
+    return any(it.value for it in metrics if isinstance(it, Gauge) and "preparations" in it.name)

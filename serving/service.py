@@ -1,34 +1,60 @@
 """What the fronts share: the engine, the limits, the bounded queue, and draining."""
 
 import asyncio
+import importlib.metadata
+import itertools
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score
 from dsv4_jax.engine.job import Job
-from dsv4_jax.engine.limits import ContextOverflow
+from dsv4_jax.engine.limits import ContextOverflow, kept_length, scored_length
 from dsv4_jax.engine.outputs import EachReplay, TraceLevel
 from dsv4_jax.engine.recording import trace_bytes
 from dsv4_jax.engine.warmup import Compilations, warm_up
+from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 from dsv4_jax.text.chat import Conversation, Thinking
 from dsv4_jax.text.formats import ChatEncoder, ChatPrompt
-from dsv4_jax.text.prompts import read_pairs
-from serving import limits
+from dsv4_jax.text.workers import check_wanted
+from serving import calls, limits, logs
 from serving.errors import Refusal, overflow
 from serving.options import Options
+from serving.replies import Replies
 
-Prompts = Sequence[Mapping[str, Any]]  # each as `LLM.generate` takes it
+T = TypeVar("T")
+Prompt = Mapping[str, Any]  # as `LLM.generate` takes it
+
+
+class Batch(NamedTuple):
+    """Prompts that are tokenised and within the limits. `Service.batch` makes one."""
+
+    prompts: list[Prompt]
+    params: SamplingParams
+
+
+class Scoring(NamedTuple):
+    """The arguments of `LLM.score`."""
+
+    contexts: list[Prompt]
+    continuations: list[Prompt]
+    top_logprobs: int
+    trace: TraceLevel
+    replay: EachReplay
 
 
 class Service:
-    """Making one compiles all that it will run."""
+    """Making one compiles all that it will run.
+
+    Work that grows with a request goes through `prepare`, as do the methods here that say so.
+    """
 
     def __init__(self, llm: LLM, options: Options) -> None:
         self.options, self.settings = options, llm.settings
         self.name = options.served_model_name or llm.settings.model
+        self.names = list(dict.fromkeys([self.name, *options.aliases]))
         self.config, self.capacity = llm.engine.config, llm.engine.capacity
         self.tokenizer = tokenizer = llm.engine.tokenizer
         self.default_sampling = llm.default_sampling
@@ -38,10 +64,13 @@ class Service:
         if self._chats:
             self._chats.check(self._thinking)
 
-        warm_up(llm.engine)
+        with logs.stage("Compiling and warming up"):
+            warm_up(llm.engine)
         self.compilations = Compilations()
         self.llm = AsyncLLM(llm)
         self.llm.thread.watch(options.step_timeout)
+        self.calls, self.replies = calls.Calls(options), Replies()
+        self.version = importlib.metadata.version("dsv4-jax")
         self.started = time.time()
         self.in_flight = 0  # sequences, from before they are tokenised until they have been sent
         self._draining = False
@@ -71,8 +100,9 @@ class Service:
         self.check_health()
 
     def check_name(self, model: str | None) -> None:
-        if model not in (None, self.name):
-            message = f"The model {model!r} does not exist. This server has {self.name!r}."
+        if model not in (None, *self.names):
+            known = ", ".join(map(repr, self.names))
+            message = f"The model {model!r} does not exist. This server has {known}."
             raise Refusal(HTTPStatus.NOT_FOUND, message, "model")
 
     def check_text(self, text: str, params: SamplingParams | None = None) -> None:
@@ -86,51 +116,74 @@ class Service:
             )
             raise overflow(ContextOverflow(fewest, 0, limit), note=note)
 
-    def prepare_chat(
-        self, conversation: Conversation, params: SamplingParams
-    ) -> tuple[ChatPrompt, SamplingParams]:
-        """Renders and tokenises a chat, and adds its grammar to `params`. It may take a while."""
+    async def prepare(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls `function` off the event loop, and drops it if the caller leaves."""
+        call = calls.current.get()
+        # As one caller, large bodies get only half of the threads, and hold up no small one.
+        is_large = call.body_bytes > limits.SMALL_BODY_BYTES
+        caller = call.caller or ("large bodies" if is_large else None)
+        return await self.llm.preparing(function, *args, caller=caller)
+
+    def chat_batch(
+        self, conversation: Conversation, params: SamplingParams, cache_salt: str | None
+    ) -> tuple[ChatPrompt, Batch]:
+        """Renders and tokenises a chat, and adds its grammar to `params`. It is for `prepare`."""
         prompt = self.chats.prepare(
             conversation, self._thinking, lambda text: self.check_text(text, params)
         )
-        return prompt, prompt.constrain(params)
+        return prompt, self.batch([prompt.as_prompt(cache_salt)], prompt.constrain(params))
 
     def chat_tokens(self, conversation: Conversation) -> list[int]:
         """Returns a chat's prompt, even one that is too long: an agent counts it to compact it."""
         return self.chats.prepare(conversation, self._thinking).tokens
 
+    def batch(
+        self, prompts: Sequence[Prompt], params: SamplingParams, add_special_tokens: bool = True
+    ) -> Batch:
+        """Checks a request against the limits, and tokenises its texts. It is for `prepare`."""
+        limits.check_params(params, self.options.max_logprobs)
+        limits.check_batch(len(prompts) * params.n)
+        read = [self._tokenized(each, params, add_special_tokens) for each in prompts]
+        if params.prompt_logprobs is not None:
+            kept = sum(kept_length(_length(each), params, self.capacity) for each in read)
+            self._check_scored(kept, params.prompt_logprobs)
+        return Batch(read, params)
+
     @asynccontextmanager
     async def generating(
-        self, prompts: Prompts, params: SamplingParams, name: str | None = None, *, streams: bool
+        self, batch: Batch, name: str | None = None, *, streams: bool
     ) -> AsyncIterator[Job]:
-        limits.check_params(params, self.options.max_logprobs)
-        with self._queued(prompts, len(prompts) * params.n, params):
-            async with self.llm.generating(list(prompts), params, name, streams=streams) as job:
+        call, params = calls.current.get(), batch.params
+        if self.options.enable_log_requests:
+            described = logs.describe_params(params)
+            logs.log.info("Request id=%s prompts=%d %s", call.id, len(batch.prompts), described)
+        with self._queued(len(batch.prompts) * params.n):
+            async with self.llm.generating(
+                self._salted(batch.prompts), params, name, streams=streams, caller=call.caller
+            ) as job:
                 yield job
 
-    async def score(
-        self,
-        contexts: Prompts,
-        continuations: Prompts,
-        top_logprobs: int,
-        trace: TraceLevel,
-        replay: EachReplay,
-    ) -> list[Score]:
-        limits.check_logprobs("top_logprobs", top_logprobs, self.options.max_logprobs)
-        with self._queued([*contexts, *continuations], len(continuations)):
-            if trace:
-                await asyncio.to_thread(self._check_trace, contexts, continuations, trace)
-            return await self.llm.score(
-                contexts, continuations, top_logprobs=top_logprobs, trace=trace, replay=replay
+    async def score(self, asked: Scoring) -> list[Score]:
+        call = calls.current.get()
+        with self._queued(len(asked.continuations)):
+            asked = await self.prepare(self._checked_scoring, asked)
+            scores = await self.llm.score(
+                self._salted(asked.contexts),
+                asked.continuations,
+                top_logprobs=asked.top_logprobs,
+                trace=asked.trace,
+                replay=asked.replay,
+                caller=call.caller,
             )
+        call.tokens["scored"] = sum(len(score.token_ids) for score in scores)
+        return scores
 
-    async def tokenize(self, text: str) -> list[int]:
-        return await asyncio.to_thread(self.llm.get_tokenizer().encode, text)
-
-    async def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.config.vocab_size:
+    def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Returns the text of `tokens`. It is for `prepare`."""
+        limits.check_at_most("The number of tokens", len(tokens), limits.SPELT_TOKENS)
+        if not all(0 <= token < self.config.vocab_size for token in tokens):
             raise ValueError(f"tokens must be ids from 0 to {self.config.vocab_size - 1}.")
-        return await asyncio.to_thread(self.llm.get_tokenizer().decode, tokens, skip_special_tokens)
+        return self.llm.get_tokenizer().decode(tokens, skip_special_tokens)
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the others have ended."""
@@ -139,18 +192,47 @@ class Service:
             self._empty.clear()
             await self._empty.wait()
 
-    def _check_trace(self, contexts: Prompts, continuations: Prompts, level: TraceLevel) -> None:
-        prompts = read_pairs(contexts, continuations, self.llm.get_tokenizer)
-        size = trace_bytes(self.config, sum(len(each.tokens) - 1 for each in prompts), level)
-        limits.check_at_most("The size of the traces, in bytes,", size, limits.TRACE_BYTES)
+    def _tokenized(
+        self, prompt: Prompt, params: SamplingParams | None, add_special_tokens: bool
+    ) -> Prompt:
+        check_wanted()
+        salt = prompt.get("cache_salt") or ""
+        limits.check_at_most("The length of cache_salt", len(salt), limits.LABEL_CHARACTERS)
+        if (text := prompt.get("prompt")) is None:
+            return prompt
+        self.check_text(text, params)
+        tokens = self.llm.get_tokenizer().encode(text, add_special_tokens)
+        return {**prompt, "prompt_token_ids": tokens}
+
+    def _salted(self, prompts: Sequence[Prompt]) -> list[Any]:
+        """Every prompt passes through here, so that none can reach another tenant's cache."""
+        tenant = calls.current.get().tenant
+        return [
+            {**each, "cache_salt": self.options.cache_salt(tenant, each.get("cache_salt"))}
+            for each in prompts
+        ]
+
+    def _checked_scoring(self, asked: Scoring) -> Scoring:
+        limits.check_logprobs("top_logprobs", asked.top_logprobs, self.options.max_logprobs)
+        contexts = [self._tokenized(each, None, True) for each in asked.contexts]
+        continuations = [self._tokenized(each, None, False) for each in asked.continuations]
+        rows = sum(
+            scored_length(_length(context) + _length(continuation), self.capacity) - 1
+            for context, continuation in zip(itertools.cycle(contexts), continuations)
+        )
+        self._check_scored(sum(map(_length, continuations)), asked.top_logprobs)
+        if asked.trace:
+            size = trace_bytes(self.config, rows, asked.trace)
+            limits.check_at_most("The size of the traces, in bytes,", size, limits.TRACE_BYTES)
+        return asked._replace(contexts=contexts, continuations=continuations)
+
+    def _check_scored(self, tokens: int, alternatives: int) -> None:
+        if self.options.max_logprobs != WHOLE_VOCABULARY:
+            name = "The number of log-probabilities of given tokens, with their alternatives,"
+            limits.check_at_most(name, tokens * (1 + alternatives), limits.PROMPT_LOGPROBS)
 
     @contextmanager
-    def _queued(
-        self, prompts: Prompts, sequences: int, params: SamplingParams | None = None
-    ) -> Iterator[None]:
-        limits.check_batch(sequences)
-        for prompt in prompts:
-            self.check_text(prompt.get("prompt") or "", params)
+    def _queued(self, sequences: int) -> Iterator[None]:
         self.check_room()
         self.in_flight += sequences
         try:
@@ -159,3 +241,7 @@ class Service:
             self.in_flight -= sequences
             if not self.in_flight:
                 self._empty.set()
+
+
+def _length(prompt: Prompt) -> int:
+    return len(prompt["prompt_token_ids"])

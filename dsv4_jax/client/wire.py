@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,14 @@ from dsv4_jax.engine.outputs import (
     TraceLevel,
 )
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
+from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Message
 from dsv4_jax.text.chat.arguments import Function, to_json
 from dsv4_jax.text.chat.conversation import Delta
 from dsv4_jax.text.chat.messages import read_messages
 from dsv4_jax.text.prompts import PromptType, prompt_parts
 
+POSITIONS_A_PART = 256
 TOP_TYPES = {"top_token_ids": "<i4", "top_logprobs": "<f4"}
 TRACE_TYPES = {"experts": "<i4", "picks": "<i4", "hidden_states": "<f4"}
 TRACE_LEVELS: dict[TraceLevel, pb.TraceLevel] = {
@@ -54,7 +56,7 @@ def unpack_prompt(prompt: pb.Prompt) -> dict[str, Any]:
     salt = {"cache_salt": prompt.cache_salt if prompt.HasField("cache_salt") else None}
     if prompt.HasField("text"):
         return salt | {"prompt": prompt.text}
-    return salt | {"prompt_token_ids": list(prompt.token_ids.values)}
+    return salt | {"prompt_token_ids": prompt.token_ids.values}  # copied once it is known to fit
 
 
 def pack_params(params: SamplingParams | None) -> pb.SamplingParams:
@@ -151,23 +153,29 @@ def pack_tool(tool: Function) -> pb.Tool:
     return pb.Tool(name=tool.name, description=description, parameters=parameters, strict=strict)
 
 
-def unpack_tool(tool: pb.Tool) -> dict[str, Any]:
+def unpack_tool(tool: pb.Tool, budget: bounded_json.Budget) -> dict[str, Any]:
     function = {"name": tool.name} | given_fields(tool)
     if tool.HasField("parameters"):
-        try:
-            function["parameters"] = json.loads(tool.parameters)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"tools: the parameters of {tool.name} are not JSON.") from error
+        name = f"tools: the schema of {tool.name}"
+        function["parameters"] = bounded_json.parse(name, tool.parameters, budget)
     return {"type": "function", "function": function}
 
 
-def pack_output(news: RequestOutput, *, opening: bool) -> pb.Output:
-    output = pb.Output(choices=map(_pack_choice, news.outputs), finished=news.finished)
-    if opening:
-        output.request_id, output.num_cached_tokens = news.request_id, news.num_cached_tokens
-        output.prompt_token_ids.extend(news.prompt_token_ids)
-        output.prompt_logprobs.extend(map(_pack_logprobs, news.prompt_logprobs or ()))
-    return output
+def pack_output(output: RequestOutput) -> pb.Output:
+    return pb.Output(choices=map(_pack_choice, output.outputs), finished=output.finished)
+
+
+def pack_opening(output: RequestOutput) -> Iterator[pb.Output]:
+    """Yields what only a call's first `Output` has, in parts that are to be merged into it."""
+    yield pb.Output(
+        request_id=output.request_id,
+        num_cached_tokens=output.num_cached_tokens,
+        prompt_token_ids=output.prompt_token_ids,
+    )
+    positions = output.prompt_logprobs or []
+    for start in range(0, len(positions), POSITIONS_A_PART):
+        part = positions[start : start + POSITIONS_A_PART]
+        yield pb.Output(prompt_logprobs=map(_pack_logprobs, part))
 
 
 def unpack_output(output: pb.Output, prompt: str | None) -> RequestOutput:

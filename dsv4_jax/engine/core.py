@@ -290,7 +290,7 @@ class Engine:
         """Yields the requests of the choices that a grammar has ended."""
         for sequence, fault in self._masks.collect():
             choice = self._choices[sequence]
-            logging.warning("Request %s failed in its grammar: %s", choice.request.id, fault)
+            logging.warning("Request %r failed in its grammar: %r", choice.request.id, fault)
             choice.finish("error")
             self._retire(choice)
             yield choice.request

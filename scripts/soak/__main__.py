@@ -1,4 +1,4 @@
-"""python -m scripts.soak [--requests N] [flags of `dsv4 serve`]"""
+"""python -m scripts.soak [--only mix|neighbours] [--requests N] [flags of `dsv4 serve`]"""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+from scripts.soak import isolation
 from scripts.soak.callers import Callers
 from scripts.soak.cases import make_cases
 from scripts.soak.process import ServerProcess, wait_until
@@ -20,7 +21,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.soak", usage=__doc__)
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=["mix", "neighbours"])
     args, server_flags = parser.parse_known_args()
+    verdicts = {}
+    if args.only != "neighbours":
+        verdicts |= _mix(args, server_flags)
+    if args.only != "mix":
+        verdicts |= isolation.measure(server_flags)
+    for claim, holds in verdicts.items():
+        print(f"{'pass' if holds else 'FAIL'}: {claim}")
+    return 0 if all(verdicts.values()) else 1
+
+
+def _mix(args: argparse.Namespace, server_flags: list[str]) -> dict[str, bool]:
     rng = Random(args.seed)
     cases = make_cases(rng, max(1, args.requests // REQUESTS_A_CASE))
     kinds = [MIX[index % len(MIX)] for index in range(args.requests)]
@@ -51,11 +64,9 @@ def main() -> int:
             "Memory is flat": memory[-1] - min(memory) <= MEMORY_GROWTH_MIB,
             "The log has no traceback": "Traceback" not in server.log,
         }
-        for claim, holds in verdicts.items():
-            print(f"{'pass' if holds else 'FAIL'}: {claim}")
         if not all(verdicts.values()):
-            print(*map(repr, faults[:10]), server.log, sep="\n", file=sys.stderr)
-    return 0 if all(verdicts.values()) else 1
+            print(*map(repr, faults[:10]), server.log[-20_000:], sep="\n", file=sys.stderr)
+    return verdicts
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ MALFORMED = [
     {"logprobs": 1000},
     {"stop": [""]},
     {"structured_outputs": {"regex": "("}},
-    {"no_such_field": 1},
+    {"temprature": 1},
 ]
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 

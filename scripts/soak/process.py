@@ -72,7 +72,8 @@ class ServerProcess:
     def is_idle(self) -> bool:
         """Nothing is queued or running, and every page is free."""
         gauges = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
-        names = "dsv4:requests_in_flight", *(f"vllm:{gauge}" for gauge in gauges)
+        held = "requests_in_flight", "preparations_running", "request_body_bytes"
+        names = *(f"dsv4:{name}" for name in held), *(f"vllm:{gauge}" for gauge in gauges)
         return not any(map(self.metric, names))
 
 

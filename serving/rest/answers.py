@@ -1,15 +1,18 @@
 """Whole answers, streams of server-sent events, and errors in each protocol's shape."""
 
-from collections.abc import AsyncIterable, Sequence
+import asyncio
+from collections.abc import AsyncIterable, Iterable
 from http import HTTPStatus
 from typing import Any
 
-import pydantic_core
 from aiohttp import web
 
+from serving import calls
 from serving.errors import Refusal, explain
 from serving.rest.bodies import Json
+from serving.rest.encoding import Pieces, encode
 
+WRITE_BYTES = 1 << 16  # that are gathered for one write
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -25,9 +28,19 @@ ERROR_TYPES = {
 }
 
 
-def whole(value: Any, status: int = HTTPStatus.OK) -> web.Response:
-    body = pydantic_core.to_json(value)
+def small(value: Any, status: int = HTTPStatus.OK) -> web.Response:
+    body = b"".join(encode(value))
     return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def whole(request: web.Request, pieces: Pieces) -> web.StreamResponse:
+    """Sends JSON of any size, without ever joining all of it."""
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response.content_length = sum(map(len, pieces))
+    await response.prepare(request)
+    await _write(response, pieces)
+    await response.write_eof()
+    return response
 
 
 def error_body(refusal: Refusal) -> Json:
@@ -37,28 +50,46 @@ def error_body(refusal: Refusal) -> Json:
     return {"type": "error", "error": error}
 
 
+def events(values: Iterable[Json], *, named: bool) -> Pieces:
+    """Writes server-sent events, which may be `named` by their type."""
+    pieces = []
+    for value in values:
+        pieces.append(b"event: %b\ndata: " % value["type"].encode() if named else b"data: ")
+        pieces += encode(value)
+        pieces.append(b"\n\n")
+    return pieces
+
+
 async def stream(
-    request: web.Request, batches: AsyncIterable[Sequence[Json]], *, named: bool
+    request: web.Request, batches: AsyncIterable[Pieces], *, named: bool
 ) -> web.StreamResponse:
-    """Events are `named` by their type, or else end with [DONE]. An error is the last of them."""
-
-    def encode(event: Json) -> bytes:
-        name = b"event: %b\n" % event["type"].encode() if named else b""
-        return b"%bdata: %b\n\n" % (name, pydantic_core.to_json(event))
-
+    """Sends `events`. Unless they are `named`, they end with [DONE]. An error is the last."""
     response = web.StreamResponse(headers=STREAM_HEADERS)
     await response.prepare(request)
     ending = b"" if named else b"data: [DONE]\n\n"
     try:
-        async for events in batches:
-            if events:
-                await response.write(b"".join(map(encode, events)))
+        async for pieces in batches:
+            await _write(response, pieces)
     except ConnectionError:
         raise
     except Exception as error:
-        ending = encode(error_body(explain(error))) + ending
+        body = error_body(explain(error))
+        calls.current.get().cause = body["error"]["message"]
+        ending = b"".join(events([body], named=named)) + ending
     await response.write_eof(ending)
     return response
+
+
+async def _write(response: web.StreamResponse, pieces: Pieces) -> None:
+    gathered, size = [], 0
+    for piece in pieces:
+        gathered.append(piece)
+        if (size := size + len(piece)) >= WRITE_BYTES:
+            await response.write(b"".join(gathered))
+            await asyncio.sleep(0)  # a write waits only for a client that is slower than we are
+            gathered, size = [], 0
+    if gathered:
+        await response.write(b"".join(gathered))
 
 
 def usage(prompt: int, cached: int, completion: int) -> Json:

@@ -1,4 +1,4 @@
-"""The routes, the API key, and one way from any failure to an answer."""
+"""The routes, the API key, CORS, and one way from any failure to an answer."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -7,9 +7,18 @@ from http import HTTPStatus
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from serving import limits
+from serving.calls import ID_HEADER, current
 from serving.errors import Refusal, explain
-from serving.rest import answers, chat_completions, completions, messages, responses, status, tokens
+from serving.rest import (
+    answers,
+    chat_completions,
+    completions,
+    cors,
+    messages,
+    responses,
+    status,
+    tokens,
+)
 from serving.service import Service
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -25,6 +34,7 @@ ROUTES = [
     (web.get, "/tokenizer_info", tokens.tokenizer_info),
     (web.get, "/v1/models", status.models),
     (web.get, "/v1/models/{name:.+}", status.model),
+    (web.get, "/version", status.version),
     (web.get, "/health", status.health),
     (web.get, "/metrics", status.metrics),
 ]
@@ -34,16 +44,30 @@ WITHOUT_KEY = "/health", "/metrics"
 def make_app(service: Service) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            if request.path not in WITHOUT_KEY:
-                service.options.check_key(request.headers)
-            return await handler(request)
-        except ConnectionError:  # the client has gone
-            return web.Response()
-        except Exception as error:
-            return _refuse(_explain(request, error))
+        offered_id = request.headers.get(ID_HEADER)
+        with service.calls.open(request.method, request.path, offered_id) as call:
+            try:
+                if cors.is_preflight(service.options, request):
+                    response: web.StreamResponse = cors.preflight(service.options, request)
+                else:
+                    if request.path not in WITHOUT_KEY:
+                        service.calls.identify(call, request.headers)
+                    response = await handler(request)
+            except ConnectionError:  # the client has gone
+                return web.Response()
+            except Exception as error:
+                response = _refuse(_explain(request, error))
+            call.status = str(response.status)
+            response.headers[ID_HEADER] = call.id
+            return response
 
-    app = web.Application(client_max_size=limits.BODY_BYTES, middlewares=[guard])
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        if call := current.get(None):  # a stream's headers leave while its call is open
+            response.headers[ID_HEADER] = call.id
+        response.headers.update(cors.headers(service.options, request))
+
+    app = web.Application(middlewares=[guard])
+    app.on_response_prepare.append(add_headers)
     app.add_routes(route(path, partial(handler, service)) for route, path, handler in ROUTES)
     return app
 
@@ -57,7 +81,8 @@ def _explain(request: web.Request, error: Exception) -> Refusal:
 
 
 def _refuse(refusal: Refusal) -> web.Response:
-    response = answers.whole(answers.error_body(refusal), refusal.status)
+    current.get().cause = refusal.message
+    response = answers.small(answers.error_body(refusal), refusal.status)
     if refusal.status is HTTPStatus.TOO_MANY_REQUESTS:
         response.headers["Retry-After"] = "1"
     elif refusal.status is HTTPStatus.UNAUTHORIZED:

@@ -1,23 +1,23 @@
 """Request bodies. Null means that a field is unset, and `fields` deals with unknown ones."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-import pydantic_core
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from dsv4_jax import SamplingParams, StructuredOutputsParams
 from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.engine.limits import ContextOverflow, kept_length
 from dsv4_jax.sampling.params import RAW
+from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Thinking
 from serving import limits
 from serving.errors import Refusal, overflow
 from serving.rest import fields
-from serving.service import Service
+from serving.service import Batch, Service
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -30,9 +30,26 @@ async def prepared(
     service: Service, request: web.Request, prepare: Callable[[Service, bytes], T]
 ) -> T:
     """Reads the body, and runs all of a request's preparation off the event loop."""
+    chunks = await _read(service, request)
+    return await service.prepare(lambda: prepare(service, b"".join(chunks)))
+
+
+async def _read(service: Service, request: web.Request) -> list[bytes]:
     if (request.content_length or 0) > limits.BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, request.content_length or 0)
-    return await asyncio.to_thread(prepare, service, await request.read())
+    service.calls.receive(0)
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.content.iter_any():
+                if (size := size + len(chunk)) > limits.BODY_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, size)
+                service.calls.receive(len(chunk))
+                chunks.append(chunk)
+    except TimeoutError:
+        message = f"The body took more than {limits.BODY_SECONDS} s to arrive."
+        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, message) from None
+    return chunks
 
 
 class Fields(BaseModel):
@@ -45,6 +62,7 @@ class Fields(BaseModel):
     def _known(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        limits.check_at_most("The number of fields", len(given), limits.KEYS)
         known, present = cls.model_fields, {k: v for k, v in given.items() if v is not None}
         for name, value in present.items():
             if name not in known:
@@ -61,17 +79,18 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
+    most_values: ClassVar[int] = bounded_json.VALUES
+
     model: str | None = None
 
     @classmethod
     def parse(cls, service: Service, data: bytes) -> Self:
-        try:
-            given = pydantic_core.from_json(decode_text(data, "It"), allow_inf_nan=False)
-        except ValueError as error:
-            raise ValueError(f"The body is not valid JSON: {error}.") from error
+        budget = bounded_json.Budget(cls.most_values)
+        given = bounded_json.parse("The body", decode_text(data, "The body"), budget)
         if not isinstance(given, dict):
             raise ValueError("The body must be a JSON object.")
-        limits.check_nesting("The body", given)
+        limits.check_at_most("The number of fields", len(given), limits.KEYS)
+        limits.check_lists(given)
         try:
             body = cls.model_validate(given)
         except ValidationError as error:
@@ -111,7 +130,7 @@ class Sampling(Body):
 
     stream: bool = False
     cache_salt: str | None = None
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None
+    logit_bias: dict[int, float] | None = None
     structured_outputs: Structure | None = None
 
     temperature: float | None = None
@@ -131,6 +150,16 @@ class Sampling(Body):
     bad_words: Strings | None = None
     truncate_prompt_tokens: int | None = None
     priority: int | None = None
+
+    @field_validator("logit_bias", mode="plain")
+    @classmethod
+    def _biases(cls, given: Any) -> dict[int, float]:
+        """Stops at the first fault, where pydantic would describe every one."""
+        if not isinstance(given, dict) or any(
+            type(it) not in (int, float) for it in given.values()
+        ):
+            raise ValueError("it must map token ids to numbers")
+        return {int(token): bias for token, bias in given.items()}
 
     @classmethod
     def _check_unknown(cls, name: str, value: Any) -> None:
@@ -194,10 +223,9 @@ def function_tool(tool: Mapping[str, Any]) -> Json:
     return {"type": "function", "function": function | strict}
 
 
-def check_context(
-    name: str, output: int | None, prompt: Sized, params: SamplingParams, service: Service
-) -> None:
+def check_context(name: str, output: int | None, batch: Batch, service: Service) -> None:
     """OpenAI's protocols refuse an `output` that was asked for and that the context would cut."""
-    kept, limit = kept_length(len(prompt), params, service.capacity), service.llm.max_model_len
+    longest = max(len(prompt["prompt_token_ids"]) for prompt in batch.prompts)
+    kept, limit = kept_length(longest, batch.params, service.capacity), service.llm.max_model_len
     if output and kept + output > limit:
         raise overflow(ContextOverflow(kept, output, limit), name)

@@ -1,15 +1,13 @@
 """POST /v1/chat/completions."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
-from typing import Literal
+from typing import Annotated, Literal
 
 from aiohttp import web
+from pydantic import Field
 
-from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams
-from dsv4_jax.engine.job import Job
+from dsv4_jax import CompletionOutput, RequestOutput
 from dsv4_jax.text.chat import Conversation, Thinking
 from dsv4_jax.text.chat.conversation import Delta
 from dsv4_jax.text.chat.messages import read_conversation, read_response_format
@@ -20,7 +18,8 @@ from serving.chat import Reply
 from serving.errors import check_sound
 from serving.rest import answers, bodies, logprobs
 from serving.rest.bodies import Json, Objects
-from serving.service import Service
+from serving.rest.encoding import Array, Pieces, encode
+from serving.service import Batch, Service
 
 
 class Reasoning(bodies.Fields):
@@ -67,21 +66,22 @@ class Body(Chat, bodies.Choices):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
     service.check_room()
-    body, prompt, params = await bodies.prepared(service, request, _prepare)
-    prompts = [prompt.as_prompt(body.cache_salt)]
-    async with service.generating(prompts, params, streams=body.stream) as job:
-        writer = Writer(body, prompt, service)
+    body, batch, writer = await bodies.prepared(service, request, _prepare)
+    async with service.generating(batch, streams=body.stream) as job:
+        write = writer.events if body.stream else writer.whole
+        written = service.replies.each(job, write, echoes=body.return_token_ids)
         if body.stream:
-            return await answers.stream(request, writer.events(job), named=False)
-        return await asyncio.to_thread(writer.whole, *await job.outputs())
+            return await answers.stream(request, written, named=False)
+        (pieces,) = [each async for each in written]
+        return await answers.whole(request, pieces)
 
 
-def _prepare(service: Service, data: bytes) -> tuple[Body, ChatPrompt, SamplingParams]:
+def _prepare(service: Service, data: bytes) -> tuple[Body, Batch, "Writer"]:
     body = Body.parse(service, data)
     if body.top_logprobs and not body.logprobs:
         raise ValueError("top_logprobs needs logprobs to be true.")
@@ -89,9 +89,9 @@ def _prepare(service: Service, data: bytes) -> tuple[Body, ChatPrompt, SamplingP
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     scored = body.top_logprobs if body.logprobs else None
     params = body.params(service, max_tokens=getattr(body, limit), logprobs=scored)
-    prompt, params = service.prepare_chat(body.conversation(), params)
-    bodies.check_context(limit, getattr(body, limit), prompt.tokens, params, service)
-    return body, prompt, params
+    prompt, batch = service.chat_batch(body.conversation(), params, body.cache_salt)
+    bodies.check_context(limit, getattr(body, limit), batch, service)
+    return body, batch, Writer(body, prompt, service)
 
 
 class Writer:
@@ -102,8 +102,9 @@ class Writer:
         self._created = int(time.time())
         self._replies = [Reply(prompt) for _ in range(body.n)]
         self._calls = [0] * body.n  # that each choice has begun
+        self._opened = False
 
-    def whole(self, output: RequestOutput) -> web.Response:
+    def whole(self, _: int, output: RequestOutput) -> Pieces:
         choices = []
         for choice in output.outputs:
             check_sound(choice)
@@ -114,24 +115,19 @@ class Writer:
             written = _choice(choice.index, reply.finish_reason, message=message)
             choices.append(written | self._of_tokens(choice))
         ending = {"choices": choices, "usage": self._usage(output)}
-        return answers.whole(self._head("chat.completion") | ending | self._of_prompt(output))
+        return encode(self._head("chat.completion") | ending | self._of_prompt(output))
 
-    async def events(self, job: Job) -> AsyncIterator[list[Json]]:
-        head, options, opening = (
-            self._head("chat.completion.chunk"),
-            self._body.stream_options,
-            True,
-        )
-        async for _, news in job:
-            pieces = [piece for choice in news.outputs for piece in self._pieces(choice)]
-            counted = {"usage": self._usage(news)} if options.continuous_usage_stats else {}
-            events = [{**head, "choices": [piece], **counted} for piece in pieces]
-            if opening:
-                events[0] |= self._of_prompt(news)
-            opening = False
-            yield events
-        if options.include_usage:
-            yield [head | {"choices": [], "usage": self._usage(news)}]
+    def events(self, _: int, output: RequestOutput) -> Pieces:
+        head, options = self._head("chat.completion.chunk"), self._body.stream_options
+        pieces = [piece for choice in output.outputs for piece in self._pieces(choice)]
+        counted = {"usage": self._usage(output)} if options.continuous_usage_stats else {}
+        events = [{**head, "choices": [piece], **counted} for piece in pieces]
+        if not self._opened:
+            events[0] |= self._of_prompt(output)
+        self._opened = True
+        if output.finished and options.include_usage:
+            events.append(head | {"choices": [], "usage": self._usage(output)})
+        return answers.events(events, named=False)
 
     def _pieces(self, choice: CompletionOutput) -> list[Json]:
         """Tokens are reported as they come, even while the parser holds their text back."""
@@ -174,16 +170,16 @@ class Writer:
         if opening.prompt_logprobs is not None:
             fields["prompt_logprobs"] = logprobs.prompt_logprobs(opening.prompt_logprobs)
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = opening.prompt_token_ids
+            fields["prompt_token_ids"] = Array(opening.prompt_token_ids)
         return fields
 
     def _head(self, kind: str) -> Json:
         return {"id": self._id, "object": kind, "created": self._created, "model": self._model}
 
-    def _usage(self, news: RequestOutput) -> Json:
+    def _usage(self, output: RequestOutput) -> Json:
         generated = sum(reply.tokens for reply in self._replies)
         details = {"reasoning_tokens": sum(reply.reasoning_tokens for reply in self._replies)}
-        usage = answers.usage(len(news.prompt_token_ids), news.num_cached_tokens, generated)
+        usage = answers.usage(len(output.prompt_token_ids), output.num_cached_tokens, generated)
         return usage | {"completion_tokens_details": details}
 
 

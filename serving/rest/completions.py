@@ -1,27 +1,29 @@
 """POST /v1/completions."""
 
-import asyncio
 import codecs
+import copy
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Field
 
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
-from dsv4_jax.engine.job import Job
+from dsv4_jax.engine.outputs import Logprobs
 from serving import limits
 from serving.errors import check_sound
 from serving.rest import answers, bodies, logprobs
 from serving.rest.bodies import Choices, Json, Strings, TokenIds, check_context
-from serving.service import Service
+from serving.rest.encoding import Array, Pieces, Text, encode
+from serving.service import Batch, Service
 
 
 class Body(Choices):
+    most_values = limits.NUMBERS
+
     prompt: str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)]
     max_tokens: int = 16
     echo: bool = False
@@ -47,30 +49,26 @@ class Body(Choices):
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
     service.check_room()
-    body, prompts, params = await bodies.prepared(service, request, _prepare)
-    writer = Writer(body, service)
-    async with service.generating(prompts, params, streams=body.stream) as job:
+    body, batch = await bodies.prepared(service, request, _prepare)
+    writer, echoes = Writer(body, service, len(batch.prompts)), body.echo or body.return_token_ids
+    async with service.generating(batch, streams=body.stream) as job:
         if body.stream:
-            return await answers.stream(request, writer.events(job), named=False)
-        return await asyncio.to_thread(writer.whole, await job.outputs())
+            events = service.replies.each(job, writer.events, echoes=echoes)
+            return await answers.stream(request, events, named=False)
+        written = service.replies.each(job, writer.choices, echoes=echoes)
+        return await answers.whole(request, writer.whole(dict([each async for each in written])))
 
 
-def _prepare(service: Service, data: bytes) -> tuple[Body, list[Json], SamplingParams]:
+def _prepare(service: Service, data: bytes) -> tuple[Body, Batch]:
     body = Body.parse(service, data)
-    params = body.sampling(service)
     given: Any = body.prompt
-    batch = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
-    limits.check_batch(len(batch))
-    prompts = []
-    for each in batch:
-        prompt = {"prompt_token_ids": each, "cache_salt": body.cache_salt}
-        if isinstance(each, str):
-            service.check_text(each, params)
-            tokens = service.llm.get_tokenizer().encode(each, body.add_special_tokens)
-            prompt |= {"prompt": each, "prompt_token_ids": tokens}
-        check_context("max_tokens", body.max_tokens, prompt["prompt_token_ids"], params, service)
-        prompts.append(prompt)
-    return body, prompts, params
+    several = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
+    limits.check_batch(len(several))
+    key = "prompt" if isinstance(several[0], str) else "prompt_token_ids"
+    prompts = [{key: each, "cache_salt": body.cache_salt} for each in several]
+    batch = service.batch(prompts, body.sampling(service), body.add_special_tokens)
+    check_context("max_tokens", body.max_tokens, batch, service)
+    return body, batch
 
 
 def _format_structure(form: Json) -> StructuredOutputsParams | None:
@@ -84,21 +82,32 @@ def _format_structure(form: Json) -> StructuredOutputsParams | None:
     raise ValueError("response_format must be text, json_object, or json_schema with a schema.")
 
 
+@dataclass
 class Offsets:
     """Where each token starts in a choice's text, in characters."""
 
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._next = 0
+    characters: int = 0
+    partial: bytes = b""  # of a character that the next token may complete
 
     def take(self, spelling: bytes) -> int:
-        start = self._next
-        self._next += len(self._decoder.decode(spelling))
+        start, data = self.characters, self.partial + spelling
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self.characters, self.partial = start + len(text), data[used:]
         return start
 
 
+@dataclass
+class Opening:
+    """What a prompt adds to the first piece of each of its choices. It is written once."""
+
+    text: Text = field(default_factory=Text)
+    logprobs: dict[str, Array] = field(default_factory=dict)
+    offsets: Offsets = field(default_factory=Offsets)  # at its end
+    fields: Json = field(default_factory=dict)
+
+
 class Writer:
-    def __init__(self, body: Body, service: Service) -> None:
+    def __init__(self, body: Body, service: Service, prompts: int) -> None:
         self._body, self._tokenizer = body, service.tokenizer
         self._speller = logprobs.Speller(service.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._head = {
@@ -107,70 +116,88 @@ class Writer:
             "created": int(time.time()),
             "model": service.name,
         }
-        self._openings: dict[int, RequestOutput] = {}  # by prompt
-        self._begun: set[int] = set()
-        self._offsets: dict[int, Offsets] = defaultdict(Offsets)
-        self._generated = 0
+        self._openings: dict[int, Opening] = {}  # by prompt
+        self._offsets: dict[int, Offsets] = {}  # by choice, once it has begun
+        self._unfinished = prompts
+        self._prompt_tokens = self._cached = self._generated = 0
 
-    def whole(self, outputs: list[RequestOutput]) -> web.Response:
-        choices = [choice for each in enumerate(outputs) for choice in self._choices(*each)]
-        return answers.whole(self._head | {"choices": choices, "usage": self._usage()})
+    def choices(self, place: int, output: RequestOutput) -> tuple[int, Array]:
+        return place, Array(self._choices(place, output))
 
-    async def events(self, job: Job) -> AsyncIterator[list[Json]]:
-        options = self._body.stream_options
-        async for place, news in job:
-            choices = list(self._choices(place, news))
-            counted = {"usage": self._usage()} if options.continuous_usage_stats else {}
-            yield [{**self._head, "choices": [choice], **counted} for choice in choices]
-        if options.include_usage:
-            yield [self._head | {"choices": [], "usage": self._usage()}]
+    def whole(self, by_place: dict[int, Array]) -> Pieces:
+        choices = Array.joining(by_place[place] for place in sorted(by_place))
+        return encode(self._head | {"choices": choices, "usage": self._usage()})
+
+    def events(self, place: int, output: RequestOutput) -> Pieces:
+        options, choices = self._body.stream_options, list(self._choices(place, output))
+        counted = {"usage": self._usage()} if options.continuous_usage_stats else {}
+        events = [{**self._head, "choices": [choice], **counted} for choice in choices]
+        self._unfinished -= output.finished
+        if options.include_usage and not self._unfinished:
+            events.append(self._head | {"choices": [], "usage": self._usage()})
+        return answers.events(events, named=False)
 
     def _usage(self) -> Json:
-        prompt = sum(len(each.prompt_token_ids) for each in self._openings.values())
-        cached = sum(each.num_cached_tokens for each in self._openings.values())
-        return answers.usage(prompt, cached, self._generated)
+        return answers.usage(self._prompt_tokens, self._cached, self._generated)
 
-    def _choices(self, place: int, news: RequestOutput) -> Iterator[Json]:
-        opening = self._openings.setdefault(place, news)
-        for choice in news.outputs:
+    def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
+        if place not in self._openings:
+            self._openings[place] = self._open(output)
+            self._prompt_tokens += len(output.prompt_token_ids)
+            self._cached += output.num_cached_tokens
+        for choice in output.outputs:
             check_sound(choice)
             if self._body.only_echoes:
                 ending: Json = {"finish_reason": "length", "stop_reason": None}
                 choice = replace(choice, text="", token_ids=[], logprobs=[], **ending)
-            index = place * self._body.n + choice.index
             self._generated += len(choice.token_ids)
-            yield self._choice(index, choice, None if index in self._begun else opening)
-            self._begun.add(index)
+            index = place * self._body.n + choice.index
+            opening = None if index in self._offsets else self._openings[place]
+            yield self._choice(index, choice, opening)
 
-    def _choice(self, index: int, choice: CompletionOutput, opening: RequestOutput | None) -> Json:
+    def _open(self, output: RequestOutput) -> Opening:
+        body, opening = self._body, Opening()
+        tokens, positions = output.prompt_token_ids, output.prompt_logprobs or ()
+        if body.echo and output.prompt is None and self._tokenizer:
+            opening.text = Text(self._tokenizer.decode(tokens))
+        elif body.echo:
+            opening.text = Text(output.prompt or "")
+        if body.echo and body.logprobs is not None:
+            opening.logprobs = self._logprobs(tokens, positions, opening.offsets, False)
+        if body.return_token_ids:
+            opening.fields["prompt_token_ids"] = Array(tokens)
+        if body.prompt_logprobs is not None:
+            opening.fields["prompt_logprobs"] = logprobs.prompt_logprobs(positions)
+        return opening
+
+    def _choice(self, index: int, choice: CompletionOutput, opening: Opening | None) -> Json:
         """`opening` is given with a choice's first piece."""
-        body, echoed = self._body, opening if self._body.echo else None
-        written = {
+        body, scored = self._body, None
+        if opening:
+            self._offsets[index] = copy.copy(opening.offsets)
+        if body.logprobs is not None:
+            skips, offsets = body.skip_special_tokens is not False, self._offsets[index]
+            scored = self._logprobs(choice.token_ids, choice.logprobs or (), offsets, skips)
+            for name, echoed in opening.logprobs.items() if opening else ():
+                scored[name] = Array.joining([echoed, scored[name]])
+        written: Json = {
             "index": index,
-            "text": self._prompt_text(echoed) + choice.text if echoed else choice.text,
-            "logprobs": None if body.logprobs is None else self._logprobs(index, choice, echoed),
+            "text": opening.text.followed_by(choice.text) if opening else choice.text,
+            "logprobs": scored,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
         }
         if body.return_token_ids:
             written["token_ids"] = choice.token_ids
-        if body.return_token_ids and opening:
-            written["prompt_token_ids"] = opening.prompt_token_ids
-        if body.prompt_logprobs is not None and opening:
-            written["prompt_logprobs"] = logprobs.prompt_logprobs(opening.prompt_logprobs or ())
-        return written
+        return written | opening.fields if opening else written
 
-    def _prompt_text(self, opening: RequestOutput) -> str:
-        if opening.prompt is not None or not self._tokenizer:
-            return opening.prompt or ""
-        return self._tokenizer.decode(opening.prompt_token_ids)
-
-    def _logprobs(self, index: int, choice: CompletionOutput, echoed: RequestOutput | None) -> Json:
-        prompt = echoed.prompt_token_ids if echoed else []
-        positions = [*(echoed.prompt_logprobs or () if echoed else ()), *(choice.logprobs or ())]
-        skips = self._body.skip_special_tokens is not False
-        spellings = [self._speller.spelling(token) for token in prompt]
-        spellings += [self._speller.spelling(token, skips) for token in choice.token_ids]
-        offsets = {"text_offset": list(map(self._offsets[index].take, spellings))}
-        tokens = prompt + choice.token_ids
-        return logprobs.completion_logprobs(tokens, positions, self._speller) | offsets
+    def _logprobs(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[Logprobs | None],
+        offsets: Offsets,
+        skip_special_tokens: bool,
+    ) -> dict[str, Array]:
+        spellings = (self._speller.spelling(token, skip_special_tokens) for token in tokens)
+        starts = {"text_offset": Array(map(offsets.take, spellings))}
+        return logprobs.completion_logprobs(tokens, positions, self._speller) | starts

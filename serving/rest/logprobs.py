@@ -1,6 +1,5 @@
 """Log-probabilities in JSON. Each is the model's float32, written as the double that equals it."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +7,7 @@ from dsv4_jax import Logprob
 from dsv4_jax.engine.outputs import Logprobs, best_of
 from dsv4_jax.text.tokenizer import Tokenizer
 from serving.rest.bodies import Json
+from serving.rest.encoding import Array
 
 IMPOSSIBLE = -9999.0  # JSON has no -inf, and this is what OpenAI sends
 
@@ -17,11 +17,17 @@ class Speller:
 
     def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
+        self._names: dict[int, str] = {}
 
     def spelling(self, token: int, skip_special_tokens: bool = False) -> bytes:
         return self._tokenizer.token_bytes(token, skip_special_tokens) if self._tokenizer else b""
 
     def name(self, token: int) -> str:
+        if token not in self._names:
+            self._names[token] = self._name(token)
+        return self._names[token]
+
+    def _name(self, token: int) -> str:
         if self._as_ids or not (spelt := self.spelling(token)):
             return f"token_id:{token}"
         try:
@@ -32,18 +38,18 @@ class Speller:
 
 def completion_logprobs(
     tokens: Sequence[int], positions: Sequence[Logprobs | None], speller: Speller
-) -> Json:
+) -> dict[str, Array]:
     """All of a completion's but `text_offset`. A token's own is always among the top."""
     return {
-        "tokens": [speller.name(token) for token in tokens],
-        "token_logprobs": [
+        "tokens": Array(map(speller.name, tokens)),
+        "token_logprobs": Array(
             _value(each[token]) if each else None
             for token, each in zip(tokens, positions, strict=True)
-        ],
-        "top_logprobs": [
+        ),
+        "top_logprobs": Array(
             {speller.name(token): _value(it) for token, it in each.items()} if each else None
             for each in positions
-        ],
+        ),
     }
 
 
@@ -56,24 +62,24 @@ def chat_logprobs(
         spelt = list(speller.spelling(token))
         return {"token": speller.name(token), "logprob": _value(logprob), "bytes": spelt}
 
-    content = [
+    content = Array(
         entry(token, each[token]) | {"top_logprobs": [entry(*it) for it in best_of(each, top)]}
         for token, each in zip(tokens, positions, strict=True)
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
-def prompt_logprobs(positions: Iterable[Logprobs | None]) -> list[Json | None]:
+def prompt_logprobs(positions: Iterable[Logprobs | None]) -> Array:
     """As vLLM has them, by token id."""
-    return [
+    return Array(
         {
-            str(token): dataclasses.asdict(it) | {"logprob": _value(it)}
+            str(token): {"logprob": _value(it), "rank": it.rank, "decoded_token": it.decoded_token}
             for token, it in position.items()
         }
         if position
         else None
         for position in positions
-    ]
+    )
 
 
 def _value(logprob: Logprob) -> float:

@@ -1,18 +1,18 @@
 """What Responses and Messages share: one choice, sent as named events or as one object."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 from aiohttp import web
 
 from dsv4_jax import RequestOutput
-from dsv4_jax.engine.job import Job
 from dsv4_jax.text.chat.conversation import Delta
 from serving.chat import Reply
 from serving.errors import check_sound
 from serving.rest import answers
 from serving.rest.bodies import Json
+from serving.rest.encoding import Pieces, encode
+from serving.service import Batch, Service
 
 
 class Writer(Protocol):
@@ -28,19 +28,20 @@ class Writer(Protocol):
     def end(self) -> Iterator[Json]: ...
 
 
-async def answer(request: web.Request, job: Job, writer: Writer) -> web.StreamResponse:
-    def events(output: RequestOutput) -> list[Json]:
+async def answer(
+    service: Service, request: web.Request, batch: Batch, writer: Writer, streams: bool
+) -> web.StreamResponse:
+    def write(_: int, output: RequestOutput) -> Pieces:
         (choice,) = output.outputs
         check_sound(choice)
         written = [] if writer.reply.tokens else list(writer.begin(output))
         written += [event for delta in writer.reply.push(choice) for event in writer.add(delta)]
-        return written + (list(writer.end()) if choice.finish_reason else [])
+        written += writer.end() if choice.finish_reason else ()
+        return answers.events(written, named=True) if streams else encode(writer.whole)
 
-    async def batches() -> AsyncIterator[list[Json]]:
-        async for _, output in job:
-            yield events(output)
-
-    if job.streams:
-        return await answers.stream(request, batches(), named=True)
-    await asyncio.to_thread(events, *await job.outputs())
-    return answers.whole(writer.whole)
+    async with service.generating(batch, streams=streams) as job:
+        batches = service.replies.each(job, write)
+        if streams:
+            return await answers.stream(request, batches, named=True)
+        (pieces,) = [each async for each in batches]
+        return await answers.whole(request, pieces)

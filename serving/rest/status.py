@@ -1,4 +1,4 @@
-"""GET /health, /v1/models and /metrics."""
+"""GET /health, /version, /v1/models and /metrics."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,13 +18,17 @@ async def health(service: Service, request: web.Request) -> web.Response:
     return web.Response()
 
 
+async def version(service: Service, request: web.Request) -> web.Response:
+    return answers.small({"version": service.version})
+
+
 async def models(service: Service, request: web.Request) -> web.Response:
-    return answers.whole({"object": "list", "data": [_card(service)]})
+    return answers.small({"object": "list", "data": [_card(service, it) for it in service.names]})
 
 
 async def model(service: Service, request: web.Request) -> web.Response:
-    service.check_name(request.match_info["name"])
-    return answers.whole(_card(service))
+    service.check_name(name := request.match_info["name"])
+    return answers.small(_card(service, name))
 
 
 async def metrics(service: Service, request: web.Request) -> web.Response:
@@ -35,9 +39,9 @@ async def metrics(service: Service, request: web.Request) -> web.Response:
     return web.Response(body=prometheus.generate_latest(registry), headers=headers)
 
 
-def _card(service: Service) -> Json:
+def _card(service: Service, name: str) -> Json:
     return {
-        "id": service.name,
+        "id": name,
         "object": "model",
         "created": int(service.started),
         "owned_by": "dsv4-jax",
@@ -69,6 +73,7 @@ class Collector:
         return [
             Gauge("vllm:cache_config_info", cache, 1),
             Gauge("dsv4:requests_in_flight", value=service.in_flight),
+            Gauge("dsv4:request_body_bytes", value=service.calls.held_bytes),
             Counter("dsv4:compilations", value=service.compilations.count),
         ]
 

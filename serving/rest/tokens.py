@@ -2,7 +2,8 @@
 
 from aiohttp import web
 
-from serving.rest import answers, bodies, chat_completions
+from serving import limits
+from serving.rest import answers, bodies, chat_completions, encoding
 from serving.rest.logprobs import Speller
 from serving.service import Service
 
@@ -17,28 +18,29 @@ class Text(chat_completions.Chat):
 
 
 class Tokens(bodies.Body):
+    most_values = limits.SPELT_TOKENS + limits.KEYS
+
     tokens: bodies.TokenIds
 
 
-async def tokenize(service: Service, request: web.Request) -> web.Response:
-    return await bodies.prepared(service, request, _tokenize)
+async def tokenize(service: Service, request: web.Request) -> web.StreamResponse:
+    return await answers.whole(request, await bodies.prepared(service, request, _tokenize))
 
 
-async def detokenize(service: Service, request: web.Request) -> web.Response:
-    body = await bodies.prepared(service, request, Tokens.parse)
-    return answers.whole({"prompt": await service.detokenize(body.tokens)})
+async def detokenize(service: Service, request: web.Request) -> web.StreamResponse:
+    return await answers.whole(request, await bodies.prepared(service, request, _detokenize))
 
 
 async def tokenizer_info(service: Service, request: web.Request) -> web.Response:
     """With this, lm-eval needs no tokenizer of its own."""
     tokenizer, config = service.llm.get_tokenizer(), service.config
     ids = {"bos_token": config.bos_token_id, "eos_token": next(iter(config.eos_token_ids), None)}
-    return answers.whole(
+    return answers.small(
         {name: tokenizer.decode([it]) for name, it in ids.items() if it is not None}
     )
 
 
-def _tokenize(service: Service, data: bytes) -> web.Response:
+def _tokenize(service: Service, data: bytes) -> encoding.Pieces:
     body = Text.parse(service, data)
     if len(body.given("prompt", "messages")) != 1:
         raise ValueError("Give either prompt or messages.")
@@ -46,7 +48,14 @@ def _tokenize(service: Service, data: bytes) -> web.Response:
         tokens = service.chat_tokens(body.conversation())
     else:
         tokens = service.llm.get_tokenizer().encode(body.prompt, body.add_special_tokens)
-    answer = {"count": len(tokens), "max_model_len": service.llm.max_model_len, "tokens": tokens}
+    answer: bodies.Json = {"count": len(tokens), "max_model_len": service.llm.max_model_len}
     if body.return_token_strs:
-        answer["token_strs"] = list(map(Speller(service.tokenizer, as_ids=False).name, tokens))
-    return answers.whole(answer)
+        limits.check_at_most("The number of token_strs", len(tokens), limits.SPELT_TOKENS)
+        names = map(Speller(service.tokenizer, as_ids=False).name, tokens)
+        answer["token_strs"] = encoding.Array(names)
+    return encoding.encode(answer | {"tokens": encoding.Array(tokens)})
+
+
+def _detokenize(service: Service, data: bytes) -> encoding.Pieces:
+    text = service.detokenize(Tokens.parse(service, data).tokens)
+    return encoding.encode({"prompt": encoding.Text(text)})

@@ -1,88 +1,83 @@
 """`dsv4.v1.Inference`. Its methods are described in dsv4_jax/client/dsv4.proto."""
 
-import asyncio
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from pydantic_core import from_json
-
-from dsv4_jax import CompletionOutput, SamplingParams
+from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, Score
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
-from dsv4_jax.engine.job import Job
+from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Thinking
 from dsv4_jax.text.chat.messages import read_conversation
-from dsv4_jax.text.formats import ChatPrompt
-from serving import limits
+from dsv4_jax.text.workers import check_wanted
+from serving import limits, logs
 from serving.chat import Reply
-from serving.rpc.guard import Context, rpc
-from serving.service import Service
+from serving.rpc.guard import Context
+from serving.service import Batch, Scoring, Service
+
+IDS_A_PIECE = 1 << 16
 
 
 class Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        prompts = [wire.unpack_prompt(request.prompt)]
-        params = wire.unpack_params(request.sampling_params, self._service.default_sampling)
-        async with self._service.generating(prompts, params, streams=request.stream) as job:
-            await _send(job, context)
+        self._service.check_room()
+        batch = await self._service.prepare(self._prepare, request)
+        await self._generate(batch, request.stream, context)
 
-    @rpc
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:
         self._service.check_room()
-        prompt, params = await asyncio.to_thread(self._prepare_chat, request)
-        prompts = [prompt.as_prompt(request.cache_salt if request.HasField("cache_salt") else None)]
-        async with self._service.generating(prompts, params, streams=request.stream) as job:
-            replies, calls = [Reply(prompt) for _ in range(params.n)], [0] * params.n
+        batch, replies = await self._service.prepare(self._prepare_chat, request)
+        calls = [0] * len(replies)
 
-            def parse(choice: CompletionOutput) -> pb.Message:
-                deltas = replies[choice.index].push(choice)
-                piece = wire.pack_deltas(deltas, calls[choice.index])
-                calls[choice.index] += sum(delta.kind == "call" for delta in deltas)
-                return piece
+        def parse(choice: CompletionOutput) -> pb.Message:
+            deltas = replies[choice.index].push(choice)
+            piece = wire.pack_deltas(deltas, calls[choice.index])
+            calls[choice.index] += sum(delta.kind == "call" for delta in deltas)
+            return piece
 
-            await _send(job, context, parse)
+        await self._generate(batch, request.stream, context, parse)
 
-    @rpc
-    async def Score(self, request: pb.ScoreRequest, _: Context) -> pb.ScoreResponse:
-        limits.check_batch(max(len(request.contexts), len(request.continuations)))
-        levels = {number: level for level, number in wire.TRACE_LEVELS.items()}
-        if request.trace not in levels:
-            raise ValueError(f"trace is {request.trace}, which is no TraceLevel.")
-        scores = await self._service.score(
-            [wire.unpack_prompt(each) for each in request.contexts],
-            [wire.unpack_prompt(each) for each in request.continuations],
-            request.top_logprobs,
-            levels[request.trace],
-            [wire.unpack_trace(each) for each in request.replay] or None,
-        )
-        return await asyncio.to_thread(pb.ScoreResponse, scores=map(wire.pack_score, scores))
+    async def Score(self, request: pb.ScoreRequest, _: Context) -> bytes:
+        self._service.check_room()
+        scores = await self._service.score(await self._service.prepare(_scoring, request))
+        return await self._service.replies.build(_score_response, scores)
 
-    @rpc
-    async def Tokenize(self, request: pb.TokenizeRequest, _: Context) -> pb.TokenizeResponse:
-        return pb.TokenizeResponse(token_ids=await self._service.tokenize(request.text))
+    async def Tokenize(self, request: pb.TokenizeRequest, _: Context) -> bytes:
+        def tokenize() -> bytes:
+            tokens = self._service.llm.get_tokenizer().encode(request.text)
+            starts = range(0, len(tokens), IDS_A_PIECE)
+            return _joined(
+                pb.TokenizeResponse(token_ids=tokens[at : at + IDS_A_PIECE]) for at in starts
+            )
 
-    @rpc
+        return await self._service.prepare(tokenize)
+
     async def Detokenize(self, request: pb.DetokenizeRequest, _: Context) -> pb.DetokenizeResponse:
-        text = await self._service.detokenize(request.token_ids, request.skip_special_tokens)
-        return pb.DetokenizeResponse(text=text)
+        service, skips = self._service, request.skip_special_tokens
+        return await service.prepare(
+            lambda: pb.DetokenizeResponse(text=service.detokenize(request.token_ids, skips))
+        )
 
-    @rpc
     async def UpdateWeights(
         self, request: pb.UpdateWeightsRequest, _: Context
     ) -> pb.UpdateWeightsResponse:
         self._service.check_admin()
         if not request.checkpoint:
             raise ValueError("checkpoint is empty.")
+        limits.check_at_most(
+            "The length of checkpoint", len(request.checkpoint), limits.LABEL_CHARACTERS
+        )
         try:
-            await self._service.llm.update_weights(request.checkpoint)
+            with logs.stage(f"Updating the weights from {logs.quoted(request.checkpoint)}"):
+                await self._service.llm.update_weights(request.checkpoint)
         except OSError as error:
             raise ValueError(f"checkpoint cannot be read: {error}") from error
         return pb.UpdateWeightsResponse()
 
-    @rpc
     async def ResetPrefixCache(
         self, request: pb.ResetPrefixCacheRequest, _: Context
     ) -> pb.ResetPrefixCacheResponse:
@@ -90,19 +85,51 @@ class Inference:
         await self._service.llm.reset_prefix_cache()
         return pb.ResetPrefixCacheResponse()
 
-    def _prepare_chat(self, request: pb.ChatRequest) -> tuple[ChatPrompt, SamplingParams]:
-        params = wire.unpack_params(request.sampling_params, self._service.default_sampling)
+    async def _generate(
+        self,
+        batch: Batch,
+        streams: bool,
+        context: Context,
+        parse: Callable[[CompletionOutput], pb.Message] | None = None,
+    ) -> None:
+        opening = True
+
+        def write(_: int, output: RequestOutput) -> bytes:
+            nonlocal opening
+            prompt = wire.pack_opening(output) if opening else ()
+            opening = False
+            packed = wire.pack_output(output)
+            if parse:
+                for choice, packed_choice in zip(output.outputs, packed.choices, strict=True):
+                    packed_choice.message.CopyFrom(parse(choice))
+            return _joined(itertools.chain(prompt, [packed]))
+
+        async with self._service.generating(batch, streams=streams) as job:
+            async for message in self._service.replies.each(job, write, echoes=True):
+                await context.write(message)
+
+    def _params(self, message: pb.SamplingParams) -> SamplingParams:
+        limits.check_lists(message)
+        return wire.unpack_params(message, self._service.default_sampling)
+
+    def _prepare(self, request: pb.GenerateRequest) -> Batch:
+        params = self._params(request.sampling_params)
+        return self._service.batch([wire.unpack_prompt(request.prompt)], params)
+
+    def _prepare_chat(self, request: pb.ChatRequest) -> tuple[Batch, list[Reply]]:
+        limits.check_lists(request)
+        params = self._params(request.sampling_params)
         if not params.detokenize:
             raise ValueError("A chat's reply is parsed from its text, so detokenize must be true.")
         given = wire.given_fields(request)
-        tools = [wire.unpack_tool(tool) for tool in request.tools]
-        limits.check_nesting("tools", tools)
-        try:
-            variables = from_json(request.template_variables or "{}")
-        except ValueError as error:
-            raise ValueError(f"template_variables is not JSON: {error}") from error
+        budget = bounded_json.Budget()
+        tools = [wire.unpack_tool(tool, budget) for tool in request.tools]
+        variables = bounded_json.parse(
+            "template_variables", request.template_variables or "{}", budget
+        )
         if not isinstance(variables, dict):
             raise ValueError("template_variables must be a JSON object.")
+        limits.check_lists({"chat_template_kwargs": variables})
         effort = given.get("reasoning_effort")
         effort = int(effort) if effort and effort.isdecimal() else effort
         conversation = read_conversation(
@@ -114,22 +141,32 @@ class Inference:
             add_generation_prompt=given.get("add_generation_prompt", True),
             thinking=Thinking(given.get("thinking"), effort, variables),
         )
-        return self._service.prepare_chat(conversation, params)
+        prompt, batch = self._service.chat_batch(conversation, params, given.get("cache_salt"))
+        return batch, [Reply(prompt) for _ in range(params.n)]
 
 
-async def _send(
-    job: Job,
-    context: Context,
-    parse: Callable[[CompletionOutput], pb.Message] | None = None,
-) -> None:
-    opening = True
-    async for _, news in job:
-        if opening:  # it may hold the log-probabilities of a long prompt
-            output = await asyncio.to_thread(wire.pack_output, news, opening=True)
-        else:
-            output = wire.pack_output(news, opening=False)
-        if parse:
-            for choice, packed in zip(news.outputs, output.choices, strict=True):
-                packed.message.CopyFrom(parse(choice))
-        await context.write(output)
-        opening = False
+def _scoring(request: pb.ScoreRequest) -> Scoring:
+    limits.check_batch(max(map(len, (request.contexts, request.continuations, request.replay))))
+    levels = {number: level for level, number in wire.TRACE_LEVELS.items()}
+    if request.trace not in levels:
+        raise ValueError(f"trace is {request.trace}, which is no TraceLevel.")
+    return Scoring(
+        [wire.unpack_prompt(each) for each in request.contexts],
+        [wire.unpack_prompt(each) for each in request.continuations],
+        request.top_logprobs,
+        levels[request.trace],
+        [wire.unpack_trace(each) for each in request.replay] or None,
+    )
+
+
+def _score_response(scores: list[Score]) -> bytes:
+    return _joined(pb.ScoreResponse(scores=[wire.pack_score(score)]) for score in scores)
+
+
+def _joined(parts: Iterable[Any]) -> bytes:
+    """Serialises a message a part at a time. On the wire, messages in a row are read as one."""
+    pieces = []
+    for part in parts:
+        check_wanted()
+        pieces.append(part.SerializeToString())
+    return b"".join(pieces)

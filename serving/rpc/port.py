@@ -8,12 +8,11 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 from dsv4_jax.client import dsv4_pb2_grpc
 from serving import limits
 from serving.options import Options, address
-from serving.rpc.guard import KeyCheck
+from serving.rpc.guard import SERVICES, Guard
 from serving.rpc.inference import Inference
 from serving.rpc.vllm_engine import VllmEngine
 from serving.service import Service
 
-SERVICES = "vllm.grpc.engine.VllmEngine", "dsv4.v1.Inference"
 SETTINGS = [
     ("grpc.max_receive_message_length", limits.BODY_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
@@ -27,7 +26,8 @@ class GrpcPort:
     """Taken when it is made, and answering once it is opened."""
 
     def __init__(self, options: Options) -> None:
-        self._server = grpc.aio.server(interceptors=[KeyCheck(options)], options=SETTINGS)
+        self._guard = Guard()
+        self._server = grpc.aio.server(interceptors=[self._guard], options=SETTINGS)
         self._health = health.aio.HealthServicer()
         wanted = address(options.host, options.grpc_port)
         try:
@@ -41,7 +41,7 @@ class GrpcPort:
         self.address = address(options.host, port)
 
     async def open(self, service: Service) -> None:
-        server = self._server
+        server, self._guard.service = self._server, service
         vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngine(service), server)
         dsv4_pb2_grpc.add_InferenceServicer_to_server(Inference(service), server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -2,11 +2,11 @@
 
 import asyncio
 import hashlib
-import importlib.metadata
 import io
 import time
 import zipfile
 from datetime import UTC, datetime
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any
 
@@ -17,13 +17,12 @@ from dsv4_jax import EngineError
 from dsv4_jax.cache.pools import PAGE_TOKENS
 from dsv4_jax.config.families import FAMILIES
 from dsv4_jax.engine.metrics import Gauge
-from dsv4_jax.engine.outputs import extend
 from dsv4_jax.text.tokenizer import FILE_NAME, SETTINGS_FILE, TEMPLATE_FILE
-from serving import limits
+from serving import calls, limits
 from serving.errors import Refusal
 from serving.rpc import vllm_wire
-from serving.rpc.guard import Context, rpc
-from serving.service import Service
+from serving.rpc.guard import Context
+from serving.service import Batch, Service
 
 ARCHIVE_CHUNK = 1 << 20
 
@@ -34,35 +33,21 @@ class VllmEngine:
         self._slots = capacity.replicas * capacity.slots
         self._pool_tokens = capacity.replicas * capacity.entry_pages * PAGE_TOKENS
 
-    @rpc
     async def Generate(self, request: Any, context: Context) -> None:
-        prompts, preparing = [vllm_wire.read_prompt(request)], self._service.llm.preparing
-        params = await preparing(vllm_wire.read_params, request.sampling_params)
-        name, streams = request.request_id, request.stream
-        async with self._service.generating(prompts, params, name, streams=streams) as job:
-            so_far, prompt_scores, begun = None, None, set[int]()
-            async for _, news in job:
-                so_far = extend(so_far, news)
-                if news.prompt_logprobs is not None:  # only the first has them
-                    prompt_scores = await asyncio.to_thread(vllm_wire.input_logprobs, news, params)
-                for new in news.outputs:
-                    if streams and new.token_ids:
-                        scores = None if new.index in begun else prompt_scores
-                        begun.add(new.index)
-                        await context.write(vllm_wire.chunk(so_far, new, params, scores))
-                    if new.finished():
-                        whole = next(each for each in so_far.outputs if each.index == new.index)
-                        parts = so_far, whole, params, prompt_scores
-                        await context.write(await asyncio.to_thread(vllm_wire.complete, *parts))
+        self._service.check_room()
+        batch = await self._service.prepare(self._prepare, request)
+        writer, streams = vllm_wire.Writer(batch.params, request.stream), request.stream
+        async with self._service.generating(batch, request.request_id, streams=streams) as job:
+            async for messages in self._service.replies.each(job, writer.write):
+                for parts in messages:
+                    await context.write(b"".join(parts))
 
-    @rpc
     async def Abort(self, request: Any, _: Context) -> Any:
         ids = request.request_ids
         limits.check_at_most("The number of request_ids", len(ids), limits.ABORTED_IDS)
-        await self._service.llm.abort(ids)
+        await self._service.llm.abort(ids, caller=calls.current.get().caller)
         return pb.AbortResponse()
 
-    @rpc
     async def HealthCheck(self, request: Any, _: Context) -> Any:
         try:
             self._service.check_health()
@@ -70,7 +55,6 @@ class VllmEngine:
             return pb.HealthCheckResponse(healthy=False, message=str(error))
         return pb.HealthCheckResponse(healthy=True, message="Ready")
 
-    @rpc
     async def GetModelInfo(self, request: Any, _: Context) -> Any:
         service, config = self._service, self._service.config
         return pb.GetModelInfoResponse(
@@ -87,7 +71,6 @@ class VllmEngine:
             eos_token_ids=config.eos_token_ids,
         )
 
-    @rpc
     async def GetServerInfo(self, request: Any, _: Context) -> Any:
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
@@ -99,7 +82,6 @@ class VllmEngine:
             constrained_decoding_start="after_reasoning",
         )
 
-    @rpc
     async def GetLoads(self, request: Any, _: Context) -> Any:
         metrics = self._service.llm.get_metrics()
         gauges = {each.name: each.value for each in metrics if isinstance(each, Gauge)}
@@ -117,14 +99,13 @@ class VllmEngine:
         )
         return pb.GetLoadsResponse(
             timestamp=datetime.now(UTC).isoformat(),
-            version=importlib.metadata.version("dsv4-jax"),
+            version=self._service.version,
             dp_rank_count=1,
             loads=[load],
         )
 
-    @rpc
     async def GetTokenizer(self, request: Any, context: Context) -> None:
-        archive = await asyncio.to_thread(self._tokenizer_archive)
+        archive = await self._service.prepare(lambda: self._tokenizer_archive)
         for start in range(0, len(archive), ARCHIVE_CHUNK):
             end = start + ARCHIVE_CHUNK
             digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else None
@@ -132,7 +113,6 @@ class VllmEngine:
                 common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest)
             )
 
-    @rpc
     async def FlushCache(self, request: Any, _: Context) -> Any:
         self._service.check_admin()
         busy = common_pb2.FlushCacheResponse(success=False, message="Requests are in flight.")
@@ -145,12 +125,18 @@ class VllmEngine:
             return busy
         return common_pb2.FlushCacheResponse(success=True)
 
-    @rpc
     async def _unimplemented(self, request: Any, _: Context) -> None:
         raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "dsv4 serve does not have this call.")
 
     Embed = StartProfile = StopProfile = SubscribeKvEvents = _unimplemented
 
+    def _prepare(self, request: Any) -> Batch:
+        name = request.request_id
+        limits.check_at_most("The length of request_id", len(name), limits.LABEL_CHARACTERS)
+        prompt = vllm_wire.read_prompt(request)
+        return self._service.batch([prompt], vllm_wire.read_params(request.sampling_params))
+
+    @cached_property
     def _tokenizer_archive(self) -> bytes:
         """With config.json, from which a router tells how to write a chat."""
         path, buffer = self._service.llm.get_tokenizer().path, io.BytesIO()

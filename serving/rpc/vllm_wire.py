@@ -8,7 +8,8 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
 from dsv4_jax.client.wire import given_fields
-from dsv4_jax.engine.outputs import Logprobs, best_of
+from dsv4_jax.engine.outputs import Logprobs, best_of, extend
+from dsv4_jax.text.workers import check_wanted
 from serving import limits
 
 REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
@@ -51,30 +52,50 @@ def read_params(message: Any) -> SamplingParams:
     return SamplingParams(**fields, detokenize="stop" in fields)  # no text is sent
 
 
-def chunk(
-    opening: RequestOutput, news: CompletionOutput, params: SamplingParams, prompt_scores: Any
-) -> Any:
-    piece = pb.GenerateStreamChunk(
-        token_ids=news.token_ids,
-        input_logprobs=prompt_scores,
-        **_shared_fields(opening, news, params),
-    )
-    return pb.GenerateResponse(chunk=piece)
+class Writer:
+    """Writes a request's messages. Each is a list of parts, which are its bytes when joined."""
+
+    def __init__(self, params: SamplingParams, streams: bool) -> None:
+        self._params, self._streams = params, streams
+        self._so_far: RequestOutput | None = None
+        self._begun: set[int] = set()
+        # The prompt's log-probabilities, serialised once, as part of either kind of message.
+        self._in_chunk = self._in_complete = b""
+
+    def write(self, _: int, output: RequestOutput) -> list[list[bytes]]:
+        self._so_far = so_far = extend(self._so_far, output)
+        if output.prompt_logprobs is not None:  # only the first has them
+            scores = {"input_logprobs": _input_logprobs(output, self._params)}
+            self._in_chunk = pb.GenerateResponse(chunk=scores).SerializeToString()
+            self._in_complete = pb.GenerateResponse(complete=scores).SerializeToString()
+        messages = []
+        for new in output.outputs:
+            if self._streams and new.token_ids:
+                shared = b"" if new.index in self._begun else self._in_chunk
+                self._begun.add(new.index)
+                messages.append([shared, _chunk(so_far, new, self._params)])
+            if new.finished():
+                whole = next(each for each in so_far.outputs if each.index == new.index)
+                messages.append([self._in_complete, _complete(so_far, whole, self._params)])
+        return messages
 
 
-def complete(
-    opening: RequestOutput, choice: CompletionOutput, params: SamplingParams, prompt_scores: Any
-) -> Any:
+def _chunk(opening: RequestOutput, new: CompletionOutput, params: SamplingParams) -> bytes:
+    piece = pb.GenerateStreamChunk(token_ids=new.token_ids, **_shared_fields(opening, new, params))
+    return pb.GenerateResponse(chunk=piece).SerializeToString()
+
+
+def _complete(opening: RequestOutput, choice: CompletionOutput, params: SamplingParams) -> bytes:
+    check_wanted()
     stop = choice.stop_reason
     ending = pb.GenerateComplete(
         output_ids=choice.token_ids,
         finish_reason=choice.finish_reason,
-        input_logprobs=prompt_scores,
         matched_token_id=stop if isinstance(stop, int) else None,
         matched_stop_str=stop if isinstance(stop, str) else None,
         **_shared_fields(opening, choice, params),
     )
-    return pb.GenerateResponse(complete=ending)
+    return pb.GenerateResponse(complete=ending).SerializeToString()
 
 
 def _refuse(unsupported: Iterable[str]) -> None:
@@ -106,8 +127,7 @@ def _shared_fields(
     return fields
 
 
-def input_logprobs(opening: RequestOutput, params: SamplingParams) -> Any:
-    """Returns the `prompt_scores` that every choice's first chunk and last message carry."""
+def _input_logprobs(opening: RequestOutput, params: SamplingParams) -> Any:
     assert opening.prompt_logprobs is not None
     tokens = opening.prompt_token_ids[: len(opening.prompt_logprobs)]  # fewer after an abort
     return pb.InputLogProbs(

@@ -79,6 +79,7 @@ def scripted_server(llm, **options):
             url=ports.http.url,
             target=ports.grpc.address,
             opener=urllib.request.build_opener(urllib.request.ProxyHandler({})),
+            service=service,
             say=say,
             prompt_ids=lambda: actor.prompt,
             prompt=lambda: llm.get_tokenizer().decode(actor.prompt),

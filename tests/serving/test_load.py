@@ -15,8 +15,8 @@ from tests.serving.callers import ONE_BUCKET
 @pytest.mark.slow
 def test_the_soak_passes_on_a_server_that_speculates():
     drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-    command = sys.executable, "-m", "scripts.soak", "--requests", "150", *ONE_BUCKET
-    command += "--speculative-config", drafts
+    command = sys.executable, "-m", "scripts.soak", "--only", "mix", "--requests", "150"
+    command += "--speculative-config", drafts, *ONE_BUCKET
     # So short a run never reaches malloc's high-water mark, so glibc is told to keep no big blocks.
     environment = os.environ | {"LD_PRELOAD": "", "MALLOC_MMAP_THRESHOLD_": "65536"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

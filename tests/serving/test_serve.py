@@ -22,6 +22,7 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams, Trace, research
 from dsv4_jax.client import Client
 from dsv4_jax.research.tasks import WEATHER_TOOL
+from dsv4_jax.text import bounded_json
 from scripts.soak.process import ServerProcess, wait_until
 from serving import limits
 from serving.cli import main
@@ -472,8 +473,8 @@ BAD_BODIES = [
     (COMPLETIONS, b'{"prompt": "\\ud800"}', "not valid JSON"),
     (COMPLETIONS, b'{"prompt": "a", "top_p": NaN}', "not valid JSON"),
     (COMPLETIONS, b'{"prompt": "a", "temperature": 1e999}', "temperature"),
-    (COMPLETIONS, b"[" * 100_000, "recursion limit"),
-    (COMPLETIONS, {"user": nested(limits.NESTING)}, "nested"),
+    (COMPLETIONS, b"[" * 100_000, "nested"),
+    (COMPLETIONS, {"user": nested(bounded_json.NESTING)}, "nested"),
     (COMPLETIONS, {"prompt": None}, "prompt"),
     (COMPLETIONS, {"prompt": ""}, "prompt is empty"),
     (COMPLETIONS, {"prompt": []}, "prompt is empty"),

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from dsv4_jax.text.bounded_json import Budget
 from dsv4_jax.text.chat.arguments import Function
 from dsv4_jax.text.chat.conversation import (
     AnswerFormat,
@@ -55,8 +56,9 @@ def read_conversation(
 def read_messages(messages: Any) -> list[ChatMessage]:
     if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) for m in messages):
         raise ValueError('A conversation is a list of messages: {"role": ..., "content": ...}.')
+    budget = Budget()  # for the arguments of all the calls
     try:
-        return [_message(message) for message in messages]
+        return [_message(message, budget) for message in messages]
     except ValueError as error:
         raise ValueError(f"messages: {error}") from error
 
@@ -156,7 +158,7 @@ def plain_json(value: Any) -> Any:
         raise ValueError(f"A chat is given only what JSON can hold: {error}.") from error
 
 
-def _message(message: Message) -> ChatMessage:
+def _message(message: Message, budget: Budget) -> ChatMessage:
     check_wanted()
     role = "tool" if message.get("role") == "function" else message.get("role")
     if role not in ROLES:
@@ -181,24 +183,28 @@ def _message(message: Message) -> ChatMessage:
         calls = [{"function": message["function_call"]}]
     parts = list(text_parts(content or message.get("refusal")))
     reasoning = reasoning or "\n\n".join(thoughts)
-    return ChatMessage(role, parts, reasoning, [_call(call) for call in calls], name=name)
+    return ChatMessage(role, parts, reasoning, [_call(call, budget) for call in calls], name=name)
 
 
-def _call(call: Mapping[str, Any]) -> Call:
+def _call(call: Mapping[str, Any], budget: Budget) -> Call:
     match call:
         case {"function": {"name": str(name)} as function}:
-            return Call(text(call.get("id"), "id"), name, _arguments(function.get("arguments")))
+            arguments = _arguments(function.get("arguments"), budget)
+            return Call(text(call.get("id"), "id"), name, arguments)
     raise ValueError('tool_calls is a list of {"function": {"name": ..., "arguments": ...}}.')
 
 
-def _arguments(given: Any) -> dict[str, Any]:
+def _arguments(given: Any, budget: Budget) -> dict[str, Any]:
     """Those that are no JSON object, as after a cut-off call, become one as in DeepSeek's code."""
     value = given = plain_json(given) if not isinstance(given, str) else given
     if given is None or given == "":
         return {}
     for _ in range(2):  # some clients encode them twice
+        if not isinstance(value, str):
+            break
+        budget.spend("the JSON of the calls' arguments", value)
         try:
-            value = from_json(value.encode()) if isinstance(value, str) else value
+            value = from_json(value.encode())
         except ValueError:
             break
     return value if isinstance(value, dict) else {"arguments": given}

@@ -7,10 +7,12 @@ memory, so templates run in children, which execute this file and import nothing
 import functools
 import json
 import resource
+import select
 import signal
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -24,6 +26,7 @@ from jinja2.utils import Namespace
 CPU_SECONDS = 5  # for one prompt
 MEMORY_BYTES = 1 << 30
 PROMPT_CHARACTERS = 1 << 26
+POLL_MILLISECONDS = 50
 
 
 class _Generation(Extension):
@@ -91,8 +94,13 @@ class Renderer:
         self._idle: list[subprocess.Popen[bytes]] = []
         weakref.finalize(self, _end, self._idle)
 
-    def render(self, source: str, variables: dict[str, Any]) -> str:
-        """Raises ValueError if the template fails, or passes a limit."""
+    def render(
+        self, source: str, variables: dict[str, Any], check_wanted: Callable[[], None]
+    ) -> str:
+        """Raises ValueError if the template fails, or passes a limit.
+
+        `check_wanted` is called while the child works. If it raises, the child is killed.
+        """
         request = json.dumps([source, variables]).encode() + b"\n"
         child = self._take()
         assert child.stdin
@@ -101,6 +109,10 @@ class Renderer:
             with suppress(BrokenPipeError):  # its silence is reported below
                 child.stdin.write(request)
                 child.stdin.flush()
+            answered = select.poll()
+            answered.register(child.stdout, select.POLLIN)
+            while not answered.poll(POLL_MILLISECONDS):
+                check_wanted()
             if not (line := child.stdout.readline()).endswith(b"\n"):
                 raise ValueError(
                     f"it needs more than {CPU_SECONDS} s of processor time, or more than "

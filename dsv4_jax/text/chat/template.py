@@ -20,6 +20,7 @@ from dsv4_jax.text.chat.literal import Quoter, inside, unmarked
 from dsv4_jax.text.chat.messages import plain_json
 from dsv4_jax.text.chat.sandbox import Renderer, names_read
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, SETTINGS_FILE, START_OF_THOUGHT, TEMPLATE_FILE
+from dsv4_jax.text.workers import check_wanted
 
 SUPPLIED = {"messages", "tools", "documents", "add_generation_prompt"}
 RESULT_WRAPPER = re.compile(r"</(\w*(?:result|response|output)s?)>")
@@ -78,7 +79,8 @@ class ChatTemplate:
         source = self._sources.get(
             "tool_use" if variables["tools"] else "", self._sources["default"]
         )
-        return self._renderer.render(source, self._named_tokens | variables | {"documents": None})
+        variables = self._named_tokens | variables | {"documents": None}
+        return self._renderer.render(source, variables, check_wanted)
 
     @cached_property
     def _separator(self) -> str:

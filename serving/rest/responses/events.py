@@ -12,6 +12,7 @@ from dsv4_jax.text.chat.conversation import Delta
 from dsv4_jax.text.formats import ChatPrompt
 from serving.chat import Reply
 from serving.rest.bodies import Json
+from serving.rest.encoding import Array
 from serving.rest.responses.request import Body
 
 ECHOED = "temperature", "top_p", "presence_penalty", "frequency_penalty"
@@ -39,9 +40,8 @@ class Writer:
             **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
             **{name: getattr(params, name) for name in ECHOED},
             **body.model_dump(include={"instructions", "max_output_tokens", "reasoning", "text"}),
-            **body.model_dump(
-                include={"tools", "tool_choice", "parallel_tool_calls", "truncation"}
-            ),
+            **body.model_dump(include={"tool_choice", "parallel_tool_calls", "truncation"}),
+            "tools": Array(body.tools),
         }
         self._declared, self._numbers = body.declared, itertools.count()
         self._items: list[Json] = []  # those that have ended

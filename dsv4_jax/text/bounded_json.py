@@ -1,0 +1,105 @@
+"""Parses a caller's JSON in bounded memory, and without keeping other threads waiting.
+
+A parser that is written in C or Rust holds the interpreter until it returns, and three bytes of
+JSON can become eighty of objects. So values are counted first, a slice of the text at a time.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from dsv4_jax.text.workers import check_wanted
+
+NESTING = 100
+VALUES = 1 << 20  # of every kind
+CONTAINERS = 1 << 18  # arrays and objects
+WORDS = 1 << 19  # strings, keys, true, false and null
+SLICE = 1 << 16  # characters
+
+
+class TooLarge(ValueError):
+    """The text may well be JSON, but it passes a limit."""
+
+
+@dataclass
+class Budget:
+    """Counts values against the limits. Several texts of one request can share it."""
+
+    most_values: int = VALUES
+    values: int = 0
+    containers: int = 0
+    words: int = 0
+
+    def spend(self, name: str, text: str) -> None:
+        """Counts the values in `text`, and raises TooLarge as soon as they are too many."""
+        in_string, escape = False, ""  # as the slice before has left them
+        for start in range(0, len(text), SLICE):
+            check_wanted()
+            piece = (escape + text[start : start + SLICE]).replace("\\\\", "").replace('\\"', "")
+            escape = "\\" if piece.endswith("\\") else ""
+            runs = piece.split('"')
+            outside = "".join(runs[in_string::2])
+            self.words += (len(runs) - 1 + in_string) // 2  # the strings that end here
+            self.words += outside.count("u") + outside.count("f")  # one in each of the constants
+            self.containers += outside.count("[") + outside.count("{")
+            self.values += outside.count(",")
+            in_string ^= len(runs) % 2 == 0
+            self._check(name)
+
+    def _check(self, name: str) -> None:
+        for kind, count, limit in (
+            ("values", self.values, self.most_values),
+            ("arrays and objects", self.containers, CONTAINERS),
+            ("strings, booleans and nulls", self.words, WORDS),
+        ):
+            if count > limit:
+                raise TooLarge(f"{name} has more than {limit} {kind}, which is the limit.")
+
+
+def parse(name: str, text: str, budget: Budget | None = None) -> Any:
+    """Returns the value of `text`, or raises a ValueError that calls it `name`."""
+    (budget or Budget()).spend(name, text)
+    try:
+        value = json.loads(text, parse_int=_integer, parse_float=_real, parse_constant=_constant)
+        for level in _levels(name, value):
+            for each in level:
+                if type(each) is str and not each.isascii():
+                    each.encode()  # which fails for half of a surrogate pair
+    except RecursionError:
+        raise _too_deep(name) from None
+    except TooLarge:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON: {error}.") from None
+    return value
+
+
+# Unlike `int` and `float` themselves, a Python function lets other threads run.
+def _integer(digits: str) -> int:
+    return int(digits)
+
+
+def _real(digits: str) -> float:
+    return float(digits)
+
+
+def _constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not a number")
+
+
+def _levels(name: str, value: Any) -> Iterator[list[Any]]:
+    """Yields the keys and values at each depth, apart from numbers."""
+    level = [value]
+    for _ in range(NESTING + 1):
+        check_wanted()
+        yield level
+        if not (containers := [each for each in level if type(each) in (dict, list)]):
+            return
+        level = [it for each in containers for it in each if type(it) is not int]
+        level += [it for each in containers if type(each) is dict for it in each.values()]
+    raise _too_deep(name)
+
+
+def _too_deep(name: str) -> TooLarge:
+    return TooLarge(f"{name} is nested more than {NESTING} levels deep.")
