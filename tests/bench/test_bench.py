@@ -62,7 +62,7 @@ def test_a_benchmark_without_its_gpu_says_so(kind, capsys):
     ("flags", "cause"),
     [
         (["--batch", "0"], "--batch"),
-        (["--json", "no/such/file"], "--json"),
+        (["--json", "no/such/file"], "no/such/file cannot be written"),
         (["--model", "glm-16", "--only", "transformers"], "--only"),
         (["--model", "flash", "--only", "host"], "--only"),
         (["--model", "flash", "--gpu-memory-utilization", "0"], "--gpu-memory-utilization"),

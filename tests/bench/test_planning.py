@@ -84,7 +84,7 @@ def test_a_hub_s_model_is_planned_from_its_config(monkeypatch, tmp_path):
         return plan(resident, H200, 1, 1).memory_bytes["weights"] / 2**30
 
     fetched = []
-    monkeypatch.setattr(hub, "download", lambda _, names: fetched.append(names) or tmp_path)
+    monkeypatch.setattr(hub, "download", lambda _, names, *__: fetched.append(names) or tmp_path)
     fp4, fp8, bf16 = weights(), weights(expert_dtype="fp8"), weights(quantization_config=None)
     assert 140 < fp4 < 150 < 260 < fp8 < 280 < 520 < bf16 < 540
     nvfp4 = weights(quantization_config={"quant_method": "fp8", "moe_quant_algo": "NVFP4"})
