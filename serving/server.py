@@ -60,6 +60,7 @@ async def serve(ports: Ports, service: Service) -> bool:
     # A full collection stops every thread. From now on it skips all that loading has made.
     gc.collect()
     gc.freeze()
+    release_freed_memory()
     tidying = asyncio.create_task(_tidy_at_rest(service))
     async with ports.serving(service):
         print(f"Ready: HTTP at {ports.http.url} and gRPC at {ports.grpc.address}", flush=True)

@@ -24,9 +24,9 @@ def translate(kind: str, source: str, layout: str) -> str:
 
 
 def main(seconds: str, memory: str, kind: str, layout: str) -> int:
+    os.nice(10)
     from llguidance import LLMatcher
 
-    os.nice(10)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (int(seconds), int(seconds)))
     if sys.platform == "linux":  # no other system enforces it

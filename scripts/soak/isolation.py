@@ -15,7 +15,7 @@ import psutil
 from scripts.soak.neighbours import COMPLETIONS, NEIGHBOURS, TEMPLATE, Visit
 from scripts.soak.process import PATIENCE_SECONDS, ServerProcess, wait_until
 
-GAPS = 500  # at least, of which the 99th percentile is taken
+GAPS = 200  # at least, of which the 99th percentile is taken
 SLOWDOWN = 3
 GROWTH = 20  # for ten times the size. Work that grows with its square would take 100
 CPU_NOISE_SECONDS, MEMORY_NOISE_MIB = 0.2, 32

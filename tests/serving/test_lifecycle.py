@@ -9,6 +9,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -18,10 +19,12 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 import dsv4_jax
 from dsv4_jax import LLM, SamplingParams
 from dsv4_jax.client import Client
+from scripts.soak.neighbours import TEMPLATE
 from scripts.soak.process import PATIENCE_SECONDS, ServerProcess, wait_until
 from tests.serving.callers import (
     ONE_BUCKET,
     SUM,
+    begin,
     begin_everywhere,
     events,
     failure,
@@ -72,6 +75,21 @@ def test_a_broken_engine_fails_its_callers_and_its_health(fault, cause):
         assert fetch(server, "/v1/completions", {"prompt": "a"})[0] == 503
         server.process.terminate()
         assert server.process.wait(PATIENCE_SECONDS) == 1
+
+
+def test_sigterm_ends_a_server_whose_template_loops_and_leaves_no_child():
+    with ServerProcess(*ONE_BUCKET, "--chat-template", TEMPLATE) as server:
+        looping = begin(
+            server, "/v1/chat/completions", messages=[{"role": "user", "content": "loop"}]
+        )
+        wait_until(children := psutil.Process(server.process.pid).children)
+        (child,) = children()
+        server.process.terminate()
+        assert server.process.wait(PATIENCE_SECONDS) == 0
+        assert looping.getresponse().status == 503
+        wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+        stages = "Loading nano ...", "Compiling and warming up: done", "Draining"
+        assert all(stage in server.log for stage in stages)
 
 
 def test_sigterm_lets_requests_finish_and_a_second_signal_ends_the_rest():

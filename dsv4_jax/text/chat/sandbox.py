@@ -6,6 +6,7 @@ memory, so templates run in children, which execute this file and import nothing
 
 import functools
 import json
+import os
 import resource
 import select
 import signal
@@ -27,6 +28,7 @@ CPU_SECONDS = 5  # for one prompt
 MEMORY_BYTES = 1 << 30
 PROMPT_CHARACTERS = 1 << 26
 POLL_MILLISECONDS = 50
+NICENESS = 10  # so that the engine has the processors first
 
 
 class _Generation(Extension):
@@ -132,9 +134,12 @@ class Renderer:
             while (child := self._idle.pop()).poll() is not None:
                 _end([child])
             return child
-        # In a session of its own, so that Ctrl-C in a terminal leaves it alone.
+        # In a group of its own, so that Ctrl-C in a terminal leaves it alone.
         command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0)
+        ours = os.getpriority(os.PRIO_PROCESS, 0)
+        os.setpriority(os.PRIO_PROCESS, child.pid, ours + NICENESS)  # its start is the dearest part
+        return child
 
 
 def _end(children: "list[subprocess.Popen[bytes]]") -> None:
