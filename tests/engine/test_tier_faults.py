@@ -3,6 +3,7 @@
 import errno
 import threading
 from concurrent import futures
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from dsv4_jax.engine.tiers import tier
 from dsv4_jax.engine.tiers.values import HEADER
 from dsv4_jax.stores import open_store
+from dsv4_jax.stores.directory import DirectoryStore
 from tests.engine.simulated import cached, plain_output, simulated, submit
 from tests.engine.support import prompt
 
@@ -185,6 +187,45 @@ def test_writes_beyond_the_backlog_are_dropped(monkeypatch):
     cached(engine, TOKENS)
     store.gate.set()
     assert counts(engine)["dropped"] == 2
+
+
+def test_refreshes_behind_a_hung_write_stay_within_the_backlog(monkeypatch):
+    monkeypatch.setattr(tier, "BACKLOG_BYTES", 5 * tier.QUEUED_CALL_BYTES)
+    store = Store()
+    store.held.add("put")
+    store.contains = Mock()
+    hung = tier.Tier(store)
+    hung.put(dict, pages=1, size=1)
+    for _ in range(100):
+        hung.refresh(["a"])
+    hung.put(dict, pages=1, size=1)
+    store.gate.set()
+    hung._last_write.result(60)
+    assert store.contains.call_count == 4
+
+
+def test_no_read_queues_behind_a_hung_one(store, monkeypatch):
+    monkeypatch.setattr(tier, "TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(tier, "REST_SECONDS", 0)
+    store.held.add("contains")
+    store.contains = Mock(wraps=store.contains)
+    hung, names = tier.Tier(store), list(store.values)[:1]
+    assert [hung.contains(names, [True]) for _ in range(5)] == [[False]] * 5
+    store.gate.set()
+    hung._overdue_read.result(60)
+    monkeypatch.setattr(tier, "TIMEOUT_SECONDS", 60)
+    assert hung.contains(names, [True]) == [True]
+    assert store.contains.call_count == 2
+
+
+def test_a_directory_that_hangs_at_the_start_is_refused(tmp_path, monkeypatch):
+    assert tier.Tier.open(f"dir:{tmp_path}").store.name == f"dir:{tmp_path}"
+    monkeypatch.setattr(tier, "OPEN_SECONDS", 0.01)
+    gate = threading.Event()
+    monkeypatch.setattr(DirectoryStore, "_make_folder", lambda _: gate.wait(60))
+    with pytest.raises(ValueError, match=f"dir:{tmp_path}.*has not answered"):
+        tier.Tier.open(f"dir:{tmp_path}")
+    gate.set()
 
 
 @pytest.mark.parametrize("aborted", [False, True])

@@ -1,6 +1,7 @@
 """One store, behind threads and deadlines, so that whatever goes wrong with it is only a miss."""
 
 import atexit
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,11 +16,13 @@ from dsv4_jax.engine.tiers.values import is_sound
 from dsv4_jax.stores import Store, open_store
 
 TIMEOUT_SECONDS = 2.0  # for one call to a store
+OPEN_SECONDS = 30.0  # for a directory to answer at the start, when it may have to be mounted
 REST_SECONDS = 5.0  # for which a store that failed is left alone
 EXIT_SECONDS = 5.0  # for which the process's exit waits for the writes of all tiers
 BATCH_BYTES = 16 << 20  # the most that one call reads, unless one value is larger
 BATCH_NAMES = 32  # likewise. While the engine traces, each file can cost a wait for the GIL
-BACKLOG_BYTES = 1 << 30  # of values waiting to be written; further ones are dropped
+BACKLOG_BYTES = 1 << 30  # of values and names that wait for the writer; more are dropped
+QUEUED_CALL_BYTES = 2048  # that a waiting call takes by itself, mostly for its future
 
 MISSES = "absent", "damaged", "slow", "unreachable"
 MOVES = "read", "written", "dropped"
@@ -64,11 +67,21 @@ class Tier:
         self._writes = _Lane(f"Writing to {store.name}")
         self._lock, self._backlog = Lock(), 0
         self._last_write: Future[None] | None = None
-        self._overdue: Future[None] | None = None
+        self._overdue_write: Future[None] | None = None
+        self._overdue_read: Future[Any] | None = None
 
     @classmethod
     def open(cls, spec: str) -> "Tier":
-        return cls(open_store(spec, TIMEOUT_SECONDS))
+        """Raises ValueError for a bad spec, or for a directory that cannot be made in time."""
+        if not spec.startswith("dir:"):  # no other kind touches anything outside the process yet
+            return cls(open_store(spec, TIMEOUT_SECONDS))
+        opening = DaemonExecutor(1, "dsv4-tier").submit(open_store, spec, TIMEOUT_SECONDS)
+        if wait([opening], OPEN_SECONDS).not_done:
+            raise ValueError(
+                f"Cannot open the store {spec!r}: its file system has not answered in "
+                f"{OPEN_SECONDS:g} s. Check its mount, or leave it out of kv_tiers."
+            )
+        return cls(opening.result())
 
     def contains(self, names: Sequence[str], counted: Sequence[bool]) -> list[bool]:
         """Waits, as `get` does. Only `counted` names are misses: most snapshots are never kept."""
@@ -103,36 +116,59 @@ class Tier:
 
         def work() -> None:
             self._count("written" if self._writes.attempt(write) else "dropped", pages)
+
+        if queued := self._queue(work, size):
+            self._last_write = queued
+            _unfinished_writes.add(queued)
+            queued.add_done_callback(_unfinished_writes.discard)
+        else:
+            self._count("dropped", pages)
+
+    def refresh(self, names: Sequence[str]) -> None:
+        """Marks values as used, after the writes so far."""
+        size = QUEUED_CALL_BYTES + sum(map(sys.getsizeof, names))
+        self._queue(lambda: self._writes.attempt(lambda: self.store.contains(names)), size)
+
+    def flush(self) -> None:
+        """Waits a while for the writes so far, unless the last such wait is still unanswered."""
+        last, behind = self._last_write, _is_pending(self._overdue_write)
+        if last and not behind and wait([last], TIMEOUT_SECONDS).not_done:
+            self._overdue_write = last
+
+    def _queue(self, call: Callable[[], Any], size: int) -> Future[None] | None:
+        """Hands the writing thread a call that holds `size` bytes, unless the backlog is full."""
+
+        def work() -> None:
+            call()
             with self._lock:
                 self._backlog -= size
 
         with self._lock:
             if self._backlog + size > BACKLOG_BYTES:
-                self.pages["dropped"] += pages
-            else:
-                self._backlog += size
-                self._last_write = self._writes.thread.submit(work)
-                _unfinished_writes.add(self._last_write)
-                self._last_write.add_done_callback(_unfinished_writes.discard)
-
-    def refresh(self, names: Sequence[str]) -> None:
-        """Marks values as used, after the writes so far."""
-        self._writes.thread.submit(self._writes.attempt, lambda: self.store.contains(names))
-
-    def flush(self) -> None:
-        """Waits a while for the writes so far, unless the last such wait is still unanswered."""
-        last, behind = self._last_write, self._overdue and not self._overdue.done()
-        if last and not behind and wait([last], TIMEOUT_SECONDS).not_done:
-            self._overdue = last
+                return None
+            self._backlog += size
+            return self._writes.thread.submit(work)
 
     def _read(self, call: Callable[[Sequence[str]], Any], names: Sequence[str]) -> Any:
-        """On a thread of its own, since a file system has no timeouts."""
-        thread = self._reads.thread
-        return self._reads.attempt(lambda: thread.submit(call, names).result(TIMEOUT_SECONDS))
+        """Reads on a thread of its own, since a file system has no timeouts."""
+
+        def read() -> Any:
+            if not _is_pending(self._overdue_read):  # or this one would only queue behind it
+                reading = self._reads.thread.submit(call, names)
+                if wait([reading], TIMEOUT_SECONDS).done:
+                    return reading.result()
+                self._overdue_read = reading
+            raise TimeoutError
+
+        return self._reads.attempt(read)
 
     def _count(self, outcome: str, pages: int) -> None:
         with self._lock:
             self.pages[outcome] += pages
+
+
+def _is_pending(future: Future[Any] | None) -> bool:
+    return future is not None and not future.done()
 
 
 def _batches(names: Sequence[str], size: int) -> Iterator[Sequence[str]]:
