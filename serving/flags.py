@@ -14,7 +14,7 @@ from dsv4_jax.config.vllm import translate
 SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "the longest reply (default: what the context holds)"},
     "min_tokens": {"type": int, "help": "the shortest reply"},
-    "temperature": {"type": float, "default": 0.0, "help": "0, the default, is greedy"},
+    "temperature": {"type": float, "help": "0, the default, is greedy"},
     "top_p": {"type": float, "help": "keep the likeliest tokens, up to this probability in all"},
     "top_k": {"type": int, "help": "keep this many of the likeliest tokens"},
     "min_p": {"type": float, "help": "keep tokens at least this likely, relative to the best"},
@@ -102,9 +102,15 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag(name), **form)
 
 
-def sampling_from(args: argparse.Namespace) -> SamplingParams:
+def sampling_from(args: argparse.Namespace, **defaults: Any) -> SamplingParams:
+    """Puts the flags over the model's `defaults`. Only a flag sets a temperature or a length."""
+    overridden = Settings(**settings_from(args)).override_generation_config or {}
+    if overridden.get("temperature") is None:
+        defaults["temperature"] = 0.0
+    if overridden.get("max_new_tokens") is None:
+        defaults["max_tokens"] = None
     given = {name: value for name in SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
-    return SamplingParams(**given | {"max_tokens": args.max_tokens})
+    return SamplingParams(**defaults | given)
 
 
 def flag(name: str) -> str:

@@ -40,19 +40,17 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 def generate(args: argparse.Namespace) -> None:
     if args.raw and (args.system or args.thinking):
         raise ValueError("--system and --thinking belong to the chat form, which --raw turns off.")
-    params = flags.sampling_from(args)
     text = decode_text(_bytes(sys.stdin.read()), STDIN) if args.prompt == "-" else args.prompt
     if not text:
         raise ValueError("The prompt is empty.")
-    llm = dsv4_jax.LLM(**flags.settings_from(args))
+    llm, params = _load(args)
     prompt = text if args.raw else _render(llm, args, [{"role": "user", "content": text}])
     _print_reply(llm, prompt, params)
 
 
 def chat(args: argparse.Namespace) -> None:
     """A turn for each line of input. A turn that is interrupted or refused is forgotten."""
-    params = flags.sampling_from(args)
-    llm = dsv4_jax.LLM(**flags.settings_from(args))
+    llm, params = _load(args)
     llm.get_tokenizer()  # without one, say so before the first line is typed
     interactive = sys.stdin.isatty()
     if interactive:
@@ -68,6 +66,12 @@ def chat(args: argparse.Namespace) -> None:
             print(error, file=sys.stderr)
         else:
             history = [*messages, _assistant_message(reply, args.thinking)]
+
+
+def _load(args: argparse.Namespace) -> tuple["dsv4_jax.LLM", SamplingParams]:
+    flags.sampling_from(args, max_tokens=None)  # refuses a bad flag before the model loads
+    llm = dsv4_jax.LLM(**flags.settings_from(args))
+    return llm, flags.sampling_from(args, **llm.default_sampling)
 
 
 def _lines(interactive: bool) -> Iterator[str]:

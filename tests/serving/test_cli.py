@@ -12,6 +12,7 @@ import pytest
 from dsv4_jax import LLM
 from serving import flags, talk
 from serving.cli import build_parser, main
+from tests.research.toys import TOKENIZER
 
 ROOT = Path(__file__).parents[2]
 QUESTION = "What is 47 + 38?"
@@ -52,6 +53,34 @@ def test_generate_reads_standard_input_and_takes_sampling_flags(capsys, monkeypa
     monkeypatch.setattr(sys, "stdin", io.StringIO(QUESTION))
     assert main(["generate", "-", "--stop", "never", "--stop", "# 85"]) == 0
     assert capsys.readouterr().out.endswith("\n###\n")
+
+
+def test_generate_stops_at_an_end_token_of_the_generation_config(capsys, tmp_path):
+    assert main(["generate", QUESTION, "--max-tokens=1"]) == 0
+    (first,) = TOKENIZER.encode(capsys.readouterr().out.removesuffix("\n"))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": first}))
+    assert main(["generate", QUESTION, f"--generation-config={tmp_path}"]) == 0
+    assert capsys.readouterr().out == "\n"
+
+
+@pytest.mark.parametrize("command", [["generate", "x"], ["chat"]])
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("", (0, 0.5, None)),
+        ("--temperature=2 --top-p=0.9 --max-tokens=3", (2, 0.9, 3)),
+        ("--override-generation-config.temperature=0.6", (0.6, 0.5, None)),
+        ("--override-generation-config.max_new_tokens=9", (0, 0.5, 9)),
+    ],
+)
+def test_flags_go_over_the_model_s_defaults_for_sampling(monkeypatch, command, given, expected):
+    llm = Mock(default_sampling={"temperature": 0.6, "top_p": 0.5, "max_tokens": 9})
+    monkeypatch.setattr("dsv4_jax.LLM", Mock(return_value=llm))
+    monkeypatch.setattr(talk, "_print_reply", printing := Mock())
+    monkeypatch.setattr(sys, "stdin", io.StringIO("x"))
+    assert main([*command, *given.split()]) == 0
+    params = printing.call_args.args[-1]
+    assert (params.temperature, params.top_p, params.max_tokens) == expected
 
 
 def test_score_prints_what_the_python_api_gives_and_compare_reads_it(capsys, tmp_path, monkeypatch):
@@ -155,7 +184,7 @@ def test_programs_are_kept_in_the_user_s_cache_folder_by_default(tmp_path):
 )
 def test_standard_input_from_windows_reads_as_clean_text(monkeypatch, encoding, command, asked):
     """In UTF-16, one byte of 上 is a newline."""
-    monkeypatch.setattr("dsv4_jax.LLM", llm := Mock())
+    monkeypatch.setattr("dsv4_jax.LLM", llm := Mock(return_value=Mock(default_sampling={})))
     monkeypatch.setattr(talk, "_print_reply", lambda *_: "")
     data = io.BytesIO("é\r\n\r\n上\r\n".encode(encoding))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data, "cp1252", newline="\n"))
