@@ -49,6 +49,20 @@ def test_a_server_s_values_arrive_to_the_bit(answer, path, top):
         np.testing.assert_array_equal(ours.top_token_ids, theirs.top_token_ids)
 
 
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_server_s_default_penalties_do_not_reach_an_evaluation(is_strict):
+    defaults = {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2}
+
+    def answer(body, headers):
+        if is_strict and "repetition_penalty" in body:
+            return 400, {"error": "Unrecognized request argument: repetition_penalty"}
+        return {"choices": [{"text": str([body.get(*each) for each in defaults.items()])}]}
+
+    with serving(answer) as url:
+        (reply,) = research.Endpoint(url).complete([[5]], 8, [])
+    assert reply.text == str([0, 0, 2 if is_strict else 1])
+
+
 def test_without_a_tokenizer_a_token_that_is_named_by_its_text_is_unknown():
     with serving(like_sglang) as url:
         found = research.compare(Bigrams(), url, [[5, 6, 7]])

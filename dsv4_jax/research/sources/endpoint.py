@@ -17,7 +17,11 @@ from dsv4_jax.engine.outputs import Score
 from dsv4_jax.research.sources.source import Reply, concurrently, fitting
 from dsv4_jax.text.tokenizer import Tokenizer
 
-AS_IDS = "return_tokens_as_token_ids"  # vLLM's. SGLang ignores it, and a strict server refuses it
+# What a request leaves out, a server may take from the model's generation_config.json.
+GREEDY = {"temperature": 0, "presence_penalty": 0, "frequency_penalty": 0}
+# These are vLLM's fields, and not OpenAI's. A strict server refuses them, and then gets none.
+GREEDY_EXTRAS = {"repetition_penalty": 1, "skip_special_tokens": True}
+ECHO_EXTRAS = {"return_tokens_as_token_ids": True}  # SGLang ignores it
 UNKNOWN = -1  # for a token whose name fits no id or several, and to fill a short list
 LONGEST_QUOTE = 300
 
@@ -41,7 +45,7 @@ class Endpoint:
         self._root = re.sub(r"(/v1(/completions)?)?/*$", "", url, count=1)
         self._given_model, self._key, self._timeout = model, api_key, timeout
         self._tokenizer: Tokenizer | None = None
-        self._extras = {AS_IDS: True}
+        self._is_strict = False
 
     def score(
         self,
@@ -65,7 +69,8 @@ class Endpoint:
         def one(prompt: list[int]) -> Reply:
             limit = fitting(most, prompt, max_model_len)
             with self._expecting("a completion"):
-                choice, _ = self._completion(prompt, max_tokens=limit, stop=list(stop) or None)
+                asked = {"max_tokens": limit, "stop": list(stop) or None}
+                choice, _ = self._with_extras(prompt, asked, GREEDY_EXTRAS)
                 return Reply(choice["text"] + "", choice.get("finish_reason") == "length")
 
         return concurrently(one, prompts)
@@ -91,7 +96,8 @@ class Endpoint:
         tokens = [*map(int, context), *map(int, continuation)]
         with self._expecting("the prompt's log-probabilities"):
             # SGLang echoes none for `logprobs=0`, and must generate a token.
-            choice, generated = self._echo(tokens, max(1, count))
+            asked = {"max_tokens": 1, "echo": True, "logprobs": max(1, count)}
+            choice, generated = self._with_extras(tokens, asked, ECHO_EXTRAS)
             echoed, scored = choice["logprobs"], slice(len(context), len(tokens))
             values, names = echoed["token_logprobs"], echoed["tokens"]
             if not len(values) == len(names) == len(tokens) + generated:
@@ -142,19 +148,22 @@ class Endpoint:
             ids[name] = UNKNOWN if name in ids else token
         return ids
 
-    def _echo(self, tokens: list[int], count: int) -> tuple[Any, int]:
-        asked, extras = {"max_tokens": 1, "echo": True, "logprobs": count}, self._extras
-        try:
-            return self._completion(tokens, **asked, **extras)
-        except ValueError as error:
-            if not extras or AS_IDS not in str(error):
-                raise
-            self._extras = {}
-            return self._completion(tokens, **asked)
+    def _with_extras(
+        self, prompt: list[int], asked: dict[str, Any], extras: dict[str, Any]
+    ) -> tuple[Any, int]:
+        """Asks for a completion with the `extras`, unless the server refuses one by its name."""
+        if not self._is_strict:
+            try:
+                return self._completion(prompt, **asked, **extras)
+            except ValueError as error:
+                if not any(name in str(error) for name in extras):
+                    raise
+                self._is_strict = True
+        return self._completion(prompt, **asked)
 
     def _completion(self, prompt: list[int], **options: Any) -> tuple[Any, int]:
         """The choice, and how many tokens it generated."""
-        body = {"model": self._model, "prompt": prompt, "temperature": 0} | options
+        body = {"model": self._model, "prompt": prompt} | GREEDY | options
         reply = self._call("/v1/completions", body)
         usage = reply.get("usage") or {}
         if (counted := usage.get("prompt_tokens", len(prompt))) != len(prompt):
