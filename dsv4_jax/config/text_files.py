@@ -12,4 +12,7 @@ def decode_text(data: bytes, source: object) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not Unicode text. Save it as UTF-8. ({error})") from None
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"{source} is not Unicode text. Save it as UTF-8. (Line {line}: {error})"
+        ) from None

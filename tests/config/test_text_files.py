@@ -12,5 +12,5 @@ def test_text_reads_the_same_however_it_was_saved(encoding, newline):
 
 
 def test_a_legacy_encoding_is_refused_and_not_guessed():
-    with pytest.raises(ValueError, match=r"a\.txt is not Unicode text\. Save it as UTF-8"):
-        decode_text("Größe".encode("cp1252"), "a.txt")
+    with pytest.raises(ValueError, match=r"a\.txt is not Unicode text\. Save it as UTF-8.*Line 2"):
+        decode_text("a\nGröße".encode("cp1252"), "a.txt")
