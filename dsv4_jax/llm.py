@@ -223,7 +223,10 @@ class LLM:
 
     @cached_property
     def chat_encoder(self) -> ChatEncoder:
-        return self._chat_format.encoder(self.get_tokenizer(), self._chat_template)
+        return self.chat_encoder_for(self.get_tokenizer())
+
+    def chat_encoder_for(self, tokenizer: Tokenizer) -> ChatEncoder:
+        return self._chat_format.encoder(tokenizer, self._chat_template)
 
     def _chat_prompt(
         self,

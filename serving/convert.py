@@ -48,6 +48,8 @@ def _run(args: argparse.Namespace) -> None:
         hf_overrides=args.hf_overrides,
         seed=args.seed,
     )
-    tokenizer = find_tokenizer(args.tokenizer, source.folder)
+    # Looked up by itself, the model's name would give the default branch and not the revision.
+    named = None if args.tokenizer == args.model else args.tokenizer
+    tokenizer = find_tokenizer(named, source.folder)
     convert(source, output, tokenizer=tokenizer.path if tokenizer else None)
     print(f"Wrote {output}")

@@ -4,10 +4,13 @@ import gzip
 import io
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 
+from dsv4_jax import LLM
 from dsv4_jax.research.samples import read_samples
+from dsv4_jax.research.sources import as_source
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from serving.cli import main
 from tests.research.toys import TOKENIZER
@@ -127,3 +130,20 @@ def test_the_command_refuses_before_it_works_and_overwrites_nothing(tmp_path, ca
         assert main(["score", *flags]) == 2
         assert message in capsys.readouterr().err
     assert ([*tmp_path.iterdir()], file.read_text()) == ([file], "one two")
+
+
+def test_a_chat_is_written_with_the_model_s_chat_template():
+    template = "{{ messages[0].content }}!"
+    chat = [{"role": "user", "content": "The otter"}]
+    for source in as_source("nano", {"chat_template": template}), LLM(chat_template=template):
+        for tokenizer in None, TOKENIZER.path:
+            tokens = Vocabulary.of([as_source(source)], tokenizer).render_chat(chat)
+            assert TOKENIZER.decode(tokens) == "The otter!"
+
+
+def test_a_tokenizer_that_is_named_as_the_model_comes_from_its_revision(monkeypatch):
+    download = Mock(return_value=TOKENIZER.path.parent)
+    monkeypatch.setattr("dsv4_jax.checkpoint.hub.download", download)
+    source = as_source("some/model", {"revision": "v2", "tokenizer": "some/model"})
+    assert Vocabulary.of([source], "some/model").local.path == TOKENIZER.path
+    assert [call.args[2:] for call in download.call_args_list] == [("v2",)]

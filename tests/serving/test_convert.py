@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax.numpy as jnp
 import pytest
@@ -64,6 +65,14 @@ def test_a_revision_reaches_the_hub(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("dsv4_jax.checkpoint.hub.download", download)
     assert main(["convert", str(tmp_path), "--model=some/model", "--revision=v2"]) == 2
     assert "asked for some/model at v2" in capsys.readouterr().err
+
+
+def test_a_tokenizer_that_is_named_as_the_model_comes_from_its_revision(tmp_path, monkeypatch):
+    monkeypatch.setattr("dsv4_jax.checkpoint.convert", Mock())
+    download = Mock(return_value=NANO_FOLDER)
+    monkeypatch.setattr("dsv4_jax.checkpoint.hub.download", download)
+    assert main(["convert", str(tmp_path), "--model=a/b", "--tokenizer=a/b", "--revision=v2"]) == 0
+    assert [call.args[2:] for call in download.call_args_list] == [("v2",)]
 
 
 @pytest.mark.parametrize("flags", [[], ["one", "--output", "two"]])

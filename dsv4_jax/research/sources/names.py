@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
 from dsv4_jax.research.sources.source import Source, is_llm
 from dsv4_jax.research.sources.whole_sequence import Functional
+from dsv4_jax.text.formats import release_format
 from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
 
 _OPTION = re.compile(r",\s*([a-z][\w-]*)=")
@@ -105,12 +107,19 @@ def _of_name(
 def _local(name: str, settings: Settings) -> Source:
     from dsv4_jax.engine.startup import open_model
 
-    folder = open_model(settings).folder  # a bad name is refused before the other side has run
+    checkpoint = open_model(settings)  # a bad name is refused before the other side has run
+    chat_format = release_format(checkpoint.config.family, checkpoint.config_json)
 
     def load(traces: bool) -> Any:
         return dsv4_jax.LLM(**vars(replace(settings, enable_traces=traces)))
 
-    return Source(name, load, lambda: find_tokenizer(settings.tokenizer, folder), None, settings)
+    return Source(
+        name,
+        load,
+        tokenizer=partial(find_tokenizer, settings.tokenizer, checkpoint.folder),
+        settings=settings,
+        chat_encoder=partial(chat_format.encoder, template=settings.read_chat_template()),
+    )
 
 
 def _theirs(model: str) -> Tokenizer | None:
@@ -125,8 +134,12 @@ def _of_object(given: Any) -> Source:
         raise ValueError(f"A source is a name, or has a `score` method; {given!r} is neither.")
     source = Source(getattr(given, "name", type(given).__name__), lambda _: given)
     if is_llm(given):
-        name = _describe(given.settings)
-        return replace(source, name=name, tokenizer=lambda: given.engine.tokenizer)
+        return replace(
+            source,
+            name=_describe(given.settings),
+            tokenizer=lambda: given.engine.tokenizer,
+            chat_encoder=given.chat_encoder_for,
+        )
     if isinstance(given, Transformers):
         return replace(source, tokenizer=lambda: _theirs(given.location))
     return replace(source, server=given if isinstance(given, Client | Endpoint) else None)

@@ -15,6 +15,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.daemons import DaemonExecutor
 from dsv4_jax.engine.outputs import Score
 from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.text.formats import ChatEncoder
 from dsv4_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Source:
     tokenizer: Callable[[], Tokenizer | None] = lambda: None
     server: Any = None  # which has `tokenize` and `detokenize`
     settings: Settings | None = None  # of an `LLM` that `make` will load
+    chat_encoder: Callable[[Tokenizer], ChatEncoder] | None = None  # if this engine runs it
 
     @contextmanager
     def open(self, traces: bool, vocabulary: "Vocabulary") -> Iterator[Any]:

@@ -14,18 +14,23 @@ from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
 class Vocabulary:
     """A tokenizer on this host if there is one, and otherwise a server's."""
 
-    def __init__(self, local: Tokenizer | None, remote: Source | None = None) -> None:
-        self.local, self._remote = local, remote
+    def __init__(self, local: Tokenizer | None, sources: Sequence[Source] = ()) -> None:
+        self.local = local
+        self._remote = next((source for source in sources if source.server), None)
+        self._chat_encoder = next(filter(None, (source.chat_encoder for source in sources)), None)
         self._specials: dict[str, list[int]] = {}
         self._spellings: dict[int, str] | None = {}  # the server's; None once it has refused
 
     @classmethod
     def of(cls, sources: Sequence[Source], tokenizer: Any = None) -> Self:
-        if tokenizer is not None:
-            given = isinstance(tokenizer, Tokenizer)
-            return cls(tokenizer if given else find_tokenizer(str(tokenizer), None))
-        local = next(filter(None, (source.tokenizer() for source in sources)), None)
-        return cls(local, next((source for source in sources if source.server), None))
+        if tokenizer is None:
+            return cls(next(filter(None, (each.tokenizer() for each in sources)), None), sources)
+        if isinstance(tokenizer, Tokenizer):
+            return cls(tokenizer, sources)
+        # Looked up by itself, a model's name would give the default branch and not its revision.
+        name = str(tokenizer)
+        pinned = (each.tokenizer() for each in sources if _is_pinned(each, name))
+        return cls(next(pinned, None) or find_tokenizer(name, None), sources)
 
     def encode(self, text: str, opens: bool = True) -> list[int]:
         if self.local:
@@ -76,4 +81,12 @@ class Vocabulary:
     def _chats(self) -> ChatEncoder:
         if not self.local:
             raise ValueError("A chat is rendered here, which needs a tokenizer. Name one.")
-        return guess_format(self.local).encoder(self.local)
+        return (self._chat_encoder or guess_format(self.local).encoder)(self.local)
+
+
+def _is_pinned(source: Source, model: str) -> bool:
+    """Says whether the source's tokenizer is that of a named revision of `model`."""
+    settings = source.settings
+    return bool(
+        settings and settings.model == model and settings.revision and not settings.tokenizer
+    )
