@@ -10,19 +10,10 @@ from typing import Any
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import (
-    CONFIG_FILE,
-    QUANTIZATION_FILE,
-    read_json,
-)
+from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, read_json
 from dsv4_jax.checkpoint.generation import read_generation
-from dsv4_jax.checkpoint.layout import (
-    naming_of,
-)
-from dsv4_jax.checkpoint.manifest import (
-    is_converted,
-    read_manifest,
-)
+from dsv4_jax.checkpoint.layout import naming_of
+from dsv4_jax.checkpoint.manifest import is_converted, read_manifest
 from dsv4_jax.config.families import overridden, parse_config
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.presets import PRESETS

@@ -73,6 +73,28 @@ def test_standard_input_and_prose_that_opens_with_a_bracket(monkeypatch):
     assert ("".join(sample.pieces), sample.where) == (TEXTS[1], "standard input, line 1")
 
 
+def test_prose_above_a_line_that_may_be_a_header_is_not_dropped(tmp_path):
+    (file := tmp_path / "a.txt").write_text("The otter sings.\nText\tis a word\nThe heron\twaits.")
+    with pytest.raises(ValueError, match="may be text, or a table"):
+        read(file)
+
+
+def test_extra_body_counts_and_a_body_with_no_prompt_is_metadata():
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    options = {"chat_template_kwargs": {"thinking": True}}
+    assert (
+        read([{"body": chat | {"extra_body": options}}]) == read([chat | options]) != read([chat])
+    )
+    assert read([chat | {"url": "http://127.0.0.1/page", "body": {"bytes": 9}}]) == read([chat])
+
+
+def test_other_spellings_of_a_mask_or_a_system_message_are_not_passed_over():
+    (sample,) = read([{"input_ids": [5, 6, 7], "assistant_mask": [0, 0, 1]}])
+    assert (sample.context, sample.continuation) == ((5, 6), (7,))
+    with pytest.raises(ValueError, match="system_message would change"):
+        read([{"prompt": "The otter", "system_message": "Be brief."}])
+
+
 def test_a_lone_list_of_ids_is_one_prompt(tmp_path):
     (file := tmp_path / "a.json").write_text("[5, 6, 7]")
     assert read(file) == read([5, 6, 7]) == read([{"context": [5], "continuation": [6, 7]}])

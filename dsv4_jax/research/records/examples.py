@@ -26,13 +26,14 @@ class Example(NamedTuple):
 def fields_of(value: Any) -> Fields:
     """Returns a record's keys in their plain spelling, without those that hold nothing."""
     fields = _plain(value if isinstance(value, Mapping) else {"prompt": value})
-    if not isinstance(fields.get("body"), Mapping):
-        return fields
-    # This is a line of an OpenAI batch.
-    if not str(url := fields.get("url", "/v1/completions")).endswith("/completions"):
-        raise ValueError(f"A batch's url is /v1/chat/completions or /v1/completions, not {url}.")
-    body = _plain(fields.pop("body"))
-    return unique_keys([*fields.items(), *body.items()])
+    body = fields.get("body")
+    if isinstance(body, Mapping) and keys.MAIN_KEYS.intersection(_plain(body)):  # an OpenAI batch
+        if not str(url := fields.get("url", "/v1/completions")).endswith("/completions"):
+            raise ValueError(
+                f"A batch's url is /v1/chat/completions or /v1/completions, not {url}."
+            )
+        fields = _unnested("body", fields)
+    return _unnested("extra_body", fields)  # where OpenAI's client takes vLLM's fields
 
 
 def as_example(fields: Fields) -> Example:
@@ -129,6 +130,14 @@ def _refuse(names: tuple[str, ...], fields: Fields, needed: str) -> None:
 def _plain(given: Mapping[Any, Any]) -> Fields:
     pairs = ((keys.plain_key(key), value) for key, value in given.items())
     return unique_keys((key, value) for key, value in pairs if not _is_blank(key, value))
+
+
+def _unnested(key: str, fields: Fields) -> Fields:
+    """Puts the keys of the object under `key`, if there is one, beside the others."""
+    if not isinstance(inner := fields.get(key), Mapping):
+        return fields
+    outer = [(name, value) for name, value in fields.items() if name != key]
+    return unique_keys([*outer, *_plain(inner).items()])
 
 
 def _is_blank(key: str, value: Any) -> bool:

@@ -31,7 +31,7 @@ def read_records(file: File, form: str = "auto") -> list[Record]:
         raise ValueError(f"{name}: {suffix} files are not read. Save it as JSON Lines or CSV.")
     text = decode_text(_read_bytes(file, name), name)
     if form == "auto":
-        form = FORMATS_BY_SUFFIX.get(suffix) or _form_of(text)
+        form = FORMATS_BY_SUFFIX.get(suffix) or _form_of(name, text)
     text = text.replace("\n\ufeff", "\n")  # files that were joined keep their byte-order marks
     readers = {"json": json_records, "csv": table_records, "text": _line_records}
     if not (records := readers[form](name, text) if text.strip() else []):
@@ -67,8 +67,8 @@ def _read_bytes(file: File, name: str) -> bytes:
     return data
 
 
-def _form_of(text: str) -> str:
-    return "json" if opens_as_json(text) else "csv" if opens_with_header(text) else "text"
+def _form_of(name: str, text: str) -> str:
+    return "json" if opens_as_json(text) else "csv" if opens_with_header(name, text) else "text"
 
 
 def _line_records(name: str, text: str) -> list[Record]:

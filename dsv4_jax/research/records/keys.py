@@ -10,7 +10,7 @@ QUESTION_KEYS = "question", "problem", "query"
 ANSWER_KEYS = "answer", "final_answer", "ground_truth", "target", "solution"
 
 # Beside ids, these say which of them are scored.
-SCORED_MASK_KEYS = "completion_mask", "assistant_masks", "loss_mask"
+SCORED_MASK_KEYS = "completion_mask", "assistant_masks", "assistant_mask", "loss_mask"
 MASK_KEYS = "attention_mask", *SCORED_MASK_KEYS
 # Beside a conversation, these add to it or change how it is written.
 TEMPLATE_KEYS = "thinking", "enable_thinking", "reasoning_effort"
@@ -26,6 +26,7 @@ UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("image", "images", "audio", "audios", "video", "videos", "multi_modal_data")),
     **dict.fromkeys(("chat_template", "documents", "functions", "passage", "prefix", "suffix")),
     **dict.fromkeys(("system_prompt", "instructions", "reasoning", "reasoning_content")),
+    **dict.fromkeys(("system_message", "system_instruction", "chat_history")),
     **dict.fromkeys(("add_special_tokens", "truncate_prompt_tokens", "prompt_embeds")),
     **dict.fromkeys(("seq_lengths", "segment_ids", "response_mask", "lora_request")),
 }

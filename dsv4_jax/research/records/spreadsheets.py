@@ -30,11 +30,16 @@ _UNCLEAR_NUMBER = re.compile(
 )
 
 
-def opens_with_header(text: str) -> bool:
+def opens_with_header(name: str, text: str) -> bool:
     """Tells a table from prose such as "Text, images and sound", where no suffix does."""
     titles, separator, header = _find_header(text.lstrip())
     known = len(keys.MAIN_KEYS.intersection(map(keys.plain_key, header)))
     only_names = known == 1 and all(re.fullmatch(r"\w*", each) for each in header)
+    if titles and known == 1 and separator == "\t" and not only_names:
+        raise ValueError(
+            f"{name} may be text, or a table with titles above the header {header}. If it is a "
+            "table, name it .tsv. For prompts, --prompts-format also says which."
+        )
     return known > 1 or separator == "\t" or (only_names and not titles)
 
 
