@@ -293,10 +293,13 @@ def _w4a8_codes(words: Array) -> Array:
     """Does what `_codes` does, for the words of `_w4a8_words`."""
     threads = words.reshape(-1, 2, 128, 4).swapaxes(1, 2)
     groups = jnp.einsum("twrcgh->twhrgc", threads.reshape(-1, 4, 8, 4, 4, 2)).reshape(-1, 4)
-    groups = jnp.repeat(groups, 4, axis=1)[:, None]  # a word for each of sixteen columns
-    nibbles = np.tile(np.arange(0, 32, 4, dtype=np.uint32).reshape(2, 4), 4)
-    signs = np.tile(np.array(W4A8_SIGN_PLACES, np.uint32).reshape(2, 4), 4)
-    codes = (groups >> nibbles) & 7 | ((groups >> signs) & 1) << 3
+    whole = [
+        (groups >> 4 * i) & 7 | ((groups >> sign) & 1) << 3
+        for i, sign in enumerate(W4A8_SIGN_PLACES)
+    ]
+    # Codes that lie 16 columns apart move as one, which keeps a CPU's vectors full.
+    pairs = jnp.stack([whole[i] | whole[i + 4] << 16 for i in range(4)], axis=-1)
+    codes = pairs.reshape(-1, 1, 16) >> np.array([[0], [16]], np.uint32)
     return codes.astype(jnp.uint8).reshape(*words.shape[:-1], TILE_OUT, TILE_IN)
 
 
