@@ -50,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.set_verbosity(logging.INFO if args.verbose else logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a token may be beyond a terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # None if it was closed
     if isinstance(sys.stdin, io.TextIOWrapper):  # whatever the locale, `decode_text` decides
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
     try:

@@ -6,6 +6,7 @@ checkpoint's metadata, and the values go through TensorStore, the library that i
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -55,8 +56,10 @@ class TreeWriter:
         self._arrays: dict[Key, ts.TensorStore] = {}
         self._pending, self._pending_bytes = ts.Transaction(atomic=True), 0
         self._committing: ts.Future[None] | None = None
-        with _our_errors(folder, "written"):
-            _save_placeholders(folder, types)
+        # Ctrl-C cannot stop a thread. If it stopped Orbax halfway, that would go on writing in
+        # the background, and make the folder again after its removal.
+        with _our_errors(folder, "written"), ThreadPoolExecutor(1) as thread:
+            thread.submit(_save_placeholders, folder, types).result()
 
     def write(self, key: Key, box: Box, values: np.ndarray) -> None:
         """Writes one part. An array's parts have one shape, and its first sets its chunks.

@@ -15,6 +15,7 @@ import pytest
 
 from dsv4_jax import research
 from dsv4_jax.bench import results
+from dsv4_jax.checkpoint import orbax_io
 from dsv4_jax.config.saving import write_lines
 from dsv4_jax.engine.daemons import DaemonExecutor
 from serving.cli import main
@@ -114,6 +115,28 @@ sys.exit(main(sys.argv[2:]))
 def test_a_signal_leaves_no_partial_file(tmp_path, number, command):
     process = python(SIGNALLED, str(number.value), *command, tmp_path / "out")
     assert (status_of(process), list(tmp_path.iterdir())) == (128 + number, [])
+
+
+def test_an_interrupted_conversion_lets_orbax_finish_before_it_cleans_up(tmp_path, monkeypatch):
+    interrupted, saved = threading.Event(), []
+
+    def interrupt(_):
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(
+        orbax_io, "_save_placeholders", lambda *_: saved.append(interrupted.wait(9))
+    )
+    monkeypatch.setattr("concurrent.futures.Future.result", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        orbax_io.TreeWriter(tmp_path, {})
+    assert saved == [True]
+
+
+@pytest.mark.parametrize("command", ["score", "generate"])
+def test_a_closed_standard_input_is_an_empty_one(monkeypatch, command):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main([command, "-"]) == 2
 
 
 def test_a_hangup_stays_ignored_under_nohup():
