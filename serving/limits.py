@@ -79,7 +79,8 @@ def check_params(params: SamplingParams, max_logprobs: int) -> None:
     ):
         check_at_most(f"The length of {name}", max(map(len, texts or ()), default=0), limit)
     if params.structured_outputs:
-        length = len(str(params.structured_outputs.constraint[1]))
+        kind, value = params.structured_outputs.constraint
+        length = sum(map(len, value)) + len(value) if kind == "choice" else len(str(value))
         check_at_most("The length of structured_outputs", length, GRAMMAR_CHARACTERS)
     check_logprobs("logprobs", params.logprobs or 0, max_logprobs)
     check_logprobs("prompt_logprobs", params.prompt_logprobs or 0, max_logprobs)

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 
-from dsv4_jax.checkpoint.buffers import release_freed_memory
+from dsv4_jax.checkpoint.buffers import bound_freed_memory, release_freed_memory
 from dsv4_jax.engine.metrics import Gauge
 from serving import logs
 from serving.options import Options
@@ -61,6 +61,7 @@ async def serve(ports: Ports, service: Service) -> bool:
     gc.collect()
     gc.freeze()
     release_freed_memory()
+    bound_freed_memory()
     tidying = asyncio.create_task(_tidy_at_rest(service))
     async with ports.serving(service):
         print(f"Ready: HTTP at {ports.http.url} and gRPC at {ports.grpc.address}", flush=True)

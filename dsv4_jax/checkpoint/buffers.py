@@ -43,3 +43,10 @@ def release_freed_memory() -> None:
     """Has glibc give back what has been freed, which it otherwise hoards for each thread."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def bound_freed_memory() -> None:
+    """Keeps glibc from holding up to 64 MiB atop each thread's heap, where no trim reaches."""
+    trim_threshold = -1  # `M_TRIM_THRESHOLD` in malloc.h
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(trim_threshold, 1 << 20)

@@ -94,8 +94,9 @@ def _levels(name: str, value: Any) -> Iterator[list[Any]]:
     for _ in range(NESTING + 1):
         check_wanted()
         yield level
-        if not (containers := [each for each in level if type(each) in (dict, list)]):
+        if {dict, list}.isdisjoint(map(type, level)):  # the largest level is often the last
             return
+        containers = [each for each in level if type(each) in (dict, list)]
         level = [it for each in containers for it in each if type(it) is not int]
         level += [it for each in containers if type(each) is dict for it in each.values()]
     raise _too_deep(name)

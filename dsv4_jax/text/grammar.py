@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,13 +23,15 @@ from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.workers import check_wanted
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 # Where any whitespace is allowed, a model that is at a loss writes nothing else.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 COMPILE_SECONDS = 5  # of processor time
 COMPILE_BYTES = 512 << 20
 POLL_SECONDS = 0.02  # between two checks that a grammar on trial is still wanted
+NICENESS = 10  # of a trial, so that the engine has the processors first
+REMEMBERED_CHARACTERS = 1 << 18  # a longer grammar's trial is not cached, as that would keep it
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,7 @@ class Grammar:
     """A compiled grammar at its start. Any number of choices share it, and none changes it."""
 
     matcher: "LLMatcher"
+    vocabulary: "LLTokenizer"
     mask: np.ndarray
     tokenizer: Tokenizer
     thinking_mask: np.ndarray | None  # of a thought, if the grammar waits for the end of one
@@ -66,11 +71,29 @@ class Guide:
                 self.mask, self.end_of_thought = self.grammar.mask, None
             return ""
         self.matcher = self.matcher or self.grammar.matcher.deep_copy()
-        self.matcher.consume_token(token)
+        _consumer.consume(self.matcher, token, self.grammar.vocabulary)
         self.mask = _next_mask(self.matcher, len(self.mask))
         return self.matcher.get_error()
 
 
+class _Consumer(threading.local):
+    """Feeds a token to a matcher while other threads run.
+
+    That can take a third of a slow grammar's time, and `LLMatcher.consume_token` holds the
+    interpreter throughout. An executor lets go of it, but only if it is given two matchers.
+    """
+
+    executor: "LLExecutor | None" = None
+
+    def consume(self, matcher: "LLMatcher", token: int, vocabulary: "LLTokenizer") -> None:
+        from llguidance import LLExecutor, LLMatcher
+
+        self.executor = self.executor or LLExecutor(num_threads=1)
+        invalid = LLMatcher(vocabulary, "{", log_level=0)  # it refuses the token at once
+        self.executor.consume_token_par([(matcher, token), (invalid, token)])
+
+
+_consumer = _Consumer()
 _in_use: weakref.WeakValueDictionary[Any, Grammar] = weakref.WeakValueDictionary()
 
 
@@ -98,7 +121,7 @@ def _source(kind: str, value: Any) -> tuple[str, str]:
     if kind == "json_object":
         return "json", '{"type": "object"}'
     if kind == "choice":
-        return "grammar", f"start: TEXT\nTEXT: {' | '.join(map(literal, value))}"
+        return "grammar", f"start: TEXT\nTEXT: {literal(*value)}"
     return kind, value if isinstance(value, str) else json.dumps(value)
 
 
@@ -112,7 +135,8 @@ def _compile(
 ) -> Grammar:
     from llguidance import LLMatcher, LLParserLimits
 
-    text, vocabulary = _pass_trial(kind, source), _vocabulary(tokenizer, size, eos_ids)
+    trial = _cached_trial if len(source) <= REMEMBERED_CHARACTERS else _pass_trial
+    text, vocabulary = trial(kind, source), _vocabulary(tokenizer, size, eos_ids)
     check_wanted()
     matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
     mask = _next_mask(matcher, mask_words(size))
@@ -120,10 +144,9 @@ def _compile(
         raise ValueError(fault)
     # A thought is free, but cannot be all that is said.
     thinking_mask = without(free_mask(size), eos_ids) if after_reasoning else None
-    return Grammar(matcher, mask, tokenizer, thinking_mask)
+    return Grammar(matcher, vocabulary, mask, tokenizer, thinking_mask)
 
 
-@functools.lru_cache(maxsize=16)  # an agent sends the same tools with every request
 def _pass_trial(kind: str, source: str) -> str:
     """Returns the grammar for `LLMatcher`, once a child process has compiled it within bounds."""
     bounds = str(COMPILE_SECONDS), str(COMPILE_BYTES)
@@ -134,6 +157,9 @@ def _pass_trial(kind: str, source: str) -> str:
         pipe, output = subprocess.PIPE, None
         with subprocess.Popen(command, stdin=given, stdout=pipe, stderr=pipe) as child:
             try:
+                # From here, since the child's start is its dearest part.
+                ours = os.getpriority(os.PRIO_PROCESS, 0)
+                os.setpriority(os.PRIO_PROCESS, child.pid, ours + NICENESS)
                 while output is None:
                     check_wanted()
                     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -149,6 +175,9 @@ def _pass_trial(kind: str, source: str) -> str:
     if child.returncode:
         raise RuntimeError(f"The process that compiles grammars failed: {errors!r}")
     return output.decode()
+
+
+_cached_trial = functools.lru_cache(maxsize=16)(_pass_trial)  # agents send the same tools each time
 
 
 def _next_mask(matcher: "LLMatcher", words: int) -> np.ndarray:
@@ -185,6 +214,7 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> "L
     return LLTokenizer(wrapped, eos_token=list(eos_ids))
 
 
-def literal(text: str) -> str:
-    """`text` as Lark spells it."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def literal(*texts: str) -> str:
+    """Returns the Lark expression that matches any one of `texts`."""
+    alternatives = json.dumps(texts, ensure_ascii=False, separators=(" | ", ":"))[1:-1]
+    return alternatives.replace("\x7f", "\\u007f")

@@ -24,7 +24,6 @@ def translate(kind: str, source: str, layout: str) -> str:
 
 
 def main(seconds: str, memory: str, kind: str, layout: str) -> int:
-    os.nice(10)
     from llguidance import LLMatcher
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -20,25 +20,39 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 IDLE_SECONDS = 2  # after which a thread with nothing to do ends
+BURST_SECONDS = 0.001  # of processor time, after which a task pauses if others run beside it
 
 
 class Task(Future[T]):
     """A call and its result. It can be cancelled at any time, even while it runs."""
 
-    def __init__(self, function: Callable[[], T], caller: Hashable) -> None:
+    def __init__(self, workers: "Workers", function: Callable[[], T], caller: Hashable) -> None:
         super().__init__()
+        self.workers = workers
         self.function: Callable[[], T] | None = function  # until it starts
         self.caller = object() if caller is None else caller
         self.start_time = math.inf
+        self.burst_start = 0.0  # by its thread's processor clock
 
 
 _current: ContextVar[Task[Any] | None] = ContextVar("task", default=None)
 
 
 def check_wanted() -> None:
-    """Raises CancelledError in a task that nobody waits for. Long loops should call it."""
-    if (task := _current.get()) and task.done():
+    """Raises CancelledError in a task that nobody waits for. Long loops should call it.
+
+    It also paces the task. Python deals the interpreter out by thread, so eight busy tasks would
+    leave the engine a ninth of it. Each therefore pauses long enough for the others to have a
+    burst, and together they ask for no more than one thread would.
+    """
+    if not (task := _current.get()):
+        return
+    if task.done():
         raise CancelledError
+    if (burst := time.thread_time() - task.burst_start) > BURST_SECONDS:
+        # A much longer burst was probably native code, which had let the interpreter go.
+        time.sleep(min(burst, 5 * BURST_SECONDS) * (task.workers.counts[0] - 1))
+        task.burst_start = time.thread_time()
 
 
 class Workers:
@@ -64,7 +78,7 @@ class Workers:
 
     def submit(self, function: Callable[[], T], caller: Hashable = None) -> Task[T]:
         """Queues a call. Without a `caller`, it is a caller of its own."""
-        task = Task(function, caller)
+        task = Task(self, function, caller)
         task.add_done_callback(self._forget)
         with self._lock:
             self._queued.setdefault(task.caller, OrderedDict())[task] = None
@@ -147,6 +161,7 @@ def _perform(task: Task[Any]) -> None:
     if function is None:  # cancelled on its way here
         return
     _current.set(task)
+    task.burst_start = time.thread_time()
     with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
         try:
             task.set_result(function())

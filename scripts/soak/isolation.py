@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import psutil
 
-from scripts.soak.neighbours import COMPLETIONS, NEIGHBOURS, TEMPLATE, Visit
+from scripts.soak.neighbours import COMPLETIONS, NEIGHBOURS, TEMPLATE, Visit, posts
 from scripts.soak.process import PATIENCE_SECONDS, ServerProcess, wait_until
 
 GAPS = 200  # at least, of which the 99th percentile is taken
 SLOWDOWN = 3
 GROWTH = 20  # for ten times the size. Work that grows with its square would take 100
 CPU_NOISE_SECONDS, MEMORY_NOISE_MIB = 0.2, 32
-REST_SECONDS = 2.5  # by when an idle server has given its freed memory back
+REST_SECONDS = 3  # by when an idle server has given its freed memory back
 
 
 class Cost(NamedTuple):
@@ -32,6 +32,8 @@ def measure(server_flags: list[str]) -> dict[str, bool]:
     steady, rests, scales = [], [], []
     with ServerProcess("nano", "--chat-template", TEMPLATE, *server_flags) as server:
         process = psutil.Process(server.process.pid)
+        # The first grammar loads a library and indexes the vocabulary, and both stay.
+        posts(200, prompt="The", structured_outputs={"choice": ["a", "b"]})(server)
         for name, size, make in NEIGHBOURS:
             usual, tenfold = make(size), make(10 * size)
             before = _at_rest(server, process)

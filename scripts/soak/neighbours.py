@@ -80,10 +80,11 @@ def _choice(count: int) -> dict[str, Any]:
     return {"choice": [FRESH, *(f"word {index}" for index in range(count))]}
 
 
-def _slow_grammar(tokens: int) -> Visit:
+def _slow_grammar(choices: int) -> Visit:
+    """Grows in choices, since parsing an ambiguous grammar takes time cubic in the length."""
     slow = {"grammar": "start: e\ne: e e | /[a-z ]/"}
     # A stream's status is 200 even if the grammar is then given up.
-    return posts(200, prompt="The", n=12, max_tokens=tokens, structured_outputs=slow, stream=True)
+    return posts(200, prompt="The", n=choices, max_tokens=100, structured_outputs=slow, stream=True)
 
 
 def _stop_ids(count: int) -> Any:
@@ -130,7 +131,7 @@ NEIGHBOURS = [
     Neighbour(
         "Tokenises {} words", 50_000, lambda size: posts(200, "/tokenize", prompt="otter " * size)
     ),
-    Neighbour("12 choices of {} tokens in a slow grammar", 10, _slow_grammar),
+    Neighbour("{} choices of 100 tokens in a slow grammar", 2, _slow_grammar),
     Neighbour(
         "128 choices of {} tokens",
         4,

@@ -1,7 +1,9 @@
 import json
 import re
 import subprocess
+import sys
 import threading
+import time
 
 import jsonschema
 import pytest
@@ -145,9 +147,39 @@ def test_a_grammar_that_nobody_waits_for_is_killed(monkeypatch):
             super().kill()
 
     monkeypatch.setattr(subprocess, "Popen", Watched)
-    grammar._pass_trial.cache_clear()
+    grammar._cached_trial.cache_clear()
     task = Workers("test", 1, spare=0).submit(lambda: guide_for(COSTLY))
     assert started.wait(60)
     task.cancel()
     cancelled.set()
     assert killed.wait(60)
+
+
+def test_a_long_grammar_is_not_kept_after_its_requests(monkeypatch):
+    monkeypatch.setattr(grammar, "REMEMBERED_CHARACTERS", 10)
+    grammar._cached_trial.cache_clear()
+    guide_for(Structure(regex="short"))
+    guide_for(Structure(regex="rather longer"))
+    assert grammar._cached_trial.cache_info().currsize == 1
+
+
+def test_other_threads_run_while_a_token_is_consumed():
+    start = guide_for(Structure(grammar="start: e\ne: e e | /[a-z ]/")).grammar
+    matcher, tokens = start.matcher.deep_copy(), start.tokenizer.encode(" the" * 40, False)
+    turns, done, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def take_turns():
+        while not done.is_set():
+            turns.append(time.sleep(0))
+
+    sys.setswitchinterval(1000)  # now a thread runs only when another lets go
+    try:
+        threading.Thread(target=take_turns).start()
+        before = len(turns)
+        for token in tokens:
+            grammar._consumer.consume(matcher, token, start.vocabulary)
+        assert len(turns) > before
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+    assert not matcher.is_error()

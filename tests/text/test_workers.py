@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from functools import partial
 
@@ -104,3 +105,20 @@ from dsv4_jax.text.workers import Workers
 Workers("test", 1, spare=0).submit(threading.Event().wait)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=LIMIT)
+
+
+@pytest.mark.parametrize("others", [0, 3])
+def test_a_task_pauses_for_a_burst_of_each_other_task(gate, monkeypatch, others):
+    workers, pauses, clock = Workers("test", 8, spare=0), [], [0.0]
+    for _ in range(others):
+        occupy(workers, gate)
+    monkeypatch.setattr(time, "thread_time", lambda: clock[0])
+    monkeypatch.setattr(time, "sleep", pauses.append)
+
+    def work():
+        for seconds in (0.0006, 0.0006, 0.0006, 9):
+            clock[0] += seconds
+            check_wanted()
+
+    workers.submit(work).result(LIMIT)
+    assert pauses == pytest.approx([0.0012 * others, 0.005 * others])
