@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dsv4_jax.async_llm import AsyncLLM
     from dsv4_jax.llm import LLM
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",

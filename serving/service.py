@@ -1,7 +1,6 @@
 """What the fronts share: the engine, the limits, the bounded queue, and draining."""
 
 import asyncio
-import importlib.metadata
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -9,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
-from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score
+from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score, __version__
 from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.limits import ContextOverflow, kept_length, scored_length
 from dsv4_jax.engine.outputs import EachReplay, TraceLevel
@@ -70,7 +69,7 @@ class Service:
         self.llm = AsyncLLM(llm)
         self.llm.thread.watch(options.step_timeout)
         self.calls, self.replies = calls.Calls(options), Replies()
-        self.version = importlib.metadata.version("dsv4-jax")
+        self.version = __version__
         self.started = time.time()
         self.in_flight = 0  # sequences, from before they are tokenised until they have been sent
         self._draining = False
