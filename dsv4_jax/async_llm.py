@@ -14,7 +14,10 @@ from dsv4_jax.engine import limits
 from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.job import EngineError, Job
 from dsv4_jax.engine.metrics import Gauge, Metric
-from dsv4_jax.engine.outputs import (
+from dsv4_jax.engine.request import Request
+from dsv4_jax.engine.thread import Chore, EngineThread
+from dsv4_jax.llm import LLM
+from dsv4_jax.outputs import (
     EachReplay,
     RequestOutput,
     Score,
@@ -23,9 +26,6 @@ from dsv4_jax.engine.outputs import (
     extend,
     snapshot,
 )
-from dsv4_jax.engine.request import Request
-from dsv4_jax.engine.thread import Chore, EngineThread
-from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.prompts import PromptType, read_pairs, read_prompt
 from dsv4_jax.text.workers import Workers

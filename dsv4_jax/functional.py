@@ -18,11 +18,11 @@ from jax.typing import ArrayLike
 
 from dsv4_jax.checkpoint import EngramTables, open_checkpoint
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.engine import runtime
 from dsv4_jax.model import layers, sequence
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.replay import choice_widths
 from dsv4_jax.model.rounding import EXACT, Rounding
+from dsv4_jax.runtime import jax_setup
 from pallas_kernels.formats.weights import Fp8, Plain, Split, Tiled
 
 __all__ = ["Model", "Output", "Rounding", "forward", "load"]
@@ -68,7 +68,7 @@ def load(
     seed: int = 0,
 ) -> tuple[Model, Params]:
     """The arguments are those of `LLM`. Every leaf of the parameters is float32."""
-    runtime.use_compilation_cache()
+    jax_setup.use_compilation_cache()
     checkpoint = open_checkpoint(
         os.fspath(model),
         load_format=load_format,

@@ -11,31 +11,25 @@ from rich import progress
 from rich.console import Console
 
 from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
-from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.hosts import Hosts, Leader
 from dsv4_jax.engine.metrics import Metric
-from dsv4_jax.engine.outputs import (
-    ChatOutput,
-    EachReplay,
-    RequestOutput,
-    Score,
-    TraceLevel,
-    each_replay,
-)
 from dsv4_jax.engine.request import Request
-from dsv4_jax.engine.runner import Runner
-from dsv4_jax.engine.startup import free_dropped_engines, load_worker, open_model
-from dsv4_jax.engine.tiers import Tier, Tiers
+from dsv4_jax.outputs import ChatOutput, EachReplay, RequestOutput, Score, TraceLevel, each_replay
+from dsv4_jax.runtime.hosts import Hosts, Leader
+from dsv4_jax.runtime.runner import Runner
+from dsv4_jax.runtime.startup import free_dropped_engines, load_worker, open_model
 from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.text.chat import Message, Thinking, Tool
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.chat.replies import as_message
 from dsv4_jax.text.formats import ChatEncoder, ChatPrompt, release_format
 from dsv4_jax.text.prompts import PromptType, as_batch, read_pairs, read_prompt
-from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
+from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.tiers import Tier, Tiers
 
 EachParams = SamplingParams | Sequence[SamplingParams] | None
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import Any
 
 from dsv4_jax import LLM, SamplingParams
-from serving import flags
+from serving.cli import flags
 
 
 def main() -> None:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score, __version__
 from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.limits import ContextOverflow, kept_length, scored_length
-from dsv4_jax.engine.outputs import EachReplay, TraceLevel
-from dsv4_jax.engine.recording import trace_bytes
 from dsv4_jax.engine.warmup import Compilations, warm_up
+from dsv4_jax.outputs import EachReplay, TraceLevel
+from dsv4_jax.runtime.recording import trace_bytes
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 from dsv4_jax.text.chat import Conversation, Thinking
 from dsv4_jax.text.formats import ChatEncoder, ChatPrompt

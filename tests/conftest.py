@@ -37,12 +37,12 @@ def spend_less_time():
 
 def share_programs():
     """Lets the tests' many engines share what they trace, which each would free with itself."""
-    from dsv4_jax.engine import programs
+    from dsv4_jax.runtime.compile import programs
 
     programs.programs = functools.cache(programs.programs)  # before any module imports the name
 
-    from dsv4_jax.engine import startup
-    from dsv4_jax.engine.disaggregated import programs as stages
+    from dsv4_jax.runtime import startup
+    from dsv4_jax.runtime.ffn_split import programs as stages
 
     stages.attention_programs = functools.cache(stages.attention_programs)
     stages.ffn_programs = functools.cache(stages.ffn_programs)
@@ -54,7 +54,7 @@ def has_hopper():
     # Not before `pytest_configure`: JAX reads the environment as it is imported.
     import jax
 
-    from dsv4_jax.model.backend import is_hopper
+    from dsv4_jax.backends.selection import is_hopper
 
     return is_hopper(jax.devices()[0])
 

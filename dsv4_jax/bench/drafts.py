@@ -6,11 +6,11 @@ Random weights say nothing about acceptance, so the speed-up is given for severa
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dsv4_jax.bench.floor import decode_bytes, drafting_bytes
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import copy_bandwidth
 from dsv4_jax.bench.workload import CONTEXT, Workload, compile_for, load_cut
 from dsv4_jax.llm import LLM
+from dsv4_jax.planning.floor import decode_bytes, drafting_bytes
 
 HEADS = {"mtp": (3, 1.5), "dspark": (5, 1.8)}  # drafts, and the target for the cost
 RATES = 0.5, 0.7, 0.9

@@ -6,15 +6,15 @@ from functools import partial
 import jax
 
 from dsv4_jax.bench import hugging_face, startup
-from dsv4_jax.bench.floor import decode_bytes
 from dsv4_jax.bench.parts import Part, apart, in_turn, require_hopper_for_others
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import busy_seconds, by_kernel, copy_bandwidth, record
 from dsv4_jax.bench.workload import CONTEXT, PROFILED_STEPS, Workload, compile_for, load_cut, resize
-from dsv4_jax.config.families import parse_config
-from dsv4_jax.config.presets import CUTS, FLASH_CUTS, PRESETS
-from dsv4_jax.engine.pages import pages_for
+from dsv4_jax.cache.pages import pages_for
+from dsv4_jax.families.presets import CUTS, FLASH_CUTS, PRESETS
+from dsv4_jax.families.registry import parse_config
 from dsv4_jax.llm import LLM
+from dsv4_jax.planning.floor import decode_bytes
 
 PREFILL_TARGET, FLOOR_TARGETS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 6
 OTHER_FLOOR_TARGETS = {1: 2.5}  # of the families beside V4

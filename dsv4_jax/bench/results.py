@@ -8,9 +8,9 @@ import jax
 from rich.console import Console
 from rich.table import Table
 
+from dsv4_jax.backends.selection import is_hopper
 from dsv4_jax.config.saving import write_lines
-from dsv4_jax.engine.runtime import start_device, use_compilation_cache
-from dsv4_jax.model.backend import is_hopper
+from dsv4_jax.runtime.jax_setup import start_device, use_compilation_cache
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from dsv4_jax.bench.results import Result
 from dsv4_jax.bench.streams import drive, over_dsv4, over_http
-from dsv4_jax.config.presets import CUTS
-from dsv4_jax.engine.startup import LOADED
+from dsv4_jax.families.presets import CUTS
+from dsv4_jax.runtime.startup import LOADED
 
 TARGETS = {"cold": 90, "with the compile cache": 20}  # seconds; the first start fills the cache
 FIRST_TOKEN_TARGETS = dict(zip(TARGETS, (120, 75), strict=True))

@@ -15,8 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsv4_jax.checkpoint.dummy import fp4_exponent, fp8_codes, fp8_exponent
-from dsv4_jax.checkpoint.files import CONFIG_FILE, DTYPES, TensorType
-from dsv4_jax.checkpoint.layout import (
+from dsv4_jax.checkpoint.files import CONFIG_FILE
+from dsv4_jax.checkpoint.writer import safetensors_header, shard_name, write_index, write_json
+from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import overridden, parse_config
+from dsv4_jax.families.tensors import (
     Form,
     ParamSpec,
     Storage,
@@ -25,9 +28,7 @@ from dsv4_jax.checkpoint.layout import (
     released_tensors,
     specs_of,
 )
-from dsv4_jax.checkpoint.writer import safetensors_header, shard_name, write_index, write_json
-from dsv4_jax.config.families import overridden, parse_config
-from dsv4_jax.config.presets import PRESETS
+from dsv4_jax.families.tensors.dtypes import DTYPES, TensorType
 
 Experts = Collection[tuple[int, int]]  # (layer, expert)
 

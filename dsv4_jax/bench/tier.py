@@ -7,8 +7,8 @@ from contextlib import closing
 import numpy as np
 
 from dsv4_jax.bench.results import Result, require_hopper
-from dsv4_jax.cache.pools import PAGE_TOKENS
-from dsv4_jax.config.presets import FLASH_CUTS
+from dsv4_jax.cache.pages import PAGE_TOKENS
+from dsv4_jax.families.presets import FLASH_CUTS
 from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from dsv4_jax.bench.timing import Activity, record
-from dsv4_jax.config.presets import CUTS
+from dsv4_jax.cache.pages import pages_for
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.limits import random_prompts
-from dsv4_jax.engine.pages import pages_for
 from dsv4_jax.engine.request import Request
+from dsv4_jax.families.presets import CUTS
 from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.prompts import Prompt

@@ -5,9 +5,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime
-
-PAGED = Lifetime.ENTRIES, Lifetime.WINDOW
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, snapshot_pages
 
 
 class PageKey(NamedTuple):
@@ -21,11 +19,6 @@ def extend_chain(chain: list[bytes], tokens: Sequence[int], pages: int, salt: st
         before = chain[-1] if chain else hashlib.sha256(ascii(salt).encode()).digest()
         page = array("I", tokens[start : start + PAGE_TOKENS])
         chain.append(hashlib.sha256(before + page.tobytes()).digest())
-
-
-def snapshot_pages(window: int) -> int:
-    """The window pages before a page boundary that are needed to go on from it."""
-    return max(1, -(-(window - 1) // PAGE_TOKENS)) if window else 0
 
 
 class Match(NamedTuple):

@@ -1,6 +1,5 @@
 """Describes each pool once. Allocation, budgeting and the step all read this description."""
 
-import enum
 import math
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,6 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
 from dsv4_jax.config.layers import Compression, Keys, Makes, ModelConfig, Mtp
 from dsv4_jax.parallel import sharding
 from pallas_kernels.compress.reference import ring_rows
@@ -19,17 +19,7 @@ from pallas_kernels.formats.rows import Float32Rows, PagedRows, RowFormat
 from pallas_kernels.formats.tpu import LANES, LinedRows, Lines
 from pallas_kernels.formats.weights import Index
 
-PAGE_TOKENS = 128
-
 Pools = dict[str, Array]  # by name: [layers, units, rows a unit, words a row]
-
-
-class Lifetime(enum.Enum):
-    """What a pool's unit is, and how long a request holds one."""
-
-    ENTRIES = enum.auto()  # a page, until the request ends
-    WINDOW = enum.auto()  # a page, until the window has moved past it
-    SLOT = enum.auto()  # a ring that belongs to the request's slot
 
 
 class PageTables(struct.PyTreeNode):

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import DTYPE_NAMES, Tensor, cast_into
+from dsv4_jax.checkpoint.files import Tensor, cast_into
 from dsv4_jax.checkpoint.inventory import Ignored, Inventory
-from dsv4_jax.checkpoint.layout import Naming
+from dsv4_jax.families.tensors import Naming
+from dsv4_jax.families.tensors.dtypes import DTYPE_NAMES
 
 _SOURCE = "The update"
 

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from dsv4_jax.checkpoint import hub
-from dsv4_jax.checkpoint.converted import ConvertedSource
+from dsv4_jax.checkpoint.converted.manifest import DRAFT_FILE, ENGRAM_FILE, Manifest
+from dsv4_jax.checkpoint.converted.packed_params import ConvertedSource
 from dsv4_jax.checkpoint.dummy import DummySource, dummy_params
 from dsv4_jax.checkpoint.engram import (
     EngramTables,
@@ -31,7 +32,12 @@ from dsv4_jax.checkpoint.inventory import (
     needed_shards,
     read_inventory,
 )
-from dsv4_jax.checkpoint.layout import (
+from dsv4_jax.checkpoint.loading.loader import ExpertSink, load_params
+from dsv4_jax.checkpoint.loading.pieces import held_as
+from dsv4_jax.checkpoint.loading.shards import weight_shardings
+from dsv4_jax.checkpoint.loading.source import Source, TensorSource
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.families.tensors import (
     Naming,
     Storage,
     by_name,
@@ -40,12 +46,6 @@ from dsv4_jax.checkpoint.layout import (
     specs_of,
     table_tensors,
 )
-from dsv4_jax.checkpoint.loader import ExpertSink, load_params
-from dsv4_jax.checkpoint.manifest import DRAFT_FILE, ENGRAM_FILE, Manifest
-from dsv4_jax.checkpoint.pieces import held_as
-from dsv4_jax.checkpoint.shards import weight_shardings
-from dsv4_jax.checkpoint.source import Source, TensorSource
-from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 

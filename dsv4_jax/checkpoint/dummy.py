@@ -14,8 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from dsv4_jax.checkpoint.hashing import mix
-from dsv4_jax.checkpoint.jitting import loading_jit
-from dsv4_jax.checkpoint.layout import (
+from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.pieces import Piece, box_of, cut_stack, held_as, packed_type
+from dsv4_jax.checkpoint.loading.source import Source
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.families.tensors import (
     Form,
     ParamSpec,
     Placement,
@@ -24,9 +27,6 @@ from dsv4_jax.checkpoint.layout import (
     describe_params,
     specs_of,
 )
-from dsv4_jax.checkpoint.pieces import Piece, box_of, cut_stack, held_as, packed_type
-from dsv4_jax.checkpoint.source import Source
-from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Plain, Split, Tiled

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from dsv4_jax.checkpoint import pieces, shards
 from dsv4_jax.checkpoint.hashing import hash_experts
-from dsv4_jax.checkpoint.jitting import loading_jit
-from dsv4_jax.checkpoint.loader import ExpertSink
-from dsv4_jax.checkpoint.pinned import PinnedArray
+from dsv4_jax.checkpoint.loading import pieces, shards
+from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.loader import ExpertSink
+from dsv4_jax.checkpoint.loading.pinned import PinnedArray
 from dsv4_jax.parallel.sharding import BANKS
 from pallas_kernels.expert_bank.reference import STAGING_BUFFERS, ExpertBank, Matrices
 from pallas_kernels.formats.weights import Grouped

@@ -13,10 +13,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 
 from dsv4_jax.checkpoint.errors import CheckpointError
+from dsv4_jax.families.tensors.dtypes import DTYPES, TensorType
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
@@ -28,32 +28,9 @@ TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEXT_FILES = TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, GENERATION_FILE, "chat_template.jinja"
 QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's, which config.json need not repeat
 
-DTYPES: dict[str, np.dtype] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "I64": np.dtype(np.int64),
-    "I32": np.dtype(np.int32),
-    "I8": np.dtype(np.int8),
-    "U8": np.dtype(np.uint8),
-}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_HEADER = 100_000_000  # the limit of the safetensors format
-
-
-@dataclass(frozen=True)
-class TensorType:
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax.checkpoint.files import DTYPES
+from dsv4_jax.families.tensors.dtypes import DTYPES
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Plain, Split, Tiled
 
 NOT_FINITE = "holds NaN or infinity, or a value too large for its format"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.errors import CheckpointError
+from dsv4_jax.text.tokenizer import FILE_NAME, Tokenizer
 
 SMALL_FILES = (
     files.CONFIG_FILE,
@@ -38,3 +39,13 @@ def tokenizer_file(name: str) -> Path:
     if path.suffix == ".json" or str(name).startswith((".", "/", "~")):
         raise CheckpointError(f"The tokenizer {name} does not exist.")
     return download(str(name), files.TEXT_FILES) / files.TOKENIZER_FILE
+
+
+def find_tokenizer(name: str | None, checkpoint_folder: Path | None) -> Tokenizer | None:
+    """The tokenizer at `name` (a file, a folder or a hub id), else the checkpoint's, if any."""
+    if name is None:
+        own = checkpoint_folder and checkpoint_folder / FILE_NAME
+        return Tokenizer(own) if own and own.exists() else None
+    from dsv4_jax.checkpoint.hub import tokenizer_file  # its package imports JAX
+
+    return Tokenizer(tokenizer_file(name))

@@ -9,15 +9,15 @@ from typing import Any
 
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
+from dsv4_jax.checkpoint.converted.manifest import is_converted, read_manifest
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, read_json
 from dsv4_jax.checkpoint.generation import read_generation
-from dsv4_jax.checkpoint.layout import naming_of
-from dsv4_jax.checkpoint.manifest import is_converted, read_manifest
-from dsv4_jax.config.families import overridden, parse_config
 from dsv4_jax.config.layers import ModelConfig, Mtp
-from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import overridden, parse_config
+from dsv4_jax.families.tensors import naming_of
 
 NANO_FOLDER = Path(__file__).parents[1] / "nano"
 LOAD_FORMATS = ("auto", "safetensors", "orbax", "dummy")

@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from dsv4_jax.checkpoint import pieces, shards
 from dsv4_jax.checkpoint.arrays import inventory_of
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.dummy import dummy_params
@@ -21,7 +20,13 @@ from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.finite import NOT_FINITE, is_finite, is_packed_finite
 from dsv4_jax.checkpoint.inventory import Inventory
-from dsv4_jax.checkpoint.layout import (
+from dsv4_jax.checkpoint.loading import pieces, shards
+from dsv4_jax.checkpoint.loading.loader import load_params
+from dsv4_jax.checkpoint.loading.pieces import Piece
+from dsv4_jax.checkpoint.loading.repacking import repack_piece
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.sizes import format_size
+from dsv4_jax.families.tensors import (
     Form,
     ParamSpec,
     Placement,
@@ -32,12 +37,7 @@ from dsv4_jax.checkpoint.layout import (
     specs_of,
     table_tensors,
 )
-from dsv4_jax.checkpoint.layout.windowed import table_names
-from dsv4_jax.checkpoint.loader import load_params
-from dsv4_jax.checkpoint.pieces import Piece
-from dsv4_jax.checkpoint.tpu import repack_piece
-from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.config.sizes import format_size
+from dsv4_jax.families.tensors.deepseek_names import table_names
 from dsv4_jax.model.params import Params, without_routed_experts
 from pallas_kernels.formats.tpu import Lanewise
 

@@ -8,14 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax.checkpoint.files import (
-    CONFIG_FILE,
-    DTYPE_NAMES,
-    DTYPES,
-    INDEX_FILE,
-    Tensor,
-    TensorType,
-)
+from dsv4_jax.checkpoint.files import CONFIG_FILE, INDEX_FILE, Tensor
+from dsv4_jax.families.tensors.dtypes import DTYPE_NAMES, DTYPES, TensorType
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
 

@@ -12,7 +12,7 @@ import grpc
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
 from dsv4_jax.client.dsv4_pb2_grpc import InferenceStub
-from dsv4_jax.engine.outputs import (
+from dsv4_jax.outputs import (
     ChatOutput,
     EachReplay,
     RequestOutput,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dsv4_jax.client import dsv4_pb2 as pb
-from dsv4_jax.engine.outputs import (
+from dsv4_jax.outputs import (
     CompletionOutput,
     Logprob,
     Logprobs,

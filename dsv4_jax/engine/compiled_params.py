@@ -7,9 +7,9 @@ import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine import limits
-from dsv4_jax.sampling.controls import TokenLists, token_lists
 from dsv4_jax.sampling.masks import free_mask
 from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.sampling.token_lists import TokenLists, token_lists
 from dsv4_jax.text.bad_words import BadWords
 from dsv4_jax.text.grammar import Grammar, compile_grammar
 from dsv4_jax.text.tokenizer import Tokenizer

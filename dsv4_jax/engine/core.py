@@ -14,25 +14,25 @@ from typing import Any
 from absl import logging
 
 from dsv4_jax.cache.keys import extend_chain
-from dsv4_jax.cache.pools import PAGE_TOKENS
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.engine import limits
-from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.compiled_params import CompiledParams, compile_params
 from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
-from dsv4_jax.engine.outputs import Trace, TraceLevel
-from dsv4_jax.engine.recording import recordings_of, start_recording
 from dsv4_jax.engine.request import Choice, Request
-from dsv4_jax.engine.runner import ChunkResult, Launched, Runner
-from dsv4_jax.engine.scheduler import Scheduler
-from dsv4_jax.engine.sequence import Chunk, Hit, Recording, Sequence
-from dsv4_jax.engine.tiers import Tiers
+from dsv4_jax.outputs import Trace, TraceLevel
+from dsv4_jax.runtime.recording import recordings_of, start_recording
+from dsv4_jax.runtime.runner import ChunkResult, Launched, Runner
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.sampling.sampler import FAILED
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.scheduler.scheduler import Scheduler
+from dsv4_jax.scheduler.sequence import Chunk, Hit, Recording, Sequence
 from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.tiers import Tiers
 
 IDLE_SECONDS = 0.01  # the longest that a step with nothing to compute waits for a tier or a mask
 

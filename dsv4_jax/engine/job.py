@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Hashable
 from typing import TYPE_CHECKING
 
-from dsv4_jax.engine.outputs import RequestOutput, Score, extend
+from dsv4_jax.outputs import RequestOutput, Score, extend
 
 if TYPE_CHECKING:
     from dsv4_jax.engine.request import Request

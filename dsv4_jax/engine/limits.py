@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.sampling.params import WHAT_FITS, SamplingParams
+from dsv4_jax.scheduler.capacity import Capacity
 
 
 class ContextOverflow(ValueError):

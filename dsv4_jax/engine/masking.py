@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from dsv4_jax.engine.compiled_params import CompiledParams
-from dsv4_jax.engine.sequence import Sequence
 from dsv4_jax.sampling.masks import without
+from dsv4_jax.scheduler.sequence import Sequence
 from dsv4_jax.text.bad_words import BadWords
 from dsv4_jax.text.grammar import Guide
 from dsv4_jax.text.workers import Task, Workers

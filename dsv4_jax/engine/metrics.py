@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from dsv4_jax.engine.request import Choice
-from dsv4_jax.engine.scheduler import Scheduler
-from dsv4_jax.engine.tiers.tier import MISSES, MOVES, Tier
+from dsv4_jax.scheduler.scheduler import Scheduler
+from dsv4_jax.tiers.tier import MISSES, MOVES, Tier
 
 FINISH_REASONS = ("stop", "length", "abort", "error")
 SECONDS = (*(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)), math.inf)

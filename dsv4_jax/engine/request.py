@@ -9,7 +9,7 @@ import numpy as np
 
 from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.masking import Constraint, constraints
-from dsv4_jax.engine.outputs import (
+from dsv4_jax.outputs import (
     CompletionOutput,
     Logprob,
     Logprobs,
@@ -18,9 +18,9 @@ from dsv4_jax.engine.outputs import (
     VocabularyLogprobs,
     best_as_arrays,
 )
-from dsv4_jax.engine.scoring import RowScore
-from dsv4_jax.engine.sequence import Recording, Sequence
+from dsv4_jax.runtime.scoring import RowScore
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
+from dsv4_jax.scheduler.sequence import Recording, Sequence
 from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.stream import TextStream
 from dsv4_jax.text.tokenizer import Tokenizer

@@ -13,8 +13,8 @@ from absl import logging
 
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.job import EngineError, Job
-from dsv4_jax.engine.outputs import RequestOutput
 from dsv4_jax.engine.request import Request
+from dsv4_jax.outputs import RequestOutput
 
 WATCH_SECONDS = 0.5  # between two looks at the engine
 JOIN_SECONDS = 10

@@ -4,10 +4,9 @@ import dataclasses
 
 import jax
 
-from dsv4_jax.cache.pools import PAGE_TOKENS
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.tiers import Tier, Tiers
-from dsv4_jax.engine.worker import Worker
+from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.sampling.params import (
     LOGPROBS_MODES,
     WHOLE_VOCABULARY,
@@ -15,6 +14,7 @@ from dsv4_jax.sampling.params import (
     StructuredOutputsParams,
 )
 from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.tiers import Tier, Tiers
 
 SCRATCH_TIER = "host:1GiB"  # a bound, of which two pages are used
 

@@ -16,10 +16,10 @@ from jax.typing import DTypeLike
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model import layers, streams
+from dsv4_jax.model.attention.masked import Indexing, Made, masked_attention
+from dsv4_jax.model.attention.metadata import stacks
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.masked_attention import Indexing, Made, masked_attention
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.places import stacks
 from dsv4_jax.model.rounding import EXACT, Rounding
 from dsv4_jax.model.streams import Streams
 from pallas_kernels.formats.activations import plain

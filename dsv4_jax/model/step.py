@@ -12,11 +12,11 @@ from jax import Array, lax
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Makes, Mixture, ModelConfig, Run, cut_into_runs
 from dsv4_jax.model import layers, streams
+from dsv4_jax.model.attention.metadata import Places, Stacks, locate, stacks
+from dsv4_jax.model.attention.paged import paged_attention, store_entries
+from dsv4_jax.model.attention.selection import Selected, nothing_selected
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.paged_attention import paged_attention, store_entries
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.places import Places, Stacks, locate, stacks
-from dsv4_jax.model.selection import Selected, nothing_selected
 from dsv4_jax.model.streams import Streams
 from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.activations import Operand

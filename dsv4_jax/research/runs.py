@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from dsv4_jax.config.saving import File, write_lines
-from dsv4_jax.engine.outputs import Score, Trace
+from dsv4_jax.outputs import Score, Trace
 from dsv4_jax.research.records import blaming, read_records, stored_fields, token_ids
 from dsv4_jax.research.samples import Sample
 

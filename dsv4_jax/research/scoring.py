@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dsv4_jax.config.checks import check_integer
-from dsv4_jax.engine.outputs import Score, Trace, TraceLevel, check_trace_level, each_replay
+from dsv4_jax.outputs import Score, Trace, TraceLevel, check_trace_level, each_replay
 from dsv4_jax.research.batches import in_batches
 from dsv4_jax.research.records import blaming
 from dsv4_jax.research.runs import Run, checked

@@ -1,6 +1,6 @@
 """`SamplingParams` as arrays. Options are data, so one compiled sampler serves every request."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.sampling.token_lists import TokenLists, needs_rules
 from pallas_kernels.cutoff.reference import NO_GOAL
 
 INTEGER_WORDS, FLOAT_WORDS = 6, 6
@@ -41,24 +42,6 @@ class TokenRules(NamedTuple):
     mask: Array  # [..., V / MASK_BITS] uint32: what a grammar and `bad_words` allow next
 
 
-class TokenLists(NamedTuple):
-    """A call's lists of tokens as arrays, from which each admission fills in its `TokenRules`."""
-
-    biased: np.ndarray
-    biases: np.ndarray  # float32, one for each of `biased`
-    allowed: np.ndarray  # empty if every token is
-    stops: np.ndarray  # what `min_tokens` forbids
-    penalizes_prompt: bool
-
-
-def needs_rules(params: SamplingParams) -> bool:
-    penalized = (
-        params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-    )
-    banning = params.allowed_token_ids or params.bad_words or params.min_tokens
-    return bool(penalized or params.logit_bias or banning or params.structured_outputs)
-
-
 def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -> np.ndarray:
     """int32 [CONTROL_WORDS], in the order of `Controls`."""
     integers = [
@@ -85,22 +68,6 @@ def unpack_controls(words: Array) -> Controls:
     greedy, has_rules, top_k, stops_from = words[:, 2:INTEGER_WORDS].T
     floats = lax.bitcast_convert_type(words[:, INTEGER_WORDS:], jnp.float32)
     return Controls(key, greedy != 0, has_rules != 0, top_k, stops_from, *floats.T)
-
-
-def token_lists(
-    params: SamplingParams, eos_ids: Collection[int], banned: Collection[int] = ()
-) -> TokenLists | None:
-    """Returns None for options that need no rules. `banned` are the bad words of one token."""
-    if not needs_rules(params):
-        return None
-    biases = (params.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
-    return TokenLists(
-        biased=np.fromiter(biases, np.int32),
-        biases=np.fromiter(biases.values(), np.float32),
-        allowed=np.array(params.allowed_token_ids or (), np.int32),
-        stops=np.array([*eos_ids, *(params.stop_token_ids or ())], np.int32),
-        penalizes_prompt=params.repetition_penalty != 1,
-    )
 
 
 def token_rules(

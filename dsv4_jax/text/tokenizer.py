@@ -87,13 +87,3 @@ class Tokenizer:
         if (added := self._added.get(token)) is not None:
             return b"" if added.special and skip_special_tokens else added.content.encode()
         return bytes(_BYTE_OF[letter] for letter in self._tokenizer.id_to_token(token) or "")
-
-
-def find_tokenizer(name: str | None, checkpoint_folder: Path | None) -> Tokenizer | None:
-    """The tokenizer at `name` (a file, a folder or a hub id), else the checkpoint's, if any."""
-    if name is None:
-        own = checkpoint_folder and checkpoint_folder / FILE_NAME
-        return Tokenizer(own) if own and own.exists() else None
-    from dsv4_jax.checkpoint.hub import tokenizer_file  # its package imports JAX
-
-    return Tokenizer(tokenizer_file(name))

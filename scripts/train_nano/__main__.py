@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from dsv4_jax.checkpoint import write_checkpoint
-from dsv4_jax.config.families import parse_config
+from dsv4_jax.families.registry import parse_config
 from scripts.train_nano import data, network, storage, training
 from scripts.train_nano.architecture import HUB_CONFIG
 from scripts.train_nano.tokenizer import train_tokenizer

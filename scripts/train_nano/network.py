@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dsv4_jax.checkpoint.layout import Form, ParamSpec, Storage, describe_params
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.families.tensors import Form, ParamSpec, Storage, describe_params
 from dsv4_jax.model import layers, sequence
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import Params

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.model.masked_attention import Indexing
+from dsv4_jax.model.attention.masked import Indexing
 from dsv4_jax.model.sequence import Trace
 from scripts.train_nano.data import Batch, Kind
 from scripts.train_nano.network import Network, predict

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dsv4_jax.checkpoint.files import DTYPES
-from dsv4_jax.checkpoint.layout import Form, ParamSpec, Storage, layer_of, scales_name
+from dsv4_jax.families.tensors import Form, ParamSpec, Storage, layer_of, scales_name
+from dsv4_jax.families.tensors.dtypes import DTYPES
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK
 from scripts.train_nano.network import MTP_PREFIX, Network

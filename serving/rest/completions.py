@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic import Field
 
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
-from dsv4_jax.engine.outputs import Logprobs
+from dsv4_jax.outputs import Logprobs
 from serving import limits
 from serving.errors import check_sound
 from serving.rest import answers, bodies, logprobs

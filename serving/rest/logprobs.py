@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from dsv4_jax import Logprob
-from dsv4_jax.engine.outputs import Logprobs, best_of
+from dsv4_jax.outputs import Logprobs, best_of
 from dsv4_jax.text.tokenizer import Tokenizer
 from serving.rest.bodies import Json
 from serving.rest.encoding import Array

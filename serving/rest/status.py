@@ -6,7 +6,7 @@ from typing import Any
 import prometheus_client as prometheus
 from aiohttp import web
 
-from dsv4_jax.cache.pools import PAGE_TOKENS
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.metrics import Counter, Gauge, Histogram, Metric
 from serving.rest import answers
 from serving.rest.bodies import Json

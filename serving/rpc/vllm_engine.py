@@ -14,9 +14,9 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
 from dsv4_jax import EngineError
-from dsv4_jax.cache.pools import PAGE_TOKENS
-from dsv4_jax.config.families import FAMILIES
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.metrics import Gauge
+from dsv4_jax.families.registry import FAMILIES
 from dsv4_jax.text.tokenizer import FILE_NAME, SETTINGS_FILE, TEMPLATE_FILE
 from serving import calls, limits
 from serving.errors import Refusal

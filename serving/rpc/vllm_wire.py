@@ -8,7 +8,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
 from dsv4_jax.client.wire import given_fields
-from dsv4_jax.engine.outputs import Logprobs, best_of, extend
+from dsv4_jax.outputs import Logprobs, best_of, extend
 from dsv4_jax.text.workers import check_wanted
 from serving import limits
 

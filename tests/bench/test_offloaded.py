@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.bench import offloaded
-from dsv4_jax.bench.skew import TOLERANCE, Skew
+from dsv4_jax.bench.offloading import whole_model
+from dsv4_jax.bench.offloading.skew import TOLERANCE, Skew
 from dsv4_jax.bench.workload import Workload
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.engine.metrics import Counter
@@ -44,7 +44,7 @@ def test_a_full_skew_moves_hashed_and_scored_layers_and_can_be_undone(dummy):
     np.testing.assert_array_equal(chosen(), before)
 
 
-@pytest.mark.parametrize("wanted", offloaded.SKEWS.values())
+@pytest.mark.parametrize("wanted", whole_model.SKEWS.values())
 def test_calibration_reaches_a_miss_rate(dummy, wanted):
     held, chosen = dummy
 
@@ -68,10 +68,10 @@ def test_one_batch_is_timed_under_each_routing_and_the_routers_are_restored(monk
         ],
     )
     for name in ("TIMED_STEPS", "FEWEST_STEPS", "SETTLING_TOKENS", "COUNTED_TOKENS"):
-        monkeypatch.setattr(offloaded, name, 1)
-    results = offloaded.decode(Workload(counted, context=8), 1, 2_000_000, profile=False)
+        monkeypatch.setattr(whole_model, name, 1)
+    results = whole_model.decode(Workload(counted, context=8), 1, 2_000_000, profile=False)
     found = {each.name: each.value for each in results}
-    for routing in (offloaded.EVEN, *offloaded.SKEWS, offloaded.NO_MISS):
+    for routing in (whole_model.EVEN, *whole_model.SKEWS, whole_model.NO_MISS):
         name = f"flash, decode, batch 1, {routing}"
         assert (found[f"{name}: hits"], found[f"{name}: missed"]) == pytest.approx((90, 2))
     np.testing.assert_array_equal(worker(llm).params.moe.routing.bias, even.bias)
@@ -86,16 +86,16 @@ def test_each_target_is_judged_if_its_own_measures_arrived():
         "flash, decode, batch 8, even routing: step": 100,
         "flash-64, prefill: speed": 20_000,
         "flash, prefill: speed": 8000,
-        offloaded.CHUNK: 20_000,
-        offloaded.OFFLOADED: 100e9 / 2**30,
-        offloaded.FETCH: 40,
-        offloaded.STREAM: 50,
+        whole_model.CHUNK: 20_000,
+        whole_model.OFFLOADED: 100e9 / 2**30,
+        whole_model.FETCH: 40,
+        whole_model.STREAM: 50,
     }
 
     def judged():
-        results = offloaded.against_targets(found, [1, 8])
+        results = whole_model.against_targets(found, [1, 8])
         return [(round(each.value, 6), each.met) for each in results if each.target]
 
     assert judged() == [(1.1, True), (0.5, False), (1.25, True)]
-    del found[offloaded.FETCH], found[offloaded.STREAM]
+    del found[whole_model.FETCH], found[whole_model.STREAM]
     assert judged() == [(0.5, False)]

@@ -15,10 +15,11 @@ from dsv4_jax.checkpoint import (
     stage_tables,
     stage_update,
 )
-from dsv4_jax.checkpoint.files import DTYPES, read_json
-from dsv4_jax.checkpoint.layout import scales_name
+from dsv4_jax.checkpoint.files import read_json
 from dsv4_jax.checkpoint.token_ids import check_same_tokenizer, folder_digest
 from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families.tensors import scales_name
+from dsv4_jax.families.tensors.dtypes import DTYPES
 from pallas_kernels.formats.weights import Tiled
 from tests.checkpoint.compare import tensors_in
 from tests.checkpoint.test_update import GOLDENS, TENSORS, TINY, Loaded

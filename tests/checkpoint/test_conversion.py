@@ -11,13 +11,13 @@ import pytest
 
 from dsv4_jax.checkpoint import (
     CheckpointError,
-    conversion,
     convert,
     fingerprint,
     hub,
     open_checkpoint,
     write_checkpoint,
 )
+from dsv4_jax.checkpoint.converted import conversion
 from dsv4_jax.checkpoint.files import MANIFEST_FILE
 from tests.checkpoint.compare import bits, differing, tensors_in
 

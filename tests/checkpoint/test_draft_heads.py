@@ -8,7 +8,7 @@ from dsv4_jax import LLM
 from dsv4_jax.checkpoint import convert, files, open_checkpoint, stage_update
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.engine.startup import open_model
+from dsv4_jax.runtime.startup import open_model
 from tests.checkpoint.compare import bits, differing
 from tests.engine.support import GOLDENS
 

@@ -22,12 +22,12 @@ from dsv4_jax.checkpoint import (
     stage_update,
     write_checkpoint,
 )
+from dsv4_jax.checkpoint.converted.manifest import ENGRAM_FILE
 from dsv4_jax.checkpoint.engram.tables import TOKEN_MAP
 from dsv4_jax.checkpoint.engram.vocabulary import find_token_map
 from dsv4_jax.checkpoint.files import INDEX_FILE, StoredTensor, read_index
-from dsv4_jax.checkpoint.layout import table_tensors
-from dsv4_jax.checkpoint.manifest import ENGRAM_FILE
 from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families.tensors import table_tensors
 from tests.checkpoint.compare import bits, differing, tensors_in
 
 V41 = Path(__file__).parents[1] / "goldens" / "v41"

@@ -9,7 +9,7 @@ import pytest
 from dsv4_jax.checkpoint import CheckpointError
 from dsv4_jax.checkpoint.opening import NANO_FOLDER
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.startup import open_model
+from dsv4_jax.runtime.startup import open_model
 from dsv4_jax.text.tokenizer import Tokenizer
 
 FILE = "generation_config.json"

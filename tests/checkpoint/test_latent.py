@@ -20,8 +20,8 @@ from dsv4_jax.checkpoint import (
     write_checkpoint,
 )
 from dsv4_jax.checkpoint.files import MANIFEST_FILE, QUANTIZATION_FILE, read_json
-from dsv4_jax.checkpoint.layout import by_name, describe_params
 from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families.tensors import by_name, describe_params
 from dsv4_jax.parallel.layout import Layout
 from tests.checkpoint.compare import bits, differing, tensors_in
 from tests.checkpoint.quantizers import quantized, to_fp8, to_nvfp4

@@ -15,16 +15,11 @@ import safetensors
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 from rich.console import Console
 
-from dsv4_jax.checkpoint import (
-    CheckpointError,
-    conversion,
-    files,
-    loader,
-    open_checkpoint,
-    pieces,
-    write_checkpoint,
-)
-from dsv4_jax.checkpoint.files import DTYPES, MANIFEST_FILE, read_json
+from dsv4_jax.checkpoint import CheckpointError, files, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint.converted import conversion
+from dsv4_jax.checkpoint.files import MANIFEST_FILE, read_json
+from dsv4_jax.checkpoint.loading import loader, pieces
+from dsv4_jax.families.tensors.dtypes import DTYPES
 from dsv4_jax.model.layers import Model
 from pallas_kernels.formats.weights import Fp8, Plain, Tiled
 from pallas_kernels.ops import Ops

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import by_device, convert, dummy, open_checkpoint, pieces, write_checkpoint
+from dsv4_jax.checkpoint import by_device, convert, dummy, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint.loading import pieces
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from tests.checkpoint.compare import bits, differing

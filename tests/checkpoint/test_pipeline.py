@@ -6,8 +6,8 @@ import threading
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint.buffers import Buffers
-from dsv4_jax.checkpoint.pipeline import Job, run_jobs
+from dsv4_jax.checkpoint.loading.buffers import Buffers
+from dsv4_jax.checkpoint.loading.pipeline import Job, run_jobs
 
 GIB = 1 << 30
 

@@ -10,7 +10,7 @@ import pytest
 from dsv4_jax.checkpoint import CheckpointError, hub, open_checkpoint, write_checkpoint
 from dsv4_jax.checkpoint.files import INDEX_FILE, read_json
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.startup import open_model
+from dsv4_jax.runtime.startup import open_model
 from tests.checkpoint.compare import bits, differing
 from tests.checkpoint.test_update import GOLDENS, TENSORS, TINY
 

@@ -13,17 +13,13 @@ import orbax.checkpoint as ocp
 import pytest
 
 from dsv4_jax.bench.synthetic import write_random_checkpoint
-from dsv4_jax.checkpoint import (
-    convert,
-    converted,
-    open_checkpoint,
-    orbax_io,
-    pieces,
-    write_checkpoint,
-)
-from dsv4_jax.checkpoint.files import INDEX_FILE, TensorType, read_index, read_json
-from dsv4_jax.checkpoint.manifest import PARAMS_FOLDER, write_manifest
+from dsv4_jax.checkpoint import convert, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint.converted import orbax_io, packed_params
+from dsv4_jax.checkpoint.converted.manifest import PARAMS_FOLDER, write_manifest
+from dsv4_jax.checkpoint.files import INDEX_FILE, read_index, read_json
+from dsv4_jax.checkpoint.loading import pieces
 from dsv4_jax.checkpoint.writer import safetensors_header, write_index
+from dsv4_jax.families.tensors.dtypes import TensorType
 from tests.checkpoint.compare import bits, differing
 from tests.checkpoint.synthetic import SMALL, random_tensors
 
@@ -79,13 +75,15 @@ def test_chunks_that_span_many_pieces_are_not_read_for_each(source, tmp_path, mo
     write_manifest(folder, source.config, source.storages(jnp.float32))
 
     monkeypatch.setattr(pieces, "PIECE_BYTES", 70_000)
-    monkeypatch.setattr(converted, "_SHARED_SLAB_BYTES", 0)
+    monkeypatch.setattr(packed_params, "_SHARED_SLAB_BYTES", 0)
     boxes, read = [], orbax_io.TreeReader.read
     monkeypatch.setattr(orbax_io.TreeReader, "read", lambda *x: boxes.append(x[1:]) or read(*x))
     assert not differing(bits(open_checkpoint(folder).load(jnp.float32)), bits(whole))
     # For 15 pieces. The first piece of each parameter is read ahead of the rest.
     assert sum(key == ("ffn.experts.w1_w3", "words") for key, _ in boxes) <= 3
-    monkeypatch.setattr(converted, "_LARGEST_SLAB_BYTES", 700_000)  # two layers of those experts
+    monkeypatch.setattr(
+        packed_params, "_LARGEST_SLAB_BYTES", 700_000
+    )  # two layers of those experts
     assert not differing(bits(open_checkpoint(folder).load(jnp.float32)), bits(whole))
 
 

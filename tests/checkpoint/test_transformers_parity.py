@@ -14,8 +14,8 @@ import jax
 import numpy as np
 import pytest
 
+from dsv4_jax.backends.selection import build_model
 from dsv4_jax.checkpoint import open_checkpoint, write_checkpoint
-from dsv4_jax.model.backend import build_model
 from pallas_kernels.ops import Ops
 from tests.checkpoint.synthetic import FLASH_CUT, random_tensors
 from tests.model.driver import Driver

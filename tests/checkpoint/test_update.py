@@ -13,11 +13,11 @@ from dsv4_jax.checkpoint import (
     CheckpointError,
     convert,
     open_checkpoint,
-    pieces,
     stage_update,
     write_checkpoint,
 )
-from dsv4_jax.checkpoint.layout import scales_name
+from dsv4_jax.checkpoint.loading import pieces
+from dsv4_jax.families.tensors import scales_name
 from tests.checkpoint.compare import bits, differing, tensors_in
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"

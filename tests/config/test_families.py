@@ -5,12 +5,13 @@ import math
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, describe_pools, unit_bytes
-from dsv4_jax.config.families import overridden, parse_config
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
+from dsv4_jax.cache.pools import describe_pools, unit_bytes
 from dsv4_jax.config.fields import ConfigError
 from dsv4_jax.config.layers import Makes
-from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import overridden, parse_config
 
 V41, GLM, V32 = (PRESETS[name] for name in ("deepseek-v4.1-flash", "glm-5.2", "deepseek-v3.2"))
 

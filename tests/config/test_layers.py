@@ -1,8 +1,8 @@
 import pytest
 
-from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.layers import cut_into_runs
-from dsv4_jax.config.presets import PRESETS
+from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import parse_config
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,12 @@ from dsv4_jax import LLM
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
 from dsv4_jax.config.vllm.arguments import ALIASES, ARGUMENTS, SHORT_FLAGS
-from dsv4_jax.engine.startup import open_model
-from serving import flags
-from serving.cli import build_parser
+from dsv4_jax.runtime.startup import open_model
+from serving.cli import build_parser, flags
+from serving.cli.launch_line import Parser
+from serving.cli.server_flags import add_options, options_from
 from serving.errors import Refusal
-from serving.launch_line import Parser
 from serving.options import Options
-from serving.server_flags import add_options, options_from
 
 # Of vLLM 0.36.0, by scripts/list_vllm_arguments.py: each name, its values, and any short form.
 LINES = Path(__file__).with_name("vllm_arguments.txt").read_text().splitlines()

@@ -13,12 +13,12 @@ import pytest
 
 from dsv4_jax import LLM
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.disaggregated import DisaggregatedWorker
-from dsv4_jax.engine.disaggregated.stages import microbatch_rows
-from dsv4_jax.engine.tiers import Tier
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.stores import open_store
+from dsv4_jax.runtime.ffn_split import DisaggregatedWorker
+from dsv4_jax.runtime.ffn_split.stages import microbatch_rows
 from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.tiers import Tier
+from dsv4_jax.tiers.stores import open_store
 from tests.engine.support import (
     DRAFTS,
     SLOTS,

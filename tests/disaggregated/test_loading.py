@@ -10,7 +10,7 @@ import pytest
 from dsv4_jax import LLM
 from dsv4_jax.checkpoint import convert, open_checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.startup import open_model
+from dsv4_jax.runtime.startup import open_model
 from serving.cli import main
 from tests.engine.support import worker
 from tests.goldens import golden_folder

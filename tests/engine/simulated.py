@@ -6,17 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 
 from dsv4_jax import SamplingParams
-from dsv4_jax.cache.keys import PAGED, snapshot_pages
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime
-from dsv4_jax.engine.capacity import Capacity
+from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, pages_for, snapshot_pages
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.pages import pages_for
-from dsv4_jax.engine.plan import pack_plan, pack_tables
-from dsv4_jax.engine.runner import ChunkResult
-from dsv4_jax.engine.scoring import RowScore
-from dsv4_jax.engine.sequence import LAST_SAMPLED
-from dsv4_jax.engine.tiers import Tier, Tiers
+from dsv4_jax.runtime.packing import pack_plan, pack_tables
+from dsv4_jax.runtime.runner import ChunkResult
+from dsv4_jax.runtime.scoring import RowScore
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED
 from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.tiers import Tier, Tiers
 
 VOCABULARY, STOP, NO_PAGE = 1000, 7, 2**30
 

@@ -13,11 +13,11 @@ import pytest
 
 from dsv4_jax import LLM, RequestOutput, SamplingParams
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.hosts import Hosts
-from dsv4_jax.engine.runner import Runner
-from dsv4_jax.engine.tiers import Tier
-from dsv4_jax.engine.worker import Worker
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from dsv4_jax.runtime.hosts import Hosts
+from dsv4_jax.runtime.runner import Runner
+from dsv4_jax.runtime.worker import Worker
+from dsv4_jax.tiers import Tier
 from tests.goldens import FAMILIES, golden_folder
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"

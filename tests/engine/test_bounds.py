@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.engine.programs import programs
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from dsv4_jax.runtime.compile.programs import programs
 from pallas_kernels.ops import Ops
 from tests.engine.support import (
     DRAFTS,

@@ -9,10 +9,16 @@ import pytest
 
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine import runtime
-from dsv4_jax.engine.capacity import ACCELERATOR, CPU, choose_buckets, plan_capacity, scratch_bytes
-from dsv4_jax.engine.state import blank_state
 from dsv4_jax.model.layers import Model
+from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.fit.capacity import (
+    ACCELERATOR,
+    CPU,
+    choose_buckets,
+    plan_capacity,
+    scratch_bytes,
+)
+from dsv4_jax.step.state import blank_state
 from pallas_kernels.ops import Ops
 
 GIB = 2**30
@@ -109,7 +115,7 @@ def test_the_share_of_a_gpu_holds_whether_or_not_the_backend_has_started(
     gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
     environment = {"XLA_PYTHON_CLIENT_MEM_FRACTION": configured} if configured else {}
     monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(runtime, "backends_are_initialized", lambda: started)
+    monkeypatch.setattr(jax_setup, "backends_are_initialized", lambda: started)
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
-    assert runtime.free_bytes(runtime.start_device(0.5), 0.5) == pytest.approx(expected * GIB)
+    assert jax_setup.free_bytes(jax_setup.start_device(0.5), 0.5) == pytest.approx(expected * GIB)
     assert ("XLA_CLIENT_MEM_FRACTION" in environment) == (not started and not configured)

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dsv4_jax.cache.pools import PAGE_TOKENS
-from dsv4_jax.engine.capacity import choose_decoder_buckets
-from dsv4_jax.engine.ngrams import pack_ngrams
-from dsv4_jax.engine.sequence import LAST_SAMPLED, NOTHING, Chunk
+from dsv4_jax.cache.pages import PAGE_TOKENS
+from dsv4_jax.runtime.fit.capacity import choose_decoder_buckets
+from dsv4_jax.runtime.ngrams import pack_ngrams
 from dsv4_jax.sampling.sampler import FAILED
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NOTHING, Chunk
 from dsv4_jax.text.prompts import Prompt
 from tests.engine.simulated import cached, simulated
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.engine.sequence import LAST_SAMPLED
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED
 from tests.engine.support import (
     OTHER_MODELS,
     SLOTS,

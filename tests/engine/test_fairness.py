@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from dsv4_jax.engine.fairness import PATIENCE
+from dsv4_jax.scheduler.fairness import PATIENCE
 from tests.engine.simulated import plain_output, simulated, submit
 from tests.engine.support import prompt
 from tests.engine.test_scheduler import assert_books_balance

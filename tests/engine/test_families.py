@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from dsv4_jax import functional
-from dsv4_jax.cache.pools import Lifetime
-from dsv4_jax.engine.programs import step_specs
+from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.model.drafters import Cursor, drafter_of
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
-from dsv4_jax.stores import open_store
+from dsv4_jax.runtime.compile.programs import step_specs
+from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
 from tests.engine import support
 from tests.engine.support import (

@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from dsv4_jax.backends.selection import hopper_ops
 from dsv4_jax.checkpoint import hub
-from dsv4_jax.config.presets import CUTS, PRESETS
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.capacity import plan_capacity, pool_bytes, scratch_bytes
-from dsv4_jax.engine.fit import (
+from dsv4_jax.families.presets import CUTS, PRESETS
+from dsv4_jax.model.layers import Model
+from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.runtime.compile.abstract import abstract_state
+from dsv4_jax.runtime.fit import (
     Room,
     can_offload,
     fit,
@@ -21,14 +24,11 @@ from dsv4_jax.engine.fit import (
     offloading_notice,
     slow_device_warning,
 )
-from dsv4_jax.engine.fit.remedies import find_remedies
-from dsv4_jax.engine.fit.room import cgroup_headrooms
-from dsv4_jax.engine.fit.weights import Weights, device_bytes
-from dsv4_jax.engine.startup import open_model
-from dsv4_jax.engine.tracing import abstract_state
-from dsv4_jax.model.backend import hopper_ops
-from dsv4_jax.model.layers import Model
-from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.runtime.fit.capacity import plan_capacity, pool_bytes, scratch_bytes
+from dsv4_jax.runtime.fit.remedies import find_remedies
+from dsv4_jax.runtime.fit.room import cgroup_headrooms
+from dsv4_jax.runtime.fit.weights import Weights, device_bytes
+from dsv4_jax.runtime.startup import open_model
 from pallas_kernels.ops import Ops
 
 GIB, FLASH = 2**30, "deepseek-v4-flash"

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, describe_pools, pool_shapes
+from dsv4_jax.backends.selection import hopper_ops
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
+from dsv4_jax.cache.pools import PageTables, describe_pools, pool_shapes
 from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model, logits
 from dsv4_jax.model.step import Rows, forward
 from dsv4_jax.research.probe import cases

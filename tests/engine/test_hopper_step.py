@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
+from dsv4_jax.backends.selection import hopper_ops
 from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.config.presets import PRESETS
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.model.backend import hopper_ops
+from dsv4_jax.families.presets import PRESETS
 from dsv4_jax.model.layers import Model
 from pallas_kernels.ops import Ops
 from tests.engine.support import assert_same, generate, prompt, steps, traced

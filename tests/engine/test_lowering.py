@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import pytest
 
 from dsv4_jax import LLM
+from dsv4_jax.backends.selection import hopper_ops
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine import lowering
-from dsv4_jax.engine.capacity import plan_capacity
-from dsv4_jax.engine.plan import blank_plans
-from dsv4_jax.engine.tracing import abstract_inputs
-from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.runtime.compile import lowering
+from dsv4_jax.runtime.compile.abstract import abstract_inputs
+from dsv4_jax.runtime.fit.capacity import plan_capacity
+from dsv4_jax.step.plan import blank_plans
 from tests.engine.support import (
     GOLDENS,
     SMALL,

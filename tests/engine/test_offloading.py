@@ -14,15 +14,15 @@ import pytest
 from dsv4_jax import LLM
 from dsv4_jax.checkpoint import CheckpointError, open_checkpoint, write_checkpoint
 from dsv4_jax.checkpoint.files import read_header, read_json
-from dsv4_jax.engine import worker as worker_module
-from dsv4_jax.engine.compiling import Signatures, compiling
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.fit.weights import Weights
-from dsv4_jax.engine.tiers import Tier
-from dsv4_jax.engine.tracing import abstract_inputs
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
-from dsv4_jax.stores import open_store
+from dsv4_jax.runtime import worker as worker_module
+from dsv4_jax.runtime.compile.abstract import abstract_inputs
+from dsv4_jax.runtime.compile.precompile import Signatures, compiling
+from dsv4_jax.runtime.fit.weights import Weights
+from dsv4_jax.tiers import Tier
+from dsv4_jax.tiers.stores import open_store
 from pallas_kernels.ops import Ops
 from tests.engine.support import (
     DRAFTS,

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.engine.tiers import numerics
-from dsv4_jax.stores import open_store
+from dsv4_jax.runtime import numerics
 from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.tiers.stores import open_store
 from tests.engine.support import (
     GOLDENS,
     OTHER_MODELS,

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsv4_jax.backends.selection import build_model, hopper_ops
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.engine.capacity import SCORE_ROWS, TRACED_ROWS, plan_capacity, scratch_bytes
-from dsv4_jax.engine.programs import programs
-from dsv4_jax.engine.tracing import abstract_params, trace_step
-from dsv4_jax.model.backend import build_model, hopper_ops
 from dsv4_jax.model.layers import Model
+from dsv4_jax.runtime.compile.abstract import abstract_params, trace_step
+from dsv4_jax.runtime.compile.programs import programs
+from dsv4_jax.runtime.fit.capacity import SCORE_ROWS, plan_capacity, scratch_bytes
+from dsv4_jax.scheduler.capacity import TRACED_ROWS
 from tests.compiling import UNOPTIMISED, bitcasts_between_widths, primitives
 from tests.pallas_kernels.cases import needs_mosaic
 

@@ -6,11 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dsv4_jax.cache.pools import PAGE_TOKENS
-from dsv4_jax.engine.pages import Allocator, pages_for
-from dsv4_jax.engine.plan import pack_plan, pack_tables
-from dsv4_jax.engine.sequence import Hit, NewPage
-from dsv4_jax.stores import open_store
+from dsv4_jax.cache.pages import PAGE_TOKENS, pages_for
+from dsv4_jax.runtime.packing import pack_plan, pack_tables
+from dsv4_jax.scheduler.allocator import Allocator
+from dsv4_jax.scheduler.sequence import Hit, NewPage
+from dsv4_jax.tiers.stores import open_store
 from tests.engine.simulated import VOCABULARY, capacity, hashes, plain_output, simulated, submit
 from tests.engine.support import prompt, random_prompts
 

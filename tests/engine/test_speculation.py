@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax.model.drafters import Cursor, drafter_of
-from dsv4_jax.stores import open_store
+from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
 from tests.engine.support import (
     DRAFTS,

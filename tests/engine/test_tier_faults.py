@@ -8,10 +8,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from dsv4_jax.engine.tiers import tier
-from dsv4_jax.engine.tiers.values import HEADER
-from dsv4_jax.stores import open_store
-from dsv4_jax.stores.directory import DirectoryStore
+from dsv4_jax.tiers import tier
+from dsv4_jax.tiers.stores import open_store
+from dsv4_jax.tiers.stores.directory import DirectoryStore
+from dsv4_jax.tiers.values import HEADER
 from tests.engine.simulated import cached, plain_output, simulated, submit
 from tests.engine.support import prompt
 

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dsv4_jax.cache.pools import PAGE_TOKENS, Lifetime, PageTables, describe_pools, pool_shapes
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
+from dsv4_jax.cache.pools import PageTables, describe_pools, pool_shapes
 from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.engine.programs import compiler_options
 from dsv4_jax.model.layers import Model, logits
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Rows, forward
 from dsv4_jax.parallel.layout import ONE_DEVICE
+from dsv4_jax.runtime.compile.programs import compiler_options
 from pallas_kernels.ops import Ops
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"

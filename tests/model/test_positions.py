@@ -1,10 +1,10 @@
 import jax.numpy as jnp
 import numpy as np
 
-from dsv4_jax.config.families import parse_config
-from dsv4_jax.config.presets import PRESETS
-from dsv4_jax.model.places import locate
-from dsv4_jax.model.positions import frequencies
+from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import parse_config
+from dsv4_jax.model.attention.metadata import locate
+from dsv4_jax.model.attention.rope import frequencies
 from dsv4_jax.parallel.layout import ONE_DEVICE
 
 WINDOW, _, SPARSE, HEAVY = parse_config(PRESETS["deepseek-v4-flash"]).layers[:4]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.model.backend import OLDEST_JAX_FOR_KERNELS
+from dsv4_jax.backends.selection import OLDEST_JAX_FOR_KERNELS
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.compress.reference import ring_rows
 from pallas_kernels.cutoff.reference import NO_GOAL

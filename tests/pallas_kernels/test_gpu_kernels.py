@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.config.presets import PRESETS
-from dsv4_jax.engine.tracing import abstract_params
+from dsv4_jax.families.presets import PRESETS
 from dsv4_jax.model.layers import Model
+from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.formats.activations import Quantized, plain
 from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.linear.reference import project

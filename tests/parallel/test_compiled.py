@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.bench.planning import plan
-from dsv4_jax.bench.traffic import collective_bytes
+from dsv4_jax.backends.selection import hopper_ops
 from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.config.cards import CARDS
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.capacity import plan_capacity
-from dsv4_jax.engine.fit.weights import device_bytes
-from dsv4_jax.engine.tracing import abstract_params, abstract_state, trace_step
-from dsv4_jax.model.backend import hopper_ops
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.planning.estimate import plan
+from dsv4_jax.planning.traffic import collective_bytes
+from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state, trace_step
+from dsv4_jax.runtime.fit.capacity import plan_capacity
+from dsv4_jax.runtime.fit.weights import device_bytes
 from pallas_kernels.ops import Ops
 from tests.compiling import UNOPTIMISED, primitives
 from tests.engine.support import keywords_for

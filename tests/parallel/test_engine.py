@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.engine.fit.weights import device_bytes
-from dsv4_jax.engine.tracing import abstract_params, abstract_state
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.stores import open_store
+from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state
+from dsv4_jax.runtime.fit.weights import device_bytes
+from dsv4_jax.tiers.stores import open_store
 from serving.cli import main
 from tests.engine.support import (
     GOLDENS,

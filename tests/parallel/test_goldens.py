@@ -7,13 +7,13 @@ import pytest
 
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.checkpoint.layout import describe_params
-from dsv4_jax.checkpoint.shards import weight_specs
-from dsv4_jax.engine.programs import compiler_options, programs, state_specs
+from dsv4_jax.checkpoint.loading.shards import weight_specs
+from dsv4_jax.families.tensors import describe_params
 from dsv4_jax.model.layers import Model, logits
 from dsv4_jax.model.step import Rows, forward
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import WHOLE
+from dsv4_jax.runtime.compile.programs import compiler_options, programs, state_specs
 from pallas_kernels.ops import Ops
 from tests.engine.simulated import capacity
 from tests.engine.support import GOLDENS, expected

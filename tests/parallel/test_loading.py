@@ -9,9 +9,9 @@ from dsv4_jax import LLM
 from dsv4_jax.checkpoint import convert, files, open_checkpoint, stage_update
 from dsv4_jax.checkpoint.dummy import make_params
 from dsv4_jax.checkpoint.opening import NANO_FOLDER
-from dsv4_jax.engine.tracing import abstract_params
 from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.ops import Ops
 from tests.checkpoint.compare import bits, differing
 from tests.parallel.meshes import MIXED, mesh_of, needs_eight

@@ -2,9 +2,9 @@
 
 import pytest
 
-from dsv4_jax.engine.pages import Allocator
-from dsv4_jax.engine.plan import pack_plan, pack_tables
-from dsv4_jax.engine.sequence import Hit, NewPage
+from dsv4_jax.runtime.packing import pack_plan, pack_tables
+from dsv4_jax.scheduler.allocator import Allocator
+from dsv4_jax.scheduler.sequence import Hit, NewPage
 from tests.engine.simulated import VOCABULARY, capacity, simulated, submit
 from tests.engine.support import prompt
 

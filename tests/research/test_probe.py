@@ -5,10 +5,10 @@ import functools
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.engine import prefix
-from dsv4_jax.engine.worker import Worker
 from dsv4_jax.research.probe import cases
 from dsv4_jax.research.probe.rig import Rig
+from dsv4_jax.runtime.worker import Worker
+from dsv4_jax.scheduler import prefix_cache
 from serving.cli import main
 from tests.engine.support import DRAFTS, GOLDENS, PAGES, SLOTS, SMALL, WHOLE, fresh_llm
 
@@ -106,7 +106,7 @@ def test_a_traced_step_passes_unless_it_moves_a_bit(dtype):
 
 
 def test_a_cache_that_never_hits_is_not_a_pass(monkeypatch):
-    monkeypatch.setattr(prefix.PrefixCache, "_reusable", lambda self, sequence: [])
+    monkeypatch.setattr(prefix_cache.PrefixCache, "_reusable", lambda self, sequence: [])
     rig = small_rig()
     found = verdicts([*cases.hits(rig, ["host:1GiB"]), cases.preempted(rig, caching=True)])
     assert list(found.values()) == ["pass", *["NOT REACHED"] * 3]

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 
+from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.checkpoint.opening import NANO_FOLDER
 from dsv4_jax.research.sources.arrays import score_of
-from dsv4_jax.text.tokenizer import find_tokenizer
 
 TOKENIZER = find_tokenizer(None, NANO_FOLDER)
 LOGITS = np.random.default_rng(0).normal(0, 3, (1024, 1024)).astype(np.float32)

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from dsv4_jax import LLM
-from dsv4_jax.config.families import parse_config
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.runner import ChunkResult
-from dsv4_jax.engine.tiers import Tiers
+from dsv4_jax.families.registry import parse_config
+from dsv4_jax.runtime.runner import ChunkResult
 from dsv4_jax.text.formats import release_format
+from dsv4_jax.tiers import Tiers
 from serving.options import Options
 from serving.server import Ports
 from serving.service import Service

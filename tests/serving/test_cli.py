@@ -10,8 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from dsv4_jax import LLM
-from serving import flags, talk
-from serving.cli import build_parser, main
+from serving.cli import build_parser, flags, main, talk
 from tests.research.toys import TOKENIZER
 
 ROOT = Path(__file__).parents[2]

@@ -15,11 +15,11 @@ import pytest
 
 from dsv4_jax import research
 from dsv4_jax.bench import results
-from dsv4_jax.checkpoint import orbax_io
+from dsv4_jax.checkpoint.converted import orbax_io
 from dsv4_jax.config.saving import write_lines
-from dsv4_jax.engine.daemons import DaemonExecutor
+from dsv4_jax.tiers.daemons import DaemonExecutor
 from serving.cli import main
-from serving.signals import unwinding_on_termination
+from serving.cli.signals import unwinding_on_termination
 from tests.research.toys import serving
 
 ROOT = Path(__file__).parents[2]
@@ -164,7 +164,7 @@ def test_ctrl_c_does_not_wait_for_a_server_that_hangs(tmp_path):
 
 HUNG_TIER = """
 import sys, threading, time
-from dsv4_jax.engine.tiers import tier
+from dsv4_jax.tiers import tier
 tier.TIMEOUT_SECONDS, tier.EXIT_SECONDS = 0.01, 2
 hung, slow = (tier.Tier.open(f"dir:{sys.argv[1]}/{name}") for name in ("hung", "slow"))
 hung.store.put = hung.store.contains = lambda _: threading.Event().wait()

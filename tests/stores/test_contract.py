@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsv4_jax.stores import open_store
+from dsv4_jax.tiers.stores import open_store
 
 
 def open_kind(request, size):

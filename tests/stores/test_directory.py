@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from dsv4_jax.stores.directory import ABANDONED_AFTER_SECONDS, DirectoryStore
+from dsv4_jax.tiers.stores.directory import ABANDONED_AFTER_SECONDS, DirectoryStore
 
 VALUE = bytes(100)
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 import valkey
 
-from dsv4_jax.stores import open_store
+from dsv4_jax.tiers.stores import open_store
 
 
 @pytest.fixture

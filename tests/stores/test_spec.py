@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from dsv4_jax.stores import open_store
+from dsv4_jax.tiers.stores import open_store
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from dsv4_jax.text.tokenizer import find_tokenizer
+from dsv4_jax.checkpoint.hub import find_tokenizer
 from tests.text.released import BOS, EOS, THINK, released_tokenizer
 
 

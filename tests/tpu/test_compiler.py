@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from dsv4_jax.bench import slices
-from dsv4_jax.bench.planning import plan
 from dsv4_jax.config.cards import Slice
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.planning import tpu_slices
+from dsv4_jax.planning.estimate import plan
 from pallas_kernels.formats.tpu import arranged
 from pallas_kernels.synthetic import Synthetic
 from tests.tpu.released import IN_CI, RELEASED, SERVED
@@ -24,7 +24,7 @@ pytestmark = [*WITHOUT_A_TPU, needs_libtpu]
 )
 @pytest.mark.parametrize("name", quick(RELEASED, *IN_CI))
 def test_kernel_compiles(name, topology):
-    case, devices = CASES[name], slices.absent_devices(Slice.parse(topology))
+    case, devices = CASES[name], tpu_slices.absent_devices(Slice.parse(topology))
     placed = jax.NamedSharding(jax.sharding.Mesh(np.array(devices[:1]), "x"), jax.P())
     args = jax.eval_shape(lambda: arranged(case.make(Synthetic(0))))
     compiled = jax.jit(kernel(case), in_shardings=placed).lower(*args).compile()

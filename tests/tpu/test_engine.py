@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM, SamplingParams
+from dsv4_jax.backends import selection
+from dsv4_jax.backends.tpu_check import check_kernels, tpu_model
 from dsv4_jax.checkpoint import open_checkpoint, stage_update
-from dsv4_jax.checkpoint.tpu import repack
-from dsv4_jax.engine.tracing import abstract_params
-from dsv4_jax.model import backend
-from dsv4_jax.model.tpu import check_kernels, tpu_model
+from dsv4_jax.checkpoint.loading.repacking import repack
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.formats.tpu import Lanewise
 from pallas_kernels.ops import Ops
 from pallas_kernels.tpu_ops import TPU_OPS
@@ -28,7 +28,7 @@ def preset(name):
 
 
 def test_nano_starts_and_answers_through_the_kernels(monkeypatch):
-    monkeypatch.setattr(backend, "has_tpu_kernels", lambda device: True)
+    monkeypatch.setattr(selection, "has_tpu_kernels", lambda device: True)
     with interpreted():
         llm = LLM("nano", max_num_seqs=1, max_num_batched_tokens=16, num_gpu_blocks_override=2)
         question = [{"role": "user", "content": "What is 47 + 38?"}]
@@ -63,7 +63,7 @@ def test_a_faulty_kernel_is_refused_with_the_way_out(monkeypatch, linear, fault)
     def faulty(config, *_):
         return dataclasses.replace(tpu_model(config, ONE_DEVICE), ops=Ops(linear=linear))
 
-    monkeypatch.setattr("dsv4_jax.engine.worker.build_model", faulty)
+    monkeypatch.setattr("dsv4_jax.runtime.worker.build_model", faulty)
     with pytest.raises(RuntimeError, match=f'kernel of linear {fault}.*kernels="xla"'):
         LLM("nano")
 

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from dsv4_jax.model.backend import has_tpu_kernels
+from dsv4_jax.backends.selection import has_tpu_kernels
 from pallas_kernels.synthetic import Synthetic
 from tests.tpu.support import CASES, assert_matches
 

@@ -6,14 +6,14 @@ import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from dsv4_jax.bench.slices import filling
+from dsv4_jax.backends.tpu_check import tpu_model
 from dsv4_jax.config.cards import TPUS, Slice
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.capacity import plan_capacity
-from dsv4_jax.engine.startup import open_model
-from dsv4_jax.engine.tracing import abstract_state, trace_step
-from dsv4_jax.model.tpu import tpu_model
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from dsv4_jax.planning.tpu_slices import filling
+from dsv4_jax.runtime.compile.abstract import abstract_state, trace_step
+from dsv4_jax.runtime.fit.capacity import plan_capacity
+from dsv4_jax.runtime.startup import open_model
 from pallas_kernels.formats.tpu import arranged
 from pallas_kernels.synthetic import Synthetic
 from tests.tpu.released import IN_CI, RELEASED, SERVED

@@ -7,10 +7,11 @@ import numpy as np
 
 from dsv4_jax.checkpoint.dummy import fp8_codes, fp8_exponent
 from dsv4_jax.checkpoint.engram.tables import TOKEN_MAP, EngramTables
-from dsv4_jax.checkpoint.files import DTYPES, read_header
+from dsv4_jax.checkpoint.files import read_header
 from dsv4_jax.checkpoint.inventory import Inventory, check_type
-from dsv4_jax.checkpoint.layout.windowed import table_names, table_tensors
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.families.tensors.deepseek_names import table_names, table_tensors
+from dsv4_jax.families.tensors.dtypes import DTYPES
 
 _DUMMY_BYTES = 128 << 20  # far more than a processor's caches hold
 

@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from dsv4_jax.checkpoint.engram.addresses import Addresses
-from dsv4_jax.checkpoint.layout.windowed import table_names
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.families.tensors.deepseek_names import table_names
 
 TOKEN_MAP = "engram.token_map"
 

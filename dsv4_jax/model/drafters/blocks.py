@@ -10,12 +10,12 @@ from jax import Array, lax
 from dsv4_jax.cache.pools import DRAFT, PageTables, Pools
 from dsv4_jax.config.layers import Layer
 from dsv4_jax.model import layers, streams
+from dsv4_jax.model.attention.metadata import Places, Stacks, locate
+from dsv4_jax.model.attention.paged import store_entries, store_window
+from dsv4_jax.model.attention.rope import reverse, turns
+from dsv4_jax.model.attention.selection import Selected
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.paged_attention import store_entries, store_window
 from dsv4_jax.model.params import Params, Projection
-from dsv4_jax.model.places import Places, Stacks, locate
-from dsv4_jax.model.positions import reverse, turns
-from dsv4_jax.model.selection import Selected
 from dsv4_jax.model.step import Carry, Rows, run_layer
 from pallas_kernels.formats.weights import Index
 

@@ -9,11 +9,11 @@ from jax import Array, lax
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import DSpark
 from dsv4_jax.model import layers
+from dsv4_jax.model.attention.selection import Selected
 from dsv4_jax.model.drafters import blocks
 from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen
 from dsv4_jax.model.layers import Model
 from dsv4_jax.model.params import DSparkHead, Params
-from dsv4_jax.model.selection import Selected
 from pallas_kernels.formats.numbers import narrow, widen
 from pallas_kernels.hyper_connection.reference import Connection, collapse
 

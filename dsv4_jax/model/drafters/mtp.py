@@ -12,15 +12,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.cache import pools as names
-from dsv4_jax.cache.pools import DRAFT_INPUTS, PAGE_TOKENS, PageTables, Pools
+from dsv4_jax.cache.pages import PAGE_TOKENS
+from dsv4_jax.cache.pools import DRAFT_INPUTS, PageTables, Pools
 from dsv4_jax.config.layers import Layer, Makes, Mtp
 from dsv4_jax.model import layers
+from dsv4_jax.model.attention.paged import paged
+from dsv4_jax.model.attention.selection import nothing_selected
 from dsv4_jax.model.drafters import blocks
 from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen
 from dsv4_jax.model.layers import Model
-from dsv4_jax.model.paged_attention import paged
 from dsv4_jax.model.params import JoinedMtpHead, MtpHead, Params
-from dsv4_jax.model.selection import nothing_selected
 from pallas_kernels.formats.numbers import narrow, widen
 
 TAILS, OVERLAPS = names.tails_pool(DRAFT_INPUTS), names.overlaps_pool(DRAFT_INPUTS)

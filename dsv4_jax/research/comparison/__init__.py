@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dsv4_jax.config.checks import check_number
-from dsv4_jax.engine.outputs import TraceLevel
+from dsv4_jax.outputs import TraceLevel
 from dsv4_jax.research.comparison.result import Comparison
 from dsv4_jax.research.runs import Run
 from dsv4_jax.research.samples import Prompts, Sample, default_prompts, read_samples, spelt

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import Score
+from dsv4_jax.outputs import Score
 
 LEAST_REST = 1e-6  # float32 log-probabilities do not show a smaller remainder
 

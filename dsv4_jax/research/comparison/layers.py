@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import Trace
+from dsv4_jax.outputs import Trace
 from dsv4_jax.research.runs import Run
 
 CHOICES = "picks", "experts"  # in the order in which a layer makes them

@@ -8,11 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from dsv4_jax.engine.tiers import Tier
 from dsv4_jax.llm import LLM
 from dsv4_jax.research.probe import cases
 from dsv4_jax.research.probe.readings import Finding, Reading
 from dsv4_jax.research.probe.rig import Rig
+from dsv4_jax.tiers import Tier
 
 __all__ = ["Finding", "probe"]
 

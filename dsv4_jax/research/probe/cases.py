@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dsv4_jax.cache.pools import PAGE_TOKENS
-from dsv4_jax.engine.outputs import Trace
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.request import Request
-from dsv4_jax.engine.tiers import Tier
+from dsv4_jax.outputs import Trace
 from dsv4_jax.research.probe.readings import Finding, Reading
 from dsv4_jax.research.probe.rig import OUTPUTS, Rig, reusable_tokens
 from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.tiers import Tier
 
 MOST_CHUNKS = 260  # a case leaves out the prompts that it would cut into more
 CHUNK_SIZES = 1, 3, PAGE_TOKENS - 1, PAGE_TOKENS + 1

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import RequestOutput, Score
+from dsv4_jax.outputs import RequestOutput, Score
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from dsv4_jax.cache.pools import PAGE_TOKENS
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.engine.capacity import Capacity
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.limits import random_prompts
-from dsv4_jax.engine.tiers import Tier, Tiers
 from dsv4_jax.llm import LLM
 from dsv4_jax.research.probe.readings import Finding, Reading
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
+from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.tiers import Tier, Tiers
 
 OUTPUTS = 5  # enough for a decode to complete an entry of four tokens
 LONGEST, LONGEST_ON_CPU = 32 * 1024 + 1, 1024 + 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import Score
+from dsv4_jax.outputs import Score
 
 ROWS_AT_ONCE = 256  # bounds the working copies, each as wide as the vocabulary
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import Score
+from dsv4_jax.outputs import Score
 from dsv4_jax.research.sources.source import Reply, concurrently, fitting
 from dsv4_jax.text.tokenizer import Tokenizer
 

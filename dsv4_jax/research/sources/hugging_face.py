@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import EachReplay, Score, Trace, TraceLevel, each_replay
+from dsv4_jax.outputs import EachReplay, Score, Trace, TraceLevel, each_replay
 from dsv4_jax.research.sources.arrays import check_ids, score_of
 from dsv4_jax.research.sources.source import Reply
 

@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 import dsv4_jax
+from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.client import Client
 from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.settings import Settings
@@ -24,7 +25,7 @@ from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
 from dsv4_jax.research.sources.source import Source, is_llm
 from dsv4_jax.research.sources.whole_sequence import Functional
 from dsv4_jax.text.formats import release_format
-from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
+from dsv4_jax.text.tokenizer import Tokenizer
 
 _OPTION = re.compile(r",\s*([a-z][\w-]*)=")
 _SECRET = re.compile(r",\s*api[_-]key=[^,]*|(?<=://)[^/@\s]*@")
@@ -54,11 +55,11 @@ def as_source(given: Any, defaults: Mapping[str, Any] | None = None) -> Source:
 def reserve_devices(sources: Iterable[Source]) -> None:
     """JAX makes its virtual CPU devices only once, so the largest mesh must come first."""
     if local := [source.settings for source in sources if source.settings]:
-        from dsv4_jax.engine import runtime
         from dsv4_jax.parallel.layout import Layout
+        from dsv4_jax.runtime import jax_setup
 
         if all(settings.nnodes == 1 for settings in local):
-            runtime.start_meshes(
+            jax_setup.start_meshes(
                 max(local, key=lambda x: Layout.of(x).devices + x.ffn_parallel_size)
             )
 
@@ -105,7 +106,7 @@ def _of_name(
 
 
 def _local(name: str, settings: Settings) -> Source:
-    from dsv4_jax.engine.startup import open_model
+    from dsv4_jax.runtime.startup import open_model
 
     checkpoint = open_model(settings)  # a bad name is refused before the other side has run
     chat_format = release_format(checkpoint.config.family, checkpoint.config_json)

@@ -12,11 +12,11 @@ import grpc
 import dsv4_jax
 from dsv4_jax.client import Client
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.engine.daemons import DaemonExecutor
-from dsv4_jax.engine.outputs import Score
+from dsv4_jax.outputs import Score
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.formats import ChatEncoder
 from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.tiers.daemons import DaemonExecutor
 
 if TYPE_CHECKING:
     from dsv4_jax.research.sources.vocabulary import Vocabulary

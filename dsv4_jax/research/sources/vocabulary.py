@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.research.sources.source import Source, concurrently, connection_errors
 from dsv4_jax.text.chat import Message
 from dsv4_jax.text.formats import ChatEncoder, guess_format
-from dsv4_jax.text.tokenizer import Tokenizer, find_tokenizer
+from dsv4_jax.text.tokenizer import Tokenizer
 
 
 class Vocabulary:

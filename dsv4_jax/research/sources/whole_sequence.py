@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from dsv4_jax.engine.outputs import EachReplay, Score, Trace, TraceLevel, each_replay
+from dsv4_jax.outputs import EachReplay, Score, Trace, TraceLevel, each_replay
 from dsv4_jax.research.sources.arrays import check_ids, score_of
 
 if TYPE_CHECKING:

@@ -1,0 +1,154 @@
+"""The model on a TPU's kernels, and the check that they get before it serves.
+
+They have been compiled and interpreted, but have never run on hardware, so none is taken on trust.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import logging
+
+from dsv4_jax.cache.pages import PAGE_TOKENS
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.model.layers import Model
+from dsv4_jax.parallel.layout import Layout
+from pallas_kernels.attention.reference import RowList
+from pallas_kernels.formats.rows import RowFormat
+from pallas_kernels.formats.tpu import WHOLE_LINES, arranged
+from pallas_kernels.ops import Ops
+from pallas_kernels.synthetic import Synthetic
+from pallas_kernels.tpu_ops import TPU_OPS
+
+LONGEST_TOP_K = 1 << 20  # scores of a row; eight such rows stay in VMEM
+# Of a row's root-mean-square error. Rounding through FP8 explains up to a third of it.
+TOLERANCE = 0.03
+
+Trial = tuple[str, tuple[Any, ...], dict[str, Any]]  # an op, its operands and its options
+
+
+def tpu_model(config: ModelConfig, layout: Layout) -> Model:
+    """With the kernels, but for any op with a size that its kernel does not take."""
+    refused = {op: reason for ops, reason in _refusals(config, layout) for op in ops.split()}
+    for op, reason in refused.items():
+        logging.warning("%s runs its XLA reference: its kernel does not take %s.", op, reason)
+    ops = replace(TPU_OPS, **{op: getattr(Ops, op) for op in refused})
+    logging.info("On Pallas TPU kernels: %s. The rest run through XLA.", ", ".join(_served(ops)))
+    return Model(config, jnp.bfloat16, ops, layout, tpu_formats=True)
+
+
+def check_kernels(model: Model, device: jax.Device, host: jax.Device) -> None:
+    """Runs each kernel on `device` and its reference on `host`. Raises unless they agree."""
+    for op, operands, options in _trials(model, host):
+        if op not in _served(model.ops):
+            continue
+        with jax.default_device(host):
+            expected = jax.jit(partial(getattr(Ops, op), **options))(*operands)
+            operands = jax.jit(arranged)(operands)
+        try:
+            kernel = jax.jit(partial(getattr(model.ops, op), **options))
+            got = jax.device_get(kernel(*jax.device_put(operands, device)))
+        except Exception as error:  # the compiler's have no common type
+            raise _refusal(op, device, "failed to run") from error
+        if not all(map(_agrees, jax.tree.leaves(got), jax.tree.leaves(expected))):
+            raise _refusal(op, device, "does not match its reference")
+
+
+def _served(ops: Ops) -> list[str]:
+    return [name for name, op in vars(ops).items() if op is not getattr(Ops, name)]
+
+
+def _refusals(config: ModelConfig, layout: Layout) -> Iterator[tuple[str, str]]:
+    def has_whole_groups(rows: RowFormat) -> bool:
+        return (rows.width - getattr(rows, "tail", 0)) % getattr(rows, "group", 1) == 0
+
+    for rows in (config.formats.window, config.formats.entries):
+        if not has_whole_groups(rows):
+            yield "attention attention_part", f"a head size of {rows.width}"
+    for compression in config.compressions:
+        if not (selection := compression.selection):
+            continue
+        if not has_whole_groups(config.formats.keys):
+            yield "index_scores", f"an index head size of {selection.head_dim}"
+        if PAGE_TOKENS // compression.ratio % WHOLE_LINES:
+            yield "index_scores", f"a compression ratio of {compression.ratio}"
+        if selection.candidates and selection.candidates.size % WHOLE_LINES:
+            yield "index_scores", f"candidate blocks of {selection.candidates.size}"
+        if config.max_positions > LONGEST_TOP_K * compression.ratio * layout.context:
+            yield "top_k", f"{config.max_positions} positions"
+
+
+def _refusal(op: str, device: jax.Device, fault: str) -> RuntimeError:
+    return RuntimeError(
+        f"The TPU kernel of {op} {fault} on this {device.device_kind}, so the model will not be "
+        'served with it. Pass kernels="xla" (--kernels xla) to run the reference ops instead.'
+    )
+
+
+def _agrees(got: np.ndarray, expected: jax.Array) -> bool:
+    if got.dtype == np.int32:
+        return np.array_equal(got, expected)
+    got, wanted = (np.asarray(x, np.float32).reshape(len(x), -1) for x in (got, expected))
+    error, size = (np.linalg.norm(x, axis=1) for x in (got - wanted, wanted))
+    return bool((error <= TOLERANCE * size).all())
+
+
+def _trials(model: Model, host: jax.Device) -> list[Trial]:
+    """Small operands in the model's own formats."""
+    named: list[tuple[str, dict[str, Any]]] = []
+
+    def operands(seed: jax.Array) -> list[tuple[Any, ...]]:
+        trials = [*_products(model.config, Synthetic(seed)), *_reads(model, Synthetic(seed))]
+        named.extend((op, options) for op, _, options in trials)
+        return [own for _, own, _ in trials]
+
+    with jax.default_device(host):
+        drawn = jax.jit(operands)(0)
+    return [(op, own, options) for (op, options), own in zip(named, drawn, strict=True)]
+
+
+def _products(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:
+    release, width, rows = config.release, 512, 8
+    x, block = draw.normal(rows, width), release.block[1]
+    yield "linear", (x, draw.bf16_weight(2, width, width), 1), {}
+    if release.dense == "fp8":
+        yield "linear", (x, draw.fp8_weight(2, width, width, block=block), 1), {}
+    weight = draw.tiled_weight(16 if config.latent else 8, 2, 2, width, width // 2, block=block)
+    yield "grouped_linear", (x, weight, 1), {}
+    bits, powers = {"bf16": 16, "fp8": 8}.get(release.experts, 4), release.experts != "nvfp4"
+    stack = partial(draw.tiled_weight, bits, 2, 3, block=block, power_scales=powers)
+    routed = x, draw.choices(rows, 2, 3), jnp.abs(draw.floats(rows, 2))
+    yield "experts_part", (*routed, stack(256, width), stack(width, 128), 1), {"limit": 10.0}
+
+
+def _reads(model: Model, draw: Synthetic) -> Iterator[Trial]:
+    config, formats, slot = model.config, model.config.formats, jnp.array([1, 1, 0])
+    count, lists = jnp.array([130, 7, 40]), []
+    if config.window:
+        lists.append(RowList(draw.paged_rows(formats.window, 2, 2, PAGE_TOKENS), count % 9, count))
+    for compression in config.compressions:
+        page_rows = PAGE_TOKENS // compression.ratio
+        pages = partial(draw.paged_rows, slots=2, pages=256 // page_rows, page_rows=page_rows)
+        if not (selection := compression.selection):
+            lists.append(RowList(pages(formats.entries), 0 * count, count))
+            continue
+        lists.append(RowList(pages(formats.entries), draw.distinct(3, 130, 256), count))
+        queries = formats.keys.pack(draw.floats(3, selection.heads, selection.head_dim))
+        asked = queries, draw.normal(3, selection.heads), pages(formats.keys), slot
+        yield "index_scores", (*asked, jnp.full(3, 256)), {}
+        if selection.candidates:
+            size = selection.candidates.size
+            blocks = draw.distinct(3, 128 // size, 256 // size)
+            yield "index_scores", (*asked, jnp.full(3, 128), blocks), {"block_size": size}
+    queries = draw.normal(3, config.heads // model.layout.tensor, config.head_dim)
+    values = config.latent.rank if config.latent else None
+    sinks = None if config.latent else draw.floats(2, queries.shape[1], scale=4)
+    yield "attention", (queries, slot, lists, sinks, 1), {"values": values}
+    if model.layout.context > 1:
+        yield "attention_part", (queries, slot, lists), {"values": values}
+    tied = jnp.round(4 * draw.floats(3, 20000))
+    yield "top_k", (tied, jnp.array([20000, 100, 5000])), {"k": 512}

@@ -1,0 +1,1 @@
+"""Writes and reads converted folders, which hold parameters that are packed already."""

@@ -1,0 +1,1 @@
+"""Reads, packs and places parameters on their devices, a piece at a time."""

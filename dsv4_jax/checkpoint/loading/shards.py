@@ -1,0 +1,79 @@
+"""Takes a parameter apart into the shards that this process holds, and puts it together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+
+from dsv4_jax.families.tensors import ParamSpec
+from dsv4_jax.model.params import Params
+from dsv4_jax.parallel.layout import AnyMesh, Layout
+from dsv4_jax.parallel.sharding import WHOLE, mesh_part, on_mesh
+
+
+def weight_specs(description: Params, layout: Layout) -> Params:
+    """Returns a `PartitionSpec` for each parameter that lies on the layout's mesh."""
+    return jax.tree.map(
+        lambda leaf: leaf.partition(layout) if isinstance(leaf, ParamSpec) else WHOLE,
+        mesh_part(description, layout),
+    )
+
+
+def weight_shardings(
+    description: Params, layout: Layout, mesh: AnyMesh, ffn_mesh: AnyMesh | None = None
+) -> Params:
+    """Returns a sharding for each parameter, on `ffn_mesh` for FFNs that have their own devices."""
+    shardings = on_mesh(weight_specs(description, layout), mesh)
+    if not layout.ffn:
+        return shardings
+    assert ffn_mesh
+    apart = weight_shardings(description, layout.ffn_side, ffn_mesh)
+    return shardings.replace(moe=apart.moe, mlp=apart.mlp)
+
+
+def local_shards(spec: ParamSpec, sharding: NamedSharding) -> dict[ParamSpec, list[jax.Device]]:
+    """Each distinct shard, as a spec of its own, and the devices that hold a copy of it."""
+    holders: dict[range, list[jax.Device]] = {}
+    for device, index in sharding.addressable_devices_indices_map(spec.shape).items():
+        assert index
+        holders.setdefault(range(spec.shape[1])[index[1]], []).append(device)
+    return {spec.shard(span): devices for span, devices in holders.items()}
+
+
+def by_device(param: Any) -> dict[jax.Device, Any]:
+    """This process's shards of a parameter, or of a whole tree. They share its memory.
+
+    What a device does not hold is None.
+    """
+    leaves, tree = jax.tree.flatten(param)
+    shards = [{shard.device: shard.data for shard in x.addressable_shards} for x in leaves]
+    devices = dict.fromkeys(device for each in shards for device in each)
+    return {d: jax.tree.unflatten(tree, [each.get(d) for each in shards]) for d in devices}
+
+
+def join(shards: Mapping[jax.Device, Any], sharding: NamedSharding) -> Any:
+    """The inverse of `by_device`."""
+    size = sharding.mesh.size
+    count = size // sharding.shard_shape((1, size))[1]
+
+    def whole(*arrays: Array) -> Array:
+        shape = tuple(n * count if axis == 1 else n for axis, n in enumerate(arrays[0].shape))
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(arrays))
+
+    return jax.tree.map(whole, *shards.values())
+
+
+def elsewhere(abstract: Any, sharding: NamedSharding) -> Any:
+    """A parameter of which only other processes hold shards."""
+    return jax.tree.map(
+        lambda x: jax.make_array_from_single_device_arrays(x.shape, sharding, [], dtype=x.dtype),
+        abstract,
+    )
+
+
+def from_host(values: np.ndarray, sharding: NamedSharding) -> Array:
+    """Unlike `jax.device_put`, this does not send the array round to compare it between hosts."""
+    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, values.dtype)

@@ -1,7 +1,0 @@
-"""The processes that hold the mesh: one, or a leader and its followers."""
-
-from dsv4_jax.engine.hosts.follower import follow
-from dsv4_jax.engine.hosts.leader import Leader
-from dsv4_jax.engine.hosts.single import Hosts
-
-__all__ = ["Hosts", "Leader", "follow"]

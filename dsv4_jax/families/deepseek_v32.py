@@ -1,0 +1,127 @@
+"""Turns the `config.json` of DeepSeek-V3.2, or of its heir GLM-5.2, into the layer table."""
+
+import math
+from dataclasses import replace
+
+from dsv4_jax.config.fields import Fields
+from dsv4_jax.config.layers import (
+    Compression,
+    Keys,
+    Latent,
+    Layer,
+    Makes,
+    Mixture,
+    Mlp,
+    ModelConfig,
+    Mtp,
+    Rotary,
+    RowFormats,
+)
+from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families import parsing
+from pallas_kernels.formats.rows import Fp8Rows
+
+
+def model(fields: Fields) -> ModelConfig:
+    rotary, sharpening = _rotary(fields)
+    rank, key_dim = fields.integer("kv_lora_rank"), fields.integer("qk_nope_head_dim")
+    layers, rows = _layers(fields, rotary), Fp8Rows(rank + rotary.channels, rotary.channels)
+    return parsing.model(
+        fields,
+        layers,
+        formats=RowFormats(rows, rows, Fp8Rows(fields.integer("index_head_dim"), group=128)),
+        head_dim=rows.width,
+        output_groups=fields.integer("num_attention_heads"),
+        output_rank=fields.integer("v_head_dim"),
+        latent=Latent(rank, key_dim, (key_dim + rotary.channels) ** -0.5 * sharpening),
+        release=parsing.release(fields),
+    )
+
+
+def draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> Mtp:
+    if asked.method != "mtp":
+        raise fields.error("model_type", 'a model with a DSpark head. Use the method "mtp"')
+    block = replace(config.layers[-1], ffn=_mixture(fields), makes=Makes.ENTRIES | Makes.INDEX)
+    keeps_picks = fields.flag("index_share_for_mtp_iteration", False)
+    return Mtp((block,), asked.tokens or 1, own.integer("num_hidden_layers"), keeps_picks)
+
+
+def _layers(fields: Fields, rotary: Rotary) -> tuple[Layer, ...]:
+    count = fields.integer("num_hidden_layers")
+    neighbours = fields.flag(
+        "indexer_rope_interleave", fields.values["model_type"] != "deepseek_v32"
+    )
+    selection = replace(
+        parsing.selection(fields, rotary.channels), keys=Keys.INPUT, pairs_halves=not neighbours
+    )
+    return tuple(
+        Layer(
+            window=0,
+            rotary=rotary,
+            compression=Compression(1, overlap=False, selection=selection, biased=False),
+            residual=None,
+            ffn=Mlp(fields.integer("intermediate_size")) if dense else _mixture(fields),
+            makes=Makes.ENTRIES | Makes.INDEX if indexed else Makes.ENTRIES,
+        )
+        for dense, indexed in zip(_dense(fields, count), _indexed(fields, count), strict=True)
+    )
+
+
+def _dense(fields: Fields, layers: int) -> list[bool]:
+    if "mlp_layer_types" in fields:
+        kinds = fields.each_layer("mlp_layer_types", ["dense", "sparse"], layers)
+        return [kind == "dense" for kind in kinds]
+    fields.only("moe_layer_freq", 1)
+    return [layer < fields.integer("first_k_dense_replace", least=0) for layer in range(layers)]
+
+
+def _indexed(fields: Fields, layers: int) -> list[bool]:
+    """Whether each layer has an indexer."""
+
+    def is_pattern(x: object) -> bool:
+        return isinstance(x, str | list) and len(x) >= layers and all(c in ("F", "S") for c in x)
+
+    if (key := "indexer_types") in fields:
+        full = [kind == "full" for kind in fields.each_layer(key, ["full", "shared"], layers)]
+    elif (key := "index_topk_pattern") in fields:
+        pattern = fields.get(key, f"F or S for each of the {layers} layers", is_pattern)
+        full = [letter == "F" for letter in pattern[:layers]]
+    else:
+        offset = fields.integer(key := "index_skip_topk_offset", 2, least=0)
+        period = fields.integer("index_topk_freq", 1)
+        full = [max(layer - offset + 1, 0) % period == 0 for layer in range(layers)]
+    if not full[0]:
+        raise fields.error(key, "an indexer in the first layer, which has none to share")
+    return full
+
+
+def _mixture(fields: Fields) -> Mixture:
+    fields.only("scoring_func", "sigmoid")
+    ffn = replace(parsing.mixture(fields, math.inf), sigmoid=True)
+    groups, kept = fields.integer("n_group", 1), fields.integer("topk_group", 1)
+    if kept >= groups:
+        return ffn
+    if ffn.experts % groups or ffn.experts < 2 * groups:
+        raise fields.error("n_group", f"equal groups of at least two of the {ffn.experts} experts")
+    if kept * ffn.experts // groups < ffn.chosen:
+        raise fields.error("topk_group", f"enough groups to choose {ffn.chosen} experts from")
+    return replace(ffn, groups=(groups, kept))
+
+
+def _rotary(fields: Fields) -> tuple[Rotary, float]:
+    """With the factor by which YaRN sharpens the softmax."""
+    fields.only("rope_interleave", True)
+    if (channels := fields.integer("qk_rope_head_dim")) % 2:
+        raise fields.error("qk_rope_head_dim", "an even number of rotary channels")
+    settings = parsing.rope_settings(fields)
+    theta = (settings if "rope_theta" in settings else fields).number("rope_theta")
+    if not (yarn := parsing.yarn(settings)):
+        return Rotary(channels, theta), 1.0
+    slope = 0.1 * math.log(max(yarn.factor, 1))
+    rotated, whole = (
+        settings.number(key) if settings.values.get(key) else 0
+        for key in ("mscale", "mscale_all_dim")
+    )
+    magnitude = (1 + slope * rotated) / (1 + slope * whole) if rotated and whole else 1 + slope
+    magnitude = settings.number("attention_factor", magnitude)
+    return Rotary(channels, theta, replace(yarn, magnitude=magnitude)), (1 + slope * whole) ** 2

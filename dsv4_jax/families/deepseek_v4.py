@@ -1,0 +1,110 @@
+"""Turns DeepSeek-V4's `config.json`, as the hub or transformers spells it, into the layer table."""
+
+from dataclasses import replace
+
+from dsv4_jax.config.fields import Fields
+from dsv4_jax.config.layers import (
+    Compression,
+    DSpark,
+    Layer,
+    Makes,
+    ModelConfig,
+    Mtp,
+    Release,
+    RowFormats,
+)
+from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families import parsing
+from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
+
+_WINDOW = "sliding_attention"
+_SPARSE = "compressed_sparse_attention"
+_HEAVY = "heavily_compressed_attention"
+_KIND_OF_RATIO = {0: _WINDOW, 4: _SPARSE, 128: _HEAVY}
+_RATIOS = (2, 4, 8, 16, 32, 64, 128)  # a page holds whole groups
+_RELEASED_DSPARK_BLOCKS = 3
+
+
+def model(fields: Fields) -> ModelConfig:
+    layers = _layers(fields)
+    rows = Fp8Rows(fields.integer("head_dim"), layers[0].rotary.channels)
+    formats = RowFormats(rows, rows, Fp4Rows(fields.integer("index_head_dim")))
+    return replace(
+        parsing.windowed_model(fields, layers, formats),
+        normalizes_queries=True,
+        release=Release(block=parsing.release(fields).block),
+    )
+
+
+def draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> Mtp | DSpark:
+    plain, _ = parsing.rotaries(fields)
+    block = replace(
+        config.layers[-1],
+        rotary=plain,
+        compression=None,
+        ffn=parsing.clamped_mixture(fields),
+        makes=Makes.NOTHING,
+    )
+    if asked.method == "mtp":
+        return Mtp((block,), asked.tokens or 1)
+    if "dspark_block_size" not in fields:
+        raise fields.error("dspark_block_size", 'it for the method "dspark". Try "mtp"')
+    blocks = (block,) * _dspark_blocks(own)
+    return parsing.dspark(fields, config, asked, blocks, reads_outputs=True)
+
+
+def _dspark_blocks(fields: Fields) -> int:
+    """`num_nextn_predict_layers` is 1 whatever their number."""
+    match fields.values:
+        case {"compress_ratios": list(ratios), "num_hidden_layers": int(n)} if len(ratios) > n:
+            return len(ratios) - n
+    return _RELEASED_DSPARK_BLOCKS
+
+
+def _layers(fields: Fields) -> tuple[Layer, ...]:
+    count = fields.integer("num_hidden_layers")
+    plain, scaled = parsing.rotaries(fields)
+    compressions, hashing = _compressions(fields, count, plain.channels), _hashing(fields, count)
+    return tuple(
+        Layer(
+            window=fields.integer("sliding_window"),
+            rotary=scaled if compression else plain,
+            compression=compression,
+            residual=parsing.hyper_connections(fields),
+            ffn=replace(parsing.clamped_mixture(fields), hashed=hashed),
+            makes=_makes(compression),
+        )
+        for compression, hashed in zip(compressions, hashing, strict=True)
+    )
+
+
+def _makes(compression: Compression | None) -> Makes:
+    if not compression:
+        return Makes.NOTHING
+    return Makes.ENTRIES | Makes.INDEX if compression.selection else Makes.ENTRIES
+
+
+def _compressions(fields: Fields, layers: int, rotary_channels: int) -> list[Compression | None]:
+    rates = fields.section("compress_rates")
+    sparse, heavy = int(rates.choice(_SPARSE, _RATIOS, 4)), int(rates.choice(_HEAVY, _RATIOS, 128))
+    if sparse == heavy:
+        raise fields.error("compress_rates", "two different rates")
+    selection = parsing.selection(fields, rotary_channels)
+    if selection.head_dim.bit_count() != 1:
+        raise fields.error("index_head_dim", "a power of two, for the Hadamard transform")
+    of_kind = {
+        _WINDOW: None,
+        _SPARSE: Compression(sparse, overlap=True, selection=selection),
+        _HEAVY: Compression(heavy, overlap=False, selection=None),
+    }
+    if "layer_types" in fields:
+        return [of_kind[kind] for kind in fields.each_layer("layer_types", of_kind, layers)]
+    ratios = fields.each_layer("compress_ratios", _KIND_OF_RATIO, layers)
+    return [of_kind[_KIND_OF_RATIO[ratio]] for ratio in ratios]
+
+
+def _hashing(fields: Fields, layers: int) -> list[bool]:
+    if "mlp_layer_types" in fields:
+        kinds = fields.each_layer("mlp_layer_types", ["hash_moe", "moe"], layers)
+        return [kind == "hash_moe" for kind in kinds]
+    return [layer < fields.integer("num_hash_layers", least=0) for layer in range(layers)]

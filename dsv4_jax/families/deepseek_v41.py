@@ -1,0 +1,126 @@
+"""Turns the text part of DeepSeek-V4.1's `config.json` into the layer table."""
+
+from dataclasses import replace
+
+from dsv4_jax.config.fields import Fields
+from dsv4_jax.config.layers import (
+    Candidates,
+    Compression,
+    DSpark,
+    Engram,
+    Keys,
+    Layer,
+    Makes,
+    ModelConfig,
+    Release,
+    RowFormats,
+)
+from dsv4_jax.config.speculation import Speculation
+from dsv4_jax.families import parsing
+from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, Nvfp4Rows
+
+_RATIOS = (0, 1, 2)
+_BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64)  # a page holds whole blocks
+
+
+def model(fields: Fields) -> ModelConfig:
+    layers = _layers(fields)
+    quantized = "quantization_config" in fields
+    width, keys = (
+        fields.integer("head_dim"),
+        Fp4Rows(fields.integer("index_head_dim"), hadamard=False),
+    )
+    formats = RowFormats(Fp8Rows(width, group=32), Nvfp4Rows(width), keys)
+    return replace(
+        parsing.windowed_model(fields, layers, formats),
+        quantizes_heads=True,
+        engram=_engram(fields, sum(layer.engram for layer in layers)),
+        release=Release(block=parsing.release(fields).block if quantized else (32, 32)),
+    )
+
+
+def draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> DSpark:
+    if asked.method != "dspark":
+        raise fields.error("model_type", 'a model with an MTP head. Use the method "dspark"')
+    last, (plain, _) = config.layers[-1], parsing.rotaries(fields)
+    ffn = parsing.clamped_mixture(fields, "dspark_")
+    block = Layer(last.window, plain, None, last.residual, ffn)
+    blocks = (block,) * fields.integer("num_nextn_predict_layers")
+    return parsing.dspark(fields, config, asked, blocks, reads_outputs=False)
+
+
+def _layers(fields: Fields) -> tuple[Layer, ...]:
+    count = fields.integer("num_hidden_layers")
+    ratios = list(map(int, fields.each_layer("compress_ratios", _RATIOS, count)))
+    makes = _makes(fields, ratios)
+    plain, scaled = parsing.rotaries(fields)
+    selection = replace(parsing.selection(fields, plain.channels), keys=Keys.ENTRIES)
+    selections = dict.fromkeys(ratios, selection)
+    pooling = fields.integer("candidate_source_layer_id", -1, least=-(2**31))
+    confined = [layer for layer in range(count) if 0 <= pooling < layer and makes[layer]]
+    if confined:
+        if not makes[pooling] or {ratios[layer] for layer in confined} != {ratios[pooling]}:
+            expected = "an index source with the ratio of all the index sources above it"
+            raise fields.error("candidate_source_layer_id", expected)
+        makes[pooling] |= Makes.CANDIDATES
+        candidates = _candidates(fields, selection.top_k)
+        selections[ratios[pooling]] = replace(selection, candidates=candidates)
+    engram = fields.integers("engram_layer_ids", [])
+    if engram != sorted(set(engram)):
+        raise fields.error("engram_layer_ids", "layers in rising order")
+    return tuple(
+        Layer(
+            window=fields.integer("sliding_window"),
+            rotary=scaled if ratio else plain,
+            compression=Compression(ratio, False, selections[ratio], False) if ratio else None,
+            residual=replace(parsing.hyper_connections(fields), shifted=True),
+            ffn=parsing.clamped_mixture(fields),
+            makes=makes[layer],
+            confined=layer in confined,
+            engram=layer in engram,
+        )
+        for layer, ratio in enumerate(ratios)
+    )
+
+
+def _makes(fields: Fields, ratios: list[int]) -> list[Makes]:
+    """The lists may name layers that `hf_overrides` has cut off."""
+    writers = fields.integers("kv_source_layer_ids")
+    selectors = fields.integers("index_source_layer_ids")
+    makes, ratio_below = [], 0
+    for layer, ratio in enumerate(ratios):
+        writes, selects = layer in writers, layer in selectors
+        ratio_below = ratio if writes else ratio_below
+        if (writes and not selects) or (selects and not ratio):
+            expected = "every KV source, and no layer whose ratio is 0"
+            raise fields.error("index_source_layer_ids", expected)
+        if ratio not in (0, ratio_below):
+            expected = f"the nearest one at or below layer {layer} to have its ratio, {ratio}"
+            raise fields.error("kv_source_layer_ids", expected)
+        borrowing = Makes.PICKS if selects else Makes.NOTHING
+        makes.append(Makes.ENTRIES | Makes.INDEX if writes else borrowing)
+    return makes
+
+
+def _candidates(fields: Fields, top_k: int) -> Candidates:
+    size = int(fields.choice("candidate_block_size", _BLOCK_SIZES))
+    blocks = fields.integer("candidate_topk_blocks")
+    if (blocks - 1) * size + 1 < top_k:  # the newest block may hold a single entry
+        raise fields.error("candidate_topk_blocks", f"enough blocks to pick {top_k} entries from")
+    return Candidates(blocks, size)
+
+
+def _engram(fields: Fields, layers: int) -> Engram | None:
+    if not layers:
+        return None
+    if len(rows := fields.integers("engram_num_embeddings")) < layers:
+        raise fields.error("engram_num_embeddings", f"a count for each of {layers} Engram layers")
+    return Engram(
+        table_rows=tuple(rows[:layers]),
+        longest=fields.integer("engram_max_ngram_size", least=2),
+        heads=fields.integer("engram_n_heads"),
+        head_dim=fields.integer("engram_head_dim"),
+        least_prime=fields.integer("engram_vocab_size"),
+        compressed_vocab_size=fields.integer("engram_compressed_vocab_size"),
+        pad_token=parsing.token_id(fields, "engram_pad_token_id"),
+    )

@@ -1,0 +1,133 @@
+"""The descriptions that differ between the ways of naming tensors in nothing but the names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dsv4_jax.config.layers import Compression, Makes, ModelConfig
+from dsv4_jax.families.tensors.spec import Cut, Form, ParamSpec, Scaling, Shape, Storage
+from dsv4_jax.model.params import Indexer, Moe, Params
+from pallas_kernels.router.reference import Routing
+
+# Each returns a `ParamSpec`, which takes the place of the parameter's own type in the pytree.
+floats: Any = partial(ParamSpec, Form.FLOATS, Storage.F32)
+gains: Any = partial(ParamSpec, Form.FLOATS, Storage.BF16, mean=1.0, spread=0.1)
+embedding: Any = partial(ParamSpec, Form.EMBEDDING, Storage.BF16)
+bf16: Any = partial(ParamSpec, Form.DENSE, Storage.BF16)
+ABSENT: Any = None
+
+# Random attention adds much the same to every token, which would skew dummy routing.
+ATTENTION_SPREAD = 0.25
+
+
+class FfnNames(NamedTuple):
+    gate: str
+    up: str
+    down: str
+    router_bias: str
+
+
+def stored(config: ModelConfig, form: Form) -> Any:
+    """Makes the specs of matrices that a release may quantise."""
+    release = config.release
+    storage = release.experts if form is Form.EXPERTS else release.dense
+    return partial(ParamSpec, form, Storage[storage.upper()])
+
+
+def query_cuts(config: ModelConfig) -> int:
+    """The groups of query rows that FP8 scales must not straddle, so that devices can share them.
+
+    Kernels need whole blocks, so these stay if eight devices can each have their own. Converted
+    folders of V4 always have them.
+    """
+    whole = config.heads * config.query_dim % (8 * config.release.block[0]) == 0
+    return 1 if whole or config.family == "deepseek_v4" else config.output_groups
+
+
+def scaled(description: Params, scaling: Scaling) -> Params:
+    return jax.tree.map(
+        lambda x: replace(x, scaling=scaling) if isinstance(x, ParamSpec) else x, description
+    )
+
+
+def as_draft(head: Any) -> Any:
+    """Sets the names of a draft head's parameters apart from those of the backbone's."""
+    return jax.tree.map(
+        lambda x: replace(x, name=f"mtp.{x.name}") if isinstance(x, ParamSpec) else x, head
+    )
+
+
+def makers(
+    config: ModelConfig, compression: Compression, made: Makes, layers: list[str], suffix: str
+) -> list[str]:
+    """The prefixes of those `layers` that make `made`."""
+    return [layers[index] + suffix for index in config.makers(compression, made)]
+
+
+def indexer(
+    config: ModelConfig, compression: Compression, layers: list[str], **keys: Any
+) -> Indexer:
+    """`layers` are the prefixes of attention, and `keys` the parameters that make its keys."""
+    selection, own = (
+        compression.selection,
+        makers(config, compression, Makes.PICKS, layers, "indexer."),
+    )
+    assert selection
+    queries = selection.heads * selection.head_dim, config.query_rank
+    weights = selection.heads, config.hidden_size
+    owner = f"{compression.name}.indexer"
+    return Indexer(
+        compressor=keys.get("compressor"),
+        projection=keys.get("projection"),
+        query_up=stored(config, Form.DENSE)(f"{owner}.wq_b", own, {"wq_b.weight": queries}),
+        head_weights=bf16(f"{owner}.weights_proj", own, {"weights_proj.weight": weights}),
+    )
+
+
+def ffn_parts(
+    names: FfnNames, owner: str, hidden: int, width: int
+) -> tuple[dict[str, Shape], dict[str, Shape]]:
+    """The parts of the joined gate and up projections, and that of the down projection."""
+    gate, up, down = (f"{owner}{name}.weight" for name in (names.gate, names.up, names.down))
+    return {gate: (width, hidden), up: (width, hidden)}, {down: (hidden, width)}
+
+
+def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | None:
+    """`prefixes` are those of every layer's FFN."""
+    if not (mixtures := config.mixtures):
+        return None
+    layers, hidden = [prefixes[index] for index in mixtures], config.hidden_size
+    ffn, hashed = next(iter(mixtures.values())), np.array([x.hashed for x in mixtures.values()])
+    with_table: list[str | None] = [layers[index] for index in np.flatnonzero(hashed)]
+    with_bias = [None if prefix in with_table else prefix for prefix in layers]
+    table_of_layer: Any = np.where(hashed, hashed.cumsum() - 1, -1).astype(np.int32)
+    table: dict[str, Shape] = {"gate.tid2eid": (config.vocab_size, ffn.chosen)}
+    ids: Any = ParamSpec(
+        Form.EXPERT_IDS,
+        Storage.INTEGER,
+        "ffn.gate.tid2eid",
+        with_table or [None],
+        table,
+        count=ffn.experts,
+    )
+    bias = {f"gate.{names.router_bias}": (ffn.experts,)}
+    dense = stored(config, Form.DENSE)
+    experts = partial(stored(config, Form.EXPERTS), count=ffn.experts, cut=Cut.EXPERTS)
+    gate_up, down = ffn_parts(names, "experts.{}.", hidden, ffn.width)
+    shared_gate_up, shared_down = ffn_parts(names, "shared_experts.", hidden, ffn.shared_width)
+    return Moe(
+        router=bf16("ffn.gate.weight", layers, {"gate.weight": (ffn.experts, hidden)}),
+        routing=Routing(
+            bias=floats("ffn.gate.bias", with_bias, bias, spread=0.005),
+            tables=ids,
+            table_of_layer=table_of_layer,
+        ),
+        gate_up=experts("ffn.experts.w1_w3", layers, gate_up),
+        down=experts("ffn.experts.w2", layers, down),
+        shared_gate_up=dense("ffn.shared_experts.w1_w3", layers, shared_gate_up),
+        shared_down=dense("ffn.shared_experts.w2", layers, shared_down),
+    )

@@ -1,0 +1,212 @@
+"""Describes a parameter: its name, the tensors that fill it, and how and where it is held."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import PartitionSpec
+
+from dsv4_jax.families.tensors.dtypes import TensorType
+from dsv4_jax.parallel.layout import TENSOR, Layout
+from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK, NVFP4_GROUP, Block
+
+Shape = tuple[int, ...]
+
+
+class Storage(enum.Enum):
+    """How a tensor is stored. The value is its safetensors dtype."""
+
+    F32 = "F32"
+    BF16 = "BF16"
+    FP8 = "F8_E4M3"
+    FP4 = "I8"
+    NVFP4 = "U8"
+    INTEGER = "I64"
+
+    @property
+    def quantized(self) -> bool:
+        return self in (Storage.FP8, Storage.FP4, Storage.NVFP4)
+
+    def values_shape(self, shape: Shape) -> Shape:
+        nibbles = self in (Storage.FP4, Storage.NVFP4)
+        return (*shape[:-1], -(-shape[-1] // 2)) if nibbles else shape
+
+    def block(self, of_fp8: Block) -> Block:
+        """The rows and columns of quantised values that share a scale."""
+        return {Storage.FP4: (1, FP4_GROUP), Storage.NVFP4: (1, NVFP4_GROUP)}.get(self, of_fp8)
+
+    def scales_shape(self, shape: Shape, of_fp8: Block) -> Shape:
+        (*stack, rows, columns), (down, across) = shape, self.block(of_fp8)
+        return (*stack, -(-rows // down), -(-columns // across))
+
+
+class Scaling(NamedTuple):
+    """How a release keeps the scales of FP8 and FP4."""
+
+    block: Block = (FP8_BLOCK, FP8_BLOCK)  # of FP8
+    suffix: str = "scale"  # of a name, in place of "weight"
+    dtype: str = "F8_E8M0"
+
+
+class Form(enum.Enum):
+    """How a parameter is held on the device."""
+
+    FLOATS = enum.auto()  # a float32 array
+    EXPERT_IDS = enum.auto()  # an int32 array
+    EMBEDDING = enum.auto()  # `Plain`, with no axis of layers
+    DENSE = enum.auto()  # `Dense`
+    GROUPS = enum.auto()  # `Grouped`, from one matrix cut by rows
+    EXPERTS = enum.auto()  # `Grouped`, from a matrix for each expert
+    SPLIT = enum.auto()  # `Split`
+
+
+class Cut(enum.Enum):
+    """Says which devices of a mesh share out the second axis of a parameter [layers, n, ...].
+
+    That axis counts experts, heads or outputs. No product is cut along its sum, so tensor
+    parallelism gathers and never adds.
+    """
+
+    NONE = enum.auto()  # every device has all of it
+    TENSOR = enum.auto()  # those of the tensor axis
+    TENSOR_BY_BLOCKS = enum.auto()  # the same, but only if each gets whole blocks of FP8
+    EXPERTS = enum.auto()  # those of `Layout.expert_axes`
+
+
+class Placement(enum.Enum):
+    """Says which memory holds a parameter."""
+
+    DEVICE = enum.auto()
+    EXPERT_BANK = enum.auto()  # routed experts, of which some live in host memory
+
+
+@dataclass(frozen=True, eq=False)
+class ParamSpec:
+    """Describes one parameter, a stack over layers. In each layer its parts are joined by rows."""
+
+    form: Form
+    released: Storage
+    name: str  # converted folders store it under this name, so it must never change
+    prefixes: Sequence[str | None]  # of each layer's names; None for a layer that holds zeros
+    parts: dict[str, Shape]  # "{}" in a name stands for the expert
+    cut: Cut = field(default=Cut.NONE, kw_only=True)
+    placement: Placement = field(default=Placement.DEVICE, kw_only=True)
+    count: int = field(default=1, kw_only=True)  # of experts, or of groups of its rows
+    mean: float = field(default=0.0, kw_only=True)  # of dummy values
+    spread: float = field(default=1.0, kw_only=True)  # of dummy values, or a matrix's outputs
+    scaling: Scaling = field(default=Scaling(), kw_only=True)
+    band: range | None = field(default=None, kw_only=True)  # of each group's rows, those it keeps
+    transposed: bool = field(default=False, kw_only=True)  # each group is
+    whole: "ParamSpec | None" = field(default=None, kw_only=True)  # of which this is a shard
+    first_expert: int = field(default=0, kw_only=True)  # of a shard
+    first_row: int = field(default=0, kw_only=True)  # of a shard, in each of its tensors
+
+    @property
+    def joined(self) -> Shape:
+        shapes = list(self.parts.values())
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    @cached_property
+    def block(self) -> Block:
+        """Of FP8 as it is held: with fewer rows than as stored, if a join or a cut needs that."""
+        if self.whole:
+            return self.whole.block
+        *cuts, last = (shape[0] for shape in self.parts.values())
+        if self.form in (Form.GROUPS, Form.DENSE) and self.count > 1:
+            cuts.append(last // self.count)
+        down, across = self.scaling.block
+        return math.gcd(down, *cuts), across
+
+    @property
+    def shape(self) -> Shape:
+        """Of the whole stack, before any packing."""
+        layers, (rows, *rest) = len(self.prefixes), self.joined
+        match self.form:
+            case Form.EMBEDDING:
+                return rows, *rest
+            case Form.GROUPS:
+                group = len(self.band or range(rows // self.count)), *rest
+                return layers, self.count, *(group[::-1] if self.transposed else group)
+            case Form.EXPERTS:
+                return layers, self.count, rows, *rest
+        return layers, rows, *rest
+
+    def partition(self, layout: Layout) -> PartitionSpec:
+        """Returns how each of the parameter's arrays lies on the layout's mesh."""
+        match self.cut:
+            case Cut.NONE:
+                axes: tuple[str, ...] = ()
+            case Cut.TENSOR_BY_BLOCKS if self.shape[1] % (self.scaling.block[0] * layout.tensor):
+                axes = ()
+            case Cut.TENSOR | Cut.TENSOR_BY_BLOCKS:
+                axes = layout.split(TENSOR)
+            case Cut.EXPERTS:
+                axes = layout.expert_axes
+        return PartitionSpec(None, axes) if axes else PartitionSpec()
+
+    def shard(self, span: range) -> "ParamSpec":
+        """The part `span` of the second axis of `shape`."""
+        if len(span) == self.shape[1]:
+            return self
+        if self.form is Form.EXPERTS:
+            return replace(self, whole=self, count=len(span), first_expert=span.start)
+        ((name, (rows, *rest)),) = self.parts.items()
+        each = rows // self.shape[1]
+        count = len(span) if self.form is Form.GROUPS else self.count
+        parts = {name: (len(span) * each, *rest)}
+        return replace(self, whole=self, parts=parts, count=count, first_row=span.start * each)
+
+    def names(self, layer: int, expert: int = 0) -> list[str]:
+        prefix, expert = self.prefixes[layer], self.first_expert + expert
+        return [] if prefix is None else [prefix + part.format(expert) for part in self.parts]
+
+    def tensors(self) -> Iterator[tuple[str, Shape]]:
+        for layer in range(len(self.prefixes)):
+            for expert in range(self.count if self.form is Form.EXPERTS else 1):
+                yield from zip(self.names(layer, expert), self.parts.values(), strict=False)
+
+    def released_tensors(self) -> dict[str, TensorType]:
+        table, storage = {}, self.released
+        for name, shape in self.tensors():
+            table[name] = TensorType(storage.value, storage.values_shape(shape))
+            table |= self.scales(name, shape, storage)
+        return table
+
+    def scales(self, weight: str, shape: Shape, storage: Storage) -> dict[str, TensorType]:
+        """The tensors that come with one of `tensors`, by name."""
+        if not storage.quantized:
+            return {}
+        blocks = storage.scales_shape(shape, self.scaling.block)
+        if storage is Storage.NVFP4:
+            first, second = nvfp4_names(weight)
+            return {first: TensorType("F8_E4M3", blocks), second: TensorType("F32", ())}
+        return {scales_name(weight, self.scaling): TensorType(self.scaling.dtype, blocks)}
+
+
+def scales_name(weight: str, scaling: Scaling = Scaling()) -> str:  # noqa: B008
+    return weight.removesuffix("weight") + scaling.suffix
+
+
+def nvfp4_names(weight: str) -> tuple[str, str]:
+    """Of the scales of its groups, and of the one of the whole matrix."""
+    return f"{weight}_scale", f"{weight}_scale_2"
+
+
+def specs_of(description: Any) -> list[ParamSpec]:
+    return [leaf for leaf in jax.tree.leaves(description) if isinstance(leaf, ParamSpec)]
+
+
+def by_name(description: Any, tree: Any = None) -> dict[str, Any]:
+    """Returns each `ParamSpec` by its name, or else what `tree` has in that spec's place."""
+    named = {}
+
+    def note(leaf: Any, value: Any) -> None:
+        if isinstance(leaf, ParamSpec):
+            named[leaf.name] = value
+
+    jax.tree.map(note, description, description if tree is None else tree)
+    return named

@@ -1,0 +1,123 @@
+"""The tensors of GLM-5.2 and DeepSeek-V3.2, under transformers' names."""
+
+from dataclasses import replace
+from functools import partial
+
+from dsv4_jax.config.layers import Compression, Makes, ModelConfig, Mtp
+from dsv4_jax.families.tensors import common
+from dsv4_jax.families.tensors.common import ABSENT, bf16, embedding, gains, stored
+from dsv4_jax.families.tensors.naming import Naming
+from dsv4_jax.families.tensors.spec import Cut, Form, Scaling
+from dsv4_jax.model.params import (
+    Feedforward,
+    HeadMatrices,
+    Indexer,
+    JoinedMtpHead,
+    KeyProjection,
+    LatentAttention,
+    Params,
+)
+
+_FFN = common.FfnNames("gate_proj", "up_proj", "down_proj", "e_score_correction_bias")
+
+
+def naming(stored_layers: int) -> Naming:
+    """The MTP head is one more layer, and may bring copies of the embedding and the head."""
+    copies = r"\d\.(embed_tokens|shared_head\.head)\.weight$"
+    return Naming(draft=_prefix(stored_layers), skipped=copies)
+
+
+def describe(config: ModelConfig) -> Params:
+    layers = [_prefix(index) for index in range(len(config.layers))]
+    vocabulary = config.vocab_size, config.hidden_size
+    description = _layers(config, layers, head="model.").replace(
+        embedding=embedding("embed", [""], {"model.embed_tokens.weight": vocabulary}),
+        head=bf16("head", [""], {"lm_head.weight": vocabulary}, cut=Cut.TENSOR),
+        draft=common.as_draft(_draft(config)) if config.draft else None,
+    )
+    return common.scaled(description, Scaling(config.release.block, "weight_scale_inv", "F32"))
+
+
+def _prefix(layer: int) -> str:
+    return f"model.layers.{layer}."
+
+
+def _draft(config: ModelConfig) -> JoinedMtpHead:
+    assert isinstance(config.draft, Mtp)
+    assert config.draft.layer
+    own, hidden, release = [_prefix(config.draft.layer)], config.hidden_size, config.release
+    # NVIDIA's release leaves the head's experts as it does the dense matrices.
+    block = replace(config.draft_blocks, release=replace(release, experts=release.dense))
+    return JoinedMtpHead(
+        blocks=_layers(block, own, head=own[0] + "shared_head."),
+        token_gain=gains("enorm", own, {"enorm.weight": (hidden,)}),
+        hidden_gain=gains("hnorm", own, {"hnorm.weight": (hidden,)}),
+        from_both=bf16("eh_proj", own, {"eh_proj.weight": (hidden, 2 * hidden)}),
+    )
+
+
+def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
+    """What the backbone and the MTP head have alike. `layers` and `head` are prefixes of names."""
+    attn, mlp = ([prefix + part for prefix in layers] for part in ("self_attn.", "mlp."))
+    hidden = (config.hidden_size,)
+    return Params(
+        embedding=ABSENT,
+        attention_connection=gains("hc_attn.norm", layers, {"input_layernorm.weight": hidden}),
+        attention=_attention(config, attn),
+        compressors={},
+        indexers={each.name: _indexer(config, each, attn) for each in config.compressions},
+        ffn_connection=gains("hc_ffn.norm", layers, {"post_attention_layernorm.weight": hidden}),
+        moe=common.moe(config, mlp, _FFN),
+        mlp=_feedforward(config, mlp),
+        head_connection=gains("hc_head.norm", [head], {"norm.weight": hidden}),
+        head=ABSENT,
+    )
+
+
+def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
+    latent, hidden, rank, heads = config.latent, config.hidden_size, config.query_rank, config.heads
+    assert latent
+    dense, each_head = stored(config, Form.DENSE), latent.key_dim + config.output_rank
+    both = {"kv_b_proj.weight": (heads * each_head, latent.rank)}
+    by_head = partial(stored(config, Form.GROUPS), count=heads, cut=Cut.TENSOR)
+    down = {
+        "q_a_proj.weight": (rank, hidden),
+        "kv_a_proj_with_mqa.weight": (config.head_dim, hidden),
+    }
+    up = {"q_b_proj.weight": (heads * config.query_dim, rank)}
+    output = {"o_proj.weight": (hidden, heads * config.output_rank)}
+    return LatentAttention(
+        query_kv=dense("attn.wq_a_wkv", layers, down),
+        query_gain=gains("attn.q_norm", layers, {"q_a_layernorm.weight": (rank,)}),
+        kv_gain=gains("attn.kv_norm", layers, {"kv_a_layernorm.weight": (latent.rank,)}),
+        query_up=dense("attn.wq_b", layers, up, count=common.query_cuts(config), cut=Cut.TENSOR),
+        heads=HeadMatrices(
+            keys=by_head("attn.wk_b", layers, both, band=range(latent.key_dim), transposed=True),
+            values=by_head("attn.wv_b", layers, both, band=range(latent.key_dim, each_head)),
+        ),
+        output_up=dense(
+            "attn.wo_b", layers, output, spread=common.ATTENTION_SPREAD, cut=Cut.TENSOR_BY_BLOCKS
+        ),
+    )
+
+
+def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> Indexer:
+    assert compression.selection
+    layers = common.makers(config, compression, Makes.KEYS, attn, "indexer.")
+    owner, width = f"{compression.name}.indexer", compression.selection.head_dim
+    dense = stored(config, Form.DENSE)
+    projection = KeyProjection(
+        matrix=dense(f"{owner}.wk", layers, {"wk.weight": (width, config.hidden_size)}),
+        gain=gains(f"{owner}.k_norm", layers, {"k_norm.weight": (width,)}),
+        bias=gains(f"{owner}.k_norm.bias", layers, {"k_norm.bias": (width,)}, mean=0.0),
+    )
+    return common.indexer(config, compression, attn, projection=projection)
+
+
+def _feedforward(config: ModelConfig, prefixes: list[str]) -> Feedforward | None:
+    if not (mlps := config.mlps):
+        return None
+    layers, width = [prefixes[index] for index in mlps], next(iter(mlps.values())).width
+    dense = stored(config, Form.DENSE)
+    gate_up, down = common.ffn_parts(_FFN, "", config.hidden_size, width)
+    return Feedforward(dense("ffn.w1_w3", layers, gate_up), dense("ffn.w2", layers, down))

@@ -1,0 +1,1 @@
+"""Defines the attention sublayer, over paged pools and over one whole sequence."""

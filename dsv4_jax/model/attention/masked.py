@@ -1,0 +1,229 @@
+"""The attention sublayer over one whole sequence, by masks. It mirrors `paged_attention`."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dsv4_jax.config.layers import Candidates, Compression, Keys, Latent, Layer, Makes
+from dsv4_jax.model import layers
+from dsv4_jax.model.attention.metadata import Stacks
+from dsv4_jax.model.attention.rope import reverse, turns
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Attention, Compressor, Params
+from dsv4_jax.model.rounding import Rounding
+from pallas_kernels.compress.reference import pool
+from pallas_kernels.formats.weights import Index
+from pallas_kernels.index_scores.reference import scale_head_weights
+from pallas_kernels.rotary.reference import rotate
+from pallas_kernels.top_k.reference import ABSENT, rank
+
+
+class Indexing(NamedTuple):
+    """What an indexer did and what it should learn from. Each is [T, entries]."""
+
+    visible: Array  # and among the candidates, if the layer is confined to them
+    picked: Array
+    scores: Array  # their gradient reaches the indexer's own weights and no others
+    attention: Array  # each entry's share had all been attended, as a mean over the heads
+
+
+class Made(NamedTuple):
+    """The latest of each thing that layers make, for those above that borrow it."""
+
+    entries: Array | None = None  # [N, d]
+    keys: Array | None = None  # [N, index head dim]
+    picked: Array | None = None  # [T, N] bool
+    candidates: Array | None = None  # [T, N] bool
+
+
+def masked_attention(
+    model: Model,
+    spec: Layer,
+    params: Params,
+    at: Stacks,
+    x: Array,  # [T, D]
+    made: Made,
+    forced: Array | None,  # [T, any width] picks; a row of -1 is left to the indexer
+    rounding: Rounding,
+) -> tuple[Array, Made, Indexing | None]:
+    config, weights, position = model.config, params.attention, jnp.arange(len(x))
+    turn = turns(spec.rotary, position)
+    latent, kv = layers.attention_inputs(model, weights, at.layer, x)
+    queries = layers.attention_queries(model, weights, at.layer, latent, turn)
+    rows = _normalised(model, kv, weights.kv_gain, at.layer)
+    if isinstance(weights, Attention):
+        window = rounding.of_rows(rotate(rows, turn), config.formats.window)
+        attend = partial(_attend_with_window, queries, weights.sinks[at.layer], window, spec.window)
+    else:
+        assert config.latent
+        attend = partial(_attend_to_latents, queries, config.latent)
+
+    entries, picked, indexing = rows[:0], jnp.zeros((len(x), 0), bool), None
+    if compression := spec.compression:
+        if Makes.ENTRIES in spec.makes:
+            made = _make_entries(model, spec, params, at, x, rows, made, rounding)
+        assert made.entries is not None
+        entries, seen = made.entries, (position[:, None] + 1) // compression.ratio
+        picked = visible = jnp.arange(len(entries)) < seen
+        if (selection := compression.selection) and Makes.PICKS in spec.makes:
+            indexer, inputs = params.indexers[compression.name], lax.stop_gradient((x, latent))
+            asked = layers.indexer_inputs(model, selection, indexer, at.picks, *inputs)
+            scores = _index_scores(model, *asked, turn, made.keys, rounding)
+            if selection.candidates and Makes.CANDIDATES in spec.makes:
+                made = made._replace(candidates=_candidates(scores, visible, selection.candidates))
+            pool = made.candidates if spec.confined else None
+            eligible = visible if pool is None else visible & pool
+            picked = _best(scores, eligible, selection.top_k)
+            if forced is not None:
+                picked = jnp.where((forced >= 0).any(1)[:, None], _marked(forced, visible), picked)
+            _, shares = attend(entries, eligible)
+            indexing = Indexing(eligible, picked, scores, lax.stop_gradient(shares.mean(1)))
+            made = made._replace(picked=picked)
+        elif selection:
+            assert made.picked is not None
+            picked = made.picked
+    heads, _ = attend(entries, picked)
+    return layers.attention_output(model, weights, at.layer, heads, reverse(turn)), made, indexing
+
+
+def _make_entries(
+    model: Model,
+    spec: Layer,
+    params: Params,
+    at: Stacks,
+    x: Array,
+    rows: Array,  # [T, d], normalised: under latent attention, these are the entries
+    made: Made,
+    rounding: Rounding,
+) -> Made:
+    """With any index keys. An entry that pools an unfinished group is visible to no query."""
+    compression, formats = spec.compression, model.config.formats
+    assert compression
+    if compressor := params.compressors.get(compression.name):
+        rows = _compress(model, compression, compressor, at.entries, x)
+    turn = turns(spec.rotary, jnp.arange(len(rows)) * compression.ratio)
+    made = made._replace(entries=rounding.of_rows(rotate(rows, turn), formats.entries))
+    if not (selection := compression.selection) or Makes.KEYS not in spec.makes:
+        return made
+    indexer = params.indexers[compression.name]
+    source = lax.stop_gradient(rows if selection.keys is Keys.ENTRIES else x)
+    if indexer.compressor:
+        keys = _compress(model, compression, indexer.compressor, at.keys, source)
+    else:
+        keys = layers.index_keys(model, selection, indexer, at.keys, source)
+    return made._replace(keys=rounding.of_index(rotate(keys, turn), formats.keys))
+
+
+def _compress(
+    model: Model, compression: Compression, weights: Compressor, layer: Index, x: Array
+) -> Array:
+    """Normalised rows [N, e]."""
+    rows = model.ops.linear(x, weights.value_gate, layer)
+    if compression.ratio > 1:
+        raw = _groups(rows, compression.ratio)
+        exists = jnp.ones(raw.shape[:2], bool)
+        if compression.overlap:
+            raw, exists = _with_previous(raw), _with_previous(exists)
+        rows = pool(raw, layers.gate_bias(compression, weights)[layer], exists)
+    return _normalised(model, rows, weights.gain, layer)
+
+
+def _normalised(model: Model, rows: Array, gains: Array, layer: Index) -> Array:
+    """Channels beyond the gains are left as they are."""
+    covered, rest = jnp.split(rows, [gains.shape[1]], axis=1)
+    normed = model.ops.rms_norm(covered, gains, layer, eps=model.config.norm_eps)
+    return jnp.concatenate([normed, rest], axis=1)
+
+
+def _attend_with_window(
+    queries: Array,  # [T, H, d]
+    sinks: Array,  # [H]
+    rows: Array,  # [T, d]
+    window: int,
+    entries: Array,  # [N, d]
+    picked: Array,  # [T, N] bool
+) -> tuple[Array, Array]:
+    """The heads' outputs [T, H, d], and the entries' shares [T, H, N] of the softmax."""
+    length, _, width = queries.shape
+    queries, picked = _groups(queries * width**-0.5, window), _groups(picked, window)
+    # A block of `window` queries reaches only its own rows and those of the block before.
+    rows = _with_previous(_groups(rows, window))
+    exists = _with_previous(jnp.ones((len(rows), window), bool))
+    age = window + jnp.arange(window)[:, None] - jnp.arange(2 * window)
+    in_window = exists[:, None] & (age >= 0) & (age < window)
+
+    rows = jnp.concatenate([rows, jnp.broadcast_to(entries, (len(rows), *entries.shape))], axis=1)
+    attended = jnp.concatenate([in_window, picked], axis=-1)[:, :, None]
+    logits = jnp.where(attended, jnp.einsum("bthd,bnd->bthn", queries, rows), -jnp.inf)
+    peak = lax.stop_gradient(jnp.maximum(logits.max(-1), sinks))
+    shares = jnp.exp(logits - peak[..., None])
+    total = (shares.sum(-1) + jnp.exp(sinks - peak))[..., None]
+    heads = jnp.einsum("bthn,bnd->bthd", shares, rows) / total
+    entry_shares = shares[..., 2 * window :] / total
+    return lax.collapse(heads, 0, 2)[:length], lax.collapse(entry_shares, 0, 2)[:length]
+
+
+def _attend_to_latents(
+    queries: Array, latent: Latent, entries: Array, picked: Array
+) -> tuple[Array, Array]:
+    """The same with no window and no sink. The outputs are [T, H, latent rank]."""
+    logits = jnp.einsum("thd,nd->thn", queries * latent.scale, entries)
+    shares = jax.nn.softmax(logits, where=picked[:, None])
+    return jnp.einsum("thn,nd->thd", shares, entries[:, : latent.rank]), shares
+
+
+def _index_scores(
+    model: Model,
+    queries: Array,  # [T, heads, index head dim]
+    head_weights: Array,  # [T, heads]
+    turn: Array,
+    keys: Array | None,  # [N, index head dim]
+    rounding: Rounding,
+) -> Array:
+    """[T, N]."""
+    assert keys is not None
+    queries = rounding.of_index(model.ops.rotate_heads(queries, turn), model.config.formats.keys)
+    dots = jnp.einsum("thc,nc->thn", queries, keys)
+    head_weights = scale_head_weights(head_weights, keys.shape[1])
+    return (head_weights[..., None] * jax.nn.relu(dots)).sum(1)
+
+
+def _candidates(scores: Array, visible: Array, candidates: Candidates) -> Array:
+    """Marks the entries of each row's best blocks. The newest visible block is always one."""
+    scores, seen = (_groups(x.T, candidates.size).T for x in (scores, visible))  # [T, size, blocks]
+    best, seen = scores.max(1, where=seen, initial=-jnp.inf), seen.any(1)
+    is_newest = jnp.arange(1, seen.shape[1] + 1) == seen.sum(1, keepdims=True)
+    blocks = _best(jnp.where(is_newest, jnp.inf, best), seen, candidates.blocks)
+    return jnp.repeat(blocks, candidates.size, axis=1)[:, : visible.shape[1]]
+
+
+def _best(scores: Array, visible: Array, k: int) -> Array:
+    """Marks the k best visible entries of each row. Of two equals, the earlier wins."""
+    if k >= scores.shape[1]:
+        return visible
+    ranks = jnp.where(visible, rank(lax.stop_gradient(scores)), ABSENT)
+    last_rank, last_entry = (best[:, -1:] for best in lax.top_k(ranks, k))
+    wins_tie = (ranks == last_rank) & (jnp.arange(scores.shape[1]) <= last_entry)
+    return visible & ((ranks > last_rank) | wins_tie)
+
+
+def _marked(picks: Array, visible: Array) -> Array:
+    """[T, entries]: the visible ones among `picks` [T, any width]."""
+    places = jnp.arange(len(picks))[:, None], jnp.where(picks < 0, visible.shape[1], picks)
+    return visible & jnp.zeros_like(visible).at[places].set(True, mode="drop")
+
+
+def _groups(x: Array, size: int) -> Array:
+    """[T, ...] -> [groups, size, ...], padded with zeros."""
+    groups = -(-len(x) // size)
+    padding = [(0, groups * size - len(x))] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding).reshape(groups, size, *x.shape[1:])
+
+
+def _with_previous(groups: Array) -> Array:
+    """[groups, size, ...] -> [groups, 2 * size, ...]: each after the one before it, or zeros."""
+    previous = jnp.concatenate([jnp.zeros_like(groups[:1]), groups[:-1]])
+    return jnp.concatenate([previous, groups], axis=1)

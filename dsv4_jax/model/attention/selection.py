@@ -1,0 +1,143 @@
+"""Each token's best entries, over all context shards, and the blocks that later layers pick in."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from dsv4_jax.config.layers import Layer, Makes, ModelConfig
+from dsv4_jax.model.attention.metadata import Places
+from dsv4_jax.model.layers import Model
+from dsv4_jax.parallel.collectives import combine
+from dsv4_jax.parallel.layout import CONTEXT
+from dsv4_jax.parallel.stripes import Stripe
+from dsv4_jax.parallel.top_k import merge_top_k, own_picks
+from pallas_kernels.formats.rows import PagedRows
+from pallas_kernels.tiling import TILE_ROWS, in_fixed_tiles
+
+INDEX_SCORE_BYTES = 1 << 30  # the most that a step holds at once, at any context length
+
+
+class Listed(NamedTuple):
+    """What this shard holds of each token's choice, by its own numbering."""
+
+    indices: Array  # [T, k], ascending and padded with -1
+    counts: Array  # [T]
+
+
+class Selected(NamedTuple):
+    """What layers hand up to those that borrow it. Each is None where no layer does."""
+
+    picks: Listed | None = None
+    candidates: Listed | None = None
+
+
+class Offer(NamedTuple):
+    """A shard's own best."""
+
+    indices: Array  # [T, k]
+    scores: Array | None  # theirs, if other shards compete
+
+
+def nothing_selected(config: ModelConfig, rows: int) -> Selected:
+    """What the first layer starts from, since a loop's carry keeps its shape."""
+
+    def blank(width: int) -> Listed:
+        return Listed(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))
+
+    selected = Selected()
+    for layer in config.layers:
+        selection = layer.compression and layer.compression.selection
+        if selection and Makes.PICKS not in layer.makes:
+            selected = selected._replace(picks=blank(selection.top_k))
+        if selection and selection.candidates:
+            selected = selected._replace(candidates=blank(selection.candidates.blocks))
+    return selected
+
+
+def select(
+    model: Model,
+    spec: Layer,
+    queries: Array,  # [T, index heads, index head dim]
+    head_weights: Array,  # [T, index heads]
+    keys: PagedRows,
+    places: Places,
+    candidates: Listed | None,
+    forced: Array | None,  # [T, top_k] picks; a row of -1 is left to the indexer
+) -> tuple[Array, Selected]:
+    """The picks [T, top_k] by position; then this shard's, with its candidates."""
+    assert spec.compression
+    assert spec.compression.selection
+    selection, stripe, ops = spec.compression.selection, places.stripe, model.ops
+    blocks, size = selection.candidates, selection.candidates.size if selection.candidates else 1
+    block_stripe = replace(stripe, page_rows=stripe.page_rows // size)
+    count, width, within, newest = places.entry_count, keys.capacity, None, None
+    if spec.confined:
+        assert candidates
+        # The newest block is always the last candidate, and the only one that may not be full.
+        within, count = candidates.indices, candidates.counts * size - -count % size
+        width = within.shape[1] * size
+    if Makes.CANDIDATES in spec.makes:
+        newest = block_stripe.local(((places.position + 1) // spec.compression.ratio - 1) // size)
+
+    def offer(scores: Array, count: Array, k: int) -> Offer:
+        best = ops.top_k(scores, count, k=k)
+        return Offer(best, jnp.take_along_axis(scores, best, 1) if stripe.shards > 1 else None)
+
+    def offers(
+        queries: Array,
+        weights: Array,
+        slot: Array,
+        count: Array,
+        within: Array | None,
+        newest: Array | None,
+    ) -> tuple[Offer, Offer | None]:
+        scores = ops.index_scores(queries, weights, keys, slot, count, within, block_size=size)
+        if places.lacks_first:
+            scores = scores.at[:, 0].set(jnp.where(stripe.shard == 0, -jnp.inf, scores[:, 0]))
+        entries = offer(scores, count, selection.top_k)
+        if within is not None:
+            entries = entries._replace(indices=_in_blocks(within, size, entries.indices))
+        if not blocks or newest is None:
+            return entries, None
+        by_block = ops.block_scores(scores, count, newest, size=size)
+        return entries, offer(by_block, -(-count // size), blocks.blocks)
+
+    # Only as many tokens are scored at once as the budget holds.
+    packed = ops.pack_queries(queries, places.turn, row_format=keys.format)
+    rows = max(1, INDEX_SCORE_BYTES // (4 * width * TILE_ROWS)) * TILE_ROWS
+    tiled = offers if len(packed) <= rows else partial(in_fixed_tiles, offers, rows=rows)
+    entries, best_blocks = tiled(packed, head_weights, places.slot, count, within, newest)
+    picks = _merge(model, entries, stripe)
+    if places.lacks_first:  # it is picked only while nothing is dropped
+        rest = jnp.pad(picks[:, 1:], [(0, 0), (0, 1)], constant_values=-1)
+        picks = jnp.where(picks[:, :1] == 0, rest, picks)
+    if forced is not None:
+        picks = jnp.where(forced[:, :1] >= 0, forced, picks)
+    if best_blocks:
+        candidates = _held(_merge(model, best_blocks, block_stripe), block_stripe)
+    # Where the count is known beforehand, attention need not wait for a sum.
+    unedited = stripe.shards == 1 and forced is None and not places.lacks_first
+    own = Listed(picks, jnp.minimum(count, selection.top_k)) if unedited else _held(picks, stripe)
+    return picks, Selected(own, candidates)
+
+
+def _in_blocks(blocks: Array, size: int, places: Array) -> Array:
+    """The entries at `places` [T, k] of the `blocks` [T, candidates], laid end to end."""
+    first = jnp.take_along_axis(blocks, places // size, 1) * size
+    return jnp.where(places < 0, -1, first + places % size)
+
+
+def _merge(model: Model, offer: Offer, stripe: Stripe) -> Array:
+    if offer.scores is None:
+        return offer.indices
+    offers = offer.scores, stripe.position(offer.indices)
+    return combine(partial(merge_top_k, model.ops.top_k), offers, model.layout.split(CONTEXT))
+
+
+def _held(picks: Array, stripe: Stripe) -> Listed:
+    if stripe.shards > 1:
+        return Listed(*own_picks(picks, stripe))
+    return Listed(picks, (picks >= 0).sum(1, dtype=jnp.int32))

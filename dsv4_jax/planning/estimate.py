@@ -1,0 +1,246 @@
+"""What a model needs of a mesh, from the engine's own shapes and shardings alone."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dsv4_jax.backends.selection import hopper_ops
+from dsv4_jax.backends.tpu_check import tpu_model
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, pages_for
+from dsv4_jax.cache.pools import unit_bytes
+from dsv4_jax.config.cards import TPUS, Card, Slice
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params
+from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.parallel.sharding import mesh_part
+from dsv4_jax.planning.ffn_split import traffic_by_side
+from dsv4_jax.planning.floor import cache_bytes, touched_share
+from dsv4_jax.planning.tpu_slices import CompiledStep, absent_devices, filling
+from dsv4_jax.planning.traffic import collective_bytes
+from dsv4_jax.runtime.compile.abstract import abstract_params, trace_step
+from dsv4_jax.runtime.ffn_split.stages import Ffns
+from dsv4_jax.runtime.fit import Room, fit
+from dsv4_jax.runtime.fit.needs import ffn_needs, host_needs, mesh_needs
+from dsv4_jax.runtime.fit.room import free_disk_bytes
+from dsv4_jax.runtime.fit.weights import Weights, device_bytes, table_bytes
+from dsv4_jax.runtime.startup import open_model
+from dsv4_jax.scheduler.capacity import Capacity
+from pallas_kernels.ops import Ops
+
+
+@dataclass(frozen=True)
+class Offloading:
+    """Describes the routed experts that each device keeps in host memory."""
+
+    experts: int  # of each layer
+    bytes: int
+    resident_share: float
+
+
+@dataclass(frozen=True)
+class FfnPlan:
+    """For the devices of `ffn_parallel_size`. The fields are as in `Plan`."""
+
+    devices: int
+    memory_bytes: dict[str, int]
+    decode_collective_bytes: int | None = None
+    prefill_collective_bytes: int | None = None
+    decode_link_bytes: int | None = None
+    prefill_link_bytes: int | None = None
+    decode_floor_bytes: int | None = None
+    decode_floor_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes are each device's. What could not be worked out, for lack of memory, is None.
+
+    If the FFNs have devices of their own, `ffn` describes those, and the rest is attention's.
+    """
+
+    devices: int
+    mesh: Layout
+    usable_bytes: int
+    memory_bytes: dict[str, int]
+    cache_bytes_per_token: float  # of entries and index keys, before any sharding
+    host_bytes: int  # Engram's tables, which each host maps
+    usable_host_bytes: int
+    host_memory_bytes: dict[str, int] = field(default_factory=dict)  # of the fullest host
+    offloading: Offloading | None = None
+    problem: str | None = None
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    requests_that_fit: int | None = None  # at once, each of the workload's context
+    decode_collective_bytes: int | None = None  # sent in one step
+    prefill_collective_bytes: int | None = None  # in the largest
+    decode_floor_bytes: int | None = None
+    decode_floor_seconds: float | None = None
+    compiled: tuple[CompiledStep, ...] = ()  # the decode step, and the largest
+    decode_link_bytes: int | None = None  # sent to the other side
+    prefill_link_bytes: int | None = None
+    ffn: FfnPlan | None = None
+
+
+def plan(
+    settings: Settings,
+    target: Card | Slice,
+    batch: int,
+    context: int,
+    *,
+    host_memory: int = sys.maxsize,
+    compiles: bool = False,
+) -> Plan:
+    """Plans for `batch` requests that decode at once, each with `context` tokens.
+
+    For a slice of TPUs, `compiles` adds what their compiler makes of that step and the largest.
+    """
+    is_preset = settings.model in PRESETS
+    checkpoint = open_model(replace(settings, load_format="dummy") if is_preset else settings)
+    if isinstance(target, Slice):
+        settings = filling(settings, checkpoint.config, target)
+    layout, card = Layout.of(settings), TPUS[target.kind] if isinstance(target, Slice) else target
+    dtype = jnp.float32 if settings.dtype == "float32" else jnp.bfloat16
+    # The reference ops exchange the same arrays as the kernels, and trace with any version of JAX.
+    model = served = Model(checkpoint.config, dtype, Ops(), layout)
+    if (settings.dtype, settings.kernels) == ("auto", "auto"):
+        served = _with_kernels(model, target)
+
+    storages = checkpoint.expected_storages(model.dtype)
+    whole, weights = abstract_params(served, storages=storages), Weights.of(served, storages)
+    params, ffns = mesh_part(whole, layout), Ffns(whole.moe, whole.mlp)
+    usable = int(card.memory * settings.gpu_memory_utilization)
+    bare = Plan(
+        devices=layout.devices,
+        mesh=layout,
+        usable_bytes=usable,
+        memory_bytes={"weights": weights.mesh},
+        cache_bytes_per_token=unit_bytes(served.pools, Lifetime.ENTRIES) / PAGE_TOKENS,
+        host_bytes=table_bytes(model.config),
+        usable_host_bytes=host_memory,
+        ffn=FfnPlan(layout.ffn, {"weights": weights.ffn}) if layout.ffn else None,
+    )
+    room = Room(usable, host_memory, free_disk_bytes(checkpoint))
+    try:
+        capacity = fit(
+            settings, checkpoint, served, room, storages, offloads=isinstance(target, Card)
+        )
+    except ValueError as error:
+        return replace(bare, problem=str(error))
+
+    on_first_shard = (-(-n // layout.context) for n in (capacity.entry_pages, pages_for(context)))
+    held, wanted = on_first_shard
+    fitting = (
+        layout.data * min(capacity.slots, held // wanted) * (context <= capacity.max_model_len)
+    )
+    requests = -(-batch // layout.data)
+    rows = requests * (1 + capacity.drafts)
+    decode = next((size for size in capacity.buckets if size >= rows), capacity.buckets[-1])
+    floor = _floor_bytes(model, params, requests, context)
+    found = replace(
+        bare,
+        memory_bytes=mesh_needs(settings, served, weights, capacity),
+        host_memory_bytes=host_needs(settings, served, weights, capacity, on_cpu=False),
+        offloading=_offloading(weights, capacity.offloaded),
+        problem=_problem(capacity, fitting, batch, context),
+        max_model_len=capacity.max_model_len,
+        max_num_batched_tokens=capacity.step_tokens,
+        requests_that_fit=fitting,
+        decode_floor_bytes=floor,
+        decode_floor_seconds=floor / card.bandwidth,
+    )
+    resident = replace(capacity, offloaded=0)  # devices exchange the same rows either way
+    if layout.ffn:
+        floor = _weight_floor_bytes(model, ffns, requests)
+        memory = ffn_needs(served, weights, capacity.offloaded, capacity.buckets[-1])
+        found = replace(found, ffn=FfnPlan(layout.ffn, memory))
+        return _with_both_sides(found, model, resident, decode, floor, card)
+    found = replace(
+        found,
+        decode_collective_bytes=_sent(model, resident, decode),
+        prefill_collective_bytes=_sent(model, resident, capacity.buckets[-1]),
+    )
+    if not (compiles and isinstance(target, Slice)):
+        return found
+    mesh = layout.mesh(absent_devices(target))
+    trace = partial(trace_step, served, capacity, mesh=mesh, storages=storages)
+    try:
+        steps = tuple(CompiledStep.of(trace(n), n) for n in sorted({decode, capacity.buckets[-1]}))
+    except jax.errors.JaxRuntimeError as error:
+        return replace(found, problem=f"The compiler refuses a step: {str(error).splitlines()[0]}")
+    return replace(found, compiled=steps)
+
+
+def _with_kernels(model: Model, target: Card | Slice) -> Model:
+    if isinstance(target, Slice):
+        return tpu_model(model.config, model.layout)
+    return replace(model, ops=hopper_ops(model.config))
+
+
+def _offloading(weights: Weights, offloaded: int) -> Offloading | None:
+    if not offloaded:
+        return None
+    return Offloading(offloaded, weights.on_host(offloaded), 1 - offloaded / weights.experts)
+
+
+def _floor_bytes(model: Model, params: Params, requests: int, context: int) -> int:
+    """With even routing, and with picks that are spread evenly over the context shards."""
+    weights = _weight_floor_bytes(model, params, requests)
+    cache = requests * cache_bytes(model.config, context, model.dtype, model.layout.context)
+    return round(weights - device_bytes((params.embedding, params.draft)) + cache)
+
+
+def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> int:
+    """All but the experts that nobody chooses, and the hash tables."""
+    moe, rows = params.moe, 1 + model.config.drafts
+    if not moe:
+        return device_bytes(params)
+    touched = touched_share(model.config, requests * rows * model.layout.pooled_replicas)
+    unread = device_bytes((moe.gate_up, moe.down)) * (1 - touched)
+    return round(device_bytes(params) - device_bytes(moe.routing.tables) - unread)
+
+
+def _with_both_sides(
+    found: Plan, model: Model, capacity: Capacity, decode: int, ffn_floor: int, card: Card
+) -> Plan:
+    """Adds what each side sends, and the floor of the FFN devices."""
+    assert found.ffn
+    largest = capacity.buckets[-1]
+    near, far = (
+        {
+            "decode_collective_bytes": decoding.within,
+            "prefill_collective_bytes": prefilling.within,
+            "decode_link_bytes": decoding.across,
+            "prefill_link_bytes": prefilling.across,
+        }
+        for decoding, prefilling in zip(
+            *(traffic_by_side(model, capacity, size) for size in (decode, largest)), strict=True
+        )
+    )
+    floors: Any = {
+        "decode_floor_bytes": ffn_floor,
+        "decode_floor_seconds": ffn_floor / card.bandwidth,
+    }
+    sent: Any = near
+    return replace(found, ffn=replace(found.ffn, **floors | far), **sent)
+
+
+def _sent(model: Model, capacity: Capacity, bucket: int) -> int:
+    if model.layout.devices == 1:
+        return 0
+    return collective_bytes(trace_step(model, capacity, bucket).jaxpr.jaxpr, model.layout)
+
+
+def _problem(capacity: Capacity, fitting: int, batch: int, context: int) -> str | None:
+    if context > capacity.max_model_len:
+        return f"A context of {context:,} tokens exceeds max_model_len, {capacity.max_model_len:,}."
+    if batch > fitting:
+        slots = capacity.slots * capacity.replicas
+        limit = f"max_num_seqs={capacity.slots}" if fitting == slots else "The pool of entries"
+        return f"{limit} leaves room for {fitting:,} such requests at once, not {batch:,}."
+    return None

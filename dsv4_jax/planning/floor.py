@@ -1,0 +1,71 @@
+"""The fewest bytes that a decode step must read."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from dsv4_jax.cache import pools
+from dsv4_jax.config.layers import Makes, ModelConfig, Mtp
+from dsv4_jax.families.tensors import Form, describe_params, specs_of
+from dsv4_jax.model.params import DSparkHead
+
+LOOKED_UP = (Form.EMBEDDING, Form.EXPERT_IDS)  # a token reads one row, as of Engram's tables
+
+
+def decode_bytes(config: ModelConfig, batch: int, context: int) -> float:
+    """Weights as released, with only the experts that even routing touches, and cache rows."""
+    weights = _weight_bytes(describe_params(config.backbone), touched_share(config, batch))
+    return weights + batch * cache_bytes(config, context, jnp.bfloat16, shards=1)
+
+
+def drafting_bytes(config: ModelConfig, context: int) -> float:
+    """The same for one request's step with drafts, whose rows are taken to share their picks."""
+    draft, params = config.draft, describe_params(config)
+    assert draft
+    passes, rows = (draft.tokens, 1) if isinstance(draft, Mtp) else (1, draft.block_size)
+    # Each draft of a block needs the one before it, and so reads the Markov head again.
+    again = [params.draft.markov_head] if isinstance(params.draft, DSparkHead) else []
+    each_pass = _weight_bytes((params.draft, params.head), touched_share(config.draft_blocks, rows))
+    drafting = passes * each_pass + (draft.tokens - 1) * _weight_bytes(again, 1)
+    verifying = _weight_bytes(params.replace(draft=None), touched_share(config, 1 + draft.tokens))
+    return verifying + drafting + cache_bytes(config, context, jnp.bfloat16, shards=1)
+
+
+def _weight_bytes(description: Any, touched: float) -> float:
+    sizes = {  # by name, since a tensor may fill two stacks
+        name: tensor.nbytes * (touched if spec.form is Form.EXPERTS else 1)
+        for spec in specs_of(description)
+        if spec.form not in LOOKED_UP
+        for name, tensor in spec.released_tensors().items()
+    }
+    return sum(sizes.values())
+
+
+def touched_share(config: ModelConfig, rows: int) -> float:
+    """Of a layer's experts."""
+    ffn = next(iter(config.mixtures.values()), None)
+    return 1 - (1 - ffn.chosen / ffn.experts) ** rows if ffn else 0
+
+
+def cache_bytes(config: ModelConfig, context: int, dtype: DTypeLike, shards: int) -> float:
+    """What one request reads on the first of its context shards. Each layer reads for itself."""
+    specs = pools.describe_pools(config.backbone, dtype)
+    reads: list[tuple[str, float]] = []
+    for layer in config.layers:
+        if layer.window:
+            reads.append((pools.WINDOW, min(context, layer.window)))
+        if not (compression := layer.compression):
+            continue
+        entries, selection = context // compression.ratio, compression.selection
+        if selection and Makes.PICKS in layer.makes:
+            pool = selection.candidates if layer.confined else None
+            scored = min(entries, pool.blocks * pool.size) if pool else entries
+            reads.append((pools.keys_pool(compression), scored / shards))
+        attended = min(entries, selection.top_k) if selection else entries
+        reads.append((pools.entries_pool(compression), attended / shards))
+    return sum(rows * _row_bytes(specs[name]) for name, rows in reads)
+
+
+def _row_bytes(spec: pools.PoolSpec) -> int:
+    return spec.unit_bytes // (spec.layers * spec.rows)

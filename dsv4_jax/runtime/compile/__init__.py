@@ -1,0 +1,1 @@
+"""Turns the functions of `step` into the compiled programs of a mesh."""

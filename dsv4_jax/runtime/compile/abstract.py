@@ -1,0 +1,99 @@
+"""The engine's own arrays and step in the abstract, for a mesh that need not exist."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from dsv4_jax.checkpoint.expert_store import abstract_bank
+from dsv4_jax.checkpoint.loading.pieces import held_as, packed_type
+from dsv4_jax.checkpoint.loading.repacking import repack
+from dsv4_jax.checkpoint.loading.shards import weight_shardings
+from dsv4_jax.families.tensors import ParamSpec, Storage, describe_params, specs_of
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params, without_routed_experts
+from dsv4_jax.parallel.layout import AnyMesh
+from dsv4_jax.parallel.sharding import on_mesh
+from dsv4_jax.runtime.compile.programs import programs, state_specs
+from dsv4_jax.runtime.recording import pack_forced
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.step.plan import blank_plans
+from dsv4_jax.step.state import State
+
+
+def abstract_params(
+    model: Model,
+    mesh: AnyMesh | None = None,
+    storages: Mapping[str, Storage] | None = None,
+    ffn_mesh: AnyMesh | None = None,
+) -> Params:
+    """`storages` is a checkpoint's; by default, that of a release with FP4 experts."""
+    description = describe_params(model.config)
+    held = {
+        spec: storages[spec.name] if storages else held_as(spec, spec.released, model.dtype)
+        for spec in specs_of(description)
+    }
+    params = jax.tree.map(
+        lambda leaf: packed_type(leaf, held[leaf]) if isinstance(leaf, ParamSpec) else leaf,
+        description,
+    )
+    layout = model.layout
+    ffn_mesh = ffn_mesh or (layout.ffn_side.abstract_mesh() if layout.ffn else None)
+    meshes = mesh or layout.abstract_mesh(), ffn_mesh
+    params = _with_shardings(params, weight_shardings(description, layout, *meshes))
+    return repack(params) if model.tpu_formats else params
+
+
+def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None) -> State:
+    mesh = mesh or model.layout.abstract_mesh()
+    state = programs(model, mesh).blank_state.eval_shape(capacity=capacity)
+    return placed(state, state_specs(model), mesh)
+
+
+def abstract_inputs(
+    model: Model,
+    capacity: Capacity,
+    mesh: AnyMesh | None = None,
+    storages: Mapping[str, Storage] | None = None,
+    *,
+    pinned: bool = False,  # offloaded experts are held as on a GPU
+) -> tuple[Params, State]:
+    """Returns the weights and the state as a step takes them, with offloaded experts in a bank."""
+    params, state = abstract_params(model, mesh, storages), abstract_state(model, capacity, mesh)
+    if not (capacity.offloaded and (moe := params.moe)):
+        return params, state
+    bank = abstract_bank((moe.gate_up, moe.down), capacity.offloaded, pinned=pinned)
+    return without_routed_experts(params), state.replace(bank=bank)
+
+
+def trace_step(
+    model: Model,
+    capacity: Capacity,
+    bucket: int,
+    mesh: AnyMesh | None = None,
+    *,
+    decoded: int | None = None,
+    recording: bool = False,
+    storages: Mapping[str, Storage] | None = None,
+    pinned: bool = False,
+) -> jax.stages.Traced:
+    mesh = mesh or model.layout.abstract_mesh()
+    arrays = abstract_inputs(model, capacity, mesh, storages, pinned=pinned)
+    plans = blank_plans(bucket, capacity, model.config)
+    if recording:
+        forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)
+        return programs(model, mesh).traced_step.trace(*arrays, plans, forced, bucket=bucket)
+    return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket, decoded=decoded)
+
+
+def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:
+    return _with_shardings(arrays, on_mesh(specs, mesh))
+
+
+def _with_shardings(arrays: Any, shardings: Any) -> Any:
+    def place(sharding: jax.NamedSharding, part: Any) -> Any:
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part
+        )
+
+    return jax.tree.map(place, shardings, arrays)

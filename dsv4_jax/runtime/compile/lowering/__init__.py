@@ -1,0 +1,102 @@
+"""Lowers a step in another process, and keeps the result beside JAX's compiled programs.
+
+Mosaic GPU kernels are lowered in Python, which takes many seconds a bucket, and JAX's own cache is
+keyed by the outcome. This way buckets are lowered side by side, and only once.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from absl import logging
+
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params
+from dsv4_jax.runtime.source_digest import source_digest
+from dsv4_jax.step.plan import Plans
+from dsv4_jax.step.state import State
+from dsv4_jax.step.step import StepResult
+from pallas_kernels.ops import Ops
+
+
+class Job(NamedTuple):
+    """All that a lowered step depends on."""
+
+    model: Model  # its ops are "module:name", since jitted functions cannot be pickled
+    arrays: Any  # the shapes of the step's arguments
+    bucket: int
+    decoded: int | None
+    platform: str
+    source: str
+
+
+def kept_step(model: Model, platform: str) -> Callable[..., tuple[State, StepResult]]:
+    """The step of the whole mesh, for `jax.jit`."""
+    names: Any = {field: f"{op.__module__}:{op.__name__}" for field, op in vars(model.ops).items()}
+    named, source = dataclasses.replace(model, ops=Ops(**names)), source_digest()
+
+    def step(
+        params: Params, state: State, plans: Plans, *, bucket: int, decoded: int | None = None
+    ) -> Any:
+        arrays = params, state, plans
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+        lowered = _find_or_lower(Job(named, shapes, bucket, decoded, platform, source))
+        warnings, _, exported = lowered.partition(b"\n")
+        for warning in json.loads(warnings):
+            _warn_once(warning)
+        leaves, result = jax.export.deserialize(exported).call(*jax.tree.leaves(arrays))
+        return jax.tree.unflatten(jax.tree.structure(state), leaves), StepResult(*result)
+
+    return step
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    """Repeats what the other process said, such as that an op has left its kernel for XLA."""
+    logging.warning("%s", warning)
+
+
+def _folder() -> Path | None:
+    cache = jax.config.values["jax_compilation_cache_dir"]
+    local = cache and "://" not in cache and jax.config.values["jax_enable_compilation_cache"]
+    return Path(cache, "lowered") if local else None
+
+
+def _find_or_lower(job: Job) -> bytearray:
+    if not (folder := _folder()):
+        return _lower(job)
+    file = folder / hashlib.sha256(repr(job).encode()).hexdigest()
+    with contextlib.suppress(OSError, zlib.error):  # zlib also checks a sum
+        return bytearray(zlib.decompress(file.read_bytes()))
+    lowered = _lower(job)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(zlib.compress(lowered))
+    return lowered
+
+
+def _lower(job: Job) -> bytearray:
+    path = os.pathsep.join(map(str, sys.path))
+    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
+    with tempfile.TemporaryDirectory(prefix="dsv4-") as folder:
+        file = Path(folder, "step")
+        command = sys.executable, "-P", "-m", __name__, file
+        ended = subprocess.run(command, input=pickle.dumps(job), env=on_cpu, capture_output=True)
+        if ended.returncode:
+            raise RuntimeError(
+                f"The process that lowers the step of {job.bucket} rows ended with status "
+                f"{ended.returncode}:\n{ended.stderr.decode(errors='replace')}"
+            )
+        return bytearray(file.read_bytes())

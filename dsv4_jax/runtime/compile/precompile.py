@@ -1,0 +1,92 @@
+"""Compiles the slow programs side by side, ahead of their first use.
+
+The arrays may be abstract, so this need not wait for the weights.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from rich import progress as bars
+from rich.console import Console
+
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params
+from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
+from dsv4_jax.runtime.compile.programs import Programs
+from dsv4_jax.runtime.fit.capacity import SCORE_ROWS
+from dsv4_jax.runtime.recording import pack_forced
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.step.plan import blank_plans
+from dsv4_jax.step.state import State
+
+Lowering = Callable[[], jax.stages.Lowered]
+
+
+class Signatures(NamedTuple):
+    """Lists programs, each with the arguments that a worker will call it with."""
+
+    programs: Programs
+    model: Model
+    mesh: Mesh
+    capacity: Capacity
+    params: Params
+    state: State  # with any bank
+
+    def steps(self, buckets: Iterable[int]) -> Iterator[Lowering]:
+        """Yields the steps of those buckets. The stages of a split step compile at first use."""
+        for bucket in () if self.model.layout.ffn else buckets:
+            for decoded in self.capacity.decoders(bucket):
+                yield self._step(self.programs.step, bucket, decoded=decoded)
+
+    def everything(self) -> Iterator[Lowering]:
+        """Yields every step, largest first since that takes longest, and the scoring programs."""
+        capacity = self.capacity
+        yield from self.steps(reversed(capacity.buckets))
+        if capacity.traces and not self.model.layout.ffn:
+            bucket = capacity.traced_bucket
+            forced = pack_forced(self.model.config, [[]] * capacity.replicas, bucket)
+            yield self._step(self.programs.traced_step, bucket, forced)
+        yield from self._scoring()
+
+    def _step(self, program: Any, bucket: int, *more: Any, **static: Any) -> Lowering:
+        arrays = self.params, self.state, blank_plans(bucket, self.capacity, self.model.config)
+        return partial(program.lower, *arrays, *more, bucket=bucket, **static)
+
+    def _scoring(self) -> Iterator[Lowering]:
+        config, rows = self.model.config, self.capacity.replicas * SCORE_ROWS
+        by_replica, whole = (NamedSharding(self.mesh, spec) for spec in (BY_REPLICA, WHOLE))
+        like, streams = jax.ShapeDtypeStruct, (rows, config.streams, config.hidden_size)
+        tile = (
+            like(streams, self.model.dtype, sharding=by_replica),
+            like((rows,), np.int32, sharding=by_replica),
+        )
+        new_tokens = like(self.state.last_tokens.shape, np.int32, sharding=whole)
+        drawn = self.state.replace(bank=None), *tile, new_tokens, np.zeros((rows, 3), np.int32)
+        params = mesh_part(self.params, self.model.layout)
+        yield partial(self.programs.score.lower, params, *tile)
+        yield partial(self.programs.score_processed.lower, params, *drawn)
+
+
+@contextmanager
+def compiling(lowerings: Iterable[Lowering], *, progress: bool = False) -> Iterator[None]:
+    """Compiles in the background while the body runs, and then waits for what is left."""
+    pool = ThreadPoolExecutor(os.cpu_count(), "dsv4-compiling")
+    try:
+        jobs = [pool.submit(lambda lower: lower().compile(), lower) for lower in lowerings]
+        yield
+        columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
+        hidden = not (progress and jobs)
+        with bars.Progress(
+            "Compiling", *columns, console=Console(stderr=True), disable=hidden
+        ) as bar:
+            for job in bar.track(as_completed(jobs), len(jobs)):
+                job.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

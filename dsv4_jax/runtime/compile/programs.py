@@ -1,0 +1,135 @@
+"""The closed set of programs, each a function that every device of the mesh runs on its shards."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from dsv4_jax.cache.pages import PAGED, Lifetime
+from dsv4_jax.cache.pools import PageTables
+from dsv4_jax.checkpoint.loading.shards import weight_specs
+from dsv4_jax.families.tensors import describe_params
+from dsv4_jax.model.layers import Model
+from dsv4_jax.parallel.layout import AnyMesh
+from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, STRIPED_TABLE, WHOLE, on_mesh
+from dsv4_jax.runtime.compile import lowering
+from dsv4_jax.step import page_copies, step
+from dsv4_jax.step.state import State, blank_state
+from dsv4_jax.step.step import StepResult
+
+
+class Programs(NamedTuple):
+    """What the host sends is whole, and so is what it reads: it may hold few of the devices."""
+
+    blank_state: Any
+    step: Any
+    traced_step: Any
+    set_rules: Any
+    set_masks: Any
+    take_tile: Any
+    score: Any
+    score_processed: Any
+    from_replicas: Any
+    resume: Any
+    read_pages: dict[Lifetime, Any]
+    write_pages: dict[Lifetime, Any]
+
+
+def state_specs(model: Model) -> Any:
+    pools = model.pools
+    tables: Any = STRIPED_TABLE, BY_REPLICA
+    rest: Any = *[BY_REPLICA] * 5, BANKS
+    own: Any = {name: spec.sharding for name, spec in pools.items()}
+    return State(own, PageTables(*tables), *rest)
+
+
+def step_specs(model: Model) -> tuple[Any, ...]:
+    """Of the weights, the state and the plans."""
+    weights = weight_specs(describe_params(model.config), model.layout)
+    return weights, state_specs(model), BY_REPLICA
+
+
+def compiler_options(mesh: AnyMesh) -> dict[str, Any]:
+    """Returns the options with which XLA compiles every program for the mesh."""
+    match _platform(mesh):
+        case "cpu":  # a step is hundreds of small loops, which LLVM's slower passes make no faster
+            return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+        case "gpu":  # this pass counts arrays that are updated in place twice, and warns of them
+            return {"xla_disable_hlo_passes": "rematerialization"}
+    return {}
+
+
+def _platform(mesh: AnyMesh) -> str | None:
+    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else None
+
+
+def on_every_device(
+    model: Model,
+    mesh: AnyMesh,
+    function: Callable[..., Any],  # of the model, a device's shards and any static keywords
+    inputs: Any,
+    outputs: Any,
+    **options: Any,
+) -> Any:
+    def program(*arrays: Any, **static: Any) -> Any:
+        own = functools.partial(function, model, **static)
+        # A kernel's result would be typed as the same on every device, and loops refuse that.
+        specs = {"in_specs": inputs, "out_specs": outputs, "check_vma": False}
+        return jax.shard_map(own, mesh=mesh, **specs)(*arrays)
+
+    program.__name__ = getattr(function, "func", function).__name__
+    # Spelt out, so that a state has one signature whichever program returned it.
+    shardings, compiling = on_mesh(outputs, mesh), compiler_options(mesh)
+    return jax.jit(program, out_shardings=shardings, compiler_options=compiling, **options)
+
+
+def programs(model: Model, mesh: AnyMesh) -> Programs:
+    """Makes new jitted functions, so that whatever is compiled for them is freed when they are."""
+    program = functools.partial(on_every_device, model, mesh)
+    (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
+    result: Any = WHOLE, BY_REPLICA, WHOLE, WHOLE
+    read_pages, write_pages, moves = {}, {}, (page_copies.read_pages, page_copies.write_pages)
+    for lifetime in PAGED:
+        specs = model.pools.items()
+        pools = {name: spec.sharding for name, spec in specs if spec.lifetime is lifetime}
+        read, write = (functools.partial(copy, of=lifetime) for copy in moves)
+        read_pages[lifetime] = program(read, (pools, WHOLE, WHOLE), WHOLE)
+        write_pages[lifetime] = program(write, (pools, *[WHOLE] * 3), pools, donate_argnums=0)
+
+    stepped = state, StepResult(*result)
+    options: dict[str, Any] = {"static_argnames": ("bucket", "decoded"), "donate_argnums": 1}
+    if _platform(mesh) == "gpu":
+        # A decode step is many short kernels, so those that are independent should overlap.
+        # Collectives must not: devices that start them in different orders would wait for ever.
+        overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+        plain_step = jax.jit(
+            lowering.kept_step(model, jax.export.default_export_platform()),
+            out_shardings=on_mesh(stepped, mesh),
+            compiler_options=compiler_options(mesh) | (overlap if mesh.size == 1 else {}),
+            **options,
+        )
+    else:
+        plain_step = program(step.step, (weights, state, rows), stepped, **options)
+    return Programs(
+        blank_state=program(blank_state, (), state, static_argnames="capacity"),
+        step=plain_step,
+        traced_step=program(
+            step.traced_step, (weights, state, rows, rows), (*stepped, WHOLE), **options
+        ),
+        set_rules=program(step.set_rules, (rows, *[WHOLE] * 3), rows, donate_argnums=0),
+        set_masks=program(step.set_masks, (rows, WHOLE, WHOLE), rows, donate_argnums=0),
+        take_tile=program(step.take_tile, rows, rows),
+        score=program(step.score, (weights, rows, rows), scores),
+        score_processed=program(step.score_processed, (weights, state, *[rows] * 4), scores),
+        from_replicas=program(step.from_replicas, rows, WHOLE),
+        resume=program(
+            page_copies.resume,
+            (state.pools, state.tables, *[WHOLE] * 4),
+            (state.pools, state.tables),
+            donate_argnums=(0, 1),
+        ),
+        read_pages=read_pages,
+        write_pages=write_pages,
+    )

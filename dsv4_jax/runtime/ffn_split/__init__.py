@@ -1,0 +1,5 @@
+"""Attention and the FFNs on separate devices: a second way to place and order the same layers."""
+
+from dsv4_jax.runtime.ffn_split.worker import DisaggregatedWorker
+
+__all__ = ["DisaggregatedWorker"]

@@ -1,0 +1,162 @@
+"""The pieces into which a step is cut. Each is a program, and shapes are one device's own.
+
+A step of T rows becomes microbatches of M. A layer's index is data, so alike layers share programs.
+"""
+
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dsv4_jax.cache.pools import PageTables, Pools
+from dsv4_jax.config.layers import Layer, Mixture, Mlp
+from dsv4_jax.model import layers, step, streams
+from dsv4_jax.model.attention.metadata import Stacks, locate
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Feedforward, Moe, Params
+from dsv4_jax.model.step import Carry, Choices, Rows
+from dsv4_jax.parallel.collectives import gather, own_rows, pad_rows
+from dsv4_jax.parallel.layout import CONTEXT, TENSOR
+from dsv4_jax.step.plan import UNUSED, Plan, Plans
+from dsv4_jax.step.state import State
+from dsv4_jax.step.step import StepResult, close_step, open_step
+from pallas_kernels.expert_bank.reference import ExpertBank
+from pallas_kernels.formats.activations import plain
+from pallas_kernels.tiling import TILE_ROWS
+
+# Each microbatch reads the weights again, which is all that a small step's time goes on.
+LARGEST_UNSPLIT = 32
+PEERS = CONTEXT, TENSOR  # the attention devices that have the same rows
+
+
+class Ffns(NamedTuple):
+    """All that the FFN devices hold of `Params`."""
+
+    moe: Moe | None
+    mlp: Feedforward | None
+
+
+class Microbatch(NamedTuple):
+    origins: Array  # [M] int32: each row's place in the step, or T for padding
+    rows: Rows
+    carry: Carry  # without the pools, which microbatches take turns with
+
+
+class Question(NamedTuple):
+    """An attention device's share of a microbatch, as it travels to the FFN."""
+
+    x: Array  # [rows, D]
+    tokens: Array  # [rows], for hash routing; negative for padding
+    forced: Array | None  # [rows, k] experts, in a traced step
+
+
+class Answer(NamedTuple):
+    y: Array  # [rows, D]
+    experts: Array | None  # [rows, k], in a traced step
+
+
+def microbatch_rows(bucket: int) -> tuple[int, ...]:
+    half = -(-bucket // (2 * TILE_ROWS)) * TILE_ROWS
+    return (bucket,) if bucket <= LARGEST_UNSPLIT else (half, half)
+
+
+def begin(
+    model: Model, params: Params, state: State, plans: Plans, *, bucket: int, sizes: tuple[int, ...]
+) -> tuple[State, tuple[Plan, Rows], list[Microbatch]]:
+    """Shares out the planned rows, in order. To the pools, a cut is then one between two chunks."""
+    state, plan, rows = open_step(model, state, plans, bucket)
+    planned = (plan.rows[:, 0] != UNUSED).sum()
+    share = -(-planned // len(sizes))
+
+    def microbatch(first: Array, size: int) -> Microbatch:
+        origins = first + jnp.arange(size)
+        real = origins < jnp.minimum(first + share, planned)
+        own = jax.tree.map(itemgetter(origins), rows)
+        own = own._replace(slot=jnp.where(real, own.slot, UNUSED))
+        own, carry = step.start(model, params, {}, own)
+        return Microbatch(jnp.where(real, origins, bucket), own, _settled(model, carry))
+
+    return state, (plan, rows), [microbatch(i * share, size) for i, size in enumerate(sizes)]
+
+
+def attend(
+    model: Model,
+    params: Params,
+    pools: Pools,
+    tables: PageTables,
+    index: Array,  # int32: the layer's `Stacks`
+    batch: Microbatch,
+    forced: Choices | None,
+    *,
+    spec: Layer,
+    decoding: bool,  # the layer is in the decoder, whose windows end at the floor
+) -> tuple[Pools, Carry, Question, Array | None]:
+    """A layer up to its FFN. A traced step also gets any picks."""
+    rows, carry = batch.rows, batch.carry._replace(pools=pools)
+    experts, picks = forced or (None, None)
+    floor = rows.floor if decoding else None
+    places = locate(model.layout, spec, rows.slot, rows.position, floor)
+    carry, x, picks = step.up_to_ffn(
+        model, spec, params, Stacks(*index), rows, places, tables, carry, picks
+    )
+
+    def own_share(array: Array) -> Array:
+        padded = pad_rows(array, model.layout.size(*PEERS), fill=-1)
+        return own_rows(padded, model.layout.split(*PEERS))
+
+    question = jax.tree.map(own_share, Question(plain(x), rows.token, experts))
+    return carry.pools, carry._replace(pools={}), question, picks if forced else None
+
+
+def answer(
+    model: Model,
+    ffns: Any,
+    bank: ExpertBank | None,
+    index: Array,
+    questions: list[Question],
+    *,
+    spec: Mixture | Mlp,
+) -> tuple[ExpertBank | None, list[Answer]]:
+    """On an FFN device, for the attention devices that it serves. `ffns` are `Ffns`."""
+    x, tokens, forced = jax.tree.map(lambda *each: jnp.concatenate(each), *questions)
+    y, experts, bank = layers.ffn(model, spec, ffns, Stacks(*index).ffn, x, tokens, forced, bank)
+    whole, rows = Answer(y, None if forced is None else experts), len(x) // len(questions)
+    starts = range(0, len(x), rows)
+    return bank, [jax.tree.map(itemgetter(slice(i, i + rows)), whole) for i in starts]
+
+
+def absorb(model: Model, carry: Carry, share: Answer) -> tuple[Carry, Array | None]:
+    """The rest of the layer, and any experts."""
+    whole = gather(share, model.layout.split(*PEERS))
+    y, experts = jax.tree.map(itemgetter(slice(len(carry.streams.values))), whole)
+    return _settled(model, step.after_ffn(model, carry, y)), experts
+
+
+def _settled(model: Model, carry: Carry) -> Carry:
+    """Between layers, a traced step keeps the streams as they stand."""
+    return carry._replace(streams=streams.settle(model, carry.streams))
+
+
+def enter_decoder(
+    model: Model, params: Params, pools: Pools, tables: PageTables, batch: Microbatch
+) -> tuple[Pools, Microbatch]:
+    carry = batch.carry._replace(pools=pools)
+    rows, carry = step.enter_decoder(model, params, tables, batch.rows, carry)
+    return carry.pools, batch._replace(rows=rows, carry=carry._replace(pools={}))
+
+
+def end(
+    model: Model, params: Params, state: State, opened: tuple[Plan, Rows], batches: list[Microbatch]
+) -> tuple[State, StepResult]:
+    """Puts the rows back in their places, and goes on as any step does."""
+    plan, rows = opened
+    origins = jnp.concatenate([batch.origins for batch in batches])
+
+    def in_order(*parts: Array) -> Array:
+        blank = jnp.zeros((len(rows.slot), *parts[0].shape[1:]), parts[0].dtype)
+        return blank.at[origins].set(jnp.concatenate(parts), mode="drop")
+
+    ends = [step.end(model, batch.carry) for batch in batches]
+    return close_step(model, params, state, plan, rows, *jax.tree.map(in_order, *ends))

@@ -1,0 +1,64 @@
+"""Adds up what a capacity needs of each device and host, and refuses one that needs too much."""
+
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.sizes import GIB, format_size, parse_size
+from dsv4_jax.model.layers import Model
+from dsv4_jax.runtime.fit.capacity import ffn_scratch_bytes, pool_bytes, working_bytes
+from dsv4_jax.runtime.fit.weights import Weights, table_bytes
+from dsv4_jax.scheduler.capacity import Capacity
+
+Needs = dict[str, int]  # bytes, by what takes them
+
+LOADING_BYTES = 2_500_000_000  # of a device's scratch, before there are pools
+PROCESS_BYTES = 10 * GIB  # of the host, for Python, JAX and the compilers of a released model
+PROCESS_SHARE = 1 / 3  # of the weights in host memory, if that is less: small models need little
+
+
+def loading_bytes(weights: int) -> int:
+    """Estimates the scratch with which a device loads that many bytes of weights."""
+    return min(LOADING_BYTES, weights)
+
+
+def mesh_needs(settings: Settings, model: Model, weights: Weights, capacity: Capacity) -> Needs:
+    """Lists what each device of the mesh holds."""
+    held, pools = weights.on_mesh(capacity.offloaded), pool_bytes(model, capacity)
+    working = working_bytes(settings, model, capacity.buckets[-1], capacity.slots)
+    scratch = max(working, loading_bytes(held) - sum(pools.values()))
+    return {"weights": held, **pools, "scratch": scratch}
+
+
+def ffn_needs(model: Model, weights: Weights, offloaded: int, rows: int) -> Needs:
+    """Lists what each FFN device holds, for steps of up to `rows`."""
+    held = weights.on_holder(offloaded)
+    return {"weights": held, "scratch": max(ffn_scratch_bytes(model, rows), loading_bytes(held))}
+
+
+def host_needs(
+    settings: Settings, model: Model, weights: Weights, capacity: Capacity, on_cpu: bool
+) -> Needs:
+    """Lists what the fullest host holds. On a CPU, that includes all that its devices do."""
+    layout, offloaded = model.layout, capacity.offloaded
+    own = (layout.devices + layout.ffn) // settings.nnodes
+    in_mesh, for_ffns = min(own, layout.devices), min(own, layout.ffn)
+    needs = {"offloaded experts": (for_ffns or in_mesh) * weights.on_host(offloaded)}
+    if on_cpu:
+        mesh_weights = in_mesh * weights.on_mesh(offloaded)
+        needs["weights"] = mesh_weights + for_ffns * weights.on_holder(offloaded)
+    if settings.load_format != "dummy":  # whose tables are short
+        needs["Engram's tables"] = table_bytes(model.config)
+    process = min(PROCESS_BYTES, int(PROCESS_SHARE * sum(needs.values())))
+    if on_cpu:
+        needs["pools"] = in_mesh * sum(pool_bytes(model, capacity).values())
+    tiers = (spec.partition(":") for spec in settings.kv_tiers or ())
+    needs["kv_tiers"] = sum(parse_size(size) for kind, _, size in tiers if kind == "host")
+    return needs | {"the process": process}
+
+
+def check_needs(holder: str, needs: Needs, usable: int) -> None:
+    """Raises ValueError if `needs` come to more than `holder` has."""
+    if (needed := sum(needs.values())) > usable:
+        parts = ", ".join(f"{format_size(size)} for {name}" for name, size in needs.items() if size)
+        raise ValueError(
+            f"{holder} needs {format_size(needed)} of memory ({parts}), which is "
+            f"{format_size(needed - usable)} more than the {format_size(usable)} that are usable."
+        )

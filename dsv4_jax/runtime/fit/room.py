@@ -1,0 +1,94 @@
+"""Measures the room that this machine has for a model: on its devices, in memory and on disk."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import psutil
+
+from dsv4_jax.backends.selection import is_hopper
+from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.runtime import jax_setup
+
+
+class Room(NamedTuple):
+    """Says how many bytes a model may take."""
+
+    device: int | None  # on each, before any weight is loaded. None on a CPU, which uses the host's
+    host: int
+    disk: int  # in the hub's cache
+
+    @classmethod
+    def least(cls, rooms: Iterable[Sequence[Any]]) -> "Room":
+        """Returns the room that all of several hosts have."""
+        device, host, disk = zip(*rooms, strict=True)
+        return cls(jax_setup.least(device), min(host), min(disk))
+
+
+class _CgroupFiles(NamedTuple):
+    """Names where one version of cgroups keeps its accounts of memory."""
+
+    mount: str
+    limit: str
+    usage: str
+    reclaimable: tuple[str, ...]  # the lines of memory.stat that count the page cache
+
+
+# By the controllers that /proc/self/cgroup lists: none in version 2.
+_CGROUP_FILES = {
+    "": _CgroupFiles(
+        "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")
+    ),
+    "memory": _CgroupFiles(
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def can_offload(device: jax.Device) -> bool:
+    """Says whether such a device can keep experts in host memory."""
+    return device.platform == "cpu" or is_hopper(device)
+
+
+def measure_room(settings: Settings, checkpoint: Checkpoint, devices: Iterable[jax.Device]) -> Room:
+    """Reads this machine's room. `devices` are those of its own that the model will use."""
+    share = settings.gpu_memory_utilization
+    usable = jax_setup.least(jax_setup.free_bytes(device, share) for device in devices)
+    return Room(usable, available_host_bytes(), free_disk_bytes(checkpoint))
+
+
+def available_host_bytes() -> int:
+    """Returns the memory that this process can take without swapping, or being killed."""
+    return min([psutil.virtual_memory().available, *cgroup_headrooms(Path("/"))])
+
+
+def free_disk_bytes(checkpoint: Checkpoint) -> int:
+    """Returns the free space where a hub's model is cached. Other models need none."""
+    return shutil.disk_usage(checkpoint.folder).free if checkpoint.repo and checkpoint.folder else 0
+
+
+def cgroup_headrooms(root: Path) -> Iterator[int]:
+    """Yields what is left under each limit on this process's cgroup, and on those above it."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for files in filter(None, map(_CGROUP_FILES.get, controllers.split(","))):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                if (left := _headroom(root / files.mount / group, files)) is not None:
+                    yield left
+
+
+def _headroom(group: Path, files: _CgroupFiles) -> int | None:
+    try:
+        limit, usage = (int((group / name).read_text()) for name in (files.limit, files.usage))
+        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # a container hides the group, or its limit is "max"
+        return None
+    return max(0, limit - usage + sum(int(stats.get(name, 0)) for name in files.reclaimable))

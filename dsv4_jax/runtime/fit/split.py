@@ -1,0 +1,161 @@
+"""Splits a device's memory between experts, pools and the scratch of a step."""
+
+import math
+from dataclasses import replace
+
+from dsv4_jax.cache.pages import Lifetime, pages_for
+from dsv4_jax.cache.pools import unit_bytes
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.sizes import format_size
+from dsv4_jax.model.layers import Model
+from dsv4_jax.runtime.fit.capacity import (
+    ACCELERATOR,
+    USABLE_SHARE,
+    choose_buckets,
+    plan_capacity,
+    pool_bytes,
+    slot_bytes,
+    working_bytes,
+)
+from dsv4_jax.runtime.fit.needs import check_needs, ffn_needs, host_needs, loading_bytes, mesh_needs
+from dsv4_jax.runtime.fit.room import Room
+from dsv4_jax.runtime.fit.weights import STAGING_BUFFERS, Weights
+from dsv4_jax.scheduler.capacity import Capacity
+
+LINK_BYTES_PER_SECOND = 50e9  # PCIe 5
+PREFILL_PARAMETERS_PER_SECOND = 20_000 * 13e9  # V4-Flash's tokens, and its active parameters
+CHUNK_FACTORS = (1, 2, 4)  # of the usual chunk
+
+# Beside offloaded experts, whatever the pools take costs hits.
+OFFLOADING_SLOTS = 32
+ENTRIES_SHARE = 0.06  # of the device, at most
+LONG_REQUESTS = 8  # that run at once, if a lower max_model_len leaves room for them
+SNAPSHOT_ALLOWANCE = 1 / 8  # beyond the entries, so that prefixes can still be cached
+
+NO_OFFLOADING = "Only a Hopper GPU can keep experts in host memory."
+
+
+def split_memory(
+    settings: Settings, model: Model, weights: Weights, room: Room, offloads: bool
+) -> Capacity:
+    """Returns a capacity that fits the devices and the hosts, or raises ValueError."""
+    asked = settings.cpu_offload_gb
+    offloaded = weights.offloaded_for(asked or 0)
+    if offloaded and not offloads:
+        raise ValueError(f"cpu_offload_gb={asked:g} is not available here. {NO_OFFLOADING}")
+    if room.device is None:  # a CPU gains nothing by offloading, and has no transfer to hide
+        return _within(room, settings, model, weights, offloaded)
+    if offloaded:
+        return _with_offloading(room, settings, model, weights)
+    try:
+        capacity = _on_devices(room.device, settings, model, weights, offloaded=0)
+    except ValueError as shortage:
+        if asked == 0 or weights.layers <= STAGING_BUFFERS:  # which would take all that is freed
+            raise
+        if not offloads:
+            raise ValueError(f"{shortage} {NO_OFFLOADING}") from None
+        return _with_offloading(room, settings, model, weights)
+    _check_host(room, settings, model, weights, capacity)
+    return capacity
+
+
+def _with_offloading(room: Room, settings: Settings, model: Model, weights: Weights) -> Capacity:
+    """Takes the smallest chunk that hides the transfer, or else the largest that there is room for.
+
+    A larger chunk needs more scratch, which sends more experts to the host.
+    """
+    assert room.device is not None
+    usual, asked = ACCELERATOR.step_tokens_for(model.layout), settings.cpu_offload_gb
+    given = settings.max_num_batched_tokens
+    settings = replace(settings, max_num_seqs=settings.max_num_seqs or OFFLOADING_SLOTS)
+    capacity = None
+    for chunk in [given] if given else [usual * factor for factor in CHUNK_FACTORS]:
+        trial = replace(settings, max_num_batched_tokens=chunk)
+        needed = _fewest_offloaded(room.device, trial, model, weights)
+        offloaded = weights.offloaded_for(asked) if asked else min(needed, weights.experts)
+        if capacity and offloaded < needed:
+            break
+        try:
+            capacity = _within(room, trial, model, weights, offloaded)
+        except ValueError:
+            if not capacity:
+                raise
+            break
+        compute = chunk * weights.active_parameters / PREFILL_PARAMETERS_PER_SECOND
+        if compute / model.layout.tensor >= weights.on_host(offloaded) / LINK_BYTES_PER_SECOND:
+            break
+    assert capacity
+    return capacity
+
+
+def _fewest_offloaded(usable: int, settings: Settings, model: Model, weights: Weights) -> int:
+    """Counts the experts that must leave to make room for modest pools: over all, if none do."""
+    assert settings.max_num_seqs
+    assert settings.max_num_batched_tokens
+    slots = settings.max_num_seqs
+    rows = choose_buckets(settings.max_num_batched_tokens, slots, ACCELERATOR)[-1]
+    if model.layout.ffn:
+        beside = ffn_needs(model, weights, 0, rows)["scratch"]
+    else:
+        pools = _modest_pool_bytes(usable, settings, model, slots, rows)
+        running = (pools + working_bytes(settings, model, rows, slots) + 1) / USABLE_SHARE
+        beside = max(math.ceil(running), loading_bytes(weights.mesh))
+    counts = range(weights.experts + 1)
+    return next((n for n in counts if weights.on_holder(n) + beside <= usable), len(counts))
+
+
+def _modest_pool_bytes(usable: int, settings: Settings, model: Model, slots: int, rows: int) -> int:
+    """Sizes the pools for one request of the model's full length, unless the user has."""
+    if settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override:
+        return sum(pool_bytes(model, plan_capacity(settings, model, usable)).values())
+
+    def entry_bytes(tokens: int) -> int:
+        units = -(-pages_for(tokens) // model.layout.context)
+        return units * unit_bytes(model.pools, Lifetime.ENTRIES)
+
+    full, asked = model.config.max_positions, settings.max_model_len
+    useful = min(entry_bytes(full), min(slots, LONG_REQUESTS) * entry_bytes(asked or full))
+    entries = max(min(useful, ENTRIES_SHARE * usable), entry_bytes(asked or 1))
+    allowance = SNAPSHOT_ALLOWANCE * settings.caches_prefixes
+    return slot_bytes(model, slots, rows) + math.ceil(entries * (1 + allowance))
+
+
+def _within(
+    room: Room, settings: Settings, model: Model, weights: Weights, offloaded: int
+) -> Capacity:
+    """Gives the pools what is left with that many experts offloaded, and checks the result."""
+    if room.device is None:
+        capacity = replace(plan_capacity(settings, model, None), offloaded=offloaded)
+    else:
+        capacity = _on_devices(room.device, settings, model, weights, offloaded)
+    _check_host(room, settings, model, weights, capacity)
+    return capacity
+
+
+def _on_devices(
+    usable: int, settings: Settings, model: Model, weights: Weights, offloaded: int
+) -> Capacity:
+    held, on_host = weights.on_mesh(offloaded), weights.on_host(offloaded)
+    aside = f" with {format_size(on_host)} of experts offloaded" if offloaded else ""
+    taken = f"The weights take {format_size(held)} of each device{aside}"
+    if held > usable:
+        raise ValueError(
+            f"{taken}, which is {format_size(held - usable)} more than the "
+            f"{format_size(usable)} that are usable."
+        )
+    try:
+        capacity = replace(plan_capacity(settings, model, usable - held), offloaded=offloaded)
+    except ValueError as error:
+        raise ValueError(f"{taken}, and {format_size(usable)} are usable. {error}") from None
+    check_needs("Each device", mesh_needs(settings, model, weights, capacity), usable)
+    if model.layout.ffn:
+        needs = ffn_needs(model, weights, offloaded, capacity.buckets[-1])
+        check_needs("Each FFN device", needs, usable)
+    return capacity
+
+
+def _check_host(
+    room: Room, settings: Settings, model: Model, weights: Weights, capacity: Capacity
+) -> None:
+    needs = host_needs(settings, model, weights, capacity, on_cpu=room.device is None)
+    check_needs("The host", needs, room.host)

@@ -1,0 +1,100 @@
+"""Process 0 of several: it tells the followers each call that it makes on its own worker."""
+
+import atexit
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.fit import Room
+from dsv4_jax.runtime.hosts.follower import answer
+from dsv4_jax.runtime.hosts.link import Link
+from dsv4_jax.runtime.hosts.single import Hosts, Method, P, R
+from dsv4_jax.runtime.hosts.watchdog import Watchdog
+from dsv4_jax.runtime.startup import load_worker
+from dsv4_jax.runtime.worker import Worker
+
+
+class Leader(Hosts):
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self._link = link = Link(settings.master_addr, settings.master_port, settings.nnodes, 0)
+        self._watchdog = Watchdog(link, settings.distributed_timeout_seconds)
+        self._turn = threading.Lock()  # a call that Ctrl-C left behind ends before the next starts
+        atexit.register(self._dismiss)
+        # Tiers are the leader's alone, and their URLs may hold passwords.
+        shared = dataclasses.asdict(settings) | {"kv_tiers": None}
+        # A branch may move between the starts of two hosts.
+        link.send(shared | {"revision": checkpoint.commit}, *link.followers)
+        worker, self.capacity = load_worker(settings, checkpoint, self._agree_on_room)
+        super().__init__(worker)
+        self.worker.compile_together = self._compile_together
+        own, *others = self.ask(Worker.installation)
+        if differing := [rank for rank, other in enumerate(others, 1) if other != own]:
+            raise ValueError(
+                f"Host {differing[0]} would compute other bits than host 0. Their devices, the "
+                "model's config, XLA_FLAGS and the versions of JAX and dsv4-jax must be the same."
+            )
+
+    def run(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> R:
+        def everywhere() -> R:
+            with self._turn:
+                self._link.send([method.__name__, args, keywords, False], *self._link.followers)
+                return self._own(method)(*args, **keywords)
+
+        return self._watchdog.guard(everywhere)
+
+    def ask(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> list[R]:
+        def everywhere() -> list[Any]:
+            with self._watchdog.patience(), self._turn:
+                self._link.send([method.__name__, args, keywords, True], *self._link.followers)
+                own = answer(lambda: self._own(method)(*args, **keywords))
+                return [own, *map(self._link.receive, self._link.followers)]
+
+        answers = self._watchdog.guard(everywhere)
+        for rank, (_, refusal) in enumerate(answers):
+            if refusal is not None:
+                raise ValueError(f"On host {rank}: {refusal}")
+        return [value for value, _ in answers]
+
+    def to_host(self, arrays: Any) -> Callable[[], Any]:
+        read = super().to_host(arrays)
+
+        def wait() -> Any:
+            jax_setup.poll_until_ready(arrays)
+            return read()
+
+        return lambda: self._watchdog.guard(wait)
+
+    def check(self) -> None:
+        self._watchdog.check()
+
+    def close(self) -> None:
+        """Also has the followers exit."""
+        atexit.unregister(self._dismiss)
+        self._dismiss()
+        super().close()
+
+    def _agree_on_room(self, own: Room) -> Room:
+        def collect() -> list[Any]:
+            with self._watchdog.patience():
+                return [own, *map(self._link.receive, self._link.followers)]
+
+        room = Room.least(self._watchdog.guard(collect))
+        self._link.send(room, *self._link.followers)
+        return room
+
+    def _compile_together(self, compile_program: Callable[[], object]) -> None:
+        with self._watchdog.patience():
+            compile_program()
+            self._link.meet()
+
+    def _dismiss(self) -> None:
+        """JAX aborts a follower that is still connected when the leader goes."""
+        self._link.send(None, *self._link.followers)
+        with contextlib.suppress(ConnectionError):
+            self._watchdog.guard(self._link.outlast)
+        self._watchdog.stop()

@@ -1,0 +1,92 @@
+"""Turns a lost or frozen follower into an error for whoever waits on it.
+
+JAX does not: a collective whose peer has gone may block for ever.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import TypeVar
+
+from absl import logging
+
+from dsv4_jax.runtime.hosts.link import PULSE_SECONDS, Link
+
+R = TypeVar("R")
+
+
+class Watchdog:
+    """The first failure stands for good, since the hosts may disagree on what runs next."""
+
+    def __init__(self, link: Link, timeout: float) -> None:
+        self._link, self._timeout = link, timeout
+        self._failure: futures.Future[str] = futures.Future()
+        self._stopped = threading.Event()
+        self._deadlines: dict[threading.Thread, float] = {}
+        self._thread = threading.Thread(target=self._watch, name="dsv4-watchdog", daemon=True)
+        self._thread.start()
+
+    @property
+    def failed(self) -> bool:
+        return self._failure.done()
+
+    def check(self) -> None:
+        if self.failed:
+            raise ConnectionError(f"{self._failure.result()} Restart every host.")
+
+    def guard(self, call: Callable[[], R]) -> R:
+        """Runs `call` on a thread that can be left behind. It has the timeout to finish in."""
+        self.check()
+        outcome: futures.Future[R] = futures.Future()
+
+        def attempt() -> None:
+            me = threading.current_thread()
+            self._deadlines[me] = time.monotonic() + self._timeout
+            try:
+                outcome.set_result(call())
+            except Exception as error:
+                self._fail(f"The mesh has failed, as it does when a host is lost: {error}.")
+            finally:
+                del self._deadlines[me]
+
+        threading.Thread(target=attempt, name="dsv4-guarded", daemon=True).start()
+        either: list[futures.Future] = [outcome, self._failure]
+        futures.wait(either, return_when=futures.FIRST_COMPLETED)
+        self.check()
+        return outcome.result()
+
+    @contextlib.contextmanager
+    def patience(self) -> Iterator[None]:
+        """Within a guarded call: loading and compiling take as long as they take."""
+        me = threading.current_thread()
+        self._deadlines[me] = float("inf")
+        try:
+            yield
+        finally:
+            self._deadlines[me] = time.monotonic() + self._timeout
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        heard = dict.fromkeys(self._link.followers, ("", time.monotonic()))
+        while not self._stopped.wait(PULSE_SECONDS) and not self.failed:
+            pulses, now = self._link.posts("pulse"), time.monotonic()
+            for rank, error in self._link.posts("error").items():
+                self._fail(f"Host {rank} has failed: {error}")
+            for rank, (pulse, since) in heard.items():
+                if pulses.get(rank, "") != pulse:
+                    heard[rank] = pulses[rank], now
+                elif now - since > self._timeout:
+                    self._fail(f"Host {rank} has been silent for {self._timeout:g} s.")
+            # A silent host is the likelier cause, and the better message, so it goes first.
+            if now - 4 * PULSE_SECONDS > min(self._deadlines.copy().values(), default=now):
+                self._fail(f"The mesh has not answered for {self._timeout:g} s.")
+
+    def _fail(self, cause: str) -> None:
+        with contextlib.suppress(futures.InvalidStateError):
+            self._failure.set_result(cause)
+            logging.error("%s", cause)

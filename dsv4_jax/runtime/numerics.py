@@ -1,0 +1,71 @@
+"""Digests all that a cached page depends on, apart from its tokens."""
+
+import dataclasses
+import hashlib
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+
+from dsv4_jax.checkpoint import by_device, fingerprint
+from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.hashing import hash_experts
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params, without_routed_experts
+from dsv4_jax.runtime.source_digest import source_digest
+
+HARMLESS_FLAGS = "--xla_dump", "--xla_force_host_platform_device_count"
+
+
+def numerics_digest(
+    model: Model, params: Params, kernels: str, experts: ExpertStore | None = None
+) -> bytes:
+    """Covers the shards of the weights that this process holds, offloaded or not."""
+    others = by_device(without_routed_experts(params))
+    devices, routed = sorted(others, key=lambda device: device.id), _expert_hashes(params, experts)
+    digest = hashlib.sha256(installation_digest(model, devices[0], kernels))
+    for device in devices:
+        hashes, tree = jax.tree.flatten(routed.get(device))
+        digest.update(fingerprint(others[device]) + str(tree).encode())
+        digest.update(b"".join(each.tobytes() for each in hashes))
+    return digest.digest()
+
+
+def _expert_hashes(params: Params, experts: ExpertStore | None) -> dict[jax.Device, list[Any]]:
+    if experts:
+        with experts.by_device() as held:
+            return {device: [own.hashes(0), own.hashes(1)] for device, own in held.items()}
+    resident = by_device(params.moe and (params.moe.gate_up, params.moe.down))
+    return {device: [*map(hash_experts, own)] for device, own in resident.items()}
+
+
+def installation_digest(model: Model, device: jax.Device, kernels: str) -> bytes:
+    """All but the weights."""
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    described = {
+        "config": model.config,
+        "dtype": jnp.dtype(model.dtype).name,
+        "kernels": kernels,
+        "ops": [getattr(model.ops, op.name).__module__ for op in dataclasses.fields(model.ops)],
+        "device": _device_kind(device),
+        "mesh": model.layout,
+        "compiler": (jax.__version__, jaxlib.__version__, device.client.platform_version),
+        "flags": [flag for flag in flags if not flag.startswith(HARMLESS_FLAGS)],
+        "source": source_digest(),
+    }
+    return hashlib.sha256(repr(described).encode()).digest()
+
+
+def _device_kind(device: jax.Device) -> list[str]:
+    """JAX calls every processor "cpu", but compiles for each one's own instructions."""
+    if device.platform != "cpu":
+        return [device.device_kind]
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    lines = re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", text, re.MULTILINE)
+    return [platform.machine(), *(sorted(set(lines)) or [platform.processor()])]

@@ -1,0 +1,69 @@
+"""Checks a step's chunks, and packs them into the plan that the device reads."""
+
+import numpy as np
+
+from dsv4_jax.sampling.controls import pack_controls
+from dsv4_jax.sampling.noise import noise_key
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, Chunk, Hit
+from dsv4_jax.step.plan import UNUSED, plan_words, unpack_plan
+
+
+def pack_plan(chunks: list[Chunk], bucket: int, capacity: Capacity, vocab_size: int) -> np.ndarray:
+    """A new array each time: the device may still be reading the last one."""
+    packed = np.full(plan_words(bucket, capacity.slots, capacity.drafts), UNUSED, np.int32)
+    if not chunks:  # an idle replica runs the step too
+        return packed
+    counts = np.array([len(chunk.tokens) for chunk in chunks])
+    ends = np.cumsum(counts)
+    slots = np.array([chunk.slot for chunk in chunks])
+    tokens = np.array([token for chunk in chunks for token in chunk.tokens])
+    pages = np.array([(c.slot, *page) for c in chunks for page in c.new_pages], int).reshape(-1, 4)
+
+    # On the device a bad index is clamped, wrapped or dropped, and nothing is raised.
+    _check("slot", slots, 0, capacity.slots)
+    _check("token", tokens, LAST_SAMPLED - capacity.drafts, vocab_size)
+    _check("position", np.array([chunk.end - 1 for chunk in chunks]), 0, capacity.max_model_len)
+    _check("table place", pages[:, 1], 0, capacity.table_width)
+    _check("entries page", pages[:, 2], 0, capacity.entry_pages)
+    _check("window page", pages[:, 3], 0, capacity.window_pages)
+    _check_shards(pages[:, 1], pages[:, 2], capacity)
+
+    plan = unpack_plan(packed, bucket, capacity.slots, capacity.drafts)
+    offsets = np.arange(ends[-1]) - np.repeat(ends - counts, counts)
+    floors = np.repeat([chunk.floor for chunk in chunks], counts)
+    plan.rows[: ends[-1]] = np.stack([np.repeat(slots, counts), offsets, tokens, floors], axis=1)
+    firsts = zip((ends - counts).tolist(), chunks, strict=True)
+    sampled = [first + row for first, chunk in firsts for row in chunk.sampled_rows]
+    plan.sampled_rows[: len(sampled)] = sampled
+    if capacity.drafts:
+        plan.drafting[: len(chunks)] = np.where([c.samples for c in chunks], slots, UNUSED)
+    plan.new_pages[: len(pages)] = pages
+    for index, chunk in enumerate(chunks):
+        if chunk.admitted:
+            sequence = chunk.sequence
+            key = noise_key(sequence.seed, sequence.choice)
+            controls = pack_controls(sequence.params, key, sequence.prompt_length)
+            plan.admissions[index] = chunk.slot, chunk.start, sequence.max_length - 1, *controls
+    return packed
+
+
+def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
+    """int32 [2, pages a request]: the entries and window tables of a slot that starts at `hit`."""
+    entries, window = tables = np.zeros((2, capacity.table_width), np.int32)
+    entries[: len(hit.entry_pages)] = hit.entry_pages
+    window[list(hit.window_pages)] = list(hit.window_pages.values())
+    _check("entries page", entries, 0, capacity.entry_pages)
+    _check("window page", window, 0, capacity.window_pages)
+    _check_shards(np.arange(len(hit.entry_pages)), np.array(hit.entry_pages), capacity)
+    return tables
+
+
+def _check_shards(places: np.ndarray, pages: np.ndarray, capacity: Capacity) -> None:
+    if len(bad := pages[(pages - places) % capacity.shards != 0]):
+        raise IndexError(f"A plan holds the entries page {bad[0]}, which is on another shard.")
+
+
+def _check(name: str, values: np.ndarray, start: int, stop: int) -> None:
+    if len(bad := values[(values < start) | (values >= stop)]):
+        raise IndexError(f"A plan holds the {name} {bad[0]}, outside [{start}, {stop}).")

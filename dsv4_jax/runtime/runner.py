@@ -1,0 +1,193 @@
+"""Turns chunks into arrays for the workers, launches their step, and reads the results later."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsv4_jax.cache.pages import PAGED, TILE_PAGES, Lifetime
+from dsv4_jax.cache.pools import unit_bytes
+from dsv4_jax.checkpoint.arrays import to_numpy
+from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.hosts import Hosts
+from dsv4_jax.runtime.ngrams import InFlight, pack_ngrams
+from dsv4_jax.runtime.packing import pack_plan, pack_tables
+from dsv4_jax.runtime.recording import Seen, pack_forced, record, recordings_of
+from dsv4_jax.runtime.scoring import Picks, RowScore, Tile, pack_picks, picks_by_tile
+from dsv4_jax.runtime.worker import StepOutput, Worker
+from dsv4_jax.sampling.controls import token_rules
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.scheduler.sequence import NOTHING, Chunk
+
+MASK_TILE = 16  # masks in one transfer
+
+
+class ChunkResult(NamedTuple):
+    chunk: Chunk
+    tokens: list[int]  # the new ones. The last is FAILED if the model gave NaN
+    prompt_scores: list[RowScore]  # one for each of `chunk.scored`
+    scores: list[RowScore | None]  # one for each of `chunk.sampled_rows`
+
+
+class Launched(NamedTuple):
+    """A step that may still be running."""
+
+    chunks: list[list[Chunk]]  # by replica
+    bucket: int
+    tokens: InFlight
+    expert_counts: Callable[[], list[int]]  # the bank's hits and misses
+    tiles: list[Tile]
+    seen: Callable[[], Seen] | None = None  # of a traced step
+
+    def results(self) -> Iterator[ChunkResult]:
+        """Waits for the device."""
+        tokens, _ = self.tokens()
+        scores = {place: score for tile in self.tiles for place, score in tile.scores()}
+        if self.seen:
+            record(self.chunks, self.bucket, self.seen())
+        for replica, chunks in enumerate(self.chunks):
+            row = 0
+            for chunk in chunks:
+                scored = [scores[replica, row + at - chunk.start] for at in chunk.scored]
+                own = [scores.get((replica, row + each)) for each in chunk.sampled_rows]
+                new = [token for token in tokens[replica][chunk.slot] if token != NOTHING]
+                yield ChunkResult(chunk, new, scored, own)
+                row += len(chunk.tokens)
+
+
+class Runner:
+    @jax_setup.explaining_shortage()
+    def __init__(self, hosts: Hosts, capacity: Capacity) -> None:
+        self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
+        specs = self.model.pools
+        self.window = self.model.config.window
+        self.page_bytes = {lifetime: unit_bytes(specs, lifetime) for lifetime in PAGED}
+        self._in_flight: InFlight = lambda: ([], [])
+        hosts.run(Worker.allocate, dataclasses.asdict(capacity))
+
+    def compile_steps(self, buckets: Sequence[int]) -> None:
+        self.hosts.ask(Worker.compile_steps, list(buckets))
+
+    @jax_setup.explaining_shortage()
+    def launch(self, chunks: list[list[Chunk]], bucket: int) -> Launched:
+        vocab_size = self.model.config.vocab_size
+        plans = [pack_plan(own, bucket, self._capacity, vocab_size) for own in chunks]
+        every_chunk = [chunk for own in chunks for chunk in own]
+        for chunk in every_chunk:
+            self._admit(chunk)
+        self._send_masks(every_chunk)
+        output, seen = self._step(chunks, np.concatenate(plans), bucket)
+        self._in_flight, counts = self._read(output)
+        tiles = [self._score(picks) for picks in picks_by_tile(chunks)]
+        return Launched(chunks, bucket, self._in_flight, counts, tiles, seen)
+
+    def read_pages(
+        self, replica: int, lifetime: Lifetime, pages: list[int]
+    ) -> Callable[[], np.ndarray]:
+        """uint32 [a tile of pages, words], of which the first rows are `pages`."""
+        if not self.page_bytes[lifetime]:  # a model may keep no entries
+            return lambda: np.zeros((len(pages), 0), np.uint32)
+        tile = _tile(TILE_PAGES[lifetime], pages, np.int32)
+        return self.hosts.to_host(self.hosts.run(Worker.read_pages, replica, lifetime.name, tile))
+
+    def write_pages(
+        self, replica: int, lifetime: Lifetime, pages: list[int], words: list[np.ndarray]
+    ) -> None:
+        size = TILE_PAGES[lifetime]
+        tile = _tile(size, pages, np.int32), _tile(size, words, np.uint32)
+        self.hosts.run(Worker.write_pages, replica, lifetime.name, *tile)
+
+    def numerics(self) -> bytes:
+        """A digest of all that a cached page depends on, apart from its tokens."""
+        return hashlib.sha256(b"".join(self.hosts.ask(Worker.numerics))).digest()
+
+    def stage_update(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        """Reads and checks new weights on every host, for `apply_update`."""
+        source = os.fspath(weights) if isinstance(weights, str | os.PathLike) else to_numpy(weights)
+        try:
+            self.hosts.ask(Worker.stage_update, source)
+        except ValueError:
+            self.hosts.run(Worker.end_update, False)
+            raise
+
+    def apply_update(self) -> None:
+        self.hosts.ask(Worker.end_update, True)
+
+    def recover(self) -> None:
+        self.hosts.run(Worker.recover)
+
+    def _step(
+        self, chunks: list[list[Chunk]], plans: np.ndarray, bucket: int
+    ) -> tuple[StepOutput, Callable[[], Seen] | None]:
+        hosts, engram = self.hosts, self.model.config.engram
+        ngrams = pack_ngrams(chunks, bucket, engram.longest, self._in_flight) if engram else None
+        if not (recordings := recordings_of(chunks)):
+            decoded = self._decoder_rows(chunks, bucket)
+            return hosts.run(Worker.step, plans, ngrams, bucket, decoded), None
+        forced = pack_forced(self.model.config, chunks, bucket)
+        output, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
+        wanted = any(each.kept and each.kept.hidden_states for each in recordings)
+        return output, hosts.to_host((choices, streams if wanted else []))
+
+    def _decoder_rows(self, chunks: list[list[Chunk]], bucket: int) -> int | None:
+        def holds_all(rows: int) -> bool:
+            return all(sum(len(c.tokens) - c.skipped for c in own) <= rows for own in chunks)
+
+        return next(rows for rows in self._capacity.decoders(bucket) if not rows or holds_all(rows))
+
+    def _read(self, output: StepOutput) -> tuple[InFlight, Callable[[], list[int]]]:
+        """Starts to copy a step's output. Returns what waits for its tokens, and for its counts."""
+        wait = functools.cache(jax_setup.explaining_shortage()(self.hosts.to_host(output)))
+        shape = self._capacity.replicas, self._capacity.slots, -1
+
+        @functools.cache
+        def by_slot() -> tuple[Any, Any]:
+            tokens, drafts, _ = wait()
+            drafted = [] if drafts is None else drafts.reshape(shape).tolist()
+            return tokens.reshape(shape).tolist(), drafted
+
+        def counts() -> list[int]:
+            return [0, 0] if output.expert_counts is None else wait().expert_counts[0].tolist()
+
+        return by_slot, counts
+
+    def _admit(self, chunk: Chunk) -> None:
+        if not chunk.admitted:
+            return
+        sequence, vocab_size = chunk.sequence, self.model.config.vocab_size
+        if chunk.start:
+            tables = pack_tables(chunk.admitted, self._capacity)
+            self.hosts.run(Worker.resume, sequence.replica, chunk.slot, tables, chunk.start)
+        if sequence.lists:
+            prompt = sequence.tokens.head
+            rules: Any = token_rules(sequence.lists, prompt, sequence.output, vocab_size)
+            self.hosts.run(Worker.set_rules, sequence.replica, chunk.slot, *rules)
+
+    def _send_masks(self, chunks: list[Chunk]) -> None:
+        guided = [
+            ((chunk.sequence.replica, chunk.slot), chunk.sequence.mask)
+            for chunk in chunks
+            if chunk.samples and chunk.sequence.masked
+        ]
+        for start in range(0, len(guided), MASK_TILE):
+            places, masks = zip(*guided[start : start + MASK_TILE], strict=True)
+            tile = _tile(MASK_TILE, places, np.int32), _tile(MASK_TILE, masks, np.uint32)
+            self.hosts.run(Worker.set_masks, *tile)
+
+    def _score(self, picks: Picks) -> Tile:
+        processed = any(pick.processed for pick in picks.values())
+        whole_rows = any(pick.needs_whole_row for pick in picks.values())
+        packed = pack_picks(picks, self._capacity.replicas)
+        ranking, logprobs = self.hosts.run(Worker.score, packed, processed, whole_rows)
+        # Whole rows are waited for here: left on the device, a long prompt's would not fit.
+        rows = self.hosts.to_host(logprobs)() if whole_rows else None
+        return Tile(picks, self.hosts.to_host(ranking), rows)
+
+
+def _tile(size: int, items: Sequence[Any], dtype: type) -> np.ndarray:
+    """Filled up with the last item, since copying a page or a mask twice does no harm."""
+    return np.array([*items, *[items[-1]] * (size - len(items))], dtype)

@@ -1,0 +1,141 @@
+"""Starts one process's worker: checks that the model fits, then loads and compiles it at once."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import jax
+from absl import logging
+from jax.sharding import Mesh
+
+from dsv4_jax.backends.selection import build_model
+from dsv4_jax.checkpoint import Checkpoint, open_checkpoint
+from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.loading.jitting import free_loading_programs
+from dsv4_jax.checkpoint.loading.pieces import host_device
+from dsv4_jax.checkpoint.token_ids import folder_digest
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params
+from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.runtime import fit, jax_setup
+from dsv4_jax.runtime.compile.abstract import abstract_inputs, abstract_params
+from dsv4_jax.runtime.compile.precompile import Signatures, compiling
+from dsv4_jax.runtime.compile.programs import programs
+from dsv4_jax.runtime.ffn_split import DisaggregatedWorker
+from dsv4_jax.runtime.worker import Worker
+from dsv4_jax.scheduler.capacity import Capacity
+
+LOADED = "The weights were loaded in %s s."
+
+# From this host's room to that which every host has, so that all come to the same capacity.
+Agree = Callable[[fit.Room], fit.Room]
+
+
+def open_model(settings: Settings) -> Checkpoint:
+    """Reads the config, and checks the settings against it. No device is touched."""
+    checkpoint = open_checkpoint(
+        settings.model,
+        load_format=settings.load_format,
+        hf_overrides=settings.hf_overrides,
+        seed=settings.seed,
+        speculation=settings.speculation,
+        revision=settings.revision,
+        generation_config=settings.generation_config,
+        override_generation_config=settings.override_generation_config,
+    )
+    config = checkpoint.config
+    if (settings.max_model_len or 0) > config.max_positions:
+        raise ValueError(
+            f"max_model_len is {settings.max_model_len}, but the model has only "
+            f"{config.max_positions} positions."
+        )
+    unquantized = checkpoint.folder and not checkpoint.config_json.get("quantization_config")
+    if settings.quantization and unquantized:
+        raise ValueError(
+            f"quantization is {settings.quantization!r}, but {settings.model} is not quantised, "
+            "and nothing is quantised as it loads. Leave it out, or name a quantised release."
+        )
+    asked = (settings.speculative_config or {}).get("num_speculative_tokens") or 0
+    if asked > config.drafts:  # which changes the speed, and no result
+        logging.warning("This head drafts at most %d tokens, not %d.", config.drafts, asked)
+    Layout.of(settings).check(config)
+    config = replace(config, tokenizer_digest=folder_digest(checkpoint.folder))
+    return replace(checkpoint, config=config)
+
+
+@jax_setup.explaining_shortage()
+def load_worker(
+    settings: Settings, checkpoint: Checkpoint, agree: Agree = lambda room: room
+) -> tuple[Worker, Capacity]:
+    """Returns a worker that holds the weights, and the capacity that it is to allocate."""
+    free_dropped_engines()
+    mesh, ffn_mesh = jax_setup.start_meshes(settings)
+    layout, device = Layout.of(settings), jax.local_devices()[0]
+    model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
+    if model.tpu_formats:
+        from dsv4_jax.backends.tpu_check import check_kernels
+
+        check_kernels(model, device, host_device())
+    devices = [*mesh.local_devices, *(ffn_mesh.local_devices if ffn_mesh else ())]
+    room = agree(fit.measure_room(settings, checkpoint, devices))
+    capacity = _fit(settings, checkpoint, model, room, device)
+    tables, storages = (
+        checkpoint.engram_tables(settings.tokenizer),
+        checkpoint.storages(model.dtype),
+    )
+
+    jitted, ahead = programs(model, mesh), []
+    if settings.precompile and device.platform != "cpu":
+        inputs = abstract_inputs(model, capacity, mesh, storages, pinned=_pins(mesh))
+        ahead = [*Signatures(jitted, model, mesh, capacity, *inputs).everything()]
+    with compiling(ahead, progress=True):
+        start = time.perf_counter()
+        params, experts = load_weights(checkpoint, model, capacity.offloaded, mesh, ffn_mesh)
+        logging.info(LOADED, round(time.perf_counter() - start, 2))
+    kind = DisaggregatedWorker if layout.ffn else Worker
+    return kind(settings, model, mesh, jitted, params, tables, experts), capacity
+
+
+def free_dropped_engines() -> None:
+    """Takes back the memory and the programs of every engine that nothing refers to any more."""
+    free_loading_programs()
+    gc.collect()
+
+
+def load_weights(
+    checkpoint: Checkpoint, model: Model, offloaded: int, mesh: Mesh, ffn_mesh: Mesh | None = None
+) -> tuple[Params, ExpertStore | None]:
+    """Returns the parameters and, if any are `offloaded`, the store of all the routed experts."""
+    load = partial(checkpoint.load, model.dtype, model.layout, mesh, ffn_mesh)
+    if not offloaded:
+        return load(), None
+    moe = abstract_params(model, mesh, checkpoint.storages(model.dtype), ffn_mesh).moe
+    assert moe
+    experts = ExpertStore((moe.gate_up, moe.down), offloaded, pinned=_pins(mesh))
+    with experts.filling() as sink:
+        return load(offload=sink), experts
+
+
+def _pins(mesh: Mesh) -> bool:
+    """Says whether offloaded experts need pinned memory. A CPU's arrays are on the host anyway."""
+    return mesh.devices.flat[0].platform == "gpu"
+
+
+def _fit(
+    settings: Settings, checkpoint: Checkpoint, model: Model, room: fit.Room, device: jax.Device
+) -> Capacity:
+    """Refuses a model that cannot fit before fetching any shard, and says what it has chosen."""
+    choose = partial(fit.fit, settings, checkpoint, model, room, offloads=fit.can_offload(device))
+    expected = checkpoint.expected_storages(model.dtype)
+    if warning := fit.slow_device_warning(settings, model, expected, device):
+        logging.warning("%s", warning)
+    capacity = choose(expected)
+    if (storages := checkpoint.storages(model.dtype)) != expected:  # the files have the last word
+        capacity = choose(storages)
+    if notice := fit.offloading_notice(model, storages, capacity):
+        logging.warning("%s", notice)  # the only level that is shown by default
+    logging.info("%s", capacity)
+    return capacity

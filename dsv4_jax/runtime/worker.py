@@ -1,0 +1,250 @@
+"""One process's devices, with the weights and the state on them.
+
+Every process of a mesh calls the same methods in the same order, so they take only plain values.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from dsv4_jax.cache.pages import Lifetime
+from dsv4_jax.cache.pools import Pools
+from dsv4_jax.checkpoint import EngramTables, open_checkpoint, stage_tables, stage_update
+from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.loading.repacking import repack
+from dsv4_jax.checkpoint.token_ids import check_same_tokenizer
+from dsv4_jax.checkpoint.update import Swap
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.model.layers import Model
+from dsv4_jax.model.params import Params
+from dsv4_jax.model.step import Choices
+from dsv4_jax.parallel.sharding import mesh_part
+from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.compile.precompile import Lowering, Signatures, compiling
+from dsv4_jax.runtime.compile.programs import Programs
+from dsv4_jax.runtime.fit.room import available_host_bytes
+from dsv4_jax.runtime.numerics import installation_digest, numerics_digest
+from dsv4_jax.sampling.controls import TokenRules
+from dsv4_jax.sampling.logprobs import Ranking
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.step.plan import Plans
+from dsv4_jax.step.state import State
+from dsv4_jax.step.step import StepResult
+
+R = TypeVar("R")
+
+
+class StepOutput(NamedTuple):
+    """What the host reads of a `StepResult`."""
+
+    tokens: Array
+    drafts: Array | None
+    expert_counts: Array | None
+
+
+class Worker:
+    state: State  # from `allocate` on
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: Model,
+        mesh: Mesh,
+        programs: Programs,
+        params: Params,
+        tables: EngramTables | None = None,
+        experts: ExpertStore | None = None,  # the routed ones, if they are offloaded
+    ) -> None:
+        self.settings, self.model, self.mesh = settings, model, mesh
+        self.params = repack(params) if model.tpu_formats else params
+        self.engram_tables, self.programs = tables, programs
+        self.experts, self._launcher = experts, ThreadPoolExecutor(1, "dsv4-launcher")
+        # On several hosts: calls a function that compiles, then waits until all have done so.
+        self.compile_together: Callable[[Callable[[], object]], None] | None = None
+        self._compiled: set[tuple[Any, ...]] = set()
+        self._result: StepResult | None = None
+        self._staged: tuple[Swap, EngramTables | None] | None = None
+
+    def installation(self) -> bytes:
+        return installation_digest(self.model, jax.local_devices()[0], self.settings.kernels)
+
+    def numerics(self) -> bytes:
+        tables = self.engram_tables.digest() if self.engram_tables else b""
+        return (
+            numerics_digest(self.model, self.params, self.settings.kernels, self.experts) + tables
+        )
+
+    def allocate(self, sizes: dict[str, Any]) -> None:
+        """`sizes` are the fields of a `Capacity`."""
+        sizes = {name: tuple(x) if isinstance(x, list) else x for name, x in sizes.items()}
+        self._capacity = Capacity(**sizes)
+        self.state = self._run(self.programs.blank_state, capacity=self._capacity)
+        self._walls = [jax_setup.leave_a_gap(device) for device in self.mesh.local_devices]
+
+    def compile_steps(self, buckets: list[int]) -> None:
+        """Compiles steps side by side, where each would otherwise compile at its first use."""
+        _compile(self._signatures().steps(buckets))
+
+    def compile_everything(self) -> None:
+        """Compiles every step and the scoring programs, side by side."""
+        _compile(self._signatures().everything())
+
+    def recover(self) -> None:
+        """Makes the state usable after a failure between donating it and getting it back."""
+        self._shielded(lambda: None)  # which waits for a launch that Ctrl-C has left running
+        if self.experts and any(x.is_deleted() for x in jax.tree.leaves(self.experts.bank)):
+            raise RuntimeError("A failed step took the offloaded experts with it. Load them again.")
+        try:
+            jax.block_until_ready(self.state)
+        except RuntimeError:
+            for array in jax.tree.leaves(self.state):
+                array.delete()  # there is no room for two
+            self.state = self.programs.blank_state(capacity=self._capacity)
+
+    def step(
+        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, decoded: int | None
+    ) -> StepOutput:
+        """Launches a step, and returns its results without waiting for them."""
+        plans = self._plans(packed, ngrams)
+        return self._shielded(lambda: self._step(plans, bucket, decoded))
+
+    def traced_step(
+        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
+    ) -> tuple[StepOutput, Any]:
+        """Also returns each layer's choices and streams. `forced` is from `pack_forced`."""
+        plans, choices = self._plans(packed, ngrams), [Choices(*layer) for layer in forced]
+        return self._shielded(lambda: self._traced_step(plans, bucket, choices))
+
+    def score(
+        self, picks: np.ndarray, processed: bool, whole_rows: bool
+    ) -> tuple[Ranking, Array | None]:
+        """A tile of the last step's rows from each replica."""
+        programs = self.programs
+        tile = programs.take_tile(self._result, picks)
+        if processed:
+            assert self._result
+            drawn = self.state, *tile, self._result.tokens, picks
+            scoring = programs.score_processed, self._mesh_params, *drawn
+        else:
+            scoring = programs.score, self._mesh_params, *tile
+        ranking, logprobs = self._run(*scoring)
+        return ranking, self._run(programs.from_replicas, logprobs) if whole_rows else None
+
+    def set_rules(self, replica: int, slot: int, *own: np.ndarray) -> None:
+        given: Any = own
+        rules = self.programs.set_rules(self.state.rules, replica, slot, TokenRules(*given))
+        self.state = self.state.replace(rules=rules)
+
+    def set_masks(self, places: np.ndarray, new: np.ndarray) -> None:
+        rules = self.state.rules
+        masks = self.programs.set_masks(rules.mask, places, new)
+        self.state = self.state.replace(rules=rules._replace(mask=masks))
+
+    def resume(self, replica: int, slot: int, own: np.ndarray, length: int) -> None:
+        state = self.state
+        pools, tables = self.programs.resume(state.pools, state.tables, replica, slot, own, length)
+        self.state = state.replace(pools=pools, tables=tables)
+
+    def read_pages(self, replica: int, lifetime: str, pages: np.ndarray) -> Array:
+        of = Lifetime[lifetime]
+        return self._run(self.programs.read_pages[of], self._pools(of), replica, pages)
+
+    def write_pages(
+        self, replica: int, lifetime: str, pages: np.ndarray, words: np.ndarray
+    ) -> None:
+        of = Lifetime[lifetime]
+        written = self.programs.write_pages[of](self._pools(of), replica, pages, words)
+        self.state = self.state.replace(pools=self.state.pools | written)
+
+    def stage_update(self, weights: str | Mapping[str, Any]) -> None:
+        source: Any = weights
+        settings, config = self.settings, self.model.config
+        if isinstance(weights, str):
+            source = open_checkpoint(
+                weights,
+                hf_overrides=settings.hf_overrides,
+                speculation=settings.speculation,
+                revision=settings.revision if weights == settings.model else None,
+                generation_config="vllm",  # the defaults for sampling stay those of the start
+            )
+            check_same_tokenizer(source.folder, config.tokenizer_digest, settings.tokenizer)
+        room = available_host_bytes()
+        swap = stage_update(source, config, self.params, self.model.dtype, self.experts, room)
+        self._staged = swap, stage_tables(source, config, self.engram_tables)
+
+    def end_update(self, apply: bool) -> None:
+        staged, self._staged = self._staged, None
+        if staged and apply:
+            swap, self.engram_tables = staged
+            params = swap(self.params)
+            self.params = repack(params) if self.model.tpu_formats else params
+
+    @property
+    def _mesh_params(self) -> Params:
+        return mesh_part(self.params, self.model.layout)
+
+    @property
+    def _state_with_bank(self) -> State:
+        return self.state.replace(bank=self.experts and self.experts.bank)
+
+    def _signatures(self) -> Signatures:
+        arrays = self.params, self._state_with_bank
+        return Signatures(self.programs, self.model, self.mesh, self._capacity, *arrays)
+
+    def _step(self, plans: Plans, bucket: int, decoded: int | None) -> StepOutput:
+        return self._advance(self.programs.step, plans, bucket=bucket, decoded=decoded)[0]
+
+    def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
+        return self._advance(self.programs.traced_step, plans, forced, bucket=bucket)
+
+    def _advance(self, program: Any, *arrays: Any, **static: Any) -> tuple[Any, ...]:
+        """Runs a step's program, and keeps the state. Returns its output, and any further ones."""
+        self._result = None  # or two steps' streams would be held at once
+        state, result, *more = self._run(
+            program, self.params, self._state_with_bank, *arrays, **static
+        )
+        if self.experts:
+            self.experts.bank = state.bank
+        self.state, self._result = state.replace(bank=None), result._replace(expert_counts=None)
+        return StepOutput(result.tokens, result.drafts, result.expert_counts), *more
+
+    def _shielded(self, launch: Callable[[], R]) -> R:
+        """Keeps Ctrl-C from falling between donating the bank and getting it back.
+
+        Python interrupts only its main thread. The rest of the state can be made afresh.
+        """
+        if self.experts and threading.current_thread() is threading.main_thread():
+            return self._launcher.submit(launch).result()
+        return launch()
+
+    def _plans(self, packed: np.ndarray, ngrams: np.ndarray | None) -> Plans:
+        tables = self.engram_tables
+        return Plans(packed, tables.rows(ngrams) if tables and ngrams is not None else None)
+
+    def _run(self, program: Any, *arrays: Any, **static: Any) -> Any:
+        """For a program with collectives."""
+        if not self.compile_together:
+            return program(*arrays, **static)
+        # The first collective fails if a host is 30 s late.
+        if (key := (program, *static.values())) not in self._compiled:
+            self.compile_together(lambda: program.lower(*arrays, **static).compile())
+            self._compiled.add(key)
+        result = program(*arrays, **static)
+        # A CPU runs independent programs side by side, and between hosts their messages would mix.
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        return jax_setup.poll_until_ready(result) if on_cpu else result
+
+    def _pools(self, lifetime: Lifetime) -> Pools:
+        specs = self.model.pools
+        return {name: x for name, x in self.state.pools.items() if specs[name].lifetime is lifetime}
+
+
+def _compile(lowerings: Iterable[Lowering]) -> None:
+    with compiling(lowerings):
+        pass

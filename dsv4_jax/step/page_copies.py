@@ -1,0 +1,86 @@
+"""Programs that move whole pages: into a slot that resumes, and to and from the host.
+
+They slice and never scatter, since XLA may transpose a pool to scatter along its second axis.
+Every device runs them, and one that does not hold the page writes back what it had.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dsv4_jax.cache import pools as names
+from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime
+from dsv4_jax.cache.pools import PageTables, Pools
+from dsv4_jax.model.layers import Model
+from dsv4_jax.parallel.collectives import from_holder, has_rank, rank
+from dsv4_jax.parallel.layout import CONTEXT, DATA
+
+
+def resume(
+    model: Model,
+    pools: Pools,
+    tables: PageTables,
+    replica: Array,
+    slot: Array,
+    own: Array,  # [2, pages a request]: its entries and window tables
+    length: Array,  # a multiple of the page
+) -> tuple[Pools, PageTables]:
+    """Points `slot` at cached pages, and puts the last page's overlaps back into its tails."""
+    layout = model.layout
+    here = has_rank(replica, layout.split(DATA))
+    pools, specs = dict(pools), model.pools
+    for name, of in names.overlapping(specs).items():
+        page = own[PAGED.index(of), length // PAGE_TOKENS - 1]
+        shards = layout.split(CONTEXT) if of is Lifetime.ENTRIES else ()
+        unit, holder = jnp.divmod(page, layout.size(*shards))
+        words = lax.bitcast_convert_type(pools[names.overlaps_pool(name)][:, unit], jnp.uint32)
+        tails = pools[names.tails_pool(name)]
+        overlap = lax.bitcast_convert_type(from_holder(words, holder, shards), tails.dtype)
+        rows = (length + jnp.arange(-overlap.shape[1], 0)) % tails.shape[2]
+        ring = jnp.zeros_like(tails[:, 0]).at[:, rows].set(overlap)
+        pools[names.tails_pool(name)] = _put(tails, ring, slot, 1, here)
+    units = own[0].reshape(-1, layout.context)[:, rank(layout.split(CONTEXT))] // layout.context
+    entries = _put(tables.entries, units, slot, 0, here)
+    return pools, PageTables(entries, _put(tables.window, own[1], slot, 0, here))
+
+
+def read_pages(model: Model, pools: Pools, replica: Array, pages: Array, *, of: Lifetime) -> Array:
+    """uint32 [N, words]: for each of `pages` [N], its part of every pool, in the order of names."""
+
+    def words(unit: Array) -> Array:
+        parts = (pools[name][:, unit].ravel() for name in sorted(pools))
+        return jnp.concatenate([lax.bitcast_convert_type(part, jnp.uint32) for part in parts])
+
+    units, holders, axes = _locate(model, of, replica, pages)
+    return from_holder(jnp.stack([words(unit) for unit in units]), holders[:, None], axes)
+
+
+def write_pages(
+    model: Model, pools: Pools, replica: Array, pages: Array, words: Array, *, of: Lifetime
+) -> Pools:
+    """The inverse of `read_pages`."""
+    units, holders, axes = _locate(model, of, replica, pages)
+    written, start = {}, 0
+    for name, pool in sorted(pools.items()):
+        shape = len(pool), *pool.shape[2:]
+        parts = lax.bitcast_convert_type(words[:, start : start + math.prod(shape)], pool.dtype)
+        for unit, holder, part in zip(units, holders, parts, strict=True):
+            pool = _put(pool, part.reshape(shape), unit, 1, has_rank(holder, axes))
+        written[name], start = pool, start + math.prod(shape)
+    return written
+
+
+def _locate(
+    model: Model, of: Lifetime, replica: Array, pages: Array
+) -> tuple[Array, Array, tuple[str, ...]]:
+    """Each page's unit in the pools, the rank that holds it, and the axes of that rank."""
+    striped = [CONTEXT] if of is Lifetime.ENTRIES else []
+    shards = model.layout.size(*striped)
+    return pages // shards, replica * shards + pages % shards, model.layout.split(DATA, *striped)
+
+
+def _put(array: Array, part: Array, index: Array, axis: int, here: Array | bool) -> Array:
+    if here is not True:
+        part = jnp.where(here, part, lax.dynamic_index_in_dim(array, index, axis, keepdims=False))
+    return lax.dynamic_update_index_in_dim(array, part, index, axis)

@@ -1,0 +1,86 @@
+"""What stays on a device between steps. Shapes are one device's own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from dsv4_jax.cache.pages import Lifetime
+from dsv4_jax.cache.pools import PageTables, Pools, pool_shapes
+from dsv4_jax.model.layers import Model
+from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, mask_words, unpack_controls
+from dsv4_jax.sampling.sampler import sample
+from dsv4_jax.scheduler.capacity import Capacity
+from dsv4_jax.step.plan import UNUSED
+from pallas_kernels.cutoff.reference import NO_GOAL
+from pallas_kernels.expert_bank.reference import ExpertBank
+from pallas_kernels.ops import Ops
+
+
+class State(struct.PyTreeNode):
+    """Donated to each step. A slot's admission sets all that it will read, so any start will do."""
+
+    pools: Pools
+    tables: PageTables
+    lengths: Array  # [slots] int32
+    limits: Array  # [slots] int32: no position from here on is computed
+    last_tokens: Array  # [slots, 1 + drafts] int32: the newest token, then the drafts after it
+    controls: Array  # [slots, CONTROL_WORDS] int32
+    rules: TokenRules  # [slots, V] each
+    # Offloaded experts. Unlike the rest, these are weights, which a blank state cannot replace.
+    bank: ExpertBank | None = None
+
+    def target(self, slot: Array) -> Array:
+        """Slots to write to. UNUSED would wrap round to the last one, even in drop mode."""
+        return jnp.where(slot == UNUSED, len(self.lengths), slot)
+
+    def rules_of(self, slot: Array, tokens: Array, change: int) -> TokenRules:
+        """The rules of `slot` [R], with the counts of `tokens` [R, n] changed."""
+        rules = jax.tree.map(lambda by_slot: by_slot[slot], self.rules)
+        return count_tokens(rules, tokens, change)
+
+    def sample(
+        self, ops: Ops, logits: Array, slot: Array, position: Array, uncounted: Array
+    ) -> Array:
+        """Draws for `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
+        controls, idle = unpack_controls(self.controls[slot]), slot == UNUSED
+        # A search for a cutoff takes as long for one row as for all, so padding asks for none.
+        controls = controls._replace(
+            top_k=jnp.where(idle, NO_GOAL, controls.top_k), top_p=jnp.where(idle, 1, controls.top_p)
+        )
+        return sample(ops, logits, controls, self.rules_of(slot, uncounted, 1), position)
+
+
+def count_tokens(rules: TokenRules, tokens: Array, change: int) -> TokenRules:
+    """For `rules` of R rows and `tokens` [R, n]. Negative tokens are passed over."""
+    rows, vocab_size = rules.output_counts.shape
+    places = jnp.arange(rows)[:, None], jnp.where(tokens < 0, vocab_size, tokens)
+    return rules._replace(output_counts=rules.output_counts.at[places].add(change, mode="drop"))
+
+
+def blank_state(model: Model, *, capacity: Capacity) -> State:
+    slots, shards = capacity.slots, capacity.shards
+    units = {
+        Lifetime.ENTRIES: -(-capacity.entry_pages // shards),
+        Lifetime.WINDOW: capacity.window_pages,
+        Lifetime.SLOT: slots,
+    }
+    shapes = pool_shapes(model.pools, units)
+    table = jnp.zeros((slots, capacity.table_width), jnp.int32)
+    by_token = functools.partial(jnp.zeros, (slots, model.config.vocab_size))
+    return State(
+        pools={name: jnp.zeros(each.shape, each.dtype) for name, each in shapes.items()},
+        tables=PageTables(entries=table[:, ::shards], window=table),
+        lengths=jnp.zeros(slots, jnp.int32),
+        limits=jnp.zeros(slots, jnp.int32),
+        last_tokens=jnp.zeros((slots, 1 + model.config.drafts), jnp.int32),
+        controls=jnp.zeros((slots, CONTROL_WORDS), jnp.int32),
+        rules=TokenRules._make(
+            [
+                *map(by_token, (jnp.float32, jnp.bool, jnp.bool, jnp.int32)),
+                jnp.zeros((slots, mask_words(model.config.vocab_size)), jnp.uint32),
+            ]
+        ),
+    )

@@ -1,6 +1,0 @@
-"""Keeps opaque bytes by key: in host memory, in a directory, or on a Valkey or Redis server."""
-
-from dsv4_jax.stores.spec import open_store
-from dsv4_jax.stores.store import Store
-
-__all__ = ["Store", "open_store"]

@@ -1,0 +1,61 @@
+"""Opens the store that a line of text describes."""
+
+import os
+import re
+from pathlib import Path
+
+from dsv4_jax.config.sizes import parse_size
+from dsv4_jax.tiers.stores.directory import DirectoryStore
+from dsv4_jax.tiers.stores.host import HostStore
+from dsv4_jax.tiers.stores.remote import USES_TLS, RemoteStore
+from dsv4_jax.tiers.stores.store import Store
+
+DEFAULT_DIRECTORY_LIMIT = 64 * 2**30
+
+_FORMS = (
+    "host:SIZE, dir:PATH, dir:PATH:SIZE or valkey://[[USER]:PASSWORD@]HOST[:PORT][/DB] "
+    "(also valkeys://, redis:// and rediss://), with a SIZE such as 500MB or 1.5GiB"
+)
+# Wider than a size, so that "dir:/var/kv:100G" is refused and does not become a folder's name.
+_MEANT_AS_SIZE = re.compile(r" *-?[\d.]+ *([kmgtp]i?)?b? *", re.IGNORECASE)
+
+
+def open_store(spec: str, timeout: float) -> Store:
+    """`timeout` is the seconds to wait on a server's socket. No connection is made yet."""
+    kind, _, rest = spec.partition(":")
+    try:
+        if kind == "host":
+            return HostStore(parse_size(rest))
+        if kind == "dir":
+            return _open_directory(rest)
+        if kind in USES_TLS:
+            return RemoteStore(spec, timeout)
+        raise ValueError("its kind is unknown")
+    except ValueError as error:
+        shown = spec if kind == "dir" else _hide_password(spec)
+        raise ValueError(f"Cannot open the store {shown!r}: {error}. Use {_FORMS}.") from None
+
+
+def _open_directory(text: str) -> DirectoryStore:
+    path, colon, size = text.rpartition(":")
+    if colon and _MEANT_AS_SIZE.fullmatch(size):
+        limit = parse_size(size)
+    else:
+        path, limit = text, DEFAULT_DIRECTORY_LIMIT
+    if not path:
+        raise ValueError("the path is empty")
+    try:
+        return DirectoryStore(Path(os.path.expanduser(path)).absolute(), limit)
+    except FileExistsError:
+        raise ValueError("the path is not a directory") from None
+    except OSError as error:
+        raise ValueError(f"the directory cannot be created ({error.strerror})") from None
+
+
+def _hide_password(spec: str) -> str:
+    """The spec may be malformed, so this hides all that precedes an "@" or follows a "?"."""
+    scheme, rest = spec.split("//", 1) if re.match(r"\w+://", spec) else ("", spec)
+    address, question, _ = rest.partition("?")
+    if "@" in rest:
+        address = "***@" + address[rest.rindex("@") + 1 :]
+    return (scheme and f"{scheme}//") + address + (question and "?***")

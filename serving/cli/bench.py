@@ -1,0 +1,158 @@
+"""`dsv4 bench kernels`, `model`, `tier` and `serve`."""
+
+import argparse
+import asyncio
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import track
+
+from dsv4_jax.config.checks import check_integer, check_number
+from dsv4_jax.config.saving import check_writable
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.families.presets import CUTS, FLASH_CUTS, WHOLE_FLASH
+from serving.cli.flags import flag
+
+if TYPE_CHECKING:  # the benchmarks import JAX, which `--help` should not wait for
+    from dsv4_jax.bench.results import Result
+
+SERVE_SIZES = {"streams": 64, "input_len": 256, "output_len": 512}
+COMMON_PARTS = "prefill", "decode"
+FLASH_PARTS = *COMMON_PARTS, "host", "startup", "transformers"
+
+
+def add_bench(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_subparsers(title="benchmarks", metavar="KIND", required=True)
+    kernels = kinds.add_parser("kernels", help="each kernel beside its CUDA peer")
+    kernels.add_argument("--only", default="", metavar="TEXT", help="cases whose name has this")
+    kernels.set_defaults(run=_run, measure=_kernels)
+    whole = kinds.add_parser(
+        "model", help="a model or a cut of one with random weights, end to end"
+    )
+    whole.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*FLASH_PARTS, "long", "load"],
+        metavar="PART",
+        help="some of: %(choices)s",
+    )
+    whole.add_argument("--batch", type=int, nargs="+", help="decode batch sizes")
+    whole.add_argument("--profile", action="store_true", help="also the time of each kernel")
+    whole.add_argument("--long", action="store_true", help="also decode after a million tokens")
+    whole.add_argument(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help=f"of the GPU's memory, for --model {WHOLE_FLASH}",
+    )
+    whole.set_defaults(run=_run, measure=_model)
+    tier = kinds.add_parser("tier", help="a hit from the host tier against recomputing")
+    tier.set_defaults(run=_run, measure=_tier)
+    drafts = kinds.add_parser("drafts", help="a step that drafts and verifies against a plain one")
+    drafts.set_defaults(run=_run, measure=_drafts)
+    for each, cuts in (whole, CUTS), (tier, FLASH_CUTS):
+        each.add_argument("--model", choices=cuts, default="flash-64")
+    serve = kinds.add_parser("serve", help="streams over gRPC and HTTP against the engine alone")
+    serve.add_argument("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
+    serve.add_argument("--tokenizer", help="also turn tokens into text; the cuts have none")
+    for name, default in SERVE_SIZES.items():
+        serve.add_argument(
+            flag(name), type=int, default=default, metavar="N", help="default: %(default)s"
+        )
+    serve.set_defaults(run=_run, measure=_serve)
+    for each in (kernels, whole, tier, drafts, serve):
+        each.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def _run(args: argparse.Namespace) -> None:
+    from dsv4_jax.bench.results import save, show
+
+    if args.json:
+        check_writable(args.json, overwrite=True)
+    results: list[Result] = []
+    try:
+        for result in args.measure(args):
+            results.append(result)
+            if args.json:  # at once, since a later case may fail
+                save(results, args.json)
+    finally:
+        if results:
+            show(results)
+
+
+def _kernels(args: argparse.Namespace) -> Iterator["Result"]:
+    from dsv4_jax.bench.results import require_hopper
+
+    require_hopper(memory_share=0.4)  # PyTorch needs the rest
+    from dsv4_jax.bench import kernels
+
+    cases = [case for case in kernels.cases() if args.only in case.name]
+    if not cases:
+        raise ValueError(f"--only: no case has {args.only!r} in its name.")
+    timed = track(cases, "Timing", console=Console(stderr=True))
+    return (result for case in timed for result in kernels.measure(case))
+
+
+def _model(args: argparse.Namespace) -> Iterator["Result"]:
+    if min(args.batch or [1]) < 1:
+        raise ValueError(f"--batch: sizes must be positive, not {min(args.batch)}.")
+    if args.model == WHOLE_FLASH:
+        return _whole_flash(args)
+    if args.gpu_memory_utilization is not None:
+        raise ValueError(f"--gpu-memory-utilization is for --model {WHOLE_FLASH}.")
+    from dsv4_jax.bench import model
+
+    usual, batches = (FLASH_PARTS, [1, 64]) if args.model in FLASH_CUTS else (COMMON_PARTS, [1])
+    parts = _parts(args, usual, "long")
+    return model.measure(args.model, parts, args.batch or batches, profile=args.profile)
+
+
+def _whole_flash(args: argparse.Namespace) -> Iterator["Result"]:
+    from dsv4_jax.bench.offloading import whole_model
+
+    given = args.gpu_memory_utilization
+    share = Settings.gpu_memory_utilization if given is None else given
+    check_number("--gpu-memory-utilization", share, 0, 1, "(]")
+    parts = _parts(args, COMMON_PARTS, "startup", "load")
+    return whole_model.measure(parts, args.batch or [1, 8], share, profile=args.profile)
+
+
+def _parts(args: argparse.Namespace, usual: Sequence[str], *on_request: str) -> set[str]:
+    parts = {*(args.only or usual), *["long"] * args.long}
+    if others := parts - {*usual, *on_request}:
+        raise ValueError(f"--only: {args.model} has no part called {min(others)}.")
+    return parts
+
+
+def _drafts(args: argparse.Namespace) -> list["Result"]:
+    from dsv4_jax.bench import drafts
+
+    return drafts.measure("flash-64")
+
+
+def _tier(args: argparse.Namespace) -> list["Result"]:
+    from dsv4_jax.bench import tier
+
+    return tier.measure(args.model)
+
+
+def _serve(args: argparse.Namespace) -> list["Result"]:
+    for name in SERVE_SIZES:
+        check_integer(flag(name), getattr(args, name), least=2 if name == "output_len" else 1)
+    from dsv4_jax.bench.serve import Comparison
+    from serving.options import Options
+    from serving.server import Ports
+    from serving.service import Service
+
+    comparison = Comparison(args.model, args.tokenizer, *(vars(args)[name] for name in SERVE_SIZES))
+    options = Options(port=0, grpc_port=0, max_num_queued_reqs=args.streams, enable_admin=True)
+    service = Service(comparison.llm, options)
+
+    async def measure() -> list["Result"]:
+        ports = Ports(options)
+        async with ports.serving(service):
+            return await asyncio.to_thread(comparison.measure, ports.http.url, ports.grpc.address)
+
+    return asyncio.run(measure())

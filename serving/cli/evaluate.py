@@ -1,0 +1,126 @@
+"""`dsv4 eval`."""
+
+import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from dsv4_jax.config.checks import check_number
+from dsv4_jax.config.saving import check_writable
+from serving.cli import flags, score
+
+if TYPE_CHECKING:
+    from dsv4_jax.research import Evaluation
+
+METRICS = "strict", "flexible"
+MOST_NAMED = 10
+EVAL_FLAGS: dict[str, dict[str, Any]] = {
+    "limit": {"type": int, "metavar": "N", "help": "the first N problems (a task's default: 100)"},
+    "num_fewshot": {"type": int, "metavar": "N", "help": "worked examples (default: up to 5)"},
+    "fewshot": {"metavar": "FILE", "help": "where they come from (default: the other problems)"},
+    "chat": {"action": "store_true", "help": "ask as a conversation, and not as plain text"},
+    "thinking": {"action": "store_true", "help": "the same, in thinking mode"},
+    "lm_eval": {"action": "store_true", "help": "ask and mark as lm-eval's gsm8k task does"},
+    "max_tokens": {
+        "type": int,
+        "metavar": "N",
+        "help": "of a reply (default: 256, or 16384 with --thinking)",
+    },
+    "baseline": {"metavar": "SOURCE", "help": "another run, to pair with problem by problem"},
+    "overwrite": {"action": "store_true", "help": "replace an output that exists"},
+}
+GATE_FLAGS: dict[str, dict[str, Any]] = {
+    "min_accuracy": {"type": float, "default": 0, "metavar": "SHARE", "help": "from 0 to 1"},
+    "alpha": {
+        "type": float,
+        "default": 0.05,
+        "help": "losses to the baseline are significant below this p-value (default: 0.05)",
+    },
+    "metric": {"choices": METRICS, "default": "strict", "help": "that counts (default: strict)"},
+}
+
+
+def add_eval(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"--model and --baseline may be any source, or saved results. {score.SOURCES}"
+    parser.add_argument(
+        "problems",
+        nargs="?",
+        metavar="PROBLEMS",
+        help="a file of questions and answers, or a task: sums (the default) or recall",
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="for the marked replies")
+    gates = parser.add_argument_group("thresholds", "Past one, the exit status is 1.")
+    for group, forms in ((parser, EVAL_FLAGS), (gates, GATE_FLAGS)):
+        for name, form in forms.items():
+            group.add_argument(flags.flag(name), **form)
+    flags.add_settings(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    check_number("--min-accuracy", args.min_accuracy, 0, 1)
+    check_number("--alpha", args.alpha, 0, 1)
+    if args.output:
+        check_writable(args.output, args.overwrite)
+    runs, failures = _evaluations(args), []
+    run = next(runs)
+    try:  # saved first, since printing fails or blocks if nothing reads standard output
+        if args.output:
+            run.save(args.output, overwrite=args.overwrite)
+    finally:
+        print(run, flush=True)
+    if (accuracy := run.accuracy(args.metric)) < args.min_accuracy:
+        failures.append(f"accuracy is {accuracy:.4g}, below --min-accuracy {args.min_accuracy:g}.")
+    for baseline in runs:
+        print(f"\nThe baseline, {baseline}\n\n{_changes(run, baseline, args.metric)}")
+        paired = run.against(baseline, args.metric)
+        if len(paired.losses) > len(paired.gains) and paired.p_value < args.alpha:
+            failures.append(f"it is worse than the baseline, with p = {paired.p_value:.2g}.")
+    for failure in failures:
+        print(f"FAIL: {args.metric}: {failure}")
+    if failures:
+        raise SystemExit(1)
+
+
+def _evaluations(args: argparse.Namespace) -> Iterator["Evaluation"]:
+    """The model's, then any baseline's. All is checked before either runs."""
+    from dsv4_jax.research.evaluation import Evaluation, Exam, sit
+    from dsv4_jax.research.sources import Source, reserve_devices
+    from dsv4_jax.research.sources.vocabulary import Vocabulary
+
+    named = flags.sources_from(args, args.model, *filter(None, [args.baseline]))
+    sides = [side if isinstance(side, Source) else Evaluation.load(side) for side in named]
+    live = [side for side in sides if isinstance(side, Source)]
+    if not (live or args.problems or args.limit):
+        if args.lm_eval and not all(getattr(side, "lm_eval", False) for side in sides):
+            raise ValueError("Saved results keep their marks. --lm-eval needs a new run.")
+        yield from (side for side in sides if isinstance(side, Evaluation))
+        return
+    forms = {"chat": args.chat, "thinking": args.thinking, "lm_eval": args.lm_eval}
+    exam = Exam.of(args.problems or "sums", args.fewshot, args.num_fewshot, args.limit, **forms)
+    for saved in (side for side in sides if isinstance(side, Evaluation)):
+        saved.check_asks([(each.question, each.answer) for each in exam.problems], exam.lm_eval)
+    reserve_devices(live)
+    vocabulary = Vocabulary.of(live, args.tokenizer)
+    for side in sides:
+        yield sit(exam, side, vocabulary, args.max_tokens) if isinstance(side, Source) else side
+
+
+def _changes(run: "Evaluation", baseline: "Evaluation", metric: str) -> str:
+    from dsv4_jax.research.tables import as_lines
+
+    table = [["Against the baseline", "Gains", "Losses", "p-value"]]
+    for each in METRICS:
+        gains, losses = paired = run.against(baseline, each)
+        table.append(
+            [each.capitalize(), str(len(gains)), str(len(losses)), f"{paired.p_value:.2g}"]
+        )
+    pairs = zip(run.marked, baseline.marked, strict=True)
+    reworded = sum(ours.reply != theirs.reply for ours, theirs in pairs)
+    lines = [as_lines(table), f"{reworded} of the {len(run.marked)} replies differ in their text."]
+    for place in run.against(baseline, metric).losses[:MOST_NAMED]:
+        lost = run.marked[place]
+        found = getattr(lost, f"{metric}_answer")
+        lines.append(
+            f"Lost problem {place}, {lost.question[-60:]!r}: {found!r} for {lost.answer!r}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,86 @@
+"""`dsv4 score`, and the flags that it shares with `dsv4 compare`."""
+
+import argparse
+import math
+import sys
+from typing import Any
+
+from dsv4_jax.config.saving import check_writable
+from serving.cli import flags
+
+SOURCES = """A source is a model ("nano", a folder or a hub id), grpc://HOST:PORT, the URL of an
+OpenAI-compatible server, transformers:MODEL or functional:MODEL. Options follow commas, as in
+nano,dtype=float32 or http://HOST:8000,model=NAME,api_key_file=FILE."""
+PROMPTS = "JSON, JSON Lines, CSV, TSV, or text with a prompt on each line; - is standard input"
+
+
+def add_score(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"--model may be any source. {SOURCES}"
+    parser.add_argument("prompts", metavar="PROMPTS", help=PROMPTS)
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="for the scores (default: standard output)"
+    )
+    parser.add_argument("--replay", metavar="FILE", help="traced scores, whose choices are forced")
+    add_scoring(parser, repeats=1)
+    flags.add_settings(parser)
+    parser.set_defaults(run=_run)
+
+
+def add_scoring(parser: argparse.ArgumentParser, *, repeats: int) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that exists")
+    parser.add_argument(
+        "--prompts-format",
+        choices=("auto", "json", "csv", "text"),
+        default="auto",
+        help="by default, the file's name and its first line decide; csv covers TSV",
+    )
+    parser.add_argument(
+        "--top-logprobs",
+        type=int,
+        default=20,
+        metavar="N",
+        help="the best tokens to list at each position; -1 is all (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--repeats",
+        type=int,
+        default=repeats,
+        metavar="N",
+        help="sends of each prompt; more than one gives a noise floor (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--trace", action="store_true", help="record each layer's experts, picks and hidden states"
+    )
+    parser.add_argument(
+        "--trace-choices",
+        dest="trace",
+        action="store_const",
+        const="choices",
+        help="the same without the hidden states, which are large",
+    )
+
+
+def scoring_from(args: argparse.Namespace) -> dict[str, Any]:
+    from dsv4_jax.research.records import read_records
+
+    prompts = None if args.prompts is None else read_records(args.prompts, args.prompts_format)
+    names = "top_logprobs", "repeats", "trace", "tokenizer"
+    return {"prompts": prompts} | {name: getattr(args, name) for name in names}
+
+
+def _run(args: argparse.Namespace) -> None:
+    from dsv4_jax.research import Run, score
+
+    if args.output:
+        check_writable(args.output, args.overwrite)
+    elif sys.stdout is None:
+        raise ValueError("Standard output is closed, so the scores need --output.")
+    options, replay = scoring_from(args), args.replay and Run.load(args.replay)
+    run = score(*flags.sources_from(args, args.model), replay=replay, **options)
+    if args.output:
+        run.save(args.output, overwrite=args.overwrite)
+    else:
+        sys.stdout.writelines(f"{line}\n" for line in run.lines())
+    tokens = sum(len(each.logprobs) for each in run.scores)
+    mean = math.fsum(value for each in run.scores for value in each.logprobs) / tokens
+    print(f"Scored {tokens:,} tokens: mean log-probability {mean:.4f}.", file=sys.stderr)
