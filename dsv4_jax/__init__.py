@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dsv4_jax.engine.job import EngineError
+from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.outputs import CompletionOutput, Logprob, RequestOutput, Score, Trace
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 from dsv4_jax.engine import limits
 from dsv4_jax.engine.compiled_params import CompiledParams
-from dsv4_jax.engine.job import EngineError, Job
+from dsv4_jax.engine.errors import EngineError
+from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.metrics import Gauge, Metric
 from dsv4_jax.engine.request import Request
-from dsv4_jax.engine.thread import Chore, EngineThread
+from dsv4_jax.engine.thread import EngineThread, IdleCall
 from dsv4_jax.llm import LLM
 from dsv4_jax.outputs import (
     EachReplay,
@@ -76,8 +77,8 @@ class AsyncLLM:
         so_far = None
         generating = self.generating([prompt], params, request_id, streams=True, caller=caller)
         async with generating as job:
-            async for _, news in job:
-                yield news if deltas else snapshot(so_far := extend(so_far, news))
+            async for _, delta in job:
+                yield delta if deltas else snapshot(so_far := extend(so_far, delta))
 
     async def score(
         self,
@@ -199,12 +200,12 @@ class AsyncLLM:
             self.thread.release(job)
 
     async def _when_idle(self, call: Callable[[], Any]) -> Any:
-        chore = Chore(call, Future())
+        idle_call = IdleCall(call, Future())
         try:
-            self.thread.submit(chore)
-            return await asyncio.wrap_future(chore.result)
+            self.thread.submit(idle_call)
+            return await asyncio.wrap_future(idle_call.result)
         finally:
-            self.thread.release(chore)
+            self.thread.release(idle_call)
 
 
 def _fail_all(workers: Workers, stopped: Future[EngineError]) -> None:

@@ -16,7 +16,8 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from dsv4_jax.checkpoint import EngramTables, open_checkpoint
+from dsv4_jax.checkpoint.engram import EngramTables
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model import layers, sequence
 from dsv4_jax.model.params import Params
@@ -110,7 +111,13 @@ def forward(
     with jax.default_matmul_precision("highest"):
         streams = rounding.of_activation(layers.embed(inner, params, ids))
         streams, traces = sequence.forward(
-            inner, params, streams, ids, recalled=_recalled(model, ids), rounding=rounding, **forced
+            inner,
+            params,
+            streams,
+            ids,
+            engram_rows=_recalled(model, ids),
+            rounding=rounding,
+            **forced,
         )
         logits = layers.logits(inner, params, streams)
     # JAX clamps a bad index, and a traced value cannot raise.

@@ -10,14 +10,16 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
-from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.metrics import Metric
 from dsv4_jax.engine.request import Request
+from dsv4_jax.families.registry import release_format
 from dsv4_jax.outputs import ChatOutput, EachReplay, RequestOutput, Score, TraceLevel, each_replay
+from dsv4_jax.runtime.device import Device
 from dsv4_jax.runtime.hosts import Hosts, Leader
 from dsv4_jax.runtime.runner import Runner
 from dsv4_jax.runtime.startup import free_dropped_engines, load_worker, open_model
@@ -26,7 +28,7 @@ from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.text.chat import Message, Thinking, Tool
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.chat.replies import as_message
-from dsv4_jax.text.formats import ChatEncoder, ChatPrompt, release_format
+from dsv4_jax.text.formats import ChatEncoder, ChatFormat, ChatPrompt
 from dsv4_jax.text.prompts import PromptType, as_batch, read_pairs, read_prompt
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.tiers import Tier, Tiers
@@ -55,6 +57,20 @@ class LLM:
         runner = Runner(hosts, capacity)
         self.engine = Engine(runner, capacity, self._keyed(tiers, runner), tokenizer, settings.seed)
 
+    @classmethod
+    def from_engine(
+        cls,
+        engine: Engine,
+        settings: Settings,
+        chat_format: ChatFormat,
+        default_sampling: dict[str, Any],
+    ) -> Self:
+        """Wraps an engine that is made already, on any `Device`."""
+        llm = cls.__new__(cls)
+        llm.engine, llm.settings, llm.default_sampling = engine, settings, default_sampling
+        llm._chat_format, llm._chat_template = chat_format, settings.read_chat_template()
+        return llm
+
     def __enter__(self) -> Self:
         return self
 
@@ -67,7 +83,7 @@ class LLM:
             return
         if not self._engine.idle:
             self._engine.reset()
-        self._engine.runner.hosts.close()
+        self._engine.runner.close()
         self._engine = None
         free_dropped_engines()
 
@@ -263,7 +279,7 @@ class LLM:
             for moved in steps:
                 bar.advance(task, sum(request.finished for request in moved))
 
-    def _keyed(self, tiers: Sequence[Tier], runner: Runner) -> Tiers:
+    def _keyed(self, tiers: Sequence[Tier], runner: Device) -> Tiers:
         """`tiers`, under the keys of the weights that `runner` has now."""
         return Tiers(tiers, runner, runner.numerics() if tiers else b"")
 

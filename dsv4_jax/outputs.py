@@ -142,11 +142,11 @@ def best_as_arrays(position: Logprobs, count: int) -> tuple[np.ndarray, np.ndarr
     return np.array(ids, np.int32), np.array([each.logprob for each in best], np.float32)
 
 
-def extend(output: RequestOutput | None, news: RequestOutput) -> RequestOutput:
-    """`output`, lengthened in place by what came after it. `news` is left as it is."""
-    output = output or replace(news, outputs=[])
+def extend(output: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
+    """`output`, lengthened in place by what came after it. `delta` is left as it is."""
+    output = output or replace(delta, outputs=[])
     choices = {choice.index: choice for choice in output.outputs}
-    for new in news.outputs:
+    for new in delta.outputs:
         if old := choices.get(new.index):
             old.text += new.text
             old.token_ids += new.token_ids
@@ -158,7 +158,7 @@ def extend(output: RequestOutput | None, news: RequestOutput) -> RequestOutput:
             logprobs = None if new.logprobs is None else list(new.logprobs)
             choices[new.index] = replace(new, token_ids=list(new.token_ids), logprobs=logprobs)
     output.outputs = [choices[index] for index in sorted(choices)]
-    output.finished = news.finished
+    output.finished = delta.finished
     return output
 
 

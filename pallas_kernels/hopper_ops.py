@@ -4,6 +4,7 @@ from pallas_kernels.attention.gpu import attention, attention_part
 from pallas_kernels.block_scores.gpu import block_scores
 from pallas_kernels.compress.gpu import compress
 from pallas_kernels.cutoff.gpu import cutoff
+from pallas_kernels.engram.gpu import add_engram
 from pallas_kernels.experts.gpu import experts, experts_part
 from pallas_kernels.grouped_linear.gpu import grouped_linear
 from pallas_kernels.hyper_connection.gpu import (
@@ -18,7 +19,6 @@ from pallas_kernels.linear.gpu import linear
 from pallas_kernels.merge_attention.gpu import merge_attention
 from pallas_kernels.norm.gpu import layer_norm, norm_for_linears, rms_norm
 from pallas_kernels.ops import Ops
-from pallas_kernels.recall.gpu import recall
 from pallas_kernels.rotary.gpu import rotate_heads
 from pallas_kernels.router.gpu import route
 from pallas_kernels.store.gpu import pack_queries, store_rows
@@ -42,7 +42,7 @@ HOPPER_OPS = Ops(
     pack_queries=pack_queries,
     pass_streams=pass_streams,
     read_streams=read_streams,
-    recall=recall,
+    add_engram=add_engram,
     rms_norm=rms_norm,
     rotate_heads=rotate_heads,
     route=route,

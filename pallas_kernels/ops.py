@@ -14,6 +14,7 @@ from pallas_kernels.attention.reference import attention, attention_part
 from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.compress.reference import compress
 from pallas_kernels.cutoff.reference import cutoff
+from pallas_kernels.engram.reference import add_engram
 from pallas_kernels.experts.reference import experts, experts_part
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.grouped_linear.reference import grouped_linear
@@ -28,7 +29,6 @@ from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
 from pallas_kernels.norm.reference import layer_norm, norm_for_linears, rms_norm
-from pallas_kernels.recall.reference import recall
 from pallas_kernels.rotary.reference import rotate_heads
 from pallas_kernels.router.reference import route
 from pallas_kernels.store.reference import pack_queries, store_rows
@@ -54,7 +54,7 @@ class Ops:
     pack_queries: Callable[..., Array] = pack_queries
     pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = pass_streams
     read_streams: Callable[..., tuple[Array, Array | None]] = read_streams
-    recall: Callable[..., Array] = recall
+    add_engram: Callable[..., Array] = add_engram
     rms_norm: Callable[..., Array] = rms_norm
     rotate_heads: Callable[..., Array] = rotate_heads
     route: Callable[..., tuple[Array, Array]] = route

@@ -41,7 +41,7 @@ class Synthetic:
         """[rows, count] different within a row, and every set equally likely."""
         return jnp.argsort(self.floats(rows, among), axis=1)[:, :count]
 
-    def turn(self, rows: int, channels: int = 64) -> Array:
+    def cos_sin(self, rows: int, channels: int = 64) -> Array:
         angles = self.floats(rows, channels // 2, scale=3)
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(rows, channels)
 

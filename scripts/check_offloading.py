@@ -19,6 +19,7 @@ from dsv4_jax.bench.loading import DENSE_CUT, PRESET
 from dsv4_jax.bench.synthetic import write_random_checkpoint
 from dsv4_jax.bench.workload import compile_for
 from dsv4_jax.checkpoint.files import read_header
+from dsv4_jax.runtime.runner import worker_of
 from pallas_kernels.formats.weights import Tiled
 
 LAYERS, EXPERTS, WRITTEN_A_LAYER = 43, 256, 8
@@ -36,7 +37,7 @@ def check_whole(folder: Path) -> None:
     _logprobs(llm)
 
     tensors = {x.name: x for file in folder.glob("*.safetensors") for x in read_header(file)}
-    pack, store = jax.jit(Tiled.pack_fp4), llm.engine.runner.hosts.worker.experts
+    pack, store = jax.jit(Tiled.pack_fp4), worker_of(llm.engine.runner).experts
     with store.by_device() as devices:
         (held,) = devices.values()
         for layer, expert in sorted(written | holes):

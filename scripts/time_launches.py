@@ -11,6 +11,7 @@ from collections import defaultdict
 from typing import Any
 
 from dsv4_jax import LLM, SamplingParams
+from dsv4_jax.runtime.runner import worker_of
 from serving.cli import flags
 
 
@@ -18,13 +19,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     flags.add_settings(parser)
     llm = LLM(**flags.settings_from(parser.parse_args()))
-    worker, seconds = llm.engine.runner.hosts.worker, defaultdict[int, list[float]](list)
+    worker, seconds = worker_of(llm.engine.runner), defaultdict[int, list[float]](list)
     step = worker.step
 
     @functools.wraps(step)
-    def timed(packed: Any, ngrams: Any, bucket: int, decoded: int | None) -> Any:
+    def timed(packed: Any, ngrams: Any, bucket: int, upper_rows: int | None) -> Any:
         start = time.thread_time()
-        result = step(packed, ngrams, bucket, decoded)
+        result = step(packed, ngrams, bucket, upper_rows)
         seconds[bucket].append(time.thread_time() - start)
         return result
 

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from absl import logging
 
 from dsv4_jax import CompletionOutput, EngineError
-from dsv4_jax.engine.limits import ContextOverflow
+from dsv4_jax.engine.errors import ContextOverflow
 
 LONGEST_MESSAGE = 1000  # a message may quote the request, and gRPC carries it in a header
 

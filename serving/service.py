@@ -9,8 +9,9 @@ from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
 from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score, __version__
+from dsv4_jax.engine.errors import ContextOverflow
 from dsv4_jax.engine.job import Job
-from dsv4_jax.engine.limits import ContextOverflow, kept_length, scored_length
+from dsv4_jax.engine.limits import kept_length, scored_length
 from dsv4_jax.engine.warmup import Compilations, warm_up
 from dsv4_jax.outputs import EachReplay, TraceLevel
 from dsv4_jax.runtime.recording import trace_bytes

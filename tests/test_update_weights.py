@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.checkpoint import write_checkpoint
 from dsv4_jax.checkpoint.files import read_header, read_json
 from dsv4_jax.checkpoint.opening import NANO_FOLDER, open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.tiers.stores import open_store
 from tests.engine.support import (
     GOLDENS,

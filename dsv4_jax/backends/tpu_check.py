@@ -1,50 +1,34 @@
-"""The model on a TPU's kernels, and the check that they get before it serves.
+"""Checks a TPU's kernels against their references before a model is served on them.
 
 They have been compiled and interpreted, but have never run on hardware, so none is taken on trust.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import logging
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.model.layers import Model
-from dsv4_jax.parallel.layout import Layout
+from dsv4_jax.model.model import Model
 from pallas_kernels.attention.reference import RowList
-from pallas_kernels.formats.rows import RowFormat
-from pallas_kernels.formats.tpu import WHOLE_LINES, arranged
+from pallas_kernels.formats.tpu import arranged
 from pallas_kernels.ops import Ops
 from pallas_kernels.synthetic import Synthetic
-from pallas_kernels.tpu_ops import TPU_OPS
 
-LONGEST_TOP_K = 1 << 20  # scores of a row; eight such rows stay in VMEM
 # Of a row's root-mean-square error. Rounding through FP8 explains up to a third of it.
 TOLERANCE = 0.03
 
 Trial = tuple[str, tuple[Any, ...], dict[str, Any]]  # an op, its operands and its options
 
 
-def tpu_model(config: ModelConfig, layout: Layout) -> Model:
-    """With the kernels, but for any op with a size that its kernel does not take."""
-    refused = {op: reason for ops, reason in _refusals(config, layout) for op in ops.split()}
-    for op, reason in refused.items():
-        logging.warning("%s runs its XLA reference: its kernel does not take %s.", op, reason)
-    ops = replace(TPU_OPS, **{op: getattr(Ops, op) for op in refused})
-    logging.info("On Pallas TPU kernels: %s. The rest run through XLA.", ", ".join(_served(ops)))
-    return Model(config, jnp.bfloat16, ops, layout, tpu_formats=True)
-
-
 def check_kernels(model: Model, device: jax.Device, host: jax.Device) -> None:
     """Runs each kernel on `device` and its reference on `host`. Raises unless they agree."""
     for op, operands, options in _trials(model, host):
-        if op not in _served(model.ops):
+        if op not in kernel_ops(model.ops):
             continue
         with jax.default_device(host):
             expected = jax.jit(partial(getattr(Ops, op), **options))(*operands)
@@ -58,28 +42,8 @@ def check_kernels(model: Model, device: jax.Device, host: jax.Device) -> None:
             raise _refusal(op, device, "does not match its reference")
 
 
-def _served(ops: Ops) -> list[str]:
+def kernel_ops(ops: Ops) -> list[str]:
     return [name for name, op in vars(ops).items() if op is not getattr(Ops, name)]
-
-
-def _refusals(config: ModelConfig, layout: Layout) -> Iterator[tuple[str, str]]:
-    def has_whole_groups(rows: RowFormat) -> bool:
-        return (rows.width - getattr(rows, "tail", 0)) % getattr(rows, "group", 1) == 0
-
-    for rows in (config.formats.window, config.formats.entries):
-        if not has_whole_groups(rows):
-            yield "attention attention_part", f"a head size of {rows.width}"
-    for compression in config.compressions:
-        if not (selection := compression.selection):
-            continue
-        if not has_whole_groups(config.formats.keys):
-            yield "index_scores", f"an index head size of {selection.head_dim}"
-        if PAGE_TOKENS // compression.ratio % WHOLE_LINES:
-            yield "index_scores", f"a compression ratio of {compression.ratio}"
-        if selection.candidates and selection.candidates.size % WHOLE_LINES:
-            yield "index_scores", f"candidate blocks of {selection.candidates.size}"
-        if config.max_positions > LONGEST_TOP_K * compression.ratio * layout.context:
-            yield "top_k", f"{config.max_positions} positions"
 
 
 def _refusal(op: str, device: jax.Device, fault: str) -> RuntimeError:

@@ -13,7 +13,7 @@ from dsv4_jax.backends.selection import build_model
 from dsv4_jax.bench.parts import apart
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.synthetic import write_random_checkpoint
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.runtime.startup import load_weights
 
 PRESET, DENSE_CUT = "deepseek-v4-flash", {"num_hidden_layers": 7}  # 27 GB

@@ -15,6 +15,7 @@ from dsv4_jax.families.presets import CUTS, FLASH_CUTS, PRESETS
 from dsv4_jax.families.registry import parse_config
 from dsv4_jax.llm import LLM
 from dsv4_jax.planning.floor import decode_bytes
+from dsv4_jax.runtime.runner import worker_of
 
 PREFILL_TARGET, FLOOR_TARGETS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 6
 OTHER_FLOOR_TARGETS = {1: 2.5}  # of the families beside V4
@@ -48,7 +49,9 @@ def at_8k(
     bandwidth = copy_bandwidth()
     yield Result("copy bandwidth", bandwidth * 1e-12, "TB/s")
     batches = batches if "decode" in parts else ()
-    has_tail = "prefill" in parts and parse_config(PRESETS[CUTS[cut][0]]).decoder is not None
+    has_tail = (
+        "prefill" in parts and parse_config(PRESETS[CUTS[cut][0]]).first_upper_layer is not None
+    )
     llm = _load(cut, batches, TAIL_CONTEXT if has_tail else CONTEXT, crowded="host" in parts)
     workload, cases = Workload(llm), dict[str, Part]()
     if "prefill" in parts:
@@ -137,7 +140,7 @@ def _on_the_tail(cut: str, llm: LLM) -> Iterator[Result]:
 
 
 def _memory(name: str, llm: LLM) -> Iterator[Result]:
-    worker = llm.engine.runner.hosts.worker
+    worker = worker_of(llm.engine.runner)
     held = sum(array.nbytes for array in jax.tree.leaves((worker.params, worker.state.pools)))
     beyond = (worker.mesh.local_devices[0].memory_stats()["peak_bytes_in_use"] - held) * 1e-9
     yield Result(f"{name}: beyond weights and pools", beyond, "GB", at_most=MEMORY_TARGET_GB)

@@ -17,6 +17,7 @@ from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.engine.request import Request
 from dsv4_jax.families.presets import CUTS
 from dsv4_jax.llm import LLM
+from dsv4_jax.runtime.runner import worker_of
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.prompts import Prompt
 
@@ -65,7 +66,7 @@ class Decoding:
     """A batch whose requests are all decoding. Each measure takes further steps of it."""
 
     def __init__(self, engine: Engine, steps: Iterator[list[Request]], batch: int) -> None:
-        self._worker, self._steps, self._batch = engine.runner.hosts.worker, steps, batch
+        self._worker, self._steps, self._batch = worker_of(engine.runner), steps, batch
 
     def step_seconds(self) -> float:
         self._take(SETTLING_STEPS)

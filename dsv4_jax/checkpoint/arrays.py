@@ -11,8 +11,8 @@ import numpy as np
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import Tensor, cast_into
 from dsv4_jax.checkpoint.inventory import Ignored, Inventory
-from dsv4_jax.families.tensors import Naming
 from dsv4_jax.families.tensors.dtypes import DTYPE_NAMES
+from dsv4_jax.families.tensors.naming import Naming
 
 _SOURCE = "The update"
 

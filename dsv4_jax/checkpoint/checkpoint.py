@@ -37,15 +37,10 @@ from dsv4_jax.checkpoint.loading.pieces import held_as
 from dsv4_jax.checkpoint.loading.shards import weight_shardings
 from dsv4_jax.checkpoint.loading.source import Source, TensorSource
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.families.tensors import (
-    Naming,
-    Storage,
-    by_name,
-    describe_params,
-    layer_of,
-    specs_of,
-    table_tensors,
-)
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.deepseek_names import table_tensors
+from dsv4_jax.families.tensors.naming import Naming, layer_of
+from dsv4_jax.families.tensors.spec import Storage, by_name, specs_of
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 

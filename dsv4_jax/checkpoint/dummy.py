@@ -18,15 +18,8 @@ from dsv4_jax.checkpoint.loading.jitting import loading_jit
 from dsv4_jax.checkpoint.loading.pieces import Piece, box_of, cut_stack, held_as, packed_type
 from dsv4_jax.checkpoint.loading.source import Source
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.families.tensors import (
-    Form,
-    ParamSpec,
-    Placement,
-    Shape,
-    Storage,
-    describe_params,
-    specs_of,
-)
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Shape, Storage, specs_of
 from dsv4_jax.model.params import Params
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Plain, Split, Tiled

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.text.tokenizer import FILE_NAME, Tokenizer
+from dsv4_jax.text.tokenizer import Tokenizer
 
 SMALL_FILES = (
     files.CONFIG_FILE,
@@ -44,8 +44,6 @@ def tokenizer_file(name: str) -> Path:
 def find_tokenizer(name: str | None, checkpoint_folder: Path | None) -> Tokenizer | None:
     """The tokenizer at `name` (a file, a folder or a hub id), else the checkpoint's, if any."""
     if name is None:
-        own = checkpoint_folder and checkpoint_folder / FILE_NAME
+        own = checkpoint_folder and checkpoint_folder / files.TOKENIZER_FILE
         return Tokenizer(own) if own and own.exists() else None
-    from dsv4_jax.checkpoint.hub import tokenizer_file  # its package imports JAX
-
     return Tokenizer(tokenizer_file(name))

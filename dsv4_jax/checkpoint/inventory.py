@@ -9,8 +9,8 @@ from pathlib import Path
 from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, SINGLE_FILE, Tensor
-from dsv4_jax.families.tensors import Form, Naming, ParamSpec, Shape, Storage
-from dsv4_jax.families.tensors.spec import nvfp4_names, scales_name
+from dsv4_jax.families.tensors.naming import Naming
+from dsv4_jax.families.tensors.spec import Form, ParamSpec, Shape, Storage, nvfp4_names, scales_name
 
 # Says which tensors to pass over, by their released names.
 Ignored = Callable[[str], bool]

@@ -26,18 +26,9 @@ from dsv4_jax.checkpoint.loading.pieces import Piece
 from dsv4_jax.checkpoint.loading.repacking import repack_piece
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.sizes import format_size
-from dsv4_jax.families.tensors import (
-    Form,
-    ParamSpec,
-    Placement,
-    Storage,
-    by_name,
-    describe_params,
-    naming_of,
-    specs_of,
-    table_tensors,
-)
-from dsv4_jax.families.tensors.deepseek_names import table_names
+from dsv4_jax.families.registry import describe_params, naming_of
+from dsv4_jax.families.tensors.deepseek_names import table_names, table_tensors
+from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Storage, by_name, specs_of
 from dsv4_jax.model.params import Params, without_routed_experts
 from pallas_kernels.formats.tpu import Lanewise
 

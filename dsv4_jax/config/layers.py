@@ -88,7 +88,7 @@ class HyperConnections:
 @dataclass(frozen=True)
 class Mixture:
     experts: int
-    chosen: int
+    experts_per_token: int
     width: int
     shared_width: int
     scale: float
@@ -296,7 +296,7 @@ class ModelConfig:
         return [i for i in self.compressions[compression] if made in self.layers[i].makes]
 
     @property
-    def decoder(self) -> int | None:
+    def first_upper_layer(self) -> int | None:
         """The last layer that makes entries, if others above it borrow them.
 
         From there up, a token reaches later ones only through windows.
@@ -306,9 +306,9 @@ class ModelConfig:
         return makers[-1] if makers[-1:] != users[-1:] else None
 
     @property
-    def decoder_reach(self) -> int:
+    def upper_reach(self) -> int:
         """How many tokens back the window rows of the decoder's last layer depend on."""
-        lower = () if self.decoder is None else self.layers[self.decoder : -1]
+        lower = () if self.first_upper_layer is None else self.layers[self.first_upper_layer : -1]
         return sum(layer.window - 1 for layer in lower)
 
 

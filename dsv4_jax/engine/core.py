@@ -22,8 +22,8 @@ from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
 from dsv4_jax.engine.request import Choice, Request
 from dsv4_jax.outputs import Trace, TraceLevel
+from dsv4_jax.runtime.device import ChunkResult, Device, LaunchedStep
 from dsv4_jax.runtime.recording import recordings_of, start_recording
-from dsv4_jax.runtime.runner import ChunkResult, Launched, Runner
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.sampling.sampler import FAILED
 from dsv4_jax.scheduler.capacity import Capacity
@@ -42,17 +42,17 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Device,
         capacity: Capacity,
         tiers: Tiers,
         tokenizer: Tokenizer | None,
         seed: int,
     ) -> None:
         self.runner, self.capacity, self.tiers, self.tokenizer = runner, capacity, tiers, tokenizer
-        self.config = runner.model.config
+        self.config = runner.config
         self.metrics = Metrics(capacity.buckets, capacity.drafts)
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
-        self._launched: Launched | None = None
+        self._launched: LaunchedStep | None = None
         self._masks = MaskMaker()
         self._spell = functools.cache(
             lambda token: tokenizer.decode([token]) if tokenizer else None
@@ -143,25 +143,20 @@ class Engine:
                 self._retire(choice)
 
     def step(self) -> list[Request]:
-        """Returns the requests that moved on. Their results lag one step behind the device."""
-        moved = dict.fromkeys(self._collect_masks() if self._masks.pending else ())
-        chunks, replicas = self.scheduler.schedule(), self.scheduler.replicas
-        for replica in replicas:
-            self.metrics.preemptions.value += replica.preemptions
-            replica.preemptions = 0
-        earlier, self._launched = self._launched, self._launch(chunks) if any(chunks) else None
-        if not self._launched and not earlier:
-            fetches = [fetch for replica in replicas for fetch in replica.prefixes.fetching()]
-            awaited: list[futures.Future[Any]] = [*fetches, *self._masks.pending.values()]
-            futures.wait(awaited, IDLE_SECONDS, futures.FIRST_COMPLETED)
-        if earlier:
-            self.metrics.count_experts(*earlier.expert_counts())
-        for result in earlier.results() if earlier else ():
-            # A sequence that has ended may have had one more row planned. That row is dropped.
-            if choice := self._choices.get(result.chunk.sequence):
-                self._digest(choice, result)
-                moved[choice.request] = None
-        return list(moved)
+        """Launches the next step, then takes in the results of the one before it.
+
+        So the device always has work queued while the host detokenises and schedules. Returns the
+        requests that have new output.
+        """
+        updated = list(self._collect_masks()) if self._masks.pending else []
+        previous = self._launched
+        chunks = self._schedule()
+        self._launched = self._launch(chunks) if any(chunks) else None
+        if previous:
+            updated += self._process_results(previous)
+        elif not self._launched:
+            self._wait_for_work()
+        return list(dict.fromkeys(updated))
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
         """Steps until `requests` have finished, and yields what moved on in each step."""
@@ -225,7 +220,30 @@ class Engine:
             recording=recording,
         )
 
-    def _launch(self, chunks: list[list[Chunk]]) -> Launched:
+    def _schedule(self) -> list[list[Chunk]]:
+        chunks = self.scheduler.schedule()
+        for replica in self.scheduler.replicas:
+            self.metrics.preemptions.value += replica.preemptions
+            replica.preemptions = 0
+        return chunks
+
+    def _wait_for_work(self) -> None:
+        """Waits briefly for a tier or a mask, which are all that can unblock a waiting sequence."""
+        replicas = self.scheduler.replicas
+        fetches = [fetch for replica in replicas for fetch in replica.prefixes.fetching()]
+        awaited: list[futures.Future[Any]] = [*fetches, *self._masks.pending.values()]
+        futures.wait(awaited, IDLE_SECONDS, futures.FIRST_COMPLETED)
+
+    def _process_results(self, launched: LaunchedStep) -> Iterator[Request]:
+        """Waits for a step, and yields the request of each chunk that it has computed."""
+        self.metrics.count_experts(*launched.expert_counts())
+        for result in launched.results():
+            # A sequence that has ended may have had one more row planned. That row is dropped.
+            if choice := self._choices.get(result.chunk.sequence):
+                self._process_chunk(choice, result)
+                yield choice.request
+
+    def _launch(self, chunks: list[list[Chunk]]) -> LaunchedStep:
         rows = [sum(len(chunk.tokens) for chunk in own) for own in chunks]
         bucket = next(bucket for bucket in self.capacity.buckets if bucket >= max(rows))
         if recordings_of(chunks):
@@ -252,7 +270,7 @@ class Engine:
         asked = choice.sequence.prompt_length
         self.metrics.count_lookup(asked, cached - hit.fetched, hit.fetched, bool(self.tiers))
 
-    def _digest(self, choice: Choice, result: ChunkResult) -> None:
+    def _process_chunk(self, choice: Choice, result: ChunkResult) -> None:
         chunk, sequence = result.chunk, choice.sequence
         spoiled = any(math.isnan(each.logprob) for each in result.prompt_scores)
         if spoiled or result.tokens[:1] == [FAILED]:

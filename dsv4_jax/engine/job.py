@@ -4,14 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Hashable
 from typing import TYPE_CHECKING
 
+from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.outputs import RequestOutput, Score, extend
 
 if TYPE_CHECKING:
     from dsv4_jax.engine.request import Request
-
-
-class EngineError(RuntimeError):
-    """The engine has failed or was shut down, and will serve nothing more."""
 
 
 class Job:
@@ -32,9 +29,9 @@ class Job:
     def sequences(self) -> int:
         return sum(len(request.choices) for request in self.requests)
 
-    def deliver(self, index: int, news: RequestOutput) -> None:
+    def deliver(self, index: int, delta: RequestOutput) -> None:
         unread = self._unread.get(index)
-        self._unread[index] = extend(unread, news) if unread else news
+        self._unread[index] = extend(unread, delta) if unread else delta
         self._changed.set()
 
     def fail(self, error: EngineError) -> None:
@@ -47,9 +44,9 @@ class Job:
         while unfinished:
             if self._unread:
                 index = next(iter(self._unread))
-                news = self._unread.pop(index)
-                unfinished -= news.finished
-                yield index, news
+                delta = self._unread.pop(index)
+                unfinished -= delta.finished
+                yield index, delta
             elif self._error:
                 raise EngineError(*self._error.args) from self._error.__cause__
             else:

@@ -104,11 +104,11 @@ class Request:
         """A snapshot, which later steps leave alone."""
         return self._output([choice.output() for choice in self.choices], opening=True)
 
-    def news(self) -> RequestOutput | None:
+    def take_delta(self) -> RequestOutput | None:
         """What the choices have added since the last call. The first has `prompt_logprobs`."""
         if len(self._prompt_logprobs) < self._scored_rows and not self.finished:
             return None
-        if not (choices := [news for choice in self.choices if (news := choice.news())]):
+        if not (choices := [delta for choice in self.choices if (delta := choice.take_delta())]):
             return None
         opening, self._reported = not self._reported, True
         return self._output(choices, opening=opening and self._generates)  # or else see `score`
@@ -191,7 +191,7 @@ class Choice:
         self.constraint = None  # a matcher can be large
         self._stream.close()
 
-    def news(self) -> CompletionOutput | None:
+    def take_delta(self) -> CompletionOutput | None:
         before = self._reported
         self._reported = self.generated, len(self._stream.text), self.finish_reason is not None
         return None if self._reported == before else self.output(*before[:2])

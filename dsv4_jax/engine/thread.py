@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from absl import logging
 
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.engine.job import EngineError, Job
+from dsv4_jax.engine.errors import EngineError
+from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.request import Request
 from dsv4_jax.outputs import RequestOutput
 
@@ -20,7 +21,7 @@ WATCH_SECONDS = 0.5  # between two looks at the engine
 JOIN_SECONDS = 10
 
 
-class Chore(NamedTuple):
+class IdleCall(NamedTuple):
     """A call that needs the engine idle. Jobs that come after it wait for it."""
 
     call: Callable[[], Any]
@@ -35,11 +36,11 @@ class EngineThread:
         self.stopped.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
-        self._backlog: deque[Job | Chore] = deque()
+        self._backlog: deque[Job | IdleCall] = deque()
         self._places: dict[Request, tuple[Job, int]] = {}
         self._step: object | None = None  # stands for the one that is running
         self._lock = threading.Lock()
-        self._awaited: set[Job | Chore] = set()
+        self._awaited: set[Job | IdleCall] = set()
         self._thread = threading.Thread(target=self._run, name="dsv4-engine", daemon=True)
         self._thread.start()
 
@@ -48,7 +49,7 @@ class EngineThread:
             error = self.stopped.result()
             raise EngineError(*error.args) from error.__cause__
 
-    def submit(self, work: Job | Chore) -> None:
+    def submit(self, work: Job | IdleCall) -> None:
         with self._lock:
             self.check()
             self._awaited.add(work)
@@ -60,7 +61,7 @@ class EngineThread:
         job.aborted = True
         self._inbox.put(partial(self._abort, job))
 
-    def release(self, work: Job | Chore) -> None:
+    def release(self, work: Job | IdleCall) -> None:
         """Nobody waits for `work` any longer."""
         with self._lock:
             self._awaited.discard(work)
@@ -126,12 +127,12 @@ class EngineThread:
             self._engine.abort(request)
         self._report(unfinished)
 
-    def _do(self, chore: Chore) -> None:
+    def _do(self, idle_call: IdleCall) -> None:
         try:
-            settle = partial(chore.result.set_result, chore.call())
+            settle = partial(idle_call.result.set_result, idle_call.call())
         except (ValueError, OSError) as error:  # bad input, which has changed nothing
-            self._engine.runner.hosts.check()
-            settle = partial(chore.result.set_exception, error)
+            self._engine.runner.check_health()
+            settle = partial(idle_call.result.set_exception, error)
         with contextlib.suppress(InvalidStateError):  # shut down meanwhile
             settle()
 
@@ -141,8 +142,8 @@ class EngineThread:
         for request in moved:
             finished = request.finished
             job, index = self._places.pop(request) if finished else self._places[request]
-            if (job.streams or finished) and (news := request.news()):
-                by_loop[job.loop].append((job, index, news))
+            if (job.streams or finished) and (delta := request.take_delta()):
+                by_loop[job.loop].append((job, index, delta))
         for loop, deliveries in by_loop.items():
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_deliver, deliveries)
@@ -154,7 +155,7 @@ class EngineThread:
             step = self._step
             watched, looks = step, (looks + 1 if step and step is watched else 0)
             try:
-                self._engine.runner.hosts.check()
+                self._engine.runner.check_health()
                 if looks * WATCH_SECONDS >= timeout:
                     raise TimeoutError(f"A step has been stuck for {timeout:g} s.")
             except OSError as error:
@@ -182,5 +183,5 @@ class EngineThread:
 
 
 def _deliver(deliveries: list[tuple[Job, int, RequestOutput]]) -> None:
-    for job, index, news in deliveries:
-        job.deliver(index, news)
+    for job, index, delta in deliveries:
+        job.deliver(index, delta)

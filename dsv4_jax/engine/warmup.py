@@ -6,7 +6,6 @@ import jax
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.sampling.params import (
     LOGPROBS_MODES,
     WHOLE_VOCABULARY,
@@ -23,7 +22,7 @@ def warm_up(engine: Engine) -> None:
     """Leaves no trace in the cache, tiers, metrics or seeds: stand-ins drive `engine`'s runner."""
     capacity = engine.capacity
     engine.forget()
-    engine.runner.hosts.ask(Worker.compile_everything)
+    engine.runner.compile_everything()
     for bucket in capacity.buckets:
         padded = _stand_in(engine, buckets=(bucket,))
         # Twice over, since the second step starts from what the first returned.

@@ -1,4 +1,4 @@
-"""Turns the `config.json` of DeepSeek-V3.2, or of its heir GLM-5.2, into the layer table."""
+"""Defines DeepSeek-V3.2: latent attention (MLA) with an indexer. GLM-5.2 shares its parser."""
 
 import math
 from dataclasses import replace
@@ -19,10 +19,18 @@ from dsv4_jax.config.layers import (
 )
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families import parsing
+from dsv4_jax.families.family import Family
+from dsv4_jax.families.tensors import transformers_names
+from dsv4_jax.text.chat.deepseek import V32
+from dsv4_jax.text.chat.tool_grammar import Dsml
+from dsv4_jax.text.formats import ChatFormat
 from pallas_kernels.formats.rows import Fp8Rows
 
+_CALLS = Dsml("function_calls")
+CHAT = ChatFormat(_CALLS, V32(_CALLS))
 
-def model(fields: Fields) -> ModelConfig:
+
+def parse_model(fields: Fields) -> ModelConfig:
     rotary, sharpening = _rotary(fields)
     rank, key_dim = fields.integer("kv_lora_rank"), fields.integer("qk_nope_head_dim")
     layers, rows = _layers(fields, rotary), Fp8Rows(rank + rotary.channels, rotary.channels)
@@ -38,7 +46,7 @@ def model(fields: Fields) -> ModelConfig:
     )
 
 
-def draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> Mtp:
+def parse_draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> Mtp:
     if asked.method != "mtp":
         raise fields.error("model_type", 'a model with a DSpark head. Use the method "mtp"')
     block = replace(config.layers[-1], ffn=_mixture(fields), makes=Makes.ENTRIES | Makes.INDEX)
@@ -103,8 +111,10 @@ def _mixture(fields: Fields) -> Mixture:
         return ffn
     if ffn.experts % groups or ffn.experts < 2 * groups:
         raise fields.error("n_group", f"equal groups of at least two of the {ffn.experts} experts")
-    if kept * ffn.experts // groups < ffn.chosen:
-        raise fields.error("topk_group", f"enough groups to choose {ffn.chosen} experts from")
+    if kept * ffn.experts // groups < ffn.experts_per_token:
+        raise fields.error(
+            "topk_group", f"enough groups to choose {ffn.experts_per_token} experts from"
+        )
     return replace(ffn, groups=(groups, kept))
 
 
@@ -125,3 +135,14 @@ def _rotary(fields: Fields) -> tuple[Rotary, float]:
     magnitude = (1 + slope * rotated) / (1 + slope * whole) if rotated and whole else 1 + slope
     magnitude = settings.number("attention_factor", magnitude)
     return Rotary(channels, theta, replace(yarn, magnitude=magnitude)), (1 + slope * whole) ** 2
+
+
+FAMILY = Family(
+    model_type="deepseek_v32",
+    architecture="DeepseekV32ForCausalLM",
+    parse_model=parse_model,
+    parse_draft=parse_draft,
+    describe_params=transformers_names.describe,
+    naming=transformers_names.naming,
+    chat_format=lambda _: CHAT,
+)

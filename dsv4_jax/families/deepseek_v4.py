@@ -1,6 +1,8 @@
-"""Turns DeepSeek-V4's `config.json`, as the hub or transformers spells it, into the layer table."""
+"""Defines DeepSeek-V4, whose `config.json` is read as the hub or transformers spells it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from dsv4_jax.config.fields import Fields
 from dsv4_jax.config.layers import (
@@ -15,6 +17,11 @@ from dsv4_jax.config.layers import (
 )
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families import parsing
+from dsv4_jax.families.family import Family
+from dsv4_jax.families.tensors import deepseek_names
+from dsv4_jax.text.chat.deepseek import HIGH_EFFORTS, REMINDER, V4
+from dsv4_jax.text.chat.tool_grammar import Dsml
+from dsv4_jax.text.formats import ChatFormat
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
 
 _WINDOW = "sliding_attention"
@@ -24,8 +31,12 @@ _KIND_OF_RATIO = {0: _WINDOW, 4: _SPARSE, 128: _HEAVY}
 _RATIOS = (2, 4, 8, 16, 32, 64, 128)  # a page holds whole groups
 _RELEASED_DSPARK_BLOCKS = 3
 
+_CALLS = Dsml("tool_calls")
+APRIL_CHAT = ChatFormat(_CALLS, V4(_CALLS, {"max": "high"}))
+CHAT = ChatFormat(_CALLS, V4(_CALLS, dict.fromkeys(HIGH_EFFORTS, "high") | {"max": "max"}))
 
-def model(fields: Fields) -> ModelConfig:
+
+def parse_model(fields: Fields) -> ModelConfig:
     layers = _layers(fields)
     rows = Fp8Rows(fields.integer("head_dim"), layers[0].rotary.channels)
     formats = RowFormats(rows, rows, Fp4Rows(fields.integer("index_head_dim")))
@@ -36,7 +47,9 @@ def model(fields: Fields) -> ModelConfig:
     )
 
 
-def draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> Mtp | DSpark:
+def parse_draft(
+    fields: Fields, config: ModelConfig, asked: Speculation, own: Fields
+) -> Mtp | DSpark:
     plain, _ = parsing.rotaries(fields)
     block = replace(
         config.layers[-1],
@@ -108,3 +121,20 @@ def _hashing(fields: Fields, layers: int) -> list[bool]:
         kinds = fields.each_layer("mlp_layer_types", ["hash_moe", "moe"], layers)
         return [kind == "hash_moe" for kind in kinds]
     return [layer < fields.integer("num_hash_layers", least=0) for layer in range(layers)]
+
+
+def _chat_format(config_json: Mapping[str, Any]) -> ChatFormat:
+    """Tells April's V4 from the later one, whose config is the first to describe a DSpark head."""
+    return CHAT if "dspark_block_size" in config_json else APRIL_CHAT
+
+
+FAMILY = Family(
+    model_type="deepseek_v4",
+    architecture="DeepseekV4ForCausalLM",
+    parse_model=parse_model,
+    parse_draft=parse_draft,
+    describe_params=deepseek_names.describe,
+    naming=lambda _: deepseek_names.NAMING,
+    chat_format=_chat_format,
+    telltale_token=REMINDER,
+)

@@ -1,4 +1,4 @@
-"""Turns the text part of DeepSeek-V4.1's `config.json` into the layer table."""
+"""Defines the text model of DeepSeek-V4.1."""
 
 from dataclasses import replace
 
@@ -17,13 +17,22 @@ from dsv4_jax.config.layers import (
 )
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families import parsing
+from dsv4_jax.families.family import Family
+from dsv4_jax.families.tensors import deepseek_names
+from dsv4_jax.text.chat.deepseek import HIGH_EFFORTS, SYSTEM, V41
+from dsv4_jax.text.chat.tool_grammar import Dsml
+from dsv4_jax.text.formats import ChatFormat
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, Nvfp4Rows
 
 _RATIOS = (0, 1, 2)
 _BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64)  # a page holds whole blocks
 
+_CALLS = Dsml(" calls", " invoke", " parameter")
+_EFFORTS = dict.fromkeys((None, *HIGH_EFFORTS), 75) | {"minimal": 50, "low": 50, "max": 100}
+CHAT = ChatFormat(_CALLS, V41(_CALLS, _EFFORTS))
 
-def model(fields: Fields) -> ModelConfig:
+
+def parse_model(fields: Fields) -> ModelConfig:
     layers = _layers(fields)
     quantized = "quantization_config" in fields
     width, keys = (
@@ -39,7 +48,7 @@ def model(fields: Fields) -> ModelConfig:
     )
 
 
-def draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> DSpark:
+def parse_draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> DSpark:
     if asked.method != "dspark":
         raise fields.error("model_type", 'a model with an MTP head. Use the method "dspark"')
     last, (plain, _) = config.layers[-1], parsing.rotaries(fields)
@@ -124,3 +133,15 @@ def _engram(fields: Fields, layers: int) -> Engram | None:
         compressed_vocab_size=fields.integer("engram_compressed_vocab_size"),
         pad_token=parsing.token_id(fields, "engram_pad_token_id"),
     )
+
+
+FAMILY = Family(
+    model_type="deepseek_v41",
+    architecture="DeepseekV41ForCausalLM",
+    parse_model=parse_model,
+    parse_draft=parse_draft,
+    describe_params=deepseek_names.describe,
+    naming=lambda _: deepseek_names.NAMING,
+    chat_format=lambda _: CHAT,
+    telltale_token=SYSTEM,
+)

@@ -108,11 +108,11 @@ def selection(fields: Fields, rotary_channels: int) -> Selection:
 
 
 def mixture(fields: Fields, limit: float, prefix: str = "") -> Mixture:
-    chosen = fields.integer(prefix + "num_experts_per_tok")
+    per_token = fields.integer(prefix + "num_experts_per_tok")
     width = fields.integer("moe_intermediate_size")
     return Mixture(
-        experts=fields.integer(prefix + "n_routed_experts", least=chosen),
-        chosen=chosen,
+        experts=fields.integer(prefix + "n_routed_experts", least=per_token),
+        experts_per_token=per_token,
         width=width,
         shared_width=width * fields.integer("n_shared_experts", 1),
         scale=fields.number("routed_scaling_factor"),

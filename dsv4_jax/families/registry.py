@@ -1,37 +1,33 @@
-"""Turns any supported `config.json` into the layer table, through its family's module."""
+"""Lists the model families, and sends each question about a model to its own family."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from dsv4_jax.config.fields import ConfigError, Fields
-from dsv4_jax.config.layers import DSpark, ModelConfig, Mtp
+from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families import deepseek_v4, deepseek_v32, deepseek_v41
+from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.families import deepseek_v4, deepseek_v32, deepseek_v41, glm
+from dsv4_jax.families.tensors.deepseek_names import table_tensors
+from dsv4_jax.families.tensors.dtypes import TensorType
+from dsv4_jax.families.tensors.naming import Naming, layer_of
+from dsv4_jax.families.tensors.spec import (
+    Placement,
+    specs_of,
+)
+from dsv4_jax.model.params import Params
+from dsv4_jax.text.formats import ChatFormat
+from dsv4_jax.text.tokenizer import Tokenizer
 
 TEXT = "text_config"  # where a model with vision keeps the rest
 PLACEHOLDERS = "image_token_id", "video_token_id", "audio_token_id"
 
 
-class Parser(Protocol):
-    def model(self, fields: Fields) -> ModelConfig: ...
-
-    def draft(
-        self, fields: Fields, config: ModelConfig, asked: Speculation, own: Fields
-    ) -> Mtp | DSpark:
-        """`own` are the file's fields, without overrides."""
-
-
-class Family(NamedTuple):
-    architecture: str
-    parser: Parser
-
-
 FAMILIES = {
-    "deepseek_v4": Family("DeepseekV4ForCausalLM", deepseek_v4),
-    "deepseek_v41": Family("DeepseekV41ForCausalLM", deepseek_v41),
-    "deepseek_v32": Family("DeepseekV32ForCausalLM", deepseek_v32),
-    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", deepseek_v32),
+    module.FAMILY.model_type: module.FAMILY
+    for module in (deepseek_v4, deepseek_v41, deepseek_v32, glm)
 }
 
 
@@ -51,12 +47,12 @@ def parse_config(
     fields = Fields(own | overrides, f"{source} with hf_overrides" if overrides else source)
     family = _family(fields)
     fields.values = {**fields.values, "model_type": family}
-    parser = FAMILIES[family].parser
+    parser = FAMILIES[family]
     placeholders = tuple(fields.integer(key, least=0) for key in PLACEHOLDERS if key in fields)
-    config = replace(parser.model(fields), placeholder_ids=placeholders)
+    config = replace(parser.parse_model(fields), placeholder_ids=placeholders)
     if speculation:
         config = replace(
-            config, draft=parser.draft(fields, config, speculation, Fields(own, source))
+            config, draft=parser.parse_draft(fields, config, speculation, Fields(own, source))
         )
     if unread := [key for key in overrides if key not in fields.read]:
         raise ConfigError(
@@ -88,3 +84,49 @@ def _family(fields: Fields) -> str:
     family = list(FAMILIES)[listed.index(fields.choice("architectures", listed))]
     fields.only("model_type", family)
     return family
+
+
+def describe_params(config: ModelConfig, *, offload: bool = False) -> Params:
+    """Returns `Params` with a `ParamSpec` for each one that tensors fill, and NumPy for the rest.
+
+    `offload` places the backbone's routed experts in the expert bank. A draft head keeps its own.
+    """
+    description = FAMILIES[config.family].describe_params(config)
+    if not (offload and (moe := description.moe)):
+        return description
+    gate_up, down = (
+        replace(spec, placement=Placement.EXPERT_BANK) for spec in specs_of((moe.gate_up, moe.down))
+    )
+    return description.replace(moe=moe.replace(gate_up=gate_up, down=down))
+
+
+def naming_of(config: ModelConfig, stored_layers: int | None = None) -> Naming:
+    """`stored_layers` is how many the files have, which a cut model's config no longer says."""
+    stored_layers = config.draft.layer if isinstance(config.draft, Mtp) else stored_layers
+    return FAMILIES[config.family].naming(stored_layers or len(config.layers))
+
+
+def released_tensors(config: ModelConfig) -> dict[str, TensorType]:
+    """The model's tensors as `config.release` stores them, a layer at a time."""
+    table = table_tensors(config)
+    for spec in specs_of(describe_params(config)):
+        table |= spec.released_tensors()
+    return dict(sorted(table.items(), key=lambda item: layer_of(item[0])))
+
+
+def release_format(family: str, config_json: Mapping[str, Any]) -> ChatFormat:
+    """Returns the chat format of the release that has this `config.json`."""
+    return FAMILIES[family].chat_format(config_json)
+
+
+def guess_format(tokenizer: Tokenizer) -> ChatFormat:
+    """Tells a model by a token that its family alone has, and by any config.json beside that."""
+    told = (
+        family
+        for family in reversed(FAMILIES.values())
+        if family.telltale_token and tokenizer.token_id(family.telltale_token) is not None
+    )
+    family, path = next(told, deepseek_v32.FAMILY), tokenizer.path.with_name("config.json")
+    if path.exists():
+        return family.chat_format(json.loads(decode_text(path.read_bytes(), path)))
+    return deepseek_v4.CHAT if family is deepseek_v4.FAMILY else family.chat_format({})

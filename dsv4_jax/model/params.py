@@ -61,7 +61,7 @@ class Indexer(struct.PyTreeNode):
     projection: KeyProjection | None = None  # for the others
 
 
-class Recall(struct.PyTreeNode):
+class EngramWeights(struct.PyTreeNode):
     """What an Engram layer keeps on the device. There are n streams."""
 
     keys_value: Dense  # [layers, (n + 1) * D, columns * Engram head dim]
@@ -96,7 +96,7 @@ class Params(struct.PyTreeNode):
     head_connection: Connection | Array  # a stack of one, which only reads
     head: Dense  # [1, vocabulary, D]
     mlp: Feedforward | None = None
-    recall: Recall | None = None
+    recall: EngramWeights | None = None
     draft: "MtpHead | JoinedMtpHead | DSparkHead | None" = None
 
 

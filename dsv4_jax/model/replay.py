@@ -10,7 +10,7 @@ from dsv4_jax.config.layers import Makes, ModelConfig
 
 def choice_widths(config: ModelConfig) -> tuple[dict[int, int], dict[int, int]]:
     """By layer: how many experts a token gets, and at most how many entries it picks."""
-    return {index: ffn.chosen for index, ffn in config.mixtures.items()}, {
+    return {index: ffn.experts_per_token for index, ffn in config.mixtures.items()}, {
         index: layer.compression.selection.top_k
         for index, layer in enumerate(config.layers)
         if layer.compression and layer.compression.selection and Makes.PICKS in layer.makes
@@ -22,8 +22,10 @@ def checked_experts(config: ModelConfig, rows: int, given: Any) -> dict[int, np.
     experts = _arrays("experts", given, rows, choice_widths(config)[0])
     for layer, chosen in experts.items():
         ffn, name = config.mixtures[layer], f"experts of layer {layer}"
-        if chosen.shape[1] != ffn.chosen:
-            raise ValueError(f"The {name} have {chosen.shape[1]} to a row, not {ffn.chosen}.")
+        if chosen.shape[1] != ffn.experts_per_token:
+            raise ValueError(
+                f"The {name} have {chosen.shape[1]} to a row, not {ffn.experts_per_token}."
+            )
         free = (chosen == -1).all(1, keepdims=True)
         outside = ~free & ((chosen < 0) | (chosen >= ffn.experts))
         _refuse(name, chosen, outside, f"is not one of the {ffn.experts} experts")

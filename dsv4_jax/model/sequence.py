@@ -15,10 +15,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.model import layers, streams
+from dsv4_jax.model import streams
 from dsv4_jax.model.attention.masked import Indexing, Made, masked_attention
-from dsv4_jax.model.attention.metadata import stacks
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.attention.metadata import layer_indices
+from dsv4_jax.model.engram import apply_engram
+from dsv4_jax.model.ffn import feed_forward
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.rounding import EXACT, Rounding
 from dsv4_jax.model.streams import Streams
@@ -34,7 +36,7 @@ GIVE_ACTIVATIONS = (
     "layer_norm",
     "norm_for_linears",
     "read_streams",
-    "recall",
+    "add_engram",
     "rms_norm",
     "rotate_heads",
     "sum_streams",
@@ -73,7 +75,7 @@ def forward(
     *,
     experts: Mapping[int, Array] | None = None,  # by layer, [T, k]; a row of -1 is not forced
     picks: Mapping[int, Array] | None = None,  # by layer, [T, any width]; likewise
-    recalled: Array | None = None,  # uint32 [T, *Engram.shape], from its tables
+    engram_rows: Array | None = None,  # uint32 [T, *Engram.shape], from its tables
     rounding: Rounding = EXACT,  # as the model's
 ) -> tuple[Array, list[Trace]]:
     """Takes the streams [T, n, D] of `tokens` [T], from position 0, to what the head reads."""
@@ -85,17 +87,17 @@ def forward(
     traces, experts, picks = [], experts or {}, picks or {}
     state, made = streams.start(model, embedded), Made()
     for layer, spec in enumerate(model.config.layers):
-        at = stacks(model.config, layer)
+        at = layer_indices(model.config, layer)
         if spec.engram:
             assert params.recall
-            assert recalled is not None
-            state = streams.recall(model, params.recall, at.engram, state, recalled)
+            assert engram_rows is not None
+            state = apply_engram(model, params.recall, at.engram, state, engram_rows)
         x, state = streams.read(model, params.attention_connection, layer, state)
         y, made, indexing = masked_attention(
             model, spec, params, at, plain(x), made, picks.get(layer), rounding
         )
         x, state = streams.read(model, params.ffn_connection, layer, write(state, y))
-        y, chosen, _ = layers.ffn(model, spec.ffn, params, at.ffn, x, tokens, experts.get(layer))
+        y, chosen, _ = feed_forward(model, spec.ffn, params, at.ffn, x, tokens, experts.get(layer))
         state = write(state, y)
         traces.append(Trace(chosen, indexing, state.values))
     return streams.end(model, state), traces

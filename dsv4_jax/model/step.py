@@ -12,10 +12,12 @@ from jax import Array, lax
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Makes, Mixture, ModelConfig, Run, cut_into_runs
 from dsv4_jax.model import layers, streams
-from dsv4_jax.model.attention.metadata import Places, Stacks, locate, stacks
+from dsv4_jax.model.attention.metadata import AttentionMetadata, LayerIndices, layer_indices, locate
 from dsv4_jax.model.attention.paged import paged_attention, store_entries
 from dsv4_jax.model.attention.selection import Selected, nothing_selected
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.engram import apply_engram
+from dsv4_jax.model.ffn import feed_forward
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.streams import Streams
 from pallas_kernels.expert_bank.reference import ExpertBank
@@ -33,7 +35,7 @@ class Rows(NamedTuple):
     slot: Array  # negative for padding, whose token and position are ignored
     position: Array
     floor: Array | None = None  # the request's first position that passes through the decoder
-    recalled: Array | None = None  # uint32 [T, Engram layers, columns, words]
+    engram_rows: Array | None = None  # uint32 [T, Engram layers, columns, words]
 
 
 class Choices(NamedTuple):
@@ -62,7 +64,7 @@ class Carry(NamedTuple):
     bank: ExpertBank | None = None  # the routed experts, if they are offloaded
 
 
-Seen = list[tuple[Choices, Array]]  # by layer, with its streams
+LayerOutputs = list[tuple[Choices, Array]]  # by layer, with its streams
 
 
 def forward(
@@ -72,14 +74,14 @@ def forward(
     tables: PageTables,
     rows: Rows,
     forced: list[Choices] | None = None,  # by layer; a row of -1 is left to the layer
-    decoded: int | None = None,  # at most this many rows are at or above their floor
+    upper_rows: int | None = None,  # at most this many rows are at or above their floor
     bank: ExpertBank | None = None,
 ) -> Forward:
     """The tables must hold a page for every position up to each row's own.
 
     That is, of entries from the start, and of the window as far back as it reaches.
     """
-    config, count, first = model.config, len(rows.slot), model.config.decoder
+    config, count, first = model.config, len(rows.slot), model.config.first_upper_layer
     rows, carry = start(model, params, pools, rows)
     run = partial(_run_layers, model, params, tables, forced)
     carry, seen = run(
@@ -89,15 +91,15 @@ def forward(
         return _result(*end(model, carry), carry, seen)
 
     # Every row leaves its entries. Only those from the floor on go further.
-    rows, carry = enter_decoder(model, params, tables, rows, carry)
-    decoder, encoded = decoder_layers(config), carry
-    if decoded is None:
-        carry, later = run(decoder, first, rows, carry)
+    rows, carry = enter_upper_layers(model, params, tables, rows, carry)
+    first_upper_layer, encoded = upper_layers(config), carry
+    if upper_rows is None:
+        carry, later = run(first_upper_layer, first, rows, carry)
         return _result(*end(model, carry), carry, seen + later)
-    kept = jnp.flatnonzero(rows.position >= 0, size=decoded, fill_value=count)
+    kept = jnp.flatnonzero(rows.position >= 0, size=upper_rows, fill_value=count)
     rows, own = jax.tree.map(itemgetter(kept), (rows, carry._replace(pools={}, bank=None)))
     own = own._replace(pools=carry.pools, bank=carry.bank)
-    carry, later = run(decoder, first, _only(rows, kept < count), own)
+    carry, later = run(first_upper_layer, first, _only(rows, kept < count), own)
     last, taps = jax.tree.map(
         lambda whole, part: whole.at[kept].set(part, mode="drop"),
         end(model, encoded),
@@ -121,16 +123,16 @@ def run_layer(
     model: Model,
     spec: Layer,
     params: Params,
-    at: Stacks,
+    at: LayerIndices,
     rows: Rows,  # a negative token is padding
-    places: Places,
+    metadata: AttentionMetadata,
     tables: PageTables,
     carry: Carry,
     forced: Choices | None = None,
 ) -> tuple[Carry, Choices]:
     experts, picks = forced or (None, None)
-    carry, x, picks = up_to_ffn(model, spec, params, at, rows, places, tables, carry, picks)
-    y, experts, bank = layers.ffn(
+    carry, x, picks = up_to_ffn(model, spec, params, at, rows, metadata, tables, carry, picks)
+    y, experts, bank = feed_forward(
         model, spec.ffn, params, at.ffn, x, rows.token, experts, carry.bank
     )
     return after_ffn(model, carry._replace(bank=bank), y), Choices(experts, picks)
@@ -140,19 +142,19 @@ def up_to_ffn(
     model: Model,
     spec: Layer,
     params: Params,
-    at: Stacks,
+    at: LayerIndices,
     rows: Rows,
-    places: Places,
+    metadata: AttentionMetadata,
     tables: PageTables,
     carry: Carry,
     forced: Array | None,  # [T, top_k] picks
 ) -> tuple[Carry, Operand, Array | None]:
     """A layer's attention. Also returns the FFN's input [T, D], and any picks."""
-    carry = _recall(model, spec, params, at, rows, carry)
+    carry = _engram(model, spec, params, at, rows, carry)
     x, waiting = streams.read(model, params.attention_connection, at.layer, carry.streams)
     taps = _tap(model, at.layer, carry.taps, waiting.values)
     y, pools, selected, picks = paged_attention(
-        model, spec, params, at, x, places, tables, carry.pools, carry.selected, forced
+        model, spec, params, at, x, metadata, tables, carry.pools, carry.selected, forced
     )
     attended = streams.defer(model, waiting, y)
     x, waiting = streams.read(model, params.ffn_connection, at.layer, attended)
@@ -164,17 +166,20 @@ def after_ffn(model: Model, carry: Carry, y: Array) -> Carry:
     return carry._replace(streams=streams.defer(model, carry.streams, y))
 
 
-def enter_decoder(
+def enter_upper_layers(
     model: Model, params: Params, tables: PageTables, rows: Rows, carry: Carry
 ) -> tuple[Rows, Carry]:
     """Stores the entries of the decoder's first layer. Rows below their floor become padding."""
     config = model.config
-    assert config.decoder is not None
-    spec, at = config.layers[config.decoder], stacks(config, config.decoder)
-    carry = _recall(model, spec, params, at, rows, carry)
+    assert config.first_upper_layer is not None
+    spec, at = (
+        config.layers[config.first_upper_layer],
+        layer_indices(config, config.first_upper_layer),
+    )
+    carry = _engram(model, spec, params, at, rows, carry)
     x, _ = streams.read(model, params.attention_connection, at.layer, carry.streams)
-    places = locate(model.layout, spec, rows.slot, rows.position)
-    pools = store_entries(model, spec, params, at, x, None, places, tables, carry.pools)
+    metadata = locate(model.layout, spec, rows.slot, rows.position)
+    pools = store_entries(model, spec, params, at, x, None, metadata, tables, carry.pools)
     rows = rows if rows.floor is None else _only(rows, rows.position >= rows.floor)
     return rows, carry._replace(pools=pools)
 
@@ -188,13 +193,13 @@ def end(model: Model, carry: Carry) -> tuple[Array, Array]:
     return streams.end(model, last), taps
 
 
-def decoder_layers(config: ModelConfig) -> tuple[Layer, ...]:
-    """What `enter_decoder` leaves to do."""
-    first, *later = config.layers[config.decoder :]
+def upper_layers(config: ModelConfig) -> tuple[Layer, ...]:
+    """What `enter_upper_layers` leaves to do."""
+    first, *later = config.layers[config.first_upper_layer :]
     return replace(first, makes=first.makes & ~(Makes.ENTRIES | Makes.KEYS), engram=False), *later
 
 
-def _result(last: Array, taps: Array, carry: Carry, seen: Seen) -> Forward:
+def _result(last: Array, taps: Array, carry: Carry, seen: LayerOutputs) -> Forward:
     choices, hidden_states = map(list, zip(*seen, strict=True))
     return Forward(last, carry.pools, choices, taps, hidden_states, carry.bank)
 
@@ -214,20 +219,20 @@ def _run_layers(
     first: int,
     rows: Rows,
     carry: Carry,
-) -> tuple[Carry, Seen]:
+) -> tuple[Carry, LayerOutputs]:
     """Through `specs`, which are the layers from `first` on."""
     config, seen = model.config, []
     kind_of = attrgetter("window", "rotary", "compression")
     kinds = {kind_of(spec): spec for spec in specs}
-    places = {
+    metadata = {
         kind: locate(model.layout, spec, rows.slot, rows.position, rows.floor)
         for kind, spec in kinds.items()
     }
 
-    def pattern(run: Run, carry: Carry, inputs: Any) -> tuple[Carry, Seen]:
+    def pattern(run: Run, carry: Carry, inputs: Any) -> tuple[Carry, LayerOutputs]:
         (count, given), seen = inputs, []
         for offset, spec in enumerate(run.pattern):
-            at, own = _stacks(config, run, offset, count), places[kind_of(spec)]
+            at, own = _layer_indices(config, run, offset, count), metadata[kind_of(spec)]
             carry, chosen = run_layer(
                 model, spec, params, at, rows, own, tables, carry, given[offset]
             )
@@ -248,20 +253,22 @@ def _streamed(model: Model, specs: tuple[Layer, ...], first: int, rows: int) -> 
     """Returns the mixtures among `specs`, by their place in the stack, or none if rows are few."""
     mixtures = [spec.ffn for spec in specs if isinstance(spec.ffn, Mixture)]
     rows *= model.layout.pooled_replicas
-    if any(rows * ffn.chosen < STREAMING_ROWS_PER_EXPERT * ffn.experts for ffn in mixtures):
+    if any(
+        rows * ffn.experts_per_token < STREAMING_ROWS_PER_EXPERT * ffn.experts for ffn in mixtures
+    ):
         return range(0)
     before = sum(layer < first for layer in model.config.mixtures)
     return range(before, before + len(mixtures))
 
 
-def _recall(
-    model: Model, spec: Layer, params: Params, at: Stacks, rows: Rows, carry: Carry
+def _engram(
+    model: Model, spec: Layer, params: Params, at: LayerIndices, rows: Rows, carry: Carry
 ) -> Carry:
     if not spec.engram:
         return carry
     assert params.recall
-    assert rows.recalled is not None
-    updated = streams.recall(model, params.recall, at.engram, carry.streams, rows.recalled)
+    assert rows.engram_rows is not None
+    updated = apply_engram(model, params.recall, at.engram, carry.streams, rows.engram_rows)
     return carry._replace(streams=updated)
 
 
@@ -282,8 +289,10 @@ def _tap(model: Model, layer: Any, taps: Array | None, entering: Array) -> Array
     return taps.at[:, place].set(streams.mean(entering), mode="drop")
 
 
-def _stacks(config: ModelConfig, run: Run, offset: int, count: Array) -> Stacks:
+def _layer_indices(config: ModelConfig, run: Run, offset: int, count: Array) -> LayerIndices:
     """Where layer `offset` of the pattern finds its weights and pools in repeat `count`."""
-    first = stacks(config, run.first + offset)
-    second = stacks(config, run.first + offset + len(run.pattern)) if run.repeats > 1 else first
-    return Stacks(*(a + count * (b - a) for a, b in zip(first, second, strict=True)))
+    first = layer_indices(config, run.first + offset)
+    second = (
+        layer_indices(config, run.first + offset + len(run.pattern)) if run.repeats > 1 else first
+    )
+    return LayerIndices(*(a + count * (b - a) for a, b in zip(first, second, strict=True)))

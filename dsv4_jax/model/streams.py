@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from dsv4_jax.model.layers import Model, connection_constants, read_connection
-from dsv4_jax.model.params import Recall
+from dsv4_jax.model.layers import connection_constants, read_connection
+from dsv4_jax.model.model import Model
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.weights import Index
@@ -94,17 +94,3 @@ def mean(values: Array) -> Array:
     """[T, n, D] -> [T, D], summed in one order."""
     total = reduce(jnp.add, numbers.widen(values).swapaxes(0, 1))
     return numbers.narrow(total / values.shape[1], values.dtype)
-
-
-def recall(model: Model, weights: Recall, layer: Index, streams: Streams, rows: Array) -> Streams:
-    """Engram's update, from uint32 `rows` [T, Engram layers, columns, words] of its tables."""
-    engram = model.config.engram
-    assert engram
-    stored = numbers.from_words(rows[:, layer], jnp.uint8)
-    codes, exponents = jnp.split(stored[..., : engram.row_bytes], [engram.head_dim], axis=-1)
-    found = numbers.narrow(numbers.dequantize_fp8(codes, exponents, engram.group), model.dtype)
-    keys_value = model.ops.linear(found.reshape(len(found), -1), weights.keys_value, layer)
-    streams, eps = settle(model, streams), model.config.norm_eps
-    return streams._replace(
-        values=model.ops.recall(streams.values, keys_value, weights.gains, layer, eps=eps)
-    )

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dsv4_jax.backends.selection import hopper_ops
-from dsv4_jax.backends.tpu_check import tpu_model
+from dsv4_jax.backends.hopper import HOPPER
+from dsv4_jax.backends.tpu import TPU
 from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, pages_for
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.config.cards import TPUS, Card, Slice
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import mesh_part
@@ -177,9 +177,7 @@ def plan(
 
 
 def _with_kernels(model: Model, target: Card | Slice) -> Model:
-    if isinstance(target, Slice):
-        return tpu_model(model.config, model.layout)
-    return replace(model, ops=hopper_ops(model.config))
+    return (TPU if isinstance(target, Slice) else HOPPER).model(model.config, model.layout)
 
 
 def _offloading(weights: Weights, offloaded: int) -> Offloading | None:

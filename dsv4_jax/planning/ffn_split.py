@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.planning.traffic import collective_bytes
@@ -50,7 +50,11 @@ def traffic_by_side(model: Model, capacity: Capacity, bucket: int) -> tuple[Traf
     attention = programs.attention_programs(model, layout.abstract_mesh())
     answer = programs.ffn_programs(programs.ffn_model(model), far.layout.abstract_mesh()).answer
     whole, state = abstract_params(model), abstract_state(model, capacity)
-    params, ffns, index = mesh_part(whole, layout), Ffns(whole.moe, whole.mlp), layers[0].stacks
+    params, ffns, index = (
+        mesh_part(whole, layout),
+        Ffns(whole.moe, whole.mlp),
+        layers[0].layer_indices,
+    )
 
     plans = blank_plans(bucket, capacity, model.config)
     _, *begun = near.run(1, attention.begin, params, state, plans, bucket=bucket, sizes=sizes)

@@ -7,7 +7,8 @@ from jax.typing import DTypeLike
 
 from dsv4_jax.cache import pools
 from dsv4_jax.config.layers import Makes, ModelConfig, Mtp
-from dsv4_jax.families.tensors import Form, describe_params, specs_of
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.spec import Form, specs_of
 from dsv4_jax.model.params import DSparkHead
 
 LOOKED_UP = (Form.EMBEDDING, Form.EXPERT_IDS)  # a token reads one row, as of Engram's tables
@@ -45,7 +46,7 @@ def _weight_bytes(description: Any, touched: float) -> float:
 def touched_share(config: ModelConfig, rows: int) -> float:
     """Of a layer's experts."""
     ffn = next(iter(config.mixtures.values()), None)
-    return 1 - (1 - ffn.chosen / ffn.experts) ** rows if ffn else 0
+    return 1 - (1 - ffn.experts_per_token / ffn.experts) ** rows if ffn else 0
 
 
 def cache_bytes(config: ModelConfig, context: int, dtype: DTypeLike, shards: int) -> float:

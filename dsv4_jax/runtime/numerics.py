@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 
-from dsv4_jax.checkpoint import by_device, fingerprint
 from dsv4_jax.checkpoint.expert_store import ExpertStore
-from dsv4_jax.checkpoint.hashing import hash_experts
-from dsv4_jax.model.layers import Model
+from dsv4_jax.checkpoint.hashing import fingerprint, hash_experts
+from dsv4_jax.checkpoint.loading.shards import by_device
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.runtime.source_digest import source_digest
 

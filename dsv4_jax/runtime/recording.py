@@ -10,7 +10,9 @@ from dsv4_jax.model.step import Choices
 from dsv4_jax.outputs import Trace, TraceLevel, check_trace_level
 from dsv4_jax.scheduler.sequence import Chunk, Recording
 
-Seen = tuple[list[Choices], list[np.ndarray]]  # by layer; no streams unless someone wants them
+TracedOutputs = tuple[
+    list[Choices], list[np.ndarray]
+]  # by layer; no streams unless someone wants them
 
 
 def start_recording(
@@ -61,7 +63,7 @@ def pack_forced(config: ModelConfig, chunks: list[list[Chunk]], bucket: int) -> 
     return [Choices._make([step.experts.get(layer), step.picks.get(layer)]) for layer in layers]
 
 
-def record(chunks: list[list[Chunk]], bucket: int, seen: Seen) -> None:
+def record(chunks: list[list[Chunk]], bucket: int, seen: TracedOutputs) -> None:
     """By position, so a sequence that was preempted only writes the same rows again."""
     choices, streams = seen
     for recording, positions, rows in _spans(chunks, bucket):

@@ -13,11 +13,12 @@ from dsv4_jax.cache.pages import PAGED, TILE_PAGES, Lifetime
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.checkpoint.arrays import to_numpy
 from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.device import ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.ngrams import InFlight, pack_ngrams
 from dsv4_jax.runtime.packing import pack_plan, pack_tables
-from dsv4_jax.runtime.recording import Seen, pack_forced, record, recordings_of
-from dsv4_jax.runtime.scoring import Picks, RowScore, Tile, pack_picks, picks_by_tile
+from dsv4_jax.runtime.recording import TracedOutputs, pack_forced, record, recordings_of
+from dsv4_jax.runtime.scoring import RowsToScore, Tile, pack_rows_to_score, rows_by_tile
 from dsv4_jax.runtime.worker import StepOutput, Worker
 from dsv4_jax.sampling.controls import token_rules
 from dsv4_jax.scheduler.capacity import Capacity
@@ -26,22 +27,18 @@ from dsv4_jax.scheduler.sequence import NOTHING, Chunk
 MASK_TILE = 16  # masks in one transfer
 
 
-class ChunkResult(NamedTuple):
-    chunk: Chunk
-    tokens: list[int]  # the new ones. The last is FAILED if the model gave NaN
-    prompt_scores: list[RowScore]  # one for each of `chunk.scored`
-    scores: list[RowScore | None]  # one for each of `chunk.sampled_rows`
-
-
 class Launched(NamedTuple):
     """A step that may still be running."""
 
     chunks: list[list[Chunk]]  # by replica
     bucket: int
     tokens: InFlight
-    expert_counts: Callable[[], list[int]]  # the bank's hits and misses
+    read_counts: Callable[[], list[int]]
     tiles: list[Tile]
-    seen: Callable[[], Seen] | None = None  # of a traced step
+    seen: Callable[[], TracedOutputs] | None = None  # of a traced step
+
+    def expert_counts(self) -> list[int]:
+        return self.read_counts()
 
     def results(self) -> Iterator[ChunkResult]:
         """Waits for the device."""
@@ -60,17 +57,22 @@ class Launched(NamedTuple):
 
 
 class Runner:
+    """Implements `Device` on the workers of one or more hosts."""
+
     @jax_setup.explaining_shortage()
     def __init__(self, hosts: Hosts, capacity: Capacity) -> None:
         self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
         specs = self.model.pools
-        self.window = self.model.config.window
+        self.config, self.window = self.model.config, self.model.config.window
         self.page_bytes = {lifetime: unit_bytes(specs, lifetime) for lifetime in PAGED}
         self._in_flight: InFlight = lambda: ([], [])
         hosts.run(Worker.allocate, dataclasses.asdict(capacity))
 
     def compile_steps(self, buckets: Sequence[int]) -> None:
         self.hosts.ask(Worker.compile_steps, list(buckets))
+
+    def compile_everything(self) -> None:
+        self.hosts.ask(Worker.compile_everything)
 
     @jax_setup.explaining_shortage()
     def launch(self, chunks: list[list[Chunk]], bucket: int) -> Launched:
@@ -82,7 +84,7 @@ class Runner:
         self._send_masks(every_chunk)
         output, seen = self._step(chunks, np.concatenate(plans), bucket)
         self._in_flight, counts = self._read(output)
-        tiles = [self._score(picks) for picks in picks_by_tile(chunks)]
+        tiles = [self._score(to_score) for to_score in rows_by_tile(chunks)]
         return Launched(chunks, bucket, self._in_flight, counts, tiles, seen)
 
     def read_pages(
@@ -102,11 +104,9 @@ class Runner:
         self.hosts.run(Worker.write_pages, replica, lifetime.name, *tile)
 
     def numerics(self) -> bytes:
-        """A digest of all that a cached page depends on, apart from its tokens."""
         return hashlib.sha256(b"".join(self.hosts.ask(Worker.numerics))).digest()
 
     def stage_update(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        """Reads and checks new weights on every host, for `apply_update`."""
         source = os.fspath(weights) if isinstance(weights, str | os.PathLike) else to_numpy(weights)
         try:
             self.hosts.ask(Worker.stage_update, source)
@@ -117,27 +117,35 @@ class Runner:
     def apply_update(self) -> None:
         self.hosts.ask(Worker.end_update, True)
 
+    def check_health(self) -> None:
+        self.hosts.check()
+
     def recover(self) -> None:
         self.hosts.run(Worker.recover)
 
+    def close(self) -> None:
+        self.hosts.close()
+
     def _step(
         self, chunks: list[list[Chunk]], plans: np.ndarray, bucket: int
-    ) -> tuple[StepOutput, Callable[[], Seen] | None]:
+    ) -> tuple[StepOutput, Callable[[], TracedOutputs] | None]:
         hosts, engram = self.hosts, self.model.config.engram
         ngrams = pack_ngrams(chunks, bucket, engram.longest, self._in_flight) if engram else None
         if not (recordings := recordings_of(chunks)):
-            decoded = self._decoder_rows(chunks, bucket)
-            return hosts.run(Worker.step, plans, ngrams, bucket, decoded), None
+            upper_rows = self._upper_rows(chunks, bucket)
+            return hosts.run(Worker.step, plans, ngrams, bucket, upper_rows), None
         forced = pack_forced(self.model.config, chunks, bucket)
         output, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
         wanted = any(each.kept and each.kept.hidden_states for each in recordings)
         return output, hosts.to_host((choices, streams if wanted else []))
 
-    def _decoder_rows(self, chunks: list[list[Chunk]], bucket: int) -> int | None:
+    def _upper_rows(self, chunks: list[list[Chunk]], bucket: int) -> int | None:
         def holds_all(rows: int) -> bool:
             return all(sum(len(c.tokens) - c.skipped for c in own) <= rows for own in chunks)
 
-        return next(rows for rows in self._capacity.decoders(bucket) if not rows or holds_all(rows))
+        return next(
+            rows for rows in self._capacity.upper_row_counts(bucket) if not rows or holds_all(rows)
+        )
 
     def _read(self, output: StepOutput) -> tuple[InFlight, Callable[[], list[int]]]:
         """Starts to copy a step's output. Returns what waits for its tokens, and for its counts."""
@@ -178,14 +186,20 @@ class Runner:
             tile = _tile(MASK_TILE, places, np.int32), _tile(MASK_TILE, masks, np.uint32)
             self.hosts.run(Worker.set_masks, *tile)
 
-    def _score(self, picks: Picks) -> Tile:
-        processed = any(pick.processed for pick in picks.values())
-        whole_rows = any(pick.needs_whole_row for pick in picks.values())
-        packed = pack_picks(picks, self._capacity.replicas)
+    def _score(self, to_score: RowsToScore) -> Tile:
+        processed = any(entry.processed for entry in to_score.values())
+        whole_rows = any(entry.needs_whole_row for entry in to_score.values())
+        packed = pack_rows_to_score(to_score, self._capacity.replicas)
         ranking, logprobs = self.hosts.run(Worker.score, packed, processed, whole_rows)
         # Whole rows are waited for here: left on the device, a long prompt's would not fit.
         rows = self.hosts.to_host(logprobs)() if whole_rows else None
-        return Tile(picks, self.hosts.to_host(ranking), rows)
+        return Tile(to_score, self.hosts.to_host(ranking), rows)
+
+
+def worker_of(device: Device) -> Worker:
+    """Returns this process's worker, for benchmarks that read its arrays."""
+    assert isinstance(device, Runner)
+    return device.hosts.worker
 
 
 def _tile(size: int, items: Sequence[Any], dtype: type) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsv4_jax.runtime.fit.capacity import SCORE_ROWS
 from dsv4_jax.sampling.logprobs import TOP_TOKENS, Ranking
 from dsv4_jax.sampling.params import PROCESSED, WHOLE_VOCABULARY
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED, Chunk
+from dsv4_jax.step.plan import SCORE_ROWS
 
 
 class RowScore(NamedTuple):
@@ -21,7 +21,7 @@ class RowScore(NamedTuple):
     whole_row: np.ndarray | None  # [V], if the top tokens are too few
 
 
-class Pick(NamedTuple):
+class RowToScore(NamedTuple):
     """A row to score."""
 
     replica: int
@@ -36,59 +36,65 @@ class Pick(NamedTuple):
         return self.wanted == WHOLE_VOCABULARY or self.wanted > TOP_TOKENS
 
 
-Picks = dict[int, Pick]  # by their place in a tile, of which each replica has SCORE_ROWS
+RowsToScore = dict[
+    int, RowToScore
+]  # by their place in a tile, of which each replica has SCORE_ROWS
 
 
 class Tile:
     """Picks that the device may still be scoring."""
 
     def __init__(
-        self, picks: Picks, ranking: Callable[[], Ranking], logprobs: np.ndarray | None
+        self, to_score: RowsToScore, ranking: Callable[[], Ranking], logprobs: np.ndarray | None
     ) -> None:
-        self._picks, self._ranking = picks, ranking
+        self._rows_to_score, self._ranking = to_score, ranking
         self._whole_rows = {
             place: logprobs[place].copy()
-            for place, pick in picks.items()
-            if logprobs is not None and pick.needs_whole_row
+            for place, entry in to_score.items()
+            if logprobs is not None and entry.needs_whole_row
         }
 
     def scores(self) -> Iterator[tuple[tuple[int, int], RowScore]]:
         """By replica and row."""
         rows = list(zip(*(array.tolist() for array in self._ranking()), strict=True))
-        for place, pick in self._picks.items():
+        for place, entry in self._rows_to_score.items():
             score = RowScore._make([*rows[place], self._whole_rows.get(place)])
-            yield (pick.replica, pick.row), score
+            yield (entry.replica, entry.row), score
 
 
-def picks_by_tile(chunks: list[list[Chunk]]) -> Iterator[Picks]:
+def rows_by_tile(chunks: list[list[Chunk]]) -> Iterator[RowsToScore]:
     """A tile is all raw or all processed."""
-    by_replica = [list(_picks(replica, own)) for replica, own in enumerate(chunks)]
+    by_replica = [list(_rows_to_score(replica, own)) for replica, own in enumerate(chunks)]
     for processed in (False, True):
-        alike = [[pick for pick in picks if pick.processed == processed] for picks in by_replica]
+        alike = [
+            [entry for entry in to_score if entry.processed == processed] for to_score in by_replica
+        ]
         for start in range(0, max(map(len, alike)), SCORE_ROWS):
             yield {
-                pick.replica * SCORE_ROWS + index: pick
-                for picks in alike
-                for index, pick in enumerate(picks[start : start + SCORE_ROWS])
+                entry.replica * SCORE_ROWS + index: entry
+                for to_score in alike
+                for index, entry in enumerate(to_score[start : start + SCORE_ROWS])
             }
 
 
-def pack_picks(picks: Picks, replicas: int) -> np.ndarray:
+def pack_rows_to_score(to_score: RowsToScore, replicas: int) -> np.ndarray:
     """int32 [replicas * SCORE_ROWS, 3]: row, slot, token."""
     packed = np.zeros((replicas * SCORE_ROWS, 3), np.int32)
-    packed[list(picks)] = [(pick.row, pick.slot, pick.token) for pick in picks.values()]
+    packed[list(to_score)] = [(entry.row, entry.slot, entry.token) for entry in to_score.values()]
     return packed
 
 
-def _picks(replica: int, chunks: list[Chunk]) -> Iterator[Pick]:
+def _rows_to_score(replica: int, chunks: list[Chunk]) -> Iterator[RowToScore]:
     first_row = 0
     for chunk in chunks:
         tokens, params = chunk.sequence.tokens, chunk.sequence.params
         for position in chunk.scored:
             row = first_row + position - chunk.start
-            yield Pick(replica, row, chunk.slot, tokens[position + 1], params.prompt_logprobs or 0)
+            yield RowToScore(
+                replica, row, chunk.slot, tokens[position + 1], params.prompt_logprobs or 0
+            )
         if params.logprobs is not None:
             how = params.logprobs, params.logprobs_mode == PROCESSED
             for depth, row in enumerate(chunk.sampled_rows):
-                yield Pick(replica, first_row + row, chunk.slot, LAST_SAMPLED - depth, *how)
+                yield RowToScore(replica, first_row + row, chunk.slot, LAST_SAMPLED - depth, *how)
         first_row += len(chunk.tokens)

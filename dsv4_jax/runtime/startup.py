@@ -11,20 +11,20 @@ from absl import logging
 from jax.sharding import Mesh
 
 from dsv4_jax.backends.selection import build_model
-from dsv4_jax.checkpoint import Checkpoint, open_checkpoint
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.loading.jitting import free_loading_programs
-from dsv4_jax.checkpoint.loading.pieces import host_device
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.token_ids import folder_digest
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime import fit, jax_setup
 from dsv4_jax.runtime.compile.abstract import abstract_inputs, abstract_params
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import programs
-from dsv4_jax.runtime.ffn_split import DisaggregatedWorker
+from dsv4_jax.runtime.ffn_split import FfnSplitWorker
 from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.scheduler.capacity import Capacity
 
@@ -75,10 +75,7 @@ def load_worker(
     mesh, ffn_mesh = jax_setup.start_meshes(settings)
     layout, device = Layout.of(settings), jax.local_devices()[0]
     model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
-    if model.tpu_formats:
-        from dsv4_jax.backends.tpu_check import check_kernels
-
-        check_kernels(model, device, host_device())
+    model.backend.check(model, device)
     devices = [*mesh.local_devices, *(ffn_mesh.local_devices if ffn_mesh else ())]
     room = agree(fit.measure_room(settings, checkpoint, devices))
     capacity = _fit(settings, checkpoint, model, room, device)
@@ -95,7 +92,7 @@ def load_worker(
         start = time.perf_counter()
         params, experts = load_weights(checkpoint, model, capacity.offloaded, mesh, ffn_mesh)
         logging.info(LOADED, round(time.perf_counter() - start, 2))
-    kind = DisaggregatedWorker if layout.ffn else Worker
+    kind = FfnSplitWorker if layout.ffn else Worker
     return kind(settings, model, mesh, jitted, params, tables, experts), capacity
 
 

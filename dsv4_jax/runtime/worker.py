@@ -15,13 +15,13 @@ from jax.sharding import Mesh
 
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import Pools
-from dsv4_jax.checkpoint import EngramTables, open_checkpoint, stage_tables, stage_update
+from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.expert_store import ExpertStore
-from dsv4_jax.checkpoint.loading.repacking import repack
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.token_ids import check_same_tokenizer
-from dsv4_jax.checkpoint.update import Swap
+from dsv4_jax.checkpoint.update import Swap, stage_tables, stage_update
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Choices
 from dsv4_jax.parallel.sharding import mesh_part
@@ -62,7 +62,7 @@ class Worker:
         experts: ExpertStore | None = None,  # the routed ones, if they are offloaded
     ) -> None:
         self.settings, self.model, self.mesh = settings, model, mesh
-        self.params = repack(params) if model.tpu_formats else params
+        self.params = model.backend.repack(params)
         self.engram_tables, self.programs = tables, programs
         self.experts, self._launcher = experts, ThreadPoolExecutor(1, "dsv4-launcher")
         # On several hosts: calls a function that compiles, then waits until all have done so.
@@ -85,7 +85,7 @@ class Worker:
         sizes = {name: tuple(x) if isinstance(x, list) else x for name, x in sizes.items()}
         self._capacity = Capacity(**sizes)
         self.state = self._run(self.programs.blank_state, capacity=self._capacity)
-        self._walls = [jax_setup.leave_a_gap(device) for device in self.mesh.local_devices]
+        self._allocator_gaps = [jax_setup.leave_a_gap(device) for device in self.mesh.local_devices]
 
     def compile_steps(self, buckets: list[int]) -> None:
         """Compiles steps side by side, where each would otherwise compile at its first use."""
@@ -108,11 +108,11 @@ class Worker:
             self.state = self.programs.blank_state(capacity=self._capacity)
 
     def step(
-        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, decoded: int | None
+        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, upper_rows: int | None
     ) -> StepOutput:
         """Launches a step, and returns its results without waiting for them."""
         plans = self._plans(packed, ngrams)
-        return self._shielded(lambda: self._step(plans, bucket, decoded))
+        return self._shielded(lambda: self._step(plans, bucket, upper_rows))
 
     def traced_step(
         self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
@@ -183,7 +183,7 @@ class Worker:
         if staged and apply:
             swap, self.engram_tables = staged
             params = swap(self.params)
-            self.params = repack(params) if self.model.tpu_formats else params
+            self.params = self.model.backend.repack(params)
 
     @property
     def _mesh_params(self) -> Params:
@@ -197,8 +197,8 @@ class Worker:
         arrays = self.params, self._state_with_bank
         return Signatures(self.programs, self.model, self.mesh, self._capacity, *arrays)
 
-    def _step(self, plans: Plans, bucket: int, decoded: int | None) -> StepOutput:
-        return self._advance(self.programs.step, plans, bucket=bucket, decoded=decoded)[0]
+    def _step(self, plans: Plans, bucket: int, upper_rows: int | None) -> StepOutput:
+        return self._advance(self.programs.step, plans, bucket=bucket, upper_rows=upper_rows)[0]
 
     def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
         return self._advance(self.programs.traced_step, plans, forced, bucket=bucket)

@@ -18,7 +18,7 @@ class Allocator:
         self.named: dict[bytes, int] = {}
         self.holders: Counter[int] = Counter()
         self._names: dict[int, bytes] = {}
-        self._favoured: set[bytes] = set()
+        self._prioritized: set[bytes] = set()
         self._idle: list[list[OrderedDict[int, None]]] = [
             [OrderedDict.fromkeys(range(shard, size, shards)), OrderedDict(), OrderedDict()]
             for shard in range(shards)
@@ -37,7 +37,7 @@ class Allocator:
         page, _ = next(queue for queue in queues if queue).popitem(last=False)
         if name := self._names.pop(page, None):
             del self.named[name]
-            self._favoured.discard(name)
+            self._prioritized.discard(name)
         self.holders[page] = 1
         return page
 
@@ -47,7 +47,7 @@ class Allocator:
         self.holders[page] += 1
         return page
 
-    def give_back(self, pages: Iterable[int]) -> None:
+    def release(self, pages: Iterable[int]) -> None:
         for page in pages:
             if others := self.holders.pop(page) - 1:  # raises if it is given back twice
                 self.holders[page] = others
@@ -65,13 +65,13 @@ class Allocator:
         self.named[name], self._names[page] = page, name
         return twin is None
 
-    def favour(self, page: int, name: bytes) -> bool:
+    def prioritize(self, page: int, name: bytes) -> bool:
         """Names a held page, and keeps it longest. Returns whether the favour is new."""
         self.name(page, name)
-        new = name not in self._favoured
-        self._favoured.add(name)
+        new = name not in self._prioritized
+        self._prioritized.add(name)
         return new
 
     def _queue(self, page: int) -> OrderedDict[int, None]:
         name = self._names.get(page)
-        return self._idle[page % self._shards][(name is not None) + (name in self._favoured)]
+        return self._idle[page % self._shards][(name is not None) + (name in self._prioritized)]

@@ -25,15 +25,15 @@ class Capacity:
     lookahead: int = 0  # positions past its length at which drafting writes
     traces: bool = False
     # The largest bucket has further programs, whose decoders have only these rows.
-    decoder_buckets: tuple[int, ...] = ()
+    upper_buckets: tuple[int, ...] = ()
     tail: int = 0  # the tokens up to a page's end that pass the decoder, for a snapshot there
     offloaded: int = 0  # of a device's routed experts in each backbone layer, those on its host
     # A step takes as long as its rows, as on a CPU, so it is kept short while callers share it.
     short_shared_steps: bool = False
 
-    def decoders(self, bucket: int) -> tuple[int | None, ...]:
+    def upper_row_counts(self, bucket: int) -> tuple[int | None, ...]:
         """The rows of the decoder in each of a bucket's programs, rising. None is all of them."""
-        return (*self.decoder_buckets, None) if bucket == self.buckets[-1] else (None,)
+        return (*self.upper_buckets, None) if bucket == self.buckets[-1] else (None,)
 
     @property
     def traced_bucket(self) -> int:

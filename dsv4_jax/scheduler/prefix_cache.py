@@ -72,14 +72,14 @@ class PrefixCache:
         self._tiers.load(sequence.replica, loaded, self._fetched(sequence))
         for key, page in loaded.items():
             pool = self._pools[key.lifetime]
-            (pool.favour if key.lifetime is Lifetime.WINDOW else pool.name)(page, key.digest)
+            (pool.prioritize if key.lifetime is Lifetime.WINDOW else pool.name)(page, key.digest)
         numbers = [pages[key] if key in pages else loaded[key] for key in match.keys]
         sequence.entry_pages = numbers[: match.pages]
         sequence.window_pages = dict(
             zip(self.snapshot_places(match.pages), numbers[match.pages :], strict=True)
         )
         sequence.planned = sequence.committed = match.pages * PAGE_TOKENS
-        self._favour(sequence, match.pages)
+        self._prioritize(sequence, match.pages)
 
         # Where it parts from what was seen, where its scoring starts, and where a repeat would.
         last = (sequence.rows - 1) // PAGE_TOKENS
@@ -107,12 +107,12 @@ class PrefixCache:
         self._tiers.save(sequence.replica, new)
         for place in places:
             if place + 1 in sequence.anchors:
-                self._favour(sequence, place + 1)
+                self._prioritize(sequence, place + 1)
 
     def detach(self, sequence: Sequence) -> None:
         """Before `sequence` gives back its pages."""
         pages = sequence.committed // PAGE_TOKENS
-        self._favour(sequence, pages)  # for a conversation's next turn, or its own resumption
+        self._prioritize(sequence, pages)  # for a conversation's next turn, or its own resumption
         # A twin may have taken these names. The whole chain must age together.
         for digest, page in zip(sequence.chain[:pages], sequence.entry_pages, strict=False):
             self._pools[Lifetime.ENTRIES].name(page, digest)
@@ -148,13 +148,13 @@ class PrefixCache:
         end = pages * PAGE_TOKENS
         return not any(gap.start < end < gap.stop + self._tail for gap in sequence.skips)
 
-    def _favour(self, sequence: Sequence, pages: int) -> None:
+    def _prioritize(self, sequence: Sequence, pages: int) -> None:
         if not self._serves(sequence) or not self._has_snapshot(sequence, pages):
             return
         new = {}
         for place in self.snapshot_places(pages):
             digest, page = sequence.chain[place], sequence.window_pages[place]
-            if self._pools[Lifetime.WINDOW].favour(page, digest):
+            if self._pools[Lifetime.WINDOW].prioritize(page, digest):
                 new[PageKey(Lifetime.WINDOW, digest)] = page
         if new or not self._window:
             self._tiers.save(sequence.replica, new)

@@ -118,7 +118,7 @@ class Replica:
             self.prefixes.publish(sequence, range(before, after))
             kept = self.prefixes.snapshot_places(after).start
             behind = [place for place in sequence.window_pages if place < kept]
-            self.window_pages.give_back(map(sequence.window_pages.pop, behind))
+            self.window_pages.release(map(sequence.window_pages.pop, behind))
 
     def accept_draft(self, sequence: Sequence) -> None:
         """Commits a row that was not counted on, and so moves every planned one further on."""
@@ -302,7 +302,7 @@ class Replica:
     def _vacate_slot(self, sequence: Sequence) -> None:
         if sequence.slot is not None:
             self.running.remove(sequence)
-            self.slots.give_back([sequence.slot])
+            self.slots.release([sequence.slot])
             sequence.slot = None
 
     def _release(self, sequence: Sequence) -> None:
@@ -310,7 +310,7 @@ class Replica:
         self.finishing.discard(sequence)
         self.prefixes.detach(sequence)
         # Last page first, so that eviction shortens a prefix and does not behead it.
-        self.entry_pages.give_back(reversed(sequence.entry_pages))
-        self.window_pages.give_back(sequence.window_pages.values())
+        self.entry_pages.release(reversed(sequence.entry_pages))
+        self.window_pages.release(sequence.window_pages.values())
         sequence.entry_pages, sequence.window_pages, sequence.skips = [], {}, []
         sequence.planned, sequence.committed, sequence.has_drafts = 0, 0, False

@@ -12,7 +12,7 @@ from jax import Array, lax
 from dsv4_jax.cache import pools as names
 from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime
 from dsv4_jax.cache.pools import PageTables, Pools
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.collectives import from_holder, has_rank, rank
 from dsv4_jax.parallel.layout import CONTEXT, DATA
 

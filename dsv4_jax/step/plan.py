@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsv4_jax.cache.pages import PAGE_TOKENS
+from dsv4_jax.cache.pages import (
+    PAGE_TOKENS,
+)
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.sampling.controls import CONTROL_WORDS
 from dsv4_jax.scheduler.capacity import Capacity
@@ -27,7 +29,7 @@ class Plans(NamedTuple):
     """What a step is sent, replica after replica."""
 
     packed: Any  # int32 [replicas * words]
-    recalled: Any = None  # uint32 [replicas * T, *Engram.shape]
+    engram_rows: Any = None  # uint32 [replicas * T, *Engram.shape]
 
 
 def _shapes(bucket: int, slots: int, drafts: int) -> list[tuple[int, ...]]:
@@ -44,8 +46,10 @@ def plan_words(bucket: int, slots: int, drafts: int) -> int:
 def blank_plans(bucket: int, capacity: Capacity, config: ModelConfig) -> Plans:
     """For compiling a step."""
     words, engram = plan_words(bucket, capacity.slots, capacity.drafts), config.engram
-    recalled = np.zeros((capacity.replicas * bucket, *engram.shape), np.uint32) if engram else None
-    return Plans(np.zeros(capacity.replicas * words, np.int32), recalled)
+    engram_rows = (
+        np.zeros((capacity.replicas * bucket, *engram.shape), np.uint32) if engram else None
+    )
+    return Plans(np.zeros(capacity.replicas * words, np.int32), engram_rows)
 
 
 def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:
@@ -54,3 +58,6 @@ def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:
         views.append(packed[start : start + math.prod(shape)].reshape(shape))
         start += math.prod(shape)
     return Plan(*views)
+
+
+SCORE_ROWS = 64  # in one tile of the scoring program

@@ -7,8 +7,8 @@ after it stands only if it equals that sample, so the output cannot depend on th
 import jax.numpy as jnp
 from jax import Array
 
-from dsv4_jax.model.drafters import Cursor, Seen, drafter_of
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.drafters import Cursor, DraftInputs, drafter_of
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.scheduler.sequence import NOTHING
 from dsv4_jax.step.plan import UNUSED
@@ -21,11 +21,11 @@ def accept(samples: Array, drafts: Array) -> Array:
     return samples.at[:, 1:].set(jnp.where(stands, samples[:, 1:], NOTHING))
 
 
-def draft(model: Model, params: Params, state: State, seen: Seen, slot: Array) -> State:
+def draft(model: Model, params: Params, state: State, inputs: DraftInputs, slot: Array) -> State:
     """New drafts for each of `slot` [C] that is not UNUSED."""
     assert model.config.draft
     drafter = drafter_of(model.config.draft)
-    pools = drafter.observe(model, params, state.pools, state.tables, seen)
+    pools = drafter.observe(model, params, state.pools, state.tables, inputs)
     own = jnp.maximum(slot, 0)
     limit = jnp.where(slot == UNUSED, 0, state.limits[own])
     cursor = Cursor(own, state.lengths[own], limit, state.last_tokens[own, 0])

@@ -9,7 +9,7 @@ from jax import Array
 
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import PageTables, Pools, pool_shapes
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, mask_words, unpack_controls
 from dsv4_jax.sampling.sampler import sample
 from dsv4_jax.scheduler.capacity import Capacity

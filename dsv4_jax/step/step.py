@@ -8,8 +8,8 @@ from jax import Array
 
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.model import layers
-from dsv4_jax.model.drafters import Seen
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.drafters import DraftInputs
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import Choices, Forward, Rows, forward
 from dsv4_jax.parallel.collectives import gather, has_rank
@@ -38,13 +38,13 @@ def step(
     plans: Plans,
     *,
     bucket: int,
-    decoded: int | None = None,
+    upper_rows: int | None = None,
 ) -> tuple[State, StepResult]:
     """Computes the plan's rows, and samples for each chunk that reaches its sequence's end.
 
-    With `decoded`, the decoder has room for only that many of the rows.
+    With `upper_rows`, the decoder has room for only that many of the rows.
     """
-    return _step(model, params, state, plans, None, bucket, decoded)[:2]
+    return _step(model, params, state, plans, None, bucket, upper_rows)[:2]
 
 
 def traced_step(
@@ -68,10 +68,10 @@ def _step(
     plans: Plans,
     forced: list[Choices] | None,
     bucket: int,
-    decoded: int | None,
+    upper_rows: int | None,
 ) -> tuple[State, StepResult, Forward]:
     state, plan, rows = open_step(model, state, plans, bucket)
-    out = forward(model, params, state.pools, state.tables, rows, forced, decoded, state.bank)
+    out = forward(model, params, state.pools, state.tables, rows, forced, upper_rows, state.bank)
     bank, counts = take_expert_counts(model, out.bank) if out.bank else (None, None)
     state = state.replace(pools=out.pools, bank=bank)
     state, result = close_step(model, params, state, plan, rows, out.streams, out.taps)
@@ -92,7 +92,7 @@ def open_step(model: Model, state: State, plans: Plans, bucket: int) -> tuple[St
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
     slot = jnp.where(position < state.limits[slot], slot, UNUSED)
-    return state, plan, Rows(token, slot, position, floor, plans.recalled)
+    return state, plan, Rows(token, slot, position, floor, plans.engram_rows)
 
 
 def close_step(
@@ -125,7 +125,7 @@ def close_step(
     if model.config.draft:
         with jax.named_scope("draft"):
             place = jnp.maximum(slot, 0), jnp.where(kept & (position >= floor), position, -1)
-            seen = Seen(rows.token, *place, streams, taps)
+            seen = DraftInputs(rows.token, *place, streams, taps)
             state = speculation.draft(model, params, state, seen, plan.drafting)
     told = state.last_tokens[:, 1:] if model.config.engram and model.config.draft else None
     tokens, told = from_replicas(model, (tokens, told))

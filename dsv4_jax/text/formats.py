@@ -1,21 +1,19 @@
-"""How each release writes a chat, and the encoder that takes a conversation through that."""
+"""Turns a conversation into a prompt, in a given chat format."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 from dsv4_jax.text.chat import Conversation, Message, Thinking, Tool
 from dsv4_jax.text.chat.arguments import Function
 from dsv4_jax.text.chat.conversation import TEMPLATE_OPTIONS
-from dsv4_jax.text.chat.deepseek import REMINDER, SYSTEM, V4, V32, V41
+from dsv4_jax.text.chat.deepseek import V4, V32
 from dsv4_jax.text.chat.literal import PromptTokenizer, Quoter, unmarked
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.chat.replies import ReplyParser
-from dsv4_jax.text.chat.tool_grammar import KEY, Calls, Dsml, GlmTags, Markup, token_rules
+from dsv4_jax.text.chat.tool_grammar import Calls, Markup, token_rules
 from dsv4_jax.text.chat.unknown import check_spelling, pass_over
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, Tokenizer
 
@@ -29,39 +27,6 @@ class ChatFormat(NamedTuple):
 
     def encoder(self, tokenizer: Tokenizer, template: str | None = None) -> "ChatEncoder":
         return ChatEncoder(self, tokenizer, template)
-
-
-_V4_CALLS, _V32_CALLS = Dsml("tool_calls"), Dsml("function_calls")
-_V41_CALLS = Dsml(" calls", " invoke", " parameter")
-_HIGH: Any = "medium", "high", "xhigh"
-APRIL_V4 = ChatFormat(_V4_CALLS, V4(_V4_CALLS, {"max": "high"}))
-CHAT_FORMATS = {
-    "deepseek_v4": ChatFormat(
-        _V4_CALLS, V4(_V4_CALLS, dict.fromkeys(_HIGH, "high") | {"max": "max"})
-    ),
-    "deepseek_v41": ChatFormat(
-        _V41_CALLS,
-        V41(_V41_CALLS, dict.fromkeys((None, *_HIGH), 75) | {"minimal": 50, "low": 50, "max": 100}),
-    ),
-    "deepseek_v32": ChatFormat(_V32_CALLS, V32(_V32_CALLS)),
-    "glm_moe_dsa": ChatFormat(GlmTags()),
-}
-
-
-def release_format(family: str, config_json: Mapping[str, Any]) -> ChatFormat:
-    """Tells April's V4 from the later one, whose config is the first to describe a DSpark head."""
-    is_april = family == "deepseek_v4" and "dspark_block_size" not in config_json
-    return APRIL_V4 if is_april else CHAT_FORMATS[family]
-
-
-def guess_format(tokenizer: Tokenizer) -> ChatFormat:
-    """Tells a model by a token that its family alone has, and by any config.json beside that."""
-    signs = {KEY: "glm_moe_dsa", SYSTEM: "deepseek_v41", REMINDER: "deepseek_v4"}
-    found = (family for sign, family in signs.items() if tokenizer.token_id(sign) is not None)
-    family, path = next(found, "deepseek_v32"), tokenizer.path.with_name("config.json")
-    if not path.exists():
-        return CHAT_FORMATS[family]
-    return release_format(family, json.loads(decode_text(path.read_bytes(), path)))
 
 
 class ChatPrompt(NamedTuple):

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.sampling.masks import free_mask, mask_words, without
 from dsv4_jax.sampling.params import StructuredOutputsParams
 from dsv4_jax.text import grammar_trial
@@ -24,6 +23,8 @@ from dsv4_jax.text.workers import check_wanted
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+    from dsv4_jax.config.layers import ModelConfig  # imports JAX, which a client need not
 
 # Where any whitespace is allowed, a model that is at a loss writes nothing else.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -98,7 +99,7 @@ _in_use: weakref.WeakValueDictionary[Any, Grammar] = weakref.WeakValueDictionary
 
 
 def compile_grammar(
-    structure: StructuredOutputsParams, tokenizer: Tokenizer | None, config: ModelConfig
+    structure: StructuredOutputsParams, tokenizer: Tokenizer | None, config: "ModelConfig"
 ) -> Grammar:
     """Raises ValueError for a grammar that is not valid, too costly, or not enforceable in full.
 

@@ -17,7 +17,7 @@ from dsv4_jax.tiers.tier import Tier
 from dsv4_jax.tiers.values import encode, store_key, words_of
 
 
-class Device(Protocol):
+class PageCopier(Protocol):
     """Copies up to a tile of pages, in order with the steps, and without waiting."""
 
     window: int
@@ -42,7 +42,7 @@ class Fetched(NamedTuple):
 class Tiers:
     """Every tier is offered every page. The first that has one serves it."""
 
-    def __init__(self, tiers: Sequence[Tier], device: Device, numerics: bytes = b"") -> None:
+    def __init__(self, tiers: Sequence[Tier], device: PageCopier, numerics: bytes = b"") -> None:
         self.tiers, self._device, self._numerics = tiers, device, numerics
         self._fetcher = DaemonExecutor(1, "dsv4-fetch")
         self._unloader = ThreadPoolExecutor(1, thread_name_prefix="dsv4-unload")

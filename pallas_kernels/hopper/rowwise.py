@@ -54,10 +54,13 @@ def head_sum(runs: list[Vector], width: int) -> Array:
     return across_lanes(fold(fold(runs)), head_lanes(width))
 
 
-def rotate_run(x: Vector, column: Array, width: int, turn: Ref, token: Array) -> Vector:
+def rotate_run(x: Vector, column: Array, width: int, cos_sin: Ref, token: Array) -> Vector:
     """Rotates a run of a head, if it lies in the head's rotary tail."""
-    offset = column - (width - turn.shape[1])
-    values, angles = thread.split(x), thread.split(load_floats(turn, token, jnp.maximum(offset, 0)))
+    offset = column - (width - cos_sin.shape[1])
+    values, angles = (
+        thread.split(x),
+        thread.split(load_floats(cos_sin, token, jnp.maximum(offset, 0))),
+    )
     turned = []
     for i in range(0, RUN, 2):
         (u, v), (cos, sin) = values[i : i + 2], angles[i : i + 2]

@@ -83,7 +83,7 @@ def _normalize(
 def store_rows(
     x: Array,
     gains: Array | None,
-    turn: Array,
+    cos_sin: Array,
     rows: PagedRows,
     slot: Array,
     index: Array,
@@ -93,7 +93,7 @@ def store_rows(
     (tokens, width), pool = x.shape, jax.new_ref(rows.pool)
 
     def kernel(
-        block: Array, x: Ref, gains: Ref, turn: Ref, pages: Pages, slot: Ref, index: Ref
+        block: Array, x: Ref, gains: Ref, cos_sin: Ref, pages: Pages, slot: Ref, index: Ref
     ) -> None:
         places = head_places(block, tokens, width)
         token = places[0].row
@@ -104,26 +104,26 @@ def store_rows(
         at = pages.find(pool, thread.read(slot, token), index, wanted)
         if gains is not None:
             runs = _normalize(runs, columns, gains, at[0], eps)
-        runs[-1] = round_bf16(rotate_run(runs[-1], columns[-1], width, turn, token))
+        runs[-1] = round_bf16(rotate_run(runs[-1], columns[-1], width, cos_sin, token))
         for run, place in zip(runs, places, strict=True):
             _pack(pool, at, rows.format, run, place._replace(real=wanted & (place.column < width)))
 
-    operands = x, gains, turn, Pages.of(rows), slot, index
+    operands = x, gains, cos_sin, Pages.of(rows), slot, index
     launch("store_rows", kernel, *operands, grid=head_blocks(tokens, width))
     return jax.freeze(pool)
 
 
 @partial(jax.jit, static_argnames="row_format")
-def pack_queries(queries: Array, turn: Array, *, row_format: RowFormat) -> Array:
+def pack_queries(queries: Array, cos_sin: Array, *, row_format: RowFormat) -> Array:
     tokens, heads, width = queries.shape
 
-    def kernel(block: Array, queries: Ref, turn: Ref, out: Ref) -> None:
+    def kernel(block: Array, queries: Ref, cos_sin: Ref, out: Ref) -> None:
         (place,) = head_places(block, tokens * heads, width)
         token, head = thread.divide(place.row, heads)
         run = load_floats(queries, token, head, place.column)
-        run = round_bf16(rotate_run(run, place.column, width, turn, token))
+        run = round_bf16(rotate_run(run, place.column, width, cos_sin, token))
         _pack(out, (token, head), row_format, run, place)
 
     out = [like((tokens, heads, row_format.words), row_format.dtype)]
     grid = head_blocks(tokens * heads, width)
-    return launch("pack_queries", kernel, queries, turn, grid=grid, out=out)[0]
+    return launch("pack_queries", kernel, queries, cos_sin, grid=grid, out=out)[0]

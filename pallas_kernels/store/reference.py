@@ -21,8 +21,8 @@ def hadamard(x: Array) -> Array:
     return project(x, jnp.asarray(signs)) * x.shape[-1] ** -0.5
 
 
-def _rotate_and_pack(x: Array, turn: Array, row_format: RowFormat) -> Array:
-    rows = rounded(rotate(widen(x), turn), x.dtype)
+def _rotate_and_pack(x: Array, cos_sin: Array, row_format: RowFormat) -> Array:
+    rows = rounded(rotate(widen(x), cos_sin), x.dtype)
     if isinstance(row_format, Fp4Rows) and row_format.hadamard:
         rows = rounded(hadamard(rows), x.dtype)  # spreads outliers, and leaves dot products alone
     return row_format.pack(rows)
@@ -32,7 +32,7 @@ def _rotate_and_pack(x: Array, turn: Array, row_format: RowFormat) -> Array:
 def store_rows(
     x: Array,  # [T, C]
     gains: Array | None,  # [layers, n] float32: for the first n channels; None skips the norm
-    turn: Array,  # [T, r] float32
+    cos_sin: Array,  # [T, r] float32
     rows: PagedRows,
     slot: Array,  # [T] int32
     index: Array,  # [T] int32: the place in the request's list; negative stores nothing
@@ -41,23 +41,23 @@ def store_rows(
 ) -> Array:
     """Normalises, rotates and packs x, and returns the pool with those rows written."""
 
-    def pack(x: Array, turn: Array) -> Array:
+    def pack(x: Array, cos_sin: Array) -> Array:
         if gains is not None:
             normed = gains[rows.layer] * normalize(widen(x[:, : gains.shape[1]]), eps)
             x = jnp.concatenate([narrow(normed, x.dtype), x[:, gains.shape[1] :]], axis=1)
-        return _rotate_and_pack(x, turn, rows.format)
+        return _rotate_and_pack(x, cos_sin, rows.format)
 
-    return rows.write(slot, index, in_fixed_tiles(pack, x, turn))
+    return rows.write(slot, index, in_fixed_tiles(pack, x, cos_sin))
 
 
 @partial(jax.jit, static_argnames="row_format")
 def pack_queries(
     queries: Array,  # [T, H, C]
-    turn: Array,  # [T, r] float32
+    cos_sin: Array,  # [T, r] float32
     *,
     row_format: RowFormat,
 ) -> Array:
     """Rotates and packs index queries like the keys that they meet: [T, H, words]."""
     return in_fixed_tiles(
-        lambda x, turn: _rotate_and_pack(x, turn[:, None], row_format), queries, turn
+        lambda x, cos_sin: _rotate_and_pack(x, cos_sin[:, None], row_format), queries, cos_sin
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from dsv4_jax.checkpoint import write_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.families.registry import parse_config
 from scripts.train_nano import data, network, storage, training
 from scripts.train_nano.architecture import HUB_CONFIG

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.families.tensors import Form, ParamSpec, Storage, describe_params
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.spec import Form, ParamSpec, Storage
 from dsv4_jax.model import layers, sequence
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.sequence import Trace
 from pallas_kernels.formats.weights import Plain

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dsv4_jax.families.tensors import Form, ParamSpec
+from dsv4_jax.families.tensors.spec import Form, ParamSpec
 from scripts.train_nano.network import Network
 
 MUON_RATE, MUON_DECAY = 0.012, 0.05

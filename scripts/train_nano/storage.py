@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dsv4_jax.families.tensors import Form, ParamSpec, Storage, layer_of, scales_name
 from dsv4_jax.families.tensors.dtypes import DTYPES
+from dsv4_jax.families.tensors.naming import layer_of
+from dsv4_jax.families.tensors.spec import Form, ParamSpec, Storage, scales_name
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.weights import FP4_GROUP, FP8_BLOCK
 from scripts.train_nano.network import MTP_PREFIX, Network

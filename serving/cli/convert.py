@@ -35,8 +35,9 @@ def add_convert(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     # These import JAX, which `--help` should not wait for.
-    from dsv4_jax.checkpoint import convert, open_checkpoint
+    from dsv4_jax.checkpoint.converted.conversion import convert
     from dsv4_jax.checkpoint.hub import find_tokenizer
+    from dsv4_jax.checkpoint.opening import open_checkpoint
 
     if not (output := args.folder or args.output):
         raise ValueError("The output's name is empty.")

@@ -8,7 +8,6 @@ import dsv4_jax
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.text.chat import Thinking
-from dsv4_jax.text.formats import release_format
 from serving import logs
 from serving.cli import flags
 from serving.cli.server_flags import add_options, options_from
@@ -23,6 +22,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
 
 def _check_template(settings: Settings, options: Options) -> None:
     """Finds a mistake in the template or its variables now, since weights may load for an hour."""
+    from dsv4_jax.families.registry import release_format
     from dsv4_jax.runtime.startup import open_model
 
     thinking = Thinking.from_options(options.default_chat_template_kwargs).over(Thinking())

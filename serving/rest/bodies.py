@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from dsv4_jax import SamplingParams, StructuredOutputsParams
 from dsv4_jax.config.text_files import decode_text
-from dsv4_jax.engine.limits import ContextOverflow, kept_length
+from dsv4_jax.engine.errors import ContextOverflow
+from dsv4_jax.engine.limits import kept_length
 from dsv4_jax.sampling.params import RAW
 from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Thinking

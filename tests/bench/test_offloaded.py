@@ -9,7 +9,7 @@ import pytest
 from dsv4_jax.bench.offloading import whole_model
 from dsv4_jax.bench.offloading.skew import TOLERANCE, Skew
 from dsv4_jax.bench.workload import Workload
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.engine.metrics import Counter
 from pallas_kernels.router.reference import route
 from tests.engine.support import SMALL, WHOLE, fresh_llm, steps, worker

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.checkpoint import hub, open_checkpoint
+from dsv4_jax.checkpoint import hub
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.cards import CARDS
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.families.presets import FLASH_CUTS, PRESETS

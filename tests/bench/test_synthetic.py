@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax.bench.synthetic import write_random_checkpoint
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from tests.checkpoint.compare import tensors_in
 
 NARROW = {"hidden_size": 256, "num_attention_heads": 2, "q_lora_rank": 128, "vocab_size": 200}

@@ -7,19 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import (
-    CheckpointError,
-    convert,
-    finite,
-    open_checkpoint,
-    stage_tables,
-    stage_update,
-)
+from dsv4_jax.checkpoint import finite
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import read_json
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.token_ids import check_same_tokenizer, folder_digest
+from dsv4_jax.checkpoint.update import stage_tables, stage_update
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families.tensors import scales_name
 from dsv4_jax.families.tensors.dtypes import DTYPES
+from dsv4_jax.families.tensors.spec import scales_name
 from pallas_kernels.formats.weights import Tiled
 from tests.checkpoint.compare import tensors_in
 from tests.checkpoint.test_update import GOLDENS, TENSORS, TINY, Loaded

@@ -9,16 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import (
-    CheckpointError,
-    convert,
-    fingerprint,
-    hub,
-    open_checkpoint,
-    write_checkpoint,
-)
+from dsv4_jax.checkpoint import hub
 from dsv4_jax.checkpoint.converted import conversion
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import MANIFEST_FILE
+from dsv4_jax.checkpoint.hashing import fingerprint
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from tests.checkpoint.compare import bits, differing, tensors_in
 
 VERSION1 = Path(__file__).with_name("version1")

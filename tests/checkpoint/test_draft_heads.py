@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.checkpoint import convert, files, open_checkpoint, stage_update
+from dsv4_jax.checkpoint import files
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.update import stage_update
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.runtime.startup import open_model

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import open_checkpoint, released_tensors
 from dsv4_jax.checkpoint.dummy import make_params
-from dsv4_jax.model.layers import Model
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.families.registry import released_tensors
+from dsv4_jax.model.model import Model
 from pallas_kernels.formats.weights import Tiled
 from pallas_kernels.ops import Ops
 from tests.goldens import golden_folder

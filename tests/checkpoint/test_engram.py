@@ -12,22 +12,19 @@ import pytest
 import tokenizers
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 
-from dsv4_jax.checkpoint import (
-    CheckpointError,
-    EngramTables,
-    convert,
-    hub,
-    open_checkpoint,
-    stage_tables,
-    stage_update,
-    write_checkpoint,
-)
+from dsv4_jax.checkpoint import hub
+from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.converted.manifest import ENGRAM_FILE
+from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.engram.tables import TOKEN_MAP
 from dsv4_jax.checkpoint.engram.vocabulary import find_token_map
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, StoredTensor, read_index
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.update import stage_tables, stage_update
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families.tensors import table_tensors
+from dsv4_jax.families.tensors.deepseek_names import table_tensors
 from tests.checkpoint.compare import bits, differing, tensors_in
 
 V41 = Path(__file__).parents[1] / "goldens" / "v41"

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 
-from dsv4_jax.checkpoint import CheckpointError, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
-from dsv4_jax.checkpoint.writer import write_safetensors
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint, write_safetensors
 from tests.checkpoint.synthetic import SMALL, random_tensors
 
 RELEASED = dict(random_tensors(SMALL))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dsv4_jax.checkpoint import CheckpointError
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.opening import NANO_FOLDER
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.runtime.startup import open_model

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import fingerprint, open_checkpoint
 from dsv4_jax.checkpoint.dummy import make_params
-from dsv4_jax.checkpoint.hashing import BLOCK_ELEMENTS, hash_arrays
+from dsv4_jax.checkpoint.hashing import BLOCK_ELEMENTS, fingerprint, hash_arrays
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from pallas_kernels.formats.weights import Tiled
 
 

@@ -23,7 +23,8 @@ FILES["inference/config.json"] = b"{}"
 CLIENT = f"""
 import os, jax
 from jax._src import xla_bridge
-from dsv4_jax.checkpoint import CheckpointError, open_checkpoint
+from dsv4_jax.checkpoint.errors import CheckpointError
+from dsv4_jax.checkpoint.opening import open_checkpoint
 
 checkpoint = open_checkpoint("{REPO}")
 print(xla_bridge.backends_are_initialized())

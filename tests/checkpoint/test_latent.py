@@ -11,17 +11,15 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from dsv4_jax.checkpoint import (
-    CheckpointError,
-    convert,
-    open_checkpoint,
-    released_tensors,
-    stage_update,
-    write_checkpoint,
-)
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import MANIFEST_FILE, QUANTIZATION_FILE, read_json
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.update import stage_update
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families.tensors import by_name, describe_params
+from dsv4_jax.families.registry import describe_params, released_tensors
+from dsv4_jax.families.tensors.spec import by_name
 from dsv4_jax.parallel.layout import Layout
 from tests.checkpoint.compare import bits, differing, tensors_in
 from tests.checkpoint.quantizers import quantized, to_fp8, to_nvfp4

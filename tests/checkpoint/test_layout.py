@@ -3,13 +3,13 @@ from collections import Counter
 
 import pytest
 
-from dsv4_jax.checkpoint import open_checkpoint, released_tensors
 from dsv4_jax.checkpoint.files import read_header
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import parse_config
-from dsv4_jax.families.tensors import Placement, by_name, describe_params, specs_of
+from dsv4_jax.families.registry import describe_params, parse_config, released_tensors
 from dsv4_jax.families.tensors.dtypes import TensorType
+from dsv4_jax.families.tensors.spec import Placement, by_name, specs_of
 from tests.model.driver import GOLDENS
 
 

@@ -15,12 +15,15 @@ import safetensors
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 from rich.console import Console
 
-from dsv4_jax.checkpoint import CheckpointError, files, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.converted import conversion
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import MANIFEST_FILE, read_json
 from dsv4_jax.checkpoint.loading import loader, pieces
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.families.tensors.dtypes import DTYPES
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from pallas_kernels.formats.weights import Fp8, Plain, Tiled
 from pallas_kernels.ops import Ops
 from tests.checkpoint.quantizers import quantized, to_fp8, to_nvfp4
@@ -191,7 +194,7 @@ def test_a_piece_is_placed_without_a_copy_of_its_stack():
 
 PEAK_BEYOND_PARAMS = """
 import re, sys, jax
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
 
 def resident(kind):
     return 1024 * int(re.search(kind + r":\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -7,8 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import by_device, convert, dummy, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint import dummy
+from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.loading import pieces
+from dsv4_jax.checkpoint.loading.shards import by_device
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from tests.checkpoint.compare import bits, differing

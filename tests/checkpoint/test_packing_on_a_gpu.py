@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from pallas_kernels.formats.weights import Tiled
 from tests.goldens import FAMILIES, golden_folder
 

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import CheckpointError, hub, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint import hub
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, read_json
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.runtime.startup import open_model
 from tests.checkpoint.compare import bits, differing

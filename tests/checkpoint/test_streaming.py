@@ -13,12 +13,13 @@ import orbax.checkpoint as ocp
 import pytest
 
 from dsv4_jax.bench.synthetic import write_random_checkpoint
-from dsv4_jax.checkpoint import convert, open_checkpoint, write_checkpoint
 from dsv4_jax.checkpoint.converted import orbax_io, packed_params
+from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.converted.manifest import PARAMS_FOLDER, write_manifest
 from dsv4_jax.checkpoint.files import INDEX_FILE, read_index, read_json
 from dsv4_jax.checkpoint.loading import pieces
-from dsv4_jax.checkpoint.writer import safetensors_header, write_index
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import safetensors_header, write_checkpoint, write_index
 from dsv4_jax.families.tensors.dtypes import TensorType
 from tests.checkpoint.compare import bits, differing
 from tests.checkpoint.synthetic import SMALL, random_tensors
@@ -29,7 +30,10 @@ LARGE = 300 << 20
 
 PEAK_OF_CONVERTING = """
 import re, sys, jax, orbax.checkpoint
-from dsv4_jax.checkpoint import convert, open_checkpoint, orbax_io, pieces, pipeline
+from dsv4_jax.checkpoint.converted import orbax_io
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.loading import pieces, pipeline
+from dsv4_jax.checkpoint.opening import open_checkpoint
 
 def resident(kind):
     return 1024 * int(re.search(kind + r":\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from dsv4_jax.backends.selection import build_model
-from dsv4_jax.checkpoint import open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from pallas_kernels.ops import Ops
 from tests.checkpoint.synthetic import FLASH_CUT, random_tensors
 from tests.model.driver import Driver

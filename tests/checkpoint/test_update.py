@@ -9,15 +9,13 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 
-from dsv4_jax.checkpoint import (
-    CheckpointError,
-    convert,
-    open_checkpoint,
-    stage_update,
-    write_checkpoint,
-)
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.loading import pieces
-from dsv4_jax.families.tensors import scales_name
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.update import stage_update
+from dsv4_jax.checkpoint.writer import write_checkpoint
+from dsv4_jax.families.tensors.spec import scales_name
 from tests.checkpoint.compare import bits, differing, tensors_in
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"

@@ -26,12 +26,16 @@ def test_v41_s_sources_and_decoder():
     assert making(config, Makes.PICKS) == [2, 8, 14, 20, 24, 28, 32, 36]
     assert making(config, Makes.CANDIDATES) == [20]
     assert [i for i, layer in enumerate(config.layers) if layer.confined] == [24, 28, 32, 36]
-    assert (config.engram_layers, config.decoder, config.decoder_reach) == ([1, 14], 20, 19 * 127)
+    assert (config.engram_layers, config.first_upper_layer, config.upper_reach) == (
+        [1, 14],
+        20,
+        19 * 127,
+    )
 
 
 def test_only_borrowed_entries_make_a_decoder():
     others = [values for values in PRESETS.values() if values is not V41]
-    assert {parse_config(values).decoder for values in others} == {None}
+    assert {parse_config(values).first_upper_layer for values in others} == {None}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,7 @@ def test_overrides_reach_a_nested_config(cut):
     config = parse_config(nested, overrides=cut)
     assert config == parse_config(V41 | {"num_hidden_layers": 10})
     assert config == parse_config(overridden(nested, cut))
-    assert (config.engram.table_rows, config.decoder) == ((384006168,), 8)
+    assert (config.engram.table_rows, config.first_upper_layer) == ((384006168,), 8)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from dsv4_jax import LLM
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.runtime.ffn_split import DisaggregatedWorker
+from dsv4_jax.runtime.ffn_split import FfnSplitWorker
 from dsv4_jax.runtime.ffn_split.stages import microbatch_rows
 from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers import Tier
@@ -141,7 +141,7 @@ def test_drafts_that_are_cut_between_microbatches_change_no_bit():
     tokens, params = prompt(120), hitting(max_tokens=14)
     (plain,) = generate(fresh_llm("v41", "shards", SPLIT, drafts=0), [tokens], params)
     llm = fresh_llm("v41", "shards", SPLIT)
-    with scripted(tokens + plain.outputs[0].token_ids, 4, DisaggregatedWorker):
+    with scripted(tokens + plain.outputs[0].token_ids, 4, FfnSplitWorker):
         assert_same_outputs(*generate(llm, [tokens], params), plain)
     assert metric(llm, "vllm:spec_decode_num_accepted_tokens") >= 8
 

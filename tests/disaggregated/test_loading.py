@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.checkpoint import convert, open_checkpoint
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.runtime.startup import open_model
 from serving.cli import main

@@ -8,8 +8,8 @@ import numpy as np
 from dsv4_jax import SamplingParams
 from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, pages_for, snapshot_pages
 from dsv4_jax.engine.core import Engine
+from dsv4_jax.runtime.device import ChunkResult
 from dsv4_jax.runtime.packing import pack_plan, pack_tables
-from dsv4_jax.runtime.runner import ChunkResult
 from dsv4_jax.runtime.scoring import RowScore
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED
@@ -38,18 +38,21 @@ def capacity(slots=4, pages=6, step_tokens=64, window=128, snapshots=0, **change
 
 
 class Mesh:
-    """Stands in for `Runner`."""
+    """Implements as much of the `Device` protocol as an engine needs to run requests."""
 
     def __init__(self, sizes, window):
         config = SimpleNamespace(window=window, vocab_size=VOCABULARY, eos_token_ids=(STOP,))
         config.placeholder_ids = ()
-        self.model, self.window = SimpleNamespace(config=config), window
+        self.config, self.window = config, window
         self.page_bytes = dict.fromkeys(PAGED, 4 * PAGE_TOKENS)
-        self.devices = [Device(sizes, window) for _ in range(sizes.replicas)]
+        self.devices = [ReplicaDevice(sizes, window) for _ in range(sizes.replicas)]
 
     @property
     def rows(self):
         return sum(device.rows for device in self.devices)
+
+    def check_health(self):
+        pass
 
     def read_pages(self, replica, lifetime, pages):
         return self.devices[replica].pools[lifetime][pages].copy
@@ -63,7 +66,7 @@ class Mesh:
         return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
 
 
-class Device:
+class ReplicaDevice:
     """One replica."""
 
     def __init__(self, sizes, window):

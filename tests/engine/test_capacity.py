@@ -7,17 +7,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.runtime import jax_setup
-from dsv4_jax.runtime.fit.capacity import (
-    ACCELERATOR,
-    CPU,
-    choose_buckets,
-    plan_capacity,
-    scratch_bytes,
-)
+from dsv4_jax.runtime.fit.capacity import ACCELERATOR, CPU, choose_buckets, plan_capacity
+from dsv4_jax.runtime.fit.scratch import scratch_bytes
 from dsv4_jax.step.state import blank_state
 from pallas_kernels.ops import Ops
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
-from dsv4_jax.runtime.fit.capacity import choose_decoder_buckets
+from dsv4_jax.runtime.fit.capacity import choose_upper_buckets
 from dsv4_jax.runtime.ngrams import pack_ngrams
 from dsv4_jax.sampling.sampler import FAILED
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NOTHING, Chunk
@@ -90,9 +90,9 @@ def test_random_traffic_never_rests_on_a_skipped_row(seed):
 
 def test_the_decoder_gets_a_bucket_for_decodes_and_one_for_a_tail():
     buckets = 8, 32, 128, 256, 1024, 2048, 4096, 8192
-    assert choose_decoder_buckets(buckets, 256, 2541) == (256, 4096)
-    assert choose_decoder_buckets(buckets[:5], 512, 2541) == (256,)
-    assert choose_decoder_buckets(buckets[:1], 1, 2541) == ()
+    assert choose_upper_buckets(buckets, 256, 2541) == (256, 4096)
+    assert choose_upper_buckets(buckets[:5], 512, 2541) == (256,)
+    assert choose_upper_buckets(buckets[:1], 1, 2541) == ()
 
 
 def test_ngrams_take_in_tokens_and_drafts_that_only_the_device_knew():

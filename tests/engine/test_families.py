@@ -234,13 +234,13 @@ def test_the_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
     prompts, params = [prompt(3, 1), prompt(530)], hitting(max_tokens=12)
     whole = generate(fresh_llm("v41", step_tokens=support.WHOLE, tail=0), prompts, params)
     llm = fresh_llm("v41", step_tokens=step_tokens, speculative=DRAFTS["v41"])
-    own, decoders = support.worker(llm), set()
+    own, upper_row_counts = support.worker(llm), set()
     step = own.programs.step
     own.state = support.all_ones(own.state)
 
-    def watched(*arrays, bucket, decoded):
-        decoders.add(decoded)
-        return step(*arrays, bucket=bucket, decoded=decoded)
+    def watched(*arrays, bucket, upper_rows):
+        upper_row_counts.add(upper_rows)
+        return step(*arrays, bucket=bucket, upper_rows=upper_rows)
 
     own.programs = own.programs._replace(step=watched)
     outputs = generate(llm, prompts, params) + generate(llm, prompts[1:], params)
@@ -248,4 +248,4 @@ def test_the_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
         assert_same_outputs(output, plain)
     assert metric(llm, "dsv4:decoder_skipped_tokens") == 512 - 128 - 3 * 15
     assert outputs[-1].num_cached_tokens == 512
-    assert decoders == ({None} if step_tokens == SMALL else {None, 64})
+    assert upper_row_counts == ({None} if step_tokens == SMALL else {None, 64})

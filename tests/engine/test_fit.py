@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.backends.selection import hopper_ops
+from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.families.presets import CUTS, PRESETS
-from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.compile.abstract import abstract_state
 from dsv4_jax.runtime.fit import (
@@ -24,9 +23,10 @@ from dsv4_jax.runtime.fit import (
     offloading_notice,
     slow_device_warning,
 )
-from dsv4_jax.runtime.fit.capacity import plan_capacity, pool_bytes, scratch_bytes
+from dsv4_jax.runtime.fit.capacity import plan_capacity, pool_bytes
 from dsv4_jax.runtime.fit.remedies import find_remedies
 from dsv4_jax.runtime.fit.room import cgroup_headrooms
+from dsv4_jax.runtime.fit.scratch import scratch_bytes
 from dsv4_jax.runtime.fit.weights import Weights, device_bytes
 from dsv4_jax.runtime.startup import open_model
 from pallas_kernels.ops import Ops
@@ -36,7 +36,7 @@ EXPERT = 3 * 2048 * 4096 * 17 // 32
 H100, H200 = (Room(int(0.9 * memory * GIB), 120 * GIB, 0) for memory in (78, 139))
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
-HOPPER = SimpleNamespace(platform="gpu", device_kind="NVIDIA H200", compute_capability="9.0")
+H200_DEVICE = SimpleNamespace(platform="gpu", device_kind="NVIDIA H200", compute_capability="9.0")
 AMPERE = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
 
 
@@ -46,7 +46,7 @@ class Case:
         opened = replace(settings, load_format="dummy") if model in PRESETS else settings
         self.checkpoint = open_model(opened)
         config = self.checkpoint.config
-        self.model = Model(config, jnp.bfloat16, hopper_ops(config), Layout.of(settings))
+        self.model = HOPPER.model(config, Layout.of(settings))
         self.storages = self.checkpoint.expected_storages(jnp.bfloat16)
 
     @functools.cached_property
@@ -123,7 +123,7 @@ def test_a_cpu_offloads_only_when_asked_and_counts_its_weights_against_the_host(
 
 @pytest.mark.parametrize("keywords", [{}, {"cpu_offload_gb": 40}])
 def test_other_devices_say_that_they_cannot_offload(keywords):
-    assert [can_offload(device) for device in (CPU, HOPPER, AMPERE)] == [True, True, False]
+    assert [can_offload(device) for device in (CPU, H200_DEVICE, AMPERE)] == [True, True, False]
     with pytest.raises(ValueError, match="Only a Hopper GPU can keep experts in host memory"):
         Case(**keywords).fit(H200, offloads=False)
 
@@ -221,7 +221,7 @@ def test_the_notice_gives_the_split_in_one_line():
     [
         ({}, CPU, "on the CPU, very slowly"),
         ({"tensor_parallel_size": 4, "kernels": "xla"}, CPU, "on 4 virtual CPU devices"),
-        ({}, HOPPER, "install dsv4-jax[cuda]"),
+        ({}, H200_DEVICE, "install dsv4-jax[cuda]"),
         ({}, AMPERE, "This is NVIDIA A100"),
         ({"kernels": "xla"}, AMPERE, None),
         ({"model": "nano"}, CPU, None),
@@ -233,4 +233,4 @@ def test_a_released_model_does_not_land_on_a_slow_path_unannounced(keywords, dev
         case.settings, replace(case.model, ops=Ops()), case.storages, device
     )
     assert expected in warning if expected else warning is None
-    assert slow_device_warning(case.settings, case.model, case.storages, HOPPER) is None
+    assert slow_device_warning(case.settings, case.model, case.storages, H200_DEVICE) is None

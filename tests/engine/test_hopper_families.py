@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.backends.selection import hopper_ops
+from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
 from dsv4_jax.cache.pools import PageTables, describe_pools, pool_shapes
-from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.model.layers import Model, logits
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.model.layers import logits
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.step import Rows, forward
 from dsv4_jax.research.probe import cases
 from dsv4_jax.research.probe.rig import Rig
@@ -64,7 +65,7 @@ def test_beyond_16k_the_kernels_are_as_near_to_float32_as_the_reference_ops(pres
         checkpoint.load(jnp.bfloat16),
         checkpoint.engram_tables(None),
     )
-    kernels = Model(config, jnp.bfloat16, hopper_ops(config))
+    kernels = HOPPER.model(config)
     rounded, exact = (Model(config, dtype, Ops()) for dtype in (jnp.bfloat16, jnp.float32))
     assert not {*vars(kernels.ops).values()} & {*vars(Ops()).values()}
 

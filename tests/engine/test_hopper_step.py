@@ -3,16 +3,14 @@
 import copy
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.backends.selection import hopper_ops
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.backends.hopper import HOPPER
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.model.layers import Model
 from pallas_kernels.ops import Ops
 from tests.engine.support import assert_same, generate, prompt, steps, traced
 from tests.pallas_kernels.cases import needs_mosaic
@@ -25,7 +23,7 @@ def preset(name, **overrides):
 
 
 def on_reference(config):
-    ops = hopper_ops(config)
+    ops = HOPPER.ops(config)
     return {op.name for op in dataclasses.fields(Ops) if getattr(ops, op.name) is op.default}
 
 
@@ -44,7 +42,7 @@ def test_no_bit_depends_on_the_bucket_at_full_width():
         "deepseek-v4-flash", load_format="dummy", hf_overrides=cut, precompile=False, **limits
     )
     engine = loaded.engine
-    assert engine.runner.model == Model(engine.config, jnp.bfloat16, hopper_ops(engine.config))
+    assert engine.runner.model == HOPPER.model(engine.config)
     engine.runner.compile_steps(BUCKETS)
 
     def run(bucket, prompts, **options):

@@ -4,14 +4,12 @@ import dataclasses
 import subprocess
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.backends.selection import hopper_ops
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.backends.hopper import HOPPER
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.model.layers import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.compile import lowering
 from dsv4_jax.runtime.compile.abstract import abstract_inputs
@@ -87,7 +85,7 @@ def test_source_that_changes_under_a_model_is_refused(cache, monkeypatch):
 def test_a_kept_step_holds_the_kernels_streams_experts_and_says_which_ops_fell_back(cache, caplog):
     one_layer = {"num_hidden_layers": 1, "compress_ratios": [0], "moe_intermediate_size": 64}
     config, layout = open_checkpoint("nano", hf_overrides=one_layer).config, Layout(tensor=2)
-    model = Model(config, jnp.bfloat16, hopper_ops(config), layout)
+    model = HOPPER.model(config, layout)
     capacity = dataclasses.replace(plan_capacity(Settings(), model, free_bytes=None), offloaded=2)
     arrays, rows = abstract_inputs(model, capacity, pinned=True), capacity.buckets[-1]
     plans = blank_plans(rows, capacity, model.config)

@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.checkpoint import CheckpointError, open_checkpoint, write_checkpoint
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import read_header, read_json
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from dsv4_jax.runtime import worker as worker_module
 from dsv4_jax.runtime.compile.abstract import abstract_inputs

@@ -14,7 +14,8 @@ import pytest
 
 from dsv4_jax import AsyncLLM, EngineError, SamplingParams, StructuredOutputsParams
 from dsv4_jax.engine import compiled_params
-from dsv4_jax.engine.limits import ContextOverflow, random_prompts
+from dsv4_jax.engine.errors import ContextOverflow
+from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.text.prompts import Joined, Prompt, read_pairs
 from tests.engine.simulated import plain_output, simulated, submit
 from tests.engine.support import metric, prompt

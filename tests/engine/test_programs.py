@@ -4,19 +4,20 @@ import dataclasses
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.backends.selection import build_model, hopper_ops
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.backends.hopper import HOPPER
+from dsv4_jax.backends.selection import build_model
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.model.layers import Model
 from dsv4_jax.runtime.compile.abstract import abstract_params, trace_step
 from dsv4_jax.runtime.compile.programs import programs
-from dsv4_jax.runtime.fit.capacity import SCORE_ROWS, plan_capacity, scratch_bytes
+from dsv4_jax.runtime.fit.capacity import plan_capacity
+from dsv4_jax.runtime.fit.scratch import scratch_bytes
 from dsv4_jax.scheduler.capacity import TRACED_ROWS
+from dsv4_jax.step.plan import SCORE_ROWS
 from tests.compiling import UNOPTIMISED, bitcasts_between_widths, primitives
 from tests.pallas_kernels.cases import needs_mosaic
 
@@ -56,12 +57,14 @@ def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
     preset, bucket, speculation, recording
 ):
     config = open_checkpoint(preset, load_format="dummy", speculation=speculation).config
-    model = Model(config, jnp.bfloat16, hopper_ops(config))
+    model = HOPPER.model(config)
     capacity = plan_capacity(Settings(), model, free_bytes=80 * GIB)
     assert capacity.max_model_len == config.max_positions
-    decoded = capacity.decoders(bucket)[0]
+    upper_rows = capacity.upper_row_counts(bucket)[0]
     capacity = dataclasses.replace(capacity, offloaded=64 if speculation else 0)  # both kinds
-    step = trace_step(model, capacity, bucket, decoded=decoded, recording=recording, pinned=True)
+    step = trace_step(
+        model, capacity, bucket, upper_rows=upper_rows, recording=recording, pinned=True
+    )
     _, result, *_ = step.out_info
     streams = jax.ShapeDtypeStruct((SCORE_ROWS, *result.streams.shape[1:]), model.dtype)
     score = programs(model, model.layout.abstract_mesh()).score.trace(

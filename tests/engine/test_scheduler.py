@@ -127,7 +127,7 @@ def test_a_page_cannot_be_given_back_twice():
     allocator = Allocator(2)
     page = allocator.take()
     with pytest.raises(KeyError):
-        allocator.give_back([page, page])
+        allocator.release([page, page])
 
 
 def first_chunk():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax import SamplingParams
-from dsv4_jax.runtime.fit.capacity import SCORE_ROWS
+from dsv4_jax.step.plan import SCORE_ROWS
 from tests.engine.support import (
     WHOLE,
     all_logprobs,

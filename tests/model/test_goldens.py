@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.model.layers import Model
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.model.model import Model
 from pallas_kernels.ops import Ops
 from pallas_kernels.store import reference as store
 from tests.model.driver import GOLDENS, PREFILL_ROWS, Driver, golden, golden_tokens

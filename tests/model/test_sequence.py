@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax import functional
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.model import layers, sequence
 from tests.compiling import quick_jit
 

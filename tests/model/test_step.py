@@ -10,11 +10,11 @@ import pytest
 
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import PageTables, describe_pools, pool_shapes
-from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.checkpoint.dummy import make_params
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.model.attention import selection
 from dsv4_jax.model.attention.metadata import locate
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.step import Rows
 from pallas_kernels.formats.rows import Float32Rows, PagedRows
 from pallas_kernels.ops import Ops

@@ -180,7 +180,7 @@ def stream_cases(size):
 
 
 def heads_to_rotate(count, width, draw):
-    return draw.normal(9, count, width, scale=3), draw.turn(9)
+    return draw.normal(9, count, width, scale=3), draw.cos_sin(9)
 
 
 def pack_case(name, row_format, heads):
@@ -195,7 +195,7 @@ def store_case(name, row_format, page_rows, normed, eps=1e-6):
         x = draw.normal(11, row_format.width).at[1].set(0)
         gains = draw.floats(2, normed) if normed else None
         rows = draw.paged_rows(row_format, 3, 40, page_rows, layers=2)
-        return x, gains, draw.turn(11), rows, slot, index
+        return x, gains, draw.cos_sin(11), rows, slot, index
 
     def stored(pool, *_):
         return row_format.unpack(pool).reshape(-1, row_format.width)

@@ -87,14 +87,14 @@ def stream_cases(hidden):
         gains = draw.floats(2, hidden) if normed else None
         return streams(draw), draw.floats(9, 4), gains, LAYER(1)
 
-    def recall(draw):
+    def add_engram(draw):
         keys_value = draw.normal(9, 5 * hidden, scale=3).at[2, :hidden].set(0)
         return streams(draw), keys_value, draw.floats(2, 8, hidden), LAYER(1)
 
     yield Case("weigh_streams", "9", weigh, 1e-4, {"rounds": 20, "eps": 1e-6, "norm_eps": 1e-20})
     yield Case("sum_streams", "normed", partial(add, True), ROUNDING, {"eps": 1e-20})
     yield Case("sum_streams", "plain", partial(add, False), ROUNDING, {"eps": 1e-20})
-    yield Case("recall", "9", recall, ROUNDING, {"eps": 1e-20})
+    yield Case("add_engram", "9", add_engram, ROUNDING, {"eps": 1e-20})
 
 
 def index_keys(draw):

@@ -8,6 +8,7 @@ from jax.extend.core import jaxprs_in_params
 
 from pallas_kernels.attention.reference import RowList, attention, attention_part
 from pallas_kernels.block_scores.reference import block_scores
+from pallas_kernels.engram.reference import add_engram
 from pallas_kernels.experts.reference import experts
 from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, Nvfp4Rows, PagedRows
 from pallas_kernels.formats.weights import Fp8, Plain, Tiled
@@ -24,7 +25,6 @@ from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
 from pallas_kernels.norm.reference import layer_norm
-from pallas_kernels.recall.reference import recall
 from pallas_kernels.router.reference import Routing, route
 from pallas_kernels.store.reference import store_rows
 from pallas_kernels.swiglu.reference import swiglu
@@ -205,7 +205,7 @@ def test_a_stream_recalls_by_the_signed_root_of_its_match():
     streams = jnp.float32([[[3] * 4, [-5] * 4], [[0] * 4] * 2])
     keys_value = jnp.float32([[7] * 8 + [1, 2, 3, 4], [0] * 12])
     gains = jnp.float32([[[2] * 4, [3] * 4, [1] * 4, [1.5] * 4]])  # matches of 4 and -9
-    added = recall(streams, keys_value, gains, 0, eps=1e-20) - streams
+    added = add_engram(streams, keys_value, gains, 0, eps=1e-20) - streams
     expected = np.outer(1 / (1 + np.exp([-2, 3])), [1, 2, 3, 4])
     np.testing.assert_allclose(added, [expected, 0 * expected], atol=1e-6)
 

@@ -13,7 +13,7 @@ from dsv4_jax import LLM, SamplingParams
 from dsv4_jax.checkpoint.files import StoredTensor
 from dsv4_jax.checkpoint.loading.shards import from_host
 from dsv4_jax.parallel.sharding import BY_DEVICE
-from dsv4_jax.runtime.ffn_split import DisaggregatedWorker
+from dsv4_jax.runtime.ffn_split import FfnSplitWorker
 from serving.cli import main
 
 bytes_read, read_into = Counter(), StoredTensor.read_into
@@ -71,7 +71,7 @@ def lead(keywords):
 
 
 if __name__ == "__main__":
-    StoredTensor.read_into, DisaggregatedWorker.flood = counted, flood
+    StoredTensor.read_into, FfnSplitWorker.flood = counted, flood
     if sys.argv[1] == "follow":
         compiler._cache_write = keep_program
         status = main(sys.argv[1:])

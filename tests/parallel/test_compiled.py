@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.backends.selection import hopper_ops
-from dsv4_jax.checkpoint import open_checkpoint
+from dsv4_jax.backends.hopper import HOPPER
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.cards import CARDS
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.planning.estimate import plan
 from dsv4_jax.planning.traffic import collective_bytes
@@ -114,7 +114,7 @@ def test_the_released_models_lower_for_cuda_as_planned(preset, layout):
     planned = plan(settings, CARDS["h200"], 1, LONG)
     config = open_checkpoint(preset, load_format="dummy").config
     assert planned.problem is None
-    model = Model(config, jnp.bfloat16, hopper_ops(config), layout)
+    model = HOPPER.model(config, layout)
     free = planned.usable_bytes - planned.memory_bytes["weights"]
     capacity = plan_capacity(settings, model, free)
     pools = sum(planned.memory_bytes[part] for part in ("entries", "windows", "tails"))

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from dsv4_jax.cache.pools import PageTables
-from dsv4_jax.checkpoint import open_checkpoint
 from dsv4_jax.checkpoint.loading.shards import weight_specs
-from dsv4_jax.families.tensors import describe_params
-from dsv4_jax.model.layers import Model, logits
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.model.layers import logits
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.step import Rows, forward
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import WHOLE

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.checkpoint import convert, open_checkpoint
+from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.parallel.layout import Layout
 from serving.cli import main
 from tests.engine.support import GOLDENS, keywords_for

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
-from dsv4_jax.checkpoint import convert, files, open_checkpoint, stage_update
+from dsv4_jax.checkpoint import files
+from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.dummy import make_params
-from dsv4_jax.checkpoint.opening import NANO_FOLDER
-from dsv4_jax.model.layers import Model
+from dsv4_jax.checkpoint.opening import NANO_FOLDER, open_checkpoint
+from dsv4_jax.checkpoint.update import stage_update
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.ops import Ops

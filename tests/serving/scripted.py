@@ -11,9 +11,8 @@ from unittest.mock import patch
 from dsv4_jax import LLM
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.families.registry import parse_config
-from dsv4_jax.runtime.runner import ChunkResult
-from dsv4_jax.text.formats import release_format
+from dsv4_jax.families.registry import parse_config, release_format
+from dsv4_jax.runtime.device import ChunkResult
 from dsv4_jax.tiers import Tiers
 from serving.options import Options
 from serving.server import Ports
@@ -24,8 +23,6 @@ from tests.text.guided import GOLDENS
 
 class Actor(Mesh):
     """Answers with `lines`, or with what that function makes of the prompt. Keeps the last one."""
-
-    hosts = SimpleNamespace(check=lambda: None)
 
     def launch(self, chunks, bucket):
         results = []
@@ -44,15 +41,13 @@ def scripted_llm(golden, tokenizer, *, pages=32, template=None, sampling=None, *
     values = json.loads((GOLDENS / golden / "config.json").read_text())
     sizes = capacity(pages=pages)
     actor = Actor(sizes, 128)
-    actor.model.config = parse_config(values | changes)
-    llm = LLM.__new__(LLM)
-    llm.settings, llm.engine = (
-        Settings(model=golden),
+    actor.config = parse_config(values | changes)
+    return LLM.from_engine(
         Engine(actor, sizes, Tiers([], actor), tokenizer, 0),
+        Settings(model=golden, chat_template=template),
+        release_format(actor.config.family, values | changes),
+        sampling or {},
     )
-    llm._chat_format = release_format(actor.model.config.family, values | changes)
-    llm._chat_template, llm.default_sampling = template, sampling or {}
-    return llm
 
 
 @contextmanager

@@ -195,3 +195,8 @@ def test_commands_and_sources_take_vllm_s_spellings():
     args = build_parser().parse_args(["score", "-", "-tp", "1", "--max_model_len", "512"])
     (source,) = flags.sources_from(args, "nano,dtype=bfloat16")
     assert (source.settings.max_model_len, source.settings.dtype) == (512, "auto")
+
+
+def test_help_does_not_wait_for_jax():
+    script = "import sys, serving.cli as cli; cli.build_parser(); sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0

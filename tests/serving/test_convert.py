@@ -8,8 +8,7 @@ from unittest.mock import Mock
 import jax.numpy as jnp
 import pytest
 
-from dsv4_jax.checkpoint import open_checkpoint
-from dsv4_jax.checkpoint.opening import NANO_FOLDER
+from dsv4_jax.checkpoint.opening import NANO_FOLDER, open_checkpoint
 from serving.cli import main
 from tests.checkpoint.compare import bits, differing
 
@@ -68,7 +67,7 @@ def test_a_revision_reaches_the_hub(tmp_path, monkeypatch, capsys):
 
 
 def test_a_tokenizer_that_is_named_as_the_model_comes_from_its_revision(tmp_path, monkeypatch):
-    monkeypatch.setattr("dsv4_jax.checkpoint.convert", Mock())
+    monkeypatch.setattr("dsv4_jax.checkpoint.converted.conversion.convert", Mock())
     download = Mock(return_value=NANO_FOLDER)
     monkeypatch.setattr("dsv4_jax.checkpoint.hub.download", download)
     assert main(["convert", str(tmp_path), "--model=a/b", "--tokenizer=a/b", "--revision=v2"]) == 0

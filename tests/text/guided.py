@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 
 import dsv4_jax
+from dsv4_jax.families.registry import release_format
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.chat.replies import as_message
-from dsv4_jax.text.formats import CHAT_FORMATS
 from dsv4_jax.text.grammar import compile_grammar
 from dsv4_jax.text.tokenizer import Tokenizer
 
@@ -57,7 +57,7 @@ def wander(structure, seed, favouring='"]}', tokenizer=NANO):
 @functools.cache
 def encoder_for(tokenizer, family=None):
     default = "glm_moe_dsa" if tokenizer is GLM else "deepseek_v4"
-    return CHAT_FORMATS[family or default].encoder(tokenizer)
+    return release_format(family or default, {"dspark_block_size": 5}).encoder(tokenizer)
 
 
 def prompt_with(tools, tool_choice=None, *, tokenizer=NANO, family=None, **fields):

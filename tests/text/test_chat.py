@@ -5,8 +5,9 @@ import hashlib
 import deepseek_recipe as recipe
 import pytest
 
+from dsv4_jax.families import deepseek_v4, deepseek_v32, deepseek_v41
+from dsv4_jax.families.registry import release_format
 from dsv4_jax.text.chat import Thinking
-from dsv4_jax.text.formats import APRIL_V4, CHAT_FORMATS, release_format
 from tests.text.conversations import random_chat
 from tests.text.guided import NANO, encoder_for
 from tests.text.released import ASSISTANT, BOS, DSML, END_THINK, THINK, USER, released_tokenizer
@@ -88,18 +89,22 @@ def test_a_bad_conversation_is_refused_with_its_cause(encoder, messages, options
 # encoding_dsv4.py of April and of July 2026, and vLLM 0.36's encoders of V4.1 and V3.2. The last
 # pairs results with calls by position alone, so it was given them whole and in order.
 RELEASES = {
-    "April's V4": (APRIL_V4, (None, "high", "max"), "1603923cbf3390aab8516ac445fb20b5"),
+    "April's V4": (
+        deepseek_v4.APRIL_CHAT,
+        (None, "high", "max"),
+        "1603923cbf3390aab8516ac445fb20b5",
+    ),
     "V4": (
-        CHAT_FORMATS["deepseek_v4"],
+        deepseek_v4.CHAT,
         (None, "low", "high", "max"),
         "75d39e877a5b5e6cae4ff77cc9a79431",
     ),
     "V4.1": (
-        CHAT_FORMATS["deepseek_v41"],
+        deepseek_v41.CHAT,
         (None, "low", "high", "max", 33),
         "68623ee5efe599614fd82eb659dc9a1e",
     ),
-    "V3.2": (CHAT_FORMATS["deepseek_v32"], (None,), "25133cb762230ae5e36f6bcd2133de8b"),
+    "V3.2": (deepseek_v32.CHAT, (None,), "25133cb762230ae5e36f6bcd2133de8b"),
 }
 
 
@@ -115,8 +120,8 @@ def test_prompts_are_those_of_the_release_s_own_encoder(release):
 
 
 def test_a_v4_without_a_dspark_head_is_april_s():
-    assert release_format("deepseek_v4", {}) is APRIL_V4
-    assert release_format("deepseek_v4", {"dspark_block_size": 5}) is CHAT_FORMATS["deepseek_v4"]
+    assert release_format("deepseek_v4", {}) is deepseek_v4.APRIL_CHAT
+    assert release_format("deepseek_v4", {"dspark_block_size": 5}) is deepseek_v4.CHAT
 
 
 @pytest.mark.parametrize(

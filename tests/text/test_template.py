@@ -4,13 +4,14 @@ from datetime import datetime
 
 import pytest
 
-from dsv4_jax.text.formats import APRIL_V4, CHAT_FORMATS, guess_format
+from dsv4_jax.families import deepseek_v4, glm
+from dsv4_jax.families.registry import guess_format
 from dsv4_jax.text.tokenizer import Tokenizer
 from tests.text.guided import GLM, NANO
 from tests.text.released import released_tokenizer
 
 HI = {"role": "user", "content": "Hi"}
-encoder_of = CHAT_FORMATS["glm_moe_dsa"].encoder
+encoder_of = glm.CHAT.encoder
 
 
 @pytest.fixture
@@ -145,9 +146,9 @@ def test_a_bad_conversation_is_refused_with_its_cause(messages, options, cause):
 
 
 def test_a_tokenizer_gives_its_family_away():
-    assert guess_format(GLM) is CHAT_FORMATS["glm_moe_dsa"]
-    assert guess_format(NANO) is APRIL_V4  # by its config.json
-    assert guess_format(released_tokenizer()) is CHAT_FORMATS["deepseek_v4"]
+    assert guess_format(GLM) is glm.CHAT
+    assert guess_format(NANO) is deepseek_v4.APRIL_CHAT  # by its config.json
+    assert guess_format(released_tokenizer()) is deepseek_v4.CHAT
 
 
 def test_a_call_that_was_cut_off_is_kept_as_text():

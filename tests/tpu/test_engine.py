@@ -9,9 +9,11 @@ import pytest
 
 from dsv4_jax import LLM, SamplingParams
 from dsv4_jax.backends import selection
-from dsv4_jax.backends.tpu_check import check_kernels, tpu_model
-from dsv4_jax.checkpoint import open_checkpoint, stage_update
+from dsv4_jax.backends.tpu import TPU
+from dsv4_jax.backends.tpu_check import check_kernels
 from dsv4_jax.checkpoint.loading.repacking import repack
+from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.update import stage_update
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.formats.tpu import Lanewise
@@ -42,7 +44,7 @@ def test_nano_starts_and_answers_through_the_kernels(monkeypatch):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["deepseek-v4-flash", "deepseek-v4.1-flash", "glm-5.2-nvfp4"])
 def test_a_released_model_has_every_kernel_and_they_pass_the_check(name):
-    model, cpu = tpu_model(preset(name), Layout(context=2, tensor=4)), jax.devices()[0]
+    model, cpu = TPU.model(preset(name), Layout(context=2, tensor=4)), jax.devices()[0]
     assert model.ops == TPU_OPS
     with interpreted():
         check_kernels(model, cpu, cpu)
@@ -61,15 +63,15 @@ def _failing(*args, **options):
 )
 def test_a_faulty_kernel_is_refused_with_the_way_out(monkeypatch, linear, fault):
     def faulty(config, *_):
-        return dataclasses.replace(tpu_model(config, ONE_DEVICE), ops=Ops(linear=linear))
+        return dataclasses.replace(TPU.model(config, ONE_DEVICE), ops=Ops(linear=linear))
 
-    monkeypatch.setattr("dsv4_jax.runtime.worker.build_model", faulty)
+    monkeypatch.setattr("dsv4_jax.runtime.startup.build_model", faulty)
     with pytest.raises(RuntimeError, match=f'kernel of linear {fault}.*kernels="xla"'):
         LLM("nano")
 
 
 def test_a_size_that_a_kernel_does_not_take_falls_back_with_a_warning(caplog):
-    model = tpu_model(open_checkpoint(golden_folder("glm")).config, ONE_DEVICE)
+    model = TPU.model(open_checkpoint(golden_folder("glm")).config, ONE_DEVICE)
     assert model.ops.attention is Ops.attention
     assert model.ops.linear is not Ops.linear
     assert "does not take a head size of 44" in caplog.text
@@ -78,7 +80,7 @@ def test_a_size_that_a_kernel_does_not_take_falls_back_with_a_warning(caplog):
 @pytest.mark.exhaustive
 def test_shards_are_repacked_as_planned_and_take_updates():
     layout, checkpoint = Layout(data=2, tensor=2, expert_parallel=True), open_checkpoint("nano")
-    model, mesh = tpu_model(checkpoint.config, layout), layout.mesh(jax.devices()[:4])
+    model, mesh = TPU.model(checkpoint.config, layout), layout.mesh(jax.devices()[:4])
 
     def load():
         return checkpoint.load(jnp.bfloat16, layout, mesh)

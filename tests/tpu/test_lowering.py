@@ -6,7 +6,7 @@ import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from dsv4_jax.backends.tpu_check import tpu_model
+from dsv4_jax.backends.tpu import TPU
 from dsv4_jax.config.cards import TPUS, Slice
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
@@ -53,7 +53,7 @@ def test_a_released_model_s_step_holds_the_kernels_and_donates_its_state(name, b
     settings, tpus = Settings(model=preset, load_format="dummy", **keywords), Slice.parse(topology)
     config = open_model(settings).config
     settings = filling(settings, config, tpus)
-    model = tpu_model(config, Layout.of(settings))
+    model = TPU.model(config, Layout.of(settings))
     capacity = plan_capacity(settings, model, TPUS[tpus.kind].memory // 2)
     mesh = tpu_mesh(model.layout, tpus.kind)
     text = lowered(trace_step(model, capacity, capacity.buckets[bucket], mesh))

@@ -33,6 +33,7 @@ from dsv4_jax.families.presets import CUTS, WHOLE_FLASH
 from dsv4_jax.llm import LLM
 from dsv4_jax.runtime.fit import fit, measure_room
 from dsv4_jax.runtime.fit.weights import Weights
+from dsv4_jax.runtime.runner import worker_of
 from dsv4_jax.runtime.startup import open_model
 from dsv4_jax.scheduler.capacity import Capacity
 
@@ -112,11 +113,11 @@ def against_targets(found: Mapping[str, float], batches: Sequence[int]) -> Itera
 def decode(workload: Workload, batch: int, expert_bytes: int, profile: bool) -> Iterator[Result]:
     """Times one batch of requests under each routing in turn, so that it is prefilled only once."""
     llm = workload.llm
-    skew = Skew(llm.engine.runner.hosts.worker)
+    skew = Skew(worker_of(llm.engine.runner))
     ffn = next(iter(llm.engine.config.mixtures.values()))
     # The cache keeps room for the misses, so that they seldom evict a favoured expert.
     resident = ffn.experts - llm.engine.capacity.offloaded
-    favoured = max(ffn.chosen, min(FAVOURED, resident * 2 // 3))
+    favoured = max(ffn.experts_per_token, min(FAVOURED, resident * 2 // 3))
     settling, counted = (max(FEWEST_STEPS, n // batch) for n in (SETTLING_TOKENS, COUNTED_TOKENS))
 
     def miss_rate() -> float:
@@ -145,7 +146,7 @@ def decode(workload: Workload, batch: int, expert_bytes: int, profile: bool) -> 
                 skew.calibrate(favoured, wanted, even.miss_rate, miss_rate)
                 yield from report(routing, timed())
             if batch == 1:
-                skew.favour(ffn.chosen)
+                skew.favour(ffn.experts_per_token)
                 yield from report(NO_MISS, timed())
         finally:
             skew.undo()
@@ -175,7 +176,7 @@ def _whole(
 ) -> Iterator[Result]:
     require_hopper(utilization)
     llm = load_dummy(WHOLE_FLASH, gpu_memory_utilization=utilization)
-    capacity, weights = llm.engine.capacity, Weights.of(llm.engine.runner.model)
+    capacity, weights = llm.engine.capacity, Weights.of(worker_of(llm.engine.runner).model)
     yield Result(OFFLOADED, weights.on_host(capacity.offloaded) / GIB, "GiB")
     resident = 100 * (1 - capacity.offloaded / weights.experts)
     yield Result(f"{WHOLE_FLASH}: resident experts", resident, "%")
@@ -222,7 +223,7 @@ def _resident_decode(workload: Workload, batch: int) -> Iterator[Result]:
 
 
 def _link(llm: LLM) -> Iterator[Result]:
-    experts = llm.engine.runner.hosts.worker.experts
+    experts = worker_of(llm.engine.runner).experts
     assert experts
     speeds = link.measure(experts)
     yield Result(FETCH, speeds.fetch * 1e-9, "GB/s")

@@ -16,7 +16,7 @@ from dsv4_jax.checkpoint.loading.pieces import host_device
 from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.writer import write_json, write_safetensors
 from dsv4_jax.config.saving import copy_permissions
-from dsv4_jax.families.tensors import naming_of
+from dsv4_jax.families.registry import naming_of
 
 
 def convert(

@@ -15,7 +15,9 @@ from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import MANIFEST_FILE, Tensor
 from dsv4_jax.checkpoint.writer import write_json
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.families.tensors import ParamSpec, Storage, by_name, describe_params, layer_of
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.naming import layer_of
+from dsv4_jax.families.tensors.spec import ParamSpec, Storage, by_name
 from pallas_kernels.formats.weights import FP8_BLOCK
 
 # Raise it with any change to what is stored, and go on reading every earlier version.

@@ -24,8 +24,9 @@ from dsv4_jax.checkpoint.loading.pieces import Piece
 from dsv4_jax.checkpoint.loading.pipeline import Job
 from dsv4_jax.checkpoint.loading.source import Source
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.families.tensors import ParamSpec, Storage, describe_params, specs_of
+from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.dtypes import DTYPES
+from dsv4_jax.families.tensors.spec import ParamSpec, Storage, specs_of
 from pallas_kernels.formats.weights import Fp8, Split, Tiled
 
 _ARRAY_NAMES = {Fp8: ("codes", "scales"), Split: ("terms",), Tiled: ("words", "row_scales")}

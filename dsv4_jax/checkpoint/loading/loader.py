@@ -17,7 +17,7 @@ from dsv4_jax.checkpoint.loading.jitting import loading_jit
 from dsv4_jax.checkpoint.loading.pieces import Piece
 from dsv4_jax.checkpoint.loading.pipeline import Job, run_jobs
 from dsv4_jax.checkpoint.loading.source import Source
-from dsv4_jax.families.tensors import Form, ParamSpec, Placement, Storage, by_name, specs_of
+from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Storage, by_name, specs_of
 from pallas_kernels.formats.weights import Grouped
 
 Tree = Any  # `Params`, or a part of them

@@ -16,8 +16,8 @@ from dsv4_jax.checkpoint.files import Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.loading import scales
 from dsv4_jax.checkpoint.loading.jitting import loading_jit
-from dsv4_jax.families.tensors import Form, ParamSpec, Placement, Shape, Storage
 from dsv4_jax.families.tensors.dtypes import DTYPES
+from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Shape, Storage
 from pallas_kernels.formats.tpu import Lanewise
 from pallas_kernels.formats.weights import NVFP4_GROUP, Fp8, Plain, Split, Tiled
 

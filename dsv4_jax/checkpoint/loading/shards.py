@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from dsv4_jax.families.tensors import ParamSpec
+from dsv4_jax.families.tensors.spec import ParamSpec
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import AnyMesh, Layout
 from dsv4_jax.parallel.sharding import WHOLE, mesh_part, on_mesh

@@ -8,7 +8,7 @@ from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.loading import pieces
 from dsv4_jax.checkpoint.loading.buffers import Buffers
 from dsv4_jax.checkpoint.loading.pieces import Piece
-from dsv4_jax.families.tensors import ParamSpec, Storage
+from dsv4_jax.families.tensors.spec import ParamSpec, Storage
 
 
 class Source(ABC):

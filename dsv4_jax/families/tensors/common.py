@@ -105,7 +105,7 @@ def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | 
     with_table: list[str | None] = [layers[index] for index in np.flatnonzero(hashed)]
     with_bias = [None if prefix in with_table else prefix for prefix in layers]
     table_of_layer: Any = np.where(hashed, hashed.cumsum() - 1, -1).astype(np.int32)
-    table: dict[str, Shape] = {"gate.tid2eid": (config.vocab_size, ffn.chosen)}
+    table: dict[str, Shape] = {"gate.tid2eid": (config.vocab_size, ffn.experts_per_token)}
     ids: Any = ParamSpec(
         Form.EXPERT_IDS,
         Storage.INTEGER,

@@ -13,12 +13,12 @@ from dsv4_jax.model.params import (
     Attention,
     Compressor,
     DSparkHead,
+    EngramWeights,
     Indexer,
     KeyProjection,
     MtpHead,
     Params,
     Projection,
-    Recall,
 )
 from pallas_kernels.hyper_connection.reference import Connection
 
@@ -48,7 +48,7 @@ def describe(config: ModelConfig) -> Params:
     description = _layers(config, layers, head="").replace(
         embedding=embedding("embed", [""], {"embed.weight": vocabulary}),
         head=bf16("head", [""], {"head.weight": vocabulary}, cut=Cut.TENSOR),
-        recall=_recall(config, layers),
+        recall=_engram(config, layers),
         draft=common.as_draft(_draft(config)) if config.draft else None,
     )
     return common.scaled(description, Scaling(config.release.block))
@@ -184,13 +184,13 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
     return common.indexer(config, compression, attn, projection=projection)
 
 
-def _recall(config: ModelConfig, layers: list[str]) -> Recall | None:
+def _engram(config: ModelConfig, layers: list[str]) -> EngramWeights | None:
     if not (engram := config.engram):
         return None
     own = [layers[index] + "engram." for index in config.engram_layers]
     n, hidden = config.streams, config.hidden_size
     keys_value = (n + 1) * hidden, engram.columns * engram.head_dim
-    return Recall(
+    return EngramWeights(
         keys_value=_fp8("engram.wkv", own, {"wkv.weight": keys_value}),
         gains=gains("engram.q_k", own, {"q_weight": (n, hidden), "k_weight": (n, hidden)}),
     )

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.config.layers import Candidates, Compression, Keys, Latent, Layer, Makes
-from dsv4_jax.model import layers
-from dsv4_jax.model.attention.metadata import Stacks
-from dsv4_jax.model.attention.rope import reverse, turns
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.attention import projections
+from dsv4_jax.model.attention.metadata import LayerIndices
+from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Attention, Compressor, Params
 from dsv4_jax.model.rounding import Rounding
 from pallas_kernels.compress.reference import pool
@@ -43,19 +43,19 @@ def masked_attention(
     model: Model,
     spec: Layer,
     params: Params,
-    at: Stacks,
+    at: LayerIndices,
     x: Array,  # [T, D]
     made: Made,
     forced: Array | None,  # [T, any width] picks; a row of -1 is left to the indexer
     rounding: Rounding,
 ) -> tuple[Array, Made, Indexing | None]:
     config, weights, position = model.config, params.attention, jnp.arange(len(x))
-    turn = turns(spec.rotary, position)
-    latent, kv = layers.attention_inputs(model, weights, at.layer, x)
-    queries = layers.attention_queries(model, weights, at.layer, latent, turn)
+    cos_sin = rope_cos_sin(spec.rotary, position)
+    latent, kv = projections.attention_inputs(model, weights, at.layer, x)
+    queries = projections.attention_queries(model, weights, at.layer, latent, cos_sin)
     rows = _normalised(model, kv, weights.kv_gain, at.layer)
     if isinstance(weights, Attention):
-        window = rounding.of_rows(rotate(rows, turn), config.formats.window)
+        window = rounding.of_rows(rotate(rows, cos_sin), config.formats.window)
         attend = partial(_attend_with_window, queries, weights.sinks[at.layer], window, spec.window)
     else:
         assert config.latent
@@ -70,8 +70,8 @@ def masked_attention(
         picked = visible = jnp.arange(len(entries)) < seen
         if (selection := compression.selection) and Makes.PICKS in spec.makes:
             indexer, inputs = params.indexers[compression.name], lax.stop_gradient((x, latent))
-            asked = layers.indexer_inputs(model, selection, indexer, at.picks, *inputs)
-            scores = _index_scores(model, *asked, turn, made.keys, rounding)
+            asked = projections.indexer_inputs(model, selection, indexer, at.picks, *inputs)
+            scores = _index_scores(model, *asked, cos_sin, made.keys, rounding)
             if selection.candidates and Makes.CANDIDATES in spec.makes:
                 made = made._replace(candidates=_candidates(scores, visible, selection.candidates))
             pool = made.candidates if spec.confined else None
@@ -86,14 +86,18 @@ def masked_attention(
             assert made.picked is not None
             picked = made.picked
     heads, _ = attend(entries, picked)
-    return layers.attention_output(model, weights, at.layer, heads, reverse(turn)), made, indexing
+    return (
+        projections.attention_output(model, weights, at.layer, heads, reverse(cos_sin)),
+        made,
+        indexing,
+    )
 
 
 def _make_entries(
     model: Model,
     spec: Layer,
     params: Params,
-    at: Stacks,
+    at: LayerIndices,
     x: Array,
     rows: Array,  # [T, d], normalised: under latent attention, these are the entries
     made: Made,
@@ -104,8 +108,8 @@ def _make_entries(
     assert compression
     if compressor := params.compressors.get(compression.name):
         rows = _compress(model, compression, compressor, at.entries, x)
-    turn = turns(spec.rotary, jnp.arange(len(rows)) * compression.ratio)
-    made = made._replace(entries=rounding.of_rows(rotate(rows, turn), formats.entries))
+    cos_sin = rope_cos_sin(spec.rotary, jnp.arange(len(rows)) * compression.ratio)
+    made = made._replace(entries=rounding.of_rows(rotate(rows, cos_sin), formats.entries))
     if not (selection := compression.selection) or Makes.KEYS not in spec.makes:
         return made
     indexer = params.indexers[compression.name]
@@ -113,8 +117,8 @@ def _make_entries(
     if indexer.compressor:
         keys = _compress(model, compression, indexer.compressor, at.keys, source)
     else:
-        keys = layers.index_keys(model, selection, indexer, at.keys, source)
-    return made._replace(keys=rounding.of_index(rotate(keys, turn), formats.keys))
+        keys = projections.index_keys(model, selection, indexer, at.keys, source)
+    return made._replace(keys=rounding.of_index(rotate(keys, cos_sin), formats.keys))
 
 
 def _compress(
@@ -127,7 +131,7 @@ def _compress(
         exists = jnp.ones(raw.shape[:2], bool)
         if compression.overlap:
             raw, exists = _with_previous(raw), _with_previous(exists)
-        rows = pool(raw, layers.gate_bias(compression, weights)[layer], exists)
+        rows = pool(raw, projections.gate_bias(compression, weights)[layer], exists)
     return _normalised(model, rows, weights.gain, layer)
 
 
@@ -179,13 +183,13 @@ def _index_scores(
     model: Model,
     queries: Array,  # [T, heads, index head dim]
     head_weights: Array,  # [T, heads]
-    turn: Array,
+    cos_sin: Array,
     keys: Array | None,  # [N, index head dim]
     rounding: Rounding,
 ) -> Array:
     """[T, N]."""
     assert keys is not None
-    queries = rounding.of_index(model.ops.rotate_heads(queries, turn), model.config.formats.keys)
+    queries = rounding.of_index(model.ops.rotate_heads(queries, cos_sin), model.config.formats.keys)
     dots = jnp.einsum("thc,nc->thn", queries, keys)
     head_weights = scale_head_weights(head_weights, keys.shape[1])
     return (head_weights[..., None] * jax.nn.relu(dots)).sum(1)
@@ -212,8 +216,8 @@ def _best(scores: Array, visible: Array, k: int) -> Array:
 
 def _marked(picks: Array, visible: Array) -> Array:
     """[T, entries]: the visible ones among `picks` [T, any width]."""
-    places = jnp.arange(len(picks))[:, None], jnp.where(picks < 0, visible.shape[1], picks)
-    return visible & jnp.zeros_like(visible).at[places].set(True, mode="drop")
+    metadata = jnp.arange(len(picks))[:, None], jnp.where(picks < 0, visible.shape[1], picks)
+    return visible & jnp.zeros_like(visible).at[metadata].set(True, mode="drop")
 
 
 def _groups(x: Array, size: int) -> Array:

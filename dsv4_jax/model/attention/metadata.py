@@ -8,14 +8,14 @@ from jax import Array
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.config.layers import Layer, Makes, ModelConfig
-from dsv4_jax.model.attention.rope import reverse, turns
+from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
 from dsv4_jax.parallel.collectives import rank
 from dsv4_jax.parallel.layout import CONTEXT, Layout
 from dsv4_jax.parallel.stripes import Stripe
 from pallas_kernels.formats.weights import Index
 
 
-class Stacks(NamedTuple):
+class LayerIndices(NamedTuple):
     """A layer's index in each kind of stack: its own, or that of the nearest layer below it."""
 
     layer: Index
@@ -26,7 +26,7 @@ class Stacks(NamedTuple):
     engram: Index
 
 
-def stacks(config: ModelConfig, layer: int) -> Stacks:
+def layer_indices(config: ModelConfig, layer: int) -> LayerIndices:
     own = config.layers[layer]
 
     def among(alike: Callable[[Layer], bool]) -> int:
@@ -35,7 +35,7 @@ def stacks(config: ModelConfig, layer: int) -> Stacks:
     def makers(made: Makes) -> int:
         return among(lambda each: each.compression == own.compression and made in each.makes)
 
-    return Stacks(
+    return LayerIndices(
         layer=layer,
         entries=makers(Makes.ENTRIES),
         keys=makers(Makes.KEYS),
@@ -45,7 +45,7 @@ def stacks(config: ModelConfig, layer: int) -> Stacks:
     )
 
 
-class Places(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """For one kind of layer. Each array has a row for each token.
 
     Entries are this context shard's own, by its numbering.
@@ -53,22 +53,22 @@ class Places(NamedTuple):
 
     slot: Array
     position: Array  # -1 for padding
-    turn: Array
-    turn_back: Array
+    cos_sin: Array
+    inverse_cos_sin: Array
     window_start: Array
     window_count: Array  # beside entries, only the first shard attends to the window
     window_limit: int  # of those counts
     stripe: Stripe
     entry_count: Array
     new_entry: Array  # the entry that the token completes, or -1
-    entry_turn: Array  # by the first position of that entry's group
+    entry_cos_sin: Array  # by the first position of that entry's group
     overlap_row: Array  # where a token of a page's last group is kept, or -1
     lacks_first: bool = False  # entry 0 is never written
 
 
 def locate(
     layout: Layout, spec: Layer, slot: Array, position: Array, floor: Array | None = None
-) -> Places:
+) -> AttentionMetadata:
     """No window reaches back beyond `floor`."""
     ratio = spec.compression.ratio if spec.compression else 1
     stripe = Stripe(rank(layout.split(CONTEXT)), layout.context, PAGE_TOKENS // ratio)
@@ -76,20 +76,20 @@ def locate(
     window_count = jnp.minimum(seen, spec.window)  # none for padding, whatever its floor
     if floor is not None:
         window_count = jnp.clip(seen - floor, 0, window_count)
-    turn = turns(spec.rotary, position)
+    cos_sin = rope_cos_sin(spec.rotary, position)
     page, offset = jnp.divmod(position, PAGE_TOKENS)
     ends_page = (position >= 0) & (offset >= PAGE_TOKENS - ratio)
-    return Places(
+    return AttentionMetadata(
         slot=slot,
         position=position,
-        turn=turn,
-        turn_back=reverse(turn),
+        cos_sin=cos_sin,
+        inverse_cos_sin=reverse(cos_sin),
         window_start=seen - window_count,
         window_count=jnp.where(stripe.shard == 0 if spec.compression else True, window_count, 0),
         window_limit=spec.window,
         stripe=stripe,
         entry_count=stripe.count(seen // ratio),
         new_entry=stripe.local(jnp.where(seen % ratio == 0, seen // ratio - 1, -1)),
-        entry_turn=turn if ratio == 1 else turns(spec.rotary, seen - ratio),
+        entry_cos_sin=cos_sin if ratio == 1 else rope_cos_sin(spec.rotary, seen - ratio),
         overlap_row=jnp.where(ends_page, page * ratio + position % ratio, -1),
     )

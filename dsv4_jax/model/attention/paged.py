@@ -7,10 +7,10 @@ from dsv4_jax.cache import pools as names
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Compression, Keys, Layer, Makes
-from dsv4_jax.model import layers
-from dsv4_jax.model.attention.metadata import Places, Stacks
+from dsv4_jax.model.attention import projections
+from dsv4_jax.model.attention.metadata import AttentionMetadata, LayerIndices
 from dsv4_jax.model.attention.selection import Selected, select
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Attention, Compressor, Params
 from dsv4_jax.parallel.collectives import combine
 from dsv4_jax.parallel.layout import CONTEXT
@@ -24,9 +24,9 @@ def paged_attention(
     model: Model,
     spec: Layer,
     params: Params,
-    at: Stacks,
+    at: LayerIndices,
     x: Operand,  # [T, D]
-    places: Places,
+    metadata: AttentionMetadata,
     tables: PageTables,
     pools: Pools,
     selected: Selected,
@@ -34,28 +34,32 @@ def paged_attention(
 ) -> tuple[Array, Pools, Selected, Array | None]:
     """The output [T, D], the pools with this step's rows in them, and any new picks [T, top_k]."""
     weights, lists, picks = params.attention, [], None
-    latent, kv = layers.attention_inputs(model, weights, at.layer, x)
-    queries = layers.attention_queries(model, weights, at.layer, latent, places.turn)
-    pools = store_window(model, spec, params, at, kv, places, tables, pools)
-    pools = store_entries(model, spec, params, at, x, kv, places, tables, pools)
+    latent, kv = projections.attention_inputs(model, weights, at.layer, x)
+    queries = projections.attention_queries(model, weights, at.layer, latent, metadata.cos_sin)
+    pools = store_window(model, spec, params, at, kv, metadata, tables, pools)
+    pools = store_entries(model, spec, params, at, x, kv, metadata, tables, pools)
     if spec.window:
         window = paged(model, pools, tables, names.WINDOW, at.layer)
-        lists.append(RowList(window, places.window_start, places.window_count, places.window_limit))
+        lists.append(
+            RowList(window, metadata.window_start, metadata.window_count, metadata.window_limit)
+        )
     if compression := spec.compression:
         entries = paged(model, pools, tables, names.entries_pool(compression), at.entries)
         own = selected.picks if compression.selection else None
         if compression.selection and Makes.PICKS in spec.makes:
             indexer = compression.selection, params.indexers[compression.name]
-            asked = layers.indexer_inputs(model, *indexer, at.picks, x, latent)
+            asked = projections.indexer_inputs(model, *indexer, at.picks, x, latent)
             keys = paged(model, pools, tables, names.keys_pool(compression), at.keys)
             picks, (own, blocks) = select(
-                model, spec, *asked, keys, places, selected.candidates, forced
+                model, spec, *asked, keys, metadata, selected.candidates, forced
             )
             selected = Selected(selected.picks and own, blocks)
-        lists.append(RowList(entries, *own or (jnp.zeros_like(places.slot), places.entry_count)))
+        lists.append(
+            RowList(entries, *own or (jnp.zeros_like(metadata.slot), metadata.entry_count))
+        )
     sinks = weights.sinks if isinstance(weights, Attention) else None
-    heads = _attend(model, spec, queries, places.slot, lists, sinks, at.layer)
-    y = layers.attention_output(model, weights, at.layer, heads, places.turn_back)
+    heads = _attend(model, spec, queries, metadata.slot, lists, sinks, at.layer)
+    y = projections.attention_output(model, weights, at.layer, heads, metadata.inverse_cos_sin)
     return y, pools, selected, picks
 
 
@@ -69,9 +73,9 @@ def store_window(
     model: Model,
     spec: Layer,
     params: Params,
-    at: Stacks,
+    at: LayerIndices,
     kv: Array,  # [T, d]
-    places: Places,
+    metadata: AttentionMetadata,
     tables: PageTables,
     pools: Pools,
 ) -> Pools:
@@ -79,7 +83,13 @@ def store_window(
         return pools
     rows, gains = paged(model, pools, tables, names.WINDOW, at.layer), params.attention.kv_gain
     written = model.ops.store_rows(
-        kv, gains, places.turn, rows, places.slot, places.position, eps=model.config.norm_eps
+        kv,
+        gains,
+        metadata.cos_sin,
+        rows,
+        metadata.slot,
+        metadata.position,
+        eps=model.config.norm_eps,
     )
     return pools | {names.WINDOW: written}
 
@@ -88,10 +98,10 @@ def store_entries(
     model: Model,
     spec: Layer,
     params: Params,
-    at: Stacks,
+    at: LayerIndices,
     x: Operand,  # [T, D]
     kv: Array | None,  # [T, d]: under latent attention, these are the entries
-    places: Places,
+    metadata: AttentionMetadata,
     tables: PageTables,
     pools: Pools,
 ) -> Pools:
@@ -101,12 +111,12 @@ def store_entries(
     ops, eps, pools = model.ops, model.config.norm_eps, dict(pools)
 
     def store(name: str, layer: Index, rows: Array | None, gains: Array | None) -> None:
-        place = paged(model, pools, tables, name, layer), places.slot, places.new_entry
-        pools[name] = ops.store_rows(rows, gains, places.entry_turn, *place, eps=eps)
+        place = paged(model, pools, tables, name, layer), metadata.slot, metadata.new_entry
+        pools[name] = ops.store_rows(rows, gains, metadata.entry_cos_sin, *place, eps=eps)
 
     def pool(name: str, layer: Index, weights: Compressor) -> Array:
         pooled, written = _compress(
-            model, compression, weights, name, layer, x, places, tables, pools
+            model, compression, weights, name, layer, x, metadata, tables, pools
         )
         pools.update(written)
         return pooled
@@ -124,7 +134,10 @@ def store_entries(
             of_entries = selection.keys is Keys.ENTRIES
             source = ops.rms_norm(rows, gains, at.entries, eps=eps) if of_entries else x
             store(
-                keys, at.keys, layers.index_keys(model, selection, indexer, at.keys, source), None
+                keys,
+                at.keys,
+                projections.index_keys(model, selection, indexer, at.keys, source),
+                None,
             )
     return pools
 
@@ -136,7 +149,7 @@ def _compress(
     name: str,
     layer: Index,
     x: Operand,
-    places: Places,
+    metadata: AttentionMetadata,
     tables: PageTables,
     pools: Pools,
 ) -> tuple[Array, Pools]:
@@ -147,14 +160,14 @@ def _compress(
     raw = model.ops.linear(x, weights.value_gate, layer, dtype=jnp.float32)
     if compression.overlap:
         ends = paged(model, pools, tables, overlaps, layer)
-        written[overlaps] = ends.write(places.slot, places.overlap_row, raw)
+        written[overlaps] = ends.write(metadata.slot, metadata.overlap_row, raw)
     pooled, written[tails] = model.ops.compress(
         raw,
-        layers.gate_bias(compression, weights),
+        projections.gate_bias(compression, weights),
         pools[tails],
         layer,
-        places.slot,
-        places.position,
+        metadata.slot,
+        metadata.position,
         overlap=compression.overlap,
         dtype=model.dtype,
     )

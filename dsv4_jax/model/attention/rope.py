@@ -27,13 +27,13 @@ def frequencies(rotary: Rotary) -> np.ndarray:
     return plain / yarn.factor * (1 - kept) + plain * kept
 
 
-def turns(rotary: Rotary, position: Array) -> Array:
+def rope_cos_sin(rotary: Rotary, position: Array) -> Array:
     """[T] -> float32 [T, channels]: each pair's cosine and sine, side by side."""
     angles = position[:, None].astype(jnp.float32) * frequencies(rotary)
-    turn = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(len(position), -1)
-    return turn * rotary.yarn.magnitude if rotary.yarn else turn
+    cos_sin = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-1).reshape(len(position), -1)
+    return cos_sin * rotary.yarn.magnitude if rotary.yarn else cos_sin
 
 
-def reverse(turn: Array) -> Array:
-    """The turn that undoes `turn`."""
-    return jnp.where(jnp.arange(turn.shape[-1]) % 2 == 1, -turn, turn)
+def reverse(cos_sin: Array) -> Array:
+    """The turn that undoes `cos_sin`."""
+    return jnp.where(jnp.arange(cos_sin.shape[-1]) % 2 == 1, -cos_sin, cos_sin)

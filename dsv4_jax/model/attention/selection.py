@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dsv4_jax.config.layers import Layer, Makes, ModelConfig
-from dsv4_jax.model.attention.metadata import Places
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.attention.metadata import AttentionMetadata
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.collectives import combine
 from dsv4_jax.parallel.layout import CONTEXT
 from dsv4_jax.parallel.stripes import Stripe
@@ -63,24 +63,24 @@ def select(
     queries: Array,  # [T, index heads, index head dim]
     head_weights: Array,  # [T, index heads]
     keys: PagedRows,
-    places: Places,
+    metadata: AttentionMetadata,
     candidates: Listed | None,
     forced: Array | None,  # [T, top_k] picks; a row of -1 is left to the indexer
 ) -> tuple[Array, Selected]:
     """The picks [T, top_k] by position; then this shard's, with its candidates."""
     assert spec.compression
     assert spec.compression.selection
-    selection, stripe, ops = spec.compression.selection, places.stripe, model.ops
+    selection, stripe, ops = spec.compression.selection, metadata.stripe, model.ops
     blocks, size = selection.candidates, selection.candidates.size if selection.candidates else 1
     block_stripe = replace(stripe, page_rows=stripe.page_rows // size)
-    count, width, within, newest = places.entry_count, keys.capacity, None, None
+    count, width, within, newest = metadata.entry_count, keys.capacity, None, None
     if spec.confined:
         assert candidates
         # The newest block is always the last candidate, and the only one that may not be full.
         within, count = candidates.indices, candidates.counts * size - -count % size
         width = within.shape[1] * size
     if Makes.CANDIDATES in spec.makes:
-        newest = block_stripe.local(((places.position + 1) // spec.compression.ratio - 1) // size)
+        newest = block_stripe.local(((metadata.position + 1) // spec.compression.ratio - 1) // size)
 
     def offer(scores: Array, count: Array, k: int) -> Offer:
         best = ops.top_k(scores, count, k=k)
@@ -95,7 +95,7 @@ def select(
         newest: Array | None,
     ) -> tuple[Offer, Offer | None]:
         scores = ops.index_scores(queries, weights, keys, slot, count, within, block_size=size)
-        if places.lacks_first:
+        if metadata.lacks_first:
             scores = scores.at[:, 0].set(jnp.where(stripe.shard == 0, -jnp.inf, scores[:, 0]))
         entries = offer(scores, count, selection.top_k)
         if within is not None:
@@ -106,12 +106,12 @@ def select(
         return entries, offer(by_block, -(-count // size), blocks.blocks)
 
     # Only as many tokens are scored at once as the budget holds.
-    packed = ops.pack_queries(queries, places.turn, row_format=keys.format)
+    packed = ops.pack_queries(queries, metadata.cos_sin, row_format=keys.format)
     rows = max(1, INDEX_SCORE_BYTES // (4 * width * TILE_ROWS)) * TILE_ROWS
     tiled = offers if len(packed) <= rows else partial(in_fixed_tiles, offers, rows=rows)
-    entries, best_blocks = tiled(packed, head_weights, places.slot, count, within, newest)
+    entries, best_blocks = tiled(packed, head_weights, metadata.slot, count, within, newest)
     picks = _merge(model, entries, stripe)
-    if places.lacks_first:  # it is picked only while nothing is dropped
+    if metadata.lacks_first:  # it is picked only while nothing is dropped
         rest = jnp.pad(picks[:, 1:], [(0, 0), (0, 1)], constant_values=-1)
         picks = jnp.where(picks[:, :1] == 0, rest, picks)
     if forced is not None:
@@ -119,15 +119,15 @@ def select(
     if best_blocks:
         candidates = _held(_merge(model, best_blocks, block_stripe), block_stripe)
     # Where the count is known beforehand, attention need not wait for a sum.
-    unedited = stripe.shards == 1 and forced is None and not places.lacks_first
+    unedited = stripe.shards == 1 and forced is None and not metadata.lacks_first
     own = Listed(picks, jnp.minimum(count, selection.top_k)) if unedited else _held(picks, stripe)
     return picks, Selected(own, candidates)
 
 
-def _in_blocks(blocks: Array, size: int, places: Array) -> Array:
-    """The entries at `places` [T, k] of the `blocks` [T, candidates], laid end to end."""
-    first = jnp.take_along_axis(blocks, places // size, 1) * size
-    return jnp.where(places < 0, -1, first + places % size)
+def _in_blocks(blocks: Array, size: int, metadata: Array) -> Array:
+    """The entries at `metadata` [T, k] of the `blocks` [T, candidates], laid end to end."""
+    first = jnp.take_along_axis(blocks, metadata // size, 1) * size
+    return jnp.where(metadata < 0, -1, first + metadata % size)
 
 
 def _merge(model: Model, offer: Offer, stripe: Stripe) -> Array:

@@ -5,18 +5,18 @@ from typing import Protocol
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import DSpark, Mtp
 from dsv4_jax.model.drafters import dspark, mtp
-from dsv4_jax.model.drafters.blocks import Choose, Cursor, Proposal, Seen
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.drafters.blocks import Choose, Cursor, DraftInputs, Proposal
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 
-__all__ = ["Cursor", "Drafter", "Seen", "drafter_of"]
+__all__ = ["Cursor", "DraftInputs", "Drafter", "drafter_of"]
 
 
 class Drafter(Protocol):
     """Its state lies in pools, by position, so caching and rollback need not know about it."""
 
     def observe(
-        self, model: Model, params: Params, pools: Pools, tables: PageTables, seen: Seen
+        self, model: Model, params: Params, pools: Pools, tables: PageTables, inputs: DraftInputs
     ) -> Pools:
         """Stores what later drafts need of a step's rows."""
 

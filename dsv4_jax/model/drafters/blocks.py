@@ -9,12 +9,13 @@ from jax import Array, lax
 
 from dsv4_jax.cache.pools import DRAFT, PageTables, Pools
 from dsv4_jax.config.layers import Layer
-from dsv4_jax.model import layers, streams
-from dsv4_jax.model.attention.metadata import Places, Stacks, locate
+from dsv4_jax.model import streams
+from dsv4_jax.model.attention import projections
+from dsv4_jax.model.attention.metadata import AttentionMetadata, LayerIndices, locate
 from dsv4_jax.model.attention.paged import store_entries, store_window
-from dsv4_jax.model.attention.rope import reverse, turns
+from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
 from dsv4_jax.model.attention.selection import Selected
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, Projection
 from dsv4_jax.model.step import Carry, Rows, run_layer
 from pallas_kernels.formats.weights import Index
@@ -25,7 +26,7 @@ NO_DRAFT = -1
 Choose = Callable[[Array, Array, Array], Array]
 
 
-class Seen(NamedTuple):
+class DraftInputs(NamedTuple):
     """A step's rows, once the backbone has run and drafts have been judged."""
 
     token: Array  # [T]
@@ -76,12 +77,14 @@ def with_own(pools: Pools, own: Pools) -> Pools:
     return pools | {DRAFT + name: pool for name, pool in own.items()}
 
 
-def place(block: Model, slot: Array, stored_at: Array, position: Array) -> Places:
+def place(block: Model, slot: Array, stored_at: Array, position: Array) -> AttentionMetadata:
     """Rows that are stored at one position, or -1 for padding, and rotated by another."""
     spec = block.config.layers[0]
-    turn = turns(spec.rotary, position)
-    places = locate(block.layout, spec, slot, stored_at)
-    return places._replace(turn=turn, turn_back=reverse(turn), entry_turn=turn)
+    cos_sin = rope_cos_sin(spec.rotary, position)
+    metadata = locate(block.layout, spec, slot, stored_at)
+    return metadata._replace(
+        cos_sin=cos_sin, inverse_cos_sin=reverse(cos_sin), entry_cos_sin=cos_sin
+    )
 
 
 def store_context(
@@ -91,13 +94,13 @@ def store_context(
     tables: PageTables,
     index: Index,
     x: Array,  # [T, D]
-    places: Places,
+    metadata: AttentionMetadata,
 ) -> Pools:
     """Writes a block's rows. They need neither its attention nor its experts."""
-    layer = block, block.config.layers[0], params, _stacks(index)
-    _, kv = layers.attention_inputs(block, params.attention, index, x)
-    pools = store_window(*layer, kv, places, tables, pools)
-    return store_entries(*layer, x, kv, places, tables, pools)
+    layer = block, block.config.layers[0], params, _layer_indices(index)
+    _, kv = projections.attention_inputs(block, params.attention, index, x)
+    pools = store_window(*layer, kv, metadata, tables, pools)
+    return store_entries(*layer, x, kv, metadata, tables, pools)
 
 
 def run_blocks(
@@ -105,22 +108,24 @@ def run_blocks(
     spec: Layer,
     params: Params,
     tables: PageTables,
-    places: Places,
+    metadata: AttentionMetadata,
     inputs: tuple[Array, Pools, Selected],
 ) -> tuple[Array, Pools, Selected]:
     """From streams [T, n, D] to those at their end, with the pools and any picks."""
     values, pools, selected = inputs
-    tokens = jnp.where(places.position >= 0, 0, -1)  # scores route them, so only padding matters
-    rows = Rows(tokens, places.slot, places.position)
+    tokens = jnp.where(metadata.position >= 0, 0, -1)  # scores route them, so only padding matters
+    rows = Rows(tokens, metadata.slot, metadata.position)
 
     def run(carry: Carry, index: Array) -> tuple[Carry, None]:
-        return run_layer(block, spec, params, _stacks(index), rows, places, tables, carry)[0], None
+        return run_layer(block, spec, params, _layer_indices(index), rows, metadata, tables, carry)[
+            0
+        ], None
 
     carry = Carry(pools, streams.start_loop(block, values), selected)
     carry, _ = lax.scan(run, carry, jnp.arange(len(block.config.layers)))
     return streams.end(block, carry.streams), carry.pools, carry.selected
 
 
-def _stacks(index: Index) -> Stacks:
+def _layer_indices(index: Index) -> LayerIndices:
     """All blocks are alike."""
-    return Stacks._make([index] * len(Stacks._fields))
+    return LayerIndices._make([index] * len(LayerIndices._fields))

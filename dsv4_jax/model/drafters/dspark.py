@@ -11,23 +11,25 @@ from dsv4_jax.config.layers import DSpark
 from dsv4_jax.model import layers
 from dsv4_jax.model.attention.selection import Selected
 from dsv4_jax.model.drafters import blocks
-from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, DraftInputs, Proposal
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import DSparkHead, Params
 from pallas_kernels.formats.numbers import narrow, widen
 from pallas_kernels.hyper_connection.reference import Connection, collapse
 
 
-def observe(model: Model, params: Params, pools: Pools, tables: PageTables, seen: Seen) -> Pools:
+def observe(
+    model: Model, params: Params, pools: Pools, tables: PageTables, seen: DraftInputs
+) -> Pools:
     head = params.draft
     assert isinstance(head, DSparkHead)
     joined = model.ops.linear(seen.taps.reshape(len(seen.taps), -1), head.from_taps.matrix, 0)
     context = blocks.normalize(model, head.from_taps, joined)
     block, own = blocks.as_model(model, params)
-    places = blocks.place(block, seen.slot, seen.position, seen.position)
+    metadata = blocks.place(block, seen.slot, seen.position, seen.position)
 
     def store(pools: Pools, index: Array) -> tuple[Pools, None]:
-        return blocks.store_context(block, own, pools, tables, index, context, places), None
+        return blocks.store_context(block, own, pools, tables, index, context, metadata), None
 
     stored, _ = lax.scan(
         store, blocks.own_pools(block, pools), jnp.arange(len(block.config.layers))
@@ -47,14 +49,14 @@ def propose(
     offset = jnp.tile(jnp.arange(size), requests)
     position, start = length + offset, jnp.maximum(length - block.config.window, 0)
     real = position < limit
-    places = blocks.place(block, slot, jnp.where(real, position, -1), position)._replace(
+    metadata = blocks.place(block, slot, jnp.where(real, position, -1), position)._replace(
         window_start=start,  # each row sees the whole draft
         window_count=jnp.where(real, jnp.minimum(length + size, limit) - start, 0),
         window_limit=block.config.window + size,
     )
     streams = layers.embed(model, params, jnp.where(offset == 0, token, spec.noise_token))
     inputs = streams, blocks.own_pools(block, pools), Selected()
-    streams, stored, _ = blocks.run_blocks(block, spec.blocks[0], own, tables, places, inputs)
+    streams, stored, _ = blocks.run_blocks(block, spec.blocks[0], own, tables, metadata, inputs)
     pools = blocks.with_own(pools, stored)
     streams = streams[(size * jnp.arange(requests) + jnp.arange(spec.tokens)[:, None]).ravel()]
     base = layers.logits(block, own, streams).reshape(spec.tokens, requests, -1)

@@ -19,15 +19,17 @@ from dsv4_jax.model import layers
 from dsv4_jax.model.attention.paged import paged
 from dsv4_jax.model.attention.selection import nothing_selected
 from dsv4_jax.model.drafters import blocks
-from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, Proposal, Seen
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, DraftInputs, Proposal
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import JoinedMtpHead, MtpHead, Params
 from pallas_kernels.formats.numbers import narrow, widen
 
 TAILS, OVERLAPS = names.tails_pool(DRAFT_INPUTS), names.overlaps_pool(DRAFT_INPUTS)
 
 
-def observe(model: Model, params: Params, pools: Pools, tables: PageTables, seen: Seen) -> Pools:
+def observe(
+    model: Model, params: Params, pools: Pools, tables: PageTables, seen: DraftInputs
+) -> Pools:
     slot, position, real = seen.slot, seen.position, seen.position >= 0
     follows = real & jnp.roll(real, 1).at[0].set(False) & (slot == jnp.roll(slot, 1))
     streams = _handed_on(model, params, params, seen.streams)
@@ -36,14 +38,16 @@ def observe(model: Model, params: Params, pools: Pools, tables: PageTables, seen
     block, own = blocks.as_model(model, params)
     joined = _join(model, params, before, seen.token)
     x, _ = layers.read_connection(block, own.attention_connection, 0, joined)
-    places = blocks.place(block, slot, jnp.where(position > 0, position, -1), position - 1)
-    stored = blocks.store_context(block, own, blocks.own_pools(block, pools), tables, 0, x, places)
+    metadata = blocks.place(block, slot, jnp.where(position > 0, position, -1), position - 1)
+    stored = blocks.store_context(
+        block, own, blocks.own_pools(block, pools), tables, 0, x, metadata
+    )
 
     rows = widen(streams).reshape(len(slot), -1)
     last = jnp.where(real & ~jnp.roll(follows, -1), slot, pools[TAILS].shape[1])
     ended_page = jnp.where(real & ((position + 1) % PAGE_TOKENS == 0), position // PAGE_TOKENS, -1)
     if not model.config.window:  # the overlaps then lie with the entries
-        ended_page = replace(places.stripe, page_rows=1).local(ended_page)
+        ended_page = replace(metadata.stripe, page_rows=1).local(ended_page)
     return blocks.with_own(pools, stored) | {
         TAILS: pools[TAILS].at[0, last, 0].set(rows, mode="drop"),
         OVERLAPS: paged(model, pools, tables, OVERLAPS, 0).write(slot, ended_page, rows),
@@ -61,11 +65,11 @@ def propose(
         streams, token, drafts, stored, selected = carry
         index = cursor.length + i
         real, count = index < cursor.limit, jnp.minimum(index, spec.window)
-        places = blocks.place(block, cursor.slot, jnp.where(real, index, -1), index - 1)._replace(
+        metadata = blocks.place(block, cursor.slot, jnp.where(real, index, -1), index - 1)._replace(
             window_start=index + 1 - count, window_count=jnp.where(real, count, 0), lacks_first=True
         )
         inputs = _join(model, params, streams, token), stored, selected
-        streams, stored, selected = blocks.run_blocks(block, spec, own, tables, places, inputs)
+        streams, stored, selected = blocks.run_blocks(block, spec, own, tables, metadata, inputs)
         logits = layers.logits(block, own, streams)
         token = choose(logits, drafts, i)
         streams = _handed_on(model, params, own, streams)

@@ -26,7 +26,7 @@ def within_one_process(rig: Rig, tiers: Sequence[str]) -> Iterator[Finding]:
             yield in_chunks(rig, size)
     if rig.capacity.replicas > 1:
         yield on_every_replica(rig)
-    yield from decoded(rig)
+    yield from upper_rows(rig)
     if rig.capacity.tail:
         yield on_the_tail(rig)
     yield from hits(rig, tiers)
@@ -86,7 +86,7 @@ def in_chunks(rig: Rig, size: int) -> Finding:
     return rig.compare(f"in chunks of {size}", readings, reached=reached)
 
 
-def decoded(rig: Rig) -> Iterator[Finding]:
+def upper_rows(rig: Rig) -> Iterator[Finding]:
     """The last token is drawn again, with the same noise, so both runs end at one position."""
     outputs = min(LONG_OUTPUT, rig.capacity.max_model_len - 1)
     engine = rig.engine(caching=True)

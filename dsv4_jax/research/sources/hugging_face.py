@@ -124,7 +124,7 @@ class Transformers:
             yield seen
 
     def _checked(self, rows: int, replay: Trace) -> Trace:
-        from dsv4_jax.checkpoint import open_checkpoint
+        from dsv4_jax.checkpoint.opening import open_checkpoint
         from dsv4_jax.model.replay import checked_experts, checked_picks
 
         if (kind := self.model.config.model_type) not in TRACEABLE:

@@ -24,7 +24,6 @@ from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
 from dsv4_jax.research.sources.source import Source, is_llm
 from dsv4_jax.research.sources.whole_sequence import Functional
-from dsv4_jax.text.formats import release_format
 from dsv4_jax.text.tokenizer import Tokenizer
 
 _OPTION = re.compile(r",\s*([a-z][\w-]*)=")
@@ -106,6 +105,7 @@ def _of_name(
 
 
 def _local(name: str, settings: Settings) -> Source:
+    from dsv4_jax.families.registry import release_format
     from dsv4_jax.runtime.startup import open_model
 
     checkpoint = open_model(settings)  # a bad name is refused before the other side has run

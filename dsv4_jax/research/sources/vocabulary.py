@@ -8,7 +8,7 @@ from typing import Any, Self
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.research.sources.source import Source, concurrently, connection_errors
 from dsv4_jax.text.chat import Message
-from dsv4_jax.text.formats import ChatEncoder, guess_format
+from dsv4_jax.text.formats import ChatEncoder
 from dsv4_jax.text.tokenizer import Tokenizer
 
 
@@ -82,6 +82,8 @@ class Vocabulary:
     def _chats(self) -> ChatEncoder:
         if not self.local:
             raise ValueError("A chat is rendered here, which needs a tokenizer. Name one.")
+        from dsv4_jax.families.registry import guess_format  # imports JAX
+
         return (self._chat_encoder or guess_format(self.local).encoder)(self.local)
 
 

@@ -7,10 +7,10 @@ import jax
 
 from dsv4_jax.checkpoint.expert_store import abstract_bank
 from dsv4_jax.checkpoint.loading.pieces import held_as, packed_type
-from dsv4_jax.checkpoint.loading.repacking import repack
 from dsv4_jax.checkpoint.loading.shards import weight_shardings
-from dsv4_jax.families.tensors import ParamSpec, Storage, describe_params, specs_of
-from dsv4_jax.model.layers import Model
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.spec import ParamSpec, Storage, specs_of
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import on_mesh
@@ -41,7 +41,7 @@ def abstract_params(
     ffn_mesh = ffn_mesh or (layout.ffn_side.abstract_mesh() if layout.ffn else None)
     meshes = mesh or layout.abstract_mesh(), ffn_mesh
     params = _with_shardings(params, weight_shardings(description, layout, *meshes))
-    return repack(params) if model.tpu_formats else params
+    return model.backend.repack(params)
 
 
 def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None) -> State:
@@ -72,7 +72,7 @@ def trace_step(
     bucket: int,
     mesh: AnyMesh | None = None,
     *,
-    decoded: int | None = None,
+    upper_rows: int | None = None,
     recording: bool = False,
     storages: Mapping[str, Storage] | None = None,
     pinned: bool = False,
@@ -83,7 +83,7 @@ def trace_step(
     if recording:
         forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)
         return programs(model, mesh).traced_step.trace(*arrays, plans, forced, bucket=bucket)
-    return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket, decoded=decoded)
+    return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket, upper_rows=upper_rows)
 
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:

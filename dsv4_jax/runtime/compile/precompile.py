@@ -16,14 +16,13 @@ from jax.sharding import Mesh, NamedSharding
 from rich import progress as bars
 from rich.console import Console
 
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
 from dsv4_jax.runtime.compile.programs import Programs
-from dsv4_jax.runtime.fit.capacity import SCORE_ROWS
 from dsv4_jax.runtime.recording import pack_forced
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import blank_plans
+from dsv4_jax.step.plan import SCORE_ROWS, blank_plans
 from dsv4_jax.step.state import State
 
 Lowering = Callable[[], jax.stages.Lowered]
@@ -42,8 +41,8 @@ class Signatures(NamedTuple):
     def steps(self, buckets: Iterable[int]) -> Iterator[Lowering]:
         """Yields the steps of those buckets. The stages of a split step compile at first use."""
         for bucket in () if self.model.layout.ffn else buckets:
-            for decoded in self.capacity.decoders(bucket):
-                yield self._step(self.programs.step, bucket, decoded=decoded)
+            for upper_rows in self.capacity.upper_row_counts(bucket):
+                yield self._step(self.programs.step, bucket, upper_rows=upper_rows)
 
     def everything(self) -> Iterator[Lowering]:
         """Yields every step, largest first since that takes longest, and the scoring programs."""

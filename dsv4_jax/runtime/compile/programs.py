@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from dsv4_jax.cache.pages import PAGED, Lifetime
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.checkpoint.loading.shards import weight_specs
-from dsv4_jax.families.tensors import describe_params
-from dsv4_jax.model.layers import Model
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, STRIPED_TABLE, WHOLE, on_mesh
 from dsv4_jax.runtime.compile import lowering
@@ -99,7 +99,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         write_pages[lifetime] = program(write, (pools, *[WHOLE] * 3), pools, donate_argnums=0)
 
     stepped = state, StepResult(*result)
-    options: dict[str, Any] = {"static_argnames": ("bucket", "decoded"), "donate_argnums": 1}
+    options: dict[str, Any] = {"static_argnames": ("bucket", "upper_rows"), "donate_argnums": 1}
     if _platform(mesh) == "gpu":
         # A decode step is many short kernels, so those that are independent should overlap.
         # Collectives must not: devices that start them in different orders would wait for ever.

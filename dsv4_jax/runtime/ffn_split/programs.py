@@ -8,10 +8,10 @@ import numpy as np
 
 from dsv4_jax.checkpoint.loading.shards import weight_specs
 from dsv4_jax.config.layers import Layer, Mixture, Mlp, ModelConfig
-from dsv4_jax.families.tensors import describe_params
-from dsv4_jax.model.attention.metadata import stacks
-from dsv4_jax.model.layers import Model
-from dsv4_jax.model.step import decoder_layers
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.model.attention.metadata import layer_indices
+from dsv4_jax.model.model import Model
+from dsv4_jax.model.step import upper_layers
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import BANKS, BY_DEVICE, WHOLE
 from dsv4_jax.runtime.compile.programs import on_every_device, step_specs
@@ -23,7 +23,7 @@ class AttentionPrograms(NamedTuple):
     begin: Any
     attend: Any
     absorb: Any
-    enter_decoder: Any
+    enter_upper_layers: Any
     end: Any
     from_replicas: Any
 
@@ -39,20 +39,22 @@ class Halves(NamedTuple):
     attention: Layer
     decoding: bool
     ffn: Mixture | Mlp
-    stacks: np.ndarray
+    layer_indices: np.ndarray
 
 
 def halves(config: ModelConfig) -> list[Halves]:
     """Layers that differ only in the other half, or in being hashed, get equal arguments."""
-    first = len(config.layers) if config.decoder is None else config.decoder
-    specs = config.layers[:first] + (() if config.decoder is None else decoder_layers(config))
+    first = len(config.layers) if config.first_upper_layer is None else config.first_upper_layer
+    specs = config.layers[:first] + (
+        () if config.first_upper_layer is None else upper_layers(config)
+    )
     kinds = {type(spec.ffn): spec.ffn for spec in specs}
     return [
         Halves(
             attention=replace(spec, ffn=specs[0].ffn),
             decoding=layer >= first,
             ffn=kinds[type(spec.ffn)],
-            stacks=np.array(stacks(config, layer), np.int32),
+            layer_indices=np.array(layer_indices(config, layer), np.int32),
         )
         for layer, spec in enumerate(specs)
     ]
@@ -79,8 +81,8 @@ def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
             donate_argnums=1,
         ),
         absorb=program(stages.absorb, (own, own), own),
-        enter_decoder=program(
-            stages.enter_decoder, (*cached, own), (state.pools, own), donate_argnums=1
+        enter_upper_layers=program(
+            stages.enter_upper_layers, (*cached, own), (state.pools, own), donate_argnums=1
         ),
         end=program(
             stages.end, (weights, state, rows, own), (state, StepResult(*result)), donate_argnums=1

@@ -12,9 +12,10 @@ from jax import Array
 
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Mixture, Mlp
-from dsv4_jax.model import layers, step, streams
-from dsv4_jax.model.attention.metadata import Stacks, locate
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model import step, streams
+from dsv4_jax.model.attention.metadata import LayerIndices, locate
+from dsv4_jax.model.ffn import feed_forward
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Feedforward, Moe, Params
 from dsv4_jax.model.step import Carry, Choices, Rows
 from dsv4_jax.parallel.collectives import gather, own_rows, pad_rows
@@ -44,7 +45,7 @@ class Microbatch(NamedTuple):
     carry: Carry  # without the pools, which microbatches take turns with
 
 
-class Question(NamedTuple):
+class FfnInput(NamedTuple):
     """An attention device's share of a microbatch, as it travels to the FFN."""
 
     x: Array  # [rows, D]
@@ -52,7 +53,7 @@ class Question(NamedTuple):
     forced: Array | None  # [rows, k] experts, in a traced step
 
 
-class Answer(NamedTuple):
+class FfnOutput(NamedTuple):
     y: Array  # [rows, D]
     experts: Array | None  # [rows, k], in a traced step
 
@@ -86,27 +87,27 @@ def attend(
     params: Params,
     pools: Pools,
     tables: PageTables,
-    index: Array,  # int32: the layer's `Stacks`
+    index: Array,  # int32: the layer's `LayerIndices`
     batch: Microbatch,
     forced: Choices | None,
     *,
     spec: Layer,
     decoding: bool,  # the layer is in the decoder, whose windows end at the floor
-) -> tuple[Pools, Carry, Question, Array | None]:
+) -> tuple[Pools, Carry, FfnInput, Array | None]:
     """A layer up to its FFN. A traced step also gets any picks."""
     rows, carry = batch.rows, batch.carry._replace(pools=pools)
     experts, picks = forced or (None, None)
     floor = rows.floor if decoding else None
-    places = locate(model.layout, spec, rows.slot, rows.position, floor)
+    metadata = locate(model.layout, spec, rows.slot, rows.position, floor)
     carry, x, picks = step.up_to_ffn(
-        model, spec, params, Stacks(*index), rows, places, tables, carry, picks
+        model, spec, params, LayerIndices(*index), rows, metadata, tables, carry, picks
     )
 
     def own_share(array: Array) -> Array:
         padded = pad_rows(array, model.layout.size(*PEERS), fill=-1)
         return own_rows(padded, model.layout.split(*PEERS))
 
-    question = jax.tree.map(own_share, Question(plain(x), rows.token, experts))
+    question = jax.tree.map(own_share, FfnInput(plain(x), rows.token, experts))
     return carry.pools, carry._replace(pools={}), question, picks if forced else None
 
 
@@ -115,19 +116,21 @@ def answer(
     ffns: Any,
     bank: ExpertBank | None,
     index: Array,
-    questions: list[Question],
+    questions: list[FfnInput],
     *,
     spec: Mixture | Mlp,
-) -> tuple[ExpertBank | None, list[Answer]]:
+) -> tuple[ExpertBank | None, list[FfnOutput]]:
     """On an FFN device, for the attention devices that it serves. `ffns` are `Ffns`."""
     x, tokens, forced = jax.tree.map(lambda *each: jnp.concatenate(each), *questions)
-    y, experts, bank = layers.ffn(model, spec, ffns, Stacks(*index).ffn, x, tokens, forced, bank)
-    whole, rows = Answer(y, None if forced is None else experts), len(x) // len(questions)
+    y, experts, bank = feed_forward(
+        model, spec, ffns, LayerIndices(*index).ffn, x, tokens, forced, bank
+    )
+    whole, rows = FfnOutput(y, None if forced is None else experts), len(x) // len(questions)
     starts = range(0, len(x), rows)
     return bank, [jax.tree.map(itemgetter(slice(i, i + rows)), whole) for i in starts]
 
 
-def absorb(model: Model, carry: Carry, share: Answer) -> tuple[Carry, Array | None]:
+def absorb(model: Model, carry: Carry, share: FfnOutput) -> tuple[Carry, Array | None]:
     """The rest of the layer, and any experts."""
     whole = gather(share, model.layout.split(*PEERS))
     y, experts = jax.tree.map(itemgetter(slice(len(carry.streams.values))), whole)
@@ -139,11 +142,11 @@ def _settled(model: Model, carry: Carry) -> Carry:
     return carry._replace(streams=streams.settle(model, carry.streams))
 
 
-def enter_decoder(
+def enter_upper_layers(
     model: Model, params: Params, pools: Pools, tables: PageTables, batch: Microbatch
 ) -> tuple[Pools, Microbatch]:
     carry = batch.carry._replace(pools=pools)
-    rows, carry = step.enter_decoder(model, params, tables, batch.rows, carry)
+    rows, carry = step.enter_upper_layers(model, params, tables, batch.rows, carry)
     return carry.pools, batch._replace(rows=rows, carry=carry._replace(pools={}))
 
 

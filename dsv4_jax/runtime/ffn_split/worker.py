@@ -12,14 +12,14 @@ import jax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from dsv4_jax.checkpoint import EngramTables
+from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.loading.shards import from_host
 from dsv4_jax.config.layers import Mixture, Mlp
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.step import Choices, Seen
+from dsv4_jax.model.step import Choices, LayerOutputs
 from dsv4_jax.parallel.sharding import WHOLE
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.ffn_split import programs as stage_programs
@@ -29,7 +29,7 @@ from dsv4_jax.runtime.worker import StepOutput, Worker
 from dsv4_jax.step.plan import Plans
 
 
-class DisaggregatedWorker(Worker):
+class FfnSplitWorker(Worker):
     """`mesh` is the attention side's. The FFNs among `params` lie on the other."""
 
     def __init__(
@@ -49,14 +49,17 @@ class DisaggregatedWorker(Worker):
         self.ffn = stage_programs.ffn_programs(stage_programs.ffn_model(model), self.ffn_mesh)
         self._layers = stage_programs.halves(model.config)
         self._indices = [
-            [from_host(layer.stacks, NamedSharding(side, WHOLE)) for side in (mesh, self.ffn_mesh)]
+            [
+                from_host(layer.layer_indices, NamedSharding(side, WHOLE))
+                for side in (mesh, self.ffn_mesh)
+            ]
             for layer in self._layers
         ]
         self._known_steps: set[tuple[int, bool]] = set()
         self._compiling = True
 
-    def _step(self, plans: Plans, bucket: int, decoded: int | None) -> StepOutput:
-        """Rows that skip the decoder pass through it as padding, so `decoded` goes unused."""
+    def _step(self, plans: Plans, bucket: int, upper_rows: int | None) -> StepOutput:
+        """Rows that skip the decoder pass through it as padding, so `upper_rows` goes unused."""
         return self._stages(plans, bucket, microbatch_rows(bucket), None)[0]
 
     def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
@@ -67,8 +70,8 @@ class DisaggregatedWorker(Worker):
 
     def _stages(
         self, plans: Plans, bucket: int, sizes: tuple[int, ...], forced: list[Choices] | None
-    ) -> tuple[StepOutput, Seen]:
-        self._result, params, seen = None, self._mesh_params, Seen()
+    ) -> tuple[StepOutput, LayerOutputs]:
+        self._result, params, seen = None, self._mesh_params, LayerOutputs()
         self._compiling = (kind := (bucket, bool(forced))) not in self._known_steps
         self.state, opened, batches = self._launch(
             self.attention.begin, params, self.state, plans, bucket=bucket, sizes=sizes
@@ -81,15 +84,15 @@ class DisaggregatedWorker(Worker):
         return output, seen
 
     def _walk(
-        self, batch: Microbatch, forced: list[Choices] | None, seen: Seen
+        self, batch: Microbatch, forced: list[Choices] | None, seen: LayerOutputs
     ) -> Iterator[Microbatch]:
         """Takes a microbatch through the layers, and gives way whenever it is with the FFN."""
         attention = self.attention
         for number, (layer, (near, far)) in enumerate(
             zip(self._layers, self._indices, strict=True)
         ):
-            if number == self.model.config.decoder:
-                (batch,) = self._with_pools(attention.enter_decoder, batch)
+            if number == self.model.config.first_upper_layer:
+                (batch,) = self._with_pools(attention.enter_upper_layers, batch)
             given = forced[number] if forced else None
             carry, question, picks = self._with_pools(
                 attention.attend, near, batch, given, spec=layer.attention, decoding=layer.decoding

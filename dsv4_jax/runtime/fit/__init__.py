@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from absl import logging
 
-from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.families.tensors import Storage
-from dsv4_jax.model.layers import Model
+from dsv4_jax.families.tensors.spec import Storage
+from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.fit.disk import check_disk
 from dsv4_jax.runtime.fit.notices import offloading_notice, slow_device_warning
 from dsv4_jax.runtime.fit.remedies import find_remedies

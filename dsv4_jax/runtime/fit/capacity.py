@@ -1,14 +1,9 @@
 """Sizes the pools and the steps, once, from the settings and the memory that is free."""
 
-import math
-from dataclasses import dataclass, replace
-
-import jax.numpy as jnp
+from dataclasses import dataclass
 
 from dsv4_jax.cache.pages import (
     PAGE_TOKENS,
-    STAGED_TILES,
-    TILE_PAGES,
     Lifetime,
     pages_for,
     snapshot_pages,
@@ -16,17 +11,12 @@ from dsv4_jax.cache.pages import (
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import format_size
-from dsv4_jax.model.attention.selection import INDEX_SCORE_BYTES
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.scheduler.capacity import TRACED_ROWS, Capacity
-from pallas_kernels.ops import Ops
+from dsv4_jax.runtime.fit.scratch import working_bytes
+from dsv4_jax.scheduler.capacity import Capacity
 
 MOST_BUCKETS = 8
-SCORE_ROWS = 64  # in one tile of the scoring program
-SAMPLER_BYTES = 48  # for each token id of a row: its rules, and the sampler's working copies
-RULE_BYTES = 11  # of those, the rules
-TPU_CODE_BYTES = 256 << 20  # of all the programs
 USABLE_SHARE = 0.97  # of free memory; loading leaves holes that no pool fits into
 CPU_PAGES = 512
 SNAPSHOT_SHARE = 0.25  # of the memory that running sequences' windows and tails leave
@@ -67,82 +57,12 @@ def choose_buckets(step_tokens: int, slots: int, defaults: Defaults) -> tuple[in
     return tuple(ladder)
 
 
-def choose_decoder_buckets(buckets: tuple[int, ...], decodes: int, tail: int) -> tuple[int, ...]:
+def choose_upper_buckets(buckets: tuple[int, ...], decodes: int, tail: int) -> tuple[int, ...]:
     """One for the decodes that ride beside a long prompt, and one for that prompt's end too."""
     shorter = buckets[:-1]
     needs = min(decodes, max(shorter, default=0)), decodes + tail + PAGE_TOKENS
     fitting = {next((size for size in shorter if size >= rows), 0) for rows in needs}
     return tuple(sorted(fitting - {0}))
-
-
-def ffn_row_bytes(model: Model) -> int:
-    """An estimate of the FFNs' scratch, for each of a device's own rows."""
-    config, layout = model.config, model.layout
-    experts = 4 * max(
-        [ffn.chosen * (config.hidden_size + 2 * ffn.width) for ffn in config.mixtures.values()]
-        + [3 * ffn.width for ffn in config.mlps.values()]
-    )
-    if layout.expert_axes:  # any device may get every row, and sends a part back for each
-        experts = layout.pooled_replicas * (experts + 3 * config.hidden_size * 4)
-    return experts
-
-
-def ffn_scratch_bytes(model: Model, rows: int) -> int:
-    """Estimates the scratch of each FFN device, if every replica sends it a step of `rows`."""
-    layout = model.layout
-    return rows * layout.data // layout.ffn * ffn_row_bytes(replace(model, layout=layout.ffn_side))
-
-
-def scratch_bytes(model: Model, rows: int, slots: int) -> int:
-    """An estimate of what a step of `rows` needs beside weights and pools, at any context."""
-    config, layout = model.config, model.layout
-    copies = 4 if layout.context == 1 else 6  # partial results travel
-    queries = copies * config.heads * config.head_dim * jnp.dtype(model.dtype).itemsize
-    queries //= layout.tensor
-    streams = 3 * config.streams * config.hidden_size * 4
-    # Where the FFNs have devices of their own, only a draft head's are here.
-    experts = ffn_row_bytes(model) if config.draft or not layout.ffn else 0
-    sampled = max(slots, min(rows, slots * (1 + config.drafts)))
-    sampler = (sampled + SCORE_ROWS) * config.vocab_size * SAMPLER_BYTES
-    if config.draft:
-        rows = max(rows, min(rows, slots) * config.draft.lookahead)
-    rules = slots * config.vocab_size * RULE_BYTES
-    if model.tpu_formats:  # its compiler lets the parts of a step share their room
-        largest = max(INDEX_SCORE_BYTES + rows * queries, rows * experts, sampler)
-        return largest + rows * streams + rules + TPU_CODE_BYTES
-    on_kernels = model.ops.attention is not Ops.attention and model.ops.experts is not Ops.experts
-    if on_kernels and layout.devices == 1:
-        # The Hopper kernels share their room too. This is at least a tenth above each peak in
-        # docs/performance.md. No mesh has been measured, so those keep the cautious sum below.
-        largest = max(INDEX_SCORE_BYTES + rows * max(queries, experts), sampler)
-        return largest + rows * (streams // 3 + _engram_row_bytes(model)) + rules
-    # The reference linear expands its matrix to float32, and the head is the largest.
-    expanded = 4 * config.vocab_size * config.hidden_size if model.ops.linear is Ops.linear else 0
-    return INDEX_SCORE_BYTES + rows * (queries + streams + experts) + sampler + expanded
-
-
-def _engram_row_bytes(model: Model) -> int:
-    """Returns the size of what a token looks up, and of the keys and value made from it."""
-    config = model.config
-    if not config.engram:
-        return 0
-    return 4 * math.prod(config.engram.shape) + 2 * (config.streams + 1) * config.hidden_size
-
-
-def traced_step_bytes(model: Model) -> int:
-    """Every layer's streams, of two steps in flight and once more as a loop stacks them."""
-    config, rows = model.config, TRACED_ROWS * model.layout.data
-    width = len(config.layers) * config.streams * config.hidden_size
-    return 3 * rows * width * jnp.dtype(model.dtype).itemsize
-
-
-def working_bytes(settings: Settings, model: Model, rows: int, slots: int) -> int:
-    """Estimates all that a device needs beside weights and pools, for steps of up to `rows`."""
-    working = scratch_bytes(model, rows, slots) + traced_step_bytes(model) * settings.enable_traces
-    if settings.kv_tiers:
-        tiles = (pages * unit_bytes(model.pools, of) for of, pages in TILE_PAGES.items())
-        working += STAGED_TILES * max(tiles)
-    return working
 
 
 def running_window_pages(model: Model, slots: int, rows: int) -> int:
@@ -214,9 +134,9 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         # Every sequence starts on the first shard, so that one fills first.
         useful = slots * -(-pages_for(max_model_len) // layout.context) * layout.context
         pages = min(pages, max(useful, CACHE_PAGES * caching * layout.context))
-    tail = config.decoder_reach + snapshot_pages(config.window) * PAGE_TOKENS
+    tail = config.upper_reach + snapshot_pages(config.window) * PAGE_TOKENS
     decodes = slots * (1 + config.drafts)
-    short = () if config.decoder is None else choose_decoder_buckets(buckets, decodes, tail)
+    short = () if config.first_upper_layer is None else choose_upper_buckets(buckets, decodes, tail)
     return Capacity(
         max_model_len=max_model_len,
         limited_by_memory=max_model_len < wanted_len,
@@ -231,7 +151,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         drafts=config.drafts,
         lookahead=config.draft.lookahead if config.draft else 0,
         traces=settings.enable_traces,
-        decoder_buckets=short,
+        upper_buckets=short,
         tail=tail if short else 0,
         short_shared_steps=defaults is CPU,
     )

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.sizes import format_size
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import REFERENCE, Model
 from dsv4_jax.runtime.fit.room import Room
 from dsv4_jax.runtime.fit.weights import Weights, table_bytes
 
@@ -28,7 +28,7 @@ def download_bytes(checkpoint: Checkpoint, model: Model) -> int:
     if checkpoint.manifest:
         return sum(checkpoint.manifest.files[name]["bytes"] for name in missing)
     assert checkpoint.folder
-    packed = replace(model, dtype=jnp.bfloat16, tpu_formats=False)  # as large as in the files
+    packed = replace(model, dtype=jnp.bfloat16, backend=REFERENCE)  # as large as in the files
     weights = Weights.of(packed, checkpoint.expected_storages(packed.dtype)).whole
     cached = sum(file.stat().st_size for file in checkpoint.folder.glob("*.safetensors"))
     return max(0, weights + table_bytes(model.config) - cached)

@@ -2,8 +2,9 @@
 
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB, format_size, parse_size
-from dsv4_jax.model.layers import Model
-from dsv4_jax.runtime.fit.capacity import ffn_scratch_bytes, pool_bytes, working_bytes
+from dsv4_jax.model.model import Model
+from dsv4_jax.runtime.fit.capacity import pool_bytes
+from dsv4_jax.runtime.fit.scratch import ffn_scratch_bytes, working_bytes
 from dsv4_jax.runtime.fit.weights import Weights, table_bytes
 from dsv4_jax.scheduler.capacity import Capacity
 

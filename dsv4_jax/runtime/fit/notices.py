@@ -7,8 +7,8 @@ import jax
 from dsv4_jax.backends.selection import OLDEST_JAX_FOR_KERNELS, has_tpu_kernels, is_hopper
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB, format_size
-from dsv4_jax.families.tensors import Storage
-from dsv4_jax.model.layers import Model
+from dsv4_jax.families.tensors.spec import Storage
+from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.fit.capacity import pool_bytes
 from dsv4_jax.runtime.fit.weights import Weights
 from dsv4_jax.scheduler.capacity import Capacity

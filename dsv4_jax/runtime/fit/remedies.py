@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB
-from dsv4_jax.families.tensors import Storage
-from dsv4_jax.model.layers import Model
+from dsv4_jax.families.tensors.spec import Storage
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.fit.capacity import ACCELERATOR
 from dsv4_jax.runtime.fit.room import Room

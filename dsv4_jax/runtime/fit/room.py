@@ -9,7 +9,7 @@ import jax
 import psutil
 
 from dsv4_jax.backends.selection import is_hopper
-from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.runtime import jax_setup
 

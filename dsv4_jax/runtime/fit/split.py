@@ -7,7 +7,7 @@ from dsv4_jax.cache.pages import Lifetime, pages_for
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import format_size
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.fit.capacity import (
     ACCELERATOR,
     USABLE_SHARE,
@@ -15,10 +15,10 @@ from dsv4_jax.runtime.fit.capacity import (
     plan_capacity,
     pool_bytes,
     slot_bytes,
-    working_bytes,
 )
 from dsv4_jax.runtime.fit.needs import check_needs, ffn_needs, host_needs, loading_bytes, mesh_needs
 from dsv4_jax.runtime.fit.room import Room
+from dsv4_jax.runtime.fit.scratch import working_bytes
 from dsv4_jax.runtime.fit.weights import STAGING_BUFFERS, Weights
 from dsv4_jax.scheduler.capacity import Capacity
 

@@ -9,8 +9,10 @@ import jax
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.sizes import GIB
-from dsv4_jax.families.tensors import Form, Storage, describe_params, specs_of, table_tensors
-from dsv4_jax.model.layers import Model
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.deepseek_names import table_tensors
+from dsv4_jax.families.tensors.spec import Form, Storage, specs_of
+from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.expert_bank.reference import STAGING_BUFFERS
@@ -77,7 +79,9 @@ def table_bytes(config: ModelConfig) -> int:
 
 
 def _active_parameters(config: ModelConfig) -> float:
-    chosen = max((ffn.chosen / ffn.experts for ffn in config.mixtures.values()), default=0)
+    chosen = max(
+        (ffn.experts_per_token / ffn.experts for ffn in config.mixtures.values()), default=0
+    )
     shares = {Form.EXPERTS: chosen, Form.EMBEDDING: 0, Form.EXPERT_IDS: 0}
     specs = specs_of(describe_params(config.backbone))
     return sum(math.prod(spec.shape) * shares.get(spec.form, 1) for spec in specs)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from dsv4_jax.checkpoint import Checkpoint
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.fit import Room

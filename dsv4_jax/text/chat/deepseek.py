@@ -59,6 +59,7 @@ Here are the functions available in JSONSchema format:
 {}
 </functions>
 """
+HIGH_EFFORTS: Any = "medium", "high", "xhigh"  # which these releases do not tell apart
 
 
 @dataclass(frozen=True)

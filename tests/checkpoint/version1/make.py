@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from ml_dtypes import bfloat16
 
-from dsv4_jax.checkpoint import convert, open_checkpoint
+from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.files import CONFIG_FILE, SINGLE_FILE
+from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.writer import write_json, write_safetensors
 from tests.checkpoint.synthetic import SMALL, random_tensors
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import jax
 from absl import logging
 
-from dsv4_jax.model.layers import Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.runtime.source_digest import source_digest
 from dsv4_jax.step.plan import Plans
@@ -37,7 +37,7 @@ class Job(NamedTuple):
     model: Model  # its ops are "module:name", since jitted functions cannot be pickled
     arrays: Any  # the shapes of the step's arguments
     bucket: int
-    decoded: int | None
+    upper_rows: int | None
     platform: str
     source: str
 
@@ -48,11 +48,11 @@ def kept_step(model: Model, platform: str) -> Callable[..., tuple[State, StepRes
     named, source = dataclasses.replace(model, ops=Ops(**names)), source_digest()
 
     def step(
-        params: Params, state: State, plans: Plans, *, bucket: int, decoded: int | None = None
+        params: Params, state: State, plans: Plans, *, bucket: int, upper_rows: int | None = None
     ) -> Any:
         arrays = params, state, plans
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
-        lowered = _find_or_lower(Job(named, shapes, bucket, decoded, platform, source))
+        lowered = _find_or_lower(Job(named, shapes, bucket, upper_rows, platform, source))
         warnings, _, exported = lowered.partition(b"\n")
         for warning in json.loads(warnings):
             _warn_once(warning)

@@ -33,7 +33,9 @@ def lower(job: Job) -> bytes:
 
     def step(*leaves: Any) -> Any:
         arrays = jax.tree.unflatten(tree, leaves)
-        state, result = programs(model, mesh).step(*arrays, bucket=job.bucket, decoded=job.decoded)
+        state, result = programs(model, mesh).step(
+            *arrays, bucket=job.bucket, upper_rows=job.upper_rows
+        )
         return jax.tree.leaves(state), tuple(result)
 
     logged = logging.handlers.BufferingHandler(sys.maxsize)

@@ -16,7 +16,7 @@ def gate(match: Array) -> Array:
 
 
 @partial(jax.jit, static_argnames=("eps", "over"))
-def recall(
+def add_engram(
     streams: Array,  # [T, n, D]
     keys_value: Array,  # [T, (n + 1) * D]: a key for each stream, then one value
     gains: Array,  # [layers, 2n, D] float32: of the streams, then of the keys

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 from jax import Array
 
+from pallas_kernels.engram.reference import gate
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import RUN, load_floats, to_bf16
@@ -13,11 +14,12 @@ from pallas_kernels.hopper.launch import launch, like, scalar
 from pallas_kernels.hopper.rowwise import row_groups
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.norm.gpu import SUM_SCRATCH, row_sum
-from pallas_kernels.recall.reference import gate
 
 
 @partial(jax.jit, static_argnames="eps")
-def recall(streams: Array, keys_value: Array, gains: Array, layer: Index, *, eps: float) -> Array:
+def add_engram(
+    streams: Array, keys_value: Array, gains: Array, layer: Index, *, eps: float
+) -> Array:
     tokens, n, width = streams.shape
 
     def kernel(token: Array, stream: Array, *refs: Ref) -> None:
@@ -35,7 +37,7 @@ def recall(streams: Array, keys_value: Array, gains: Array, layer: Index, *, eps
         thread.store(out, token, stream, column, value=new, when=column < width)
 
     return launch(
-        "recall",
+        "add_engram",
         kernel,
         *(streams, keys_value, gains, scalar(layer)),
         grid=(tokens, n),

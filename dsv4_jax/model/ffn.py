@@ -1,0 +1,92 @@
+"""Defines the FFN sublayer: a dense MLP, or a mixture of routed experts and a shared one."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from dsv4_jax.config.layers import Mixture, Mlp
+from dsv4_jax.model.model import Model
+from dsv4_jax.model.params import Moe, Params
+from dsv4_jax.parallel import experts
+from pallas_kernels.expert_bank.reference import ExpertBank
+from pallas_kernels.formats.activations import Operand, plain
+from pallas_kernels.formats.weights import Dense, Index
+from pallas_kernels.router.reference import Routing
+
+
+def feed_forward(
+    model: Model,
+    spec: Mixture | Mlp,
+    params: Params,
+    layer: Index,
+    x: Operand,
+    tokens: Array,
+    forced: Array | None = None,  # [T, k] experts; a row of -1 is left to the router
+    bank: ExpertBank | None = None,  # the routed experts, if they are offloaded
+) -> tuple[Array, Array | None, ExpertBank | None]:
+    """Returns the output [T, D], any experts [T, k] that made it, and the bank.
+
+    `layer` counts the FFNs of its own kind.
+    """
+    if isinstance(spec, Mixture):
+        assert params.moe
+        return _mixture(model, spec, params.moe, layer, x, tokens, forced, bank)
+    assert params.mlp
+    return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None, bank
+
+
+def _mlp(
+    model: Model, gate_up: Dense, down: Dense, layer: Index, x: Operand, limit: float
+) -> Array:
+    ops = model.ops
+    return ops.linear(ops.swiglu(ops.linear(x, gate_up, layer), limit=limit), down, layer)
+
+
+def _mixture(
+    model: Model,
+    ffn: Mixture,
+    weights: Moe,
+    layer: Index,
+    x: Operand,
+    tokens: Array,
+    forced: Array | None,
+    bank: ExpertBank | None,
+) -> tuple[Array, Array, ExpertBank | None]:
+    ops, limit = model.ops, ffn.swiglu_limit
+    affinity = ops.linear(x, weights.router, layer, dtype=jnp.float32)
+    chosen, shares = _route(model, ffn)(affinity, tokens, weights.routing, layer)
+    if forced is not None:
+        chosen, shares = _reroute(model, ffn, affinity, forced, (chosen, shares))
+    shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
+    held = weights.down.shape[1] if bank is None else bank.experts
+    rows = x, chosen, shares
+    if held < ffn.experts:
+        rows = experts.dispatch(model.layout, held, plain(x), chosen, shares)
+
+    matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
+    if bank is not None:
+        bank, options["slots"] = bank.gather(rows[1], layer)
+        matrices = *bank.slots, 0
+    if held == ffn.experts:
+        return ops.experts(*rows, shared, *matrices, **options), chosen, bank
+    part = ops.experts_part(*rows, *matrices, **options)
+    return experts.combine(model.layout, part, shared), chosen, bank
+
+
+def _route(model: Model, ffn: Mixture) -> Callable[..., tuple[Array, Array]]:
+    return partial(model.ops.route, scale=ffn.scale, sigmoid=ffn.sigmoid, groups=ffn.groups)
+
+
+def _reroute(
+    model: Model, ffn: Mixture, affinity: Array, forced: Array, own: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """The router weighs given experts as it weighs hashed ones, from a table of the rows."""
+    given = forced[:, :1] >= 0
+    table = Routing(jnp.zeros_like(affinity[:1]), forced[None], jnp.zeros(1, jnp.int32))
+    rows = jnp.where(given[:, 0], jnp.arange(len(forced)), -1)
+    chosen, shares = _route(model, ffn)(affinity, rows, table, 0)
+    return jnp.where(given, chosen, own[0]), jnp.where(given, shares, own[1])

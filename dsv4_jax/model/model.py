@@ -1,0 +1,80 @@
+"""Defines `Model`, which holds all that is static, and the `Backend` that it runs on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from dsv4_jax.cache.pools import PoolSpec, describe_pools
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.model.params import Params
+from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from pallas_kernels.ops import Ops
+
+
+class Scratch(NamedTuple):
+    """Lists the bytes that each part of a step needs for a time, beside weights and pools."""
+
+    index_scores: int
+    queries: int
+    streams: int  # of one copy of the residual streams
+    experts: int
+    engram: int
+    sampler: int
+    rules: int  # the part of `sampler` that stays between steps
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Adapts a model to one kind of device. This base runs the reference ops, on any device.
+
+    The others are in `dsv4_jax.backends`.
+    """
+
+    def ops(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> Ops:
+        """Returns the kernels that take this model's sizes, and the reference for other ops."""
+        return Ops()
+
+    def model(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> "Model":
+        """Returns the model on this backend's ops, with bfloat16 activations."""
+        return Model(config, jnp.bfloat16, self.ops(config, layout), layout, self)
+
+    def check(self, model: "Model", device: jax.Device) -> None:
+        """Raises RuntimeError if the kernels cannot be trusted on this device."""
+
+    def repack(self, params: Params) -> Params:
+        """Returns loaded weights in the layout that the kernels read. It may consume `params`."""
+        return params
+
+    def pool_spec(self, spec: PoolSpec) -> PoolSpec:
+        """Returns a pool's description in the layout that the kernels read."""
+        return spec
+
+    def peak_scratch(self, model: "Model", parts: Scratch) -> int:
+        """Estimates a step's peak. This cautious sum lets no two parts share their room."""
+        # The reference linear expands its matrix to float32, and the head is the largest.
+        config, expands = model.config, model.ops.linear is Ops.linear
+        head = 4 * config.vocab_size * config.hidden_size if expands else 0
+        by_row = parts.queries + 3 * parts.streams + parts.experts
+        return parts.index_scores + by_row + parts.sampler + head
+
+
+REFERENCE = Backend()
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that is static about a model. It is hashable, so it can key compiled programs."""
+
+    config: ModelConfig
+    dtype: DTypeLike  # of activations: bfloat16 rounds as the publisher does, float32 nothing
+    ops: Ops
+    layout: Layout = ONE_DEVICE
+    backend: Backend = REFERENCE
+
+    @property
+    def pools(self) -> dict[str, PoolSpec]:
+        specs = describe_pools(self.config, self.dtype)
+        return {name: self.backend.pool_spec(spec) for name, spec in specs.items()}

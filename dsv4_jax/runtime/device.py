@@ -1,0 +1,65 @@
+"""Defines what the engine needs of the devices that run its steps."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.runtime.scoring import RowScore
+from dsv4_jax.scheduler.sequence import Chunk
+from dsv4_jax.tiers.transfers import PageCopier
+
+
+class ChunkResult(NamedTuple):
+    chunk: Chunk
+    tokens: list[int]  # the new ones. The last is FAILED if the model gave NaN
+    prompt_scores: list[RowScore]  # one for each of `chunk.scored`
+    scores: list[RowScore | None]  # one for each of `chunk.sampled_rows`
+
+
+class LaunchedStep(Protocol):
+    """Stands for a step that may still be running. Both methods wait for it."""
+
+    def results(self) -> Iterable[ChunkResult]:
+        """Returns a result for each chunk, replica after replica."""
+
+    def expert_counts(self) -> list[int]:
+        """Returns the step's hits and misses in the cache of offloaded experts."""
+
+
+class Device(PageCopier, Protocol):
+    """Runs steps and page copies in the order in which they are asked for.
+
+    `Runner` does so on a JAX mesh. Tests do so in NumPy, and so compile nothing.
+    """
+
+    @property
+    def config(self) -> ModelConfig:
+        """The model's architecture."""
+
+    def launch(self, chunks: list[list[Chunk]], bucket: int) -> LaunchedStep:
+        """Starts a step of `bucket` rows on each replica's chunks, and does not wait for it."""
+
+    def compile_steps(self, buckets: Sequence[int]) -> None:
+        """Compiles these buckets' steps side by side, ahead of their first use."""
+
+    def compile_everything(self) -> None:
+        """Compiles every step and the scoring programs, side by side."""
+
+    def numerics(self) -> bytes:
+        """Returns a digest of all that a cached page depends on, apart from its tokens."""
+
+    def stage_update(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        """Reads and checks new weights. After a ValueError, the old ones still serve."""
+
+    def apply_update(self) -> None:
+        """Swaps in the weights that were staged."""
+
+    def check_health(self) -> None:
+        """Raises ConnectionError if a host has been lost. Any thread may call it."""
+
+    def recover(self) -> None:
+        """Makes the device usable again after a step has failed or was interrupted."""
+
+    def close(self) -> None:
+        """Lets go of the weights, the pools and the programs."""

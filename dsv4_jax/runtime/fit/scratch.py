@@ -1,0 +1,89 @@
+"""Estimates the memory that a step needs beside weights and pools."""
+
+import math
+from dataclasses import replace
+
+import jax.numpy as jnp
+
+from dsv4_jax.cache.pages import (
+    STAGED_TILES,
+    TILE_PAGES,
+)
+from dsv4_jax.cache.pools import unit_bytes
+from dsv4_jax.config.settings import Settings
+from dsv4_jax.model.attention.selection import INDEX_SCORE_BYTES
+from dsv4_jax.model.model import Model, Scratch
+from dsv4_jax.scheduler.capacity import TRACED_ROWS
+from dsv4_jax.step.plan import SCORE_ROWS
+
+SAMPLER_BYTES = 48  # for each token id of a row: its rules, and the sampler's working copies
+RULE_BYTES = 11  # of those, the rules
+
+
+def ffn_row_bytes(model: Model) -> int:
+    """An estimate of the FFNs' scratch, for each of a device's own rows."""
+    config, layout = model.config, model.layout
+    experts = 4 * max(
+        [
+            ffn.experts_per_token * (config.hidden_size + 2 * ffn.width)
+            for ffn in config.mixtures.values()
+        ]
+        + [3 * ffn.width for ffn in config.mlps.values()]
+    )
+    if layout.expert_axes:  # any device may get every row, and sends a part back for each
+        experts = layout.pooled_replicas * (experts + 3 * config.hidden_size * 4)
+    return experts
+
+
+def ffn_scratch_bytes(model: Model, rows: int) -> int:
+    """Estimates the scratch of each FFN device, if every replica sends it a step of `rows`."""
+    layout = model.layout
+    return rows * layout.data // layout.ffn * ffn_row_bytes(replace(model, layout=layout.ffn_side))
+
+
+def scratch_bytes(model: Model, rows: int, slots: int) -> int:
+    """An estimate of what a step of `rows` needs beside weights and pools, at any context."""
+    config, layout = model.config, model.layout
+    copies = 4 if layout.context == 1 else 6  # partial results travel
+    queries = copies * config.heads * config.head_dim * jnp.dtype(model.dtype).itemsize
+    queries //= layout.tensor
+    # Where the FFNs have devices of their own, only a draft head's are here.
+    experts = ffn_row_bytes(model) if config.draft or not layout.ffn else 0
+    sampled = max(slots, min(rows, slots * (1 + config.drafts)))
+    sampler = (sampled + SCORE_ROWS) * config.vocab_size * SAMPLER_BYTES
+    if config.draft:
+        rows = max(rows, min(rows, slots) * config.draft.lookahead)
+    parts = Scratch(
+        index_scores=INDEX_SCORE_BYTES,
+        queries=rows * queries,
+        streams=rows * config.streams * config.hidden_size * 4,
+        experts=rows * experts,
+        engram=rows * _engram_row_bytes(model),
+        sampler=sampler,
+        rules=slots * config.vocab_size * RULE_BYTES,
+    )
+    return model.backend.peak_scratch(model, parts)
+
+
+def _engram_row_bytes(model: Model) -> int:
+    """Returns the size of what a token looks up, and of the keys and value made from it."""
+    config = model.config
+    if not config.engram:
+        return 0
+    return 4 * math.prod(config.engram.shape) + 2 * (config.streams + 1) * config.hidden_size
+
+
+def traced_step_bytes(model: Model) -> int:
+    """Every layer's streams, of two steps in flight and once more as a loop stacks them."""
+    config, rows = model.config, TRACED_ROWS * model.layout.data
+    width = len(config.layers) * config.streams * config.hidden_size
+    return 3 * rows * width * jnp.dtype(model.dtype).itemsize
+
+
+def working_bytes(settings: Settings, model: Model, rows: int, slots: int) -> int:
+    """Estimates all that a device needs beside weights and pools, for steps of up to `rows`."""
+    working = scratch_bytes(model, rows, slots) + traced_step_bytes(model) * settings.enable_traces
+    if settings.kv_tiers:
+        tiles = (pages * unit_bytes(model.pools, of) for of, pages in TILE_PAGES.items())
+        working += STAGED_TILES * max(tiles)
+    return working
