@@ -133,6 +133,7 @@ def test_jax_arrays_and_strided_views(tiny):
     tiny.check(source, tiny.written(changes | strided))
 
 
+@pytest.mark.notebooks  # that extra brings torch
 def test_torch_tensors(tiny):
     torch = pytest.importorskip("torch")
     changes = tiny.changes("layers.0.attn.wkv.weight", "norm.weight")

@@ -68,7 +68,7 @@ def test_float32_matches_the_reference_in_any_chunking(name, step_tokens):
     output, exact = golden_run(name, "float32", step_tokens), expected(name, "exact.logits")
     logprobs = exact - np.log(np.exp(exact.astype(np.float64)).sum(1, keepdims=True))
     np.testing.assert_allclose(all_logprobs(output), logprobs, rtol=0, atol=1e-4)
-    assert_same(output, golden_run(name, "float32", WHOLE))
+    assert_same(output, golden_run(name, "float32", 203 if step_tokens == WHOLE else WHOLE))
 
 
 @both_goldens
@@ -90,11 +90,11 @@ def test_chunking_changes_no_bit_of_a_rounded_run(step_tokens):
 def test_decoding_equals_prefilling_the_same_tokens(model):
     llm = fresh_llm(*model, step_tokens=WHOLE)
     launches = watch(llm)
-    (upper_rows,) = generate(llm, [[7]], traced(max_tokens=259))  # past two windows and two groups
+    (decoded,) = generate(llm, [[7]], traced(max_tokens=259))  # past two windows and two groups
     assert [chunk.tokens for (chunk,) in launches] == [[7]] + [[LAST_SAMPLED]] * 258
-    (prefilled,) = generate(llm, [[7, *upper_rows.outputs[0].token_ids[:-1]]], traced(max_tokens=1))
+    (prefilled,) = generate(llm, [[7, *decoded.outputs[0].token_ids[:-1]]], traced(max_tokens=1))
     assert (steps(llm, SMALL), steps(llm, WHOLE)) == (259, 1)
-    np.testing.assert_array_equal(all_logprobs(upper_rows), all_logprobs(prefilled))
+    np.testing.assert_array_equal(all_logprobs(decoded), all_logprobs(prefilled))
 
 
 @every_model

@@ -100,14 +100,16 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_experts(start
     assert experts == set("4567")
 
 
+@needs_eight
 @pytest.mark.slow
 def test_copies_to_a_tier_and_scores_do_not_mix_their_messages(start, tmp_path):
     """These programs do not depend on each other. The weights come from a converted folder."""
     convert(open_checkpoint(GOLDENS / "dspark"), tmp_path / "converted")
     leader, follower = start(model=str(tmp_path / "converted"), **BY_SHARD)
-    prompts = "[[token] * 130 for token in range(2, 14)]"
+    prompts = [[token] * 130 for token in range(2, 14)]
     scores = leader.ask(f"[x.logprobs.tolist() for x in llm.score({prompts}, [[5]] * 12)]")
-    assert np.isfinite(scores).sum() == 12
+    alone = LLM(**KEYWORDS, **BY_SHARD).score(prompts, [[5]] * 12)
+    assert scores == [score.logprobs.tolist() for score in alone]
     assert (leader.ask("llm.close()"), follower.wait(), leader.leave()) == (None, 0, 0)
 
 

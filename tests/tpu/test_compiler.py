@@ -53,7 +53,7 @@ def check(name, **changes):
 @pytest.fixture(autouse=True)
 def no_weight_or_pool_is_copied(monkeypatch):
     """In each step that is compiled, nothing makes a second array of the shape of a large one."""
-    compile_step = jax.stages.Lowered.compile
+    compile_step, steps = jax.stages.Lowered.compile, []
 
     def checked(lowered):
         compiled = compile_step(lowered)
@@ -61,6 +61,7 @@ def no_weight_or_pool_is_copied(monkeypatch):
             held = set(re.findall(r"%(?:param|state)\S* = (\w+\[\d+,\d+,[\d,]+\])", entry(text)))
             large = {x for x in held if math.prod(map(int, re.findall(r"\d+", x)[1:])) > 1 << 25}
             assert large
+            steps.append(compiled)
             assert not large & set(re.findall(r"= (\w+\[[\d,]+\])\S* (?:copy|transpose)\(", text))
         return compiled
 
@@ -68,6 +69,8 @@ def no_weight_or_pool_is_copied(monkeypatch):
         return text[text.index("\nENTRY") :]
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", checked)
+    yield
+    assert steps, "No program was recognised as a step."
 
 
 def test_flash_decodes_on_a_v6e():
