@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Converts between text and token ids: tokenising, chat formats, grammars and streaming."""

@@ -1,4 +1,4 @@
-"""`bad_words` as tokens. As in vLLM, what is banned is the token that would complete a word."""
+"""Turns `bad_words` into token bans. As in vLLM, only a word's last token is banned."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

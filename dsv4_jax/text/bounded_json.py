@@ -1,6 +1,6 @@
 """Parses a caller's JSON in bounded memory, and without keeping other threads waiting.
 
-A parser that is written in C or Rust holds the interpreter until it returns, and three bytes of
+A parser that is written in C or Rust holds the GIL until it returns, and three bytes of
 JSON can become eighty of objects. So values are counted first, a slice of the text at a time.
 """
 
@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 from dsv4_jax.text.workers import check_wanted
 
 NESTING = 100
-VALUES = 1 << 20  # of every kind
+VALUES = 1 << 20  # the most values of all kinds in one budget
 CONTAINERS = 1 << 18  # arrays and objects
 WORDS = 1 << 19  # strings, keys, true, false and null
 SLICE = 1 << 16  # characters
 
 
 class TooLarge(ValueError):
-    """The text may well be JSON, but it passes a limit."""
+    """Is raised for a text that exceeds a limit, even though it may be valid JSON."""
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Budget:
 
     def spend(self, name: str, text: str) -> None:
         """Counts the values in `text`, and raises TooLarge as soon as they are too many."""
-        in_string, escape = False, ""  # as the slice before has left them
+        in_string, escape = False, ""  # carried over from the previous slice
         for start in range(0, len(text), SLICE):
             check_wanted()
             piece = (escape + text[start : start + SLICE]).replace("\\\\", "").replace('\\"', "")
@@ -41,7 +41,8 @@ class Budget:
             runs = piece.split('"')
             outside = "".join(runs[in_string::2])
             self.words += (len(runs) - 1 + in_string) // 2  # the strings that end here
-            self.words += outside.count("u") + outside.count("f")  # one in each of the constants
+            # Each of true, false and null has exactly one of these letters.
+            self.words += outside.count("u") + outside.count("f")
             self.containers += outside.count("[") + outside.count("{")
             self.values += outside.count(",")
             in_string ^= len(runs) % 2 == 0
@@ -58,14 +59,14 @@ class Budget:
 
 
 def parse(name: str, text: str, budget: Budget | None = None) -> Any:
-    """Returns the value of `text`, or raises a ValueError that calls it `name`."""
+    """Returns the JSON value of `text`, or raises a ValueError that refers to it as `name`."""
     (budget or Budget()).spend(name, text)
     try:
         value = json.loads(text, parse_int=_integer, parse_float=_real, parse_constant=_constant)
         for level in _levels(name, value):
-            for each in level:
-                if type(each) is str and not each.isascii():
-                    each.encode()  # which fails for half of a surrogate pair
+            for item in level:
+                if type(item) is str and not item.isascii():
+                    item.encode()  # which fails for half of a surrogate pair
     except RecursionError:
         raise _too_deep(name) from None
     except TooLarge:
@@ -96,9 +97,9 @@ def _levels(name: str, value: Any) -> Iterator[list[Any]]:
         yield level
         if {dict, list}.isdisjoint(map(type, level)):  # the largest level is often the last
             return
-        containers = [each for each in level if type(each) in (dict, list)]
-        level = [it for each in containers for it in each if type(it) is not int]
-        level += [it for each in containers if type(each) is dict for it in each.values()]
+        containers = [item for item in level if type(item) in (dict, list)]
+        level = [child for item in containers for child in item if type(child) is not int]
+        level += [child for item in containers if type(item) is dict for child in item.values()]
     raise _too_deep(name)
 
 

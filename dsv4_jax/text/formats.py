@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class ChatFormat(NamedTuple):
+    """Says how a release writes its prompts and marks up its tool calls."""
+
     markup: Markup  # of tool calls
     writer: V4 | V32 | None = None  # without one, the checkpoint's template writes the prompt
 
@@ -30,18 +32,19 @@ class ChatFormat(NamedTuple):
 
 
 class ChatPrompt(NamedTuple):
-    """A conversation that is ready for the engine, with what is needed to parse its replies."""
+    """Holds a chat's prompt, ready for the engine, and what is needed to parse its replies."""
 
     text: str
     tokens: list[int]
     structure: StructuredOutputsParams | None
     end_of_thought: int | None  # the token, if the reply opens with reasoning
-    parser: Callable[[], ReplyParser]  # makes one for a choice
+    parser: Callable[[], ReplyParser]  # makes a new parser for each choice
 
     def as_prompt(self, cache_salt: str | None) -> dict[str, Any]:
         return {"prompt_token_ids": self.tokens, "cache_salt": cache_salt}
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
+        """Returns `params` with this chat's grammar, if it has one, as `structured_outputs`."""
         if not self.structure:
             return params
         if params.structured_outputs:
@@ -50,7 +53,7 @@ class ChatPrompt(NamedTuple):
 
 
 class ChatEncoder:
-    """Turns conversations into prompts. A `template`'s text replaces the format's."""
+    """Turns conversations into prompts. A Jinja `template` overrides the format's writer."""
 
     def __init__(self, form: ChatFormat, tokenizer: Tokenizer, template: str | None = None) -> None:
         self._format, self._tokenizer, self._template = form, tokenizer, template
@@ -58,7 +61,7 @@ class ChatEncoder:
         self._quote = Quoter(self._prompts.added)
 
     def check(self, thinking: Thinking) -> None:
-        """Refuses `chat_template_kwargs` that are surely a slip, and logs others of no effect."""
+        """Refuses reserved or misspelt `chat_template_kwargs`, and logs those with no effect."""
         thinking.over(Thinking())
         known = self._writer.variables if thinking.variables or self._template else ()
         for name in thinking.variables:
@@ -85,13 +88,16 @@ class ChatEncoder:
         default: Thinking | None = None,
         check_text: Callable[[str], None] | None = None,
     ) -> ChatPrompt:
-        """Renders and tokenises. In between, `check_text` may refuse a prompt for its length."""
+        """Renders and tokenises a conversation.
+
+        `check_text` sees the text before it is tokenised, and may refuse it for its length.
+        """
         self.check(conversation.thinking)
         thinking = conversation.thinking.over((default or Thinking()).over(Thinking()))
         conversation = dataclasses.replace(conversation, thinking=thinking)
         marked = self._writer.render(conversation, self._quote)
 
-        # Where nothing may come before a forced call, DeepSeek's API begins its block too.
+        # Like DeepSeek's API, open the block of a forced call when no reasoning may precede it.
         writer, markup = self._writer, self._format.markup
         forced = conversation.tool_choice.mode == "required" and conversation.ending == "reply"
         opening = writer.markup.opening if isinstance(writer, V4) else ""
@@ -106,7 +112,7 @@ class ChatEncoder:
         settled = conversation.ending == "continue" or text.rstrip().endswith(END_OF_THOUGHT)
         thinks = True if end_of_thought is not None else False if settled else None
         functions = conversation.callable_tools
-        if functions:  # without its tokens, calls would be in a markup that nothing here can parse
+        if functions:  # raises if the tokenizer lacks the markup's tokens, as no call would parse
             token_rules(markup.tokens, self._tokenizer)
         return ChatPrompt(
             text,
@@ -118,7 +124,7 @@ class ChatEncoder:
 
     @cached_property
     def _writer(self) -> "V4 | V32 | ChatTemplate":
-        """It is made on first use, since a checkpoint that lacks its template can do all else."""
+        """Makes the prompt writer on first use, so that only chat needs a checkpoint's template."""
         if self._format.writer and not self._template:
             return self._format.writer
         from dsv4_jax.text.chat.template import ChatTemplate  # imports Jinja
@@ -129,20 +135,23 @@ class ChatEncoder:
     def _structure(
         self, conversation: Conversation, functions: Sequence[Function], opened: bool
     ) -> StructuredOutputsParams | None:
-        """Tool calls are held to a grammar only on request, since a grammar costs speed."""
+        """Returns the constraint on the reply, or None if it is free.
+
+        Tool calls are held to a grammar only on request, since a grammar costs speed.
+        """
         schema, regex, _ = conversation.answer
         if regex is not None:
             if functions:
                 raise ValueError("A response_format of regex cannot be used with tools.")
             return StructuredOutputsParams(regex=regex)
         if not functions:
-            whole = {"allOf": [schema]} if isinstance(schema, bool) else schema
-            return None if schema is None else StructuredOutputsParams(json=whole)
+            json_schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
+            return None if schema is None else StructuredOutputsParams(json=json_schema)
         required, parallel = (
             conversation.tool_choice.mode == "required",
             conversation.parallel_calls,
         )
-        limited = conversation.tool_choice.names or any(each.strict for each in functions)
+        limited = conversation.tool_choice.names or any(tool.strict for tool in functions)
         if not (required or limited or not parallel or schema is not None):
             return None
         calls = Calls(functions, opened, required, parallel, schema)

@@ -1,4 +1,4 @@
-"""Structured output: `llguidance` says, after each token, which may come next."""
+"""Enforces structured output with `llguidance`, which says which tokens may come next."""
 
 import contextlib
 import functools
@@ -26,26 +26,27 @@ if TYPE_CHECKING:
 
     from dsv4_jax.config.layers import ModelConfig  # imports JAX, which a client need not
 
-# Where any whitespace is allowed, a model that is at a loss writes nothing else.
+# Whitespace is fixed, because a model that is stuck would write it without end.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 COMPILE_SECONDS = 5  # of processor time
 COMPILE_BYTES = 512 << 20
 POLL_SECONDS = 0.02  # between two checks that a grammar on trial is still wanted
 NICENESS = 10  # of a trial, so that the engine has the processors first
-REMEMBERED_CHARACTERS = 1 << 18  # a longer grammar's trial is not cached, as that would keep it
+REMEMBERED_CHARACTERS = 1 << 18  # a longer grammar's trial is not cached, as that would pin it
 
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
-    """A compiled grammar at its start. Any number of choices share it, and none changes it."""
+    """Holds a compiled grammar in its start state. Choices share it, and none changes it."""
 
     matcher: "LLMatcher"
     vocabulary: "LLTokenizer"
     mask: np.ndarray
     tokenizer: Tokenizer
-    thinking_mask: np.ndarray | None  # of a thought, if the grammar waits for the end of one
+    thinking_mask: np.ndarray | None  # used during reasoning, if the grammar starts only after it
 
     def start(self, prompt: Sequence[int]) -> "Guide":
+        """Returns the guide for a new choice, which first lets any open thought in `prompt` end."""
         if self.thinking_mask is not None:
             awaited = self.tokenizer.awaited_end_of_thought(prompt)
             if awaited is not None:
@@ -55,7 +56,7 @@ class Grammar:
 
 @dataclass
 class Guide:
-    """One choice's way through a grammar."""
+    """Tracks one choice's position in a grammar, and the tokens that may come next."""
 
     grammar: Grammar
     mask: np.ndarray  # uint32: a bit for each token that may come next. It is never written to
@@ -66,7 +67,10 @@ class Guide:
         return replace(self, matcher=self.matcher and self.matcher.deep_copy())
 
     def advance(self, token: int) -> str:
-        """Returns why the grammar cannot be followed further, as when it has grown too complex."""
+        """Consumes `token` and updates `mask`.
+
+        Returns "", or why the grammar cannot be followed further, as when it has grown too complex.
+        """
         if self.end_of_thought is not None:
             if token == self.end_of_thought:
                 self.mask, self.end_of_thought = self.grammar.mask, None
@@ -81,7 +85,7 @@ class _Consumer(threading.local):
     """Feeds a token to a matcher while other threads run.
 
     That can take a third of a slow grammar's time, and `LLMatcher.consume_token` holds the
-    interpreter throughout. An executor lets go of it, but only if it is given two matchers.
+    GIL throughout. An executor releases it, but only if it is given two matchers.
     """
 
     executor: "LLExecutor | None" = None
@@ -101,9 +105,9 @@ _in_use: weakref.WeakValueDictionary[Any, Grammar] = weakref.WeakValueDictionary
 def compile_grammar(
     structure: StructuredOutputsParams, tokenizer: Tokenizer | None, config: "ModelConfig"
 ) -> Grammar:
-    """Raises ValueError for a grammar that is not valid, too costly, or not enforceable in full.
+    """Compiles a constraint, or reuses its grammar if some request still follows that.
 
-    One that some request still follows is not compiled again.
+    Raises ValueError for a grammar that is not valid, too costly, or not enforceable in full.
     """
     if not tokenizer or not config.eos_token_ids:
         raise ValueError("structured_outputs needs a tokenizer, and a model with an EOS token.")
@@ -143,7 +147,7 @@ def _compile(
     mask = _next_mask(matcher, mask_words(size))
     if fault := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
         raise ValueError(fault)
-    # A thought is free, but cannot be all that is said.
+    # Reasoning is unconstrained, except that the reply may not end inside it.
     thinking_mask = without(free_mask(size), eos_ids) if after_reasoning else None
     return Grammar(matcher, vocabulary, mask, tokenizer, thinking_mask)
 
@@ -152,15 +156,15 @@ def _pass_trial(kind: str, source: str) -> str:
     """Returns the grammar for `LLMatcher`, once a child process has compiled it within bounds."""
     bounds = str(COMPILE_SECONDS), str(COMPILE_BYTES)
     command = sys.executable, "-P", grammar_trial.__file__, *bounds, kind, json.dumps(JSON_LAYOUT)
-    with tempfile.TemporaryFile() as given:  # a pipe could not be fed across timeouts
-        given.write(source.encode())
-        given.seek(0)
+    with tempfile.TemporaryFile() as source_file:  # a pipe could not be fed across timeouts
+        source_file.write(source.encode())
+        source_file.seek(0)
         pipe, output = subprocess.PIPE, None
-        with subprocess.Popen(command, stdin=given, stdout=pipe, stderr=pipe) as child:
+        with subprocess.Popen(command, stdin=source_file, stdout=pipe, stderr=pipe) as child:
             try:
-                # From here, since the child's start is its dearest part.
-                ours = os.getpriority(os.PRIO_PROCESS, 0)
-                os.setpriority(os.PRIO_PROCESS, child.pid, ours + NICENESS)
+                # The parent sets the priority, since starting up is the child's costliest part.
+                niceness = os.getpriority(os.PRIO_PROCESS, 0)
+                os.setpriority(os.PRIO_PROCESS, child.pid, niceness + NICENESS)
                 while output is None:
                     check_wanted()
                     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -182,11 +186,11 @@ _cached_trial = functools.lru_cache(maxsize=16)(_pass_trial)  # agents send the 
 
 
 def _next_mask(matcher: "LLMatcher", words: int) -> np.ndarray:
-    return np.frombuffer(matcher.compute_bitmask(), np.uint32, words)  # it may have a spare one
+    return np.frombuffer(matcher.compute_bitmask(), np.uint32, words)  # drops any spare word
 
 
 class _Spellings:
-    """A tokenizer as `llguidance` wraps it. A grammar gets an added token only by naming it."""
+    """Adapts a tokenizer for `llguidance`. A grammar gets an added token only by naming it."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
@@ -195,11 +199,11 @@ class _Spellings:
         self._tokenizer = tokenizer
         self._plain = set(range(size)).difference(self.special_token_ids)
         self._by_byte = {
-            it[0]: token for token in self._plain if len(it := self.tokens[token]) == 1
+            spelling[0]: token for token in self._plain if len(spelling := self.tokens[token]) == 1
         }
 
     def __call__(self, text: bytes) -> list[int]:
-        """Of text that a grammar forces, in which an added token's spelling is only text."""
+        """Tokenises text that a grammar forces, treating an added token's spelling as text."""
         tokens: list[int] = []
         for token in self._tokenizer.encode(text.decode(), add_special_tokens=False):
             bytewise = (self._by_byte[byte] for byte in self._tokenizer.token_bytes(token))

@@ -1,4 +1,4 @@
-"""A program that compiles one grammar, and is killed if that takes too much time or memory.
+"""Compiles one grammar in a child process, which is killed if it takes too much time or memory.
 
 A thread can be neither bounded nor stopped inside `llguidance`, so `grammar.py` compiles only what
 has passed here. This file imports nothing of the package, so that it starts at once.
@@ -16,6 +16,7 @@ REFUSED = 3  # the exit status for a constraint that is not valid
 
 
 def translate(kind: str, source: str, layout: str) -> str:
+    """Returns a constraint as a grammar for `LLMatcher`. `layout` sets JSON's whitespace."""
     from llguidance import LLMatcher, grammar_from
 
     if kind == "json":
@@ -24,6 +25,7 @@ def translate(kind: str, source: str, layout: str) -> str:
 
 
 def main(seconds: str, memory: str, kind: str, layout: str) -> int:
+    """Compiles the constraint on standard input within the limits, and returns the exit status."""
     from llguidance import LLMatcher
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

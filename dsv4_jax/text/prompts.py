@@ -1,4 +1,4 @@
-"""The forms in which users give prompts, turned into token ids."""
+"""Turns each form in which users give prompts into token ids."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ KEYS = "prompt", "prompt_token_ids", "cache_salt"
 
 
 class Joined(Sequence[int]):
-    """Two runs of tokens, read as one. Many can share a `head`, which is never copied."""
+    """Presents two runs of tokens as one. Many can share a `head`, which is never copied."""
 
     def __init__(self, head: Sequence[int], tail: list[int]) -> None:
         self.head, self.tail, self._split = head, tail, len(head)
@@ -31,15 +31,17 @@ class Joined(Sequence[int]):
 
     def __getitem__(self, index: Any) -> Any:
         """Returns a token, or a list for a slice, which must be of consecutive tokens."""
-        at, split = range(len(self))[index], self._split
-        if isinstance(at, int):
-            return self.head[at] if at < split else self.tail[at - split]
-        tail = self.tail[max(0, at.start - split) : max(0, at.stop - split)]
-        return [*self.head[at.start : at.stop], *tail]
+        span, split = range(len(self))[index], self._split
+        if isinstance(span, int):
+            return self.head[span] if span < split else self.tail[span - split]
+        tail = self.tail[max(0, span.start - split) : max(0, span.stop - split)]
+        return [*self.head[span.start : span.stop], *tail]
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """Holds a tokenised prompt, with its text and cache salt if it has them."""
+
     tokens: Sequence[int]
     text: str | None = None
     salt: str | None = None
@@ -47,6 +49,7 @@ class Prompt:
 
 
 def as_batch(prompts: Any) -> list[Any]:
+    """Returns `prompts` as a list, whether it is one prompt or several."""
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     batch = list(prompts)
@@ -54,26 +57,26 @@ def as_batch(prompts: Any) -> list[Any]:
 
 
 def prompt_parts(
-    given: Any, kept_length: Callable[[int], int] = int
+    prompt: Any, kept_length: Callable[[int], int] = int
 ) -> tuple[Any, list[int] | None, str | None]:
     """Returns a prompt's text, ids and salt. It has no ids only if it has text.
 
     `kept_length` is told how many ids there are before any is copied. It may raise, or say that
     only the last so many are wanted.
     """
-    if not isinstance(given, Mapping):
-        given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
-    if "multi_modal_data" in given:
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    if "multi_modal_data" in prompt:
         raise ValueError("The model reads only text, not multi_modal_data.")
-    if unknown := set(given) - set(KEYS):
+    if unknown := set(prompt) - set(KEYS):
         raise ValueError(f"A prompt has the keys {', '.join(KEYS)}; not {unknown}.")
-    text, tokens, salt = map(given.get, KEYS)
+    text, tokens, salt = map(prompt.get, KEYS)
     if salt is not None and not (isinstance(salt, str) and salt):
         raise ValueError(f"cache_salt must be a string that is not empty, got {salt!r}.")
     if tokens is None and isinstance(text, str):
         return text, None, salt
-    if isinstance(tokens, Sequence) and (kept := kept_length(len(tokens))) < len(tokens):
-        text, tokens = None, tokens[-kept:]
+    if isinstance(tokens, Sequence) and (length := kept_length(len(tokens))) < len(tokens):
+        text, tokens = None, tokens[-length:]
     try:
         return text, [operator.index(token) for token in tokens], salt
     except TypeError as error:
@@ -81,15 +84,15 @@ def prompt_parts(
 
 
 def read_prompt(
-    given: Any,
+    prompt: Any,
     tokenizer: Callable[[], Tokenizer],
     *,
     opens: bool = True,
     kept_length: Callable[[int], int] = int,
 ) -> Prompt:
-    """Only text that `opens` a sequence gains the tokenizer's own special tokens."""
+    """Reads a prompt in any form. Only text that `opens` a sequence gains special tokens."""
     check_wanted()
-    text, tokens, salt = prompt_parts(given, kept_length)
+    text, tokens, salt = prompt_parts(prompt, kept_length)
     if tokens is None:
         tokens = tokenizer().encode(text, add_special_tokens=opens)
     return Prompt(tokens, text, salt)
@@ -101,21 +104,33 @@ def read_pairs(
     tokenizer: Callable[[], Tokenizer],
     checked_length: Callable[[int], int] = int,
 ) -> list[Prompt]:
-    """Each context with its continuation, to be scored. One context may serve them all."""
+    """Joins each context to its continuation, for scoring. One context may serve them all."""
     read = functools.partial(read_prompt, tokenizer=tokenizer, kept_length=checked_length)
-    heads = [read(each) for each in as_batch(contexts)]
-    tails = [read(each, opens=False) for each in as_batch(continuations)]
-    if len(heads) not in (1, len(tails)):
-        raise ValueError(f"There are {len(heads)} contexts but {len(tails)} continuations.")
-    pairs = list(zip(heads * len(tails) if len(heads) == 1 else heads, tails, strict=True))
-    for index, (head, tail) in enumerate(pairs):
-        if not head.tokens:
+    context_prompts = [read(prompt) for prompt in as_batch(contexts)]
+    endings = [read(prompt, opens=False) for prompt in as_batch(continuations)]
+    if len(context_prompts) not in (1, len(endings)):
+        raise ValueError(
+            f"There are {len(context_prompts)} contexts but {len(endings)} continuations."
+        )
+    pairs = list(
+        zip(
+            context_prompts * len(endings) if len(context_prompts) == 1 else context_prompts,
+            endings,
+            strict=True,
+        )
+    )
+    for index, (context, continuation) in enumerate(pairs):
+        if not context.tokens:
             raise ValueError(f"Context {index} is empty, and a first token cannot be scored.")
-        if not tail.tokens:
+        if not continuation.tokens:
             raise ValueError(f"Continuation {index} is empty.")
-        if tail.salt:
+        if continuation.salt:
             raise ValueError(f"Continuation {index} has a cache_salt; give it with the context.")
     return [
-        replace(head, tokens=Joined(head.tokens, list(tail.tokens)), first_scored=len(head.tokens))
-        for head, tail in pairs
+        replace(
+            context,
+            tokens=Joined(context.tokens, list(continuation.tokens)),
+            first_scored=len(context.tokens),
+        )
+        for context, continuation in pairs
     ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    """`text` only ever grows, so its pieces join to the whole reply."""
+    """Detokenises one choice. `text` only ever grows, so its deltas join to the whole reply."""
 
     def __init__(self, stops: Sequence[str] = (), *, include_stop: bool = False) -> None:
         self.text = ""
@@ -36,7 +36,7 @@ class TextStream:
         self._held = ""
 
     def _first_stop(self, searched: int) -> tuple[int, int, str] | None:
-        """Returns the end, start and text of the longest stop string that is first to end."""
+        """Returns the end, start and text of the stop string that ends first, longest on a tie."""
         for end in range(searched + 1, len(self._held) + 1) if self._stops else ():
             if self._held.endswith(self._stops, 0, end):
                 stop = max((it for it in self._stops if self._held.endswith(it, 0, end)), key=len)
@@ -44,9 +44,10 @@ class TextStream:
         return None
 
     def _safe_length(self) -> int:
+        """Returns how many of the held characters cannot be part of a stop string."""
         for start in range(len(self._held) if self._stops else 0):
             # If any stop string begins with this text, so does the first that sorts after it.
-            at = bisect.bisect_left(self._stops, rest := self._held[start:])
-            if at < len(self._stops) and self._stops[at].startswith(rest):
+            index = bisect.bisect_left(self._stops, rest := self._held[start:])
+            if index < len(self._stops) and self._stops[index].startswith(rest):
                 return start
         return len(self._held)

@@ -1,4 +1,4 @@
-"""A byte-level `tokenizer.json`, as the DeepSeek and GLM releases have."""
+"""Loads a byte-level `tokenizer.json`, the kind that the DeepSeek and GLM releases have."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -43,7 +43,10 @@ class Tokenizer:
             self._tokenizer, self._added = loaded, loaded.get_added_tokens_decoder()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A special token's spelling becomes that token. DeepSeek's files add no BOS."""
+        """Returns the ids of `text`, in which a special token's spelling becomes that token.
+
+        DeepSeek's tokenizer files add no BOS.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -52,29 +55,30 @@ class Tokenizer:
 
     @cached_property
     def plain(self) -> "Tokenizer":
-        """The same tokenizer, but one to which an added token's spelling is ordinary text."""
+        """Returns a copy of this tokenizer that treats added tokens' spellings as ordinary text."""
         return Tokenizer(self.path, added_tokens=False)
 
     def token_id(self, spelling: str) -> int | None:
         return self._tokenizer.token_to_id(spelling)
 
     def awaited_end_of_thought(self, prompt: Sequence[int]) -> int | None:
-        """The token that closes a thought, if `prompt` leaves one open."""
+        """Returns the id of `</think>` if `prompt` leaves a thought open, and otherwise None."""
         start, end = map(self.token_id, (START_OF_THOUGHT, END_OF_THOUGHT))
         last = next((token for token in reversed(prompt) if token in (start, end)), end)
         return None if last == end else end
 
     @property
     def added_ids(self) -> list[int]:
-        """Those of BOS, EOS and the chat's markers, which no merge of bytes gives."""
+        """Returns the ids of BOS, EOS and the chat's markers, which no merge of bytes gives."""
         return list(self._added)
 
     @cached_property
     def longest_token(self) -> int:
-        """No token stands for more characters than this."""
+        """Returns an upper bound on the number of characters that one token stands for."""
         return max(map(len, self._tokenizer.get_vocab()))
 
     def spellings(self) -> list[tuple[int, bytes]]:
+        """Returns the id and bytes of every token, added tokens included."""
         tokens = {*self._tokenizer.get_vocab().values(), *self._added}
         return [(token, self.token_bytes(token)) for token in tokens]
 
@@ -83,7 +87,7 @@ class Tokenizer:
         return b"".join(pieces).decode(errors="replace")
 
     def token_bytes(self, token: int, skip_special_tokens: bool = False) -> bytes:
-        """Empty for an id that the model has but the tokenizer lacks."""
+        """Returns a token's bytes, or none for an id that the model has but the tokenizer lacks."""
         if (added := self._added.get(token)) is not None:
             return b"" if added.special and skip_special_tokens else added.content.encode()
         return bytes(_BYTE_OF[letter] for letter in self._tokenizer.id_to_token(token) or "")

@@ -1,7 +1,7 @@
-"""Threads for work whose cost a caller decides: templates, tokenising, grammars and their masks.
+"""Runs on threads the work whose cost a caller decides: templates, tokenising and grammars.
 
-Unlike a `ThreadPoolExecutor`, they take callers in rotation, let go of work that nobody waits for,
-and never keep the process from exiting.
+Unlike a `ThreadPoolExecutor`, `Workers` takes callers in rotation, drops work that nobody waits
+for, and never keeps the process from exiting.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ BURST_SECONDS = 0.001  # of processor time, after which a task pauses if others 
 
 
 class Task(Future[T]):
-    """A call and its result. It can be cancelled at any time, even while it runs."""
+    """Holds a call and its result. It can be cancelled at any time, even while it runs."""
 
     def __init__(self, workers: "Workers", function: Callable[[], T], caller: Hashable) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ _current: ContextVar[Task[Any] | None] = ContextVar("task", default=None)
 def check_wanted() -> None:
     """Raises CancelledError in a task that nobody waits for. Long loops should call it.
 
-    It also paces the task. Python deals the interpreter out by thread, so eight busy tasks would
+    It also paces the task. Python shares the GIL out by thread, so eight busy tasks would
     leave the engine a ninth of it. Each therefore pauses long enough for the others to have a
     burst, and together they ask for no more than one thread would.
     """
@@ -50,7 +50,7 @@ def check_wanted() -> None:
     if task.done():
         raise CancelledError
     if (burst := time.thread_time() - task.burst_start) > BURST_SECONDS:
-        # A much longer burst was probably native code, which had let the interpreter go.
+        # A much longer burst was probably native code, which had released the GIL.
         time.sleep(min(burst, 5 * BURST_SECONDS) * (task.workers.counts[0] - 1))
         task.burst_start = time.thread_time()
 
@@ -66,7 +66,7 @@ class Workers:
         self._name, self._size, self._most_threads = name, size, size + spare
         self._lock = threading.Lock()
         self._queued: OrderedDict[Hashable, OrderedDict[Task[Any], None]] = OrderedDict()
-        self._wanted: set[Task[Any]] = set()  # those that run, and were not cancelled
+        self._wanted: set[Task[Any]] = set()  # running, and not cancelled
         self._handed_over: queue.SimpleQueue[Task[Any]] = queue.SimpleQueue()
         self._threads = self._busy_threads = 0
 
@@ -77,7 +77,7 @@ class Workers:
             return self._busy_threads, sum(map(len, self._queued.values()))
 
     def submit(self, function: Callable[[], T], caller: Hashable = None) -> Task[T]:
-        """Queues a call. Without a `caller`, it is a caller of its own."""
+        """Queues a call. A task without a `caller` counts as a separate caller."""
         task = Task(self, function, caller)
         task.add_done_callback(self._forget)
         with self._lock:
@@ -100,7 +100,7 @@ class Workers:
         finally:
             task.cancel()
             result.cancel()
-            del task, result  # an error's traceback holds this frame, and they hold the error
+            del task, result  # an error's traceback holds this frame, and both hold the error
 
     def fail_all(self, error: Callable[[], Exception]) -> None:
         """Ends every task that is waiting or running with an error."""
@@ -124,8 +124,9 @@ class Workers:
                 del self._queued[task.caller]
 
     def _dispatch(self) -> None:
+        """Hands queued tasks to threads, taking callers in rotation, while there is room."""
         while len(self._wanted) < self._size and self._busy_threads < self._most_threads:
-            caller = next(filter(self._is_within_share, self._queued), None)
+            caller = next(filter(self._has_share_left, self._queued), None)
             if caller is None:
                 return
             task = next(iter(self._queued[caller]))
@@ -138,7 +139,7 @@ class Workers:
                 self._threads += 1
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
 
-    def _is_within_share(self, caller: Hashable) -> bool:
+    def _has_share_left(self, caller: Hashable) -> bool:
         return 2 * sum(task.caller == caller for task in self._wanted) < self._size
 
     def _work(self) -> None:

@@ -1,4 +1,4 @@
-"""What a tool's schema says of its arguments, and how a value as written becomes JSON."""
+"""Reads a tool's schema for its arguments' types, and turns what a model wrote into JSON."""
 
 import ast
 import json
@@ -21,7 +21,7 @@ TYPE_NAMES = {
     dict: "object",
 }
 MOST_BRANCHES = 1000  # a schema may refer to itself
-MOST_MERGED = 100_000  # keys of a schema that are copied while its root is opened
+MOST_MERGED = 100_000  # keys of a schema that are copied while its root is expanded
 COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 LONGEST_REPAIR = 1 << 16  # characters; Python's parser needs far more memory than its input
 NOT_JSON = object()
@@ -29,14 +29,16 @@ NOT_JSON = object()
 
 @dataclass(frozen=True)
 class Function:
+    """Describes a tool that the model may call."""
+
     name: str
     schema: dict[str, Any]  # of its arguments
-    strict: bool = False  # a grammar holds them to it
+    strict: bool = False  # whether a grammar holds the arguments to the schema
     definition: dict[str, Any] = field(default_factory=dict)  # as the prompt shows it
 
     @cached_property
     def variants(self) -> list[dict[str, Any]]:
-        """Opens the unions and references at the schema's root. The arguments obey one result."""
+        """Expands the schema's root unions and references. The arguments obey one variant."""
         found: list[dict[str, Any]] = []
         pending: list[tuple[dict[str, Any], list[Any]]] = [({}, [self.schema])]
         copied = 0
@@ -65,35 +67,41 @@ class Function:
         return any(name in variant["properties"] for variant in self.variants)
 
     def argument(self, name: str, earlier: Mapping[str, Any]) -> "Argument":
-        """`earlier` arguments, such as a union's tag, may rule variants out."""
+        """Returns what the schema allows for the argument `name`.
+
+        `earlier` arguments, such as a union's tag, may rule variants out.
+        """
         variants = [it for it in self.variants if _admits(it, earlier)] or self.variants
         schemas = [it["properties"][name] for it in variants if name in it["properties"]]
         schemas = schemas or [it.get("additionalProperties") or None for it in variants]
         return self.obeying(schemas[0] if len(schemas) == 1 else {"anyOf": schemas})
 
     def obeying(self, schema: Any) -> "Argument":
+        """Returns the `Argument` for `schema`, with references resolved in this tool's schema."""
         return Argument(_branches(schema, self.schema), self.strict)
 
 
 class Argument(NamedTuple):
+    """Describes the values that one argument of a tool may take."""
+
     branches: list[dict[str, Any]]  # the schemas of which it obeys one
     strict: bool
 
     @property
     def types(self) -> set[str]:
-        """The JSON types that it may have."""
+        """Returns the JSON types that the argument may have."""
         names = {name for branch in self.branches for name in _types(branch)}
         return names | {"integer"} if "number" in names else names
 
     @property
     def is_any_text(self) -> bool:
-        """Whether only its type is constrained, and that may be a string."""
+        """Says whether only the argument's type is constrained, and may be a string."""
         plain = all(set(branch) - ANNOTATIONS <= {"type"} for branch in self.branches)
         return plain and "string" in self.types
 
     @property
     def choices(self) -> list[str] | None:
-        """The strings that it may be, if its schema does nothing but list them."""
+        """Returns the strings that the argument may be, if its schema only lists them."""
         branch, *others = self.branches
         listed = branch.get("enum", [branch.get("const")])
         alone = not others and len(set(branch) - ANNOTATIONS - {"type"}) == 1
@@ -102,11 +110,14 @@ class Argument(NamedTuple):
 
     @property
     def is_quoted(self) -> bool:
-        """A string goes bare, as the model prefers, unless its constraints need JSON's grammar."""
+        """Says whether the value is written as JSON, with quotes around a string.
+
+        A string goes bare, as the model prefers, unless its constraints need JSON's grammar.
+        """
         return self.strict and not self.is_any_text and not self.choices
 
     def is_text(self, declared: bool | None) -> bool:
-        """Whether the value is a string as it stands, whatever it turns out to hold.
+        """Says whether the value is a string as written, whatever it turns out to hold.
 
         `declared` is whether the markup calls it a string. GLM's does not say.
         """
@@ -141,7 +152,7 @@ def to_json(value: Any) -> str:
 
 
 def parse_json(text: str) -> Any:
-    """Returns NOT_JSON for anything that a strict parser would refuse, such as NaN or 1e999."""
+    """Parses JSON. Returns NOT_JSON for what a strict parser would refuse, such as NaN or 1e999."""
     try:
         to_json(value := from_json(text.encode()))
     except ValueError:
@@ -153,7 +164,7 @@ def _python_literal(text: str) -> Any:
     """Reads `True`, `None`, single quotes, trailing commas and raw line breaks in strings."""
     if (word := text.strip().lower()) in ("true", "false", "null"):
         return json.loads(word)
-    for read in (lambda it: json.loads(it, strict=False), ast.literal_eval):
+    for read in (lambda source: json.loads(source, strict=False), ast.literal_eval):
         try:
             with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
                 return parse_json(to_json(read(text.strip() * (len(text) <= LONGEST_REPAIR))))
@@ -165,8 +176,8 @@ def _python_literal(text: str) -> Any:
 def _merged(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
     """Joins two schemas of one object, leaving their combinators out."""
     properties = dict(outer.get("properties", {}))
-    given = inner.get("properties")
-    for name, schema in given.items() if isinstance(given, dict) else ():
+    inner_properties = inner.get("properties")
+    for name, schema in inner_properties.items() if isinstance(inner_properties, dict) else ():
         both = isinstance(schema, dict) and isinstance(properties.get(name), dict)
         properties[name] = properties[name] | schema if both else schema
     required = {*outer.get("required", ()), *map(str, _listed(inner.get("required")))}
@@ -175,6 +186,7 @@ def _merged(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
 
 
 def _admits(variant: dict[str, Any], arguments: Mapping[str, Any]) -> bool:
+    """Says whether `arguments` agree with every `const` and `enum` among a variant's properties."""
     for name, schema in variant["properties"].items():
         if name in arguments and isinstance(schema, dict):
             listed = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
@@ -188,7 +200,10 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _branches(schema: Any, root: Any) -> list[dict[str, Any]]:
-    """Unions and references are opened. What stands beside one is kept as an `allOf`."""
+    """Returns the alternatives of `schema`, with its unions and references expanded.
+
+    A branch that has further constraints from outside is marked with an empty `allOf`.
+    """
     found, pending = [], [(schema, False)]
     for _ in range(MOST_BRANCHES):
         schema, narrowed = pending.pop()
@@ -207,6 +222,7 @@ def _branches(schema: Any, root: Any) -> list[dict[str, Any]]:
 
 
 def _members(schema: dict[str, Any], root: Any) -> list[Any] | None:
+    """Returns the schemas that a local reference, a union or a one-item `allOf` stands for."""
     if isinstance(path := schema.get("$ref"), str) and path.startswith("#"):
         for step in path.split("/")[1:]:
             root = root.get(step, False) if isinstance(root, dict) else False

@@ -10,7 +10,7 @@ WRAPPERS = "arguments", "input"  # a model may put all its arguments inside one 
 
 
 class CallWriter:
-    """Writes one call's arguments as a JSON object. A string is sent as it comes."""
+    """Writes one call's arguments as a JSON object. A string value is streamed as it arrives."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -20,6 +20,7 @@ class CallWriter:
         self._streams = False
 
     def begin(self, key: str, is_string: bool | None) -> list[Delta]:
+        """Starts the argument `key`. `is_string` is what the markup declares, if anything."""
         self._key, self._is_string = key, is_string
         self._argument = self._function.argument(key, self._written)
         self._may_wrap = key in WRAPPERS and not self._function.declares(key)
@@ -27,10 +28,12 @@ class CallWriter:
         return [self._member(key, None, '"')] if self._streams else []
 
     def extend(self, text: str) -> list[Delta]:
+        """Adds text to the current argument's value."""
         self._value.append(text)
         return [Delta("arguments", to_json(text)[1:-1])] if self._streams else []
 
     def end(self) -> list[Delta]:
+        """Ends the current argument, and returns whatever of it has not been sent."""
         written, self._value = "".join(self._value), []
         if self._streams:
             self._written[self._key], self._streams = written, False
@@ -50,10 +53,12 @@ class CallWriter:
         return []
 
     def close(self) -> list[Delta]:
+        """Ends the call. Stray text from between its arguments follows as content."""
         closing = Delta("arguments", "}" if self._written else "{}")
         return [closing, Delta("end_call"), Delta("content", "".join(self._strays))]
 
     def cut_short(self) -> list[Delta]:
+        """Returns the unsent part of a truncated argument, and leaves the JSON unclosed."""
         unsent = "" if self._streams else "".join(self._value)
         return [self._member(self._key, None, unsent)] if unsent else []
 

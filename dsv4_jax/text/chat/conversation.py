@@ -1,4 +1,4 @@
-"""The one form of a chat, whichever protocol brought it and whichever model will read it."""
+"""Defines the one form of a chat, whichever protocol brought it and whichever model reads it."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from dsv4_jax.text.chat.arguments import Function
 
 Message = Mapping[str, Any]  # as in OpenAI's Chat Completions
-Tool = Mapping[str, Any]  # likewise
+Tool = Mapping[str, Any]  # as in OpenAI's Chat Completions
 
 SWITCHES = "thinking", "enable_thinking"
 TEMPLATE_OPTIONS = *SWITCHES, "reasoning_effort"
@@ -18,7 +18,7 @@ EFFORTS = NO_EFFORT, "minimal", "low", "medium", "high", "xhigh", "max"
 
 
 class Thinking(NamedTuple):
-    """Whether the model reasons first, and how hard. None is left to a default."""
+    """Says whether the model reasons first, and how hard. None leaves a field to its default."""
 
     on: bool | None = None
     effort: str | int | None = None  # V4.1 also takes a number from 1 to 100
@@ -28,11 +28,11 @@ class Thinking(NamedTuple):
     def from_options(cls, options: Mapping[str, Any]) -> "Thinking":
         """Reads `chat_template_kwargs`."""
         *switches, effort = map(options.get, TEMPLATE_OPTIONS)
-        given = [switch for switch in switches if switch is not None]
-        if any(switch not in (True, False) for switch in given):
-            raise ValueError(f"In chat_template_kwargs, thinking is true or false, not {given}.")
+        explicit = [switch for switch in switches if switch is not None]
+        if any(switch not in (True, False) for switch in explicit):
+            raise ValueError(f"In chat_template_kwargs, thinking is true or false, not {explicit}.")
         others = {name: value for name, value in options.items() if name not in TEMPLATE_OPTIONS}
-        return cls(any(given) if given else None, effort, others)
+        return cls(any(explicit) if explicit else None, effort, others)
 
     def over(self, default: "Thinking") -> "Thinking":
         """Fills what is left open from `default`. Naming an effort turns thinking on."""
@@ -47,6 +47,8 @@ class Thinking(NamedTuple):
 
 
 class Call(NamedTuple):
+    """Holds a tool call from the conversation's history."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -68,7 +70,7 @@ class ToolChoice(NamedTuple):
 
 
 class AnswerFormat(NamedTuple):
-    """What a reply that calls no tool must be."""
+    """Constrains a reply that calls no tool."""
 
     schema: Any = None
     regex: str | None = None
@@ -81,6 +83,8 @@ Ending = Literal["reply", "continue", "closed"]
 
 @dataclass(frozen=True)
 class Conversation:
+    """Holds a chat request's messages and tools, and all else that shapes its prompt."""
+
     messages: Sequence[ChatMessage]
     tools: Sequence[Function] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
@@ -102,17 +106,22 @@ class Conversation:
 
     @property
     def shown_tools(self) -> Sequence[Function]:
-        """The prompt lists them all, so that a change of `tool_choice` still hits the cache."""
+        """Returns the tools that the prompt lists.
+
+        That is all of them unless the mode is "none", so that a change of `tool_choice` still hits
+        the prefix cache.
+        """
         return () if self.tool_choice.mode == "none" else self.tools
 
     @property
     def callable_tools(self) -> Sequence[Function]:
+        """Returns the tools that `tool_choice` lets the model call."""
         names = self.tool_choice.names
         return [tool for tool in self.shown_tools if names is None or tool.name in names]
 
 
 class Delta(NamedTuple):
-    """A piece of a reply. A "call" holds the tool's name, and "end_call" says that it is whole."""
+    """Holds an increment of a reply. A "call" has the tool's name, and "end_call" completes it."""
 
     kind: Literal["reasoning", "content", "call", "arguments", "end_call"]
     text: str = ""
@@ -137,11 +146,11 @@ def with_results_in_call_order(messages: Sequence[ChatMessage]) -> Iterator[Chat
 
 
 def _in_order(results: list[ChatMessage], ids: list[str]) -> list[ChatMessage]:
-    place = {call_id: index for index, call_id in enumerate(ids)}
+    call_order = {call_id: index for index, call_id in enumerate(ids)}
     by_id = {result.call_id: result for result in results}
-    if len(place) < len(ids):  # ids that repeat tell nothing
+    if len(call_order) < len(ids):  # ids that repeat tell nothing
         return results
-    if results and len(by_id) == len(results) and by_id.keys() <= place.keys():
-        answered = ids[: max(place[call_id] for call_id in by_id) + 1]
+    if results and len(by_id) == len(results) and by_id.keys() <= call_order.keys():
+        answered = ids[: max(call_order[call_id] for call_id in by_id) + 1]
         return [by_id.get(call_id, ChatMessage("tool", call_id=call_id)) for call_id in answered]
-    return sorted(results, key=lambda result: place.get(result.call_id, len(ids)))
+    return sorted(results, key=lambda result: call_order.get(result.call_id, len(ids)))

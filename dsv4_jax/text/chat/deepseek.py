@@ -64,7 +64,7 @@ HIGH_EFFORTS: Any = "medium", "high", "xhigh"  # which these releases do not tel
 
 @dataclass(frozen=True)
 class V4:
-    """V4's format. `efforts` gives the recipe's name for the instruction that each effort adds."""
+    """Writes V4's prompts. `efforts` maps each effort to the recipe's name for its instruction."""
 
     markup: Dsml
     efforts: Mapping[str | int | None, Any]
@@ -78,44 +78,44 @@ class V4:
         preamble = _preamble(conversation, _tools_section(self.encoding), quote)
         if preamble and messages[0].role != "system":
             messages.insert(0, ChatMessage("system"))
-        turns = _merged(messages)
-        asked = max((at for at, turn in enumerate(turns) if self._asks(turn, at)), default=-1)
+        turns = _group_turns(messages)
+        last_query = max((i for i, turn in enumerate(turns) if self._is_query(turn, i)), default=-1)
         if conversation.shown_tools or not thinking.variables.get("drop_thinking", True):
-            asked = -1  # every thought is kept
+            last_query = -1  # every thought is kept
 
         effort = self._effort(thinking.effort) if thinking.on else ""
         pieces = [BOS, self.system_token if effort or messages[0].role == "system" else "", effort]
         awaited = False  # whether a user's turn has no answer yet
-        place: dict[str, int] = {}  # of each of the latest calls, by id
-        for at, turn in enumerate(turns):
-            first, is_last = turn[0], at == len(turns) - 1
+        call_order: dict[str, int] = {}  # the index of each of the latest calls, by id
+        for index, turn in enumerate(turns):
+            first, is_last = turn[0], index == len(turns) - 1
             if first.role == "assistant":
-                thinks = bool(thinking.on) and at > asked
+                thinks = bool(thinking.on) and index > last_query
                 is_open = is_last and conversation.ending == "continue"
                 pieces.append(_assistant(first, self.markup, quote, thinks, is_open))
                 awaited = False
                 if first.calls:
-                    place = {call.id: index for index, call in enumerate(first.calls) if call.id}
+                    call_order = {call.id: i for i, call in enumerate(first.calls) if call.id}
             elif first.role == "system":
-                pieces += [self.system_token if at else "", _text(first, quote)]
-                pieces.append("" if at else preamble)
-                awaited |= bool(at and self.system_token)
+                pieces += [self.system_token if index else "", _text(first, quote)]
+                pieces.append("" if index else preamble)
+                awaited |= bool(index and self.system_token)
             elif first.role == "latest_reminder":
                 pieces += [REMINDER, _text(first, quote)]
             else:
-                pieces += [USER, BLANK_LINE.join(_blocks(turn, place, quote))]
+                pieces += [USER, BLANK_LINE.join(_blocks(turn, call_order, quote))]
                 awaited = True
 
             # The encoders open no reply after a system message, so a prompt could end without one.
-            following = None if is_last else turns[at + 1][0].role
-            continued = following and at + 2 == len(turns) and conversation.ending == "continue"
+            following = None if is_last else turns[index + 1][0].role
+            continued = following and index + 2 == len(turns) and conversation.ending == "continue"
             answered = following == "assistant" and awaited
             if answered or continued or (is_last and conversation.ending == "reply"):
-                pieces += [ASSISTANT, _thought_tag(bool(thinking.on) and at >= asked)]
+                pieces += [ASSISTANT, _thought_tag(bool(thinking.on) and index >= last_query)]
         return "".join(pieces)
 
-    def _asks(self, turn: list[ChatMessage], at: int) -> bool:
-        """Whether the thoughts before this turn are dropped."""
+    def _is_query(self, turn: list[ChatMessage], index: int) -> bool:
+        """Says whether this turn is a new query, so that the thoughts before it are dropped."""
         return turn[0].role in ("user", "tool", "developer")
 
     def _effort(self, effort: str | int | None) -> str:
@@ -125,14 +125,14 @@ class V4:
 
 
 class V41(V4):
-    """V4.1's format, in which system messages have a token and `efforts` gives numbers."""
+    """Writes V4.1's prompts, in which system messages have a token and efforts are numbers."""
 
     system_token: ClassVar = SYSTEM
     encoding: ClassVar = "DeepseekV41Encoding"
 
-    def _asks(self, turn: list[ChatMessage], at: int) -> bool:
+    def _is_query(self, turn: list[ChatMessage], index: int) -> bool:
         roles = {message.role for message in turn}
-        return bool(roles & {"user", "developer"}) or (at > 0 and "system" in roles)
+        return bool(roles & {"user", "developer"}) or (index > 0 and "system" in roles)
 
     def _effort(self, effort: str | int | None) -> str:
         return V41_EFFORT.format(self.efforts.get(effort, effort))
@@ -140,7 +140,10 @@ class V41(V4):
 
 @dataclass(frozen=True)
 class V32:
-    """V3.2's format, in which results continue the assistant's turn. It has no efforts."""
+    """Writes V3.2's prompts, in which tool results continue the assistant's turn.
+
+    It has no reasoning efforts.
+    """
 
     markup: Dsml
     variables: ClassVar = frozenset[str]()
@@ -149,48 +152,50 @@ class V32:
         """Returns the prompt, with what the messages say marked by `quote`."""
         messages = list(with_results_in_call_order(conversation.messages))
         roles = [message.role for message in messages]
-        asked = max(
+        last_query = max(
             (i for i, role in enumerate(roles) if role in ("user", "developer")), default=-1
         )
         pieces = [BOS, _preamble(conversation, V32_TOOLS, quote)]
-        for at, message in enumerate(messages):
-            thinks = bool(conversation.thinking.on) and at >= asked
-            following = roles[at + 1] if at + 1 < len(roles) else None
-            said, header = "\n".join(message.parts), ASSISTANT + _thought_tag(thinks)
+        for index, message in enumerate(messages):
+            thinks = bool(conversation.thinking.on) and index >= last_query
+            following = roles[index + 1] if index + 1 < len(roles) else None
+            text, header = "\n".join(message.parts), ASSISTANT + _thought_tag(thinks)
             if message.role == "assistant":
                 is_open = not following and conversation.ending == "continue"
-                whole = replace(message, parts=[said])
-                pieces.append(_assistant(whole, self.markup, quote, thinks, is_open))
+                joined = replace(message, parts=[text])
+                pieces.append(_assistant(joined, self.markup, quote, thinks, is_open))
             elif message.role == "tool":
-                pieces.append("" if at and roles[at - 1] == "tool" else "\n\n<function_results>")
-                result = quote(inside(said, ("result", "function_results")))
+                pieces.append(
+                    "" if index and roles[index - 1] == "tool" else "\n\n<function_results>"
+                )
+                result = quote(inside(text, ("result", "function_results")))
                 pieces.append(f"\n<result>{result}</result>")
                 if following != "tool":
                     pieces.append(f"\n</function_results>\n\n{_thought_tag(thinks)}")
                 continue
             elif message.role in ("user", "developer"):
                 lead = "\n\n# The user's message is: " if message.role == "developer" else ""
-                pieces += [USER, lead, quote(said), header if following else ""]
+                pieces += [USER, lead, quote(text), header if following else ""]
             else:
-                pieces.append(quote(said))
+                pieces.append(quote(text))
             if not following and conversation.ending == "reply":
                 pieces.append(header)
         return "".join(pieces)
 
 
-def _merged(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:
+def _group_turns(messages: Sequence[ChatMessage]) -> list[list[ChatMessage]]:
     """Groups messages into turns. A run of the user's and the tools' is one turn."""
     turns = []
     for by_user, run in itertools.groupby(messages, lambda it: it.role in ("user", "tool")):
-        said = list(run)
-        turns += [said] if by_user else [[message] for message in said]
+        group = list(run)
+        turns += [group] if by_user else [[message] for message in group]
     return turns
 
 
-def _blocks(turn: list[ChatMessage], place: Mapping[str, int], quote: Quoter) -> Iterator[str]:
+def _blocks(turn: list[ChatMessage], call_order: Mapping[str, int], quote: Quoter) -> Iterator[str]:
     """Yields a user's turn, with its results in the order of their calls."""
     results = [message for message in turn if message.role == "tool"]
-    ordered = iter(sorted(results, key=lambda result: place.get(result.call_id, 0)))
+    ordered = iter(sorted(results, key=lambda result: call_order.get(result.call_id, 0)))
     for message in turn:
         if message.role == "tool":
             result = inside(BLANK_LINE.join(next(ordered).parts), ("tool_result",))
@@ -202,12 +207,12 @@ def _blocks(turn: list[ChatMessage], place: Mapping[str, int], quote: Quoter) ->
 def _assistant(
     message: ChatMessage, markup: Dsml, quote: Quoter, thinks: bool, is_open: bool
 ) -> str:
-    """A message that is left open stays in its thought until it has content."""
-    said = _text(message, quote)
-    thought = quote(message.reasoning) + END_OF_THOUGHT * bool(said or not is_open)
+    """Writes an assistant's message. An open one stays in its thought until it has content."""
+    content = _text(message, quote)
+    thought = quote(message.reasoning) + END_OF_THOUGHT * bool(content or not is_open)
     calls = "\n".join(_invoke(call, markup, quote) for call in message.calls)
     block = calls and f"{markup.opening}{calls}\n</{TOOL_MARK}{markup.block}>"
-    return thought * thinks + said + block + EOS * (not is_open)
+    return thought * thinks + content + block + EOS * (not is_open)
 
 
 def _invoke(call: Call, markup: Dsml, quote: Quoter) -> str:

@@ -1,4 +1,4 @@
-"""Keeps what a message says from becoming the structure of the prompt."""
+"""Stops the text of a message from being tokenised as the prompt's control tokens."""
 
 import itertools
 import re
@@ -14,19 +14,19 @@ SEAM = secrets.token_hex(8)
 
 
 class Quoter:
-    """Marks text so that `encode` forms none of `spellings` from it."""
+    """Marks text so that `PromptTokenizer.encode` forms none of `spellings` from it."""
 
     def __init__(self, spellings: Collection[str]) -> None:
         self._starts = re.compile(f"(?={_any_of(spellings)})(.)", re.DOTALL)
-        self._beginnings = {each[:at] for each in spellings for at in range(1, len(each))}
+        self._beginnings = {word[:end] for word in spellings for end in range(1, len(word))}
         self._longest = max(map(len, spellings), default=0)
 
     def __call__(self, value: Any) -> Any:
         """Marks a string, or every string in a JSON value."""
         if isinstance(value, dict):
-            return {self(key): self(each) for key, each in value.items()}
+            return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self(each) for each in value]
+            return [self(item) for item in value]
         if not isinstance(value, str):
             return value
         check_wanted()
@@ -59,6 +59,7 @@ class PromptTokenizer:
 
 
 def unmarked(text: str) -> str:
+    """Removes the marks that a `Quoter` has put in `text`."""
     return text.replace(SEAM, "")
 
 

@@ -30,7 +30,7 @@ from dsv4_jax.text.workers import check_wanted
 ROLES = "system", "developer", "latest_reminder", "user", "assistant", "tool"
 MEDIA = re.compile("image|audio|video|file|document|screenshot|embeds|upload")
 THOUGHTS = "thinking", "reasoning", "reasoning_text"  # kinds of content
-NOT_IN_A_NAME = re.compile(r'["<>\n]')  # they would end it in a call's markup
+NOT_IN_A_NAME = re.compile(r'["<>\n]')  # these would end a tool's name in a call's markup
 
 
 def read_conversation(
@@ -42,15 +42,15 @@ def read_conversation(
     continue_final_message: bool = False,
     **fields: Any,
 ) -> Conversation:
-    """`fields` are the others of `Conversation`."""
-    read = read_messages(messages)
+    """Validates a chat and returns its `Conversation`, whose other fields are `fields`."""
+    parsed = read_messages(messages)
     if any(message.get("prefix") for message in messages[:-1]):
         raise ValueError("messages: only the last message can have prefix set.")
     ending: Ending = "reply" if add_generation_prompt else "closed"
     if continue_final_message or (messages and messages[-1].get("prefix")):
         ending = "continue"
     functions, choice = read_tools(tools), read_tool_choice(tool_choice)
-    return Conversation(_with_instructions(read), functions, choice, ending=ending, **fields)
+    return Conversation(_with_instructions(parsed), functions, choice, ending=ending, **fields)
 
 
 def read_messages(messages: Any) -> list[ChatMessage]:
@@ -64,7 +64,7 @@ def read_messages(messages: Any) -> list[ChatMessage]:
 
 
 def read_tools(tools: Any) -> list[Function]:
-    """Leaves out those that a host would have to run, such as a web search."""
+    """Reads the function tools, leaving out those that a host would run, such as a web search."""
     try:
         functions = []
         for tool in objects(plain_json(tools), "tools"):
@@ -124,8 +124,12 @@ def text_parts(content: Any) -> Iterator[str]:
                 raise ValueError(f"The model reads only text, not {kind!r} content.")
             case {"type": kind} if kind in THOUGHTS:
                 pass
-            case {"text": said} | {"refusal": said} | {"type": "tool_reference", "tool_name": said}:
-                yield text(said, "text")
+            case (
+                {"text": value}
+                | {"refusal": value}
+                | {"type": "tool_reference", "tool_name": value}
+            ):
+                yield text(value, "text")
             case {"type": "compaction", "content": str(summary)}:
                 yield summary
             case {"type": str(kind)} if not kind.endswith("text"):
@@ -163,8 +167,8 @@ def _message(message: Message, budget: Budget) -> ChatMessage:
     role = "tool" if message.get("role") == "function" else message.get("role")
     if role not in ROLES:
         raise ValueError(f"a message's role is one of {', '.join(ROLES)}; not {role!r}.")
-    if beside := [name for name in ("images", "audio") if message.get(name)]:
-        raise ValueError(f"The model reads only text, not a message's {beside[0]}.")
+    if media := [name for name in ("images", "audio") if message.get(name)]:
+        raise ValueError(f"The model reads only text, not a message's {media[0]}.")
     content, name = message.get("content"), text(message.get("name"), "name")
     if role == "tool" and isinstance(content, dict) and "type" not in content:
         content = json.dumps(plain_json(content), ensure_ascii=False)
@@ -194,10 +198,14 @@ def _call(call: Mapping[str, Any], budget: Budget) -> Call:
     raise ValueError('tool_calls is a list of {"function": {"name": ..., "arguments": ...}}.')
 
 
-def _arguments(given: Any, budget: Budget) -> dict[str, Any]:
-    """Those that are no JSON object, as after a cut-off call, become one as in DeepSeek's code."""
-    value = given = plain_json(given) if not isinstance(given, str) else given
-    if given is None or given == "":
+def _arguments(raw: Any, budget: Budget) -> dict[str, Any]:
+    """Returns a call's arguments as a dict.
+
+    Anything that is not a JSON object, as after a truncated call, is wrapped in one, as in
+    DeepSeek's code.
+    """
+    value = raw = plain_json(raw) if not isinstance(raw, str) else raw
+    if raw is None or raw == "":
         return {}
     for _ in range(2):  # some clients encode them twice
         if not isinstance(value, str):
@@ -207,7 +215,7 @@ def _arguments(given: Any, budget: Budget) -> dict[str, Any]:
             value = from_json(value.encode())
         except ValueError:
             break
-    return value if isinstance(value, dict) else {"arguments": given}
+    return value if isinstance(value, dict) else {"arguments": raw}
 
 
 def _function(function: Any) -> Function:

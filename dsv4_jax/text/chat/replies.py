@@ -23,6 +23,8 @@ BLOCK_NAMES = "tool_calls", "function_calls", " calls", "toolcalls", "tool"  # a
 
 
 class State(Enum):
+    """Names the part of a reply that the parser is in."""
+
     THOUGHT = auto()
     DRAFT = auto()  # calls inside a thought, which count only if the thought is never closed
     TEXT = auto()
@@ -34,18 +36,19 @@ class State(Enum):
 
 
 class Tags:
-    """The tags that end a state, each with the state that it leads to."""
+    """Matches the tags that end a state, and maps each to the state that it leads to."""
 
     def __init__(self, leads_to: dict[str, State]) -> None:
         self.leads_to = leads_to = leads_to | {STOP: State.TEXT}
         self.whole = re.compile("|".join(map(re.escape, leads_to)))
-        beginnings = {tag[:at] for tag in leads_to for at in range(1, len(tag))}
+        beginnings = {tag[:end] for tag in leads_to for end in range(1, len(tag))}
         self.begun = re.compile(f"(?:{'|'.join(map(re.escape, beginnings))}|)\\Z")
         self.longest = max(map(len, leads_to))
 
 
 @functools.cache
 def _tags(markup: Markup | None) -> dict[State, Tags]:
+    """Returns the parser's transitions for `markup`. With None, it recognises no tool calls."""
     text: dict[str, State] = {}
     table: dict[State, dict[str, State]] = {}
     if isinstance(markup, Dsml):
@@ -95,7 +98,10 @@ class ReplyParser:
         self._deltas: list[Delta] = []
 
     def push(self, text: str, finish_reason: str | None = None) -> list[Delta]:
-        """A call that `max_tokens` cuts short stays open, so that it cannot pass for whole."""
+        """Parses more text, and returns the new deltas.
+
+        A call that `max_tokens` cuts short stays open, so that it cannot pass for complete.
+        """
         text = self._held + text
         if self._may_think:
             if START_OF_THOUGHT.startswith(text) and not finish_reason:
@@ -111,17 +117,17 @@ class ReplyParser:
         return [delta for delta in deltas if delta.text or delta.kind == "end_call"]
 
     def _scan(self, text: str) -> None:
-        at = 0
-        while found := (tags := self._tags[self._state]).whole.search(text, at):
-            self._take(text[at : found.start()])
-            self._pass(found[0], tags.leads_to[found[0]])
-            at = found.end()
-        begun = tags.begun.search(text, max(at, len(text) - tags.longest))
+        offset = 0
+        while found := (tags := self._tags[self._state]).whole.search(text, offset):
+            self._take_text(text[offset : found.start()])
+            self._cross_tag(found[0], tags.leads_to[found[0]])
+            offset = found.end()
+        begun = tags.begun.search(text, max(offset, len(text) - tags.longest))
         assert begun
-        self._take(text[at : begun.start()])
+        self._take_text(text[offset : begun.start()])
         self._held = begun[0]
 
-    def _take(self, text: str) -> None:
+    def _take_text(self, text: str) -> None:
         """Sends on text that holds no tag, or keeps it until the next tag tells what it is."""
         if self._state is State.THOUGHT:
             self._deltas.append(Delta("reasoning", text))
@@ -137,7 +143,8 @@ class ReplyParser:
         gathered, self._gathered = "".join(self._gathered), []
         return gathered
 
-    def _pass(self, tag: str, following: State) -> None:
+    def _cross_tag(self, tag: str, following: State) -> None:
+        """Moves to the state after `tag`, and settles the text that was gathered before it."""
         state, self._state, gathered = self._state, following, self._release()
         if state is State.THOUGHT:
             self._gathered = [tag] * (following is State.DRAFT)
@@ -150,10 +157,10 @@ class ReplyParser:
         elif state is State.TEXT:
             self._opener, self._after_markup = tag, True
         else:
-            self._pass_in_call(state, gathered, following)
+            self._cross_tag_in_call(state, gathered, following)
             self._opener = tag
 
-    def _pass_in_call(self, state: State, gathered: str, following: State) -> None:
+    def _cross_tag_in_call(self, state: State, gathered: str, following: State) -> None:
         if state is State.NAME:
             name, gathered = self._split_name(gathered)
             if not name:
@@ -191,7 +198,7 @@ class ReplyParser:
         return found[1].strip(), gathered[found.end() :]
 
     def _cut_short(self) -> None:
-        self._take(self._held)
+        self._take_text(self._held)
         self._held, gathered = "", self._release()
         if self._state is State.DRAFT:
             self._deltas.append(Delta("reasoning", gathered))
@@ -202,7 +209,7 @@ class ReplyParser:
 
 
 def as_message(deltas: Sequence[Delta]) -> dict[str, Any]:
-    """Joins a reply's pieces into a message of Chat Completions."""
+    """Joins a reply's deltas into a message of Chat Completions."""
     texts: dict[str, list[str]] = {"reasoning": [], "content": []}
     calls: list[tuple[Delta, list[str]]] = []
     for delta in deltas:

@@ -1,4 +1,4 @@
-"""Jinja as transformers sets it up for chat templates, which are code from a stranger.
+"""Runs chat templates, which are untrusted code, in Jinja as transformers sets it up.
 
 Jinja's sandbox keeps a template from files and from Python. Only a process can bound its time and
 memory, so templates run in children, which execute this file and import nothing else of ours.
@@ -32,7 +32,7 @@ NICENESS = 10  # so that the engine has the processors first
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks what a trainer should learn. It changes no text."""
+    """Accepts `{% generation %}`, which marks what a trainer should learn and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -42,7 +42,7 @@ class _Generation(Extension):
 
 
 class _Namespace(Namespace):
-    """Python and Jinja call some attributes that start with `_`, without asking the sandbox."""
+    """Refuses names that start with `_`, since Python and Jinja call some outside the sandbox."""
 
     def __init__(self, /, *items: Any, **named: Any) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own sorts keys and escapes HTML."""
+    """Replaces Jinja's `tojson` filter, which sorts keys and escapes HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -86,6 +86,7 @@ SANDBOX.globals.update(
 
 
 def names_read(source: str) -> set[str]:
+    """Returns the names of the variables that a template reads."""
     return {name.name for name in SANDBOX.parse(source).find_all(nodes.Name) if name.ctx == "load"}
 
 
@@ -94,12 +95,12 @@ class Renderer:
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[bytes]] = []
-        weakref.finalize(self, _end, self._idle)
+        weakref.finalize(self, _kill, self._idle)
 
     def render(
         self, source: str, variables: dict[str, Any], check_wanted: Callable[[], None]
     ) -> str:
-        """Raises ValueError if the template fails, or passes a limit.
+        """Renders the template `source`. Raises ValueError if it fails or exceeds a limit.
 
         `check_wanted` is called while the child works. If it raises, the child is killed.
         """
@@ -121,7 +122,7 @@ class Renderer:
                     f"{MEMORY_BYTES >> 20} MiB of memory"
                 )
         except BaseException:
-            _end([child])
+            _kill([child])
             raise
         self._idle.append(child)
         prompt, fault = json.loads(line)
@@ -130,19 +131,21 @@ class Renderer:
         return prompt
 
     def _take(self) -> "subprocess.Popen[bytes]":
+        """Returns an idle child that is still alive, or else starts a new one."""
         with suppress(IndexError):
             while (child := self._idle.pop()).poll() is not None:
-                _end([child])
+                _kill([child])
             return child
         # In a group of its own, so that Ctrl-C in a terminal leaves it alone.
         command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
         child = subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0)
-        ours = os.getpriority(os.PRIO_PROCESS, 0)
-        os.setpriority(os.PRIO_PROCESS, child.pid, ours + NICENESS)  # its start is the dearest part
+        niceness = os.getpriority(os.PRIO_PROCESS, 0)
+        # The parent sets the priority, since starting up is the child's costliest part.
+        os.setpriority(os.PRIO_PROCESS, child.pid, niceness + NICENESS)
         return child
 
 
-def _end(children: "list[subprocess.Popen[bytes]]") -> None:
+def _kill(children: "list[subprocess.Popen[bytes]]") -> None:
     for child in children:
         with suppress(BrokenPipeError), child:
             child.kill()

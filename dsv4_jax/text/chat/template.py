@@ -1,4 +1,4 @@
-"""Chat prompts, written by a Jinja template."""
+"""Writes chat prompts with a Jinja template."""
 
 import json
 import re
@@ -27,16 +27,16 @@ RESULT_WRAPPER = re.compile(r"</(\w*(?:result|response|output)s?)>")
 
 
 class ChatTemplate:
-    """`given` is a template's text. Without it, the template is the one in `folder`.
+    """Renders conversations with the template `source`, or else with the one in `folder`.
 
     `added` are the tokenizer's added tokens, and `markup` those of tool calls.
     """
 
     def __init__(
-        self, folder: Path, given: str | None, added: Collection[str], markup: Collection[str]
+        self, folder: Path, source: str | None, added: Collection[str], markup: Collection[str]
     ) -> None:
         settings = _read_settings(folder / SETTINGS_FILE)
-        self._sources = {"default": given} if given else _read_sources(folder, settings)
+        self._sources = {"default": source} if source else _read_sources(folder, settings)
         try:
             self.variables = set().union(*map(names_read, self._sources.values())) - SUPPLIED
         except (TemplateError, RecursionError) as error:
@@ -47,10 +47,10 @@ class ChatTemplate:
             if name.endswith("_token")
             and isinstance(spelling := token.get("content") if type(token) is dict else token, str)
         }
-        whole = "".join(self._sources.values())
-        self._knows_developer = bool(re.search("[\"']developer[\"']", whole))
+        all_text = "".join(self._sources.values())
+        self._knows_developer = bool(re.search("[\"']developer[\"']", all_text))
         # A wrapper that is a token cannot be closed by text.
-        self._wrappers = {it for it in RESULT_WRAPPER.findall(whole) if f"</{it}>" not in added}
+        self._wrappers = {it for it in RESULT_WRAPPER.findall(all_text) if f"</{it}>" not in added}
         # An assistant's content may be a reply that nothing has parsed.
         self._quote_reply = Quoter(set(added) - {START_OF_THOUGHT, END_OF_THOUGHT, *markup})
         self._renderer = Renderer()
@@ -59,7 +59,7 @@ class ChatTemplate:
         """Returns the prompt, with what the messages say marked by `quote`."""
         thinking, ordered = conversation.thinking, with_results_in_call_order(conversation.messages)
         messages = [self._message(message, quote) for message in ordered]
-        begun = messages.pop() if conversation.ending == "continue" else None
+        unfinished = messages.pop() if conversation.ending == "continue" else None
         tools = [{"type": "function", "function": it.definition} for it in conversation.shown_tools]
         # Templates know the switch by either name. What is not given is left to their defaults.
         switches = {**dict.fromkeys(SWITCHES, thinking.on), "reasoning_effort": thinking.effort}
@@ -73,7 +73,7 @@ class ChatTemplate:
         except ValueError as error:
             cause = unmarked(str(error))
             raise ValueError(f"The chat template fails on these messages: {cause}") from error
-        return prompt + _continuation(begun, prompt) if begun else prompt
+        return prompt + _continuation(unfinished, prompt) if unfinished else prompt
 
     def _run(self, variables: dict[str, Any]) -> str:
         source = self._sources.get(
@@ -114,8 +114,8 @@ class ChatTemplate:
             "tool_calls": calls,
             "tool_call_id": message.call_id,
         }
-        said = self._quote_reply(content) if role == "assistant" else quote(content)
-        return {"role": role, "content": said} | {k: quote(v) for k, v in optional.items() if v}
+        quoted = self._quote_reply(content) if role == "assistant" else quote(content)
+        return {"role": role, "content": quoted} | {k: quote(v) for k, v in optional.items() if v}
 
 
 def _read(path: Path) -> str:
@@ -141,11 +141,11 @@ def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     found = _read(path) if path.exists() else settings.get("chat_template")
     listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
     sources = {
-        each["name"]: each["template"]
-        for each in listed
-        if isinstance(each, dict)
-        and each.get("name") in ("default", "tool_use")
-        and isinstance(each.get("template"), str)
+        item["name"]: item["template"]
+        for item in listed
+        if isinstance(item, dict)
+        and item.get("name") in ("default", "tool_use")
+        and isinstance(item.get("template"), str)
     }
     if not sources.get("default"):
         raise ValueError(
@@ -155,9 +155,12 @@ def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     return sources
 
 
-def _continuation(begun: dict[str, Any], prompt: str) -> str:
-    """A message that has content has ended its thought."""
+def _continuation(unfinished: dict[str, Any], prompt: str) -> str:
+    """Returns the text that follows `prompt` for a message that the model is to continue.
+
+    A message that has content has ended its thought.
+    """
     if not prompt.rstrip().endswith(START_OF_THOUGHT):
-        return begun["content"]
-    answer = begun["content"] and END_OF_THOUGHT + begun["content"]
-    return begun.get("reasoning_content", "") + answer
+        return unfinished["content"]
+    answer = unfinished["content"] and END_OF_THOUGHT + unfinished["content"]
+    return unfinished.get("reasoning_content", "") + answer

@@ -1,4 +1,4 @@
-"""Lark grammars for replies whose tool calls are well formed, in each family's markup."""
+"""Writes Lark grammars that hold a reply's tool calls to each family's markup."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</ar
 
 
 class Calls(NamedTuple):
-    """What a reply may be."""
+    """Says which tool calls a reply may or must make, and what it may be if it makes none."""
 
     functions: Sequence[Function]
     opened: bool  # the prompt has begun the block of calls
@@ -28,7 +28,7 @@ class Calls(NamedTuple):
 
 @dataclass(frozen=True)
 class Dsml:
-    """DeepSeek's markup. Its releases differ in the names of the elements."""
+    """Describes DeepSeek's tool-call markup. Its releases differ in the names of the elements."""
 
     block: str
     invoke: str = "invoke"
@@ -40,6 +40,7 @@ class Dsml:
         return f"\n\n<{TOOL_MARK}{self.block}>\n"
 
     def grammar(self, calls: Calls, tokenizer: Tokenizer) -> str:
+        """Returns the Lark grammar of the replies that `calls` allows."""
         if calls.opened:
             start = "calls"
         elif calls.required:
@@ -59,8 +60,8 @@ class Dsml:
             rf'end_call: "</" mark "{self.invoke}>\n"',
             rf'parameter: "<" mark "{self.parameter} name=\""',
             rf'end_parameter: mark "{self.parameter}>\n"',
-            f"any_text: {literal(_switch(True))} /(?s:.*)<\\//",
-            f'any_json: {literal(_switch(False))} {_json({})} "</"',
+            f"any_text: {literal(_string_flag(True))} /(?s:.*)<\\//",
+            f'any_json: {literal(_string_flag(False))} {_json({})} "</"',
             r'any_parameter: parameter /[^"\n]+/ (any_text | any_json) end_parameter',
         ]
         return "\n".join(rules)
@@ -74,11 +75,15 @@ class Dsml:
 
 @dataclass(frozen=True)
 class GlmTags:
-    """GLM's markup: a name, then keys and values. Only the schema tells a string from JSON."""
+    """Describes GLM's tool-call markup: a name, then keys and values.
+
+    Only the schema tells a string from JSON.
+    """
 
     tokens: ClassVar = CALL, END_CALL, KEY, END_KEY, VALUE, END_VALUE
 
     def grammar(self, calls: Calls, tokenizer: Tokenizer) -> str:
+        """Returns the Lark grammar of the replies that `calls` allows."""
         if calls.required:
             start = "calls"
         elif calls.answer_schema is None:
@@ -116,13 +121,14 @@ Markup = Dsml | GlmTags
 
 
 def token_rules(spellings: Sequence[str], tokenizer: Tokenizer) -> list[str]:
-    if missing := [each for each in spellings if tokenizer.token_id(each) is None]:
+    """Returns the Lark terminal of each token. Raises ValueError if the tokenizer lacks one."""
+    if missing := [token for token in spellings if tokenizer.token_id(token) is None]:
         raise ValueError(f"tools need a tokenizer with the token {missing[0]}.")
-    return [f"<[{tokenizer.token_id(each)}]>" for each in spellings]
+    return [f"<[{tokenizer.token_id(token)}]>" for token in spellings]
 
 
 def _parameters(function: Function, rule: Callable[[str, Any, dict[str, Any]], str]) -> str:
-    """Writes them in the order of the schema, as `llguidance` has the properties of JSON."""
+    """Returns the rule for a tool's parameters, in schema order as `llguidance` has for JSON."""
     if not function.strict:
         return "any_parameter*"
     definitions = {key: function.schema[key] for key in DEFINITIONS & set(function.schema)}
@@ -144,9 +150,12 @@ def _parameters(function: Function, rule: Callable[[str, Any, dict[str, Any]], s
 
 
 def _value(schema: Any, definitions: dict[str, Any]) -> str:
-    """A string goes unquoted, as the model prefers, unless its constraints need JSON's grammar."""
+    """Returns the DSML rule for an argument's value.
+
+    A string goes unquoted, as the model prefers, unless its constraints need JSON's grammar.
+    """
     if not isinstance(schema, dict):
-        return f'{literal(_switch(False))} {_json(schema)} "</"'
+        return f'{literal(_string_flag(False))} {_json(schema)} "</"'
     if not (keywords := set(schema) - ANNOTATIONS):
         return "(any_text | any_json)"
     if schema.get("type") == "string":
@@ -154,15 +163,15 @@ def _value(schema: Any, definitions: dict[str, Any]) -> str:
             return "any_text"
         choices = schema.get("enum")
         if keywords == {"type", "enum"} and choices and isinstance(choices, list):
-            return f"({' | '.join(literal(f'{_switch(True)}{each}</') for each in choices)})"
-    return f'{literal(_switch(False))} {_json(schema | definitions)} "</"'
+            return f"({' | '.join(literal(f'{_string_flag(True)}{each}</') for each in choices)})"
+    return f'{literal(_string_flag(False))} {_json(schema | definitions)} "</"'
 
 
 def _without(tag: str) -> str:
     return f"/(?s:.*)/ & ~(/(?s:.*)/ {literal(tag)} /(?s:.*)/)"
 
 
-def _switch(is_string: bool) -> str:
+def _string_flag(is_string: bool) -> str:
     return f'" string="{json.dumps(is_string)}">'
 
 

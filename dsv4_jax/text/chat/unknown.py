@@ -1,4 +1,4 @@
-"""What becomes of a name that a client sends and we do not know. Clients add some every month."""
+"""Handles names that a client sends and we do not know. Clients add some every month."""
 
 import functools
 from collections.abc import Collection
@@ -19,7 +19,7 @@ def pass_over(what: str, name: object) -> None:
 
 
 def check_spelling(what: str, name: str, known: Collection[str]) -> None:
-    """Refuses a name that is one slip away from a known one, since that was surely meant."""
+    """Refuses a name that is one typo away from a known one, since that was surely meant."""
     if len(name) > LONGEST_NAME:
         return
     shared, meant = max(((len(_slips(name) & _slips(it)), it) for it in known), default=(0, ""))
@@ -29,7 +29,10 @@ def check_spelling(what: str, name: str, known: Collection[str]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _slips(name: str) -> frozenset[str]:
-    """Two names share one of these if a letter was added, lost, changed or moved."""
+    """Returns `name` normalised, whole and with each letter left out.
+
+    Two names share one of these if a letter was added, lost, changed or moved.
+    """
     plain = name.lower().replace("_", "").replace("-", "")
     shorter = (plain[:at] + plain[at + 1 :] for at in range(len(plain)) if len(plain) > 3)
     return frozenset([plain, *shorter])
