@@ -1,1 +1,1 @@
-"""The front doors. They translate requests and hold no model logic."""
+"""Holds the HTTP and gRPC servers and the CLI, which translate requests and run no model code."""

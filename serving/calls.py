@@ -1,4 +1,4 @@
-"""What the server knows of one call on either port, and the bound on all calls' bodies."""
+"""Tracks each open call on either port, and bounds the memory that all their bodies take."""
 
 import re
 import time
@@ -21,9 +21,11 @@ PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)  # safe in a header and i
 
 @dataclass
 class Call:
+    """Holds the identity, body size and outcome of one HTTP or gRPC call."""
+
     id: str
     tenant: str | None = None  # a digest of its API key
-    caller: str | None = None  # with whom it shares the engine's slots. None is with nobody
+    caller: str | None = None  # whose share of the slots it uses; None if it has its own
     body_bytes: int = 0
     held_bytes: int = 0  # as `Calls` has counted it
 
@@ -41,7 +43,7 @@ class Calls:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._held = Counter[str | None]()  # by tenant
-        self.finished = 0  # of those that had a body
+        self.finished = 0  # the number of ended calls that had a body
 
     @property
     def held_bytes(self) -> int:
@@ -64,7 +66,10 @@ class Calls:
                 _log(call, method, path, time.monotonic() - start)
 
     def identify(self, call: Call, headers: Mapping[str, Any]) -> None:
-        """Checks the API key. An only key tells nobody apart, so its calls are each a caller."""
+        """Checks the API key, and sets the call's tenant and caller.
+
+        A server's only key tells nobody apart, so each call with it counts as a separate caller.
+        """
         call.tenant = self._options.check_key(headers)
         call.caller = call.tenant if len(set(self._options.api_keys)) > 1 else None
 

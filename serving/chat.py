@@ -1,4 +1,4 @@
-"""One choice of a chat, parsed and counted for whichever protocol will report it."""
+"""Parses and counts one choice of a chat, for whichever protocol will report it."""
 
 from dsv4_jax import CompletionOutput
 from dsv4_jax.text.chat.conversation import Delta
@@ -6,7 +6,10 @@ from dsv4_jax.text.formats import ChatPrompt
 
 
 class Reply:
-    """It parses text and not tokens, so stops and characters are cut as in the Python API."""
+    """Parses one choice into deltas, and counts its tokens.
+
+    It parses text and not tokens, so stops and characters are cut as in the Python API.
+    """
 
     def __init__(self, prompt: ChatPrompt) -> None:
         self.tokens = self.reasoning_tokens = 0

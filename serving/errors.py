@@ -1,4 +1,4 @@
-"""What callers are told when a request fails. The gRPC codes follow from the HTTP statuses."""
+"""Turns failures into what callers are told. The gRPC codes follow from the HTTP statuses."""
 
 from http import HTTPStatus
 
@@ -11,6 +11,8 @@ LONGEST_MESSAGE = 1000  # a message may quote the request, and gRPC carries it i
 
 
 class Refusal(Exception):
+    """Carries the HTTP status and message of a failed call, and the field at fault if any."""
+
     def __init__(
         self, status: HTTPStatus, message: str, field: str | None = None, code: str | None = None
     ) -> None:
@@ -37,6 +39,7 @@ def overflow(error: ContextOverflow, field: str | None = None, note: str = "") -
 
 
 def explain(error: Exception) -> Refusal:
+    """Returns the `Refusal` for any error. An unexpected error is logged, and its text withheld."""
     if isinstance(error, Refusal):
         return error
     if isinstance(error, ContextOverflow):
@@ -52,7 +55,7 @@ def explain(error: Exception) -> Refusal:
 
 
 def check_sound(choice: CompletionOutput) -> None:
-    """For protocols that have no finish reason for a failure."""
+    """Raises for a choice that failed, for protocols that have no finish reason for a failure."""
     if choice.finish_reason == "error":
         cause = "The model gave NaN or infinity, or the grammar grew too complex to follow."
         raise Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, cause)

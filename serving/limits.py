@@ -1,4 +1,4 @@
-"""How much one request may ask for. Each limit is far above what clients send."""
+"""Limits how much one request may ask for. Each limit is far above what clients send."""
 
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -9,7 +9,7 @@ from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 BODY_BYTES = 32 << 20  # of an HTTP body or a gRPC message
 BODY_SECONDS = 300  # for an HTTP body to arrive
 HELD_BYTES = 1 << 30  # the bodies of all open calls
-LEAST_HELD_BYTES = 16 << 10  # that a body counts as, so that their number is bounded too
+LEAST_HELD_BYTES = 16 << 10  # the least that a body counts as, which bounds their number too
 SMALL_BODY_BYTES = 64 << 10  # such a body is parsed in about a millisecond
 NUMBERS = 1 << 23  # in a request that may hold token ids
 FIELDS = 1 << 20  # in a gRPC request, with each item of a list of strings or messages
@@ -29,7 +29,7 @@ SPELT_TOKENS = 1 << 21  # to detokenise
 PROMPT_LOGPROBS = 1 << 23  # of one call, with their alternatives
 TRACE_BYTES = 1 << 30  # of one call; a protobuf message ends at twice this
 
-# By each list's path in a JSON body, or in either service's messages.
+# Maps a list's path, in a JSON body or a gRPC message, to its name in errors and its limit.
 LISTS = {
     "messages": ("messages", MESSAGES),
     "input": ("items of input", MESSAGES),
@@ -71,6 +71,7 @@ def check_lists(options: Any) -> None:
 
 
 def check_params(params: SamplingParams, max_logprobs: int) -> None:
+    """Refuses sampling parameters that exceed any of the limits."""
     check_lists(params)
     check_at_most("n", params.n, CHOICES)
     for name, texts, limit in (

@@ -1,4 +1,4 @@
-"""The server's log, on standard error. It holds no prompt and no reply."""
+"""Writes the server's log to standard error. The log holds no prompt and no reply."""
 
 import dataclasses
 import json
@@ -50,13 +50,13 @@ def describe_params(params: SamplingParams) -> str:
 
 
 class Throughput:
-    """Words what the engine has done between two readings of its metrics."""
+    """Describes what the engine has done between two readings of its metrics."""
 
     def __init__(self) -> None:
         self._before = Counter[str]()
 
     def line(self, metrics: Iterable[Any], seconds: float) -> str | None:
-        """Returns None if the engine was idle throughout."""
+        """Returns the log line for the last `seconds`, or None if the engine was idle."""
         now = Counter(
             {it.name.removeprefix("vllm:"): it.value for it in metrics if hasattr(it, "value")}
         )

@@ -1,4 +1,4 @@
-"""The settings of a server, beside those of its `LLM`."""
+"""Defines the settings of a server, apart from those of its `LLM`."""
 
 import hashlib
 import hmac
@@ -24,6 +24,8 @@ def address(host: str, port: int) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Holds and validates the server's settings, which the flags of `dsv4 serve` fill."""
+
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051

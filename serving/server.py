@@ -1,4 +1,4 @@
-"""A server's life: take the ports, compile, serve, drain."""
+"""Runs a server through its life: binding the ports, compiling, serving and draining."""
 
 import asyncio
 import contextlib
@@ -20,13 +20,13 @@ FAREWELL_SECONDS = 3  # for callers to read the last that they were sent
 EXIT_SECONDS = 30  # after draining. Then the process is killed, whatever it is waiting for
 STATS_SECONDS = 10
 REST_SECONDS = 1  # without a request, after which freed memory is given back
-# After each call into JAX, the engine's thread may wait this long for the interpreter. The default,
-# 5 ms, would let a busy front idle the device.
+# After each call into JAX, the engine's thread may wait this long for the GIL. The default,
+# 5 ms, would let a busy front end idle the device.
 TURN_SECONDS = 0.0005
 
 
 class Ports:
-    """Taken before the model loads, so that one in use is found at once."""
+    """Binds both ports before the model loads, so that a port in use is found at once."""
 
     def __init__(self, options: Options) -> None:
         self.http = HttpPort(options)
@@ -34,12 +34,12 @@ class Ports:
 
     @classmethod
     async def take(cls, options: Options) -> "Ports":
-        """A gRPC server belongs to the event loop in which it is made."""
+        """Binds the ports in a coroutine, as a gRPC server belongs to the loop that made it."""
         return cls(options)
 
     @contextlib.asynccontextmanager
     async def serving(self, service: Service) -> AsyncIterator[None]:
-        """On the way out, requests that are still open get errors."""
+        """Answers on both ports while the context is open. On exit, open requests get errors."""
         sys.setswitchinterval(TURN_SECONDS)
         await self.http.open(service, FAREWELL_SECONDS)
         await self.grpc.open(service)
@@ -53,7 +53,7 @@ class Ports:
 
 
 async def serve(ports: Ports, service: Service) -> bool:
-    """Until SIGTERM or Ctrl-C, and then drains. False if the engine has failed."""
+    """Serves until SIGTERM or Ctrl-C, and then drains. Returns False if the engine has failed."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -66,10 +66,12 @@ async def serve(ports: Ports, service: Service) -> bool:
     async with ports.serving(service):
         print(f"Ready: HTTP at {ports.http.url} and gRPC at {ports.grpc.address}", flush=True)
         failed = asyncio.wrap_future(service.llm.thread.stopped)
-        told = asyncio.create_task(signals.get())
-        await asyncio.wait(set[asyncio.Future]([told, failed]), return_when=asyncio.FIRST_COMPLETED)
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait(
+            set[asyncio.Future]([signalled, failed]), return_when=asyncio.FIRST_COMPLETED
+        )
         await ports.grpc.fail_health()
-        await told  # a failed server stays, so that its callers and its monitors learn why
+        await signalled  # a failed server stays, so that its callers and its monitors learn why
         logs.log.info("Draining %d requests.", service.in_flight)
         await asyncio.wait(
             [asyncio.create_task(service.drain()), asyncio.create_task(signals.get())],
@@ -91,7 +93,7 @@ async def _log_throughput(service: Service) -> None:
 
 
 async def _tidy_at_rest(service: Service) -> None:
-    """Gives back what finished requests have left. An idle process would keep it for ever."""
+    """Frees the memory that finished requests left, which an idle process would keep for ever."""
     calls, tidied = service.calls, 0
     while True:
         finished = calls.finished
@@ -104,6 +106,9 @@ async def _tidy_at_rest(service: Service) -> None:
 
 
 def _is_preparing(service: Service) -> bool:
-    """Work whose caller has gone may take a moment to stop."""
+    """Says whether any preparation is under way.
+
+    One whose caller has gone may take a moment to stop.
+    """
     metrics = service.llm.get_metrics()
     return any(it.value for it in metrics if isinstance(it, Gauge) and "preparations" in it.name)

@@ -1,4 +1,4 @@
-"""What the fronts share: the engine, the limits, the bounded queue, and draining."""
+"""Holds what HTTP and gRPC share: the engine, the limits, the bounded queue, and draining."""
 
 import asyncio
 import itertools
@@ -29,14 +29,14 @@ Prompt = Mapping[str, Any]  # as `LLM.generate` takes it
 
 
 class Batch(NamedTuple):
-    """Prompts that are tokenised and within the limits. `Service.batch` makes one."""
+    """Holds prompts that are tokenised and within the limits. `Service.batch` makes one."""
 
     prompts: list[Prompt]
     params: SamplingParams
 
 
 class Scoring(NamedTuple):
-    """The arguments of `LLM.score`."""
+    """Holds the arguments of `LLM.score`."""
 
     contexts: list[Prompt]
     continuations: list[Prompt]
@@ -46,7 +46,7 @@ class Scoring(NamedTuple):
 
 
 class Service:
-    """Making one compiles all that it will run.
+    """Admits requests from every protocol to the engine. Making one compiles all it will run.
 
     Work that grows with a request goes through `prepare`, as do the methods here that say so.
     """
@@ -83,12 +83,16 @@ class Service:
         return self._chats
 
     def check_health(self) -> None:
+        """Raises if the engine has stopped or the server is draining."""
         self.llm.thread.check()
         if self._draining:
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down.")
 
     def check_room(self) -> None:
-        """A batch that finds any room is taken whole, so none is refused for ever."""
+        """Refuses a request if the server is unhealthy or its queue is full.
+
+        A batch that finds any room is taken whole, so that a large one is not refused for ever.
+        """
         self.check_health()
         if self.in_flight >= self.options.max_num_queued_reqs:
             message = f"The queue is full, with {self.in_flight} requests. Try again later."
@@ -106,7 +110,7 @@ class Service:
             raise Refusal(HTTPStatus.NOT_FOUND, message, "model")
 
     def check_text(self, text: str, params: SamplingParams | None = None) -> None:
-        """Spares the tokenizer a text that cannot fit, unless `params` will truncate it."""
+        """Refuses a text that cannot fit, before tokenising, unless `params` will truncate it."""
         if not self._longest_token or (params and params.truncate_prompt_tokens):
             return
         fewest, limit = -(-len(text) // self._longest_token), self.llm.max_model_len
@@ -127,7 +131,7 @@ class Service:
     def chat_batch(
         self, conversation: Conversation, params: SamplingParams, cache_salt: str | None
     ) -> tuple[ChatPrompt, Batch]:
-        """Renders and tokenises a chat, and adds its grammar to `params`. It is for `prepare`."""
+        """Renders and tokenises a chat, and adds its grammar to `params`. Run it in `prepare`."""
         prompt = self.chats.prepare(
             conversation, self._thinking, lambda text: self.check_text(text, params)
         )
@@ -140,19 +144,22 @@ class Service:
     def batch(
         self, prompts: Sequence[Prompt], params: SamplingParams, add_special_tokens: bool = True
     ) -> Batch:
-        """Checks a request against the limits, and tokenises its texts. It is for `prepare`."""
+        """Checks a request against the limits, and tokenises its texts. Run it in `prepare`."""
         limits.check_params(params, self.options.max_logprobs)
         limits.check_batch(len(prompts) * params.n)
-        read = [self._tokenized(each, params, add_special_tokens) for each in prompts]
+        tokenized = [self._tokenized(prompt, params, add_special_tokens) for prompt in prompts]
         if params.prompt_logprobs is not None:
-            kept = sum(kept_length(_length(each), params, self.capacity) for each in read)
-            self._check_scored(kept, params.prompt_logprobs)
-        return Batch(read, params)
+            scored_tokens = sum(
+                kept_length(_length(prompt), params, self.capacity) for prompt in tokenized
+            )
+            self._check_scored(scored_tokens, params.prompt_logprobs)
+        return Batch(tokenized, params)
 
     @asynccontextmanager
     async def generating(
         self, batch: Batch, name: str | None = None, *, streams: bool
     ) -> AsyncIterator[Job]:
+        """Submits a batch and yields its job, which counts as in flight until the context ends."""
         call, params = calls.current.get(), batch.params
         if self.options.enable_log_requests:
             described = logs.describe_params(params)
@@ -163,23 +170,24 @@ class Service:
             ) as job:
                 yield job
 
-    async def score(self, asked: Scoring) -> list[Score]:
+    async def score(self, scoring: Scoring) -> list[Score]:
+        """Checks, tokenises and scores continuations after their contexts."""
         call = calls.current.get()
-        with self._queued(len(asked.continuations)):
-            asked = await self.prepare(self._checked_scoring, asked)
+        with self._queued(len(scoring.continuations)):
+            scoring = await self.prepare(self._checked_scoring, scoring)
             scores = await self.llm.score(
-                self._salted(asked.contexts),
-                asked.continuations,
-                top_logprobs=asked.top_logprobs,
-                trace=asked.trace,
-                replay=asked.replay,
+                self._salted(scoring.contexts),
+                scoring.continuations,
+                top_logprobs=scoring.top_logprobs,
+                trace=scoring.trace,
+                replay=scoring.replay,
                 caller=call.caller,
             )
         call.tokens["scored"] = sum(len(score.token_ids) for score in scores)
         return scores
 
     def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
-        """Returns the text of `tokens`. It is for `prepare`."""
+        """Returns the text of `tokens`. Run it in `prepare`."""
         limits.check_at_most("The number of tokens", len(tokens), limits.SPELT_TOKENS)
         if not all(0 <= token < self.config.vocab_size for token in tokens):
             raise ValueError(f"tokens must be ids from 0 to {self.config.vocab_size - 1}.")
@@ -205,26 +213,26 @@ class Service:
         return {**prompt, "prompt_token_ids": tokens}
 
     def _salted(self, prompts: Sequence[Prompt]) -> list[Any]:
-        """Every prompt passes through here, so that none can reach another tenant's cache."""
+        """Adds the tenant to each prompt's cache salt, so that none hits another tenant's pages."""
         tenant = calls.current.get().tenant
         return [
-            {**each, "cache_salt": self.options.cache_salt(tenant, each.get("cache_salt"))}
-            for each in prompts
+            {**prompt, "cache_salt": self.options.cache_salt(tenant, prompt.get("cache_salt"))}
+            for prompt in prompts
         ]
 
-    def _checked_scoring(self, asked: Scoring) -> Scoring:
-        limits.check_logprobs("top_logprobs", asked.top_logprobs, self.options.max_logprobs)
-        contexts = [self._tokenized(each, None, True) for each in asked.contexts]
-        continuations = [self._tokenized(each, None, False) for each in asked.continuations]
+    def _checked_scoring(self, scoring: Scoring) -> Scoring:
+        limits.check_logprobs("top_logprobs", scoring.top_logprobs, self.options.max_logprobs)
+        contexts = [self._tokenized(prompt, None, True) for prompt in scoring.contexts]
+        continuations = [self._tokenized(prompt, None, False) for prompt in scoring.continuations]
         rows = sum(
             scored_length(_length(context) + _length(continuation), self.capacity) - 1
             for context, continuation in zip(itertools.cycle(contexts), continuations)
         )
-        self._check_scored(sum(map(_length, continuations)), asked.top_logprobs)
-        if asked.trace:
-            size = trace_bytes(self.config, rows, asked.trace)
+        self._check_scored(sum(map(_length, continuations)), scoring.top_logprobs)
+        if scoring.trace:
+            size = trace_bytes(self.config, rows, scoring.trace)
             limits.check_at_most("The size of the traces, in bytes,", size, limits.TRACE_BYTES)
-        return asked._replace(contexts=contexts, continuations=continuations)
+        return scoring._replace(contexts=contexts, continuations=continuations)
 
     def _check_scored(self, tokens: int, alternatives: int) -> None:
         if self.options.max_logprobs != WHOLE_VOCABULARY:

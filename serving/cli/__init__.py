@@ -1,4 +1,4 @@
-"""The `dsv4` command."""
+"""Implements the `dsv4` command."""
 
 import argparse
 import io
@@ -46,6 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a `dsv4` command line, and returns its exit status."""
     args = build_parser().parse_args(argv)
     logging.set_verbosity(logging.INFO if args.verbose else logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a token may be beyond a terminal's encoding

@@ -1,4 +1,4 @@
-"""`dsv4 bench kernels`, `model`, `tier` and `serve`."""
+"""Implements `dsv4 bench kernels`, `model`, `tier`, `drafts` and `serve`."""
 
 import argparse
 import asyncio
@@ -28,32 +28,32 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     kernels = kinds.add_parser("kernels", help="each kernel beside its CUDA peer")
     kernels.add_argument("--only", default="", metavar="TEXT", help="cases whose name has this")
     kernels.set_defaults(run=_run, measure=_kernels)
-    whole = kinds.add_parser(
+    model = kinds.add_parser(
         "model", help="a model or a cut of one with random weights, end to end"
     )
-    whole.add_argument(
+    model.add_argument(
         "--only",
         nargs="+",
         choices=[*FLASH_PARTS, "long", "load"],
         metavar="PART",
         help="some of: %(choices)s",
     )
-    whole.add_argument("--batch", type=int, nargs="+", help="decode batch sizes")
-    whole.add_argument("--profile", action="store_true", help="also the time of each kernel")
-    whole.add_argument("--long", action="store_true", help="also decode after a million tokens")
-    whole.add_argument(
+    model.add_argument("--batch", type=int, nargs="+", help="decode batch sizes")
+    model.add_argument("--profile", action="store_true", help="also the time of each kernel")
+    model.add_argument("--long", action="store_true", help="also decode after a million tokens")
+    model.add_argument(
         "--gpu-memory-utilization",
         type=float,
         metavar="SHARE",
         help=f"of the GPU's memory, for --model {WHOLE_FLASH}",
     )
-    whole.set_defaults(run=_run, measure=_model)
+    model.set_defaults(run=_run, measure=_model)
     tier = kinds.add_parser("tier", help="a hit from the host tier against recomputing")
     tier.set_defaults(run=_run, measure=_tier)
     drafts = kinds.add_parser("drafts", help="a step that drafts and verifies against a plain one")
     drafts.set_defaults(run=_run, measure=_drafts)
-    for each, cuts in (whole, CUTS), (tier, FLASH_CUTS):
-        each.add_argument("--model", choices=cuts, default="flash-64")
+    for command, cuts in (model, CUTS), (tier, FLASH_CUTS):
+        command.add_argument("--model", choices=cuts, default="flash-64")
     serve = kinds.add_parser("serve", help="streams over gRPC and HTTP against the engine alone")
     serve.add_argument("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
     serve.add_argument("--tokenizer", help="also turn tokens into text; the cuts have none")
@@ -62,8 +62,10 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
             flag(name), type=int, default=default, metavar="N", help="default: %(default)s"
         )
     serve.set_defaults(run=_run, measure=_serve)
-    for each in (kernels, whole, tier, drafts, serve):
-        each.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    for command in (kernels, model, tier, drafts, serve):
+        command.add_argument(
+            "--json", type=Path, metavar="FILE", help="also write the results here"
+        )
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -112,8 +114,8 @@ def _model(args: argparse.Namespace) -> Iterator["Result"]:
 def _whole_flash(args: argparse.Namespace) -> Iterator["Result"]:
     from dsv4_jax.bench.offloading import whole_model
 
-    given = args.gpu_memory_utilization
-    share = Settings.gpu_memory_utilization if given is None else given
+    requested = args.gpu_memory_utilization
+    share = Settings.gpu_memory_utilization if requested is None else requested
     check_number("--gpu-memory-utilization", share, 0, 1, "(]")
     parts = _parts(args, COMMON_PARTS, "startup", "load")
     return whole_model.measure(parts, args.batch or [1, 8], share, profile=args.profile)

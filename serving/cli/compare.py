@@ -1,4 +1,4 @@
-"""`dsv4 compare`."""
+"""Implements `dsv4 compare`."""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""`dsv4 convert`."""
+"""Implements `dsv4 convert`."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`dsv4 eval`."""
+"""Implements `dsv4 eval`."""
 
 import argparse
 from collections.abc import Iterator
@@ -82,7 +82,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _evaluations(args: argparse.Namespace) -> Iterator["Evaluation"]:
-    """The model's, then any baseline's. All is checked before either runs."""
+    """Yields the model's evaluation, then any baseline's. Both are checked before either runs."""
     from dsv4_jax.research.evaluation import Evaluation, Exam, sit
     from dsv4_jax.research.sources import Source, reserve_devices
     from dsv4_jax.research.sources.vocabulary import Vocabulary
@@ -106,21 +106,22 @@ def _evaluations(args: argparse.Namespace) -> Iterator["Evaluation"]:
 
 
 def _changes(run: "Evaluation", baseline: "Evaluation", metric: str) -> str:
+    """Describes the problems that `run` gained and lost against `baseline`."""
     from dsv4_jax.research.tables import as_lines
 
     table = [["Against the baseline", "Gains", "Losses", "p-value"]]
-    for each in METRICS:
-        gains, losses = paired = run.against(baseline, each)
+    for name in METRICS:
+        gains, losses = paired = run.against(baseline, name)
         table.append(
-            [each.capitalize(), str(len(gains)), str(len(losses)), f"{paired.p_value:.2g}"]
+            [name.capitalize(), str(len(gains)), str(len(losses)), f"{paired.p_value:.2g}"]
         )
     pairs = zip(run.marked, baseline.marked, strict=True)
     reworded = sum(ours.reply != theirs.reply for ours, theirs in pairs)
     lines = [as_lines(table), f"{reworded} of the {len(run.marked)} replies differ in their text."]
-    for place in run.against(baseline, metric).losses[:MOST_NAMED]:
-        lost = run.marked[place]
+    for index in run.against(baseline, metric).losses[:MOST_NAMED]:
+        lost = run.marked[index]
         found = getattr(lost, f"{metric}_answer")
         lines.append(
-            f"Lost problem {place}, {lost.question[-60:]!r}: {found!r} for {lost.answer!r}"
+            f"Lost problem {index}, {lost.question[-60:]!r}: {found!r} for {lost.answer!r}"
         )
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Flags that commands share, and their translation into `LLM` keywords and `SamplingParams`."""
+"""Defines the commands' shared flags, and turns them into `LLM` keywords and `SamplingParams`."""
 
 import argparse
 import json
@@ -84,7 +84,7 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def sources_from(args: argparse.Namespace, *names: str) -> list[Any]:
-    """A `Source` for each name, or the name itself if it is a file's."""
+    """Returns a `Source` for each name, or the name itself if it is that of saved results."""
     from dsv4_jax.research.sources import as_source, is_saved
 
     keywords = settings_from(args)
@@ -109,8 +109,10 @@ def sampling_from(args: argparse.Namespace, **defaults: Any) -> SamplingParams:
         defaults["temperature"] = 0.0
     if overridden.get("max_new_tokens") is None:
         defaults["max_tokens"] = None
-    given = {name: value for name in SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
-    return SamplingParams(**defaults | given)
+    explicit = {
+        name: value for name in SAMPLING_FLAGS if (value := getattr(args, name)) is not None
+    }
+    return SamplingParams(**defaults | explicit)
 
 
 def flag(name: str) -> str:

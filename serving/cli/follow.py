@@ -1,4 +1,4 @@
-"""`dsv4 follow`."""
+"""Implements `dsv4 follow`."""
 
 import argparse
 import signal

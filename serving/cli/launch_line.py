@@ -18,9 +18,9 @@ _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([\w.-]+\+?))?(?:=(.*))?", re.DOTAL
 
 
 class Parser(argparse.ArgumentParser):
-    """A command that has the flags of `LLM` also takes vLLM's other flags, and its spellings.
+    """Accepts vLLM's other flags, and its spellings, in any command that has the flags of `LLM`.
 
-    Those are short forms, underscores, dotted keys of JSON and `--config`. They are rewritten
+    The spellings are short forms, underscores, dotted JSON keys and `--config`. They are rewritten
     before argparse sees them, so that `--help` lists only what has an effect.
     """
 
@@ -45,8 +45,8 @@ class Parser(argparse.ArgumentParser):
         first = next((i for i, word in enumerate(words) if _FLAG.fullmatch(word)), len(words))
         if first and self.get_default("model") is None:  # MODEL is given, in place of --model
             values.pop("model", None)
-        given = [word for name, value in values.items() for word in self._words(name, value)]
-        return [*words[:first], *given, *words[first:]]
+        from_config = [word for name, value in values.items() for word in self._words(name, value)]
+        return [*words[:first], *from_config, *words[first:]]
 
     def _words(self, name: str, value: Any) -> list[str]:
         """Spells one entry of a config file as flags."""
@@ -68,18 +68,18 @@ class Parser(argparse.ArgumentParser):
 
     def _rewritten(self, words: Iterable[str]) -> Iterator[str]:
         """Yields the words that are this parser's, after checking and dropping vLLM's others."""
-        ours, rest = self._option_string_actions, deque(words)
+        actions, rest = self._option_string_actions, deque(words)
         objects: dict[str, Any] = {}  # the JSON that each flag has been given so far
         while rest:
             word = _expanded(rest.popleft())
             match = _FLAG.fullmatch(word)
-            if not match or (match[1] in ours and match[1] in SHORT_FLAGS):
+            if not match or (match[1] in actions and match[1] in SHORT_FLAGS):
                 yield word
                 continue
             head, path, value = match.groups()
             name = SHORT_FLAGS.get(head, head.removeprefix("--")).replace("-", "_")
             spelling = flag(name)
-            if spelling not in ours and name.removeprefix("no_") not in ARGUMENTS:
+            if spelling not in actions and name.removeprefix("no_") not in ARGUMENTS:
                 yield word  # an abbreviation, or an error for argparse to report
                 continue
             if path:
@@ -88,14 +88,14 @@ class Parser(argparse.ArgumentParser):
                 value = json.dumps(objects[name])
             elif value is not None or rest:
                 objects[name] = _parsed(rest[0] if value is None else value)
-            if spelling in ours:
+            if spelling in actions:
                 yield spelling if value is None else f"{spelling}={value}"
             else:
                 _check_flag(name, value, rest)
 
 
 def _check_flag(name: str, text: str | None, rest: deque[str]) -> None:
-    """Takes the values of one of vLLM's flags from `rest`, and refuses any that is not taken."""
+    """Consumes the values of one of vLLM's flags from `rest`, and refuses an unsupported one."""
     positive = name.removeprefix("no_")
     values = ARGUMENTS[positive].values
     if values == "0" or name != positive:

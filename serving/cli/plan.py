@@ -1,4 +1,4 @@
-"""`dsv4 plan`."""
+"""Implements `dsv4 plan`."""
 
 import argparse
 import dataclasses
@@ -47,45 +47,50 @@ def _run(args: argparse.Namespace) -> None:
 
     leave_accelerators_alone()
     workload, host_memory = (args.batch, args.context), _host_memory(args.host_memory)
-    found = plan(settings, target, *workload, host_memory=host_memory, compiles=args.compile)
+    estimate = plan(settings, target, *workload, host_memory=host_memory, compiles=args.compile)
     if args.json:
-        print(json.dumps(dataclasses.asdict(found), indent=2))
+        print(json.dumps(dataclasses.asdict(estimate), indent=2))
     else:
         if isinstance(target, Slice):
-            print(f"{settings.model} on {target}, with {_mesh_flags(found)}")
+            print(f"{settings.model} on {target}, with {_mesh_flags(estimate)}")
         else:
-            devices = f"{found.devices} + {found.ffn.devices}" if found.ffn else found.devices
+            devices = (
+                f"{estimate.devices} + {estimate.ffn.devices}" if estimate.ffn else estimate.devices
+            )
             print(f"{settings.model} on {devices} x {args.device.upper()}")
-        for name, value in *_rows(found, args.batch, args.context), *_ffn_rows(found, args.batch):
+        for name, value in (
+            *_rows(estimate, args.batch, args.context),
+            *_ffn_rows(estimate, args.batch),
+        ):
             print(f"{name:<44}{value:>14}".rstrip())
-        print(f"It does not fit. {found.problem}" if found.problem else "It fits.")
-    if found.problem:
+        print(f"It does not fit. {estimate.problem}" if estimate.problem else "It fits.")
+    if estimate.problem:
         raise SystemExit(1)
 
 
-def _host_memory(given: str | None) -> int:
+def _host_memory(text: str | None) -> int:
     from dsv4_jax.runtime.fit.room import available_host_bytes
 
     try:
-        return available_host_bytes() if given is None else parse_size(given)
+        return available_host_bytes() if text is None else parse_size(text)
     except ValueError:
-        raise ValueError(f"--host-memory is a size such as 128GiB, not {given!r}.") from None
+        raise ValueError(f"--host-memory is a size such as 128GiB, not {text!r}.") from None
 
 
-def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
-    device = "attention device" if found.ffn else "device"
-    yield from _memory_rows(found, device, found.usable_bytes)
-    yield from _host_rows(found)
-    yield "Cache for each token", f"{found.cache_bytes_per_token:,.0f} B"
-    if found.decode_floor_seconds is None:
+def _rows(plan: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
+    device = "attention device" if plan.ffn else "device"
+    yield from _memory_rows(plan, device, plan.usable_bytes)
+    yield from _host_rows(plan)
+    yield "Cache for each token", f"{plan.cache_bytes_per_token:,.0f} B"
+    if plan.decode_floor_seconds is None:
         return
-    yield "Longest context", f"{found.max_model_len:,}"
-    yield "Tokens in a step, at most", f"{found.max_num_batched_tokens:,}"
-    yield f"Requests of {context:,} tokens that fit at once", f"{found.requests_that_fit:,}"
-    yield from _step_rows(found, device, batch)
-    if found.compiled:
-        yield "Memory in all, by this estimate", _size(sum(found.memory_bytes.values()))
-    for step in found.compiled:
+    yield "Longest context", f"{plan.max_model_len:,}"
+    yield "Tokens in a step, at most", f"{plan.max_num_batched_tokens:,}"
+    yield f"Requests of {context:,} tokens that fit at once", f"{plan.requests_that_fit:,}"
+    yield from _step_rows(plan, device, batch)
+    if plan.compiled:
+        yield "Memory in all, by this estimate", _size(sum(plan.memory_bytes.values()))
+    for step in plan.compiled:
         yield f"By the compiler, for a step of {step.rows:,} rows", _size(step.total)
         yield "  weights and state", _size(step.arguments)
         yield "    updated in place", _size(step.in_place)
@@ -93,30 +98,30 @@ def _rows(found: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
         yield "  code", _size(step.code)
 
 
-def _host_rows(found: "Plan") -> Iterator[tuple[str, str]]:
-    if held := {part: size for part, size in found.host_memory_bytes.items() if size}:
-        yield "Usable memory of each host", _size(found.usable_host_bytes)
+def _host_rows(plan: "Plan") -> Iterator[tuple[str, str]]:
+    if held := {part: size for part, size in plan.host_memory_bytes.items() if size}:
+        yield "Usable memory of each host", _size(plan.usable_host_bytes)
         for part, size in held.items():
             yield f"  {part}", _size(size)
-    elif found.host_bytes:
-        yield "Engram's tables, in each host's memory", _size(found.host_bytes)
-    if offloading := found.offloading:
+    elif plan.host_bytes:
+        yield "Engram's tables, in each host's memory", _size(plan.host_bytes)
+    if offloading := plan.offloading:
         yield "Routed experts that are resident", f"{offloading.resident_share:.0%}"
         yield "  --cpu-offload-gb", f"{offloading.bytes * 100 // GIB / 100:.2f}"  # it rounds up
 
 
-def _mesh_flags(found: "Plan") -> str:
-    mesh = found.mesh
+def _mesh_flags(plan: "Plan") -> str:
+    mesh = plan.mesh
     sizes = {"data": mesh.data, "decode-context": mesh.context, "tensor": mesh.tensor}
-    given = [f"--{axis}-parallel-size {size}" for axis, size in sizes.items() if size > 1]
-    return " ".join(given + ["--enable-expert-parallel"] * mesh.expert_parallel) or "one device"
+    words = [f"--{axis}-parallel-size {size}" for axis, size in sizes.items() if size > 1]
+    return " ".join(words + ["--enable-expert-parallel"] * mesh.expert_parallel) or "one device"
 
 
-def _ffn_rows(found: "Plan", batch: int) -> Iterator[tuple[str, str]]:
-    if found.ffn:
-        yield from _memory_rows(found.ffn, "FFN device", found.usable_bytes)
-        if found.ffn.decode_floor_seconds is not None:
-            yield from _step_rows(found.ffn, "FFN device", batch)
+def _ffn_rows(plan: "Plan", batch: int) -> Iterator[tuple[str, str]]:
+    if plan.ffn:
+        yield from _memory_rows(plan.ffn, "FFN device", plan.usable_bytes)
+        if plan.ffn.decode_floor_seconds is not None:
+            yield from _step_rows(plan.ffn, "FFN device", batch)
 
 
 def _memory_rows(side: "Plan | FfnPlan", device: str, usable: int) -> Iterator[tuple[str, str]]:

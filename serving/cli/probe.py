@@ -1,4 +1,4 @@
-"""`dsv4 probe`."""
+"""Implements `dsv4 probe`."""
 
 import argparse
 

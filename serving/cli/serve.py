@@ -1,4 +1,4 @@
-"""`dsv4 serve`."""
+"""Implements `dsv4 serve`."""
 
 import argparse
 import asyncio
@@ -49,7 +49,7 @@ def _run(args: argparse.Namespace) -> None:
     with logs.writing(), asyncio.Runner() as loop:
         _check_template(settings, options)
         ports = loop.run(Ports.take(options))
-        with logs.stage(f"Loading {settings.model}"):  # out here, where Ctrl-C is heard
+        with logs.stage(f"Loading {settings.model}"):  # outside the loop, so that Ctrl-C works
             llm = dsv4_jax.LLM(**keywords)
         is_sound = loop.run(serve(ports, Service(llm, options)))
     if not is_sound:

@@ -1,4 +1,4 @@
-"""The flags of `dsv4 serve` that fill its `Options`."""
+"""Defines the flags of `dsv4 serve` that fill its `Options`."""
 
 import argparse
 import os
@@ -89,15 +89,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def options_from(args: argparse.Namespace) -> Options:
-    """Call it before `args.model` is given its default."""
+    """Returns the server's `Options`. Call it before `args.model` is given its default."""
     if not (args.name or args.model):
         for name in ("served_model_name", "api_key"):
             if len(values := getattr(args, name) or []) > 1 and _names_a_model(values[-1]):
                 raise ValueError(f"{flags.flag(name)} takes several values. Put MODEL before it.")
     names: list[Any] = args.served_model_name or [None]
-    given = {name: getattr(args, name) for name in SERVER_FLAGS}
-    given |= {"served_model_name": names[0], "aliases": tuple(names[1:])}
-    return Options(**given, api_key=args.api_key or args.api_key_file)
+    keywords = {name: getattr(args, name) for name in SERVER_FLAGS}
+    keywords |= {"served_model_name": names[0], "aliases": tuple(names[1:])}
+    return Options(**keywords, api_key=args.api_key or args.api_key_file)
 
 
 def _names_a_model(word: str) -> bool:

@@ -13,8 +13,8 @@ def unwinding_on_termination() -> Iterator[None]:
     numbers = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) == signal.SIG_DFL]
 
     def leave(number: int, _: object) -> None:
-        for each in numbers:  # a closing terminal signals twice, which would stop the cleanup
-            signal.signal(each, signal.SIG_IGN)
+        for handled in numbers:  # a closing terminal signals twice, which would stop the cleanup
+            signal.signal(handled, signal.SIG_IGN)
         signal.alarm(CLEANUP_SECONDS)  # which kills the process, whatever it is waiting for
         raise SystemExit(128 + number)
 

@@ -1,4 +1,4 @@
-"""`dsv4 generate` and `dsv4 chat`. Standard output gets the replies, and nothing else."""
+"""Implements `dsv4 generate` and `dsv4 chat`. Standard output gets only the replies."""
 
 import argparse
 import json
@@ -49,7 +49,7 @@ def generate(args: argparse.Namespace) -> None:
 
 
 def chat(args: argparse.Namespace) -> None:
-    """A turn for each line of input. A turn that is interrupted or refused is forgotten."""
+    """Runs a turn for each line of input. A turn that is interrupted or refused is forgotten."""
     llm, params = _load(args)
     llm.get_tokenizer()  # without one, say so before the first line is typed
     interactive = sys.stdin.isatty()

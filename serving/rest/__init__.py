@@ -1,1 +1,1 @@
-"""The HTTP front: OpenAI's and Anthropic's protocols, and vLLM's additions."""
+"""Serves HTTP: OpenAI's and Anthropic's protocols, and vLLM's additions."""

@@ -1,4 +1,4 @@
-"""Whole answers, streams of server-sent events, and errors in each protocol's shape."""
+"""Sends whole responses, streams of server-sent events, and errors in each protocol's shape."""
 
 import asyncio
 from collections.abc import AsyncIterable, Iterable
@@ -29,6 +29,7 @@ ERROR_TYPES = {
 
 
 def small(value: Any, status: int = HTTPStatus.OK) -> web.Response:
+    """Returns a JSON response for a value that is small enough to join in memory."""
     body = b"".join(encode(value))
     return web.Response(body=body, status=status, content_type="application/json")
 
@@ -44,7 +45,7 @@ async def whole(request: web.Request, pieces: Pieces) -> web.StreamResponse:
 
 
 def error_body(refusal: Refusal) -> Json:
-    """One shape that the clients of OpenAI and of Anthropic can both read."""
+    """Returns an error in a shape that both OpenAI's and Anthropic's clients can read."""
     kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
     error = {"message": refusal.message, "type": kind, "param": refusal.field, "code": refusal.code}
     return {"type": "error", "error": error}
@@ -63,7 +64,7 @@ def events(values: Iterable[Json], *, named: bool) -> Pieces:
 async def stream(
     request: web.Request, batches: AsyncIterable[Pieces], *, named: bool
 ) -> web.StreamResponse:
-    """Sends `events`. Unless they are `named`, they end with [DONE]. An error is the last."""
+    """Streams batches of events. Unnamed ones end with [DONE]. An error is sent as a last event."""
     response = web.StreamResponse(headers=STREAM_HEADERS)
     await response.prepare(request)
     ending = b"" if named else b"data: [DONE]\n\n"
@@ -93,7 +94,7 @@ async def _write(response: web.StreamResponse, pieces: Pieces) -> None:
 
 
 def usage(prompt: int, cached: int, completion: int) -> Json:
-    """Under OpenAI's names, and DeepSeek's."""
+    """Returns the token counts under both OpenAI's names and DeepSeek's."""
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,

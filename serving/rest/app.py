@@ -1,4 +1,4 @@
-"""The routes, the API key, CORS, and one way from any failure to an answer."""
+"""Builds the HTTP application: its routes, the API key check, CORS and error responses."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

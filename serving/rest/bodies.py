@@ -1,4 +1,4 @@
-"""Request bodies. Null means that a field is unset, and `fields` deals with unknown ones."""
+"""Reads and validates request bodies. Null means unset, and `fields` handles unknown fields."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -54,17 +54,17 @@ async def _read(service: Service, request: web.Request) -> list[bytes]:
 
 
 class Fields(BaseModel):
-    """A body, or an object inside one."""
+    """Validates a body, or an object inside one, dropping nulls and screening unknown fields."""
 
     model_config = ConfigDict(strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _known(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        limits.check_at_most("The number of fields", len(given), limits.KEYS)
-        known, present = cls.model_fields, {k: v for k, v in given.items() if v is not None}
+    def _known(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        limits.check_at_most("The number of fields", len(raw), limits.KEYS)
+        known, present = cls.model_fields, {k: v for k, v in raw.items() if v is not None}
         for name, value in present.items():
             if name not in known:
                 cls._check_unknown(name, value)
@@ -76,24 +76,28 @@ class Fields(BaseModel):
         """Lets a subclass refuse more than misspellings."""
 
     def given(self, *names: str) -> Json:
+        """Returns those of the named fields that the request set, with their values."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
 
 class Body(Fields):
+    """Holds a whole request body, which may name a model."""
+
     most_values: ClassVar[int] = bounded_json.VALUES
 
     model: str | None = None
 
     @classmethod
     def parse(cls, service: Service, data: bytes) -> Self:
+        """Parses and validates a body within the limits, and checks the model's name."""
         budget = bounded_json.Budget(cls.most_values)
-        given = bounded_json.parse("The body", decode_text(data, "The body"), budget)
-        if not isinstance(given, dict):
+        raw = bounded_json.parse("The body", decode_text(data, "The body"), budget)
+        if not isinstance(raw, dict):
             raise ValueError("The body must be a JSON object.")
-        limits.check_at_most("The number of fields", len(given), limits.KEYS)
-        limits.check_lists(given)
+        limits.check_at_most("The number of fields", len(raw), limits.KEYS)
+        limits.check_lists(raw)
         try:
-            body = cls.model_validate(given)
+            body = cls.model_validate(raw)
         except ValidationError as error:
             raise _refusal(error) from error
         service.check_name(body.model)
@@ -101,7 +105,7 @@ class Body(Fields):
 
 
 def _refusal(error: ValidationError) -> Refusal:
-    """Of a union, each member gives a cause."""
+    """Returns the refusal for the first invalid field. Each member of a union gives a cause."""
     faults = error.errors(include_url=False, include_input=False)
     field = str(faults[0]["loc"][0])
     causes = [
@@ -114,7 +118,7 @@ def _refusal(error: ValidationError) -> Refusal:
 
 
 class Structure(BaseModel):
-    """Any other field of vLLM's would change the output, so it is refused."""
+    """Holds `structured_outputs`. vLLM's other keys would change the output, so are refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -127,7 +131,10 @@ class Structure(BaseModel):
 
 
 class Sampling(Body):
-    """The options that every protocol takes. `SamplingParams` has their defaults and ranges."""
+    """Holds the options that every protocol takes.
+
+    `SamplingParams` has their defaults and ranges.
+    """
 
     stream: bool = False
     cache_salt: str | None = None
@@ -154,22 +161,24 @@ class Sampling(Body):
 
     @field_validator("logit_bias", mode="plain")
     @classmethod
-    def _biases(cls, given: Any) -> dict[int, float]:
-        """Stops at the first fault, where pydantic would describe every one."""
-        if not isinstance(given, dict) or any(
-            type(it) not in (int, float) for it in given.values()
-        ):
+    def _biases(cls, raw: Any) -> dict[int, float]:
+        """Validates `logit_bias`, stopping at the first fault where pydantic would list all."""
+        if not isinstance(raw, dict) or any(type(it) not in (int, float) for it in raw.values()):
             raise ValueError("it must map token ids to numbers")
-        return {int(token): bias for token, bias in given.items()}
+        return {int(token): bias for token, bias in raw.items()}
 
     @classmethod
     def _check_unknown(cls, name: str, value: Any) -> None:
         fields.check_supported(name, value)
 
-    def params(self, service: Service, **respelt: Any) -> SamplingParams:
-        """`respelt` are those that the protocol names in its own way. None is left to a default."""
+    def params(self, service: Service, **overrides: Any) -> SamplingParams:
+        """Returns the request's `SamplingParams`, over the model's defaults.
+
+        `overrides` are the options that the protocol names in its own way. None leaves one to its
+        default.
+        """
         shared = self.given(*Sampling.model_fields.keys() & SamplingParams.__annotations__.keys())
-        shared |= {name: value for name, value in respelt.items() if value is not None}
+        shared |= {name: value for name, value in overrides.items() if value is not None}
         if self.structured_outputs:
             structure = self.structured_outputs.model_dump(by_alias=True)
             shared["structured_outputs"] = StructuredOutputsParams(**structure)
@@ -183,7 +192,7 @@ class StreamOptions(Fields):
 
 
 class Choices(Sampling):
-    """What Completions and Chat Completions share."""
+    """Holds the fields that Completions and Chat Completions share."""
 
     n: int = 1
     stop: str | Strings | None = None
@@ -194,13 +203,13 @@ class Choices(Sampling):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    def params(self, service: Service, **respelt: Any) -> SamplingParams:
+    def params(self, service: Service, **overrides: Any) -> SamplingParams:
         shared = self.given("n", "stop", "prompt_logprobs", "logprobs_mode")
-        return super().params(service, **shared | respelt)
+        return super().params(service, **shared | overrides)
 
 
 class Switch(Fields):
-    """The field `thinking`, as DeepSeek and Anthropic have it. Its other keys are hints."""
+    """Holds the field `thinking`, as DeepSeek and Anthropic have it. Its other keys are hints."""
 
     type: Literal["enabled", "adaptive", "disabled"]
 
@@ -209,11 +218,11 @@ class Switch(Fields):
         return self.type != "disabled"
 
 
-def thinking(asked: Thinking, chat_template_kwargs: Json) -> Thinking:
+def thinking(requested: Thinking, chat_template_kwargs: Json) -> Thinking:
     """Fills what a protocol's own fields leave open from `chat_template_kwargs`."""
     options = Thinking.from_options(chat_template_kwargs)
-    on = options.on if asked.on is None else asked.on
-    return Thinking(on, asked.effort or options.effort, options.variables)
+    on = options.on if requested.on is None else requested.on
+    return Thinking(on, requested.effort or options.effort, options.variables)
 
 
 def function_tool(tool: Mapping[str, Any]) -> Json:
@@ -225,8 +234,8 @@ def function_tool(tool: Mapping[str, Any]) -> Json:
 
 
 def check_context(name: str, output: int | None, batch: Batch, service: Service) -> None:
-    """OpenAI's protocols refuse an `output` that was asked for and that the context would cut."""
+    """Refuses an explicit `output` length that the context would cut, as OpenAI's protocols do."""
     longest = max(len(prompt["prompt_token_ids"]) for prompt in batch.prompts)
-    kept, limit = kept_length(longest, batch.params, service.capacity), service.llm.max_model_len
-    if output and kept + output > limit:
-        raise overflow(ContextOverflow(kept, output, limit), name)
+    length, limit = kept_length(longest, batch.params, service.capacity), service.llm.max_model_len
+    if output and length + output > limit:
+        raise overflow(ContextOverflow(length, output, limit), name)

@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions."""
+"""Serves POST /v1/chat/completions."""
 
 import time
 import uuid
@@ -23,14 +23,14 @@ from serving.service import Batch, Service
 
 
 class Reasoning(bodies.Fields):
-    """As gateways such as OpenRouter spell thinking."""
+    """Holds the thinking options as gateways such as OpenRouter spell them."""
 
     enabled: bool | None = None
     effort: str | int | None = None
 
 
 class Chat(bodies.Body):
-    """All that shapes the prompt."""
+    """Holds the fields of a request that shape its prompt."""
 
     messages: Objects
     tools: Objects | None = None
@@ -48,7 +48,7 @@ class Chat(bodies.Body):
     def conversation(self) -> Conversation:
         on = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
         effort = self.reasoning_effort or self.reasoning.effort
-        asked = Thinking(self.thinking.on if self.thinking else on, effort)
+        requested = Thinking(self.thinking.on if self.thinking else on, effort)
         return read_conversation(
             self.messages,
             self.tools,
@@ -57,7 +57,7 @@ class Chat(bodies.Body):
             continue_final_message=self.continue_final_message,
             parallel_calls=self.parallel_tool_calls,
             answer=read_response_format(self.response_format),
-            thinking=bodies.thinking(asked, self.chat_template_kwargs),
+            thinking=bodies.thinking(requested, self.chat_template_kwargs),
         )
 
 
@@ -77,7 +77,7 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
         written = service.replies.each(job, write, echoes=body.return_token_ids)
         if body.stream:
             return await answers.stream(request, written, named=False)
-        (pieces,) = [each async for each in written]
+        (pieces,) = [response async for response in written]
         return await answers.whole(request, pieces)
 
 
@@ -95,13 +95,15 @@ def _prepare(service: Service, data: bytes) -> tuple[Body, Batch, "Writer"]:
 
 
 class Writer:
+    """Writes a chat's outputs as one response, or as server-sent events."""
+
     def __init__(self, body: Body, prompt: ChatPrompt, service: Service) -> None:
         self._body = body
         self._speller = logprobs.Speller(service.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._id, self._model = f"chatcmpl-{uuid.uuid4().hex}", service.name
         self._created = int(time.time())
         self._replies = [Reply(prompt) for _ in range(body.n)]
-        self._calls = [0] * body.n  # that each choice has begun
+        self._calls = [0] * body.n  # the number of tool calls that each choice has begun
         self._opened = False
 
     def whole(self, _: int, output: RequestOutput) -> Pieces:
@@ -113,34 +115,37 @@ class Writer:
             if "reasoning_content" in message:
                 message["reasoning"] = message["reasoning_content"]  # vLLM's name
             written = _choice(choice.index, reply.finish_reason, message=message)
-            choices.append(written | self._of_tokens(choice))
+            choices.append(written | self._token_fields(choice))
         ending = {"choices": choices, "usage": self._usage(output)}
-        return encode(self._head("chat.completion") | ending | self._of_prompt(output))
+        return encode(self._head("chat.completion") | ending | self._prompt_fields(output))
 
     def events(self, _: int, output: RequestOutput) -> Pieces:
         head, options = self._head("chat.completion.chunk"), self._body.stream_options
-        pieces = [piece for choice in output.outputs for piece in self._pieces(choice)]
+        pieces = [piece for choice in output.outputs for piece in self._stream_choices(choice)]
         counted = {"usage": self._usage(output)} if options.continuous_usage_stats else {}
         events = [{**head, "choices": [piece], **counted} for piece in pieces]
         if not self._opened:
-            events[0] |= self._of_prompt(output)
+            events[0] |= self._prompt_fields(output)
         self._opened = True
         if output.finished and options.include_usage:
             events.append(head | {"choices": [], "usage": self._usage(output)})
         return answers.events(events, named=False)
 
-    def _pieces(self, choice: CompletionOutput) -> list[Json]:
-        """Tokens are reported as they come, even while the parser holds their text back."""
+    def _stream_choices(self, choice: CompletionOutput) -> list[Json]:
+        """Returns the `choices` item of each event for a choice's new output.
+
+        Tokens are reported as they come, even while the parser holds their text back.
+        """
         check_sound(choice)
         index, reply = choice.index, self._replies[choice.index]
         deltas: list[Json] = [] if reply.tokens else [{"role": "assistant", "content": ""}]
         deltas += [self._delta(index, it) for it in reply.push(choice) if it.kind != "end_call"]
         pieces = [_choice(index, None, delta=delta) for delta in deltas]
-        of_tokens = self._of_tokens(choice)
-        if reply.finish_reason or (of_tokens and not pieces):
+        token_fields = self._token_fields(choice)
+        if reply.finish_reason or (token_fields and not pieces):
             pieces.append(_choice(index, reply.finish_reason, delta={"content": ""}))
-        if of_tokens:
-            pieces[-1] |= of_tokens
+        if token_fields:
+            pieces[-1] |= token_fields
         return pieces
 
     def _delta(self, index: int, delta: Delta) -> Json:
@@ -155,7 +160,7 @@ class Writer:
             call = {"id": delta.call_id, "type": "function", "function": function}
         return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
-    def _of_tokens(self, choice: CompletionOutput) -> Json:
+    def _token_fields(self, choice: CompletionOutput) -> Json:
         fields: Json = {"stop_reason": choice.stop_reason} if choice.finish_reason else {}
         if choice.logprobs is not None:
             fields["logprobs"] = logprobs.chat_logprobs(
@@ -165,12 +170,12 @@ class Writer:
             fields["token_ids"] = choice.token_ids
         return fields
 
-    def _of_prompt(self, opening: RequestOutput) -> Json:
+    def _prompt_fields(self, output: RequestOutput) -> Json:
         fields: Json = {}
-        if opening.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = logprobs.prompt_logprobs(opening.prompt_logprobs)
+        if output.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = logprobs.prompt_logprobs(output.prompt_logprobs)
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = Array(opening.prompt_token_ids)
+            fields["prompt_token_ids"] = Array(output.prompt_token_ids)
         return fields
 
     def _head(self, kind: str) -> Json:
@@ -183,5 +188,5 @@ class Writer:
         return usage | {"completion_tokens_details": details}
 
 
-def _choice(index: int, finish_reason: str | None, **said: Json) -> Json:
-    return {"index": index, **said, "logprobs": None, "finish_reason": finish_reason}
+def _choice(index: int, finish_reason: str | None, **fields: Json) -> Json:
+    return {"index": index, **fields, "logprobs": None, "finish_reason": finish_reason}

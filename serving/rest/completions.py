@@ -1,4 +1,4 @@
-"""POST /v1/completions."""
+"""Serves POST /v1/completions."""
 
 import codecs
 import copy
@@ -35,16 +35,16 @@ class Body(Choices):
         return self.echo and self.max_tokens == 0
 
     def sampling(self, service: Service) -> SamplingParams:
-        respelt: Json = {"logprobs": self.logprobs, "max_tokens": self.max_tokens}
+        overrides: Json = {"logprobs": self.logprobs, "max_tokens": self.max_tokens}
         if self.only_echoes:
-            respelt["max_tokens"] = 1  # which is dropped
+            overrides["max_tokens"] = 1  # the engine needs one token, which the reply drops
         if self.echo and self.logprobs is not None and self.prompt_logprobs is None:
-            respelt["prompt_logprobs"] = self.logprobs
+            overrides["prompt_logprobs"] = self.logprobs
         if structure := _format_structure(self.response_format or {"type": "text"}):
             if self.structured_outputs:
                 raise ValueError("Give response_format or structured_outputs, not both.")
-            respelt["structured_outputs"] = structure
-        return self.params(service, **respelt)
+            overrides["structured_outputs"] = structure
+        return self.params(service, **overrides)
 
 
 async def complete(service: Service, request: web.Request) -> web.StreamResponse:
@@ -56,16 +56,16 @@ async def complete(service: Service, request: web.Request) -> web.StreamResponse
             events = service.replies.each(job, writer.events, echoes=echoes)
             return await answers.stream(request, events, named=False)
         written = service.replies.each(job, writer.choices, echoes=echoes)
-        return await answers.whole(request, writer.whole(dict([each async for each in written])))
+        return await answers.whole(request, writer.whole(dict([pair async for pair in written])))
 
 
 def _prepare(service: Service, data: bytes) -> tuple[Body, Batch]:
     body = Body.parse(service, data)
-    given: Any = body.prompt
-    several = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
-    limits.check_batch(len(several))
-    key = "prompt" if isinstance(several[0], str) else "prompt_token_ids"
-    prompts = [{key: each, "cache_salt": body.cache_salt} for each in several]
+    raw: Any = body.prompt
+    raw_prompts = raw if isinstance(raw, list) and raw and type(raw[0]) is not int else [raw]
+    limits.check_batch(len(raw_prompts))
+    key = "prompt" if isinstance(raw_prompts[0], str) else "prompt_token_ids"
+    prompts = [{key: prompt, "cache_salt": body.cache_salt} for prompt in raw_prompts]
     batch = service.batch(prompts, body.sampling(service), body.add_special_tokens)
     check_context("max_tokens", body.max_tokens, batch, service)
     return body, batch
@@ -84,12 +84,13 @@ def _format_structure(form: Json) -> StructuredOutputsParams | None:
 
 @dataclass
 class Offsets:
-    """Where each token starts in a choice's text, in characters."""
+    """Tracks where each token starts in a choice's text, in characters."""
 
     characters: int = 0
     partial: bytes = b""  # of a character that the next token may complete
 
     def take(self, spelling: bytes) -> int:
+        """Returns the offset of the token with these bytes, and advances past it."""
         start, data = self.characters, self.partial + spelling
         text, used = codecs.utf_8_decode(data, "replace", False)
         self.characters, self.partial = start + len(text), data[used:]
@@ -98,7 +99,7 @@ class Offsets:
 
 @dataclass
 class Opening:
-    """What a prompt adds to the first piece of each of its choices. It is written once."""
+    """Holds what a prompt adds to the first output of each of its choices, serialised once."""
 
     text: Text = field(default_factory=Text)
     logprobs: dict[str, Array] = field(default_factory=dict)
@@ -107,6 +108,8 @@ class Opening:
 
 
 class Writer:
+    """Writes a completion's outputs as one response, or as server-sent events."""
+
     def __init__(self, body: Body, service: Service, prompts: int) -> None:
         self._body, self._tokenizer = body, service.tokenizer
         self._speller = logprobs.Speller(service.tokenizer, as_ids=body.return_tokens_as_token_ids)
@@ -121,15 +124,15 @@ class Writer:
         self._unfinished = prompts
         self._prompt_tokens = self._cached = self._generated = 0
 
-    def choices(self, place: int, output: RequestOutput) -> tuple[int, Array]:
-        return place, Array(self._choices(place, output))
+    def choices(self, prompt_index: int, output: RequestOutput) -> tuple[int, Array]:
+        return prompt_index, Array(self._choices(prompt_index, output))
 
-    def whole(self, by_place: dict[int, Array]) -> Pieces:
-        choices = Array.joining(by_place[place] for place in sorted(by_place))
+    def whole(self, by_prompt: dict[int, Array]) -> Pieces:
+        choices = Array.joining(by_prompt[index] for index in sorted(by_prompt))
         return encode(self._head | {"choices": choices, "usage": self._usage()})
 
-    def events(self, place: int, output: RequestOutput) -> Pieces:
-        options, choices = self._body.stream_options, list(self._choices(place, output))
+    def events(self, prompt_index: int, output: RequestOutput) -> Pieces:
+        options, choices = self._body.stream_options, list(self._choices(prompt_index, output))
         counted = {"usage": self._usage()} if options.continuous_usage_stats else {}
         events = [{**self._head, "choices": [choice], **counted} for choice in choices]
         self._unfinished -= output.finished
@@ -140,9 +143,9 @@ class Writer:
     def _usage(self) -> Json:
         return answers.usage(self._prompt_tokens, self._cached, self._generated)
 
-    def _choices(self, place: int, output: RequestOutput) -> Iterator[Json]:
-        if place not in self._openings:
-            self._openings[place] = self._open(output)
+    def _choices(self, prompt_index: int, output: RequestOutput) -> Iterator[Json]:
+        if prompt_index not in self._openings:
+            self._openings[prompt_index] = self._open(output)
             self._prompt_tokens += len(output.prompt_token_ids)
             self._cached += output.num_cached_tokens
         for choice in output.outputs:
@@ -151,8 +154,8 @@ class Writer:
                 ending: Json = {"finish_reason": "length", "stop_reason": None}
                 choice = replace(choice, text="", token_ids=[], logprobs=[], **ending)
             self._generated += len(choice.token_ids)
-            index = place * self._body.n + choice.index
-            opening = None if index in self._offsets else self._openings[place]
+            index = prompt_index * self._body.n + choice.index
+            opening = None if index in self._offsets else self._openings[prompt_index]
             yield self._choice(index, choice, opening)
 
     def _open(self, output: RequestOutput) -> Opening:
@@ -171,7 +174,7 @@ class Writer:
         return opening
 
     def _choice(self, index: int, choice: CompletionOutput, opening: Opening | None) -> Json:
-        """`opening` is given with a choice's first piece."""
+        """Returns the JSON of a choice's output. `opening` is given only with its first."""
         body, scored = self._body, None
         if opening:
             self._offsets[index] = copy.copy(opening.offsets)

@@ -1,4 +1,4 @@
-"""CORS: the headers with which a browser lets a page from another origin call."""
+"""Implements CORS: the headers with which a browser lets a page from another origin call."""
 
 from http import HTTPStatus
 
@@ -23,21 +23,21 @@ def preflight(options: Options, request: web.Request) -> web.Response:
     method = request.headers["Access-Control-Request-Method"]
     listed = request.headers.get("Access-Control-Request-Headers", "").lower().split(",")
     names = {name.strip() for name in listed} - {""}
-    for flag, asked, allowed in (
+    for flag, requested, allowed in (
         ("origins", {request.headers["Origin"].lower()}, options.allowed_origins),
         ("methods", {method.lower()}, options.allowed_methods),
         ("headers", names - ALWAYS_ALLOWED, options.allowed_headers),
     ):
-        refused = set() if ANY in allowed else asked - {each.lower() for each in allowed}
-        if refused := refused or {each for each in asked if not _is_plain(each)}:
+        refused = set() if ANY in allowed else requested - {item.lower() for item in allowed}
+        if refused := refused or {item for item in requested if not _is_plain(item)}:
             raise Refusal(HTTPStatus.BAD_REQUEST, f"--allowed-{flag} lacks {min(refused)!r}.")
     answer = {"Allow-Methods": method, "Allow-Headers": ", ".join(sorted(names))}
     answer["Max-Age"] = str(PREFLIGHT_SECONDS)
-    return web.Response(headers={f"Access-Control-{name}": it for name, it in answer.items()})
+    return web.Response(headers={f"Access-Control-{name}": value for name, value in answer.items()})
 
 
 def headers(options: Options, request: web.Request) -> dict[str, str]:
-    """Returns those that every answer to `request` carries, streams and errors too."""
+    """Returns the CORS headers of every response to `request`, streams and errors too."""
     allowed, origin = options.allowed_origins, request.headers.get("Origin", "")
     if not allowed:
         return {}

@@ -1,4 +1,4 @@
-"""Writes JSON in pieces, so that no call holds the interpreter long and no part is copied."""
+"""Writes JSON in pieces, so that no call holds the GIL for long and no part is copied."""
 
 import itertools
 import secrets
@@ -16,14 +16,14 @@ _GAP = secrets.token_hex(16)  # stands where an `Array` or a `Text` will go
 
 
 class Array:
-    """A JSON array that has been written already. Many replies can share it at no cost."""
+    """Holds a JSON array that is already serialised. Many replies can share it at no cost."""
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         self.pieces: Pieces = []  # without the brackets
         remaining = iter(items)
-        while some := list(itertools.islice(remaining, ITEMS_A_PIECE)):
+        while batch := list(itertools.islice(remaining, ITEMS_A_PIECE)):
             check_wanted()
-            pieces = encode(some)
+            pieces = encode(batch)
             pieces[0] = (b"," if self.pieces else b"") + pieces[0].removeprefix(b"[")
             pieces[-1] = pieces[-1].removesuffix(b"]")
             self.pieces += pieces
@@ -39,7 +39,7 @@ class Array:
 
 
 class Text:
-    """A JSON string that has been written already."""
+    """Holds a JSON string that is already serialised."""
 
     def __init__(self, text: str = "") -> None:
         starts = range(0, len(text), CHARACTERS_A_PIECE)

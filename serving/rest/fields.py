@@ -1,4 +1,4 @@
-"""What becomes of a field that a route does not read.
+"""Decides what happens to a field that a route does not read.
 
 Most are labels and hints, and are passed over. Those that would change the result are refused.
 """
@@ -10,7 +10,7 @@ from typing import Any
 from dsv4_jax.text.chat.unknown import check_spelling, pass_over
 from serving.errors import Refusal
 
-# Common ones that change no reply. They are never taken for a misspelling.
+# Common fields that change no reply. They are never taken for a misspelling.
 HINTS = {
     *("cache_control", "metadata", "models", "prompt_cache_key", "prompt_cache_retention"),
     *("request_id", "safety_identifier", "service_tier", "speed", "store", "user"),

@@ -1,4 +1,4 @@
-"""Log-probabilities in JSON. Each is the model's float32, written as the double that equals it."""
+"""Writes log-probabilities in JSON, each as the double that equals the model's float32."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -39,16 +39,21 @@ class Speller:
 def completion_logprobs(
     tokens: Sequence[int], positions: Sequence[Logprobs | None], speller: Speller
 ) -> dict[str, Array]:
-    """All of a completion's but `text_offset`. A token's own is always among the top."""
+    """Returns a completion's `logprobs`, apart from `text_offset`.
+
+    Each token is always among its own `top_logprobs`.
+    """
     return {
         "tokens": Array(map(speller.name, tokens)),
         "token_logprobs": Array(
-            _value(each[token]) if each else None
-            for token, each in zip(tokens, positions, strict=True)
+            _value(position[token]) if position else None
+            for token, position in zip(tokens, positions, strict=True)
         ),
         "top_logprobs": Array(
-            {speller.name(token): _value(it) for token, it in each.items()} if each else None
-            for each in positions
+            {speller.name(token): _value(logprob) for token, logprob in position.items()}
+            if position
+            else None
+            for position in positions
         ),
     }
 
@@ -56,25 +61,30 @@ def completion_logprobs(
 def chat_logprobs(
     tokens: Sequence[int], positions: Sequence[Logprobs], top: int, speller: Speller
 ) -> Json:
-    """Of every token, those of reasoning and tool calls too."""
+    """Returns a chat's `logprobs` for every token, those of reasoning and tool calls too."""
 
     def entry(token: int, logprob: Logprob) -> Json:
         spelt = list(speller.spelling(token))
         return {"token": speller.name(token), "logprob": _value(logprob), "bytes": spelt}
 
     content = Array(
-        entry(token, each[token]) | {"top_logprobs": [entry(*it) for it in best_of(each, top)]}
-        for token, each in zip(tokens, positions, strict=True)
+        entry(token, position[token])
+        | {"top_logprobs": [entry(*pair) for pair in best_of(position, top)]}
+        for token, position in zip(tokens, positions, strict=True)
     )
     return {"content": content, "refusal": None}
 
 
 def prompt_logprobs(positions: Iterable[Logprobs | None]) -> Array:
-    """As vLLM has them, by token id."""
+    """Returns a prompt's log-probabilities keyed by token id, as vLLM has them."""
     return Array(
         {
-            str(token): {"logprob": _value(it), "rank": it.rank, "decoded_token": it.decoded_token}
-            for token, it in position.items()
+            str(token): {
+                "logprob": _value(logprob),
+                "rank": logprob.rank,
+                "decoded_token": logprob.decoded_token,
+            }
+            for token, logprob in position.items()
         }
         if position
         else None

@@ -1,4 +1,4 @@
-"""The HTTP port."""
+"""Binds the HTTP port, and runs the application on it."""
 
 import socket
 from collections.abc import Iterator
@@ -14,17 +14,17 @@ BACKLOG = 2048
 
 
 class HttpPort:
-    """Taken when it is made, and answering once it is opened."""
+    """Binds the HTTP port when it is made, and answers on it once it is opened."""
 
     def __init__(self, options: Options) -> None:
         self._tls = options.tls_context()
         self._wanted = address(options.host, options.port)
-        with self._taking():
+        with self._explaining_bind_errors():
             found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
-            family, *_, place = min(found)  # IPv4, if the name has both
+            family, *_, socket_address = min(found)  # IPv4, if the name has both
             self._socket = socket.socket(family)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self._socket.bind(place)
+            self._socket.bind(socket_address)
         scheme, port = "https" if self._tls else "http", self._socket.getsockname()[1]
         self.url = f"{scheme}://{address(options.host, port)}"
 
@@ -35,14 +35,14 @@ class HttpPort:
         )
         await self._runner.setup()
         site = web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=BACKLOG)
-        with self._taking():
+        with self._explaining_bind_errors():
             await site.start()
 
     async def close(self) -> None:
         await self._runner.cleanup()
 
     @contextmanager
-    def _taking(self) -> Iterator[None]:
+    def _explaining_bind_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What Responses and Messages share: one choice, sent as named events or as one object."""
+"""Sends one choice as named events or as one object, for both Responses and Messages."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -31,6 +31,8 @@ class Writer(Protocol):
 async def answer(
     service: Service, request: web.Request, batch: Batch, writer: Writer, streams: bool
 ) -> web.StreamResponse:
+    """Generates the choice, and sends what `writer` makes of it, streamed or whole."""
+
     def write(_: int, output: RequestOutput) -> Pieces:
         (choice,) = output.outputs
         check_sound(choice)
@@ -43,5 +45,5 @@ async def answer(
         batches = service.replies.each(job, write)
         if streams:
             return await answers.stream(request, batches, named=True)
-        (pieces,) = [each async for each in batches]
+        (pieces,) = [response async for response in batches]
         return await answers.whole(request, pieces)

@@ -1,4 +1,4 @@
-"""GET /health, /version, /v1/models and /metrics."""
+"""Serves GET /health, /version, /v1/models and /metrics."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -50,12 +50,14 @@ def _card(service: Service, name: str) -> Json:
 
 
 class Collector:
+    """Presents the engine's and the server's metrics to Prometheus."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
     def collect(self) -> Iterator[prometheus.Metric]:
         families: dict[str, prometheus.Metric] = {}
-        for metric in [*self._service.llm.get_metrics(), *self._own()]:
+        for metric in [*self._service.llm.get_metrics(), *self._server_metrics()]:
             kind = type(metric).__name__.lower()
             family = families.setdefault(metric.name, prometheus.Metric(metric.name, "", kind))
             labels = {"model_name": self._service.name} | metric.labels
@@ -63,7 +65,7 @@ class Collector:
                 family.add_sample(metric.name + suffix, labels | more, value)
         yield from families.values()
 
-    def _own(self) -> list[Metric]:
+    def _server_metrics(self) -> list[Metric]:
         service = self._service
         cache = {
             "block_size": str(PAGE_TOKENS),

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
+"""Serves POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
 
 from aiohttp import web
 
@@ -9,7 +9,7 @@ from serving.service import Service
 
 
 class Text(chat_completions.Chat):
-    """A prompt, or else a conversation."""
+    """Holds the body of /tokenize, which is a prompt or else a conversation."""
 
     prompt: str | None = None
     messages: bodies.Objects = []
@@ -32,11 +32,11 @@ async def detokenize(service: Service, request: web.Request) -> web.StreamRespon
 
 
 async def tokenizer_info(service: Service, request: web.Request) -> web.Response:
-    """With this, lm-eval needs no tokenizer of its own."""
+    """Returns the BOS and EOS tokens, so that lm-eval needs no tokenizer of its own."""
     tokenizer, config = service.llm.get_tokenizer(), service.config
     ids = {"bos_token": config.bos_token_id, "eos_token": next(iter(config.eos_token_ids), None)}
     return answers.small(
-        {name: tokenizer.decode([it]) for name, it in ids.items() if it is not None}
+        {name: tokenizer.decode([token]) for name, token in ids.items() if token is not None}
     )
 
 

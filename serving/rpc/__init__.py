@@ -1,1 +1,1 @@
-"""The gRPC front: vLLM's `VllmEngine` and our `dsv4.v1`, on one port."""
+"""Serves gRPC: vLLM's `VllmEngine` and our `dsv4.v1`, on one port."""

@@ -1,4 +1,4 @@
-"""What surrounds every call: its id, the API key, parsing, the log, and a status for a failure."""
+"""Gives every gRPC call its id, API key check, parsing, log line and failure status."""
 
 from http import HTTPStatus
 from typing import Any, TypeAlias

@@ -1,4 +1,4 @@
-"""`dsv4.v1.Inference`. Its methods are described in dsv4_jax/client/dsv4.proto."""
+"""Implements `dsv4.v1.Inference`, whose methods are described in dsv4_jax/client/dsv4.proto."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -51,7 +51,8 @@ class Inference:
             tokens = self._service.llm.get_tokenizer().encode(request.text)
             starts = range(0, len(tokens), IDS_A_PIECE)
             return _joined(
-                pb.TokenizeResponse(token_ids=tokens[at : at + IDS_A_PIECE]) for at in starts
+                pb.TokenizeResponse(token_ids=tokens[start : start + IDS_A_PIECE])
+                for start in starts
             )
 
         return await self._service.prepare(tokenize)
@@ -92,12 +93,12 @@ class Inference:
         context: Context,
         parse: Callable[[CompletionOutput], pb.Message] | None = None,
     ) -> None:
-        opening = True
+        is_first = True
 
         def write(_: int, output: RequestOutput) -> bytes:
-            nonlocal opening
-            prompt = wire.pack_opening(output) if opening else ()
-            opening = False
+            nonlocal is_first
+            prompt = wire.pack_opening(output) if is_first else ()
+            is_first = False
             packed = wire.pack_output(output)
             if parse:
                 for choice, packed_choice in zip(output.outputs, packed.choices, strict=True):
@@ -121,7 +122,7 @@ class Inference:
         params = self._params(request.sampling_params)
         if not params.detokenize:
             raise ValueError("A chat's reply is parsed from its text, so detokenize must be true.")
-        given = wire.given_fields(request)
+        fields = wire.given_fields(request)
         budget = bounded_json.Budget()
         tools = [wire.unpack_tool(tool, budget) for tool in request.tools]
         variables = bounded_json.parse(
@@ -130,18 +131,18 @@ class Inference:
         if not isinstance(variables, dict):
             raise ValueError("template_variables must be a JSON object.")
         limits.check_lists({"chat_template_kwargs": variables})
-        effort = given.get("reasoning_effort")
+        effort = fields.get("reasoning_effort")
         effort = int(effort) if effort and effort.isdecimal() else effort
         conversation = read_conversation(
             [wire.unpack_message(message) for message in request.messages],
             tools,
             {"function": {"name": request.tool_name}}
             if request.tool_name
-            else given.get("tool_choice"),
-            add_generation_prompt=given.get("add_generation_prompt", True),
-            thinking=Thinking(given.get("thinking"), effort, variables),
+            else fields.get("tool_choice"),
+            add_generation_prompt=fields.get("add_generation_prompt", True),
+            thinking=Thinking(fields.get("thinking"), effort, variables),
         )
-        prompt, batch = self._service.chat_batch(conversation, params, given.get("cache_salt"))
+        prompt, batch = self._service.chat_batch(conversation, params, fields.get("cache_salt"))
         return batch, [Reply(prompt) for _ in range(params.n)]
 
 

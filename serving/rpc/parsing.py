@@ -1,6 +1,6 @@
-"""Parses a request's bytes once its size is known to be bearable.
+"""Parses a gRPC request's bytes, once the result is known to be small enough.
 
-Two bytes on the wire can become a hundred in memory, and protobuf's parser holds the interpreter
+Two bytes on the wire can become a hundred in memory, and protobuf's parser holds the GIL
 until it returns. So the fields of a large message are counted first.
 """
 
@@ -30,24 +30,25 @@ def parse(descriptor: Any, data: bytes) -> Any:
 
 
 def _check_counts(descriptor: Any, data: memoryview) -> None:
+    """Walks the wire format, and refuses a message with too many fields or packed numbers."""
     fields = numbers = 0
     unread = [(descriptor, data)]
     while unread:
-        (kind, data), at = unread.pop(), 0
-        while at < len(data):
+        (message_type, data), offset = unread.pop(), 0
+        while offset < len(data):
             check_wanted()
             if (fields := fields + 1) > limits.FIELDS:
                 raise ValueError(f"The request has more than {limits.FIELDS} fields, the limit.")
-            tag, at = _varint(data, at)
+            tag, offset = _varint(data, offset)
             number, wire_type = divmod(tag, 8)
             if wire_type not in (VARINT, LENGTH_DELIMITED):
-                at += FIXED_BYTES.get(wire_type, 0)
+                offset += FIXED_BYTES.get(wire_type, 0)
                 continue
-            length, at = _varint(data, at)
+            length, offset = _varint(data, offset)
             if wire_type == VARINT:
                 continue
-            payload, at = data[at : at + length], at + length
-            if not (length and (field := kind.fields_by_number.get(number))):
+            payload, offset = data[offset : offset + length], offset + length
+            if not (length and (field := message_type.fields_by_number.get(number))):
                 continue
             if field.message_type:
                 unread.append((field.message_type, payload))

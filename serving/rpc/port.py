@@ -1,4 +1,4 @@
-"""The gRPC port: both services, with the standard health checks and reflection."""
+"""Serves both gRPC services on one port, with the standard health checks and reflection."""
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -23,7 +23,7 @@ SETTINGS = [
 
 
 class GrpcPort:
-    """Taken when it is made, and answering once it is opened."""
+    """Binds the gRPC port when it is made, and answers on it once it is opened."""
 
     def __init__(self, options: Options) -> None:
         self._guard = Guard()
@@ -52,6 +52,7 @@ class GrpcPort:
         await server.start()
 
     async def fail_health(self) -> None:
+        """Makes the standard health checks report NOT_SERVING from now on."""
         await self._health.enter_graceful_shutdown()
 
     async def close(self, grace: float) -> None:

@@ -1,4 +1,4 @@
-"""`vllm.grpc.engine.VllmEngine`, which the `smg` router speaks."""
+"""Implements `vllm.grpc.engine.VllmEngine`, which the `smg` router speaks."""
 
 import asyncio
 import hashlib
@@ -84,7 +84,7 @@ class VllmEngine:
 
     async def GetLoads(self, request: Any, _: Context) -> Any:
         metrics = self._service.llm.get_metrics()
-        gauges = {each.name: each.value for each in metrics if isinstance(each, Gauge)}
+        gauges = {metric.name: metric.value for metric in metrics if isinstance(metric, Gauge)}
         running = int(gauges["vllm:num_requests_running"])
         waiting = int(gauges["vllm:num_requests_waiting"])
         used, tokens = gauges["vllm:kv_cache_usage_perc"], self._pool_tokens
@@ -138,11 +138,11 @@ class VllmEngine:
 
     @cached_property
     def _tokenizer_archive(self) -> bytes:
-        """With config.json, from which a router tells how to write a chat."""
+        """Zips the tokenizer's files with config.json, which tells a router the chat format."""
         path, buffer = self._service.llm.get_tokenizer().path, io.BytesIO()
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(FILE_NAME, path.read_bytes())
             for name in ("config.json", "generation_config.json", SETTINGS_FILE, TEMPLATE_FILE):
-                if (beside := path.with_name(name)).exists():
-                    archive.writestr(name, beside.read_bytes())
+                if (sibling := path.with_name(name)).exists():
+                    archive.writestr(name, sibling.read_bytes())
         return buffer.getvalue()

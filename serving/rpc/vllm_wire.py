@@ -1,4 +1,4 @@
-"""The messages of `VllmEngine.Generate`, to and from the Python API's values."""
+"""Converts the messages of `VllmEngine.Generate` to and from the Python API's values."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -23,17 +23,18 @@ CONSTRAINTS = {
 
 
 def read_prompt(request: Any) -> dict[str, Any]:
-    given = {field.name for field, _ in request.ListFields()}
+    """Returns a request's prompt as `LLM.generate` takes it, and refuses unsupported fields."""
+    present = {field.name for field, _ in request.ListFields()}
     if not request.data_parallel_rank:
-        given.discard("data_parallel_rank")  # the server is one rank to a router
-    _refuse(given - REQUEST_FIELDS)
+        present.discard("data_parallel_rank")  # the server is one rank to a router
+    _refuse(present - REQUEST_FIELDS)
     if request.HasField("text"):
         return {"prompt": request.text}
     return {"prompt_token_ids": request.tokenized.input_ids}  # copied once its length is checked
 
 
 def read_params(message: Any) -> SamplingParams:
-    """Zero means unset, except where the proto says `optional`."""
+    """Reads sampling parameters. Zero means unset, except where the proto says `optional`."""
     limits.check_lists(message)
     fields: dict[str, Any] = {"max_tokens": None, "skip_special_tokens": False}
     fields |= given_fields(message)
@@ -69,23 +70,25 @@ class Writer:
             self._in_chunk = pb.GenerateResponse(chunk=scores).SerializeToString()
             self._in_complete = pb.GenerateResponse(complete=scores).SerializeToString()
         messages = []
-        for new in output.outputs:
-            if self._streams and new.token_ids:
-                shared = b"" if new.index in self._begun else self._in_chunk
-                self._begun.add(new.index)
-                messages.append([shared, _chunk(so_far, new, self._params)])
-            if new.finished():
-                whole = next(each for each in so_far.outputs if each.index == new.index)
+        for delta in output.outputs:
+            if self._streams and delta.token_ids:
+                shared = b"" if delta.index in self._begun else self._in_chunk
+                self._begun.add(delta.index)
+                messages.append([shared, _chunk(so_far, delta, self._params)])
+            if delta.finished():
+                whole = next(choice for choice in so_far.outputs if choice.index == delta.index)
                 messages.append([self._in_complete, _complete(so_far, whole, self._params)])
         return messages
 
 
-def _chunk(opening: RequestOutput, new: CompletionOutput, params: SamplingParams) -> bytes:
-    piece = pb.GenerateStreamChunk(token_ids=new.token_ids, **_shared_fields(opening, new, params))
+def _chunk(output: RequestOutput, delta: CompletionOutput, params: SamplingParams) -> bytes:
+    piece = pb.GenerateStreamChunk(
+        token_ids=delta.token_ids, **_shared_fields(output, delta, params)
+    )
     return pb.GenerateResponse(chunk=piece).SerializeToString()
 
 
-def _complete(opening: RequestOutput, choice: CompletionOutput, params: SamplingParams) -> bytes:
+def _complete(output: RequestOutput, choice: CompletionOutput, params: SamplingParams) -> bytes:
     check_wanted()
     stop = choice.stop_reason
     ending = pb.GenerateComplete(
@@ -93,7 +96,7 @@ def _complete(opening: RequestOutput, choice: CompletionOutput, params: Sampling
         finish_reason=choice.finish_reason,
         matched_token_id=stop if isinstance(stop, int) else None,
         matched_stop_str=stop if isinstance(stop, str) else None,
-        **_shared_fields(opening, choice, params),
+        **_shared_fields(output, choice, params),
     )
     return pb.GenerateResponse(complete=ending).SerializeToString()
 
@@ -104,18 +107,18 @@ def _refuse(unsupported: Iterable[str]) -> None:
 
 
 def _as_written(value: float) -> float:
-    """The wire has float32. A caller who wrote 0.7 gets what 0.7 gives in Python."""
+    """Returns the shortest decimal of a float32, so that 0.7 on the wire is 0.7 in Python."""
     return float(str(np.float32(value)))
 
 
 def _shared_fields(
-    opening: RequestOutput, choice: CompletionOutput, params: SamplingParams
+    output: RequestOutput, choice: CompletionOutput, params: SamplingParams
 ) -> dict[str, Any]:
     fields = {
         "index": choice.index,
-        "prompt_tokens": len(opening.prompt_token_ids),
+        "prompt_tokens": len(output.prompt_token_ids),
         "completion_tokens": len(choice.token_ids),
-        "cached_tokens": opening.num_cached_tokens,
+        "cached_tokens": output.num_cached_tokens,
     }
     if choice.logprobs:
         scored = zip(choice.token_ids, choice.logprobs, strict=True)
@@ -127,16 +130,16 @@ def _shared_fields(
     return fields
 
 
-def _input_logprobs(opening: RequestOutput, params: SamplingParams) -> Any:
-    assert opening.prompt_logprobs is not None
-    tokens = opening.prompt_token_ids[: len(opening.prompt_logprobs)]  # fewer after an abort
+def _input_logprobs(output: RequestOutput, params: SamplingParams) -> Any:
+    assert output.prompt_logprobs is not None
+    tokens = output.prompt_token_ids[: len(output.prompt_logprobs)]  # fewer after an abort
     return pb.InputLogProbs(
         token_ids=tokens,
         token_logprobs=[
             pb.InputTokenLogProb(value=position[token].logprob if position else None)
-            for token, position in zip(tokens, opening.prompt_logprobs, strict=True)
+            for token, position in zip(tokens, output.prompt_logprobs, strict=True)
         ],
-        top_logprobs=_tops(opening.prompt_logprobs, params.prompt_logprobs),
+        top_logprobs=_tops(output.prompt_logprobs, params.prompt_logprobs),
     )
 
 

@@ -1,4 +1,4 @@
-"""POST /v1/messages and /v1/messages/count_tokens, as Anthropic has them."""
+"""Serves POST /v1/messages and /v1/messages/count_tokens, as Anthropic has them."""
 
 from aiohttp import web
 

@@ -20,6 +20,8 @@ BLOCKS = {
 
 
 class Writer:
+    """Implements `single.Writer` with content blocks, of which one is open at a time."""
+
     def __init__(self, prompt: ChatPrompt, model: str) -> None:
         self.reply = Reply(prompt)
         self.whole: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "model": model}
@@ -74,7 +76,7 @@ class Writer:
         text, kind = "".join(self._pieces), block["type"]
         filled: Json = {kind: text}
         if kind == "tool_use":  # one that was cut short has no input
-            filled = {"input": given if isinstance(given := parse_json(text), dict) else {}}
+            filled = {"input": parsed if isinstance(parsed := parse_json(text), dict) else {}}
         elif kind == "thinking":  # clients send back only a thought that is signed
             filled["signature"] = signature = self.whole["id"]
             yield self._event("delta", delta={"type": "signature_delta", "signature": signature})

@@ -20,7 +20,7 @@ class OutputConfig(bodies.Fields):
 
 
 class Chat(bodies.Body):
-    """All that shapes the prompt."""
+    """Holds the fields of a request that shape its prompt."""
 
     messages: Objects
     system: str | Objects | None = None
@@ -34,18 +34,18 @@ class Chat(bodies.Body):
     def conversation(self) -> Conversation:
         system = [it for it in text_parts(self.system) if not it.startswith(BILLING_HEADER)]
         messages: list[Message] = [{"role": "system", "content": system}] if any(system) else []
-        said = [each for message in self.messages for each in _as_chat_messages(message)]
-        if not said:
+        turns = [turn for message in self.messages for turn in _as_chat_messages(message)]
+        if not turns:
             raise ValueError("messages: the conversation is empty.")
-        asked = Thinking(self.thinking.on if self.thinking else None, self.output_config.effort)
+        requested = Thinking(self.thinking.on if self.thinking else None, self.output_config.effort)
         return read_conversation(
-            messages + said,
+            messages + turns,
             [_as_chat_tool(tool) for tool in self.tools],
             _as_chat_choice(self.tool_choice),
-            continue_final_message=said[-1]["role"] == "assistant" and not said[-1]["tool_calls"],
+            continue_final_message=turns[-1]["role"] == "assistant" and not turns[-1]["tool_calls"],
             parallel_calls=not self.tool_choice.get("disable_parallel_tool_use"),
             answer=_answer_format(self.output_config.format or self.output_format),
-            thinking=bodies.thinking(asked, self.chat_template_kwargs),
+            thinking=bodies.thinking(requested, self.chat_template_kwargs),
         )
 
 
@@ -79,7 +79,11 @@ def _as_chat_messages(message: Json) -> Iterator[Message]:
 
 
 def _as_chat_tool(tool: Json) -> Json:
-    """A tool of Anthropic's own has a versioned type, and no schema that we could show."""
+    """Converts a tool to the form of Chat Completions.
+
+    Anthropic's built-in tools, which have a versioned type and no schema to show, are returned
+    unchanged.
+    """
     if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
         return tool
     return bodies.function_tool(tool | {"parameters": tool.get("input_schema")})

@@ -1,4 +1,4 @@
-"""POST /v1/responses. Nothing is stored, so each request brings its whole conversation."""
+"""Serves POST /v1/responses. Nothing is stored, so each request brings its whole conversation."""
 
 from aiohttp import web
 

@@ -26,6 +26,8 @@ ITEMS = {
 
 
 class Writer:
+    """Implements `single.Writer` with output items, of which one is open at a time."""
+
     def __init__(self, body: Body, prompt: ChatPrompt, params: SamplingParams, model: str) -> None:
         self.reply = Reply(prompt)
         self.whole: Json = {
@@ -64,7 +66,7 @@ class Writer:
                 more: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
                 yield from self._start({"type": kind, "content": [], **more})
             self._pieces.append(delta.text)
-            if self._open and self._open["type"] != "custom_tool_call":  # which must be whole
+            if self._open and self._open["type"] != "custom_tool_call":  # which is sent only whole
                 yield self._text_event("delta", delta=delta.text)
 
     def end(self) -> Iterator[Json]:
@@ -125,9 +127,9 @@ class Writer:
 
     def _item_event(self, kind: str, **fields: Any) -> Json:
         assert self._open
-        place = {"item_id": self._open["id"], "output_index": len(self._items)}
+        location = {"item_id": self._open["id"], "output_index": len(self._items)}
         part = {"content_index": 0} if "content" in self._open else {}
-        return self._event(kind, **place, **part, **fields)
+        return self._event(kind, **location, **part, **fields)
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", **fields, "sequence_number": next(self._numbers)}
@@ -141,6 +143,6 @@ def _part(item: Json, text: str) -> Json:
 
 def _custom_input(arguments: str) -> str:
     """Returns the call's one string, whatever the model named it, or else all that it wrote."""
-    given = parse_json(arguments)
-    values = list(given.values()) if isinstance(given, dict) else []
+    parsed = parse_json(arguments)
+    values = list(parsed.values()) if isinstance(parsed, dict) else []
     return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments

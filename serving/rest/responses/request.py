@@ -23,7 +23,7 @@ class Text(bodies.Fields):
 
 
 class Declared(NamedTuple):
-    """A tool as the client knows it, and as the model is shown it."""
+    """Describes a tool both as the client knows it and as the model is shown it."""
 
     name: str
     namespace: str
@@ -47,16 +47,14 @@ class Body(bodies.Sampling):
 
     @functools.cached_property
     def declared(self) -> dict[str, Declared]:
-        """The tools that the client runs, by the names under which the model calls them."""
+        """Returns the tools that the client runs, by the names that the model calls them."""
         items = [] if isinstance(self.input, str) else self.input
         found = [tool for item in items for tool in objects(item.get("tools"), "input: tools")]
         return {_full_name(it.namespace, it.name): it for it in _declared([*self.tools, *found])}
 
     def conversation(self) -> Conversation:
-        given = self.input
-        items: list[Json] = (
-            [{"role": "user", "content": given}] if isinstance(given, str) else given
-        )
+        raw = self.input
+        items: list[Json] = [{"role": "user", "content": raw}] if isinstance(raw, str) else raw
         if not (messages := _as_chat_messages(items)):
             raise ValueError("input: the conversation is empty.")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -88,7 +86,9 @@ class Body(bodies.Sampling):
         listed = objects(allowed, "tool_choice: tools")
         names = {_called_name(tool) for tool in listed}
         return [
-            it.shown for name, it in self.declared.items() if {name, it.namespace} & names - {""}
+            declared.shown
+            for name, declared in self.declared.items()
+            if {name, declared.namespace} & names - {""}
         ]
 
 
