@@ -1,4 +1,4 @@
-"""The researcher's bench: score tokens anywhere, compare two runs, and mark answers."""
+"""Scores tokens on any model or server, compares two runs, and marks answers."""
 
 from dsv4_jax.research.comparison import Comparison, compare
 from dsv4_jax.research.evaluation import Evaluation, Paired, evaluate

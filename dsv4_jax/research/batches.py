@@ -1,4 +1,4 @@
-"""Works through a list a batch at a time, and finds the item that a refusal was about."""
+"""Sends a list in batches, and finds which item caused a batch to be refused."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -20,22 +20,26 @@ def in_batches(
     wheres: Sequence[str],
     title: str,
 ) -> list[T]:
-    """`send` takes places in the list, in `order`. The results are in the list's own order."""
+    """Calls `send` on batches of `size` indices from `order`, and returns the results by index.
 
-    def counted(places: Sequence[int]) -> Sequence[T]:
-        if len(results := send(places)) != len(places):
-            raise ValueError(f"{len(places)} prompts were sent, and {len(results)} came back.")
+    If a batch raises ValueError, its items are sent alone, so that the error can name the faulty
+    one by its entry in `wheres`. `title` labels the progress bar.
+    """
+
+    def counted(indices: Sequence[int]) -> Sequence[T]:
+        if len(results := send(indices)) != len(indices):
+            raise ValueError(f"{len(indices)} prompts were sent, and {len(results)} came back.")
         return results
 
-    done: dict[int, T] = {}
+    by_index: dict[int, T] = {}
     batches = [order[start : start + size] for start in range(0, len(order), size)]
-    shown = {"console": Console(stderr=True), "disable": not sys.stderr.isatty()}
-    for places in progress.track(batches, escape(title), transient=True, **shown):  # type: ignore[arg-type]
+    display = {"console": Console(stderr=True), "disable": not sys.stderr.isatty()}
+    for indices in progress.track(batches, escape(title), transient=True, **display):  # type: ignore[arg-type]
         try:
-            done |= zip(places, counted(places), strict=True)
+            by_index |= zip(indices, counted(indices), strict=True)
         except ValueError as error:
-            for place in places if len(places) > 1 else ():
-                with blaming(wheres[place]):
-                    counted([place])
-            raise ValueError(f"{wheres[places[0]]}: {error}") from error
-    return [done[place] for place in range(len(wheres))]
+            for index in indices if len(indices) > 1 else ():
+                with blaming(wheres[index]):
+                    counted([index])
+            raise ValueError(f"{wheres[indices[0]]}: {error}") from error
+    return [by_index[index] for index in range(len(wheres))]

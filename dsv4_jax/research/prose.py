@@ -1,4 +1,4 @@
-"""The words of the generated tasks, and a small grammar of plain prose. All is model-written."""
+"""Holds the generated tasks' words and a small grammar of plain prose. All is model-written."""
 
 from collections.abc import Iterable
 from random import Random
@@ -65,11 +65,12 @@ class _RandomParts:
 
 
 def length(sentences: Iterable[str]) -> int:
-    """Words and punctuation marks."""
+    """Counts the words and punctuation marks."""
     return sum(len(each.split()) + each.count(",") + 1 for each in sentences)
 
 
 def sentences(rng: Random, least_length: int) -> list[str]:
+    """Returns random sentences whose total `length` is at least `least_length`."""
     parts, written = _RandomParts(rng), []
     while least_length > 0:
         written.append(rng.choice(_SENTENCES).format_map(parts))
@@ -78,7 +79,7 @@ def sentences(rng: Random, least_length: int) -> list[str]:
 
 
 def invented_name(rng: Random) -> str:
-    """Two to four syllables, for a place that does not exist."""
+    """Returns a name of two to four syllables, for a place that does not exist."""
     syllables = (
         rng.choice("bcdfghjklmnprstvwz") + rng.choice("aeiou") + rng.choice(("", "", *"lnrs"))
         for _ in range(rng.randint(2, 4))

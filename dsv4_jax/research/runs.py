@@ -1,4 +1,4 @@
-"""One side's scores, and the JSON Lines that keep them. Every version must go on loading."""
+"""Holds a source's scores, and saves them as JSON Lines. Every version must go on loading."""
 
 import base64
 import json
@@ -24,9 +24,11 @@ TRACE_TYPES = {"experts": ("<i4", 2), "picks": ("<i4", 2), "hidden_states": ("<f
 
 @dataclass(eq=False, repr=False)
 class Run:
+    """Holds the scores that one source gave a list of samples, once or several times."""
+
     name: str
     samples: list[Sample]
-    sends: list[list[Score]]  # each time that the samples were sent. Only the first is traced
+    sends: list[list[Score]]  # by repeat, then by sample. Only the first send is traced
 
     @property
     def scores(self) -> list[Score]:
@@ -51,6 +53,7 @@ class Run:
         return cls(name, samples, [list(send) for send in zip(*by_sample, strict=False)])
 
     def lines(self) -> Iterator[str]:
+        """Yields the saved form: a line of JSON for each sample."""
         for sample, first, *repeats in zip(self.samples, *self.sends, strict=True):
             fields = {"format": FORMAT, "version": VERSION, "source": self.name}
             fields |= {"context": sample.context, "continuation": sample.continuation}
@@ -58,17 +61,21 @@ class Run:
             yield json.dumps(fields | {"pieces": sample.pieces}, allow_nan=False)
 
     def select(self, samples: list[Sample]) -> Self:
-        """Its scores of `samples`, in their order."""
-        places = {sample: place for place, sample in enumerate(self.samples)}
-        if missing := next((each for each in samples if each not in places), None):
+        """Returns a run with only the scores of `samples`, in their order."""
+        indices = {sample: index for index, sample in enumerate(self.samples)}
+        if missing := next((each for each in samples if each not in indices), None):
             raise ValueError(f"{self.name} has no scores for the token ids of {missing.where}.")
-        order = range(len(samples)) if samples == self.samples else [places[x] for x in samples]
-        sends = [[send[place] for place in order] for send in self.sends]
+        order = range(len(samples)) if samples == self.samples else [indices[x] for x in samples]
+        sends = [[send[index] for index in order] for send in self.sends]
         return replace(self, samples=samples, sends=sends)
 
 
 def checked(score: Score, sample: Sample) -> Score:
-    """A side that drops, adds or changes a token would shift every comparison after it."""
+    """Checks that `score` covers exactly the sample's tokens, and returns it normalised.
+
+    A side that drops, adds or changes a token would shift every comparison after it. In the result,
+    no log-probability is below `IMPOSSIBLE`, and the top tokens are sorted best first.
+    """
     count = len(sample.continuation)
     for name in ("token_ids", *SCORE_TYPES):
         array, rank = getattr(score, name), 1 + name.startswith("top_")
@@ -139,9 +146,9 @@ def _read(fields: dict[str, Any]) -> tuple[Sample, list[Score]]:
 
 
 def _score(fields: dict[str, Any], sample: Sample) -> Score:
-    given = {"ranks": [0] * len(sample.continuation), "logprobs": fields["logprobs"]}
-    given |= {name: fields[name] for name in SCORE_TYPES if fields.get(name) is not None}
-    arrays: Any = {name: _array(name, value, SCORE_TYPES[name]) for name, value in given.items()}
+    stored = {"ranks": [0] * len(sample.continuation), "logprobs": fields["logprobs"]}
+    stored |= {name: fields[name] for name in SCORE_TYPES if fields.get(name) is not None}
+    arrays: Any = {name: _array(name, value, SCORE_TYPES[name]) for name, value in stored.items()}
     score = Score(np.array(sample.continuation, np.int32), num_cached_tokens=0, **arrays)
     if traced := fields.get("trace"):
         score.trace = Trace()

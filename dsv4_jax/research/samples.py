@@ -1,4 +1,4 @@
-"""The token ids that every side is asked to score, from prompts in the forms that people keep."""
+"""Turns prompts, in any supported form, into the token ids that every side is asked to score."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -42,30 +42,34 @@ CODE = """def merge(left, right):
 
 @dataclass(frozen=True)
 class Sample:
+    """Holds one tokenised prompt. Samples are equal if their ids are."""
+
     context: tuple[int, ...]
     continuation: tuple[int, ...]  # the tokens that are scored
     pieces: tuple[str, ...] | None = field(default=None, compare=False)  # every token's text
-    where: str = field(default="", compare=False)
+    where: str = field(default="", compare=False)  # names the sample in messages
 
     def __len__(self) -> int:
         return len(self.context) + len(self.continuation)
 
     def piece(self, position: int) -> str:
+        """Returns the text of the token at `position`, or its id in brackets if that is unknown."""
         return self.pieces[position] if self.pieces else f"[{self.token(position)}]"
 
     def token(self, position: int) -> int:
-        after = position - len(self.context)
-        return self.context[position] if after < 0 else self.continuation[after]
+        offset = position - len(self.context)
+        return self.context[position] if offset < 0 else self.continuation[offset]
 
 
 def read_samples(prompts: Prompts, vocabulary: Vocabulary) -> list[Sample]:
+    """Reads and tokenises a file of prompts, or a list of records."""
     if isinstance(prompts, str | PathLike):
         records = read_records(prompts)
     else:
         batch = [prompts] if is_conversation(prompts) else as_batch(prompts)
         records = [
-            each if isinstance(each, Record) else Record(f"prompt {index}", each)
-            for index, each in enumerate(batch)
+            prompt if isinstance(prompt, Record) else Record(f"prompt {index}", prompt)
+            for index, prompt in enumerate(batch)
         ]
     if not records:
         raise ValueError("There are no prompts.")
@@ -78,12 +82,13 @@ def read_samples(prompts: Prompts, vocabulary: Vocabulary) -> list[Sample]:
 
 
 def spelt(sample: Sample, vocabulary: Vocabulary) -> Sample:
+    """Returns the sample with each token's text filled in, if the vocabulary knows it."""
     pieces = sample.pieces or vocabulary.pieces(sample.context + sample.continuation)
     return replace(sample, pieces=pieces)
 
 
 def default_prompts() -> list[str]:
-    """A sum, a passage in which `nano`'s indexers must drop entries, some prose and some code."""
+    """Returns a sum, a passage in which `nano`'s indexers must drop entries, prose and code."""
     problems = tasks.held_out_sums()[0], *tasks.held_out_recalls(1, length=400)
     return [*(f"Question: {x.question}\nAnswer: {x.reply}" for x in problems), PROSE, CODE]
 

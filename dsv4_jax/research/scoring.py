@@ -26,15 +26,18 @@ def score(
     replay: Run | Sequence[Trace | None] | None = None,
     tokenizer: Any = None,
 ) -> Run:
-    """`source` is a name such as "nano,dtype=float32", or an object with the `score` of `LLM`."""
+    """Scores `prompts` on `source`, `repeats` times.
+
+    `source` is a name such as "nano,dtype=float32", or an object with the `score` of `LLM`.
+    """
     check_options(top_logprobs, repeats, trace)
-    named = as_source(source)
-    vocabulary = Vocabulary.of([named], tokenizer)
+    resolved = as_source(source)
+    vocabulary = Vocabulary.of([resolved], tokenizer)
     samples = read_samples(prompts, vocabulary)
     if isinstance(replay, Run):
         replay = traces_of(replay.select(samples))
-    with named.open(bool(trace or replay), vocabulary) as opened:
-        return Sender(named, opened, samples, top_logprobs).run(repeats, trace, replay)
+    with resolved.open(bool(trace or replay), vocabulary) as opened:
+        return Sender(resolved, opened, samples, top_logprobs).run(repeats, trace, replay)
 
 
 def check_options(top_logprobs: int, repeats: int, trace: TraceLevel) -> None:
@@ -44,12 +47,15 @@ def check_options(top_logprobs: int, repeats: int, trace: TraceLevel) -> None:
 
 
 def traces_of(run: Run) -> list[Trace | None]:
+    """Returns each sample's trace for a replay, and raises ValueError if one has no choices."""
     if not all(each.trace and (each.trace.experts or each.trace.picks) for each in run.scores):
         raise ValueError(f"{run.name} was not traced, so it has no choices to replay.")
     return [each.trace for each in run.scores]
 
 
 class Sender:
+    """Sends a fixed list of samples to an open source."""
+
     def __init__(self, source: Source, opened: Any, samples: list[Sample], top: int) -> None:
         self._name, self._remote, self._samples = source.name, bool(source.server), samples
         self._score = partial(scorer_of(opened), top_logprobs=top)
@@ -57,18 +63,18 @@ class Sender:
     def run(
         self, repeats: int, trace: TraceLevel, replay: Sequence[Trace | None] | None = None
     ) -> Run:
-        """Sends them together, then one at a time, then in batches of other sizes, backwards.
+        """Sends the samples together, then one at a time, then in other batch sizes, backwards.
 
         A server that is not batch-invariant shows its noise only when the batch changes.
         """
         forced = each_replay(replay, len(self._samples))
         # Longest first, so that one that is too long is refused before any work is done.
-        order = sorted(range(len(forced)), key=lambda place: -len(self._samples[place]))
+        order = sorted(range(len(forced)), key=lambda index: -len(self._samples[index]))
         sends = [self._send(order, BATCH, trace, forced)]
         for repeat in range(1, repeats):
             size = min(BATCH, 4 ** (repeat - 1))
             backwards = order[::-1]
-            if repeat > 1 and len(order) <= size:  # too few to make a new batch, but for copies
+            if repeat > 1 and len(order) <= size:  # only copies can make the batch differ
                 backwards, size = backwards * repeat, len(order) * repeat
             sends.append(self._send(backwards, size, False, forced))
         return Run(self._name, self._samples, sends)
@@ -76,22 +82,22 @@ class Sender:
     def _send(
         self, order: list[int], size: int, trace: TraceLevel, forced: Sequence[Trace | None]
     ) -> list[Score]:
-        def send(places: Sequence[int]) -> list[Score]:
-            batch = [self._samples[place] for place in places]
+        def send(indices: Sequence[int]) -> list[Score]:
+            batch = [self._samples[index] for index in indices]
             # Only what is used is passed, so that a plain scorer need not know of traces.
             options: dict[str, Any] = {"trace": trace} if trace else {}
             if any(forced):
-                options["replay"] = [forced[place] for place in places]
-            contexts = [list(each.context) for each in batch]
-            return self._score(contexts, [list(each.continuation) for each in batch], **options)
+                options["replay"] = [forced[index] for index in indices]
+            contexts = [list(sample.context) for sample in batch]
+            return self._score(contexts, [list(sample.continuation) for sample in batch], **options)
 
         if self._remote and (trace or any(forced)):
             size = 1  # a server limits the bytes of a call
         wheres = [f"{sample.where}, in {self._name}" for sample in self._samples]
         scores = in_batches(send, order, size, wheres, f"Scoring with {self._name}")
-        for place, (sample, where) in enumerate(zip(self._samples, wheres, strict=True)):
+        for index, (sample, where) in enumerate(zip(self._samples, wheres, strict=True)):
             with blaming(where):
-                scores[place] = checked(scores[place], sample)
-                if trace and not scores[place].trace:
+                scores[index] = checked(scores[index], sample)
+                if trace and not scores[index].trace:
                     raise ValueError("A trace was asked for, and none came back.")
         return scores

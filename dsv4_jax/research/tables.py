@@ -1,4 +1,4 @@
-"""Tables of text, for a terminal."""
+"""Formats tables of text for a terminal."""
 
 Table = list[list[str]]  # the first row is its heading
 
@@ -13,7 +13,7 @@ def as_lines(table: Table) -> str:
 
 
 def share(value: float | None) -> str:
-    """Never 0% or 100% unless it is so."""
+    """Formats a fraction as a percentage, and never rounds it to 0% or 100%."""
     if value is None:
         return "-"
     return f"{value:.0%}" if value in (0, 1) else f"{min(max(value, 1e-4), 1 - 1e-4):.2%}"

@@ -1,4 +1,4 @@
-"""The generated tasks that `nano` learns: sums, recall from beyond the window, and a tool call.
+"""Generates the tasks that `nano` learns: sums, recall from beyond the window, and a tool call.
 
 The `held_out_*` functions give fixed lists of problems that training never draws.
 """
@@ -29,6 +29,8 @@ WEATHER_TOOL = {
 
 @dataclass(frozen=True)
 class Problem:
+    """Holds a question and its correct reply."""
+
     question: str
     reply: str  # the whole of a correct reply
     answer: str  # the part that is marked
@@ -36,7 +38,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class ToolProblem:
-    """A question to be answered by calling `WEATHER_TOOL`."""
+    """Holds a question that is to be answered by calling `WEATHER_TOOL`."""
 
     question: str
     city: str
@@ -47,7 +49,7 @@ def _is_held_out(name: str) -> bool:
 
 
 def sum_problem(a: int, sign: str, b: int) -> Problem:
-    """a + b or a - b, worked by columns. Both are below 100, and a difference is not negative."""
+    """Works a + b or a - b by columns. Both are below 100, and a difference is not negative."""
     (a_tens, a_ones), (b_tens, b_ones) = divmod(a, 10), divmod(b, 10)
     if sign == "+":
         carry = (a_ones + b_ones) // 10
@@ -62,7 +64,10 @@ def sum_problem(a: int, sign: str, b: int) -> Problem:
 
 
 def _sums(smallest: int, *, held_out: bool) -> list[Problem]:
-    """A pair of numbers falls on one side of the split, in either order and with either sign."""
+    """Returns the training or the held-out sums and differences of numbers from `smallest` to 99.
+
+    A pair of numbers falls on one side of the split, in either order and with either sign.
+    """
     return [
         sum_problem(a, sign, b)
         for a in range(smallest, 100)
@@ -77,14 +82,14 @@ def training_sums() -> list[Problem]:
 
 
 def held_out_sums() -> list[Problem]:
-    """Every held-out sum and difference of two-digit numbers, 47 + 38 among them, shuffled."""
+    """Returns every held-out sum and difference of two-digit numbers, such as 47 + 38, shuffled."""
     problems = _sums(10, held_out=True)
     Random("held-out sums").shuffle(problems)
     return problems
 
 
 def final_answer(reply: str) -> str | None:
-    """What follows the last `####`, if there is one."""
+    """Returns the text after the last `####`, or None if there is no such mark."""
     _, mark, answer = reply.rpartition("####")
     return answer.strip() if mark else None
 
@@ -99,7 +104,7 @@ def facts(rng: Random, count: int) -> list[Problem]:
 
 
 def passage(rng: Random, stated: Sequence[Problem], length: int, margin: int) -> str:
-    """Prose with the facts at random places, none of them within `margin` of the end.
+    """Writes prose with the facts at random places, none of them within `margin` of the end.
 
     Lengths are lower bounds, in words and punctuation marks: each is one token to `nano`.
     """
@@ -110,15 +115,15 @@ def passage(rng: Random, stated: Sequence[Problem], length: int, margin: int) ->
 
 
 def held_out_recalls(count: int, length: int = 2048, keys: int = 8) -> list[Problem]:
-    """Passages of `length` tokens, each with a question on one of its `keys` facts.
+    """Returns passages of `length` tokens, each with a question on one of its `keys` facts.
 
     Every fact lies beyond the window. Passages never recur, so a seed of their own holds them out.
     """
     rng, problems = Random("held-out recalls"), []
     for _ in range(count):
         stated = facts(rng, keys)
-        text, asked = passage(rng, stated, length, WINDOW), rng.choice(stated)
-        problems.append(Problem(f"{text}\n\n{asked.question}", asked.reply, asked.answer))
+        text, fact = passage(rng, stated, length, WINDOW), rng.choice(stated)
+        problems.append(Problem(f"{text}\n\n{fact.question}", fact.reply, fact.answer))
     return problems
 
 
@@ -127,7 +132,7 @@ def tool_problem(rng: Random, city: str) -> ToolProblem:
 
 
 def invented_city(rng: Random, *, held_out: bool) -> str:
-    """A name that cannot be learnt by heart, only copied."""
+    """Returns a random city name, which a model cannot learn by heart and so must copy."""
     while True:
         name = prose.invented_name(rng)
         if _is_held_out(name) == held_out:

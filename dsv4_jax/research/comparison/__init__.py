@@ -1,4 +1,4 @@
-"""Scores the same tokens on two sides, and says whether and where they part."""
+"""Scores the same tokens on two sides, and says whether and where they differ."""
 
 import math
 from dataclasses import replace
@@ -28,7 +28,9 @@ def compare(
     tolerance: float = 1e-3,
     tokenizer: Any = None,
 ) -> Comparison:
-    """Each side is a source, as `score` takes it, a `Run`, or the file of one.
+    """Scores `prompts` on the sides `a` and `b`, and compares the log-probabilities.
+
+    Each side is a source, as `score` takes it, a `Run`, or the file of one.
 
     With `replay`, B is scored once more, with A's experts and picks.
     """
@@ -59,20 +61,23 @@ def compare(
     return Comparison(first, second, replayed, tolerance)
 
 
-def _side(given: Any) -> Run | Source:
-    if isinstance(given, Run):
-        return given
-    return Run.load(given) if is_saved(given) else as_source(given)
+def _side(side: Any) -> Run | Source:
+    if isinstance(side, Run):
+        return side
+    return Run.load(side) if is_saved(side) else as_source(side)
 
 
 def _samples(
     prompts: Prompts | None, sides: list[Run | Source], vocabulary: Vocabulary
 ) -> list[Sample]:
+    """Returns the samples of `prompts`, or else a saved side's, or else the default ones."""
     saved = [side.samples for side in sides if isinstance(side, Run)]
     if prompts is None and saved:
         samples = saved[0]
     else:
         samples = read_samples(default_prompts() if prompts is None else prompts, vocabulary)
-    texts = {each: each.pieces for own in saved for each in own if each.pieces}
-    known = (replace(each, pieces=each.pieces or texts.get(each)) for each in samples)
-    return [spelt(each, vocabulary) for each in known]
+    texts = {
+        sample: sample.pieces for run_samples in saved for sample in run_samples if sample.pieces
+    }
+    known = (replace(sample, pieces=sample.pieces or texts.get(sample)) for sample in samples)
+    return [spelt(sample, vocabulary) for sample in known]

@@ -1,4 +1,4 @@
-"""How far apart two scorings of the same tokens are."""
+"""Measures how far apart two scorings of the same tokens are."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import numpy as np
 
 from dsv4_jax.outputs import Score
 
-LEAST_REST = 1e-6  # float32 log-probabilities do not show a smaller remainder
+LEAST_REST = 1e-6  # the least unlisted probability that float32 log-probabilities can resolve
 
 
 @dataclass(frozen=True, eq=False)
 class Gap:
-    """Each array has a value for every scored token, prompt after prompt."""
+    """Holds the differences between two scorings, for every scored token, prompt after prompt."""
 
     differences: np.ndarray  # B's log-probability less A's
     kls: np.ndarray  # KL(A || B), as far as both list their tokens
@@ -21,8 +21,10 @@ class Gap:
 
     @classmethod
     def between(cls, pairs: Iterable[tuple[Score, Score]]) -> Self:
-        each = [(b.logprobs.astype(float) - a.logprobs, _kl(a, b), _top1(a, b)) for a, b in pairs]
-        return cls(*map(np.concatenate, zip(*each, strict=True)))
+        by_prompt = [
+            (b.logprobs.astype(float) - a.logprobs, _kl(a, b), _top1(a, b)) for a, b in pairs
+        ]
+        return cls(*map(np.concatenate, zip(*by_prompt, strict=True)))
 
     @property
     def sizes(self) -> np.ndarray:
@@ -42,12 +44,15 @@ class Gap:
 
     @property
     def top1(self) -> float | None:
+        """Returns the share of tokens where the sides agree on the best token, if that is known."""
         known = self.same_top1[~np.isnan(self.same_top1)]
         return float(known.mean()) if len(known) else None
 
 
 def _kl(a: Score, b: Score) -> np.ndarray:
-    """Over the tokens that both list, with all the others as one.
+    """Returns each token's KL(A
+
+    B) over the tokens that both list, with the rest as one.
 
     Merging outcomes never raises a KL, so this is a lower bound, and exact for whole vocabularies.
     """
@@ -59,12 +64,15 @@ def _kl(a: Score, b: Score) -> np.ndarray:
 
 
 def _terms(log_p: np.ndarray, log_q: np.ndarray) -> np.ndarray:
-    """Adding q - p changes no total, but keeps rounding from making a term negative."""
+    """Returns p log(p / q) + q - p, whose sum over the outcomes is the KL.
+
+    Adding q - p changes no total, but keeps rounding from making a term negative.
+    """
     return np.maximum(np.exp(log_p) * (log_p - log_q - 1) + np.exp(log_q), 0)
 
 
 def _listed(score: Score) -> tuple[np.ndarray, np.ndarray]:
-    """A key for each row and token whose log-probability is known, and those values."""
+    """Returns the keys `row << 32 | token` of the known log-probabilities, and their values."""
     ids, values = np.asarray(score.token_ids)[:, None], score.logprobs[:, None]
     if score.top_token_ids is not None and score.top_logprobs is not None:
         ids, values = np.hstack([ids, score.top_token_ids]), np.hstack([values, score.top_logprobs])
@@ -75,5 +83,5 @@ def _listed(score: Score) -> tuple[np.ndarray, np.ndarray]:
 def _top1(a: Score, b: Score) -> np.ndarray:
     if a.top_token_ids is None or b.top_token_ids is None:
         return np.full(len(a.logprobs), np.nan)
-    ours, theirs = a.top_token_ids[:, 0], b.top_token_ids[:, 0]
-    return np.where((ours < 0) | (theirs < 0), np.nan, ours == theirs)
+    best_a, best_b = a.top_token_ids[:, 0], b.top_token_ids[:, 0]
+    return np.where((best_a < 0) | (best_b < 0), np.nan, best_a == best_b)

@@ -1,4 +1,4 @@
-"""Sets two runs' traces side by side, a layer at a time."""
+"""Compares two runs' traces, a layer at a time."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +13,7 @@ HIDDEN_TOLERANCE = 1e-4  # relative; sums in another order stay far below it in 
 
 
 class Choice(NamedTuple):
-    """Where the sides chose differently."""
+    """Describes a token for which the sides chose different picks or experts."""
 
     layer: int
     kind: str  # "picks" or "experts"
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 
 class LayerGap(NamedTuple):
-    """A field is None where a side has no such trace."""
+    """Holds how far the sides differ in one layer. A field is None if a side did not trace it."""
 
     layer: int
     picks: float | None  # the share of rows whose sets differ
@@ -39,11 +39,12 @@ class LayerGap(NamedTuple):
 
 
 def layer_gaps(a: Run, b: Run) -> list[LayerGap]:
+    """Returns a gap for each layer that both runs traced, lowest first."""
     pairs = [
         (x.trace or Trace(), y.trace or Trace()) for x, y in zip(a.scores, b.scores, strict=True)
     ]
     shared = {
-        kind: set.intersection(*(set(getattr(each, kind)) for pair in pairs for each in pair))
+        kind: set.intersection(*(set(getattr(trace, kind)) for pair in pairs for trace in pair))
         for kind in (*CHOICES, "hidden_states")
     }
     gaps = []
@@ -75,7 +76,10 @@ def _arrays(
 def _choices(
     layer: int, kind: str, pairs: list[tuple[np.ndarray, np.ndarray]]
 ) -> tuple[float, Choice | None]:
-    """As sets: their order changes only how a sum is rounded."""
+    """Returns the share of rows whose choices differ, and the first such row.
+
+    Choices are compared as sets, since their order changes only how a sum is rounded.
+    """
     first, differing = None, []
     for prompt, pair in enumerate(pairs):
         width = max(side.shape[1] for side in pair)
@@ -85,11 +89,12 @@ def _choices(
         differing.append((a != b).any(1))
         if not first and differing[-1].any():
             row = int(differing[-1].argmax())
-            ours, theirs = (set(x[row].tolist()) - {-1} for x in (a, b))
-            first = Choice(layer, kind, prompt, row, sorted(ours - theirs), sorted(theirs - ours))
+            set_a, set_b = (set(x[row].tolist()) - {-1} for x in (a, b))
+            first = Choice(layer, kind, prompt, row, sorted(set_a - set_b), sorted(set_b - set_a))
     return float(np.concatenate(differing).mean()), first
 
 
 def _errors(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns |b - a| / |a| for each row."""
     distance, size = (np.linalg.norm(x.reshape(len(x), -1), axis=1) for x in (b - a, a))
     return distance.astype(float) / np.maximum(size, np.finfo(np.float32).tiny)

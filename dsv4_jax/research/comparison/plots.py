@@ -1,4 +1,4 @@
-"""A comparison's figure. No name or token goes into it: matplotlib would read `$` as maths."""
+"""Plots a comparison. No name or token is drawn, since matplotlib would read `$` as maths."""
 
 import io
 from typing import TYPE_CHECKING
@@ -20,18 +20,21 @@ SMALLEST = 1e-8  # a log axis would otherwise be spent on tokens whose probabili
 
 
 class Plot(Figure):
+    """Extends `Figure` so that a notebook can show it without pyplot."""
+
     def _repr_png_(self, dpi: int = 100) -> bytes:
-        """A notebook shows a plain `Figure` only once pyplot has drawn one."""
+        """Returns a PNG. A notebook shows a plain `Figure` only once pyplot has drawn one."""
         self.savefig(image := io.BytesIO(), format="png", dpi=dpi)
         return image.getvalue()
 
 
 def plot(comparison: "Comparison") -> Plot:
+    """Draws the tokens' differences and, if the runs were traced, the layers'."""
     rows = 2 if comparison.layers else 1
     figure = Plot(figsize=(10, 3.8 * rows), layout="constrained")
     panels = figure.subplots(rows, 2, squeeze=False).ravel()
     _by_position(panels[0], comparison)
-    _tails(panels[1], comparison)
+    _distribution(panels[1], comparison)
     if comparison.layers:
         _hidden_states(panels[2], comparison.layers, comparison.replayed_layers)
         _choices(panels[3], comparison.layers)
@@ -62,7 +65,7 @@ def _by_position(axes: Axes, comparison: "Comparison") -> None:
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
 
 
-def _tails(axes: Axes, comparison: "Comparison") -> None:
+def _distribution(axes: Axes, comparison: "Comparison") -> None:
     axes.set_title("Tokens that differ by at least this much")
     measured = {name: gap for name, gap in gaps(comparison).items() if gap}
     if not any(gap.max for gap in measured.values()):
@@ -84,17 +87,17 @@ def _tails(axes: Axes, comparison: "Comparison") -> None:
 
 def _hidden_states(axes: Axes, layers: list[LayerGap], replayed: list[LayerGap]) -> None:
     axes.set_title("Hidden states after each layer")
-    measured = [each for each in layers if each.hidden_rms is not None]
-    if not any(each.hidden_rms for each in measured):
+    measured = [gap for gap in layers if gap.hidden_rms is not None]
+    if not any(gap.hidden_rms for gap in measured):
         _empty(axes, "Equal to the bit" if measured else "Not traced")
         return
     numbers, largest, rms = np.array([(x.layer, x.hidden_max, x.hidden_rms) for x in measured]).T
     axes.plot(numbers, largest, "o-", color=ORANGE, label="largest")
     axes.plot(numbers, rms, "o-", color=BLUE, label="RMS")
-    if again := [(x.layer, x.hidden_rms) for x in replayed if x.hidden_rms is not None]:
-        axes.plot(*np.array(again).T, "o-", color=GREEN, label="RMS, replaying A")
+    if replayed_rms := [(x.layer, x.hidden_rms) for x in replayed if x.hidden_rms is not None]:
+        axes.plot(*np.array(replayed_rms).T, "o-", color=GREEN, label="RMS, replaying A")
     axes.axhline(HIDDEN_TOLERANCE, color=GREY, linestyle="--", label="limit")
-    axes.set_yscale("symlog", linthresh=1e-7, linscale=0.5)  # 0 is what most needs showing
+    axes.set_yscale("symlog", linthresh=1e-7, linscale=0.5)  # a log axis could not show 0
     top = max(HIDDEN_TOLERANCE, *largest)
     axes.set(xlabel="layer", ylabel="|B - A| / |A|", ylim=(-5e-8, 4 * top))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -102,12 +105,12 @@ def _hidden_states(axes: Axes, layers: list[LayerGap], replayed: list[LayerGap])
 
 def _choices(axes: Axes, layers: list[LayerGap]) -> None:
     axes.set_title("Tokens whose choices differ")
-    if not any(each.first_choice for each in layers):
+    if not any(gap.first_choice for gap in layers):
         _empty(axes, "Every traced choice is the same")
         return
     for kind, shift, colour in zip(CHOICES, (-0.2, 0.2), (GREEN, PINK), strict=True):
-        shares = [getattr(each, kind) or 0 for each in layers]
-        axes.bar([each.layer + shift for each in layers], shares, 0.4, color=colour, label=kind)
+        shares = [getattr(gap, kind) or 0 for gap in layers]
+        axes.bar([gap.layer + shift for gap in layers], shares, 0.4, color=colour, label=kind)
     axes.set(xlabel="layer")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")

@@ -1,4 +1,4 @@
-"""The HTML report. Whatever comes from a prompt, a file or a server passes through `_text`."""
+"""Writes the HTML report. All text from a prompt, a file or a server passes through `_text`."""
 
 import base64
 import html
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 
 MOST_TOKENS = 50_000  # a browser is slow with more spans than these
 MOST_CONTEXT, MOST_LISTED, MOST_OPEN = 200, 10, 10
-DECADES = 3  # that the colours span, down from the largest difference
+DECADES = 3  # the colours span this many powers of ten, down from the largest difference
 
 
 def report(comparison: "Comparison") -> str:
+    """Returns the report as one self-contained HTML page."""
     tables = [summary.gap_table(comparison)]
     tables += [summary.layer_table(comparison)] if comparison.layers else []
     shown, top = _shown(comparison), max(comparison.gap.max, comparison.limit)
@@ -38,14 +39,14 @@ def report(comparison: "Comparison") -> str:
         left_out=f"{hidden:,} tokens are left out, far from the worst." if hidden else "",
         scale=_scale(top) if comparison.gap.max else "",
         texts="\n".join(
-            _prompt(comparison, indices, top, is_open=place < MOST_OPEN)
-            for place, indices in enumerate(shown.values())
+            _prompt(comparison, indices, top, is_open=rank < MOST_OPEN)
+            for rank, indices in enumerate(shown.values())
         ),
     )
 
 
 def _text(text: str) -> str:
-    """Control characters are spelt out, since some would hide or reorder what follows them."""
+    """Escapes HTML, and spells out control characters, which could hide or reorder other text."""
 
     def visible(letter: str) -> str:
         hidden = unicodedata.category(letter) in ("Cc", "Cf", "Cs") and letter not in "\n\t\u200d"
@@ -63,6 +64,7 @@ def _table(table: Table) -> str:
 
 
 def _largest(comparison: "Comparison") -> str:
+    """Returns a table of the tokens that differ most."""
     sizes, table = comparison.gap.sizes, [["Where", "Position", "Token", "A", "B", "B - A", "KL"]]
     for index in np.argsort(-sizes, kind="stable")[: min(MOST_LISTED, np.count_nonzero(sizes))]:
         token = comparison.token(index)
@@ -74,7 +76,10 @@ def _largest(comparison: "Comparison") -> str:
 
 
 def _shown(comparison: "Comparison") -> dict[int, range]:
-    """By prompt, the worst first: its tokens' indices, or those round its worst if it is long."""
+    """Returns the indices of the tokens to show for each prompt, the worst prompt first.
+
+    A prompt that does not fit in what is left of `MOST_TOKENS` is cut round its worst token.
+    """
     sizes, prompts = comparison.gap.sizes, range(len(comparison.a.samples) + 1)
     starts = np.searchsorted(comparison.places[:, 0], prompts).tolist()
     spans = {prompt: range(starts[prompt], starts[prompt + 1]) for prompt in prompts[:-1]}
@@ -90,6 +95,7 @@ def _shown(comparison: "Comparison") -> dict[int, range]:
 
 
 def _prompt(comparison: "Comparison", indices: range, top: float, *, is_open: bool) -> str:
+    """Renders a prompt's tokens, coloured by difference. `top` gets the strongest colour."""
     tokens, first = [comparison.token(index) for index in indices], comparison.first_divergence
     sample, start = comparison.a.samples[tokens[0].prompt], tokens[0].position
     context = "".join(map(sample.piece, range(max(0, start - MOST_CONTEXT), start)))

@@ -1,4 +1,4 @@
-"""What two runs' differences amount to."""
+"""Turns the differences between two runs into a verdict."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +18,8 @@ NOISE_MARGIN = 2  # a few repeats seldom show the worst that noise can do
 
 
 class Token(NamedTuple):
+    """Describes a scored token, with the log-probabilities that A and B gave it."""
+
     prompt: int
     position: int  # counted from the start of the context
     token_id: int
@@ -27,7 +29,7 @@ class Token(NamedTuple):
 
 
 class Comparison:
-    """Print it for the table."""
+    """Holds the differences between two runs, and the verdict on them. It prints as a table."""
 
     def __init__(self, a: Run, b: Run, replayed: Run | None, tolerance: float) -> None:
         self.a, self.b, self.tolerance = a, b, tolerance
@@ -40,11 +42,12 @@ class Comparison:
 
     @property
     def limit(self) -> float:
-        """A token diverges when it differs by more than this."""
+        """Returns the difference beyond which a token counts as diverging."""
         return max([self.tolerance, *(NOISE_MARGIN * floor.max for floor in self._floors)])
 
     @property
     def verdict(self) -> str:
+        """Returns "identical", "within tolerance", "within noise" or "different"."""
         if not self.gap.max and not self.gap.kl:
             return "identical"
         if self.gap.max <= self.tolerance:
@@ -62,7 +65,7 @@ class Comparison:
 
     @property
     def first_layer(self) -> int | None:
-        """The lowest whose choices differ, or whose output does by more than float32 rounding."""
+        """Returns the lowest layer whose choices differ, or whose output does beyond rounding."""
         return next((each.layer for each in self.layers if each.differs), None)
 
     @property
@@ -71,12 +74,14 @@ class Comparison:
 
     @cached_property
     def places(self) -> np.ndarray:
-        """[tokens, 2]: the prompt and the position of each value of a `Gap`."""
+        """Returns [tokens, 2]: the prompt and the position of each value of a `Gap`."""
         samples = enumerate(self.a.samples)
-        return np.array([(i, at) for i, x in samples for at in range(len(x.context), len(x))])
+        return np.array(
+            [(i, position) for i, x in samples for position in range(len(x.context), len(x))]
+        )
 
     def token(self, index: int) -> Token:
-        """The one at `index` in the arrays of a `Gap`."""
+        """Returns the token at `index` in the arrays of a `Gap`."""
         prompt, position = self.places[index].tolist()
         sample = self.a.samples[prompt]
         row = position - len(sample.context)
@@ -89,7 +94,7 @@ class Comparison:
         return plot(self)
 
     def save_report(self, file: File, *, overwrite: bool = False) -> None:
-        """One HTML file, which needs no other and runs no script."""
+        """Writes the report as one HTML file, which needs no other and runs no script."""
         from dsv4_jax.research.comparison.report import report
 
         write_lines(file, [report(self)], overwrite)
@@ -99,6 +104,6 @@ class Comparison:
 
 
 def _noise(run: Run) -> Gap | None:
-    """Every later send against the first."""
+    """Returns the gap between a run's first send and its later ones, or None if it has only one."""
     pairs = [pair for send in run.sends[1:] for pair in zip(run.scores, send, strict=True)]
     return Gap.between(pairs) if pairs else None

@@ -1,4 +1,4 @@
-"""A comparison in tables and sentences, which the terminal and the report share."""
+"""Describes a comparison in tables and sentences, which the terminal and the report share."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ from dsv4_jax.research.tables import Table, as_lines, number, share
 if TYPE_CHECKING:
     from dsv4_jax.research.comparison.result import Comparison, Token
 
-MOST_NAMED = 8  # of the entries that only one side picked
-JUMP = 3  # the least growth in one layer that is worth a remark
+MOST_NAMED = 8  # the most picks or experts that a finding lists for one side
+JUMP = 3  # a layer is reported if it multiplies the hidden states' difference by this much
 MEASURES: dict[str, Callable[[Gap], str]] = {
     "Mean |difference|": lambda gap: number(gap.mean),
     "99th percentile": lambda gap: number(np.quantile(gap.sizes, 0.99)),
@@ -32,12 +32,14 @@ def as_text(comparison: "Comparison") -> str:
 
 
 def extent(comparison: "Comparison") -> str:
+    """Says how many tokens and prompts were compared."""
     prompts, tokens = len(comparison.a.samples), len(comparison.gap.differences)
     counts = f"{tokens:,} token{'s' * (tokens > 1)} in {prompts:,} prompt{'s' * (prompts > 1)}"
     return f"{counts}; differences in nats"
 
 
 def gaps(comparison: "Comparison") -> dict[str, Gap | None]:
+    """Returns the comparison's gaps, by their column headings."""
     replayed = {"B replaying A": comparison.replayed} if comparison.replayed else {}
     noise = {"A's own noise": comparison.noise_a, "B's own noise": comparison.noise_b}
     return {"B against A": comparison.gap, **replayed, **noise}
@@ -66,6 +68,7 @@ def layer_table(comparison: "Comparison") -> Table:
 
 
 def findings(comparison: "Comparison") -> Iterator[str]:
+    """Yields the verdict, and then sentences that say where the sides differ."""
     yield _verdict(comparison)
     sides = {"A": comparison.noise_a, "B": comparison.noise_b}
     unknown = " and ".join(side for side, noise in sides.items() if not noise)
@@ -104,6 +107,7 @@ def _token(comparison: "Comparison", token: "Token") -> str:
 
 
 def _inside(comparison: "Comparison") -> Iterator[str]:
+    """Yields the findings that come from the layers' traces."""
     measured = {x.layer: x.hidden_rms for x in comparison.layers if x.hidden_rms is not None}
     first = comparison.first_layer
     if first is None:

@@ -1,4 +1,4 @@
-"""Accuracy on questions with short answers, as GSM8K measures it."""
+"""Measures accuracy on questions with short answers, as GSM8K does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,21 +39,22 @@ def evaluate(
     exam = Exam.of(
         problems, fewshot, num_fewshot, limit, chat=chat, thinking=thinking, lm_eval=lm_eval
     )
-    named = as_source(source)
-    return sit(exam, named, Vocabulary.of([named], tokenizer), max_tokens)
+    resolved = as_source(source)
+    return sit(exam, resolved, Vocabulary.of([resolved], tokenizer), max_tokens)
 
 
 def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int | None) -> Evaluation:
+    """Asks `source` the exam's problems, and marks its replies."""
     if max_tokens is None:
         max_tokens = MAX_THINKING_TOKENS if exam.thinking else MAX_TOKENS
     check_integer("max_tokens", max_tokens, least=1)
     prompts, wheres = exam.prompts(vocabulary), [each.where for each in exam.posed]
-    longest_first = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+    longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     with source.open(False, vocabulary) as opened:
         complete = completer_of(opened)
 
-        def send(places: Sequence[int]) -> list[Reply]:
-            return complete([prompts[place] for place in places], max_tokens, exam.stop)
+        def send(indices: Sequence[int]) -> list[Reply]:
+            return complete([prompts[index] for index in indices], max_tokens, exam.stop)
 
         replies = in_batches(send, longest_first, BATCH, wheres, f"Asking {source.name}")
     form = "chat with thinking" if exam.thinking else "chat" if exam.chat else "plain text"
@@ -65,11 +66,11 @@ def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int | No
 
 def mark(problem: Problem, reply: Reply, *, thinking: bool, lm_eval: bool = False) -> Marked:
     """Finds and marks the answers in a reply. A thought is not an answer, even if it never ends."""
-    said = reply.text.partition(END_OF_THOUGHT)[2] if thinking else reply.text
+    text = reply.text.partition(END_OF_THOUGHT)[2] if thinking else reply.text
     if lm_eval:
-        found, is_right = harness.found_answers(said), harness.is_right
+        found, is_right = harness.found_answers(text), harness.is_right
     else:
-        found = answers.strict(said, problem), answers.flexible(said, problem)
+        found = answers.strict(text, problem), answers.flexible(text, problem)
         is_right = answers.is_right
-    right = (is_right(each, problem) for each in found)
+    right = (is_right(answer, problem) for answer in found)
     return Marked._make([problem.question, problem.answer, *reply, *found, *right])

@@ -13,7 +13,10 @@ _NUMBER = re.compile(
 
 
 def strict(reply: str, problem: Problem) -> str | None:
-    """What follows the first mark. Where the reference has no mark, the reply may do without."""
+    """Returns the answer after the first `####`.
+
+    If neither the reply nor the reference has that mark, the whole reply is the answer.
+    """
     _, mark, rest = _plain(reply).partition(MARK)
     if not mark:
         return None if MARK in problem.reply else reply.strip() or None
@@ -24,7 +27,7 @@ def strict(reply: str, problem: Problem) -> str | None:
 
 
 def flexible(reply: str, problem: Problem) -> str | None:
-    """The last number. If the answer is in words, as many of the last words."""
+    """Returns the reply's last number or, if the answer is in words, as many of its last words."""
     if _value(problem.answer) is not None:
         return next(reversed(_NUMBER.findall(_plain(reply))), None)
     return " ".join(reply.split()[-len(problem.answer.split()) :]) or None
@@ -35,7 +38,7 @@ def is_right(found: str | None, problem: Problem) -> bool:
 
 
 def _key(answer: str) -> Decimal | list[str]:
-    """Numbers are equal by value. Words are, whatever their case and the marks round them."""
+    """Normalises an answer to a number's value, or to words without case and punctuation."""
     value = _value(answer)
     return (
         [word.strip(".,;:!?\"'*") for word in answer.casefold().split()] if value is None else value

@@ -20,6 +20,8 @@ OPENERS = "<｜begin▁of▁sentence｜>", "[gMASK]", "<sop>"  # DeepSeek's, and
 
 @dataclass(frozen=True)
 class Exam:
+    """Holds the problems to ask, their worked examples, and the form in which to ask them."""
+
     posed: list[Posed]
     examples: list[list[Problem]]  # for each problem
     chat: bool
@@ -29,7 +31,7 @@ class Exam:
     @classmethod
     def of(
         cls,
-        given: Problems,
+        problems: Problems,
         fewshot: Problems | None,
         shots: int | None,
         limit: int | None,
@@ -38,30 +40,31 @@ class Exam:
         thinking: bool,
         lm_eval: bool = False,
     ) -> Self:
+        """Reads the problems and chooses their examples. The arguments are those of `evaluate`."""
         if shots is not None:
             check_integer("The number of shots", shots, least=0)
         if limit is not None:
             check_integer("limit", limit, least=1)
-        if given == "sums":
+        if problems == "sums":
             posed = read_problems(tasks.held_out_sums()[: limit or GENERATED])
             sums = Random("shots").sample(tasks.training_sums(), max(shots or 0, SHOTS))
             pool = read_problems(sums)
-        elif given == "recall":
+        elif problems == "recall":
             posed = read_problems(tasks.held_out_recalls(limit or GENERATED, RECALL_TOKENS))
             pool, chat = [], True
         else:
-            posed = pool = read_problems(given)
+            posed = pool = read_problems(problems)
         pool = pool if fewshot is None else read_problems(fewshot)
-        asked = posed[:limit]
-        if any(each.chat for each in asked):
+        selected = posed[:limit]
+        if any(each.chat for each in selected):
             chat = True
         # An example is shown as one question and its reply, which a longer conversation is not.
         if fewshot is not None and (long := next(filter(_has_history, pool), None)):
             raise ValueError(f"{long.where}: an example has one question, and no earlier turns.")
         pool = [each for each in pool if not _has_history(each)]
-        same_file = fewshot is None and given != "sums"
-        examples = _examples(asked, pool, shots, lm_eval=lm_eval, same_file=same_file)
-        return cls(asked, examples, chat or thinking, thinking, lm_eval)
+        same_file = fewshot is None and problems != "sums"
+        examples = _examples(selected, pool, shots, lm_eval=lm_eval, same_file=same_file)
+        return cls(selected, examples, chat or thinking, thinking, lm_eval)
 
     @property
     def problems(self) -> list[Problem]:
@@ -105,26 +108,28 @@ class Exam:
                     f"Its {key} is not the run's. --thinking sets it for all problems."
                 )
         *earlier, _ = messages
-        systems = sum(1 for _ in takewhile(_is_system, earlier))
-        shown = [x for e in examples for x in (user(e), {"role": "assistant", "content": e.reply})]
-        messages = [*earlier[:systems], *shown, *earlier[systems:], question]
+        system_count = sum(1 for _ in takewhile(_is_system, earlier))
+        example_turns = [
+            x for e in examples for x in (user(e), {"role": "assistant", "content": e.reply})
+        ]
+        messages = [*earlier[:system_count], *example_turns, *earlier[system_count:], question]
         return vocabulary.render_chat(messages, tools, options | {"thinking": self.thinking})
 
 
 def _examples(
-    asked: list[Posed], pool: list[Posed], shots: int | None, *, lm_eval: bool, same_file: bool
+    selected: list[Posed], pool: list[Posed], shots: int | None, *, lm_eval: bool, same_file: bool
 ) -> list[list[Problem]]:
     """Chooses each problem's examples, by default the first of the pool other than itself."""
     distinct = {each.problem.question: each.problem for each in pool}
-    usable = len(distinct) - any(each.problem.question in distinct for each in asked)
+    usable = len(distinct) - any(each.problem.question in distinct for each in selected)
     if (shots or 0) > usable:
         raise ValueError(f"{shots} shots were asked for, but there are {usable} examples.")
     shots = min(SHOTS, usable) if shots is None else shots
     if lm_eval and shots:
-        problems, examples = ([each.verbatim for each in side] for side in (asked, pool))
+        problems, examples = ([each.verbatim for each in side] for side in (selected, pool))
         return harness.draw_examples(problems, examples, shots, same_file=same_file)
     first = list(distinct.values())[: shots + 1]
-    return [[x for x in first if x.question != each.problem.question][:shots] for each in asked]
+    return [[x for x in first if x.question != each.problem.question][:shots] for each in selected]
 
 
 def _framed(problem: Problem) -> str:

@@ -1,4 +1,4 @@
-"""The rules of the `gsm8k` task (version 3) in lm-eval 0.4.13, so that our score can be its score.
+"""Follows the `gsm8k` task (version 3) of lm-eval 0.4.13, so that our score can equal its score.
 
 The patterns are those of the task's YAML file.
 """

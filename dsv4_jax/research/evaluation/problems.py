@@ -21,13 +21,13 @@ from dsv4_jax.research.tasks import Problem
 
 Problems = File | Iterable[Problem | Mapping[str, Any]]  # or the name of a task
 
-LONGEST_RESULT = 100  # characters. A longer reply without the mark is a working
+LONGEST_RESULT = 100  # characters. A longer text is taken to be a worked solution
 # A request may set these, but every problem is decoded greedily, to one limit.
 DECODING_KEYS = "temperature", "max_tokens", "max_completion_tokens", "stop", "logit_bias"
 
 
 class Posed(NamedTuple):
-    """A problem as its record poses it."""
+    """Holds a problem as its record poses it."""
 
     where: str
     problem: Problem
@@ -35,11 +35,13 @@ class Posed(NamedTuple):
     chat: Chat | None = None  # if it is more than one message from the user
 
 
-def read_problems(given: Problems) -> list[Posed]:
-    if isinstance(given, str | PathLike):
-        records = read_records(given)
+def read_problems(file_or_records: Problems) -> list[Posed]:
+    if isinstance(file_or_records, str | PathLike):
+        records = read_records(file_or_records)
     else:
-        records = [Record(f"problem {index}", each) for index, each in enumerate(given)]
+        records = [
+            Record(f"problem {index}", record) for index, record in enumerate(file_or_records)
+        ]
     if not records:
         raise ValueError("There are no problems.")
     problems = []
@@ -51,12 +53,12 @@ def read_problems(given: Problems) -> list[Posed]:
 
 
 def _posed(where: str, value: Any) -> Posed:
-    """As GSM8K has them, an answer may be a working that ends in the mark and the result."""
+    """Reads one record. As in GSM8K, its answer may be a working that ends in `#### result`."""
     fields = fields_of(value)
     if key := next((key for key in DECODING_KEYS if fields.get(key)), None):
         raise ValueError(f"{key} cannot be set for one problem. Remove it.")
     if isinstance(value, Mapping) and value.get("answer", "") is None:
-        fields["answer"] = None  # which is reported, where another key might be taken for it
+        fields["answer"] = None  # reports the null, or another key might be taken for the answer
     renamed = _as_prompt_and_completion(fields)
     asks = any(key in renamed for key in keys.PROMPT_KEYS)
     prompt, reply = as_example(renamed) if asks else (None, None)
@@ -94,11 +96,12 @@ def _as_prompt_and_completion(fields: dict[str, Any]) -> dict[str, Any]:
         answer = f"{Decimal(str(answer)):f}"
     if answers[0] in keys.ANSWER_KEYS and not isinstance(answer, str):
         raise ValueError(f"The {answers[0]} must be text or a number, not {answer!r}.")
-    kept = {key: value for key, value in renamed.items() if key not in (*answers, "reasoning")}
-    return kept | {"completion": answer}
+    others = {key: value for key, value in renamed.items() if key not in (*answers, "reasoning")}
+    return others | {"completion": answer}
 
 
 def _question(chat: Chat) -> tuple[str, Chat | None]:
+    """Returns the last message's text, and the chat if it holds more than that message."""
     *earlier, last = chat.messages or [{}]
     if last.get("role") != "user":
         raise ValueError("A problem's conversation must end with the user's question.")

@@ -1,4 +1,4 @@
-"""Marked replies, their file, and two runs problem by problem. Every version must go on loading."""
+"""Holds, saves and compares marked replies. Every version of the file must go on loading."""
 
 import json
 import math
@@ -16,6 +16,8 @@ Z_95 = 1.959964
 
 
 class Marked(NamedTuple):
+    """Holds a reply, the answers that were found in it, and whether each is right."""
+
     question: str
     answer: str
     reply: str
@@ -27,21 +29,21 @@ class Marked(NamedTuple):
 
 
 class Paired(NamedTuple):
-    """The places of the problems that only the new run got right, and only the baseline."""
+    """Holds the indices of the problems that only the new run, or only the baseline, got right."""
 
     gains: list[int]
     losses: list[int]
 
     @property
     def p_value(self) -> float:
-        """McNemar's exact test, two-sided: between equal runs, each change is a coin's toss."""
+        """Returns McNemar's exact two-sided p-value: between equal runs a change is a coin toss."""
         changes, fewer = len(self.gains) + len(self.losses), min(map(len, self))
         return min(1.0, 2 * sum(math.comb(changes, k) for k in range(fewer + 1)) / 2**changes)
 
 
 @dataclass(repr=False)
 class Evaluation:
-    """Print it for the table."""
+    """Holds one source's marked replies. It prints as a table of accuracies."""
 
     name: str
     setup: str  # how the problems were asked
@@ -52,10 +54,11 @@ class Evaluation:
         return sum(self._marks(metric)) / len(self.marked)
 
     def against(self, baseline: "Evaluation", metric: str = "strict") -> Paired:
+        """Pairs this run's marks with those of `baseline`, which must have the same problems."""
         baseline.check_asks([(each.question, each.answer) for each in self.marked], self.lm_eval)
         pairs = list(enumerate(zip(self._marks(metric), baseline._marks(metric), strict=True)))
-        gains = [place for place, (ours, theirs) in pairs if ours > theirs]
-        return Paired(gains, [place for place, (ours, theirs) in pairs if ours < theirs])
+        gains = [index for index, (ours, theirs) in pairs if ours > theirs]
+        return Paired(gains, [index for index, (ours, theirs) in pairs if ours < theirs])
 
     def check_asks(self, problems: list[tuple[str, str]], lm_eval: bool) -> None:
         """Checks that another run has the same questions and answers, and the same rules."""
@@ -64,9 +67,9 @@ class Evaluation:
         if len(problems) != len(self.marked):
             counts = f"{len(self.marked)} problems, and the other run {len(problems)}"
             raise ValueError(f"{self.name} has {counts}. Pairs need the same problems.")
-        for place, (own, other) in enumerate(zip(self.marked, problems, strict=True)):
-            if (own.question, own.answer) != other:
-                raise ValueError(f"Problem {place} of {self.name} is not that of the other run.")
+        for index, (marked, other) in enumerate(zip(self.marked, problems, strict=True)):
+            if (marked.question, marked.answer) != other:
+                raise ValueError(f"Problem {index} of {self.name} is not that of the other run.")
 
     def save(self, file: File, *, overwrite: bool = False) -> None:
         head = {"format": FORMAT, "version": VERSION, "source": self.name, "setup": self.setup}
@@ -108,6 +111,7 @@ class Evaluation:
 
 
 def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    """Returns the 95% Wilson score interval for `right` successes in `count` trials."""
     spread = Z_95 * math.sqrt(right * (count - right) / count + Z_95**2 / 4)
     low, high = ((right + Z_95**2 / 2 + side) / (count + Z_95**2) for side in (-spread, spread))
     return max(low, 0), min(high, 1)

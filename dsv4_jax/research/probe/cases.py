@@ -1,4 +1,7 @@
-"""Each way of computing the same tokens, against the plain run. Each checks that it took place."""
+"""Computes the same tokens in many ways, and compares each way with the plain run.
+
+Each case also checks that what it tests, such as a preemption, really took place.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -38,8 +41,9 @@ def within_one_process(rig: Rig, tiers: Sequence[str]) -> Iterator[Finding]:
         yield from with_traces(rig)
 
 
-def between_processes(rig: Rig, theirs: list[Reading], their_tier: str) -> Iterator[Finding]:
-    yield rig.compare("in a second process", theirs, reached=True)
+def between_processes(rig: Rig, readings: list[Reading], their_tier: str) -> Iterator[Finding]:
+    """Compares a second process's readings, and a hit on the pages that it left in a tier."""
+    yield rig.compare("in a second process", readings, reached=True)
     yield _tier_hit(rig, "a hit on a second process's pages", Tier.open(their_tier))
 
 
@@ -54,7 +58,7 @@ def batched(rig: Rig) -> Finding:
 
 
 def on_every_replica(rig: Rig) -> Finding:
-    """Copies of a prompt that arrive together go to different replicas."""
+    """Runs each prompt on every data replica, by sending that many copies of it together."""
     engine, copies, used = rig.engine(), rig.capacity.replicas, set[tuple[int, int]]()
 
     def watch() -> None:
@@ -87,20 +91,27 @@ def in_chunks(rig: Rig, size: int) -> Finding:
 
 
 def upper_rows(rig: Rig) -> Iterator[Finding]:
-    """The last token is drawn again, with the same noise, so both runs end at one position."""
+    """Compares decoded tokens with the same tokens prefilled, and checks a hit on decoded pages.
+
+    The last token is drawn again, with the same noise, so both runs end at one position.
+    """
     outputs = min(LONG_OUTPUT, rig.capacity.max_model_len - 1)
     engine = rig.engine(caching=True)
     (turn,) = rig.read(engine, rig.prompts[:1], outputs=outputs)
     (next_turn,) = rig.read(engine, [turn.tokens[:-1]], outputs=1, allow_hits=True)
     turns = [*rig.plain.values(), turn]
-    prefilled = rig.read(rig.engine(), [each.tokens[:-1] for each in turns], outputs=1)
+    prefilled = rig.read(rig.engine(), [reading.tokens[:-1] for reading in turns], outputs=1)
     yield Finding.of("decoded against prefilled", zip(turns, prefilled, strict=True), reached=True)
     pair = next_turn, prefilled[-1]
     yield Finding.of("a hit on decoded pages", [pair], reached=_all_hit([next_turn]))
 
 
 def on_the_tail(rig: Rig) -> Finding:
-    """In the largest steps that the longest prompt can skip, and beside the others' decodes."""
+    """Runs with the upper layers skipped for all but the end of each prompt.
+
+    The steps are the largest in which the longest prompt can skip them, and also hold the other
+    prompts' decodes.
+    """
     skippable = reusable_tokens(len(rig.prompts[-1])) - rig.capacity.tail
     engine = rig.engine(step_tokens=max(1, min(skippable, rig.capacity.step_tokens)))
     readings = rig.read(engine, rig.prompts, allow_hits=True)
@@ -109,6 +120,7 @@ def on_the_tail(rig: Rig) -> Finding:
 
 
 def hits(rig: Rig, specs: Sequence[str]) -> Iterator[Finding]:
+    """Checks a prefix cache miss, a hit on the device, and a hit from each tier in `specs`."""
     tiers = [Tier.open(spec) for spec in specs]
     engine = rig.engine(tiers, caching=True)
     twice = [tokens for tokens in rig.prompts for _ in range(2)]
@@ -130,6 +142,7 @@ def _tier_hit(rig: Rig, case: str, tier: Tier) -> Finding:
 
 
 def preempted(rig: Rig, *, caching: bool) -> Finding:
+    """Preempts each sequence once, after its first output token."""
     engine = rig.engine(caching=caching)
     stopped, resumed_at = set(), dict[object, int]()
 
@@ -148,7 +161,10 @@ def preempted(rig: Rig, *, caching: bool) -> Finding:
 
 
 def with_drafts(rig: Rig) -> Iterator[Finding]:
-    """Long outputs, so that drafts both stand and fall, and one of them crosses a page."""
+    """Checks speculative decoding: alone, after a prefix cache hit, and with preemption.
+
+    The outputs are long, so that some drafts are accepted, some rejected, and one crosses a page.
+    """
     starts = [tokens for tokens in rig.prompts if len(tokens) <= 2 * PAGE_TOKENS + 1]
     prompts = [starts[0], *(tokens for tokens in starts[1:] if len(tokens) >= PAGE_TOKENS - 1)]
     prompts.reverse()  # those that can hit come first, before the others evict their pages
@@ -179,17 +195,20 @@ def with_drafts(rig: Rig) -> Iterator[Finding]:
 
 
 def with_traces(rig: Rig) -> Iterator[Finding]:
+    """Checks that tracing, replaying and sharing a step with a traced request change no bit."""
     plain = [rig.plain[len(tokens)] for tokens in _short_enough(rig, rig.capacity.traced_bucket)]
     engine = rig.engine()
 
     def rescore(case: str, replay: Sequence[Trace | None]) -> tuple[Finding, list[Trace | None]]:
         requests = [
-            engine.prepare_scoring(Prompt(each.tokens), trace="choices", replay=forced)
-            for each, forced in zip(plain, replay, strict=True)
+            engine.prepare_scoring(Prompt(reading.tokens), trace="choices", replay=forced)
+            for reading, forced in zip(plain, replay, strict=True)
         ]
         list(engine.run(requests))
         scores = [request.score() for request in requests]
-        pairs = ((each.rescored(score), each) for each, score in zip(plain, scores, strict=True))
+        pairs = (
+            (reading.rescored(score), reading) for reading, score in zip(plain, scores, strict=True)
+        )
         traces = [score.trace for score in scores]
         reached = all(
             trace and all((x >= 0).all() for x in trace.experts.values()) for trace in traces
@@ -206,7 +225,7 @@ def with_traces(rig: Rig) -> Iterator[Finding]:
         guests.append(engine.prepare_scoring(Prompt([0, 0]), trace=True))
         engine.add(guests[-1])
 
-    prompts = [each.tokens[: each.prompt_length] for each in plain]
+    prompts = [reading.tokens[: reading.prompt_length] for reading in plain]
     readings = rig.read_alone(engine, prompts, after_step=send_guest)
     reached = rig.capacity.slots > 1 and guests[0].finished
     yield rig.compare("beside a traced request", readings, reached=reached)
@@ -217,5 +236,6 @@ def _short_enough(rig: Rig, chunk: int) -> list[list[int]]:
 
 
 def _all_hit(readings: list[Reading]) -> bool:
+    """Says whether there were prefix cache hits, and every reading's was as long as possible."""
     cached = [each.cached_tokens for each in readings]
     return any(cached) and cached == [reusable_tokens(each.prompt_length) for each in readings]

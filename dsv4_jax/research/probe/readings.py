@@ -1,4 +1,4 @@
-"""The bits that one request gave, and how many of them differ from another's."""
+"""Records the bits that a request gave, and counts those that differ from another's."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,6 +11,8 @@ from dsv4_jax.outputs import RequestOutput, Score
 
 @dataclass(frozen=True)
 class Reading:
+    """Holds a request's tokens and the bits of their log-probabilities."""
+
     tokens: list[int]  # the prompt, then the output
     prompt_length: int
     cached_tokens: int
@@ -23,34 +25,39 @@ class Reading:
         if choice.finish_reason == "error":
             raise FloatingPointError("The model gave NaN or infinity, so it cannot be probed.")
         tokens = output.prompt_token_ids + choice.token_ids
-        whole: Any = choice.logprobs
-        scored = zip(tokens, [*(output.prompt_logprobs or ()), *whole], strict=True)
+        distributions: Any = choice.logprobs
+        scored = zip(tokens, [*(output.prompt_logprobs or ()), *distributions], strict=True)
         ids, logprobs, ranks = zip(
             *((token, row[token].logprob, row[token].rank) for token, row in scored if row),
             strict=True,
         )
-        own = np.array([ids, np.array(logprobs, np.float32).view(np.uint32), ranks], np.uint32).T
-        rows = np.stack([row.array for row in whole]).view(np.uint32)
-        return cls(tokens, len(output.prompt_token_ids), output.num_cached_tokens, own, rows)
+        bits = np.array([ids, np.array(logprobs, np.float32).view(np.uint32), ranks], np.uint32).T
+        rows = np.stack([row.array for row in distributions]).view(np.uint32)
+        return cls(tokens, len(output.prompt_token_ids), output.num_cached_tokens, bits, rows)
 
     def rescored(self, score: Score) -> "Reading":
-        """With all its tokens but the first as `score` has them."""
+        """Returns a copy with `score`'s values, for all tokens but the first, and no `rows`."""
         columns = score.token_ids, score.logprobs, score.ranks
-        own = np.stack([column.view(np.uint32) for column in columns], axis=1)
-        return replace(self, own=own, rows=self.rows[:0])
+        bits = np.stack([column.view(np.uint32) for column in columns], axis=1)
+        return replace(self, own=bits, rows=self.rows[:0])
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds the outcome of one case."""
+
     case: str
     lengths: list[int]  # of its prompts
     values: int
     differing_bits: int
-    reached: bool  # what the case is about did happen
+    reached: bool  # whether what the case tests really took place
 
     @classmethod
     def of(cls, case: str, pairs: Iterable[tuple[Reading, Reading]], *, reached: bool) -> "Finding":
-        """The readings of a pair end at one position, and are compared as far back as both go."""
+        """Counts the differing bits. A pair's readings are aligned at their last position.
+
+        They are compared as far back as both go.
+        """
         lengths, values, bits = [], 0, 0
         for ours, plain in pairs:
             assert len(ours.tokens) == len(plain.tokens)

@@ -24,7 +24,7 @@ LONGEST, LONGEST_ON_CPU = 32 * 1024 + 1, 1024 + 1
 
 
 def edge_lengths(config: ModelConfig, capacity: Capacity, longest: int | None) -> list[int]:
-    """Prompt lengths on either side of everything that fills up."""
+    """Returns prompt lengths on both sides of each limit: window, page, entry, step and top-k."""
     room = capacity.max_model_len - OUTPUTS
     if (longest or 1) > room:
         raise ValueError(
@@ -37,7 +37,7 @@ def edge_lengths(config: ModelConfig, capacity: Capacity, longest: int | None) -
     for compression in config.compressions:
         if compression.selection:  # from here on, top-k drops entries
             lengths.add(compression.ratio * (compression.selection.top_k + 1) + 1)
-            if blocks := compression.selection.candidates:  # and from here on, so do they
+            if blocks := compression.selection.candidates:  # from here on, blocks are dropped
                 lengths.add(compression.ratio * (blocks.blocks + 1) * blocks.size + 1)
     usual = LONGEST_ON_CPU if jax.default_backend() == "cpu" else LONGEST
     lengths.add(longest or min(usual, (room - 1) // PAGE_TOKENS * PAGE_TOKENS + 1))
@@ -45,11 +45,12 @@ def edge_lengths(config: ModelConfig, capacity: Capacity, longest: int | None) -
 
 
 def reusable_tokens(length: int) -> int:
+    """Returns how many of a prompt's tokens the prefix cache can supply."""
     return (length - 1) // PAGE_TOKENS * PAGE_TOKENS
 
 
 class Rig:
-    """Its engines share one device state, so only the newest may be used."""
+    """Builds the probe's prompts and engines. Engines share device state: use only the newest."""
 
     def __init__(self, llm: LLM, longest: int | None, salt: str) -> None:
         self.settings, self.capacity = llm.settings, llm.engine.capacity
@@ -63,7 +64,10 @@ class Rig:
     def engine(
         self, tiers: Sequence[Tier] = (), *, caching: bool = False, **changes: Any
     ) -> Engine:
-        """With empty pools. `changes` are to its `Capacity`; it verifies no drafts unless asked."""
+        """Returns an engine with empty pools, and with `changes` made to its `Capacity`.
+
+        It verifies no drafts unless `changes` asks for them.
+        """
         changes.setdefault("drafts", 0)
         caching &= self.capacity.caches_prefixes
         capacity = dataclasses.replace(self.capacity, caches_prefixes=caching, **changes)
@@ -79,7 +83,7 @@ class Rig:
         allow_hits: bool = False,
         after_step: Callable[[], object] = lambda: None,
     ) -> list[Reading]:
-        """Sends `prompts` together. To allow hits is to leave their whole pages unscored."""
+        """Sends `prompts` together. `allow_hits` lets pages be hit, by not scoring them."""
         params = SamplingParams(
             seed=0,
             max_tokens=outputs,
@@ -102,10 +106,11 @@ class Rig:
 
     @cached_property
     def plain(self) -> dict[int, Reading]:
-        """By length: each prompt alone and cold, in the largest chunks."""
+        """Returns the baseline by prompt length: each prompt alone, cold, in the largest chunks."""
         return {each.prompt_length: each for each in self.read_alone(self.engine(), self.prompts)}
 
     def compare(self, case: str, readings: Iterable[Reading], *, reached: bool) -> Finding:
+        """Compares each reading with the plain run of the prompt of the same length."""
         known = (each for each in readings if each.prompt_length in self.plain)
         return Finding.of(case, ((r, self.plain[r.prompt_length]) for r in known), reached=reached)
 

@@ -1,4 +1,4 @@
-"""The one reader of prompts and problems: files become records, and records become examples."""
+"""Reads all prompts and problems: files become records, and records become examples."""
 
 from dsv4_jax.research.records.chats import Chat, is_conversation, text_of
 from dsv4_jax.research.records.examples import Example, as_example, fields_of

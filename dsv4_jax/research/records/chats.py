@@ -18,7 +18,7 @@ BEYOND_TEXT = "tool_calls", "function_call", "reasoning_content", "reasoning", "
 
 
 class Chat(NamedTuple):
-    """The arguments of `LLM.render_chat`."""
+    """Holds the arguments of `LLM.render_chat`."""
 
     messages: list[Message]
     tools: list[Any] | None = None
@@ -34,10 +34,11 @@ def is_conversation(value: Any) -> bool:
     return False
 
 
-def messages_of(name: str, given: Any) -> list[Message]:
-    if not isinstance(given, list | tuple) or not all(isinstance(x, Mapping) for x in given):
+def messages_of(name: str, value: Any) -> list[Message]:
+    """Returns `value` as messages in OpenAI's form. `name` names it in an error."""
+    if not isinstance(value, list | tuple) or not all(isinstance(x, Mapping) for x in value):
         raise ValueError(f'{name} must be a list of messages: {{"role": ..., "content": ...}}.')
-    return [_message(each) for each in given]
+    return [_message(each) for each in value]
 
 
 def chat_of(messages: list[Message], fields: Mapping[str, Any]) -> Chat:
@@ -81,9 +82,9 @@ def text_of(message: Message) -> str:
     raise ValueError(f"The content of the last {message.get('role')} message must be one text.")
 
 
-def _message(given: Message) -> Message:
+def _message(raw: Message) -> Message:
     # Arrow gives each message the keys of all the others, with null for a value.
-    message = {plain_key(key): value for key, value in given.items() if value is not None}
+    message = {plain_key(key): value for key, value in raw.items() if value is not None}
     if "from" not in message:
         return message
     if not (role := SHAREGPT_ROLES.get(plain_key(sender := message.pop("from")))):
@@ -96,7 +97,7 @@ def _system(content: Any) -> Message:
 
 
 def _switch(value: Any) -> Any:
-    """DeepSeek's API spells `thinking` as an object."""
+    """Turns the object that DeepSeek's API uses for `thinking` into a bool, and keeps all else."""
     match value:
         case {"type": "enabled" | "disabled" as state}:
             return state == "enabled"

@@ -19,6 +19,8 @@ Fields = dict[str, Any]
 
 
 class Example(NamedTuple):
+    """Holds a prompt and the reply to score. With no reply, the prompt itself is scored."""
+
     prompt: str | Ids | Chat
     reply: str | Ids | None
 
@@ -37,7 +39,7 @@ def fields_of(value: Any) -> Fields:
 
 
 def as_example(fields: Fields) -> Example:
-    """Reads the result of `fields_of`."""
+    """Finds the prompt and the reply in the result of `fields_of`."""
     if not any(key in fields for key in (*keys.PROMPT_KEYS, *keys.ID_KEYS)):
         wanted = ", ".join((*keys.PROMPT_KEYS, *keys.ID_KEYS))
         raise ValueError(f"A record needs one of the keys {wanted}; this has {[*fields]}.")
@@ -84,16 +86,22 @@ def _tokenised(id_key: str, fields: Fields, reply: Any) -> Example:
 
 def _conversation(messages: list[Message], fields: Fields, reply: Any) -> Example:
     if is_conversation(reply):  # TRL's completion continues its prompt
-        if len(said := messages_of("completion", reply)) > 1 or said[0]["role"] != "assistant":
+        if (
+            len(completion := messages_of("completion", reply)) > 1
+            or completion[0]["role"] != "assistant"
+        ):
             raise ValueError("A completion that lists messages must hold one, the assistant's.")
-        reply = reply_text(said[0])
+        reply = reply_text(completion[0])
     elif reply is None and len(messages) > 1 and messages[-1].get("role") == "assistant":
         messages, reply = messages[:-1], reply_text(messages[-1])
     return Example(chat_of(messages, fields), _reply(reply))
 
 
 def _alpaca_request(fields: Fields) -> Message:
-    """Dolly's `context` is Alpaca's `input`. Alpaca's `text` repeats the whole record."""
+    """Returns the user's message for an Alpaca record: the instruction, then the input.
+
+    Dolly's `context` is Alpaca's `input`. Alpaca's `text` repeats the whole record.
+    """
     instruction, text = fields["instruction"], fields.get("text", "")
     parts = [instruction, *(fields[key] for key in ("input", "context") if key in fields)]
     if not all(isinstance(part, str) for part in (*parts, text)):
@@ -105,7 +113,10 @@ def _alpaca_request(fields: Fields) -> Message:
 
 
 def _prompt_key(fields: Fields) -> str:
-    """Data sets such as UltraChat repeat a conversation's first message as its `prompt`."""
+    """Returns the key that holds the prompt.
+
+    A `prompt` that only repeats one of the messages, as in UltraChat, is passed over.
+    """
     name, prompt = _one_of(keys.CHAT_KEYS, fields), fields.get("prompt")
     messages = messages_of(name, fields[name]) if name else []
     repeated = isinstance(prompt, str) and any(x.get("content") == prompt for x in messages)
@@ -127,8 +138,8 @@ def _refuse(names: tuple[str, ...], fields: Fields, needed: str) -> None:
         raise ValueError(f"{name} needs {needed}, which this record lacks.")
 
 
-def _plain(given: Mapping[Any, Any]) -> Fields:
-    pairs = ((keys.plain_key(key), value) for key, value in given.items())
+def _plain(record: Mapping[Any, Any]) -> Fields:
+    pairs = ((keys.plain_key(key), value) for key, value in record.items())
     return unique_keys((key, value) for key, value in pairs if not _is_blank(key, value))
 
 
@@ -141,14 +152,14 @@ def _unnested(key: str, fields: Fields) -> Fields:
 
 
 def _is_blank(key: str, value: Any) -> bool:
-    """An empty prompt or reply is kept, so that it is reported."""
+    """Says whether to drop a field. An empty prompt or reply is kept, so that it is reported."""
     is_empty = isinstance(value, str | list | dict) and not value
     return value is None or (is_empty and key not in keys.MAIN_KEYS)
 
 
-def _reply(given: Any) -> str | Ids | None:
-    return None if given is None else _text_or_ids("The continuation", given)
+def _reply(value: Any) -> str | Ids | None:
+    return None if value is None else _text_or_ids("The continuation", value)
 
 
-def _text_or_ids(name: str, given: Any) -> str | Ids:
-    return given if isinstance(given, str) else token_ids(name, given)
+def _text_or_ids(name: str, value: Any) -> str | Ids:
+    return value if isinstance(value, str) else token_ids(name, value)

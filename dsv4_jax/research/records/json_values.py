@@ -19,7 +19,7 @@ def opens_as_json(text: str) -> bool:
 
 
 def json_records(name: str, text: str) -> list[Record]:
-    """Each value is a record, unless the only one is a list of records, or wraps one."""
+    """Returns a record for each value, unless the only value is a list of records or wraps one."""
     records = list(_values(name, text))
     match [record.value for record in records]:
         case [listed] if _lists_records(listed):
@@ -46,7 +46,7 @@ def _values(name: str, text: str) -> Iterator[Record]:
 
 
 def _lists_records(value: Any) -> bool:
-    """A list of ids or of messages is a single record."""
+    """Says whether `value` is a list of records. A list of ids or messages is a single record."""
     match value:
         case [str() | list() | dict(), *_]:
             return not is_conversation(value)

@@ -1,4 +1,4 @@
-"""The keys of a record, or columns of a table, that mean something. Any other is metadata."""
+"""Lists the keys of a record, or columns of a table, that have a meaning. Any other is metadata."""
 
 ID_KEYS = "prompt_token_ids", "input_ids", "token_ids", "prompt_ids"
 CHAT_KEYS = "messages", "conversations", "conversation"

@@ -14,15 +14,16 @@ LARGEST_ID = 2**31 - 1
 IGNORED_LABEL = -100  # as in transformers
 
 
-def token_ids(name: str, given: Any) -> Ids:
-    if not isinstance(given, list | tuple | np.ndarray):
-        raise ValueError(f"{name} must be text or a list of token ids, not {given!r}.")
-    for token in given:
+def token_ids(name: str, value: Any) -> Ids:
+    """Checks that `value` is a list of token ids, and returns them. `name` names it in an error."""
+    if not isinstance(value, list | tuple | np.ndarray):
+        raise ValueError(f"{name} must be text or a list of token ids, not {value!r}.")
+    for token in value:
         if isinstance(token, bool) or not isinstance(token, Integral):
             raise ValueError(f"{name} holds {token!r}, which is no token id.")
         if not 0 <= int(token) <= LARGEST_ID:
             raise ValueError(f"{name} holds {token}, which is out of range for a token id.")
-    return tuple(map(int, given))
+    return tuple(map(int, value))
 
 
 def split_by_masks(ids: Ids, fields: Mapping[str, Any]) -> tuple[Ids, Ids | None]:
@@ -56,7 +57,7 @@ def _column(key: str, fields: Mapping[str, Any], ids: Ids) -> list[Any] | None:
 def _span(key: str, mask: Sequence[Any]) -> range:
     if any(value not in (0, 1) for value in mask):
         raise ValueError(f"{key} must hold only 0 and 1.")
-    marked = [place for place, value in enumerate(mask) if value]
+    marked = [position for position, value in enumerate(mask) if value]
     if not marked or marked[-1] - marked[0] >= len(marked):
         raise ValueError(f"{key} must mark one unbroken run of tokens.")
     return range(marked[0], marked[-1] + 1)

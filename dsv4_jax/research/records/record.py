@@ -1,4 +1,4 @@
-"""A value from a user's file, with the place that an error about it should name."""
+"""Pairs a value from a user's file with the location that an error about it should name."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -44,7 +44,7 @@ def opens_with_header(name: str, text: str) -> bool:
 
 
 def table_records(name: str, text: str) -> list[Record]:
-    """Titles above the header, empty rows and repeats of the header are no records."""
+    """Returns a record for each row, skipping titles, empty rows and repeats of the header."""
     if text.lstrip().startswith("```"):
         raise ValueError(f"{name} is inside a Markdown code fence. Remove the lines of ```.")
     titles, separator, header = _find_header(text)
@@ -82,7 +82,7 @@ def _header(line: str) -> tuple[str, list[str]]:
 
 
 def _rows(name: str, parts: list[str], separator: str) -> Iterator[tuple[str, list[str]]]:
-    """`parts` are the titles, the header and the rest of the text, which holds the rows."""
+    """Yields each row's location and cells. `parts` are the titles, the header and the rest."""
     *above, body = parts
     csv.field_size_limit(max(csv.field_size_limit(), len(body)))  # 128 kB is a short prompt
     padded = f"{separator} " in above[-1]  # as in "question, answer"
@@ -101,7 +101,7 @@ def _rows(name: str, parts: list[str], separator: str) -> Iterator[tuple[str, li
 
 
 def _fields(header: list[str], cells: list[str], separator: str) -> dict[str, Any]:
-    named = max(place for place, column in enumerate(header, start=1) if column.strip())
+    named = max(number for number, column in enumerate(header, start=1) if column.strip())
     if len(cells) < named or any(map(str.strip, cells[named:])):
         raise ValueError(
             f"this row has {len(cells)} cells, and the header names {named}. "

@@ -1,4 +1,4 @@
-"""Whatever can score token ids, given as an object or by a name."""
+"""Provides the sources: models and servers that score token ids, given as objects or by name."""
 
 from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers

@@ -1,4 +1,4 @@
-"""For sources that compute whole distributions on this host."""
+"""Builds scores for the sources that compute whole distributions on this host."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ def check_ids(tokens: Sequence[int], vocab_size: int) -> None:
 
 
 def score_of(logits: np.ndarray, tokens: Sequence[int], top_logprobs: int) -> Score:
-    """`logits` [T, V] predict `tokens` [T]."""
+    """Scores `tokens` [T] by the `logits` [T, V] that predict them."""
     if not (logits < np.inf).all():
         raise FloatingPointError("The model gave NaN or infinity.")
     ids, parts = np.array(tokens, np.int32), []
@@ -27,10 +27,11 @@ def score_of(logits: np.ndarray, tokens: Sequence[int], top_logprobs: int) -> Sc
 
 
 def _ranked(logits: np.ndarray, tokens: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """Returns the tokens' log-probabilities and ranks, then the top `count` ids and values."""
     shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
     logprobs = (shifted - np.log(np.exp(shifted).sum(1, keepdims=True))).astype(np.float32)
     order = np.argsort(-logprobs, axis=1, kind="stable").astype(np.int32)
     ranks = (order == tokens[:, None]).argmax(1).astype(np.int32) + 1
     best = order[:, : None if count < 0 else count].copy()
-    own = logprobs[np.arange(len(tokens)), tokens]
-    return own, ranks, best, np.take_along_axis(logprobs, best, 1)
+    token_logprobs = logprobs[np.arange(len(tokens)), tokens]
+    return token_logprobs, ranks, best, np.take_along_axis(logprobs, best, 1)

@@ -1,4 +1,4 @@
-"""Any server of OpenAI's `/v1/completions` that can echo a prompt's log-probabilities."""
+"""Scores on any server of OpenAI's `/v1/completions` that can echo a prompt's log-probabilities."""
 
 import copy
 import http.client
@@ -27,7 +27,7 @@ LONGEST_QUOTE = 300
 
 
 class Endpoint:
-    """`url` may end in the host, in `/v1` or in `/v1/completions`."""
+    """Wraps an HTTP server as a source. `url` may end in the host, `/v1` or `/v1/completions`."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Endpoint:
         trace: Any = False,
         replay: Any = None,
     ) -> list[Score]:
-        """As `LLM.score`, on ids. A rank is 0 where the server's list does not reach the token."""
+        """Scores ids as `LLM.score` does. A rank is 0 where the server's list lacks the token."""
         if trace or replay:
             raise ValueError("/v1/completions carries no traces. Reach a dsv4 server by grpc://.")
         if top_logprobs < 0:
@@ -64,13 +64,14 @@ class Endpoint:
         return concurrently(partial(self._score, top_logprobs), contexts, continuations)
 
     def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
+        """Decodes a reply of up to `most` tokens to each prompt, greedily."""
         max_model_len = self._max_model_len
 
         def one(prompt: list[int]) -> Reply:
             limit = fitting(most, prompt, max_model_len)
             with self._expecting("a completion"):
-                asked = {"max_tokens": limit, "stop": list(stop) or None}
-                choice, _ = self._with_extras(prompt, asked, GREEDY_EXTRAS)
+                options = {"max_tokens": limit, "stop": list(stop) or None}
+                choice, _ = self._with_extras(prompt, options, GREEDY_EXTRAS)
                 return Reply(choice["text"] + "", choice.get("finish_reason") == "length")
 
         return concurrently(one, prompts)
@@ -86,7 +87,7 @@ class Endpoint:
             return str(reply["prompt"] if "prompt" in reply else reply["text"])
 
     def spelt_with(self, tokenizer: Tokenizer | None) -> Self:
-        """A copy that finds the ids of tokens that the server names by their text."""
+        """Returns a copy that uses `tokenizer` to find the ids of tokens named by their text."""
         other = copy.copy(self)
         other._tokenizer = tokenizer
         vars(other).pop("_ids", None)
@@ -96,8 +97,8 @@ class Endpoint:
         tokens = [*map(int, context), *map(int, continuation)]
         with self._expecting("the prompt's log-probabilities"):
             # SGLang echoes none for `logprobs=0`, and must generate a token.
-            asked = {"max_tokens": 1, "echo": True, "logprobs": max(1, count)}
-            choice, generated = self._with_extras(tokens, asked, ECHO_EXTRAS)
+            options = {"max_tokens": 1, "echo": True, "logprobs": max(1, count)}
+            choice, generated = self._with_extras(tokens, options, ECHO_EXTRAS)
             echoed, scored = choice["logprobs"], slice(len(context), len(tokens))
             values, names = echoed["token_logprobs"], echoed["tokens"]
             if not len(values) == len(names) == len(tokens) + generated:
@@ -120,10 +121,11 @@ class Endpoint:
             return score
 
     def _add_best(self, score: Score, names: list[str], lists: list[Any], count: int) -> None:
+        """Fills in the score's top tokens and ranks from the server's `top_logprobs` lists."""
         score.top_token_ids = ids = np.full((len(names), count), UNKNOWN, np.int32)
         score.top_logprobs = values = np.full((len(names), count), -np.inf, np.float32)
-        for row, (own, listed) in enumerate(zip(names, lists, strict=True)):
-            best, sent = [], (own, score.logprobs[row])
+        for row, (sent_name, listed) in enumerate(zip(names, lists, strict=True)):
+            best, sent = [], (sent_name, score.logprobs[row])
             for name, value in (listed or {}).items():
                 is_sent = (name, np.float32(value)) == sent
                 best.append((-value, score.token_ids[row] if is_sent else self._id(name)))
@@ -138,7 +140,10 @@ class Endpoint:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        """By their text. SGLang spells part of a character in Latin-1, so names may collide."""
+        """Maps each token's text to its id, or to `UNKNOWN` if several tokens share the text.
+
+        SGLang spells part of a character in Latin-1, so names may collide.
+        """
         ids: dict[str, int] = {}
         for token, spelling in self._tokenizer.spellings() if self._tokenizer else ():
             try:
@@ -149,20 +154,20 @@ class Endpoint:
         return ids
 
     def _with_extras(
-        self, prompt: list[int], asked: dict[str, Any], extras: dict[str, Any]
+        self, prompt: list[int], options: dict[str, Any], extras: dict[str, Any]
     ) -> tuple[Any, int]:
         """Asks for a completion with the `extras`, unless the server refuses one by its name."""
         if not self._is_strict:
             try:
-                return self._completion(prompt, **asked, **extras)
+                return self._completion(prompt, **options, **extras)
             except ValueError as error:
                 if not any(name in str(error) for name in extras):
                     raise
                 self._is_strict = True
-        return self._completion(prompt, **asked)
+        return self._completion(prompt, **options)
 
     def _completion(self, prompt: list[int], **options: Any) -> tuple[Any, int]:
-        """The choice, and how many tokens it generated."""
+        """Returns the reply's choice, and how many tokens it generated."""
         body = {"model": self._model, "prompt": prompt} | GREEDY | options
         reply = self._call("/v1/completions", body)
         usage = reply.get("usage") or {}
@@ -182,15 +187,15 @@ class Endpoint:
 
     @cached_property
     def _max_model_len(self) -> int | None:
-        """vLLM, SGLang and `dsv4 serve` list it with the model. Other servers need not."""
+        """Returns the context length if the server lists it, as vLLM, SGLang and ours do."""
         with suppress(ConnectionError, ValueError), self._expecting("max_model_len"):
             cards = {each["id"]: each for each in self._call("/v1/models", None)["data"]}
             return int(cards[self._model]["max_model_len"])
         return None
 
     def _call(self, path: str, body: dict[str, Any] | None) -> Any:
-        given = {key: value for key, value in (body or {}).items() if value is not None}
-        url, data = self._root + path, json.dumps(given).encode() if body else None
+        fields = {key: value for key, value in (body or {}).items() if value is not None}
+        url, data = self._root + path, json.dumps(fields).encode() if body else None
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         if self._key:
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")
@@ -199,9 +204,9 @@ class Endpoint:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             with error:
-                said = error.read(LONGEST_QUOTE).decode(errors="replace")
+                excerpt = error.read(LONGEST_QUOTE).decode(errors="replace")
             kind = ValueError if error.code < 500 and error.code != 429 else ConnectionError
-            raise kind(f"{url} answered {error.code}: {said}") from error
+            raise kind(f"{url} answered {error.code}: {excerpt}") from error
         except (OSError, http.client.HTTPException) as error:
             raise ConnectionError(f"{url} did not answer: {error}") from error
         except ValueError as error:
@@ -209,6 +214,7 @@ class Endpoint:
 
     @contextmanager
     def _expecting(self, what: str) -> Iterator[None]:
+        """Turns the errors from reading a malformed reply into a ValueError that names `what`."""
         try:
             yield
         except (AttributeError, LookupError, TypeError) as error:

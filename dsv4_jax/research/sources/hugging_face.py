@@ -1,4 +1,4 @@
-"""Hugging Face transformers as a source. Hooks on its modules trace and replay."""
+"""Makes Hugging Face transformers a source. Hooks on its modules trace and replay."""
 
 import importlib.util
 import os
@@ -25,7 +25,7 @@ def model_folder(model: str) -> str:
 
 
 class Transformers:
-    """Quantised weights are expanded, so `dtype` is all that it rounds to."""
+    """Runs a model in transformers. Weights are dequantised, so it rounds only to `dtype`."""
 
     def __init__(
         self, model: str | os.PathLike[str] = "nano", *, dtype: str = "float32", device: str = "cpu"
@@ -54,19 +54,20 @@ class Transformers:
         trace: TraceLevel = False,
         replay: EachReplay = None,
     ) -> list[Score]:
-        """As `LLM.score`, on ids, and one at a time."""
+        """Scores token ids as `LLM.score` does, one sequence at a time."""
         import torch
 
         scores, forced = [], each_replay(replay, len(continuations))
         for context, continuation, choices in zip(contexts, continuations, forced, strict=True):
             ids = self._tensor([*context, *continuation])[:, :-1]
-            with torch.inference_mode(), self._hooked(ids.shape[1], trace, choices) as seen:
+            with torch.inference_mode(), self._hooked(ids.shape[1], trace, choices) as recorded:
                 logits = self.model(ids, use_cache=False).logits[0, len(context) - 1 :]
             scores.append(score_of(_numpy(logits), continuation, top_logprobs))
-            scores[-1].trace = seen if trace else None
+            scores[-1].trace = recorded if trace else None
         return scores
 
     def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
+        """Decodes a reply of up to `most` tokens to each prompt, greedily."""
         from transformers import PreTrainedTokenizerFast
 
         tokenizer = PreTrainedTokenizerFast.from_pretrained(self.location)
@@ -78,7 +79,7 @@ class Transformers:
                 return tokenizer.decode(ids[0, len(prompt) :], skip_special_tokens=True)
 
             def stopped(ids: Any, *_: Any, **__: Any) -> Any:
-                return ids.new_tensor([any(each in text(ids) for each in stop)]).bool()
+                return ids.new_tensor([any(string in text(ids) for string in stop)]).bool()
 
             ids = self._tensor(prompt)
             ids = self.model.generate(
@@ -89,8 +90,8 @@ class Transformers:
                 **greedy,
             )
             reply, ended = text(ids), ids[0, -1].item() in ends or stopped(ids).item()
-            for each in stop:
-                reply = reply.partition(each)[0]
+            for string in stop:
+                reply = reply.partition(string)[0]
             return Reply(reply, not ended)
 
         return [one(prompt) for prompt in prompts]
@@ -105,23 +106,26 @@ class Transformers:
 
     @contextmanager
     def _hooked(self, rows: int, level: TraceLevel, replay: Trace | None) -> Iterator[Trace]:
-        seen = Trace()
+        """Installs hooks that force the choices in `replay`, and yields the trace they fill."""
+        recorded = Trace()
         with ExitStack() as hooks:
             if level or replay:
                 forced = self._checked(rows, replay or Trace())
                 for index, layer in enumerate(self.model.model.layers):
-                    own: dict[Any, Any] = {}
+                    hook_by_module: dict[Any, Any] = {}
                     if router := getattr(layer.mlp, "gate", None):
-                        own[router] = _on_router
+                        hook_by_module[router] = _on_router
                     holder = getattr(layer.self_attn, "compressor", layer.self_attn)
                     if indexer := getattr(holder, "indexer", None):
-                        own[indexer] = _on_indexer
+                        hook_by_module[indexer] = _on_indexer
                     if level is True:
-                        own[layer] = _on_layer
-                    for module, hook in own.items():
-                        handle = module.register_forward_hook(partial(hook, index, forced, seen))
+                        hook_by_module[layer] = _on_layer
+                    for module, hook in hook_by_module.items():
+                        handle = module.register_forward_hook(
+                            partial(hook, index, forced, recorded)
+                        )
                         hooks.enter_context(handle)
-            yield seen
+            yield recorded
 
     def _checked(self, rows: int, replay: Trace) -> Trace:
         from dsv4_jax.checkpoint.opening import open_checkpoint
@@ -142,51 +146,54 @@ def _load(location: str, dtype: str, device: str) -> Any:
     config = AutoConfig.from_pretrained(location)
     if quantization := getattr(config, "quantization_config", None):
         quantization["dequantize"] = True  # its FP8 kernels need a GPU, and a download
-    own = {"experts_implementation": "eager"} if config.model_type in TRACEABLE else {}
+    options = {"experts_implementation": "eager"} if config.model_type in TRACEABLE else {}
     model, report = AutoModelForCausalLM.from_pretrained(
         location,
         config=config,
         dtype=getattr(torch, dtype),
         device_map=device,
         output_loading_info=True,
-        **own,
+        **options,
     )
-    if missing := report["missing_keys"]:  # which it would fill at random
+    if missing := report["missing_keys"]:  # transformers would fill these at random
         raise ValueError(f"transformers finds no {sorted(missing)[0]} in {location}.")
     for layer in model.model.layers if config.model_type in LATENT else ():
-        # It fixes these two at 1e-6, where the engines that serve these models follow the config.
+        # transformers fixes these epsilons at 1e-6, but serving engines follow the config.
         for norm in layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm:
             norm.variance_epsilon = config.rms_norm_eps
     return model.float() if dtype == "float32" else model  # it leaves some weights in bfloat16
 
 
-def _on_router(layer: int, forced: Trace, seen: Trace, router: Any, _: Any, out: Any) -> Any:
+def _on_router(layer: int, forced: Trace, recorded: Trace, router: Any, _: Any, out: Any) -> Any:
+    """Replays and records a router's top-k experts."""
     logits, weights, experts = out
     if layer in forced.experts:
-        given = experts.new_tensor(forced.experts[layer])
-        experts = given.where(given >= 0, experts)
+        replayed = experts.new_tensor(forced.experts[layer])
+        experts = replayed.where(replayed >= 0, experts)
         scores = router.score_fn(logits) if hasattr(router, "score_fn") else logits.sigmoid()
         scores = scores.gather(1, experts)
         weights = scores / (scores.sum(-1, keepdim=True) + 1e-20) * router.routed_scaling_factor
-    seen.experts[layer] = _numpy(experts).astype(np.int32)
+    recorded.experts[layer] = _numpy(experts).astype(np.int32)
     return logits, weights, experts
 
 
-def _on_indexer(layer: int, forced: Trace, seen: Trace, indexer: Any, _: Any, picks: Any) -> Any:
-    """Its picks are [1, T, as many as there are entries, up to top_k], best first."""
+def _on_indexer(
+    layer: int, forced: Trace, recorded: Trace, indexer: Any, _: Any, picks: Any
+) -> Any:
+    """Replays and records an indexer's `picks`: [1, T, min(entries, top_k)], best first."""
     width = picks.shape[2]
     if layer in forced.picks:
-        given = picks.new_tensor(forced.picks[layer][None, :, :width])
-        picks = given.where(given[..., :1] >= 0, picks)
+        replayed = picks.new_tensor(forced.picks[layer][None, :, :width])
+        picks = replayed.where(replayed[..., :1] >= 0, picks)
     ascending = np.sort(_numpy(picks[0]).astype(np.uint32), axis=1).view(np.int32)  # -1 goes last
     padding = (0, 0), (0, indexer.index_topk - width)
-    seen.picks[layer] = np.pad(ascending, padding, constant_values=-1)
+    recorded.picks[layer] = np.pad(ascending, padding, constant_values=-1)
     return picks
 
 
-def _on_layer(layer: int, _: Trace, seen: Trace, module: Any, inputs: Any, out: Any) -> Any:
+def _on_layer(layer: int, _: Trace, recorded: Trace, module: Any, inputs: Any, out: Any) -> Any:
     (streams,) = out[0] if isinstance(out, tuple) else out  # GLM's layers also hand on their picks
-    seen.hidden_states[layer] = _numpy(streams).reshape(len(streams), -1, streams.shape[-1])
+    recorded.hidden_states[layer] = _numpy(streams).reshape(len(streams), -1, streams.shape[-1])
 
 
 def _numpy(tensor: Any) -> np.ndarray:

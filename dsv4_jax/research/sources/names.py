@@ -1,4 +1,4 @@
-"""Names of sources: a target, then options, as in `nano,dtype=float32` or `grpc://host:50051`."""
+"""Parses a source's name: a target, then options, as in `nano,dtype=float32` or `grpc://host`."""
 
 import json
 import math
@@ -31,28 +31,32 @@ _SECRET = re.compile(r",\s*api[_-]key=[^,]*|(?<=://)[^/@\s]*@")
 KEY_OPTIONS = "api_key", "api_key_file"
 
 
-def is_saved(given: Any) -> bool:
-    if not isinstance(given, str | os.PathLike) or "://" in (name := os.fspath(given)):
+def is_saved(source: Any) -> bool:
+    """Says whether `source` names a file, such as a saved run, and not a model or a server."""
+    if not isinstance(source, str | os.PathLike) or "://" in (name := os.fspath(source)):
         return False
-    named_so = name.removesuffix(".gz").endswith((*FORMATS_BY_SUFFIX,)) and not _OPTION.search(name)
-    return named_so or os.path.isfile(os.path.expanduser(name))
+    suffixed = name.removesuffix(".gz").endswith((*FORMATS_BY_SUFFIX,)) and not _OPTION.search(name)
+    return suffixed or os.path.isfile(os.path.expanduser(name))
 
 
-def as_source(given: Any, defaults: Mapping[str, Any] | None = None) -> Source:
-    """`defaults` are keywords for an `LLM`, which the name's own options replace."""
-    if isinstance(given, Source):
-        return given
-    if is_saved(given):
-        raise ValueError(f"{given} is a file, and a model or a server is needed here.")
-    if not isinstance(given, str | os.PathLike):
-        return _of_object(given)
-    name = _SECRET.sub("", os.fspath(given))  # it is printed, and saved
+def as_source(source: Any, defaults: Mapping[str, Any] | None = None) -> Source:
+    """Returns a `Source` for a name, or for an object that can score.
+
+    `defaults` are keywords for an `LLM`, which the name's own options replace.
+    """
+    if isinstance(source, Source):
+        return source
+    if is_saved(source):
+        raise ValueError(f"{source} is a file, and a model or a server is needed here.")
+    if not isinstance(source, str | os.PathLike):
+        return _of_object(source)
+    name = _SECRET.sub("", os.fspath(source))  # the name is printed and saved
     with blaming(name):
-        return _of_name(name, *_parse(os.fspath(given)), defaults or {})
+        return _of_name(name, *_parse(os.fspath(source)), defaults or {})
 
 
 def reserve_devices(sources: Iterable[Source]) -> None:
-    """JAX makes its virtual CPU devices only once, so the largest mesh must come first."""
+    """Starts JAX for the largest of the sources' meshes, since it makes CPU devices only once."""
     if local := [source.settings for source in sources if source.settings]:
         from dsv4_jax.parallel.layout import Layout
         from dsv4_jax.runtime import jax_setup
@@ -64,7 +68,7 @@ def reserve_devices(sources: Iterable[Source]) -> None:
 
 
 def _parse(name: str) -> tuple[str, dict[str, Any]]:
-    """A value is JSON if it can be, and otherwise text."""
+    """Splits a name into its target and options. A value is JSON if it can be, or else text."""
     target, *rest = _OPTION.split(name)
     options = {}
     for key, text in zip((key.replace("-", "_") for key in rest[::2]), rest[1::2], strict=True):
@@ -81,24 +85,28 @@ def _of_name(
 ) -> Source:
     kind, _, rest = target.partition(":")
     if kind in ("http", "https"):
-        _only(options, "model", "timeout", *KEY_OPTIONS)
+        _check_options(options, "model", "timeout", *KEY_OPTIONS)
         server: Any = Endpoint(target, **_with_key(options))
     elif kind in ("grpc", "grpcs"):
-        _only(options, "timeout", *KEY_OPTIONS)
+        _check_options(options, "timeout", *KEY_OPTIONS)
         credentials = grpc.ssl_channel_credentials() if kind == "grpcs" else None
         server = Client(rest.strip("/"), credentials=credentials, **_with_key(options))
     elif kind == "transformers":
-        _only(options, "dtype", "device")
+        _check_options(options, "dtype", "device")
         Transformers.check_installed()
-        return Source(name, lambda _: Transformers(rest, **options), lambda: _theirs(rest))
+        return Source(
+            name, lambda _: Transformers(rest, **options), lambda: _transformers_tokenizer(rest)
+        )
     elif kind == "functional":
-        _only(options, "rounding")
-        own = _local(name, Settings(model=rest)).tokenizer
-        return Source(name, lambda _: Functional.load(rest, **options), own)
+        _check_options(options, "rounding")
+        tokenizer = _local(name, Settings(model=rest)).tokenizer
+        return Source(name, lambda _: Functional.load(rest, **options), tokenizer)
     elif "://" in target:
         raise ValueError(f"A server is reached by http, https, grpc or grpcs, not {kind}.")
     else:
-        _only(options, *(each.name for each in fields(Settings) if each.name != "model"))
+        _check_options(
+            options, *(field.name for field in fields(Settings) if field.name != "model")
+        )
         settings = Settings(**translate({**defaults, **options, "model": target}))
         return _local(_describe(settings), settings)
     return Source(name, lambda _: server, server=server)
@@ -123,45 +131,47 @@ def _local(name: str, settings: Settings) -> Source:
     )
 
 
-def _theirs(model: str) -> Tokenizer | None:
+def _transformers_tokenizer(model: str) -> Tokenizer | None:
     try:
         return find_tokenizer(model_folder(model), None)
     except ValueError:  # transformers also runs models with tokenizers of other kinds
         return None
 
 
-def _of_object(given: Any) -> Source:
-    if not callable(getattr(given, "score", None)):
-        raise ValueError(f"A source is a name, or has a `score` method; {given!r} is neither.")
-    source = Source(getattr(given, "name", type(given).__name__), lambda _: given)
-    if is_llm(given):
+def _of_object(scorer: Any) -> Source:
+    if not callable(getattr(scorer, "score", None)):
+        raise ValueError(f"A source is a name, or has a `score` method; {scorer!r} is neither.")
+    source = Source(getattr(scorer, "name", type(scorer).__name__), lambda _: scorer)
+    if is_llm(scorer):
         return replace(
             source,
-            name=_describe(given.settings),
-            tokenizer=lambda: given.engine.tokenizer,
-            chat_encoder=given.chat_encoder_for,
+            name=_describe(scorer.settings),
+            tokenizer=lambda: scorer.engine.tokenizer,
+            chat_encoder=scorer.chat_encoder_for,
         )
-    if isinstance(given, Transformers):
-        return replace(source, tokenizer=lambda: _theirs(given.location))
-    return replace(source, server=given if isinstance(given, Client | Endpoint) else None)
+    if isinstance(scorer, Transformers):
+        return replace(source, tokenizer=lambda: _transformers_tokenizer(scorer.location))
+    return replace(source, server=scorer if isinstance(scorer, Client | Endpoint) else None)
 
 
 def _describe(settings: Settings) -> str:
+    """Returns a source's name for `settings`: the model, and the options that are not defaults."""
     changed = (
-        f"{each.name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
-        for each in fields(Settings)
-        if (value := getattr(settings, each.name)) != each.default
-        and each.name not in ("model", "enable_traces")
+        f"{field.name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for field in fields(Settings)
+        if (value := getattr(settings, field.name)) != field.default
+        and field.name not in ("model", "enable_traces")
     )
     return _SECRET.sub("", ",".join([settings.model, *changed]))
 
 
-def _only(options: Mapping[str, Any], *known: str) -> None:
+def _check_options(options: Mapping[str, Any], *known: str) -> None:
     if unknown := [key for key in options if key not in known]:
         raise ValueError(f"There is no option {unknown[0]}. The options are {', '.join(known)}.")
 
 
 def _with_key(options: dict[str, Any]) -> dict[str, Any]:
+    """Checks a server's `timeout`, and replaces `api_key_file` with the key that it holds."""
     if "timeout" in options:
         check_number("timeout", options["timeout"], 0, math.inf, "()")
     if file := options.pop("api_key_file", None):

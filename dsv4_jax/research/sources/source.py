@@ -1,4 +1,4 @@
-"""A source that has not been opened yet, and the two things that are asked of an open one."""
+"""Defines a source that is opened on demand, and how an open one scores and generates."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -25,24 +25,30 @@ CONNECTIONS = 16  # requests that a server gets at once
 
 
 class Reply(NamedTuple):
+    """Holds generated text, and whether the token limit cut it off."""
+
     text: str
     truncated: bool
 
 
 @dataclass
 class Source:
-    """Two models may not fit a device together, so each is loaded only while it is asked."""
+    """Describes a model or a server, and how to open it.
+
+    Two models may not fit a device together, so each is loaded only while it is in use.
+    """
 
     name: str
     make: Callable[[bool], Any]  # its argument says whether traces will be wanted
     tokenizer: Callable[[], Tokenizer | None] = lambda: None
-    server: Any = None  # which has `tokenize` and `detokenize`
+    server: Any = None  # a remote source's client, which has `tokenize` and `detokenize`
     settings: Settings | None = None  # of an `LLM` that `make` will load
     chat_encoder: Callable[[Tokenizer], ChatEncoder] | None = None  # if this engine runs it
 
     @contextmanager
     def open(self, traces: bool, vocabulary: "Vocabulary") -> Iterator[Any]:
-        gc.collect()  # an engine's objects refer to each other, and hold the last one's weights
+        """Yields the loaded model or the server's client, able to trace if `traces` is set."""
+        gc.collect()  # reference cycles would keep the previous engine's weights on the device
         opened = self.make(traces)
         if hasattr(opened, "spelt_with"):
             opened = opened.spelt_with(vocabulary.local)
@@ -52,6 +58,7 @@ class Source:
 
 @contextmanager
 def connection_errors(name: str) -> Iterator[None]:
+    """Turns a gRPC error into a ConnectionError that names the source."""
     try:
         yield
     except grpc.RpcError as error:
@@ -59,18 +66,19 @@ def connection_errors(name: str) -> Iterator[None]:
 
 
 def scorer_of(opened: Any) -> Callable[..., list[Score]]:
+    """Returns an open source's `score` method, with no progress bar."""
     return partial(opened.score, use_tqdm=False) if is_llm(opened) else opened.score
 
 
 def completer_of(opened: Any) -> Callable[[list[list[int]], int, Sequence[str]], list[Reply]]:
-    """A function of prompts, the most tokens and stop strings, which decodes greedily."""
+    """Returns a function that decodes greedily, given prompts, a token limit and stop strings."""
 
     def generate(prompts: list[list[int]], max_tokens: int, stop: Sequence[str]) -> list[Reply]:
         greedy = partial(SamplingParams, temperature=0, stop=list(stop))
         if is_llm(opened):
             limits = (fitting(max_tokens, prompt, opened.max_model_len) for prompt in prompts)
-            each = [greedy(max_tokens=limit) for limit in limits]
-            outputs = opened.generate(prompts, each, use_tqdm=False)
+            per_prompt = [greedy(max_tokens=limit) for limit in limits]
+            outputs = opened.generate(prompts, per_prompt, use_tqdm=False)
         else:
             params = greedy(max_tokens=max_tokens)
             outputs = concurrently(lambda prompt: opened.generate(prompt, params), prompts)
@@ -96,5 +104,6 @@ def concurrently(call: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]
     return list(DaemonExecutor(CONNECTIONS, "dsv4-request").map(call, *columns))
 
 
-def is_llm(given: Any) -> bool:
-    return hasattr(given, "engine") and isinstance(given, dsv4_jax.LLM)  # which would import JAX
+def is_llm(source: Any) -> bool:
+    """Says whether `source` is an `LLM`. It tests for `engine` first, since `LLM` imports JAX."""
+    return hasattr(source, "engine") and isinstance(source, dsv4_jax.LLM)

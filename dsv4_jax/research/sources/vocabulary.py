@@ -1,4 +1,4 @@
-"""Text is tokenised once, by one side's tokenizer, so that every side gets the same ids."""
+"""Tokenises text once, with one side's tokenizer, so that every side gets the same ids."""
 
 import codecs
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from dsv4_jax.text.tokenizer import Tokenizer
 
 
 class Vocabulary:
-    """A tokenizer on this host if there is one, and otherwise a server's."""
+    """Tokenises with a tokenizer on this host if there is one, and otherwise with a server's."""
 
     def __init__(self, local: Tokenizer | None, sources: Sequence[Source] = ()) -> None:
         self.local = local
@@ -24,16 +24,20 @@ class Vocabulary:
 
     @classmethod
     def of(cls, sources: Sequence[Source], tokenizer: Any = None) -> Self:
+        """Uses `tokenizer`, an object or a name, or else the first that a source has."""
         if tokenizer is None:
-            return cls(next(filter(None, (each.tokenizer() for each in sources)), None), sources)
+            return cls(
+                next(filter(None, (source.tokenizer() for source in sources)), None), sources
+            )
         if isinstance(tokenizer, Tokenizer):
             return cls(tokenizer, sources)
         # Looked up by itself, a model's name would give the default branch and not its revision.
         name = str(tokenizer)
-        pinned = (each.tokenizer() for each in sources if _is_pinned(each, name))
+        pinned = (source.tokenizer() for source in sources if _is_pinned(source, name))
         return cls(next(pinned, None) or find_tokenizer(name, None), sources)
 
     def encode(self, text: str, opens: bool = True) -> list[int]:
+        """Tokenises `text`. With `opens`, a local tokenizer adds its special tokens."""
         if self.local:
             return self.local.encode(text, add_special_tokens=opens)
         if not self._remote:
@@ -47,7 +51,7 @@ class Vocabulary:
             raise ValueError(f"Name a tokenizer, or give ids: {error}") from error
 
     def special(self, spelling: str) -> list[int]:
-        """The token that is spelt so, if there is one."""
+        """Returns a list of the one token that is spelt so, or an empty list if there is none."""
         if spelling not in self._specials:
             tokens = self.encode(spelling, opens=False)
             self._specials[spelling] = tokens if len(tokens) == 1 else []
@@ -62,7 +66,7 @@ class Vocabulary:
         return self._chats.encode(messages, tools, options)[1]
 
     def pieces(self, tokens: Sequence[int]) -> tuple[str, ...] | None:
-        """Each token's text. A character that is cut goes to the token that completes it."""
+        """Returns each token's text, if known. A split character goes to its last token."""
         if self.local:
             decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
             return tuple(decoder.decode(self.local.token_bytes(token)) for token in tokens)

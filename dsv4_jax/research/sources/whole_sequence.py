@@ -1,4 +1,4 @@
-"""The functional model as a source, so that a trainer's parameters can be set against a sampler."""
+"""Makes the functional model a source, to compare a trainer's parameters with a sampler."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -15,6 +15,8 @@ PADDED_TO = 256  # so that prompts share a few compiled programs
 
 
 class Functional:
+    """Scores with `functional.forward`, a whole sequence at a time."""
+
     def __init__(self, model: "Model", params: Any, rounding: "Rounding | None" = None) -> None:
         self.model, self.params, self.rounding = model, params, rounding
         kinds = [kind for kind, on in rounding._asdict().items() if on] if rounding else []
@@ -22,7 +24,7 @@ class Functional:
 
     @classmethod
     def load(cls, name: str, rounding: str = "") -> Self:
-        """`rounding` joins fields of `Rounding`, as in "cache+indexer"."""
+        """Loads a model by name. `rounding` joins fields of `Rounding`, as in "cache+indexer"."""
         from dsv4_jax.functional import Rounding, load
 
         kinds = dict.fromkeys(filter(None, str(rounding).split("+")), True)
@@ -39,7 +41,7 @@ class Functional:
         trace: TraceLevel = False,
         replay: EachReplay = None,
     ) -> list[Score]:
-        """As `LLM.score`, on ids."""
+        """Scores token ids as `LLM.score` does."""
         scores, forced = [], each_replay(replay, len(continuations))
         for context, continuation, choices in zip(contexts, continuations, forced, strict=True):
             out = self._forward([*context, *continuation], choices or Trace())
