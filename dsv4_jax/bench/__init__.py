@@ -1,1 +1,1 @@
-"""Benchmarks of the kernels beside their CUDA peers, and of the whole model."""
+"""Benchmarks the kernels against their CUDA peers, and the whole model."""

@@ -1,4 +1,4 @@
-"""What a step that drafts and verifies costs over a plain one, at batch 1.
+"""Measures what a step that drafts and verifies costs over a plain one, at batch 1.
 
 Random weights say nothing about acceptance, so the speed-up is given for several rates of it.
 """
@@ -12,7 +12,7 @@ from dsv4_jax.bench.workload import CONTEXT, Workload, compile_for, load_cut
 from dsv4_jax.llm import LLM
 from dsv4_jax.planning.floor import decode_bytes, drafting_bytes
 
-HEADS = {"mtp": (3, 1.5), "dspark": (5, 1.8)}  # drafts, and the target for the cost
+HEADS = {"mtp": (3, 1.5), "dspark": (5, 1.8)}  # draft tokens, and the target cost in plain steps
 RATES = 0.5, 0.7, 0.9
 
 
@@ -23,18 +23,23 @@ def measure(cut: str) -> list[Result]:
 
 
 def compare(name: str, load: Callable[..., LLM], bandwidth: float) -> Iterator[Result]:
+    """Times a plain step and one with each draft head. `bandwidth` is in bytes a second."""
+
     def step_and_floor(**keywords: Any) -> tuple[float, float]:
         llm = load(**keywords)
         compile_for(llm, [1])
         config = llm.engine.config
-        read = drafting_bytes(config, CONTEXT) if config.draft else decode_bytes(config, 1, CONTEXT)
-        return Workload(llm).step_seconds(1), read / bandwidth
+        size = drafting_bytes(config, CONTEXT) if config.draft else decode_bytes(config, 1, CONTEXT)
+        return Workload(llm).step_seconds(1), size / bandwidth
 
     plain, plain_floor = step_and_floor()
     yield Result(f"{name}, plain: step", plain * 1e3, "ms")
     for method, (drafts, target) in HEADS.items():
-        asked = {"method": method, "num_speculative_tokens": drafts}
-        case, (step, floor) = f"{name}, {method} {drafts}", step_and_floor(speculative_config=asked)
+        speculative = {"method": method, "num_speculative_tokens": drafts}
+        case, (step, floor) = (
+            f"{name}, {method} {drafts}",
+            step_and_floor(speculative_config=speculative),
+        )
         yield Result(f"{case}: step", step * 1e3, "ms")
         yield Result(f"{case}: floor", floor / plain_floor, "x a plain step's")
         yield Result(case, step / plain, "x a plain step", at_most=target)

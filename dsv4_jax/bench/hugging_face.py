@@ -1,4 +1,4 @@
-"""transformers' time for V4-Flash in bfloat16, with as many experts as an 80 GB card holds."""
+"""Times transformers on V4-Flash in bfloat16, with as many experts as an 80 GB card holds."""
 
 import copy
 import statistics
@@ -17,6 +17,7 @@ CONFIG = PRESETS["deepseek-v4-flash"] | {"n_routed_experts": EXPERTS}
 
 
 def measure(config: dict[str, Any] = CONFIG, device: str = "cuda") -> Iterator[Result]:
+    """Times prefill and decode at the longest of `CONTEXTS` that fits in memory."""
     try:
         import torch
 
@@ -39,17 +40,17 @@ def measure(config: dict[str, Any] = CONFIG, device: str = "cuda") -> Iterator[R
 
 
 def _random_model(config: dict[str, Any], device: str) -> Any:
-    """Its weights are drawn on `device`, and never exist on the host."""
+    """Builds a model whose random weights are drawn on `device`, and never exist on the host."""
     import torch
     from transformers import AutoModelForCausalLM, DeepseekV4Config
 
     torch.manual_seed(0)
-    theirs = DeepseekV4Config.from_dict(copy.deepcopy(config))
+    hf_config = DeepseekV4Config.from_dict(copy.deepcopy(config))
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(theirs, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(hf_config, dtype=torch.bfloat16)
         for name, table in model.named_buffers():
             if name.endswith("tid2eid"):  # left at zero, every token would go to one expert
-                draws = torch.rand(len(table), theirs.n_routed_experts)
+                draws = torch.rand(len(table), hf_config.n_routed_experts)
                 table.copy_(draws.topk(table.shape[1]).indices)
     return model.eval()
 

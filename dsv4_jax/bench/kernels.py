@@ -1,4 +1,4 @@
-"""Our kernels beside their CUDA peers, at the sizes of V4-Flash."""
+"""Times our kernels against their CUDA peers, at the sizes of V4-Flash."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -27,12 +27,16 @@ from pallas_kernels.top_k.gpu import top_k
 
 PAGE_ROWS, ATTENDED, TOP_K, HIDDEN, EXPERTS = 32, 640, 512, 4096, 256
 SMALLEST_BUCKET = 8
-CHOSEN = 8  # the peer's router needs a power of two; 48 and 3,072 tokens match 64 and 4,096 with 6
+# The peer's router needs a power of two for its top-k. With 8 experts a token, 48 and 3,072 tokens
+# make as many rows as 64 and 4,096 do with the model's 6.
+CHOSEN = 8
 
 Pair = tuple[Call, Callable[[], Call]]  # our call, and a maker of the peer's
 
 
 class Case(NamedTuple):
+    """Describes one kernel at one size. `prepare` makes its operands."""
+
     name: str
     target: float  # the peer's time over ours
     prepare: Callable[[], Pair]
@@ -124,15 +128,18 @@ def cases() -> Iterator[Case]:
 
 
 def measure(case: Case) -> list[Result]:
+    """Times our kernel, and its peer if that is installed."""
     ours, make_peer = case.prepare()
     calls = [ours]
     try:
         calls.append(peers.waiting(make_peer()))
     except ImportError as error:
         logging.warning("%s runs without its peer: %s", case.name, error)
-    own, *peer = cold_seconds(calls)
-    results = [Result(f"{case.name}: ours", own * 1e6, "us")]
+    our_seconds, *peer = cold_seconds(calls)
+    results = [Result(f"{case.name}: ours", our_seconds * 1e6, "us")]
     for seconds in peer:
         results.append(Result(f"{case.name}: peer", seconds * 1e6, "us"))
-        results.append(Result(case.name, seconds / own, "x the peer's speed", at_least=case.target))
+        results.append(
+            Result(case.name, seconds / our_seconds, "x the peer's speed", at_least=case.target)
+        )
     return results

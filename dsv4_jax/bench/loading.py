@@ -1,4 +1,4 @@
-"""Times the loader on a random cut of V4-Flash in the released layout, from the page cache."""
+"""Times loading a random cut of V4-Flash, in the released format, from the OS's file cache."""
 
 import os
 import tempfile

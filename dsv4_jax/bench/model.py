@@ -1,4 +1,4 @@
-"""The whole model by wall clock, on cuts that fit one GPU."""
+"""Times the whole model by wall clock, on cuts (reduced presets) that fit one GPU."""
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ IDLE_TARGET = 10  # %. Not 0, since there are gaps between a step's own kernels
 def measure(
     cut: str, parts: Collection[str], batches: Sequence[int], *, profile: bool = False
 ) -> Iterator[Result]:
-    """`parts` are those of `dsv4 bench model --only`."""
+    """Runs the benchmark's `parts`, which are named as in `dsv4 bench model --only`."""
     require_hopper_for_others(memory_share=0.9)
     runs: dict[str, Part] = {}
     if shared := [name for name in ("prefill", "decode", "host") if name in parts]:
@@ -44,7 +44,7 @@ def measure(
 def at_8k(
     cut: str, parts: Collection[str], batches: Sequence[int], profile: bool
 ) -> Iterator[Result]:
-    """The parts that share an engine."""
+    """Runs the parts that share one engine: prefill and decode at 8K tokens, and host work."""
     require_hopper(memory_share=0.9)
     bandwidth = copy_bandwidth()
     yield Result("copy bandwidth", bandwidth * 1e-12, "TB/s")
@@ -67,7 +67,10 @@ def at_8k(
 
 
 def at_a_million(cut: str) -> Iterator[Result]:
-    """Against the step at 8K in an engine that is sized for 8K, and so has the lower peak."""
+    """Times a decode step at a million tokens of context against one at 8K.
+
+    The step at 8K runs first, in an engine that is sized for 8K and so has the lower memory peak.
+    """
     require_hopper(memory_share=0.9)
     name = f"{cut}, decode, batch 1, 1M"
     short = Workload(_load(cut, [1], CONTEXT)).step_seconds(1)
@@ -80,7 +83,7 @@ def at_a_million(cut: str) -> Iterator[Result]:
 
 
 def _load(cut: str, batches: Sequence[int], context: int, *, crowded: bool = False) -> LLM:
-    """With room for each of `batches` at `context` and, if `crowded`, for `_host_work`."""
+    """Loads a cut with room for each of `batches` at `context` and, if `crowded`, `_host_work`."""
     lengths = [(batch, context + CONTEXT) for batch in batches or [1]]
     lengths += [(HOST_BATCH, HOST_LENGTH)] * crowded
     slots = max(batch for batch, _ in lengths)
@@ -116,7 +119,7 @@ def _decode(
 
 
 def _host_work(cut: str, llm: LLM) -> Iterator[Result]:
-    """To be hidden, it must be less than the GPU's work, and overlap that."""
+    """Times the host's share of a step, which is hidden if it overlaps longer work on the GPU."""
     name = f"{cut}, host work, {HOST_BATCH} requests"
     with Workload(llm, HOST_CONTEXT).decoding(HOST_BATCH) as decoding:
         step, host = decoding.step_seconds(), decoding.host_seconds()
@@ -129,7 +132,7 @@ def _host_work(cut: str, llm: LLM) -> Iterator[Result]:
 
 
 def _on_the_tail(cut: str, llm: LLM) -> Iterator[Result]:
-    """Against an engine that sends every token through the decoder."""
+    """Times prefill with the upper layers run on only the end of the prompt, and on all of it."""
     workload, name = Workload(llm, TAIL_CONTEXT), f"{cut}, prefill, 32K"
     short = workload.prefill_seconds()
     resize(llm, tail=0)

@@ -15,7 +15,7 @@ Part = Callable[[], Iterable[Result]]
 
 
 def require_hopper_for_others(memory_share: float) -> None:
-    """Leaves the GPU's memory to the processes that this one starts."""
+    """Checks for a Hopper GPU, but leaves its memory to the processes that this one starts."""
     environment = os.environ.copy()
     os.environ[PREALLOCATE] = "false"
     try:
@@ -26,7 +26,7 @@ def require_hopper_for_others(memory_share: float) -> None:
 
 
 def in_turn(parts: Mapping[str, Part]) -> Iterator[Result]:
-    """If any fails, the error is raised only after the rest have run."""
+    """Runs the parts in order. If any fails, an error is raised only after the rest have run."""
     failed = []
     for name, part in parts.items():
         try:
@@ -39,7 +39,7 @@ def in_turn(parts: Mapping[str, Part]) -> Iterator[Result]:
 
 
 def apart(part: Part) -> Iterator[Result]:
-    """In a new process: JAX neither gives back a GPU's memory nor forgets its peak."""
+    """Runs `part` in a new process, since JAX neither frees GPU memory nor forgets its peak."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send, args=(part, sender, logging.get_verbosity()))

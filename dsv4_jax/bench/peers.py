@@ -1,4 +1,4 @@
-"""The CUDA kernels that ours are measured against, as vLLM 0.26 ships them.
+"""Wraps the CUDA kernels that ours are measured against, as vLLM 0.26 ships them.
 
 Each function makes its own random operands and returns the call to time. They raise ImportError
 where PyTorch or the kernel is not installed.
@@ -26,13 +26,14 @@ def _tensor(values: Any, dtype: str = "int32") -> Any:
 
 
 def _bytes(*parts: Any) -> Any:
-    """[pages, ...] tensors, laid end to end within each page."""
+    """Joins the bytes of [pages, ...] tensors end to end within each page."""
     import torch
 
     return torch.cat([part.flatten(1).view(torch.uint8) for part in parts], dim=1)
 
 
 def waiting(call: Call) -> Call:
+    """Wraps `call` so that it waits for the GPU to finish."""
     import torch
 
     return lambda: (call(), torch.cuda.synchronize())
@@ -108,7 +109,7 @@ def fp8_linear(tokens: int, rows: int, columns: int) -> Call:
 
 
 def fp4_experts(affinity: np.ndarray, chosen: int, rows: int, columns: int) -> Call:
-    """Each token's product with its `chosen` experts of highest `affinity` [tokens, experts]."""
+    """Prepares each token's product with its `chosen` experts of highest `affinity` [T, E]."""
     import torch
     from triton_kernels import matmul_ogs, routing, tensor
     from triton_kernels.tensor_details import layout

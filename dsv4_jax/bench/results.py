@@ -1,4 +1,4 @@
-"""What a benchmark reports."""
+"""Holds, prints and saves the benchmarks' results."""
 
 import json
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from dsv4_jax.runtime.jax_setup import start_device, use_compilation_cache
 
 @dataclass(frozen=True)
 class Result:
+    """Holds one measurement, and the target that it should meet, if it has one."""
+
     name: str
     value: float
     unit: str
@@ -33,6 +35,7 @@ class Result:
 
 
 def require_hopper(memory_share: float) -> None:
+    """Starts JAX with `memory_share` of the device, and raises unless that is a Hopper GPU."""
     use_compilation_cache()
     if not is_hopper(device := start_device(memory_share)):
         raise ValueError(f"The benchmarks need a Hopper GPU, and JAX sees {device.device_kind}.")
@@ -40,9 +43,11 @@ def require_hopper(memory_share: float) -> None:
 
 def show(results: list[Result]) -> None:
     table = Table("Case", "Value", "Unit", "Target", title=jax.devices()[0].device_kind, box=None)
-    for each in results:
-        target = "" if each.met is None else f"{each.target:g} {'met' if each.met else 'not met'}"
-        table.add_row(each.name, f"{each.value:,.2f}", each.unit, target)
+    for result in results:
+        target = (
+            "" if result.met is None else f"{result.target:g} {'met' if result.met else 'not met'}"
+        )
+        table.add_row(result.name, f"{result.value:,.2f}", result.unit, target)
     Console(width=120).print(table)
 
 

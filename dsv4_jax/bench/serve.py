@@ -1,4 +1,4 @@
-"""What a server's fronts cost: the same requests through `LLM.generate`, then through each."""
+"""Measures a server's overhead: times the same requests in process and through each protocol."""
 
 import multiprocessing
 import time
@@ -24,7 +24,7 @@ LATENCIES = "vllm:time_to_first_token_seconds", "vllm:inter_token_latency_second
 
 
 class Comparison:
-    """Making one loads the model and times it in process. Then `llm` is free to be served."""
+    """Loads the model and times it in process on construction. `llm` is then free to be served."""
 
     def __init__(
         self, model: str, tokenizer: str | None, count: int, input_len: int, output_len: int
@@ -39,19 +39,24 @@ class Comparison:
         self._alone = self._in_process()
 
     def measure(self, url: str, target: str) -> list[Result]:
-        """The server must allow admin calls, so that each front starts with an empty cache."""
-        fronts = {
+        """Times each protocol of the server, whose HTTP is at `url` and gRPC at `target`.
+
+        The server must allow admin calls, so that each protocol starts with an empty prefix cache.
+        """
+        protocols = {
             "gRPC, VllmEngine": (streams.over_vllm_engine, target),
             "gRPC, dsv4.v1": (streams.over_dsv4, target),
             "HTTP": (streams.over_http, url),
         }
         results = self._results("in process", self._alone)
-        # In this process, the callers would take the interpreter away from the server.
-        apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with apart, Client(target) as admin:
-            for name, front in fronts.items():
+        # In this process, the callers would compete with the server for the GIL.
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with process, Client(target) as admin:
+            for name, protocol in protocols.items():
                 admin.reset_prefix_cache()
-                run = apart.submit(streams.drive, *front, self._prompts, self._options).result()
+                run = process.submit(
+                    streams.drive, *protocol, self._prompts, self._options
+                ).result()
                 if run.tokens != self._alone.tokens:
                     raise RuntimeError(f"{name} gave other tokens, so the timing is void.")
                 share = 100 * self._alone.seconds / run.seconds
@@ -66,15 +71,15 @@ class Comparison:
         outputs = self.llm.generate(self._prompts, SamplingParams(**self._options), use_tqdm=False)
         seconds = time.perf_counter() - start
         means = {
-            it.name: it.sum / it.count
-            for it in self.llm.get_metrics()
-            if isinstance(it, Histogram) and it.count
+            metric.name: metric.sum / metric.count
+            for metric in self.llm.get_metrics()
+            if isinstance(metric, Histogram) and metric.count
         }
         first_token, each_token = (means[name] for name in LATENCIES)
-        return Run(seconds, first_token, each_token, [it.outputs[0].token_ids for it in outputs])
+        return Run(seconds, first_token, each_token, [out.outputs[0].token_ids for out in outputs])
 
-    def _results(self, front: str, run: Run) -> list[Result]:
-        name = f"{self._name}, {front}"
+    def _results(self, protocol: str, run: Run) -> list[Result]:
+        name = f"{self._name}, {protocol}"
         return [
             Result(f"{name}: first token", run.first_token * 1e3, "ms"),
             Result(f"{name}: each token", run.each_token * 1e3, "ms"),

@@ -27,7 +27,7 @@ class Server(NamedTuple):
 
     started: float  # by `time.perf_counter`
     loading: float  # the seconds that it spent on the weights
-    said: str  # until then
+    said: str  # all that it printed until it was ready
 
 
 def measure(cut: str) -> Iterator[Result]:
@@ -40,7 +40,7 @@ def measure(cut: str) -> Iterator[Result]:
 
 
 def measure_first_token(cut: str, utilization: float) -> Iterator[Result]:
-    """Times the way from the command to a token over HTTP, weights included."""
+    """Times from the command's start to a first token over HTTP, loading the weights included."""
     command = *_command(cut), f"--gpu-memory-utilization={utilization}"
     with tempfile.TemporaryDirectory(prefix="dsv4-") as cache:
         for start, target in FIRST_TOKEN_TARGETS.items():
@@ -62,7 +62,7 @@ def time_first_token(
 
 
 def time_start(command: Sequence[str], cache: str) -> tuple[float, float]:
-    """The seconds until the server is ready, and those of them that it spent on the weights."""
+    """Returns the seconds until the server is ready, and how many of them went on the weights."""
     with _running(command, cache) as server:
         return time.perf_counter() - server.started, server.loading
 
@@ -74,19 +74,20 @@ def _command(cut: str) -> tuple[str, ...]:
 
 @contextmanager
 def _running(command: Sequence[str], cache: str) -> Iterator[Server]:
+    """Starts the server with `cache` for its compilation cache, and kills it on leaving."""
     environment = os.environ | {"XDG_CACHE_HOME": cache}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # it would be used instead
-    said, start = "", time.perf_counter()
+    output, start = "", time.perf_counter()
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as server:
         try:
             for line in server.stdout or ():
-                said += line
+                output += line
                 if line.startswith("Ready:"):
-                    (loading,) = re.findall(LOADED % r"([\d.]+)", said)
-                    yield Server(start, float(loading), said)
+                    (loading,) = re.findall(LOADED % r"([\d.]+)", output)
+                    yield Server(start, float(loading), output)
                     return
         finally:
             server.kill()
-    raise RuntimeError(f"The server ended before it was ready:\n{said}")
+    raise RuntimeError(f"The server ended before it was ready:\n{output}")

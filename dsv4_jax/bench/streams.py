@@ -1,4 +1,4 @@
-"""Times many streams at once through each front of a server. It runs in a process of its own."""
+"""Times many concurrent streams over each of a server's protocols, from outside its process."""
 
 import asyncio
 import json
@@ -19,9 +19,11 @@ Stream = Callable[[list[int], Options], AsyncIterator[Sequence[int]]]  # a promp
 
 
 class Run(NamedTuple):
+    """Holds the timings of a set of concurrent streams, and each stream's tokens."""
+
     seconds: float
     first_token: float  # the mean over the streams, in seconds
-    each_token: float  # likewise, after the first
+    each_token: float  # the mean seconds between a stream's later tokens
     tokens: list[list[int]]
 
 
@@ -71,22 +73,24 @@ async def over_dsv4(target: str) -> AsyncIterator[Stream]:
 
 
 def drive(
-    front: Callable[[str], AbstractAsyncContextManager[Stream]],
+    protocol: Callable[[str], AbstractAsyncContextManager[Stream]],
     address: str,
     prompts: list[list[int]],
     options: Options,
 ) -> Run:
-    async def follow(pieces: AsyncIterator[Sequence[int]]) -> tuple[float, float, list[int]]:
+    """Streams all of `prompts` at once from the server at `address`, and times them."""
+
+    async def follow(deltas: AsyncIterator[Sequence[int]]) -> tuple[float, float, list[int]]:
         times, tokens = [], list[int]()
-        async for piece in pieces:
+        async for delta in deltas:
             times.append(time.perf_counter())
-            tokens += piece
+            tokens += delta
         return times[0], times[-1], tokens
 
     async def run() -> Run:
-        async with front(address) as stream:
+        async with protocol(address) as stream:
             start = time.perf_counter()
-            streams = await asyncio.gather(*(follow(stream(each, options)) for each in prompts))
+            streams = await asyncio.gather(*(follow(stream(prompt, options)) for prompt in prompts))
             return Run(
                 time.perf_counter() - start,
                 statistics.mean(first - start for first, _, _ in streams),

@@ -1,4 +1,4 @@
-"""Writes random checkpoints in the released layout, about as fast as the disk takes them.
+"""Writes random checkpoints in the released format, about as fast as the disk takes them.
 
 Drawing every value would be far slower than writing it. So a parameter draws one short run of
 values, and each block of each of its tensors is a copy of that run from another place in it.
@@ -26,8 +26,8 @@ from dsv4_jax.families.tensors.spec import Form, ParamSpec, Storage, specs_of
 Experts = Collection[tuple[int, int]]  # (layer, expert)
 
 _BLOCK = 1 << 22  # values in one write
-# Blocks start at this many places in a run. An odd stride visits them all before any comes again.
-_PLACES, _STRIDE = 1 << 18, 100_003
+# Blocks start at this many offsets in a run. An odd stride visits them all before any comes again.
+_OFFSETS, _STRIDE = 1 << 18, 100_003
 
 
 class _Fill(NamedTuple):
@@ -59,10 +59,10 @@ def write_random_checkpoint(
     layers: dict[int, dict[str, TensorType]] = defaultdict(dict)
     for name, tensor in tensors.items():
         layers[layer_of(name)][name] = tensor
-    shards = {shard_name(n, len(layers)): each for n, each in enumerate(layers.values(), 1)}
+    shards = {shard_name(n, len(layers)): group for n, group in enumerate(layers.values(), 1)}
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: _write_shard(folder / name, shards[name], fills), shards))
-    weight_map = {name: shard for shard, each in shards.items() for name in each}
+    weight_map = {name: shard for shard, group in shards.items() for name in group}
     write_index(folder, weight_map, sum(tensor.nbytes for tensor in tensors.values()))
     write_json(folder / CONFIG_FILE, overridden(PRESETS[preset], overrides))
 
@@ -79,7 +79,7 @@ def _write_shard(file: Path, tensors: Mapping[str, TensorType], fills: Mapping[s
 
 def _blocks(fill: _Fill, size: int) -> Iterator[memoryview]:
     for block, done in enumerate(range(0, size, _BLOCK), fill.first_block):
-        start = block * _STRIDE % _PLACES
+        start = block * _STRIDE % _OFFSETS
         yield fill.run[start : start + min(_BLOCK, size - done)].view(np.uint8).data
 
 
@@ -91,14 +91,17 @@ def _fills(spec: ParamSpec, experts: Experts | None, rng: np.random.Generator) -
         for name, shape in zip(spec.names(layer, expert), spec.parts.values(), strict=False):
             values = TensorType(spec.released.value, spec.released.values_shape(shape))
             is_hole = by_expert and experts is not None and (layer_of(name), expert) not in experts
-            for each, tensor in {name: values, **spec.scales(name, shape, spec.released)}.items():
+            for tensor_name, tensor in {
+                name: values,
+                **spec.scales(name, shape, spec.released),
+            }.items():
                 size = math.prod(tensor.shape)
                 if tensor not in runs:
-                    draw = _draw_values if each == name else _draw_scales
-                    run = draw(spec, tensor, min(size, _BLOCK) + _PLACES, rng)
+                    draw = _draw_values if tensor_name == name else _draw_scales
+                    run = draw(spec, tensor, min(size, _BLOCK) + _OFFSETS, rng)
                     runs[tensor] = run.astype(DTYPES[tensor.dtype], copy=False)
                 if not is_hole:
-                    fills[each] = _Fill(runs[tensor], blocks)
+                    fills[tensor_name] = _Fill(runs[tensor], blocks)
                 blocks += -(-size // _BLOCK)
     return fills
 
@@ -107,7 +110,7 @@ def _draw_values(
     spec: ParamSpec, tensor: TensorType, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     if spec.form is Form.EXPERT_IDS:
-        # Steps so short that no row's worth of them comes round to the same expert.
+        # The steps are small enough that no row wraps round to the same expert twice.
         return rng.integers(1, spec.count // spec.shape[-1] + 1, count).cumsum() % spec.count
     if spec.released.quantized:
         bits = rng.integers(2**32, size=-(-count // 4), dtype=np.uint32)

@@ -1,4 +1,4 @@
-"""How much sooner a long prompt reaches its first token from the host tier than by recomputing."""
+"""Times a long prompt's first token with its pages in the host tier, and with them recomputed."""
 
 import statistics
 import time
@@ -30,6 +30,8 @@ def measure(cut: str) -> list[Result]:
 
 
 def compare(llm: LLM, name: str, length: int) -> list[Result]:
+    """Reports the median time to first token for prompts of `length`, cold and from the tier."""
+
     def first_token(prompt: list[int], cached: int) -> float:
         llm.reset_prefix_cache()
         start = time.perf_counter()
@@ -45,7 +47,9 @@ def compare(llm: LLM, name: str, length: int) -> list[Result]:
         llm.engine.config.vocab_size, size=(1 + REPEATS, length)
     )
     reusable = (length - 1) // PAGE_TOKENS * PAGE_TOKENS
-    _, *pairs = [(first_token(each, 0), first_token(each, reusable)) for each in prompts.tolist()]
+    _, *pairs = [
+        (first_token(prompt, 0), first_token(prompt, reusable)) for prompt in prompts.tolist()
+    ]
     cold, warm = map(statistics.median, zip(*pairs, strict=True))
     return [
         Result(f"{name}: recomputed", cold * 1e3, "ms"),

@@ -19,16 +19,16 @@ REPEATS = 11
 
 
 class Activity(NamedTuple):
-    """A kernel or a copy on the GPU. Times are in seconds."""
+    """Describes a kernel or a copy on the GPU. Times are in seconds."""
 
     start: float
     end: float
     name: str
-    program: str  # that JAX launched it from; empty for other frameworks
+    program: str  # the JAX program that launched it; empty for other frameworks
 
 
 def record(run: Callable[[], Any]) -> list[Activity]:
-    """What the GPU does during `run`, which must wait for it, in order of starting."""
+    """Profiles `run`, which must wait for the GPU, and returns its activities by start time."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +52,7 @@ def record(run: Callable[[], Any]) -> list[Activity]:
 
 
 def busy_seconds(activities: Iterable[Activity]) -> dict[str, float]:
-    """By name. Where kernels overlap, the time goes to the one that started first."""
+    """Returns the GPU's busy time by kernel name. An overlap goes to the one that started first."""
     seconds: dict[str, float] = {}
     reached = float("-inf")
     for start, end, name, _ in activities:
@@ -79,7 +79,7 @@ def flush_cache(filler: Array) -> Array:
 
 
 def cold_seconds(calls: list[Callable[[], Any]]) -> list[float]:
-    """For each call, which must wait for the GPU, the median time that the GPU is busy with it.
+    """Returns the median time that the GPU is busy with each call, which must wait for the GPU.
 
     The L2 cache is flushed before every repeat.
     """
@@ -104,7 +104,7 @@ def cold_seconds(calls: list[Callable[[], Any]]) -> list[float]:
 
 
 def copy_bandwidth() -> float:
-    """Bytes read plus bytes written, a second."""
+    """Measures the GPU's memory bandwidth, as bytes read plus bytes written in a second."""
     source, negate = jax.random.normal(jax.random.key(0), (1 << 28,)), jax.jit(jnp.negative)
     (seconds,) = cold_seconds([lambda: negate(source).block_until_ready()])
     return 2 * source.nbytes / seconds

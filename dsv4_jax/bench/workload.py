@@ -1,4 +1,4 @@
-"""Random prompts through an engine, sampled at temperature 1 and timed by wall clock."""
+"""Runs random prompts through an engine at temperature 1, and times them by wall clock."""
 
 import dataclasses
 import statistics
@@ -32,6 +32,7 @@ def load_dummy(cut: str, **keywords: Any) -> LLM:
 
 
 def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
+    """Loads a cut with room for `batch` requests of `context` tokens and 8K more."""
     length = context + CONTEXT
     sizes: dict[str, Any] = {
         "max_model_len": length,
@@ -45,7 +46,7 @@ def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> L
 def compile_for(llm: LLM, batches: Iterable[int]) -> None:
     """Leaves the engine only its largest bucket and one for each batch, compiled side by side.
 
-    A batch's is that of an engine with as many slots as the batch has requests.
+    A batch gets the bucket that it would in an engine with one slot for each of its requests.
     """
     capacity = llm.engine.capacity
     smallest, largest = capacity.buckets[0], capacity.buckets[-1]
@@ -56,14 +57,14 @@ def compile_for(llm: LLM, batches: Iterable[int]) -> None:
 
 
 def resize(llm: LLM, **changes: Any) -> None:
-    """A new engine on the same weights and pools."""
+    """Rebuilds the engine with `changes` to its `Capacity`, on the same weights and pools."""
     engine = llm.engine
     capacity = dataclasses.replace(engine.capacity, **changes)
     llm.engine = Engine(engine.runner, capacity, engine.tiers, engine.tokenizer, seed=0)
 
 
 class Decoding:
-    """A batch whose requests are all decoding. Each measure takes further steps of it."""
+    """Times a batch whose requests are all decoding. Each measurement advances it further."""
 
     def __init__(self, engine: Engine, steps: Iterator[list[Request]], batch: int) -> None:
         self._worker, self._steps, self._batch = worker_of(engine.runner), steps, batch
@@ -83,7 +84,7 @@ class Decoding:
         return time.perf_counter() - start
 
     def host_seconds(self) -> float:
-        """What a step takes when the device has finished the last, so that there is no waiting."""
+        """Returns the host's time for a step, taken with the device idle so that nothing waits."""
         seconds = 0.0
         for _ in range(TIMED_STEPS):
             self._wait()
@@ -93,7 +94,7 @@ class Decoding:
         return seconds / TIMED_STEPS
 
     def profile(self) -> list[Activity]:
-        """Of `PROFILED_STEPS` whole steps."""
+        """Returns the GPU's activities over `PROFILED_STEPS` whole steps."""
 
         def run() -> None:
             self._take(PROFILED_STEPS)
@@ -112,13 +113,13 @@ class Decoding:
 
 
 class Workload:
-    """No two prompts are alike, so none finds anything in the prefix cache."""
+    """Sends random prompts of `context` tokens. No two are alike, so none hits the prefix cache."""
 
     def __init__(self, llm: LLM, context: int = CONTEXT) -> None:
         self.llm, self._context, self._random = llm, context, np.random.default_rng(context)
 
     def prefill(self) -> float:
-        """The seconds that one prompt takes."""
+        """Prefills one new prompt, and returns the seconds that it took."""
         (prompt,), start = self._prompts(1), time.perf_counter()
         (output,) = self.llm.generate([prompt], SamplingParams(max_tokens=1), use_tqdm=False)
         seconds = time.perf_counter() - start
@@ -127,12 +128,13 @@ class Workload:
         return seconds
 
     def prefill_seconds(self) -> float:
+        """Returns the median of three prefills, after one that warms up."""
         _, *timed = (self.prefill() for _ in range(4))
         return statistics.median(timed)
 
     @contextmanager
     def decoding(self, batch: int) -> Iterator[Decoding]:
-        """Prefills each prompt once, in the loop that `LLM.generate` runs."""
+        """Prefills `batch` prompts in `LLM.generate`'s loop, and yields them as they decode."""
         engine, params = self.llm.engine, SamplingParams(max_tokens=None, ignore_eos=True)
         requests = [engine.prepare(Prompt(prompt), params) for prompt in self._prompts(batch)]
         (last,) = requests[-1].choices

@@ -12,12 +12,12 @@ from jax import Array, lax
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from pallas_kernels.expert_bank.reference import ExpertBank, Moves
 
-MISSES = 6  # of each layer: all that one token of V4-Flash can have
+MISSES = 6  # in each layer: the most that one token of V4-Flash can have
 PASSES = 2  # through the layers. An even number of swaps leaves every expert where it was
 
 
 class Link(NamedTuple):
-    """Bytes a second, towards the GPU."""
+    """Holds the speeds towards the GPU, in bytes a second."""
 
     fetch: float  # the kernel that serves a miss, which sends as much back at the same time
     one_way: float  # the same kernel, when it evicts nothing
@@ -25,7 +25,7 @@ class Link(NamedTuple):
 
 
 def measure(store: ExpertStore) -> Link:
-    """Measures with an idle engine's own experts, on one device."""
+    """Measures the link by moving an idle engine's own experts, on one device."""
     bank = store.bank
     misses, layers = min(MISSES, bank.offloaded, bank.resident), len(bank.places)
     expert_bytes = sum(x.nbytes // x.shape[1] for x in jax.tree.leaves(bank.slots))

@@ -10,7 +10,7 @@ from dsv4_jax.runtime.worker import Worker
 
 FULL_BIAS = 100.0  # more than any score, so that only favoured experts are chosen
 FIRST_BIAS = 0.25  # about the spread of a dummy router's best scores
-ROUNDS, TOLERANCE = 5, 0.2  # of calibration, and of the miss rate that it reaches
+ROUNDS, TOLERANCE = 5, 0.2  # the most rounds of calibration, and the relative error that ends it
 DAMPING = 0.7  # the log of the miss rate falls faster than the bias grows
 
 
@@ -36,7 +36,10 @@ class Skew:
     def calibrate(
         self, experts: int, wanted: float, even: float, miss_rate: Callable[[], float]
     ) -> None:
-        """Favours `experts` until `miss_rate`, which is `even` with no skew, is about `wanted`."""
+        """Adjusts the bias towards the first `experts` until `miss_rate()` is about `wanted`.
+
+        `even` is the miss rate with no skew.
+        """
         if even <= wanted:
             self.undo()
             return

@@ -69,9 +69,9 @@ def measure(
     found: dict[str, float] = {}
     batches = batches if "decode" in parts else ()
     if batches or "prefill" in parts:
-        asked = utilization, "prefill" in parts, batches
-        runs[BASELINE] = partial(apart, partial(_baseline, *asked))
-        runs[WHOLE_FLASH] = partial(apart, partial(_whole, *asked, profile))
+        arguments = utilization, "prefill" in parts, batches
+        runs[BASELINE] = partial(apart, partial(_baseline, *arguments))
+        runs[WHOLE_FLASH] = partial(apart, partial(_whole, *arguments, profile))
         runs["targets"] = partial(against_targets, found, batches)
     if "load" in parts:
         runs["load"] = partial(loading.measure, utilization)
@@ -232,7 +232,7 @@ def _link(llm: LLM) -> Iterator[Result]:
 
 
 def _spare_memory() -> Iterator[Result]:
-    """Shows how far the estimate of scratch errs on the safe side, at the cost of hits."""
+    """Reports the memory that the scratch estimate held back in vain, which costs expert hits."""
     stats = jax.local_devices()[0].memory_stats()
     spare = stats["bytes_limit"] - stats["peak_bytes_in_use"]
     yield Result(f"{WHOLE_FLASH}: device memory never used", spare / GIB, "GiB")
