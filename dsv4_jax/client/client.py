@@ -1,4 +1,4 @@
-"""A client of `dsv4 serve` that takes and returns what `LLM` does."""
+"""Implements a client of `dsv4 serve` that takes and returns what `LLM` does."""
 
 import json
 from collections import defaultdict
@@ -33,7 +33,10 @@ CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 
 class Client:
-    """Threads may share one. Bad input raises ValueError, and other failures `grpc.RpcError`."""
+    """Calls `dsv4 serve` over gRPC. Threads may share one client.
+
+    Bad input raises ValueError, and other failures `grpc.RpcError`.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class Client:
     def stream(
         self, prompt: PromptType, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
-        """The output so far, whenever it has grown. Closing the iterator aborts the request."""
+        """Yields the output so far, whenever it grows. Closing the iterator aborts the request."""
         return self._generate(prompt, sampling_params, stream=True)
 
     def chat(
@@ -78,7 +81,7 @@ class Client:
         sampling_params: SamplingParams | None = None,
         **options: Any,
     ) -> ChatOutput:
-        """`options` are those of `LLM.chat`, from `tools` on."""
+        """Returns the model's reply. `options` are those of `LLM.chat`, from `tools` on."""
         (output,) = self._chat(messages, sampling_params, stream=False, **options)
         return output
 
@@ -88,6 +91,7 @@ class Client:
         sampling_params: SamplingParams | None = None,
         **options: Any,
     ) -> Generator[ChatOutput, None, None]:
+        """Yields the reply to a conversation so far, whenever it grows."""
         return self._chat(messages, sampling_params, stream=True, **options)
 
     def score(
@@ -99,12 +103,13 @@ class Client:
         trace: TraceLevel = False,
         replay: EachReplay = None,
     ) -> list[Score]:
+        """Scores each continuation after its context, as `LLM.score` does."""
         check_trace_level(trace)
-        tails = as_batch(continuations)
-        forced = [each or Trace() for each in each_replay(replay, len(tails))] if replay else []
+        batch = as_batch(continuations)
+        forced = [each or Trace() for each in each_replay(replay, len(batch))] if replay else []
         request = pb.ScoreRequest(
             contexts=map(wire.pack_prompt, as_batch(contexts)),
-            continuations=map(wire.pack_prompt, tails),
+            continuations=map(wire.pack_prompt, batch),
             top_logprobs=top_logprobs,
             trace=wire.TRACE_LEVELS[trace],
             replay=[wire.pack_trace(replace(each, hidden_states={})) for each in forced],
@@ -119,7 +124,7 @@ class Client:
         return self._call(self._stub.Detokenize, request).text
 
     def update_weights(self, checkpoint: str) -> None:
-        """`checkpoint` is a folder on the server, or a hub id."""
+        """Has the server load new weights from `checkpoint`, a folder on the server or a hub id."""
         self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(checkpoint=str(checkpoint)))
 
     def reset_prefix_cache(self) -> None:
@@ -178,8 +183,8 @@ class Client:
                 so_far = extend(so_far, wire.unpack_output(output, None))
                 for choice in output.choices:
                     wire.extend_message(replies[choice.index], choice.message)
-                said = [wire.unpack_message(replies[each.index]) for each in so_far.outputs]
-                yield ChatOutput(**vars(snapshot(so_far)), messages=said)
+                unpacked = [wire.unpack_message(replies[each.index]) for each in so_far.outputs]
+                yield ChatOutput(**vars(snapshot(so_far)), messages=unpacked)
 
     def _call(self, method: Any, request: Any) -> Any:
         with _bad_input_as_value_error():

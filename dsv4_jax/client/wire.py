@@ -1,4 +1,4 @@
-"""The Python API's values as `dsv4.v1` messages, and back. The client and the server share it."""
+"""Converts the Python API's values to `dsv4.v1` messages and back, for client and server alike."""
 
 import dataclasses
 import json
@@ -36,7 +36,7 @@ TRACE_LEVELS: dict[TraceLevel, pb.TraceLevel] = {
 
 
 def given_fields(message: Any) -> dict[str, Any]:
-    """Those that are set, with lists and dicts in place of protobuf's containers."""
+    """Returns the fields that are set, with lists and dicts in place of protobuf's containers."""
     return {
         field.name: (dict if isinstance(value, Mapping) else list)(value)
         if field.is_repeated
@@ -60,7 +60,7 @@ def unpack_prompt(prompt: pb.Prompt) -> dict[str, Any]:
 
 
 def pack_params(params: SamplingParams | None) -> pb.SamplingParams:
-    """Without `params` the server's defaults apply, but the length is still Python's."""
+    """Packs `params`. None gives the server's defaults, but `SamplingParams`' own `max_tokens`."""
     if params is None:
         return pb.SamplingParams(max_tokens=SamplingParams.max_tokens)
     fields = dataclasses.asdict(params)
@@ -77,6 +77,7 @@ def pack_params(params: SamplingParams | None) -> pb.SamplingParams:
 def unpack_params(
     params: pb.SamplingParams, defaults: Mapping[str, Any] | None = None
 ) -> SamplingParams:
+    """Unpacks `params`, and takes the fields that are not set from `defaults`."""
     fields: dict[str, Any] = {"max_tokens": None, **(defaults or {})} | given_fields(params)
     if params.HasField("structured_outputs"):
         structure = given_fields(params.structured_outputs)
@@ -94,36 +95,41 @@ def pack_messages(messages: Sequence[Message]) -> list[pb.Message]:
             content_parts=message.parts if len(message.parts) > 1 else (),
             reasoning_content=message.reasoning,
             tool_calls=[
-                pb.ToolCall(index=index, id=it.id, name=it.name, arguments=to_json(it.arguments))
-                for index, it in enumerate(message.calls)
+                pb.ToolCall(
+                    index=index, id=call.id, name=call.name, arguments=to_json(call.arguments)
+                )
+                for index, call in enumerate(message.calls)
             ],
             tool_call_id=message.call_id,
-            prefix=bool(given.get("prefix")),
+            prefix=bool(original.get("prefix")),
         )
-        for message, given in zip(read_messages(messages), messages, strict=True)
+        for message, original in zip(read_messages(messages), messages, strict=True)
     ]
 
 
 def pack_deltas(deltas: Sequence[Delta], calls: int) -> pb.Message:
-    """Packs a piece of a reply, which had begun so many `calls` before it."""
-    piece = pb.Message(role="assistant")
+    """Packs deltas of a reply as one message. `calls` counts the tool calls begun before them."""
+    message = pb.Message(role="assistant")
     for kind, text, call_id in deltas:
         calls += kind == "call"
         if kind == "call":
-            piece.tool_calls.add(index=calls - 1, id=call_id, name=text)
+            message.tool_calls.add(index=calls - 1, id=call_id, name=text)
         elif kind == "arguments":
-            extend_message(piece, pb.Message(tool_calls=[{"index": calls - 1, "arguments": text}]))
+            extend_message(
+                message, pb.Message(tool_calls=[{"index": calls - 1, "arguments": text}])
+            )
         elif kind == "reasoning":
-            piece.reasoning_content += text
+            message.reasoning_content += text
         else:
-            piece.content += text
-    return piece
+            message.content += text
+    return message
 
 
-def extend_message(message: pb.Message, piece: pb.Message) -> None:
-    message.content += piece.content
-    message.reasoning_content += piece.reasoning_content
-    for call in piece.tool_calls:
+def extend_message(message: pb.Message, delta: pb.Message) -> None:
+    """Appends a streamed `delta` to `message`, in place."""
+    message.content += delta.content
+    message.reasoning_content += delta.reasoning_content
+    for call in delta.tool_calls:
         if message.tool_calls and message.tool_calls[-1].index == call.index:
             message.tool_calls[-1].arguments += call.arguments
         else:
@@ -146,10 +152,10 @@ def unpack_message(message: pb.Message) -> dict[str, Any]:
 
 
 def pack_tool(tool: Function) -> pb.Tool:
-    given = tool.definition
-    parameters = None if given.get("parameters") is None else json.dumps(tool.schema)
-    strict = None if given.get("strict") is None else tool.strict
-    description = None if given.get("description") is None else str(given["description"])
+    definition = tool.definition
+    parameters = None if definition.get("parameters") is None else json.dumps(tool.schema)
+    strict = None if definition.get("strict") is None else tool.strict
+    description = None if definition.get("description") is None else str(definition["description"])
     return pb.Tool(name=tool.name, description=description, parameters=parameters, strict=strict)
 
 
@@ -162,6 +168,7 @@ def unpack_tool(tool: pb.Tool, budget: bounded_json.Budget) -> dict[str, Any]:
 
 
 def pack_output(output: RequestOutput) -> pb.Output:
+    """Packs an output's choices. `pack_opening` packs what belongs to the prompt."""
     return pb.Output(choices=map(_pack_choice, output.outputs), finished=output.finished)
 
 
@@ -228,8 +235,8 @@ def unpack_trace(packed: pb.Trace) -> Trace:
 
 
 def _pack_tensor(array: Any, dtype: str) -> pb.Tensor:
-    given = np.asarray(array)
-    if not np.array_equal(sent := given.astype(dtype), given, equal_nan=True):
+    original = np.asarray(array)
+    if not np.array_equal(sent := original.astype(dtype), original, equal_nan=True):
         raise ValueError(f"A trace holds values that are not {sent.dtype}.")
     return pb.Tensor(shape=sent.shape, data=sent.tobytes())
 
@@ -272,17 +279,22 @@ def _pack_logprobs(position: Logprobs | None) -> pb.Logprobs:
     return pb.Logprobs(
         entries=[
             pb.Logprob(
-                token_id=token, logprob=it.logprob, rank=it.rank, decoded_token=it.decoded_token
+                token_id=token,
+                logprob=entry.logprob,
+                rank=entry.rank,
+                decoded_token=entry.decoded_token,
             )
-            for token, it in (position or {}).items()
+            for token, entry in (position or {}).items()
         ]
     )
 
 
 def _unpack_logprobs(position: pb.Logprobs) -> Logprobs:
     return {
-        it.token_id: Logprob(
-            it.logprob, it.rank, it.decoded_token if it.HasField("decoded_token") else None
+        entry.token_id: Logprob(
+            entry.logprob,
+            entry.rank,
+            entry.decoded_token if entry.HasField("decoded_token") else None,
         )
-        for it in position.entries
+        for entry in position.entries
     }
