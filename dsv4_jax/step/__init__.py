@@ -1,1 +1,1 @@
-"""Defines what a device does in one step. All of this code is traced and compiled."""
+"""Defines what a device does in one step. JAX traces and compiles all of this code."""

@@ -1,7 +1,7 @@
-"""Programs that move whole pages: into a slot that resumes, and to and from the host.
+"""Defines the programs that move pages: into a slot that resumes, and to and from the host.
 
-They slice and never scatter, since XLA may transpose a pool to scatter along its second axis.
-Every device runs them, and one that does not hold the page writes back what it had.
+They slice and never scatter, since XLA may transpose a pool to scatter along its second axis. Every
+device runs them, and one that does not hold the page writes back what it had.
 """
 
 import math
@@ -23,16 +23,16 @@ def resume(
     tables: PageTables,
     replica: Array,
     slot: Array,
-    own: Array,  # [2, pages a request]: its entries and window tables
-    length: Array,  # a multiple of the page
+    slot_tables: Array,  # [2, table width]: the slot's entries and window page tables
+    length: Array,  # the cached tokens, a multiple of PAGE_TOKENS
 ) -> tuple[Pools, PageTables]:
-    """Points `slot` at cached pages, and puts the last page's overlaps back into its tails."""
+    """Points `slot` at cached pages, and refills its compressor tails from their overlaps."""
     layout = model.layout
     here = has_rank(replica, layout.split(DATA))
     pools, specs = dict(pools), model.pools
-    for name, of in names.overlapping(specs).items():
-        page = own[PAGED.index(of), length // PAGE_TOKENS - 1]
-        shards = layout.split(CONTEXT) if of is Lifetime.ENTRIES else ()
+    for name, lifetime in names.overlapping(specs).items():
+        page = slot_tables[PAGED.index(lifetime), length // PAGE_TOKENS - 1]
+        shards = layout.split(CONTEXT) if lifetime is Lifetime.ENTRIES else ()
         unit, holder = jnp.divmod(page, layout.size(*shards))
         words = lax.bitcast_convert_type(pools[names.overlaps_pool(name)][:, unit], jnp.uint32)
         tails = pools[names.tails_pool(name)]
@@ -40,13 +40,15 @@ def resume(
         rows = (length + jnp.arange(-overlap.shape[1], 0)) % tails.shape[2]
         ring = jnp.zeros_like(tails[:, 0]).at[:, rows].set(overlap)
         pools[names.tails_pool(name)] = _put(tails, ring, slot, 1, here)
-    units = own[0].reshape(-1, layout.context)[:, rank(layout.split(CONTEXT))] // layout.context
+    units = (
+        slot_tables[0].reshape(-1, layout.context)[:, rank(layout.split(CONTEXT))] // layout.context
+    )
     entries = _put(tables.entries, units, slot, 0, here)
-    return pools, PageTables(entries, _put(tables.window, own[1], slot, 0, here))
+    return pools, PageTables(entries, _put(tables.window, slot_tables[1], slot, 0, here))
 
 
 def read_pages(model: Model, pools: Pools, replica: Array, pages: Array, *, of: Lifetime) -> Array:
-    """uint32 [N, words]: for each of `pages` [N], its part of every pool, in the order of names."""
+    """Returns the contents of `pages` [N] as uint32 [N, words], joining the pools in name order."""
 
     def words(unit: Array) -> Array:
         parts = (pools[name][:, unit].ravel() for name in sorted(pools))
@@ -59,7 +61,7 @@ def read_pages(model: Model, pools: Pools, replica: Array, pages: Array, *, of: 
 def write_pages(
     model: Model, pools: Pools, replica: Array, pages: Array, words: Array, *, of: Lifetime
 ) -> Pools:
-    """The inverse of `read_pages`."""
+    """Writes `words` [N, words], as `read_pages` returns them, into `pages` [N]."""
     units, holders, axes = _locate(model, of, replica, pages)
     written, start = {}, 0
     for name, pool in sorted(pools.items()):
@@ -72,15 +74,16 @@ def write_pages(
 
 
 def _locate(
-    model: Model, of: Lifetime, replica: Array, pages: Array
+    model: Model, lifetime: Lifetime, replica: Array, pages: Array
 ) -> tuple[Array, Array, tuple[str, ...]]:
-    """Each page's unit in the pools, the rank that holds it, and the axes of that rank."""
-    striped = [CONTEXT] if of is Lifetime.ENTRIES else []
+    """Returns each page's unit in the pools, the rank that holds it, and the axes of that rank."""
+    striped = [CONTEXT] if lifetime is Lifetime.ENTRIES else []
     shards = model.layout.size(*striped)
     return pages // shards, replica * shards + pages % shards, model.layout.split(DATA, *striped)
 
 
 def _put(array: Array, part: Array, index: Array, axis: int, here: Array | bool) -> Array:
+    """Sets `array` to `part` at `index` of `axis`, on the devices where `here` is true."""
     if here is not True:
         part = jnp.where(here, part, lax.dynamic_index_in_dim(array, index, axis, keepdims=False))
     return lax.dynamic_update_index_in_dim(array, part, index, axis)

@@ -1,4 +1,4 @@
-"""A step's plan: all that the host tells the device, packed into one int32 array."""
+"""Defines a step's plan: all that the host tells the device, packed into one int32 array."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,21 +12,25 @@ from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.sampling.controls import CONTROL_WORDS
 from dsv4_jax.scheduler.capacity import Capacity
 
-UNUSED = -1  # fills every place that a step does not need
+UNUSED = -1  # fills every element of the plan that a step does not need
 
 
 class Plan(NamedTuple):
-    """Views of the packed array, on either side. A step has T rows and at most C chunks."""
+    """Holds views of the packed array, on the host or the device.
+
+    A step has T rows and at most C chunks. A row's floor is the first position of its sequence that
+    passes through the upper layers.
+    """
 
     rows: Any  # [T, 4]: slot, offset from the slot's length, token (see LAST_SAMPLED), floor
-    sampled_rows: Any  # [C * (1 + drafts), or T if that is less]
+    sampled_rows: Any  # [min(T, C * (1 + drafts))]: the rows at which a token is sampled
     drafting: Any  # [C], or [0] with no draft head: the slots that sample
-    new_pages: Any  # [pages, 4]: slot, place in its tables, entries page, window page
+    new_pages: Any  # [pages, 4]: slot, page index, entries page, window page
     admissions: Any  # [C, 3 + CONTROL_WORDS]: slot, cached length, limit, sampling controls
 
 
 class Plans(NamedTuple):
-    """What a step is sent, replica after replica."""
+    """Holds a step's inputs for all the replicas, one replica after another."""
 
     packed: Any  # int32 [replicas * words]
     engram_rows: Any = None  # uint32 [replicas * T, *Engram.shape]
@@ -40,11 +44,12 @@ def _shapes(bucket: int, slots: int, drafts: int) -> list[tuple[int, ...]]:
 
 
 def plan_words(bucket: int, slots: int, drafts: int) -> int:
+    """Returns the length of one replica's packed plan."""
     return sum(math.prod(shape) for shape in _shapes(bucket, slots, drafts))
 
 
 def blank_plans(bucket: int, capacity: Capacity, config: ModelConfig) -> Plans:
-    """For compiling a step."""
+    """Returns zeroed plans of the right shapes, with which to compile a step."""
     words, engram = plan_words(bucket, capacity.slots, capacity.drafts), config.engram
     engram_rows = (
         np.zeros((capacity.replicas * bucket, *engram.shape), np.uint32) if engram else None
@@ -53,6 +58,7 @@ def blank_plans(bucket: int, capacity: Capacity, config: ModelConfig) -> Plans:
 
 
 def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:
+    """Splits one replica's packed plan into views, without copying a NumPy array."""
     views, start = [], 0
     for shape in _shapes(bucket, slots, drafts):
         views.append(packed[start : start + math.prod(shape)].reshape(shape))
@@ -60,4 +66,4 @@ def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:
     return Plan(*views)
 
 
-SCORE_ROWS = 64  # in one tile of the scoring program
+SCORE_ROWS = 64  # the rows that each replica scores in one call of the scoring program

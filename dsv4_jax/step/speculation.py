@@ -1,7 +1,7 @@
-"""Judging drafts, and making the next ones, inside the step.
+"""Verifies drafts, and proposes the next ones, inside the step.
 
-A draft's row is sampled as a decode would be, with the drafts before it as its history. The draft
-after it stands only if it equals that sample, so the output cannot depend on the drafts.
+A draft's row is sampled as a decode would be, with the drafts before it as its history. The next
+draft is accepted only if it equals that sample, so the output cannot depend on the drafts.
 """
 
 import jax.numpy as jnp
@@ -16,23 +16,23 @@ from dsv4_jax.step.state import State
 
 
 def accept(samples: Array, drafts: Array) -> Array:
-    """Of `samples` [slots, 1 + drafts], those after true drafts alone; NOTHING for the rest."""
-    stands = jnp.cumsum(samples[:, :-1] != drafts, axis=1) == 0
-    return samples.at[:, 1:].set(jnp.where(stands, samples[:, 1:], NOTHING))
+    """Returns `samples` [slots, 1 + drafts], with NOTHING for those that follow a wrong draft."""
+    accepted = jnp.cumsum(samples[:, :-1] != drafts, axis=1) == 0
+    return samples.at[:, 1:].set(jnp.where(accepted, samples[:, 1:], NOTHING))
 
 
 def draft(model: Model, params: Params, state: State, inputs: DraftInputs, slot: Array) -> State:
-    """New drafts for each of `slot` [C] that is not UNUSED."""
+    """Proposes new drafts for each slot in `slot` [C] that is not UNUSED, and stores them."""
     assert model.config.draft
     drafter = drafter_of(model.config.draft)
     pools = drafter.observe(model, params, state.pools, state.tables, inputs)
-    own = jnp.maximum(slot, 0)
-    limit = jnp.where(slot == UNUSED, 0, state.limits[own])
-    cursor = Cursor(own, state.lengths[own], limit, state.last_tokens[own, 0])
+    safe_slot = jnp.maximum(slot, 0)
+    limit = jnp.where(slot == UNUSED, 0, state.limits[safe_slot])
+    cursor = Cursor(safe_slot, state.lengths[safe_slot], limit, state.last_tokens[safe_slot, 0])
 
     def choose(logits: Array, earlier: Array, i: Array) -> Array:
-        """With the target's own rules and noise, so that near distributions draw the same token."""
-        drawn = state.sample(model.ops, logits, own, cursor.length + i + 1, earlier)
+        """Samples with the target's rules and noise, so that similar distributions agree."""
+        drawn = state.sample(model.ops, logits, safe_slot, cursor.length + i + 1, earlier)
         return jnp.maximum(drawn, 0)
 
     proposal, pools = drafter.propose(model, params, pools, state.tables, cursor, choose)

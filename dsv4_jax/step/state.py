@@ -1,4 +1,4 @@
-"""What stays on a device between steps. Shapes are one device's own."""
+"""Defines the state that stays on a device between steps. Shapes are per device."""
 
 import functools
 
@@ -20,7 +20,10 @@ from pallas_kernels.ops import Ops
 
 
 class State(struct.PyTreeNode):
-    """Donated to each step. A slot's admission sets all that it will read, so any start will do."""
+    """Holds the KV cache and each slot's state, and is donated to every step.
+
+    Admitting a sequence sets all that its slot will read, so the initial values do not matter.
+    """
 
     pools: Pools
     tables: PageTables
@@ -33,18 +36,21 @@ class State(struct.PyTreeNode):
     bank: ExpertBank | None = None
 
     def target(self, slot: Array) -> Array:
-        """Slots to write to. UNUSED would wrap round to the last one, even in drop mode."""
+        """Returns `slot` as a scatter index, with UNUSED moved out of range so that it is dropped.
+
+        As -1 it would wrap round to the last slot, even in drop mode.
+        """
         return jnp.where(slot == UNUSED, len(self.lengths), slot)
 
     def rules_of(self, slot: Array, tokens: Array, change: int) -> TokenRules:
-        """The rules of `slot` [R], with the counts of `tokens` [R, n] changed."""
+        """Returns the rules of `slot` [R], with `change` added to the counts of `tokens` [R, n]."""
         rules = jax.tree.map(lambda by_slot: by_slot[slot], self.rules)
         return count_tokens(rules, tokens, change)
 
     def sample(
         self, ops: Ops, logits: Array, slot: Array, position: Array, uncounted: Array
     ) -> Array:
-        """Draws for `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
+        """Samples at `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
         controls, idle = unpack_controls(self.controls[slot]), slot == UNUSED
         # A search for a cutoff takes as long for one row as for all, so padding asks for none.
         controls = controls._replace(
@@ -54,13 +60,14 @@ class State(struct.PyTreeNode):
 
 
 def count_tokens(rules: TokenRules, tokens: Array, change: int) -> TokenRules:
-    """For `rules` of R rows and `tokens` [R, n]. Negative tokens are passed over."""
+    """Adds `change` to the output counts of `tokens` [R, n], ignoring negative tokens."""
     rows, vocab_size = rules.output_counts.shape
-    places = jnp.arange(rows)[:, None], jnp.where(tokens < 0, vocab_size, tokens)
-    return rules._replace(output_counts=rules.output_counts.at[places].add(change, mode="drop"))
+    indices = jnp.arange(rows)[:, None], jnp.where(tokens < 0, vocab_size, tokens)
+    return rules._replace(output_counts=rules.output_counts.at[indices].add(change, mode="drop"))
 
 
 def blank_state(model: Model, *, capacity: Capacity) -> State:
+    """Returns one device's state, zeroed and with no expert bank."""
     slots, shards = capacity.slots, capacity.shards
     units = {
         Lifetime.ENTRIES: -(-capacity.entry_pages // shards),
@@ -71,7 +78,7 @@ def blank_state(model: Model, *, capacity: Capacity) -> State:
     table = jnp.zeros((slots, capacity.table_width), jnp.int32)
     by_token = functools.partial(jnp.zeros, (slots, model.config.vocab_size))
     return State(
-        pools={name: jnp.zeros(each.shape, each.dtype) for name, each in shapes.items()},
+        pools={name: jnp.zeros(pool.shape, pool.dtype) for name, pool in shapes.items()},
         tables=PageTables(entries=table[:, ::shards], window=table),
         lengths=jnp.zeros(slots, jnp.int32),
         limits=jnp.zeros(slots, jnp.int32),

@@ -1,4 +1,4 @@
-"""What a device does in a step, and to score its rows. Shapes are one device's own."""
+"""Defines the step, and the programs that set rules and score rows. Shapes are per device."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,9 @@ from pallas_kernels.expert_bank.reference import ExpertBank
 
 
 class StepResult(NamedTuple):
-    tokens: Array  # [replicas * slots, 1 + drafts] int32: the new ones or FAILED, then NOTHING
+    """Holds what a step returns beside the new state."""
+
+    tokens: Array  # [replicas * slots, 1 + drafts] int32: new tokens or FAILED, then NOTHING
     streams: Array  # [T, n, D]: for scoring
     drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
     expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices
@@ -42,7 +44,7 @@ def step(
 ) -> tuple[State, StepResult]:
     """Computes the plan's rows, and samples for each chunk that reaches its sequence's end.
 
-    With `upper_rows`, the decoder has room for only that many of the rows.
+    With `upper_rows`, the upper layers have room for only that many of the rows.
     """
     return _step(model, params, state, plans, None, bucket, upper_rows)[:2]
 
@@ -56,7 +58,7 @@ def traced_step(
     *,
     bucket: int,
 ) -> tuple[State, StepResult, tuple[list[Choices], list[Array]]]:
-    """As `step`, but it obeys `forced`, and also returns each layer's choices and streams."""
+    """Runs a step with the `forced` choices, and also returns each layer's choices and streams."""
     state, result, out = _step(model, params, state, plans, forced, bucket, None)
     return state, result, from_replicas(model, (out.choices, out.hidden_states))
 
@@ -85,7 +87,10 @@ def take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Arra
 
 
 def open_step(model: Model, state: State, plans: Plans, bucket: int) -> tuple[State, Plan, Rows]:
-    """Makes the plan's changes to the slots, and fills in what only the device knows of a row."""
+    """Applies the plan's changes to the slots, and builds the rows that the model takes.
+
+    Only the device knows a row's position, and its token if that was just sampled or drafted.
+    """
     plan = unpack_plan(plans.packed, bucket, len(state.lengths), model.config.drafts)
     state = _apply_changes(model, state, plan)
     slot, offset, token, floor = plan.rows.T
@@ -101,65 +106,77 @@ def close_step(
     state: State,
     plan: Plan,
     rows: Rows,
-    streams: Array,  # these two are those of `Forward`
+    streams: Array,  # `streams` and `taps` are the fields of `Forward`
     taps: Array,
 ) -> tuple[State, StepResult]:
-    """Samples, judges the drafts, moves the slots on, and drafts again."""
-    _, _, planned, floor = plan.rows.T
-    slot, position, depth = rows.slot, rows.position, _depth(planned)
+    """Samples, verifies the drafts, advances the slots, and proposes new drafts."""
+    _, _, planned_token, floor = plan.rows.T
+    slot, position, depth = rows.slot, rows.position, _depth(planned_token)
     with jax.named_scope("sample"):
         row, drafts = plan.sampled_rows, state.last_tokens[:, 1:]
-        own = jnp.where(row == UNUSED, UNUSED, slot[row])
-        history = jnp.where(jnp.arange(drafts.shape[1]) < depth[row, None], drafts[own], NOTHING)
+        sampled_slot = jnp.where(row == UNUSED, UNUSED, slot[row])
+        history = jnp.where(
+            jnp.arange(drafts.shape[1]) < depth[row, None], drafts[sampled_slot], NOTHING
+        )
         logits = layers.logits(model, params, streams[row])
-        drawn = state.sample(model.ops, logits, own, position[row] + 1, history)
+        drawn = state.sample(model.ops, logits, sampled_slot, position[row] + 1, history)
     samples = jnp.full_like(state.last_tokens, NOTHING)
-    samples = samples.at[state.target(own), depth[row]].set(drawn, mode="drop")
+    samples = samples.at[state.target(sampled_slot), depth[row]].set(drawn, mode="drop")
     # A prompt row samples nothing, but a NaN there has gone into the pools all the same.
     spoiled = jnp.where(jnp.isfinite(streams).all((1, 2)), UNUSED, slot)
     samples = samples.at[state.target(spoiled), depth].set(FAILED, mode="drop")
     tokens = speculation.accept(samples, drafts)
 
-    kept = (slot != UNUSED) & ((depth == 0) | (tokens[slot, depth] != NOTHING))
-    state = _advance(state, jnp.where(kept, slot, UNUSED), tokens)
+    accepted = (slot != UNUSED) & ((depth == 0) | (tokens[slot, depth] != NOTHING))
+    state = _advance(state, jnp.where(accepted, slot, UNUSED), tokens)
     if model.config.draft:
         with jax.named_scope("draft"):
-            place = jnp.maximum(slot, 0), jnp.where(kept & (position >= floor), position, -1)
-            seen = DraftInputs(rows.token, *place, streams, taps)
-            state = speculation.draft(model, params, state, seen, plan.drafting)
-    told = state.last_tokens[:, 1:] if model.config.engram and model.config.draft else None
-    tokens, told = from_replicas(model, (tokens, told))
-    return state, StepResult(tokens, streams, told)
+            slot_and_position = (
+                jnp.maximum(slot, 0),
+                jnp.where(accepted & (position >= floor), position, -1),
+            )
+            draft_inputs = DraftInputs(rows.token, *slot_and_position, streams, taps)
+            state = speculation.draft(model, params, state, draft_inputs, plan.drafting)
+    host_drafts = state.last_tokens[:, 1:] if model.config.engram and model.config.draft else None
+    tokens, host_drafts = from_replicas(model, (tokens, host_drafts))
+    return state, StepResult(tokens, streams, host_drafts)
 
 
 def from_replicas(model: Model, arrays: Any) -> Any:
+    """Gathers `arrays` from all data replicas, joined along their first axis."""
     return gather(arrays, model.layout.split(DATA))
 
 
 def _depth(planned_token: Array) -> Array:
-    """The number of drafts up to a row: 0 for any row that is not a draft."""
+    """Returns which draft a planned token stands for, counting from 1, or 0 if it is no draft."""
     return jnp.maximum(LAST_SAMPLED - planned_token, 0)
 
 
 def _apply_changes(model: Model, state: State, plan: Plan) -> State:
+    """Resets the slots of newly admitted sequences, and adds new pages to the page tables."""
     admitted, shards = state.target(plan.admissions[:, 0]), model.layout.context
-    slot, place, entries, window = plan.new_pages.T
-    here = has_rank(place % shards, model.layout.split(CONTEXT))
-    own = state.tables.entries.at[state.target(jnp.where(here, slot, UNUSED)), place // shards]
+    slot, page_index, entries, window = plan.new_pages.T
+    here = has_rank(page_index % shards, model.layout.split(CONTEXT))
+    entries_at = state.tables.entries.at[
+        state.target(jnp.where(here, slot, UNUSED)), page_index // shards
+    ]
     return state.replace(
         lengths=state.lengths.at[admitted].set(plan.admissions[:, 1], mode="drop"),
         limits=state.limits.at[admitted].set(plan.admissions[:, 2], mode="drop"),
         last_tokens=state.last_tokens.at[admitted].set(0, mode="drop"),
         controls=state.controls.at[admitted].set(plan.admissions[:, 3:], mode="drop"),
         tables=PageTables(
-            entries=own.set(entries // shards, mode="drop"),
-            window=state.tables.window.at[state.target(slot), place].set(window, mode="drop"),
+            entries=entries_at.set(entries // shards, mode="drop"),
+            window=state.tables.window.at[state.target(slot), page_index].set(window, mode="drop"),
         ),
     )
 
 
 def _advance(state: State, slot: Array, tokens: Array) -> State:
-    """Past the rows of `slot` [T], and the new `tokens` [slots, 1 + drafts]."""
+    """Advances each slot's length, records its newest token and counts its new tokens.
+
+    `slot` [T] names the slot of each accepted row, and `tokens` is [slots, 1 + drafts].
+    """
     newest = state.last_tokens[:, 0]
     for column in tokens.T:
         newest = jnp.where(column == NOTHING, newest, column)
@@ -171,32 +188,38 @@ def _advance(state: State, slot: Array, tokens: Array) -> State:
 
 
 def set_rules(
-    model: Model, rules: TokenRules, replica: Array, slot: Array, own: TokenRules
+    model: Model, rules: TokenRules, replica: Array, slot: Array, slot_rules: TokenRules
 ) -> TokenRules:
-    """Only a request that has rules pays for sending them: they are as wide as the vocabulary."""
-    slot = jnp.where(has_rank(replica, model.layout.split(DATA)), slot, len(rules.output_counts))
-    return jax.tree.map(lambda by_slot, row: by_slot.at[slot].set(row, mode="drop"), rules, own)
+    """Sets one slot's token rules.
 
-
-def set_masks(model: Model, masks: Array, places: Array, new: Array) -> Array:
-    """Puts `new` [R, words] among the slots' `masks`, at `places` [R, 2]: replica, slot."""
-    replica, slot = places.T
-    slot = jnp.where(has_rank(replica, model.layout.split(DATA)), slot, len(masks))
-    return masks.at[slot].set(new, mode="drop")
-
-
-def take_tile(model: Model, result: StepResult, picks: Array) -> tuple[Array, Array]:
-    """The streams and next tokens of `picks` [R, 3]: row, slot, token as in a plan.
-
-    Apart from `score`, so that only this gather is compiled for each bucket.
+    They are as wide as the vocabulary, so they are sent apart from the plan, and only for a request
+    that has any.
     """
-    row, slot, token = picks.T
+    slot = jnp.where(has_rank(replica, model.layout.split(DATA)), slot, len(rules.output_counts))
+    return jax.tree.map(
+        lambda by_slot, row: by_slot.at[slot].set(row, mode="drop"), rules, slot_rules
+    )
+
+
+def set_masks(model: Model, masks: Array, targets: Array, new_masks: Array) -> Array:
+    """Writes `new_masks` [R, words] into the slots' `masks`, at `targets` [R, 2]: replica, slot."""
+    replica, slot = targets.T
+    slot = jnp.where(has_rank(replica, model.layout.split(DATA)), slot, len(masks))
+    return masks.at[slot].set(new_masks, mode="drop")
+
+
+def take_tile(model: Model, result: StepResult, rows_to_score: Array) -> tuple[Array, Array]:
+    """Returns the streams and next tokens of `rows_to_score` [R, 3]: row, slot, planned token.
+
+    It is separate from `score`, so that only this gather is compiled for each bucket.
+    """
+    row, slot, token = rows_to_score.T
     sampled = result.tokens[slot, _depth(token)]
     return result.streams[row], jnp.where(token <= LAST_SAMPLED, sampled, token)
 
 
 def score(model: Model, params: Params, streams: Array, tokens: Array) -> tuple[Ranking, Array]:
-    """How `tokens` [R] rank after `streams` [R, n, D], and all the log-probabilities [R, V]."""
+    """Returns how `tokens` [R] rank after `streams` [R, n, D], and all log-probabilities [R, V]."""
     logprobs = log_softmax(layers.logits(model, params, streams))
     return from_replicas(model, rank_tokens(logprobs, tokens)), logprobs
 
@@ -207,12 +230,12 @@ def score_processed(
     state: State,
     streams: Array,
     tokens: Array,
-    new_tokens: Array,  # the step's, by slot
-    picks: Array,
+    new_tokens: Array,  # the last step's `StepResult.tokens`
+    rows_to_score: Array,  # as in `take_tile`
 ) -> tuple[Ranking, Array]:
-    """As `score`, in the distributions from which the last step drew `tokens`."""
-    _, slot, token = picks.T
-    # The step has counted each of them, and those that it accepted after them.
+    """Scores like `score`, but in the processed distributions that the last step sampled from."""
+    _, slot, token = rows_to_score.T
+    # The step has already counted each token and those accepted after it, so undo those counts.
     since = jnp.arange(new_tokens.shape[1]) >= _depth(token)[:, None]
     counted = jnp.where(since, new_tokens[slot], NOTHING)
     logits = processed_logits(
