@@ -1,1 +1,1 @@
-"""The mesh, what is sharded over it, and how shards combine what they have computed."""
+"""Defines the mesh, what is sharded over it, and how shards combine their results."""

@@ -1,6 +1,6 @@
-"""Moves arrays between shards, inside `shard_map`. With no axes, each of these does nothing.
+"""Moves arrays between shards, inside `shard_map`. With no axes, nothing is sent.
 
-None adds floats: the order of a collective's sum may vary with the size of its message.
+No collective here adds floats: the order of its sum may vary with the size of its message.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ Axes = tuple[str, ...]
 
 
 def rank(axes: Axes) -> Array | int:
+    """Returns this shard's index along `axes`, or 0 if there are none."""
     return lax.axis_index(axes) if axes else 0
 
 
@@ -22,22 +23,25 @@ def has_rank(wanted: Array, axes: Axes) -> Array | bool:
 
 
 def from_holder(words: Array, holder: Array, axes: Axes) -> Array:
-    """The unsigned `words` of the shard whose rank is `holder`, on every shard."""
+    """Broadcasts the unsigned `words` of the shard whose rank is `holder` to every shard."""
     return lax.psum(jnp.where(has_rank(holder, axes), words, 0), axes) if axes else words
 
 
 def gather(x: Any, axes: Axes, axis: int = 0) -> Any:
-    """Every shard's x, joined along `axis` in rank order."""
+    """Returns every shard's `x`, joined along `axis` in rank order."""
     return lax.all_gather(x, axes, axis=axis, tiled=True) if axes else x
 
 
 def deal_rows(x: Array, axes: Axes) -> Array:
-    """[T, ...] -> [shards, T / shards, ...]: what each shard has for this one's share of rows."""
+    """Returns every shard's values for this shard's share of the rows, by an all-to-all.
+
+    The shape goes from [T, ...] to [shards, T / shards, ...].
+    """
     return lax.all_to_all(_shares(x, axes), axes, 0, 0)
 
 
 def own_rows(x: Array, axes: Axes) -> Array:
-    """This shard's share of rows [T, ...] that all shards have."""
+    """Returns this shard's share of the rows of `x` [T, ...], which is replicated over `axes`."""
     return _shares(x, axes)[rank(axes)] if axes else x
 
 
@@ -47,9 +51,10 @@ def pad_rows(x: Array, multiple: int, fill: int = 0) -> Array:
 
 
 def combine(function: Callable[..., Array], parts: tuple[Array, ...], axes: Axes) -> Array:
-    """A row-wise `function` of all shards' `parts` [T, ...], which it sees as [shards, rows, ...].
+    """Applies a row-wise `function` to all shards' `parts` [T, ...], and replicates the result.
 
-    Each shard takes a share of the rows, so its traffic does not grow with their number.
+    `function` sees each part as [shards, rows, ...]. Each shard takes a share of the rows, so its
+    traffic does not grow with the number of shards.
     """
     dealt = jax.tree.map(lambda x: deal_rows(x, axes), parts)
     return gather(function(*dealt), axes)[: len(parts[0])]

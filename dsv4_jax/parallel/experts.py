@@ -1,4 +1,4 @@
-"""Routed experts that are dealt out to several devices. There is room for any routing at all."""
+"""Dispatches rows to routed experts on several devices. No routing can overflow a buffer."""
 
 import functools
 
@@ -12,17 +12,22 @@ from pallas_kernels.formats.numbers import narrow, widen
 
 def dispatch(
     layout: Layout,
-    held: int,  # experts on each device
+    experts_per_device: int,
     x: Array,  # [T, D]
-    chosen: Array,  # [T, k] int32
-    shares: Array,  # [T, k] float32
+    expert_ids: Array,  # [T, k] int32
+    routing_weights: Array,  # [T, k] float32
 ) -> tuple[Array, Array, Array]:
-    """Gives every device every row. It numbers its own experts from 0, and the others are -1."""
+    """Gives every device every row, with its expert ids and routing weights.
+
+    The ids become local: a device numbers its own experts from 0, and all others are -1.
+    """
     replicas = tuple(axis for axis in layout.expert_axes if axis == DATA)
     pad = functools.partial(pad_rows, multiple=layout.size(*_peers(layout)))
-    x, chosen, shares = gather((pad(x), pad(chosen, fill=-1), pad(shares)), replicas)
-    local = chosen - rank(layout.expert_axes) * held
-    return x, jnp.where((local >= 0) & (local < held), local, -1), shares
+    x, expert_ids, routing_weights = gather(
+        (pad(x), pad(expert_ids, fill=-1), pad(routing_weights)), replicas
+    )
+    local = expert_ids - rank(layout.expert_axes) * experts_per_device
+    return x, jnp.where((local >= 0) & (local < experts_per_device), local, -1), routing_weights
 
 
 def combine(layout: Layout, part: Array, shared: Array) -> Array:
@@ -34,5 +39,5 @@ def combine(layout: Layout, part: Array, shared: Array) -> Array:
 
 
 def _peers(layout: Layout) -> tuple[str, ...]:
-    """Returns the axes of the experts along which devices have the same rows."""
+    """Returns the expert axes along which devices hold the same rows."""
     return tuple(axis for axis in layout.expert_axes if axis != DATA)

@@ -1,4 +1,4 @@
-"""The axes of the mesh, and which sizes of them a model can take."""
+"""Defines the axes of the mesh, and checks their sizes against a model."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.settings import Settings
 
-# Outermost first, so that the axis that talks most stays within a host.
+# Outermost first, so that the axis with the most traffic stays within a host.
 AXES = DATA, CONTEXT, TENSOR = "data", "context", "tensor"
 _AXIS_TYPES = (AxisType.Auto,) * len(AXES)
 
@@ -21,11 +21,13 @@ AnyMesh = Mesh | AbstractMesh
 
 @dataclass(frozen=True)
 class Layout:
+    """Holds the size of each axis of the mesh, and says where the experts go."""
+
     data: int = 1  # replicas, each with its own requests
     context: int = 1  # shards of each request's entries and index keys
     tensor: int = 1  # shards of the heads and the vocabulary
     expert_parallel: bool = False
-    ffn: int = 0  # devices beside the mesh, which then has none of the backbone's FFNs
+    ffn: int = 0  # devices outside the mesh that run the backbone's FFNs instead (the FFN split)
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -43,24 +45,24 @@ class Layout:
 
     @property
     def expert_axes(self) -> tuple[str, ...]:
-        """Those over which the routed experts are dealt out, whole."""
+        """Returns the axes over which the routed experts are distributed, each expert whole."""
         return self.split(*(AXES if self.expert_parallel else [TENSOR]))
 
     @property
     def pooled_replicas(self) -> int:
-        """The replicas whose rows meet at one set of experts."""
+        """Returns the number of replicas whose rows go to the same set of experts."""
         return self.data if self.expert_parallel or self.ffn else 1
 
     @property
     def ffn_side(self) -> "Layout":
-        """Of the FFN devices: each has rows of its own, and a share of the experts."""
+        """Returns the layout of the FFN devices: each has its own rows and a share of experts."""
         return Layout(data=self.ffn, expert_parallel=True)
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 
     def split(self, *axes: str) -> tuple[str, ...]:
-        """Those of `axes` that have more than one device."""
+        """Returns those of `axes` that have more than one device."""
         return tuple(axis for axis in axes if self.size(axis) > 1)
 
     def mesh(self, devices: Sequence[jax.Device]) -> Mesh:

@@ -1,4 +1,4 @@
-"""Says how the state lies on the mesh. Each weight says so itself, in its `ParamSpec`."""
+"""Says how the state is sharded over the mesh. A weight's sharding is in its `ParamSpec`."""
 
 from typing import Any
 
@@ -12,15 +12,16 @@ WHOLE = P()
 BY_REPLICA = P(DATA)  # [slots, ...] or [rows, ...]
 BY_DEVICE = P(AXES)  # [rows, ...] that pass between programs, and may differ on every device
 BANKS = P(None, AXES)  # each array of an `ExpertBank`, which differs on every device
-REPLICA_POOL = P(None, DATA)  # [layers, units, ...]: windows and tails
+REPLICA_POOL = P(None, DATA)  # [layers, units, ...]: windows and compressor tails
 STRIPED_POOL = P(None, (DATA, CONTEXT))  # entries and index keys
-STRIPED_TABLE = P(DATA, CONTEXT)  # [slots, places]: each shard lists its own pages
+STRIPED_TABLE = P(DATA, CONTEXT)  # [slots, page indices]: each shard lists its own pages
 
 
 def mesh_part(params: Any, layout: Layout) -> Any:
-    """Without the FFNs, if they have devices of their own. A draft head keeps its own."""
+    """Returns `params` without the FFNs that have devices of their own. A draft head's stay."""
     return params.replace(moe=None, mlp=None) if layout.ffn else params
 
 
 def on_mesh(specs: Any, mesh: AnyMesh) -> Any:
+    """Turns a tree of partition specs into shardings on `mesh`."""
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
