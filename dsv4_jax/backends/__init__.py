@@ -1,1 +1,1 @@
-"""Adapts a model to each kind of device: its kernels, its weight layout and its scratch."""
+"""Adapts a model to each kind of device: its kernels, its weights' format and its scratch."""

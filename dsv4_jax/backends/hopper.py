@@ -12,7 +12,7 @@ from pallas_kernels.ops import Ops
 
 
 class Hopper(Backend):
-    """Uses a kernel for every op whose sizes it takes. Weights are read as they are stored."""
+    """Uses the kernel of every op that supports the model's sizes. Weights are read as stored."""
 
     def ops(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> Ops:
         from pallas_kernels.hopper_ops import HOPPER_OPS  # Mosaic GPU is slow to import
@@ -28,10 +28,13 @@ class Hopper(Backend):
         return replace(Ops(), **{op: getattr(HOPPER_OPS, op) for op in served})
 
     def peak_scratch(self, model: Model, parts: Scratch) -> int:
-        """Lets parts share their room. This is a tenth above each peak in docs/performance.md."""
+        """Estimates a step's peak scratch, given that some parts reuse each other's memory.
+
+        The estimate is a tenth above each peak measured in docs/performance.md.
+        """
         ops = model.ops
         on_kernels = ops.attention is not Ops.attention and ops.experts is not Ops.experts
-        if not on_kernels or model.layout.devices > 1:  # neither has been measured
+        if not on_kernels or model.layout.devices > 1:  # neither case has been measured
             return super().peak_scratch(model, parts)
         largest = max(parts.index_scores + max(parts.queries, parts.experts), parts.sampler)
         return largest + parts.streams + parts.engram + parts.rules
@@ -41,9 +44,9 @@ HOPPER = Hopper()
 
 
 def _kernel_limits(config: ModelConfig) -> Iterator[tuple[str, str, int, Container[int]]]:
-    """The ops that a size concerns, its name and value, and the values that their kernels take.
+    """Yields each size that kernels restrict: their ops, its name, its value and those allowed.
 
-    The products are not here: each looks at its own weight.
+    The matrix products are not listed: each checks its own weight.
     """
     eights, one_block = range(8, 1 << 30, 8), range(128, 8192 + 1, 128)
     head_ops = "attention attention_part compress merge_attention rotate_heads store_rows"

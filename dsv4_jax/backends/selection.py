@@ -24,7 +24,10 @@ def has_tpu_kernels(device: jax.Device) -> bool:
 def build_model(
     config: ModelConfig, dtype: str, kernels: str, device: jax.Device, layout: Layout = ONE_DEVICE
 ) -> Model:
-    """`dtype` is "auto" or "float32"; `kernels` is "auto" or "xla"."""
+    """Returns the model on the device's kernels, or else on the reference ops, and logs why.
+
+    `dtype` is "auto" or "float32"; `kernels` is "auto" or "xla".
+    """
     if dtype == "float32" or kernels == "xla":
         reason = f"dtype={dtype} and kernels={kernels} ask for it"
     elif not (is_hopper(device) or has_tpu_kernels(device)):

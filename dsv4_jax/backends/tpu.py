@@ -1,4 +1,4 @@
-"""Runs a model on the Pallas TPU kernels, which need layouts of their own."""
+"""Runs a model on the Pallas TPU kernels, which need memory layouts of their own."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,12 +20,12 @@ from pallas_kernels.formats.tpu import WHOLE_LINES
 from pallas_kernels.ops import Ops
 from pallas_kernels.tpu_ops import TPU_OPS
 
-LONGEST_TOP_K = 1 << 20  # scores of a row; eight such rows stay in VMEM
-CODE_BYTES = 256 << 20  # of all the programs
+LONGEST_TOP_K = 1 << 20  # the most scores in a row; eight such rows stay in VMEM
+CODE_BYTES = 256 << 20  # device memory for the code of all the programs
 
 
 class Tpu(Backend):
-    """Uses kernels for the products, attention and the indexer, and leaves the rest to XLA."""
+    """Uses kernels for matrix products, attention and the indexer, and leaves the rest to XLA."""
 
     def ops(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> Ops:
         refused = {op: reason for ops, reason in _refusals(config, layout) for op in ops.split()}
@@ -47,7 +47,7 @@ class Tpu(Backend):
         return spec.in_lines()
 
     def peak_scratch(self, model: Model, parts: Scratch) -> int:
-        """Lets parts share their room, as the TPU's compiler does."""
+        """Estimates a step's peak scratch, given that the compiler reuses memory between parts."""
         largest = max(parts.index_scores + parts.queries, parts.experts, parts.sampler)
         return largest + 3 * parts.streams + parts.rules + CODE_BYTES
 
@@ -56,6 +56,8 @@ TPU = Tpu()
 
 
 def _refusals(config: ModelConfig, layout: Layout) -> Iterator[tuple[str, str]]:
+    """Yields the ops whose kernels cannot run this model, with the size that rules them out."""
+
     def has_whole_groups(rows: RowFormat) -> bool:
         return (rows.width - getattr(rows, "tail", 0)) % getattr(rows, "group", 1) == 0
 

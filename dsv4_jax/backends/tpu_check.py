@@ -1,6 +1,6 @@
 """Checks a TPU's kernels against their references before a model is served on them.
 
-They have been compiled and interpreted, but have never run on hardware, so none is taken on trust.
+The kernels have been compiled and interpreted, but never run on hardware, so none is trusted.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from pallas_kernels.formats.tpu import arranged
 from pallas_kernels.ops import Ops
 from pallas_kernels.synthetic import Synthetic
 
-# Of a row's root-mean-square error. Rounding through FP8 explains up to a third of it.
+# The largest relative root-mean-square error of a row. FP8 rounding explains up to a third of it.
 TOLERANCE = 0.03
 
 Trial = tuple[str, tuple[Any, ...], dict[str, Any]]  # an op, its operands and its options
@@ -36,13 +36,14 @@ def check_kernels(model: Model, device: jax.Device, host: jax.Device) -> None:
         try:
             kernel = jax.jit(partial(getattr(model.ops, op), **options))
             got = jax.device_get(kernel(*jax.device_put(operands, device)))
-        except Exception as error:  # the compiler's have no common type
+        except Exception as error:  # the compiler's errors have no common type
             raise _refusal(op, device, "failed to run") from error
         if not all(map(_agrees, jax.tree.leaves(got), jax.tree.leaves(expected))):
             raise _refusal(op, device, "does not match its reference")
 
 
 def kernel_ops(ops: Ops) -> list[str]:
+    """Returns the names of the ops that use a kernel instead of their reference."""
     return [name for name, op in vars(ops).items() if op is not getattr(Ops, name)]
 
 
@@ -62,20 +63,25 @@ def _agrees(got: np.ndarray, expected: jax.Array) -> bool:
 
 
 def _trials(model: Model, host: jax.Device) -> list[Trial]:
-    """Small operands in the model's own formats."""
-    named: list[tuple[str, dict[str, Any]]] = []
+    """Builds the test cases, with small operands in the model's own formats."""
+    ops_and_options: list[tuple[str, dict[str, Any]]] = []
 
     def operands(seed: jax.Array) -> list[tuple[Any, ...]]:
-        trials = [*_products(model.config, Synthetic(seed)), *_reads(model, Synthetic(seed))]
-        named.extend((op, options) for op, _, options in trials)
-        return [own for _, own, _ in trials]
+        trials = [
+            *_product_trials(model.config, Synthetic(seed)),
+            *_attention_trials(model, Synthetic(seed)),
+        ]
+        ops_and_options.extend((op, options) for op, _, options in trials)
+        return [arrays for _, arrays, _ in trials]
 
     with jax.default_device(host):
         drawn = jax.jit(operands)(0)
-    return [(op, own, options) for (op, options), own in zip(named, drawn, strict=True)]
+    return [
+        (op, arrays, options) for (op, options), arrays in zip(ops_and_options, drawn, strict=True)
+    ]
 
 
-def _products(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:
+def _product_trials(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:
     release, width, rows = config.release, 512, 8
     x, block = draw.normal(rows, width), release.block[1]
     yield "linear", (x, draw.bf16_weight(2, width, width), 1), {}
@@ -89,7 +95,7 @@ def _products(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:
     yield "experts_part", (*routed, stack(256, width), stack(width, 128), 1), {"limit": 10.0}
 
 
-def _reads(model: Model, draw: Synthetic) -> Iterator[Trial]:
+def _attention_trials(model: Model, draw: Synthetic) -> Iterator[Trial]:
     config, formats, slot = model.config, model.config.formats, jnp.array([1, 1, 0])
     count, lists = jnp.array([130, 7, 40]), []
     if config.window:
@@ -102,12 +108,12 @@ def _reads(model: Model, draw: Synthetic) -> Iterator[Trial]:
             continue
         lists.append(RowList(pages(formats.entries), draw.distinct(3, 130, 256), count))
         queries = formats.keys.pack(draw.floats(3, selection.heads, selection.head_dim))
-        asked = queries, draw.normal(3, selection.heads), pages(formats.keys), slot
-        yield "index_scores", (*asked, jnp.full(3, 256)), {}
+        index_operands = queries, draw.normal(3, selection.heads), pages(formats.keys), slot
+        yield "index_scores", (*index_operands, jnp.full(3, 256)), {}
         if selection.candidates:
             size = selection.candidates.size
             blocks = draw.distinct(3, 128 // size, 256 // size)
-            yield "index_scores", (*asked, jnp.full(3, 128), blocks), {"block_size": size}
+            yield "index_scores", (*index_operands, jnp.full(3, 128), blocks), {"block_size": size}
     queries = draw.normal(3, config.heads // model.layout.tensor, config.head_dim)
     values = config.latent.rank if config.latent else None
     sinks = None if config.latent else draw.floats(2, queries.shape[1], scale=4)
