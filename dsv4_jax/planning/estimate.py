@@ -1,4 +1,4 @@
-"""What a model needs of a mesh, from the engine's own shapes and shardings alone."""
+"""Estimates what a model needs of a mesh, from the engine's own shapes and shardings alone."""
 
 import sys
 from dataclasses import dataclass, field, replace
@@ -45,7 +45,7 @@ class Offloading:
 
 @dataclass(frozen=True)
 class FfnPlan:
-    """For the devices of `ffn_parallel_size`. The fields are as in `Plan`."""
+    """Describes the devices of `ffn_parallel_size`. The fields mean what they do in `Plan`."""
 
     devices: int
     memory_bytes: dict[str, int]
@@ -59,9 +59,11 @@ class FfnPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """Bytes are each device's. What could not be worked out, for lack of memory, is None.
+    """Holds the result of `dsv4 plan`: memory, traffic and the least time of a decode step.
 
-    If the FFNs have devices of their own, `ffn` describes those, and the rest is attention's.
+    Sizes are in bytes per device. A field is None if the model does not fit well enough to work it
+    out. If the FFNs have devices of their own, `ffn` describes those, and the other fields describe
+    the attention devices.
     """
 
     devices: int
@@ -76,13 +78,13 @@ class Plan:
     problem: str | None = None
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
-    requests_that_fit: int | None = None  # at once, each of the workload's context
+    requests_that_fit: int | None = None  # at once, each with the workload's context
     decode_collective_bytes: int | None = None  # sent in one step
-    prefill_collective_bytes: int | None = None  # in the largest
-    decode_floor_bytes: int | None = None
+    prefill_collective_bytes: int | None = None  # sent in the largest step
+    decode_floor_bytes: int | None = None  # the least that a decode step must read
     decode_floor_seconds: float | None = None
     compiled: tuple[CompiledStep, ...] = ()  # the decode step, and the largest
-    decode_link_bytes: int | None = None  # sent to the other side
+    decode_link_bytes: int | None = None  # sent across the FFN split
     prefill_link_bytes: int | None = None
     ffn: FfnPlan | None = None
 
@@ -98,7 +100,7 @@ def plan(
 ) -> Plan:
     """Plans for `batch` requests that decode at once, each with `context` tokens.
 
-    For a slice of TPUs, `compiles` adds what their compiler makes of that step and the largest.
+    For a slice of TPUs, `compiles` adds the compiler's memory use for that step and the largest.
     """
     is_preset = settings.model in PRESETS
     checkpoint = open_model(replace(settings, load_format="dummy") if is_preset else settings)
@@ -112,10 +114,10 @@ def plan(
         served = _with_kernels(model, target)
 
     storages = checkpoint.expected_storages(model.dtype)
-    whole, weights = abstract_params(served, storages=storages), Weights.of(served, storages)
-    params, ffns = mesh_part(whole, layout), Ffns(whole.moe, whole.mlp)
+    all_params, weights = abstract_params(served, storages=storages), Weights.of(served, storages)
+    params, ffns = mesh_part(all_params, layout), Ffns(all_params.moe, all_params.mlp)
     usable = int(card.memory * settings.gpu_memory_utilization)
-    bare = Plan(
+    base_plan = Plan(
         devices=layout.devices,
         mesh=layout,
         usable_bytes=usable,
@@ -131,19 +133,21 @@ def plan(
             settings, checkpoint, served, room, storages, offloads=isinstance(target, Card)
         )
     except ValueError as error:
-        return replace(bare, problem=str(error))
+        return replace(base_plan, problem=str(error))
 
     on_first_shard = (-(-n // layout.context) for n in (capacity.entry_pages, pages_for(context)))
-    held, wanted = on_first_shard
+    pages_held, pages_per_request = on_first_shard
     fitting = (
-        layout.data * min(capacity.slots, held // wanted) * (context <= capacity.max_model_len)
+        layout.data
+        * min(capacity.slots, pages_held // pages_per_request)
+        * (context <= capacity.max_model_len)
     )
     requests = -(-batch // layout.data)
     rows = requests * (1 + capacity.drafts)
-    decode = next((size for size in capacity.buckets if size >= rows), capacity.buckets[-1])
+    decode_bucket = next((size for size in capacity.buckets if size >= rows), capacity.buckets[-1])
     floor = _floor_bytes(model, params, requests, context)
-    found = replace(
-        bare,
+    result = replace(
+        base_plan,
         memory_bytes=mesh_needs(settings, served, weights, capacity),
         host_memory_bytes=host_needs(settings, served, weights, capacity, on_cpu=False),
         offloading=_offloading(weights, capacity.offloaded),
@@ -158,22 +162,24 @@ def plan(
     if layout.ffn:
         floor = _weight_floor_bytes(model, ffns, requests)
         memory = ffn_needs(served, weights, capacity.offloaded, capacity.buckets[-1])
-        found = replace(found, ffn=FfnPlan(layout.ffn, memory))
-        return _with_both_sides(found, model, resident, decode, floor, card)
-    found = replace(
-        found,
-        decode_collective_bytes=_sent(model, resident, decode),
-        prefill_collective_bytes=_sent(model, resident, capacity.buckets[-1]),
+        result = replace(result, ffn=FfnPlan(layout.ffn, memory))
+        return _with_both_sides(result, model, resident, decode_bucket, floor, card)
+    result = replace(
+        result,
+        decode_collective_bytes=_step_traffic(model, resident, decode_bucket),
+        prefill_collective_bytes=_step_traffic(model, resident, capacity.buckets[-1]),
     )
     if not (compiles and isinstance(target, Slice)):
-        return found
+        return result
     mesh = layout.mesh(absent_devices(target))
     trace = partial(trace_step, served, capacity, mesh=mesh, storages=storages)
     try:
-        steps = tuple(CompiledStep.of(trace(n), n) for n in sorted({decode, capacity.buckets[-1]}))
+        steps = tuple(
+            CompiledStep.of(trace(n), n) for n in sorted({decode_bucket, capacity.buckets[-1]})
+        )
     except jax.errors.JaxRuntimeError as error:
-        return replace(found, problem=f"The compiler refuses a step: {str(error).splitlines()[0]}")
-    return replace(found, compiled=steps)
+        return replace(result, problem=f"The compiler refuses a step: {str(error).splitlines()[0]}")
+    return replace(result, compiled=steps)
 
 
 def _with_kernels(model: Model, target: Card | Slice) -> Model:
@@ -187,14 +193,17 @@ def _offloading(weights: Weights, offloaded: int) -> Offloading | None:
 
 
 def _floor_bytes(model: Model, params: Params, requests: int, context: int) -> int:
-    """With even routing, and with picks that are spread evenly over the context shards."""
+    """Returns the least that a device reads in a decode step, of weights and of KV cache.
+
+    It assumes even routing, and picks that are spread evenly over the context shards.
+    """
     weights = _weight_floor_bytes(model, params, requests)
     cache = requests * cache_bytes(model.config, context, model.dtype, model.layout.context)
     return round(weights - device_bytes((params.embedding, params.draft)) + cache)
 
 
 def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> int:
-    """All but the experts that nobody chooses, and the hash tables."""
+    """Returns a device's weight bytes, less unchosen experts and the hash-routing tables."""
     moe, rows = params.moe, 1 + model.config.drafts
     if not moe:
         return device_bytes(params)
@@ -204,12 +213,12 @@ def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> i
 
 
 def _with_both_sides(
-    found: Plan, model: Model, capacity: Capacity, decode: int, ffn_floor: int, card: Card
+    result: Plan, model: Model, capacity: Capacity, decode_bucket: int, ffn_floor: int, card: Card
 ) -> Plan:
     """Adds what each side sends, and the floor of the FFN devices."""
-    assert found.ffn
+    assert result.ffn
     largest = capacity.buckets[-1]
-    near, far = (
+    attention_side, ffn_side = (
         {
             "decode_collective_bytes": decoding.within,
             "prefill_collective_bytes": prefilling.within,
@@ -217,24 +226,27 @@ def _with_both_sides(
             "prefill_link_bytes": prefilling.across,
         }
         for decoding, prefilling in zip(
-            *(traffic_by_side(model, capacity, size) for size in (decode, largest)), strict=True
+            *(traffic_by_side(model, capacity, size) for size in (decode_bucket, largest)),
+            strict=True,
         )
     )
     floors: Any = {
         "decode_floor_bytes": ffn_floor,
         "decode_floor_seconds": ffn_floor / card.bandwidth,
     }
-    sent: Any = near
-    return replace(found, ffn=replace(found.ffn, **floors | far), **sent)
+    sent: Any = attention_side
+    return replace(result, ffn=replace(result.ffn, **floors | ffn_side), **sent)
 
 
-def _sent(model: Model, capacity: Capacity, bucket: int) -> int:
+def _step_traffic(model: Model, capacity: Capacity, bucket: int) -> int:
+    """Returns the bytes that each device sends in the collectives of one step."""
     if model.layout.devices == 1:
         return 0
     return collective_bytes(trace_step(model, capacity, bucket).jaxpr.jaxpr, model.layout)
 
 
 def _problem(capacity: Capacity, fitting: int, batch: int, context: int) -> str | None:
+    """Says why the workload does not fit, or returns None if it does."""
     if context > capacity.max_model_len:
         return f"A context of {context:,} tokens exceeds max_model_len, {capacity.max_model_len:,}."
     if batch > fitting:

@@ -1,4 +1,4 @@
-"""Counts what a step sends when the FFNs have devices of their own, from its traced stages."""
+"""Counts what a step sends under the FFN split, from the jaxprs of its stages."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -19,19 +19,23 @@ from dsv4_jax.step.plan import blank_plans
 
 @dataclass
 class Traffic:
-    """The bytes that each device of a side sends."""
+    """Adds up the bytes that each device on one side of the split sends."""
 
     layout: Layout
-    within: int = 0
-    across: int = 0
+    within: int = 0  # in collectives on its own side
+    across: int = 0  # to the other side
 
     def run(self, times: int, program: Any, *arrays: Any, **static: Any) -> Any:
+        """Counts the collectives of `times` runs of `program`, and returns its output shapes."""
         traced = program.trace(*arrays, **static)
         self.within += times * collective_bytes(traced.jaxpr.jaxpr, self.layout)
         return traced.out_info
 
     def send(self, times: int, arrays: Any, receivers: int) -> Any:
-        """Returns their shapes on that many devices, each of which has one sender's rows."""
+        """Counts `times` transfers of `arrays` to the other side, and returns their shapes there.
+
+        Each of the `receivers` devices gets one sender's rows.
+        """
         senders = self.layout.devices
         self.across += (
             times * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays)) // senders
@@ -44,29 +48,33 @@ class Traffic:
 
 
 def traffic_by_side(model: Model, capacity: Capacity, bucket: int) -> tuple[Traffic, Traffic]:
-    """Attention's, then the FFN's."""
+    """Returns one step's traffic from the attention side, and from the FFN side."""
     layout, layers, sizes = model.layout, programs.halves(model.config), microbatch_rows(bucket)
-    near, far = Traffic(layout), Traffic(layout.ffn_side)
+    attention_side, ffn_side = Traffic(layout), Traffic(layout.ffn_side)
     attention = programs.attention_programs(model, layout.abstract_mesh())
-    answer = programs.ffn_programs(programs.ffn_model(model), far.layout.abstract_mesh()).answer
-    whole, state = abstract_params(model), abstract_state(model, capacity)
+    run_ffn = programs.ffn_programs(
+        programs.ffn_model(model), ffn_side.layout.abstract_mesh()
+    ).answer
+    all_params, state = abstract_params(model), abstract_state(model, capacity)
     params, ffns, index = (
-        mesh_part(whole, layout),
-        Ffns(whole.moe, whole.mlp),
+        mesh_part(all_params, layout),
+        Ffns(all_params.moe, all_params.mlp),
         layers[0].layer_indices,
     )
 
     plans = blank_plans(bucket, capacity, model.config)
-    _, *begun = near.run(1, attention.begin, params, state, plans, bucket=bucket, sizes=sizes)
-    near.run(1, attention.end, params, state, *begun)
+    _, *begun = attention_side.run(
+        1, attention.begin, params, state, plans, bucket=bucket, sizes=sizes
+    )
+    attention_side.run(1, attention.end, params, state, *begun)
     arrays = params, state.pools, state.tables, index, begun[1][0], None
-    for (spec, decoding, ffn), count in Counter(layer[:3] for layer in layers).items():
+    for (spec, is_upper, ffn), count in Counter(layer[:3] for layer in layers).items():
         times = count * len(sizes)
-        _, carry, asked, _ = near.run(
-            times, attention.attend, *arrays, spec=spec, decoding=decoding
+        _, carry, ffn_input, _ = attention_side.run(
+            times, attention.attend, *arrays, spec=spec, decoding=is_upper
         )
-        lanes = [near.send(times, asked, layout.ffn)] * (layout.devices // layout.ffn)
-        _, answers = far.run(times, answer, ffns, None, index, lanes, spec=ffn)
-        answered, *_ = far.send(times, answers, layout.devices)
-        near.run(times, attention.absorb, carry, answered)
-    return near, far
+        lanes = [attention_side.send(times, ffn_input, layout.ffn)] * (layout.devices // layout.ffn)
+        _, ffn_outputs = ffn_side.run(times, run_ffn, ffns, None, index, lanes, spec=ffn)
+        ffn_output, *_ = ffn_side.send(times, ffn_outputs, layout.devices)
+        attention_side.run(times, attention.absorb, carry, ffn_output)
+    return attention_side, ffn_side

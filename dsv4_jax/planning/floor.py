@@ -1,4 +1,4 @@
-"""The fewest bytes that a decode step must read."""
+"""Counts the fewest bytes that a decode step must read, which bounds its speed."""
 
 from typing import Any
 
@@ -11,24 +11,30 @@ from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.spec import Form, specs_of
 from dsv4_jax.model.params import DSparkHead
 
-LOOKED_UP = (Form.EMBEDDING, Form.EXPERT_IDS)  # a token reads one row, as of Engram's tables
+LOOKED_UP = (Form.EMBEDDING, Form.EXPERT_IDS)  # a token reads only one row, as in Engram's tables
 
 
 def decode_bytes(config: ModelConfig, batch: int, context: int) -> float:
-    """Weights as released, with only the experts that even routing touches, and cache rows."""
+    """Counts what a decode step reads: the weights as released, and rows of the KV cache.
+
+    Of the routed experts, only those that even routing would touch are counted.
+    """
     weights = _weight_bytes(describe_params(config.backbone), touched_share(config, batch))
     return weights + batch * cache_bytes(config, context, jnp.bfloat16, shards=1)
 
 
 def drafting_bytes(config: ModelConfig, context: int) -> float:
-    """The same for one request's step with drafts, whose rows are taken to share their picks."""
+    """Counts what one request's step reads to verify its drafts and propose new ones.
+
+    The step's rows are assumed to share their picks.
+    """
     draft, params = config.draft, describe_params(config)
     assert draft
     passes, rows = (draft.tokens, 1) if isinstance(draft, Mtp) else (1, draft.block_size)
     # Each draft of a block needs the one before it, and so reads the Markov head again.
-    again = [params.draft.markov_head] if isinstance(params.draft, DSparkHead) else []
+    reread = [params.draft.markov_head] if isinstance(params.draft, DSparkHead) else []
     each_pass = _weight_bytes((params.draft, params.head), touched_share(config.draft_blocks, rows))
-    drafting = passes * each_pass + (draft.tokens - 1) * _weight_bytes(again, 1)
+    drafting = passes * each_pass + (draft.tokens - 1) * _weight_bytes(reread, 1)
     verifying = _weight_bytes(params.replace(draft=None), touched_share(config, 1 + draft.tokens))
     return verifying + drafting + cache_bytes(config, context, jnp.bfloat16, shards=1)
 
@@ -44,13 +50,16 @@ def _weight_bytes(description: Any, touched: float) -> float:
 
 
 def touched_share(config: ModelConfig, rows: int) -> float:
-    """Of a layer's experts."""
+    """Returns the expected share of a layer's experts that `rows` evenly routed rows choose."""
     ffn = next(iter(config.mixtures.values()), None)
     return 1 - (1 - ffn.experts_per_token / ffn.experts) ** rows if ffn else 0
 
 
 def cache_bytes(config: ModelConfig, context: int, dtype: DTypeLike, shards: int) -> float:
-    """What one request reads on the first of its context shards. Each layer reads for itself."""
+    """Counts the KV cache that one request's decode reads on its first context shard.
+
+    Layers that share a pool each count their own reads.
+    """
     specs = pools.describe_pools(config.backbone, dtype)
     reads: list[tuple[str, float]] = []
     for layer in config.layers:

@@ -1,4 +1,4 @@
-"""Compiles the step for a slice of TPUs that is not there. It takes libtpu, and no network."""
+"""Compiles the step for a TPU slice without the hardware. This needs libtpu, but no network."""
 
 import importlib.util
 import math
@@ -27,12 +27,12 @@ _OFFLINE = {
 
 @dataclass(frozen=True)
 class CompiledStep:
-    """The compiler's account of one device, in bytes."""
+    """Holds the compiler's account of one device's memory for a step, in bytes."""
 
     rows: int
     arguments: int  # weights and state
-    in_place: int  # of those, what the results overwrite
-    scratch: int  # with the other results
+    in_place: int  # the part of the arguments that the results overwrite
+    scratch: int  # includes the results that are not written in place
     code: int
 
     @classmethod
@@ -49,6 +49,7 @@ class CompiledStep:
 
 
 def absent_devices(tpus: Slice) -> list[jax.Device]:
+    """Returns stand-ins for the slice's devices, which can be compiled for but run nothing."""
     if not importlib.util.find_spec("libtpu"):
         raise ValueError("--compile needs libtpu: on Python 3.12, install dsv4-jax[tpu].")
     os.environ.update(_OFFLINE)
@@ -59,13 +60,17 @@ def absent_devices(tpus: Slice) -> list[jax.Device]:
 
 
 def filling(settings: Settings, config: ModelConfig, tpus: Slice) -> Settings:
-    """Settings that use every device. Unless they name a mesh, heads are cut within a host."""
+    """Returns settings that use every device of the slice.
+
+    Unless they already name a mesh, it gets tensor parallelism within a host, data parallelism over
+    the rest, and expert parallelism.
+    """
     if settings.ffn_parallel_size:
         raise ValueError("A plan with ffn_parallel_size can be made for GPUs, but not for a slice.")
-    if (asked := Layout.of(settings).devices) == tpus.devices:
+    if (mesh_devices := Layout.of(settings).devices) == tpus.devices:
         return settings
-    if asked > 1:
-        raise ValueError(f"The mesh has {asked} devices, but {tpus} has {tpus.devices}.")
+    if mesh_devices > 1:
+        raise ValueError(f"The mesh has {mesh_devices} devices, but {tpus} has {tpus.devices}.")
     tensor = math.gcd(HOST_CHIPS, tpus.devices, config.output_groups, config.vocab_size)
     sizes: Any = {"tensor_parallel_size": tensor, "data_parallel_size": tpus.devices // tensor}
     settings = replace(settings, enable_expert_parallel=True, **sizes)
