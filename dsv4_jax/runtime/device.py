@@ -11,8 +11,10 @@ from dsv4_jax.tiers.transfers import PageCopier
 
 
 class ChunkResult(NamedTuple):
+    """Holds what a step produced for one chunk."""
+
     chunk: Chunk
-    tokens: list[int]  # the new ones. The last is FAILED if the model gave NaN
+    tokens: list[int]  # the new tokens. The last is FAILED if the model gave NaN
     prompt_scores: list[RowScore]  # one for each of `chunk.scored`
     scores: list[RowScore | None]  # one for each of `chunk.sampled_rows`
 
@@ -35,7 +37,7 @@ class Device(PageCopier, Protocol):
 
     @property
     def config(self) -> ModelConfig:
-        """The model's architecture."""
+        """Returns the model's architecture."""
 
     def launch(self, chunks: list[list[Chunk]], bucket: int) -> LaunchedStep:
         """Starts a step of `bucket` rows on each replica's chunks, and does not wait for it."""

@@ -1,4 +1,4 @@
-"""Settings of the whole process: JAX's compilation cache, its devices, and its share of them."""
+"""Sets up JAX for the whole process: its compilation cache, devices and share of memory."""
 
 import os
 import socket
@@ -38,44 +38,51 @@ def use_compilation_cache() -> None:
 
 
 def leave_accelerators_alone() -> None:
-    """For a process that only traces: JAX would take most of a GPU's memory all the same."""
+    """Keeps JAX on the CPU, or even a process that runs nothing would take most of a GPU."""
     if not backends_are_initialized():
         jax.config.update("jax_platforms", "cpu")
 
 
 def start_device(utilization: float) -> jax.Device:
+    """Returns the first local device, starting JAX with that share of a GPU unless one is set."""
     if not backends_are_initialized() and _configured_share() is None:
         os.environ[SHARE_VARIABLES[0]] = str(utilization)
     return jax.local_devices()[0]
 
 
 def start_meshes(settings: Settings) -> tuple[Mesh, Mesh | None]:
-    """The mesh, then any for the FFNs. Each host gives an equal number of its first devices."""
+    """Starts JAX, and returns the mesh and, under the FFN split, the FFN devices' mesh.
+
+    Each host contributes an equal number of its first devices.
+    """
     use_compilation_cache()
     layout = Layout.of(settings)
-    each = (layout.devices + layout.ffn) // settings.nnodes
+    per_host = (layout.devices + layout.ffn) // settings.nnodes
     if layout.ffn and settings.nnodes > 1 and not backends_are_initialized():
         _accept_transfers(settings.master_addr, settings.master_port)
-    if each > 1 and not backends_are_initialized() and not _has_set_cpu_devices():
-        jax.config.update("jax_num_cpu_devices", each)
+    if per_host > 1 and not backends_are_initialized() and not _has_set_cpu_devices():
+        jax.config.update("jax_num_cpu_devices", per_host)
     first = start_device(settings.gpu_memory_utilization)
     devices = []
     for host in range(settings.nnodes) if settings.nnodes > 1 else [first.process_index]:
-        own = [device for device in jax.devices() if device.process_index == host]
-        if len(own) < each:
+        host_devices = [device for device in jax.devices() if device.process_index == host]
+        if len(host_devices) < per_host:
             where = f" on host {host}" if settings.nnodes > 1 else ""
-            hint = f" For virtual ones, set JAX_NUM_CPU_DEVICES={each} before JAX starts."
+            hint = f" For virtual ones, set JAX_NUM_CPU_DEVICES={per_host} before JAX starts."
             raise ValueError(
-                f"The mesh needs {each} devices{where}, and JAX sees {len(own)} of the kind "
-                f"{first.device_kind}.{hint if first.platform == 'cpu' else ''}"
+                f"The mesh needs {per_host} devices{where}, and JAX sees {len(host_devices)} "
+                f"of the kind {first.device_kind}.{hint if first.platform == 'cpu' else ''}"
             )
-        devices += own[:each]
+        devices += host_devices[:per_host]
     ffn_mesh = layout.ffn_side.mesh(devices[layout.devices :]) if layout.ffn else None
     return layout.mesh(devices[: layout.devices]), ffn_mesh
 
 
 def poll_until_ready(arrays: Any) -> Any:
-    """For a wait that may never end: a thread that is left waiting inside JAX aborts the exit."""
+    """Waits for `arrays` by polling, for use where they may never be ready.
+
+    A thread that is left blocked inside JAX would abort the process as it exits.
+    """
     start = time.monotonic()
     while not all(array.is_ready() for array in jax.tree.leaves(arrays)):
         time.sleep(min(0.1, 1e-4 + (time.monotonic() - start) / 20))
@@ -99,14 +106,15 @@ def explaining_shortage() -> Iterator[None]:
 
 
 def least(free: Iterable[int | None]) -> int | None:
-    """Of several answers of `free_bytes`."""
-    return min((each for each in free if each is not None), default=None)
+    """Returns the smallest of several results of `free_bytes`, or None if all are None."""
+    return min((size for size in free if size is not None), default=None)
 
 
 def leave_a_gap(device: jax.Device) -> jax.Array | None:
-    """Room for a GPU's short-lived small arrays, for as long as the result is held.
+    """Leaves a hole in a GPU's memory for short-lived small arrays, while the result is held.
 
-    They would otherwise shift a step's scratch, and XLA amends its CUDA graphs whenever that moves.
+    Those arrays would otherwise shift a step's scratch, and XLA updates its CUDA graphs whenever
+    that moves.
     """
     if device.platform != "gpu":
         return None
@@ -116,7 +124,7 @@ def leave_a_gap(device: jax.Device) -> jax.Array | None:
 
 
 def free_bytes(device: jax.Device, utilization: float) -> int | None:
-    """What is left of `utilization` of the device's memory. None on a CPU."""
+    """Returns what is still free of `utilization` of the device's memory, or None on a CPU."""
     stats = device.memory_stats()
     if device.platform == "cpu" or not stats:
         return None

@@ -1,4 +1,4 @@
-"""The n-gram that ends at each row of a step, by which Engram finds rows in the host's tables."""
+"""Builds the n-gram that ends at each row of a step, for the Engram lookup on the host."""
 
 from collections.abc import Callable
 
@@ -8,21 +8,21 @@ from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NOTHING, Chunk
 
 BEFORE_START = -1
 
-# Waits for the step in flight: its new tokens, then the drafts after them, by replica and slot.
+# Waits for the step in flight, and returns its new tokens and its drafts, by replica and slot.
 InFlight = Callable[[], tuple[list[list[list[int]]], list[list[list[int]]]]]
 
 
 def pack_ngrams(
     chunks: list[list[Chunk]], bucket: int, longest: int, in_flight: InFlight
 ) -> np.ndarray:
-    """int32 [replicas * bucket, longest]: each row's token, then those before it.
+    """Returns int32 [replicas * bucket, longest]: each row's token, then those before it.
 
     Only a step that decodes has to wait for the one in flight.
     """
     ngrams = np.full((len(chunks), bucket, longest), BEFORE_START, np.int32)
-    for replica, own in enumerate(chunks):
+    for replica, replica_chunks in enumerate(chunks):
         tokens, rows = list[int](), list[int]()
-        for chunk in own:
+        for chunk in replica_chunks:
             known = chunk.sequence.tokens[max(0, chunk.start - longest) : chunk.end - chunk.drafts]
             if chunk.tokens[0] == LAST_SAMPLED:
                 known += [max(x, 0) for x in in_flight()[0][replica][chunk.slot] if x != NOTHING]
@@ -30,6 +30,6 @@ def pack_ngrams(
                 known += in_flight()[1][replica][chunk.slot][: chunk.drafts]
             tokens += [BEFORE_START] * longest + known
             rows += range(len(tokens) - len(chunk.tokens), len(tokens))
-        places = np.array(rows, int)[:, None] - np.arange(longest)
-        ngrams[replica, : len(rows)] = np.array(tokens, np.int32)[places]
+        indices = np.array(rows, int)[:, None] - np.arange(longest)
+        ngrams[replica, : len(rows)] = np.array(tokens, np.int32)[indices]
     return ngrams.reshape(-1, longest)

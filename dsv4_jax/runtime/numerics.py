@@ -25,27 +25,27 @@ HARMLESS_FLAGS = "--xla_dump", "--xla_force_host_platform_device_count"
 def numerics_digest(
     model: Model, params: Params, kernels: str, experts: ExpertStore | None = None
 ) -> bytes:
-    """Covers the shards of the weights that this process holds, offloaded or not."""
+    """Digests the installation and this process's shards of the weights, offloaded or not."""
     others = by_device(without_routed_experts(params))
     devices, routed = sorted(others, key=lambda device: device.id), _expert_hashes(params, experts)
     digest = hashlib.sha256(installation_digest(model, devices[0], kernels))
     for device in devices:
         hashes, tree = jax.tree.flatten(routed.get(device))
         digest.update(fingerprint(others[device]) + str(tree).encode())
-        digest.update(b"".join(each.tobytes() for each in hashes))
+        digest.update(b"".join(array.tobytes() for array in hashes))
     return digest.digest()
 
 
 def _expert_hashes(params: Params, experts: ExpertStore | None) -> dict[jax.Device, list[Any]]:
     if experts:
         with experts.by_device() as held:
-            return {device: [own.hashes(0), own.hashes(1)] for device, own in held.items()}
+            return {device: [part.hashes(0), part.hashes(1)] for device, part in held.items()}
     resident = by_device(params.moe and (params.moe.gate_up, params.moe.down))
-    return {device: [*map(hash_experts, own)] for device, own in resident.items()}
+    return {device: [*map(hash_experts, stacks)] for device, stacks in resident.items()}
 
 
 def installation_digest(model: Model, device: jax.Device, kernels: str) -> bytes:
-    """All but the weights."""
+    """Digests all that decides a model's results, apart from its weights."""
     flags = os.environ.get("XLA_FLAGS", "").split()
     described = {
         "config": model.config,
@@ -62,7 +62,10 @@ def installation_digest(model: Model, device: jax.Device, kernels: str) -> bytes
 
 
 def _device_kind(device: jax.Device) -> list[str]:
-    """JAX calls every processor "cpu", but compiles for each one's own instructions."""
+    """Identifies the device, and for a CPU its model and instruction sets.
+
+    JAX calls every processor "cpu", but compiles for each one's own instructions.
+    """
     if device.platform != "cpu":
         return [device.device_kind]
     info = Path("/proc/cpuinfo")

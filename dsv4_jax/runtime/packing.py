@@ -10,7 +10,10 @@ from dsv4_jax.step.plan import UNUSED, plan_words, unpack_plan
 
 
 def pack_plan(chunks: list[Chunk], bucket: int, capacity: Capacity, vocab_size: int) -> np.ndarray:
-    """A new array each time: the device may still be reading the last one."""
+    """Checks one replica's chunks, and packs them into its plan.
+
+    The array is new each time, since the device may still be reading the last one.
+    """
     packed = np.full(plan_words(bucket, capacity.slots, capacity.drafts), UNUSED, np.int32)
     if not chunks:  # an idle replica runs the step too
         return packed
@@ -49,7 +52,7 @@ def pack_plan(chunks: list[Chunk], bucket: int, capacity: Capacity, vocab_size: 
 
 
 def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
-    """int32 [2, pages a request]: the entries and window tables of a slot that starts at `hit`."""
+    """Returns the entries and window page tables, int32 [2, table width], of a prefix hit."""
     entries, window = tables = np.zeros((2, capacity.table_width), np.int32)
     entries[: len(hit.entry_pages)] = hit.entry_pages
     window[list(hit.window_pages)] = list(hit.window_pages.values())
@@ -59,8 +62,9 @@ def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
     return tables
 
 
-def _check_shards(places: np.ndarray, pages: np.ndarray, capacity: Capacity) -> None:
-    if len(bad := pages[(pages - places) % capacity.shards != 0]):
+def _check_shards(page_indices: np.ndarray, pages: np.ndarray, capacity: Capacity) -> None:
+    """Raises IndexError unless each entries page is on the shard that its page index implies."""
+    if len(bad := pages[(pages - page_indices) % capacity.shards != 0]):
         raise IndexError(f"A plan holds the entries page {bad[0]}, which is on another shard.")
 
 

@@ -1,4 +1,4 @@
-"""The host's side of a traced step: the choices that go in, and the rows that come out."""
+"""Packs the forced choices that go into a traced step, and records what comes out."""
 
 from collections.abc import Iterator
 
@@ -10,26 +10,26 @@ from dsv4_jax.model.step import Choices
 from dsv4_jax.outputs import Trace, TraceLevel, check_trace_level
 from dsv4_jax.scheduler.sequence import Chunk, Recording
 
-TracedOutputs = tuple[
-    list[Choices], list[np.ndarray]
-]  # by layer; no streams unless someone wants them
+# Each layer's choices and streams. The streams are left out unless a request wants them.
+TracedOutputs = tuple[list[Choices], list[np.ndarray]]
 
 
 def start_recording(
     config: ModelConfig, rows: int, level: TraceLevel, replay: Trace | None
 ) -> Recording | None:
-    """None for a request that an ordinary step can serve."""
+    """Checks `replay` and returns a new recording, or None if ordinary steps will do."""
     check_trace_level(level)
     if not level and replay is None:
         return None
-    given = replay or Trace()
+    replayed = replay or Trace()
     forced = Trace(
-        checked_experts(config, rows, given.experts), checked_picks(config, rows, given.picks)
+        checked_experts(config, rows, replayed.experts), checked_picks(config, rows, replayed.picks)
     )
     return Recording(forced, blank_trace(config, rows, level is True) if level else None)
 
 
 def blank_trace(config: ModelConfig, rows: int, hidden_states: bool) -> Trace:
+    """Returns a trace of `rows` rows, with -1 for every choice and zeros for any streams."""
     experts, picks = (
         {layer: np.full((rows, width), -1, np.int32) for layer, width in widths.items()}
         for widths in choice_widths(config)
@@ -42,17 +42,22 @@ def blank_trace(config: ModelConfig, rows: int, hidden_states: bool) -> Trace:
 
 
 def trace_bytes(config: ModelConfig, rows: int, level: TraceLevel) -> int:
-    """What a trace takes on the host."""
+    """Returns the host memory that a trace of `rows` rows takes."""
     one_row = vars(blank_trace(config, 1, level is True)).values()
     return rows * sum(x.nbytes for kind in one_row for x in kind.values()) if level else 0
 
 
 def recordings_of(chunks: list[list[Chunk]]) -> list[Recording]:
-    return [chunk.sequence.recording for own in chunks for chunk in own if chunk.sequence.recording]
+    return [
+        chunk.sequence.recording
+        for replica_chunks in chunks
+        for chunk in replica_chunks
+        if chunk.sequence.recording
+    ]
 
 
 def pack_forced(config: ModelConfig, chunks: list[list[Chunk]], bucket: int) -> list[Choices]:
-    """By layer, with `bucket` rows for each replica."""
+    """Returns each layer's forced choices, `bucket` rows for each replica and -1 where free."""
     step = blank_trace(config, len(chunks) * bucket, hidden_states=False)
     for recording, positions, rows in _spans(chunks, bucket):
         for layer, experts in recording.forced.experts.items():
@@ -63,26 +68,29 @@ def pack_forced(config: ModelConfig, chunks: list[list[Chunk]], bucket: int) -> 
     return [Choices._make([step.experts.get(layer), step.picks.get(layer)]) for layer in layers]
 
 
-def record(chunks: list[list[Chunk]], bucket: int, seen: TracedOutputs) -> None:
-    """By position, so a sequence that was preempted only writes the same rows again."""
-    choices, streams = seen
+def record(chunks: list[list[Chunk]], bucket: int, outputs: TracedOutputs) -> None:
+    """Copies a step's choices and streams into its sequences' traces.
+
+    They are stored by position, so a sequence that was preempted only writes the same rows again.
+    """
+    choices, streams = outputs
     for recording, positions, rows in _spans(chunks, bucket):
-        if not (kept := recording.kept):
+        if not (trace := recording.kept):
             continue
         for layer, (experts, picks) in enumerate(choices):
             if experts is not None:
-                kept.experts[layer][positions] = experts[rows]
+                trace.experts[layer][positions] = experts[rows]
             if picks is not None:
-                kept.picks[layer][positions] = picks[rows]
-        for layer, hidden in kept.hidden_states.items():
+                trace.picks[layer][positions] = picks[rows]
+        for layer, hidden in trace.hidden_states.items():
             hidden[positions] = streams[layer][rows]
 
 
 def _spans(chunks: list[list[Chunk]], bucket: int) -> Iterator[tuple[Recording, slice, slice]]:
-    """Each recorded chunk's positions in its sequence, and its rows in the step."""
-    for replica, own in enumerate(chunks):
+    """Yields each recorded chunk's recording, positions in its sequence and rows in the step."""
+    for replica, replica_chunks in enumerate(chunks):
         row = replica * bucket
-        for chunk in own:
+        for chunk in replica_chunks:
             rows = slice(row, row := row + len(chunk.tokens))
             if chunk.sequence.recording:
                 yield chunk.sequence.recording, slice(chunk.start, chunk.end), rows

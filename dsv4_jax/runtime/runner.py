@@ -28,31 +28,35 @@ MASK_TILE = 16  # masks in one transfer
 
 
 class Launched(NamedTuple):
-    """A step that may still be running."""
+    """Stands for a step that may still be running, and implements `LaunchedStep`."""
 
     chunks: list[list[Chunk]]  # by replica
     bucket: int
     tokens: InFlight
     read_counts: Callable[[], list[int]]
     tiles: list[Tile]
-    seen: Callable[[], TracedOutputs] | None = None  # of a traced step
+    seen: Callable[[], TracedOutputs] | None = None  # waits for a traced step's outputs
 
     def expert_counts(self) -> list[int]:
         return self.read_counts()
 
     def results(self) -> Iterator[ChunkResult]:
-        """Waits for the device."""
+        """Waits for the device, records any traces, and yields each chunk's result."""
         tokens, _ = self.tokens()
-        scores = {place: score for tile in self.tiles for place, score in tile.scores()}
+        scores = {key: score for tile in self.tiles for key, score in tile.scores()}
         if self.seen:
             record(self.chunks, self.bucket, self.seen())
         for replica, chunks in enumerate(self.chunks):
             row = 0
             for chunk in chunks:
-                scored = [scores[replica, row + at - chunk.start] for at in chunk.scored]
-                own = [scores.get((replica, row + each)) for each in chunk.sampled_rows]
-                new = [token for token in tokens[replica][chunk.slot] if token != NOTHING]
-                yield ChunkResult(chunk, new, scored, own)
+                prompt_scores = [
+                    scores[replica, row + position - chunk.start] for position in chunk.scored
+                ]
+                sampled_scores = [
+                    scores.get((replica, row + offset)) for offset in chunk.sampled_rows
+                ]
+                new_tokens = [token for token in tokens[replica][chunk.slot] if token != NOTHING]
+                yield ChunkResult(chunk, new_tokens, prompt_scores, sampled_scores)
                 row += len(chunk.tokens)
 
 
@@ -77,20 +81,26 @@ class Runner:
     @jax_setup.explaining_shortage()
     def launch(self, chunks: list[list[Chunk]], bucket: int) -> Launched:
         vocab_size = self.model.config.vocab_size
-        plans = [pack_plan(own, bucket, self._capacity, vocab_size) for own in chunks]
-        every_chunk = [chunk for own in chunks for chunk in own]
+        plans = [
+            pack_plan(replica_chunks, bucket, self._capacity, vocab_size)
+            for replica_chunks in chunks
+        ]
+        every_chunk = [chunk for replica_chunks in chunks for chunk in replica_chunks]
         for chunk in every_chunk:
             self._admit(chunk)
         self._send_masks(every_chunk)
-        output, seen = self._step(chunks, np.concatenate(plans), bucket)
+        output, read_traced = self._step(chunks, np.concatenate(plans), bucket)
         self._in_flight, counts = self._read(output)
         tiles = [self._score(to_score) for to_score in rows_by_tile(chunks)]
-        return Launched(chunks, bucket, self._in_flight, counts, tiles, seen)
+        return Launched(chunks, bucket, self._in_flight, counts, tiles, read_traced)
 
     def read_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int]
     ) -> Callable[[], np.ndarray]:
-        """uint32 [a tile of pages, words], of which the first rows are `pages`."""
+        """Starts to copy `pages` to the host, and returns a function that waits for them.
+
+        That gives uint32 [a tile of pages, words], of which the first rows are `pages`.
+        """
         if not self.page_bytes[lifetime]:  # a model may keep no entries
             return lambda: np.zeros((len(pages), 0), np.uint32)
         tile = _tile(TILE_PAGES[lifetime], pages, np.int32)
@@ -129,6 +139,7 @@ class Runner:
     def _step(
         self, chunks: list[list[Chunk]], plans: np.ndarray, bucket: int
     ) -> tuple[StepOutput, Callable[[], TracedOutputs] | None]:
+        """Launches a step. If it is traced, also returns what waits for its traced outputs."""
         hosts, engram = self.hosts, self.model.config.engram
         ngrams = pack_ngrams(chunks, bucket, engram.longest, self._in_flight) if engram else None
         if not (recordings := recordings_of(chunks)):
@@ -136,19 +147,26 @@ class Runner:
             return hosts.run(Worker.step, plans, ngrams, bucket, upper_rows), None
         forced = pack_forced(self.model.config, chunks, bucket)
         output, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
-        wanted = any(each.kept and each.kept.hidden_states for each in recordings)
-        return output, hosts.to_host((choices, streams if wanted else []))
+        wants_streams = any(
+            recording.kept and recording.kept.hidden_states for recording in recordings
+        )
+        return output, hosts.to_host((choices, streams if wants_streams else []))
 
     def _upper_rows(self, chunks: list[list[Chunk]], bucket: int) -> int | None:
+        """Returns the smallest upper-layer bucket that holds the rows, or None for all rows."""
+
         def holds_all(rows: int) -> bool:
-            return all(sum(len(c.tokens) - c.skipped for c in own) <= rows for own in chunks)
+            return all(
+                sum(len(c.tokens) - c.skipped for c in replica_chunks) <= rows
+                for replica_chunks in chunks
+            )
 
         return next(
             rows for rows in self._capacity.upper_row_counts(bucket) if not rows or holds_all(rows)
         )
 
     def _read(self, output: StepOutput) -> tuple[InFlight, Callable[[], list[int]]]:
-        """Starts to copy a step's output. Returns what waits for its tokens, and for its counts."""
+        """Starts to copy a step's output. Returns waiters for its tokens and expert counts."""
         wait = functools.cache(jax_setup.explaining_shortage()(self.hosts.to_host(output)))
         shape = self._capacity.replicas, self._capacity.slots, -1
 
@@ -164,6 +182,7 @@ class Runner:
         return by_slot, counts
 
     def _admit(self, chunk: Chunk) -> None:
+        """Sends a newly admitted sequence's cached pages and token rules to its slot."""
         if not chunk.admitted:
             return
         sequence, vocab_size = chunk.sequence, self.model.config.vocab_size
@@ -182,8 +201,8 @@ class Runner:
             if chunk.samples and chunk.sequence.masked
         ]
         for start in range(0, len(guided), MASK_TILE):
-            places, masks = zip(*guided[start : start + MASK_TILE], strict=True)
-            tile = _tile(MASK_TILE, places, np.int32), _tile(MASK_TILE, masks, np.uint32)
+            targets, masks = zip(*guided[start : start + MASK_TILE], strict=True)
+            tile = _tile(MASK_TILE, targets, np.int32), _tile(MASK_TILE, masks, np.uint32)
             self.hosts.run(Worker.set_masks, *tile)
 
     def _score(self, to_score: RowsToScore) -> Tile:
@@ -203,5 +222,5 @@ def worker_of(device: Device) -> Worker:
 
 
 def _tile(size: int, items: Sequence[Any], dtype: type) -> np.ndarray:
-    """Filled up with the last item, since copying a page or a mask twice does no harm."""
+    """Pads `items` to `size` with the last one: copying a page or a mask twice does no harm."""
     return np.array([*items, *[items[-1]] * (size - len(items))], dtype)

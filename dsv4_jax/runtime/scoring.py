@@ -12,7 +12,7 @@ from dsv4_jax.step.plan import SCORE_ROWS
 
 
 class RowScore(NamedTuple):
-    """One row of a `Ranking`, on the host."""
+    """Holds one row of a `Ranking`, on the host."""
 
     logprob: float
     rank: int
@@ -22,7 +22,7 @@ class RowScore(NamedTuple):
 
 
 class RowToScore(NamedTuple):
-    """A row to score."""
+    """Names a row of a step, and the next token whose log-probability is wanted there."""
 
     replica: int
     row: int
@@ -36,49 +36,49 @@ class RowToScore(NamedTuple):
         return self.wanted == WHOLE_VOCABULARY or self.wanted > TOP_TOKENS
 
 
-RowsToScore = dict[
-    int, RowToScore
-]  # by their place in a tile, of which each replica has SCORE_ROWS
+# Keyed by index in a tile, in which each replica has SCORE_ROWS rows.
+RowsToScore = dict[int, RowToScore]
 
 
 class Tile:
-    """Picks that the device may still be scoring."""
+    """Stands for a tile of rows that the device may still be scoring."""
 
     def __init__(
         self, to_score: RowsToScore, ranking: Callable[[], Ranking], logprobs: np.ndarray | None
     ) -> None:
         self._rows_to_score, self._ranking = to_score, ranking
         self._whole_rows = {
-            place: logprobs[place].copy()
-            for place, entry in to_score.items()
-            if logprobs is not None and entry.needs_whole_row
+            index: logprobs[index].copy()
+            for index, row in to_score.items()
+            if logprobs is not None and row.needs_whole_row
         }
 
     def scores(self) -> Iterator[tuple[tuple[int, int], RowScore]]:
-        """By replica and row."""
-        rows = list(zip(*(array.tolist() for array in self._ranking()), strict=True))
-        for place, entry in self._rows_to_score.items():
-            score = RowScore._make([*rows[place], self._whole_rows.get(place)])
-            yield (entry.replica, entry.row), score
+        """Waits for the device, and yields each score keyed by its replica and row."""
+        rankings = list(zip(*(array.tolist() for array in self._ranking()), strict=True))
+        for index, row in self._rows_to_score.items():
+            score = RowScore._make([*rankings[index], self._whole_rows.get(index)])
+            yield (row.replica, row.row), score
 
 
 def rows_by_tile(chunks: list[list[Chunk]]) -> Iterator[RowsToScore]:
-    """A tile is all raw or all processed."""
-    by_replica = [list(_rows_to_score(replica, own)) for replica, own in enumerate(chunks)]
+    """Groups a step's rows to score into tiles, each either all raw or all processed."""
+    by_replica = [
+        list(_rows_to_score(replica, replica_chunks))
+        for replica, replica_chunks in enumerate(chunks)
+    ]
     for processed in (False, True):
-        alike = [
-            [entry for entry in to_score if entry.processed == processed] for to_score in by_replica
-        ]
+        alike = [[row for row in to_score if row.processed == processed] for to_score in by_replica]
         for start in range(0, max(map(len, alike)), SCORE_ROWS):
             yield {
-                entry.replica * SCORE_ROWS + index: entry
+                row.replica * SCORE_ROWS + index: row
                 for to_score in alike
-                for index, entry in enumerate(to_score[start : start + SCORE_ROWS])
+                for index, row in enumerate(to_score[start : start + SCORE_ROWS])
             }
 
 
 def pack_rows_to_score(to_score: RowsToScore, replicas: int) -> np.ndarray:
-    """int32 [replicas * SCORE_ROWS, 3]: row, slot, token."""
+    """Packs a tile into int32 [replicas * SCORE_ROWS, 3]: row, slot, token."""
     packed = np.zeros((replicas * SCORE_ROWS, 3), np.int32)
     packed[list(to_score)] = [(entry.row, entry.slot, entry.token) for entry in to_score.values()]
     return packed
@@ -94,7 +94,9 @@ def _rows_to_score(replica: int, chunks: list[Chunk]) -> Iterator[RowToScore]:
                 replica, row, chunk.slot, tokens[position + 1], params.prompt_logprobs or 0
             )
         if params.logprobs is not None:
-            how = params.logprobs, params.logprobs_mode == PROCESSED
+            options = params.logprobs, params.logprobs_mode == PROCESSED
             for depth, row in enumerate(chunk.sampled_rows):
-                yield RowToScore(replica, first_row + row, chunk.slot, LAST_SAMPLED - depth, *how)
+                yield RowToScore(
+                    replica, first_row + row, chunk.slot, LAST_SAMPLED - depth, *options
+                )
         first_row += len(chunk.tokens)

@@ -1,4 +1,4 @@
-"""Starts one process's worker: checks that the model fits, then loads and compiles it at once."""
+"""Starts one process's worker: checks that the model fits, then loads it while compiling."""
 
 import gc
 import time
@@ -30,7 +30,7 @@ from dsv4_jax.scheduler.capacity import Capacity
 
 LOADED = "The weights were loaded in %s s."
 
-# From this host's room to that which every host has, so that all come to the same capacity.
+# Maps this host's room to the least of all hosts' rooms, so that all choose the same capacity.
 Agree = Callable[[fit.Room], fit.Room]
 
 
@@ -58,9 +58,9 @@ def open_model(settings: Settings) -> Checkpoint:
             f"quantization is {settings.quantization!r}, but {settings.model} is not quantised, "
             "and nothing is quantised as it loads. Leave it out, or name a quantised release."
         )
-    asked = (settings.speculative_config or {}).get("num_speculative_tokens") or 0
-    if asked > config.drafts:  # which changes the speed, and no result
-        logging.warning("This head drafts at most %d tokens, not %d.", config.drafts, asked)
+    wanted_drafts = (settings.speculative_config or {}).get("num_speculative_tokens") or 0
+    if wanted_drafts > config.drafts:  # only a warning: drafts change the speed, not the output
+        logging.warning("This head drafts at most %d tokens, not %d.", config.drafts, wanted_drafts)
     Layout.of(settings).check(config)
     config = replace(config, tokenizer_digest=folder_digest(checkpoint.folder))
     return replace(checkpoint, config=config)
@@ -84,16 +84,16 @@ def load_worker(
         checkpoint.storages(model.dtype),
     )
 
-    jitted, ahead = programs(model, mesh), []
+    jitted, lowerings = programs(model, mesh), []
     if settings.precompile and device.platform != "cpu":
         inputs = abstract_inputs(model, capacity, mesh, storages, pinned=_pins(mesh))
-        ahead = [*Signatures(jitted, model, mesh, capacity, *inputs).everything()]
-    with compiling(ahead, progress=True):
+        lowerings = [*Signatures(jitted, model, mesh, capacity, *inputs).everything()]
+    with compiling(lowerings, progress=True):
         start = time.perf_counter()
         params, experts = load_weights(checkpoint, model, capacity.offloaded, mesh, ffn_mesh)
         logging.info(LOADED, round(time.perf_counter() - start, 2))
-    kind = FfnSplitWorker if layout.ffn else Worker
-    return kind(settings, model, mesh, jitted, params, tables, experts), capacity
+    worker_class = FfnSplitWorker if layout.ffn else Worker
+    return worker_class(settings, model, mesh, jitted, params, tables, experts), capacity
 
 
 def free_dropped_engines() -> None:
@@ -124,13 +124,13 @@ def _pins(mesh: Mesh) -> bool:
 def _fit(
     settings: Settings, checkpoint: Checkpoint, model: Model, room: fit.Room, device: jax.Device
 ) -> Capacity:
-    """Refuses a model that cannot fit before fetching any shard, and says what it has chosen."""
+    """Chooses and logs the capacity, refusing a model that cannot fit before fetching any shard."""
     choose = partial(fit.fit, settings, checkpoint, model, room, offloads=fit.can_offload(device))
     expected = checkpoint.expected_storages(model.dtype)
     if warning := fit.slow_device_warning(settings, model, expected, device):
         logging.warning("%s", warning)
     capacity = choose(expected)
-    if (storages := checkpoint.storages(model.dtype)) != expected:  # the files have the last word
+    if (storages := checkpoint.storages(model.dtype)) != expected:  # the files overrule the config
         capacity = choose(storages)
     if notice := fit.offloading_notice(model, storages, capacity):
         logging.warning("%s", notice)  # the only level that is shown by default

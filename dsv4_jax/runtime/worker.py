@@ -1,4 +1,4 @@
-"""One process's devices, with the weights and the state on them.
+"""Defines the worker, which holds the weights and the state on one process's devices.
 
 Every process of a mesh calls the same methods in the same order, so they take only plain values.
 """
@@ -41,7 +41,7 @@ R = TypeVar("R")
 
 
 class StepOutput(NamedTuple):
-    """What the host reads of a `StepResult`."""
+    """Holds the fields of a `StepResult` that the host reads."""
 
     tokens: Array
     drafts: Array | None
@@ -49,7 +49,9 @@ class StepOutput(NamedTuple):
 
 
 class Worker:
-    state: State  # from `allocate` on
+    """Runs the programs on this process's devices, and keeps the state between them."""
+
+    state: State  # set by `allocate`
 
     def __init__(
         self,
@@ -59,7 +61,7 @@ class Worker:
         programs: Programs,
         params: Params,
         tables: EngramTables | None = None,
-        experts: ExpertStore | None = None,  # the routed ones, if they are offloaded
+        experts: ExpertStore | None = None,  # the routed experts, if they are offloaded
     ) -> None:
         self.settings, self.model, self.mesh = settings, model, mesh
         self.params = model.backend.repack(params)
@@ -72,16 +74,18 @@ class Worker:
         self._staged: tuple[Swap, EngramTables | None] | None = None
 
     def installation(self) -> bytes:
+        """Returns a digest of all that decides this host's results, apart from the weights."""
         return installation_digest(self.model, jax.local_devices()[0], self.settings.kernels)
 
     def numerics(self) -> bytes:
+        """Returns a digest of all that this host's pages depend on, apart from their tokens."""
         tables = self.engram_tables.digest() if self.engram_tables else b""
         return (
             numerics_digest(self.model, self.params, self.settings.kernels, self.experts) + tables
         )
 
     def allocate(self, sizes: dict[str, Any]) -> None:
-        """`sizes` are the fields of a `Capacity`."""
+        """Allocates a blank state. `sizes` are the fields of a `Capacity`."""
         sizes = {name: tuple(x) if isinstance(x, list) else x for name, x in sizes.items()}
         self._capacity = Capacity(**sizes)
         self.state = self._run(self.programs.blank_state, capacity=self._capacity)
@@ -97,14 +101,14 @@ class Worker:
 
     def recover(self) -> None:
         """Makes the state usable after a failure between donating it and getting it back."""
-        self._shielded(lambda: None)  # which waits for a launch that Ctrl-C has left running
+        self._shielded(lambda: None)  # waits for any launch that Ctrl-C has left running
         if self.experts and any(x.is_deleted() for x in jax.tree.leaves(self.experts.bank)):
             raise RuntimeError("A failed step took the offloaded experts with it. Load them again.")
         try:
             jax.block_until_ready(self.state)
         except RuntimeError:
             for array in jax.tree.leaves(self.state):
-                array.delete()  # there is no room for two
+                array.delete()  # there is no room for two states
             self.state = self.programs.blank_state(capacity=self._capacity)
 
     def step(
@@ -117,52 +121,63 @@ class Worker:
     def traced_step(
         self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
     ) -> tuple[StepOutput, Any]:
-        """Also returns each layer's choices and streams. `forced` is from `pack_forced`."""
+        """Launches a traced step, which also returns each layer's choices and streams.
+
+        `forced` is from `pack_forced`.
+        """
         plans, choices = self._plans(packed, ngrams), [Choices(*layer) for layer in forced]
         return self._shielded(lambda: self._traced_step(plans, bucket, choices))
 
     def score(
-        self, picks: np.ndarray, processed: bool, whole_rows: bool
+        self, rows_to_score: np.ndarray, processed: bool, whole_rows: bool
     ) -> tuple[Ranking, Array | None]:
-        """A tile of the last step's rows from each replica."""
+        """Scores a tile of the last step's rows from each replica.
+
+        `rows_to_score` is from `pack_rows_to_score`. With `whole_rows`, the log-probabilities of
+        the whole vocabulary are returned too.
+        """
         programs = self.programs
-        tile = programs.take_tile(self._result, picks)
+        tile = programs.take_tile(self._result, rows_to_score)
         if processed:
             assert self._result
-            drawn = self.state, *tile, self._result.tokens, picks
-            scoring = programs.score_processed, self._mesh_params, *drawn
+            arrays = self.state, *tile, self._result.tokens, rows_to_score
+            scoring = programs.score_processed, self._mesh_params, *arrays
         else:
             scoring = programs.score, self._mesh_params, *tile
         ranking, logprobs = self._run(*scoring)
         return ranking, self._run(programs.from_replicas, logprobs) if whole_rows else None
 
-    def set_rules(self, replica: int, slot: int, *own: np.ndarray) -> None:
-        given: Any = own
-        rules = self.programs.set_rules(self.state.rules, replica, slot, TokenRules(*given))
+    def set_rules(self, replica: int, slot: int, *slot_rules: np.ndarray) -> None:
+        fields: Any = slot_rules
+        rules = self.programs.set_rules(self.state.rules, replica, slot, TokenRules(*fields))
         self.state = self.state.replace(rules=rules)
 
-    def set_masks(self, places: np.ndarray, new: np.ndarray) -> None:
+    def set_masks(self, targets: np.ndarray, new_masks: np.ndarray) -> None:
         rules = self.state.rules
-        masks = self.programs.set_masks(rules.mask, places, new)
+        masks = self.programs.set_masks(rules.mask, targets, new_masks)
         self.state = self.state.replace(rules=rules._replace(mask=masks))
 
-    def resume(self, replica: int, slot: int, own: np.ndarray, length: int) -> None:
+    def resume(self, replica: int, slot: int, slot_tables: np.ndarray, length: int) -> None:
+        """Starts a slot from the cached pages in `slot_tables`, which hold `length` tokens."""
         state = self.state
-        pools, tables = self.programs.resume(state.pools, state.tables, replica, slot, own, length)
+        pools, tables = self.programs.resume(
+            state.pools, state.tables, replica, slot, slot_tables, length
+        )
         self.state = state.replace(pools=pools, tables=tables)
 
     def read_pages(self, replica: int, lifetime: str, pages: np.ndarray) -> Array:
-        of = Lifetime[lifetime]
-        return self._run(self.programs.read_pages[of], self._pools(of), replica, pages)
+        kind = Lifetime[lifetime]
+        return self._run(self.programs.read_pages[kind], self._pools(kind), replica, pages)
 
     def write_pages(
         self, replica: int, lifetime: str, pages: np.ndarray, words: np.ndarray
     ) -> None:
-        of = Lifetime[lifetime]
-        written = self.programs.write_pages[of](self._pools(of), replica, pages, words)
+        kind = Lifetime[lifetime]
+        written = self.programs.write_pages[kind](self._pools(kind), replica, pages, words)
         self.state = self.state.replace(pools=self.state.pools | written)
 
     def stage_update(self, weights: str | Mapping[str, Any]) -> None:
+        """Reads and checks new weights, from a checkpoint or from tensors, for `end_update`."""
         source: Any = weights
         settings, config = self.settings, self.model.config
         if isinstance(weights, str):
@@ -179,6 +194,7 @@ class Worker:
         self._staged = swap, stage_tables(source, config, self.engram_tables)
 
     def end_update(self, apply: bool) -> None:
+        """Swaps in the staged weights if `apply` is true, and otherwise discards them."""
         staged, self._staged = self._staged, None
         if staged and apply:
             swap, self.engram_tables = staged
@@ -204,7 +220,7 @@ class Worker:
         return self._advance(self.programs.traced_step, plans, forced, bucket=bucket)
 
     def _advance(self, program: Any, *arrays: Any, **static: Any) -> tuple[Any, ...]:
-        """Runs a step's program, and keeps the state. Returns its output, and any further ones."""
+        """Runs a step's program and keeps the new state. Returns its output, then any extras."""
         self._result = None  # or two steps' streams would be held at once
         state, result, *more = self._run(
             program, self.params, self._state_with_bank, *arrays, **static
@@ -215,9 +231,10 @@ class Worker:
         return StepOutput(result.tokens, result.drafts, result.expert_counts), *more
 
     def _shielded(self, launch: Callable[[], R]) -> R:
-        """Keeps Ctrl-C from falling between donating the bank and getting it back.
+        """Calls `launch` so that Ctrl-C cannot fall between donating the bank and its return.
 
-        Python interrupts only its main thread. The rest of the state can be made afresh.
+        Python interrupts only its main thread, so `launch` runs on another. Only the expert bank
+        needs this: the rest of the state can be made afresh.
         """
         if self.experts and threading.current_thread() is threading.main_thread():
             return self._launcher.submit(launch).result()
@@ -228,7 +245,7 @@ class Worker:
         return Plans(packed, tables.rows(ngrams) if tables and ngrams is not None else None)
 
     def _run(self, program: Any, *arrays: Any, **static: Any) -> Any:
-        """For a program with collectives."""
+        """Runs a program that has collectives. On several hosts, all compile it first."""
         if not self.compile_together:
             return program(*arrays, **static)
         # The first collective fails if a host is 30 s late.

@@ -1,4 +1,4 @@
-"""The engine's own arrays and step in the abstract, for a mesh that need not exist."""
+"""Builds the engine's arrays and step from shapes alone, for a mesh that need not exist."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +27,10 @@ def abstract_params(
     storages: Mapping[str, Storage] | None = None,
     ffn_mesh: AnyMesh | None = None,
 ) -> Params:
-    """`storages` is a checkpoint's; by default, that of a release with FP4 experts."""
+    """Returns the shapes and shardings of the weights, as the backend holds them.
+
+    `storages` is a checkpoint's. The default is that of a release with FP4 experts.
+    """
     description = describe_params(model.config)
     held = {
         spec: storages[spec.name] if storages else held_as(spec, spec.released, model.dtype)
@@ -77,6 +80,7 @@ def trace_step(
     storages: Mapping[str, Storage] | None = None,
     pinned: bool = False,
 ) -> jax.stages.Traced:
+    """Returns JAX's tracing of a step on abstract inputs. `recording` selects the traced step."""
     mesh = mesh or model.layout.abstract_mesh()
     arrays = abstract_inputs(model, capacity, mesh, storages, pinned=pinned)
     plans = blank_plans(bucket, capacity, model.config)
@@ -87,6 +91,7 @@ def trace_step(
 
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:
+    """Returns abstract arrays of the same shapes as `arrays`, sharded by `specs` on `mesh`."""
     return _with_shardings(arrays, on_mesh(specs, mesh))
 
 

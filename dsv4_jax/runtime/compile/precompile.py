@@ -36,7 +36,7 @@ class Signatures(NamedTuple):
     mesh: Mesh
     capacity: Capacity
     params: Params
-    state: State  # with any bank
+    state: State  # with the expert bank, if there is one
 
     def steps(self, buckets: Iterable[int]) -> Iterator[Lowering]:
         """Yields the steps of those buckets. The stages of a split step compile at first use."""
@@ -67,10 +67,10 @@ class Signatures(NamedTuple):
             like((rows,), np.int32, sharding=by_replica),
         )
         new_tokens = like(self.state.last_tokens.shape, np.int32, sharding=whole)
-        drawn = self.state.replace(bank=None), *tile, new_tokens, np.zeros((rows, 3), np.int32)
+        arrays = self.state.replace(bank=None), *tile, new_tokens, np.zeros((rows, 3), np.int32)
         params = mesh_part(self.params, self.model.layout)
         yield partial(self.programs.score.lower, params, *tile)
-        yield partial(self.programs.score_processed.lower, params, *drawn)
+        yield partial(self.programs.score_processed.lower, params, *arrays)
 
 
 @contextmanager

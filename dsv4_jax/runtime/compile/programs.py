@@ -1,4 +1,4 @@
-"""The closed set of programs, each a function that every device of the mesh runs on its shards."""
+"""Builds the fixed set of programs, each of which every device of the mesh runs on its shards."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,10 @@ from dsv4_jax.step.step import StepResult
 
 
 class Programs(NamedTuple):
-    """What the host sends is whole, and so is what it reads: it may hold few of the devices."""
+    """Holds the jitted programs.
+
+    The host sends and reads only whole arrays, since it may hold few of the mesh's devices.
+    """
 
     blank_state: Any
     step: Any
@@ -38,15 +41,16 @@ class Programs(NamedTuple):
 
 
 def state_specs(model: Model) -> Any:
+    """Returns a `State` of partition specs."""
     pools = model.pools
     tables: Any = STRIPED_TABLE, BY_REPLICA
     rest: Any = *[BY_REPLICA] * 5, BANKS
-    own: Any = {name: spec.sharding for name, spec in pools.items()}
-    return State(own, PageTables(*tables), *rest)
+    pool_specs: Any = {name: spec.sharding for name, spec in pools.items()}
+    return State(pool_specs, PageTables(*tables), *rest)
 
 
 def step_specs(model: Model) -> tuple[Any, ...]:
-    """Of the weights, the state and the plans."""
+    """Returns the partition specs of the weights, the state and the plans."""
     weights = weight_specs(describe_params(model.config), model.layout)
     return weights, state_specs(model), BY_REPLICA
 
@@ -68,19 +72,21 @@ def _platform(mesh: AnyMesh) -> str | None:
 def on_every_device(
     model: Model,
     mesh: AnyMesh,
-    function: Callable[..., Any],  # of the model, a device's shards and any static keywords
+    function: Callable[..., Any],  # takes the model, a device's shards and any static keywords
     inputs: Any,
     outputs: Any,
     **options: Any,
 ) -> Any:
+    """Jits `function` under `shard_map`, with the partition specs `inputs` and `outputs`."""
+
     def program(*arrays: Any, **static: Any) -> Any:
-        own = functools.partial(function, model, **static)
+        per_device = functools.partial(function, model, **static)
         # A kernel's result would be typed as the same on every device, and loops refuse that.
         specs = {"in_specs": inputs, "out_specs": outputs, "check_vma": False}
-        return jax.shard_map(own, mesh=mesh, **specs)(*arrays)
+        return jax.shard_map(per_device, mesh=mesh, **specs)(*arrays)
 
     program.__name__ = getattr(function, "func", function).__name__
-    # Spelt out, so that a state has one signature whichever program returned it.
+    # With explicit shardings, a state has one signature whichever program returned it.
     shardings, compiling = on_mesh(outputs, mesh), compiler_options(mesh)
     return jax.jit(program, out_shardings=shardings, compiler_options=compiling, **options)
 

@@ -1,4 +1,4 @@
-"""Attention and the FFNs on separate devices: a second way to place and order the same layers."""
+"""Implements the FFN split, which runs attention and the FFNs on separate devices."""
 
 from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 

@@ -1,4 +1,4 @@
-"""The stages as programs, each on its own side's mesh, and the order in which layers use them."""
+"""Jits each stage for its side's mesh, and lists the arguments that each layer calls it with."""
 
 import functools
 from dataclasses import replace
@@ -20,6 +20,8 @@ from dsv4_jax.step.step import StepResult, from_replicas, take_expert_counts
 
 
 class AttentionPrograms(NamedTuple):
+    """Holds the jitted stages that run on the attention devices."""
+
     begin: Any
     attend: Any
     absorb: Any
@@ -29,21 +31,26 @@ class AttentionPrograms(NamedTuple):
 
 
 class FfnPrograms(NamedTuple):
+    """Holds the jitted stages that run on the FFN devices."""
+
     answer: Any
     take_expert_counts: Any
 
 
 class Halves(NamedTuple):
-    """A layer, as the arguments that choose its programs and its weights."""
+    """Holds the arguments that select the programs and weights of a layer's attention and FFN."""
 
     attention: Layer
-    decoding: bool
+    decoding: bool  # it is an upper layer
     ffn: Mixture | Mlp
     layer_indices: np.ndarray
 
 
 def halves(config: ModelConfig) -> list[Halves]:
-    """Layers that differ only in the other half, or in being hashed, get equal arguments."""
+    """Returns each layer's arguments, made equal where possible so that layers share programs.
+
+    A half's argument depends neither on the layer's other half nor on whether it routes by hash.
+    """
     first = len(config.layers) if config.first_upper_layer is None else config.first_upper_layer
     specs = config.layers[:first] + (
         () if config.first_upper_layer is None else upper_layers(config)
@@ -63,41 +70,47 @@ def halves(config: ModelConfig) -> list[Halves]:
 def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
     program = functools.partial(on_every_device, model, mesh)
     weights, state, rows = step_specs(model)
-    cached, own = (weights, state.pools, state.tables), BY_DEVICE
+    cached, by_device = (weights, state.pools, state.tables), BY_DEVICE
     result: Any = WHOLE, rows, WHOLE, WHOLE
     return AttentionPrograms(
         begin=program(
             stages.begin,
             (weights, state, rows),
-            (state, rows, own),
+            (state, rows, by_device),
             static_argnames=("bucket", "sizes"),
             donate_argnums=1,
         ),
         attend=program(
             stages.attend,
-            (*cached, WHOLE, own, rows),
-            (state.pools, own, own, own),
+            (*cached, WHOLE, by_device, rows),
+            (state.pools, by_device, by_device, by_device),
             static_argnames=("spec", "decoding"),
             donate_argnums=1,
         ),
-        absorb=program(stages.absorb, (own, own), own),
+        absorb=program(stages.absorb, (by_device, by_device), by_device),
         enter_upper_layers=program(
-            stages.enter_upper_layers, (*cached, own), (state.pools, own), donate_argnums=1
+            stages.enter_upper_layers,
+            (*cached, by_device),
+            (state.pools, by_device),
+            donate_argnums=1,
         ),
         end=program(
-            stages.end, (weights, state, rows, own), (state, StepResult(*result)), donate_argnums=1
+            stages.end,
+            (weights, state, rows, by_device),
+            (state, StepResult(*result)),
+            donate_argnums=1,
         ),
-        from_replicas=program(from_replicas, own, WHOLE),
+        from_replicas=program(from_replicas, by_device, WHOLE),
     )
 
 
 def ffn_model(model: Model) -> Model:
-    """As the FFN devices see it."""
+    """Returns the model as the FFN devices see it: the backbone, in their layout."""
     return replace(model, config=model.config.backbone, layout=model.layout.ffn_side)
 
 
 def ffn_programs(model: Model, mesh: AnyMesh) -> FfnPrograms:
-    """`model` is from `ffn_model`."""
+    """Jits the stages of the FFN devices. `model` is from `ffn_model`."""
     specs = weight_specs(describe_params(model.config), model.layout)
     program, outputs = functools.partial(on_every_device, model, mesh), (BANKS, BY_DEVICE)
     inputs = stages.Ffns(specs.moe, specs.mlp), BANKS, WHOLE, BY_DEVICE

@@ -1,6 +1,7 @@
-"""The pieces into which a step is cut. Each is a program, and shapes are one device's own.
+"""Defines the stages into which a split step is cut. Each is a program; shapes are per device.
 
-A step of T rows becomes microbatches of M. A layer's index is data, so alike layers share programs.
+A step of T rows becomes microbatches of M. A layer's index is a run-time argument, so layers of the
+same kind share programs.
 """
 
 from operator import itemgetter
@@ -27,26 +28,28 @@ from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.activations import plain
 from pallas_kernels.tiling import TILE_ROWS
 
-# Each microbatch reads the weights again, which is all that a small step's time goes on.
+# Small steps are not split: their time goes on reading weights, which each microbatch does again.
 LARGEST_UNSPLIT = 32
 PEERS = CONTEXT, TENSOR  # the attention devices that have the same rows
 
 
 class Ffns(NamedTuple):
-    """All that the FFN devices hold of `Params`."""
+    """Holds the part of `Params` that lies on the FFN devices."""
 
     moe: Moe | None
     mlp: Feedforward | None
 
 
 class Microbatch(NamedTuple):
-    origins: Array  # [M] int32: each row's place in the step, or T for padding
+    """Holds some of a step's rows as they pass through the layers."""
+
+    origins: Array  # [M] int32: each row's index in the step, or T for padding
     rows: Rows
     carry: Carry  # without the pools, which microbatches take turns with
 
 
 class FfnInput(NamedTuple):
-    """An attention device's share of a microbatch, as it travels to the FFN."""
+    """Holds an attention device's share of a microbatch, as it travels to the FFN."""
 
     x: Array  # [rows, D]
     tokens: Array  # [rows], for hash routing; negative for padding
@@ -54,11 +57,14 @@ class FfnInput(NamedTuple):
 
 
 class FfnOutput(NamedTuple):
+    """Holds the FFN's result for one `FfnInput`."""
+
     y: Array  # [rows, D]
     experts: Array | None  # [rows, k], in a traced step
 
 
 def microbatch_rows(bucket: int) -> tuple[int, ...]:
+    """Returns the sizes of a bucket's microbatches: the whole, or two halves of whole tiles."""
     half = -(-bucket // (2 * TILE_ROWS)) * TILE_ROWS
     return (bucket,) if bucket <= LARGEST_UNSPLIT else (half, half)
 
@@ -66,7 +72,10 @@ def microbatch_rows(bucket: int) -> tuple[int, ...]:
 def begin(
     model: Model, params: Params, state: State, plans: Plans, *, bucket: int, sizes: tuple[int, ...]
 ) -> tuple[State, tuple[Plan, Rows], list[Microbatch]]:
-    """Shares out the planned rows, in order. To the pools, a cut is then one between two chunks."""
+    """Opens the step, and divides its planned rows among microbatches of `sizes`.
+
+    The rows stay in order, so to the pools a cut through a chunk is like one between two chunks.
+    """
     state, plan, rows = open_step(model, state, plans, bucket)
     planned = (plan.rows[:, 0] != UNUSED).sum()
     share = -(-planned // len(sizes))
@@ -74,10 +83,10 @@ def begin(
     def microbatch(first: Array, size: int) -> Microbatch:
         origins = first + jnp.arange(size)
         real = origins < jnp.minimum(first + share, planned)
-        own = jax.tree.map(itemgetter(origins), rows)
-        own = own._replace(slot=jnp.where(real, own.slot, UNUSED))
-        own, carry = step.start(model, params, {}, own)
-        return Microbatch(jnp.where(real, origins, bucket), own, _settled(model, carry))
+        batch_rows = jax.tree.map(itemgetter(origins), rows)
+        batch_rows = batch_rows._replace(slot=jnp.where(real, batch_rows.slot, UNUSED))
+        batch_rows, carry = step.start(model, params, {}, batch_rows)
+        return Microbatch(jnp.where(real, origins, bucket), batch_rows, _settled(model, carry))
 
     return state, (plan, rows), [microbatch(i * share, size) for i, size in enumerate(sizes)]
 
@@ -92,9 +101,9 @@ def attend(
     forced: Choices | None,
     *,
     spec: Layer,
-    decoding: bool,  # the layer is in the decoder, whose windows end at the floor
+    decoding: bool,  # it is an upper layer, whose windows reach back only to the floor
 ) -> tuple[Pools, Carry, FfnInput, Array | None]:
-    """A layer up to its FFN. A traced step also gets any picks."""
+    """Runs a layer up to its FFN, and returns the FFN's input and, if traced, any picks."""
     rows, carry = batch.rows, batch.carry._replace(pools=pools)
     experts, picks = forced or (None, None)
     floor = rows.floor if decoding else None
@@ -107,8 +116,8 @@ def attend(
         padded = pad_rows(array, model.layout.size(*PEERS), fill=-1)
         return own_rows(padded, model.layout.split(*PEERS))
 
-    question = jax.tree.map(own_share, FfnInput(plain(x), rows.token, experts))
-    return carry.pools, carry._replace(pools={}), question, picks if forced else None
+    ffn_input = jax.tree.map(own_share, FfnInput(plain(x), rows.token, experts))
+    return carry.pools, carry._replace(pools={}), ffn_input, picks if forced else None
 
 
 def answer(
@@ -116,35 +125,39 @@ def answer(
     ffns: Any,
     bank: ExpertBank | None,
     index: Array,
-    questions: list[FfnInput],
+    ffn_inputs: list[FfnInput],
     *,
     spec: Mixture | Mlp,
 ) -> tuple[ExpertBank | None, list[FfnOutput]]:
-    """On an FFN device, for the attention devices that it serves. `ffns` are `Ffns`."""
-    x, tokens, forced = jax.tree.map(lambda *each: jnp.concatenate(each), *questions)
+    """Runs a layer's FFN on an FFN device, for each attention device that it serves.
+
+    `ffns` is an `Ffns`.
+    """
+    x, tokens, forced = jax.tree.map(lambda *parts: jnp.concatenate(parts), *ffn_inputs)
     y, experts, bank = feed_forward(
         model, spec, ffns, LayerIndices(*index).ffn, x, tokens, forced, bank
     )
-    whole, rows = FfnOutput(y, None if forced is None else experts), len(x) // len(questions)
+    output, rows = FfnOutput(y, None if forced is None else experts), len(x) // len(ffn_inputs)
     starts = range(0, len(x), rows)
-    return bank, [jax.tree.map(itemgetter(slice(i, i + rows)), whole) for i in starts]
+    return bank, [jax.tree.map(itemgetter(slice(i, i + rows)), output) for i in starts]
 
 
 def absorb(model: Model, carry: Carry, share: FfnOutput) -> tuple[Carry, Array | None]:
-    """The rest of the layer, and any experts."""
+    """Finishes a layer from its FFN's output. A traced step also gets any top-k experts."""
     whole = gather(share, model.layout.split(*PEERS))
     y, experts = jax.tree.map(itemgetter(slice(len(carry.streams.values))), whole)
     return _settled(model, step.after_ffn(model, carry, y)), experts
 
 
 def _settled(model: Model, carry: Carry) -> Carry:
-    """Between layers, a traced step keeps the streams as they stand."""
+    """Does any deferred write to the streams, since a traced step records them between layers."""
     return carry._replace(streams=streams.settle(model, carry.streams))
 
 
 def enter_upper_layers(
     model: Model, params: Params, pools: Pools, tables: PageTables, batch: Microbatch
 ) -> tuple[Pools, Microbatch]:
+    """Stores the first upper layer's entries, and turns rows below their floor into padding."""
     carry = batch.carry._replace(pools=pools)
     rows, carry = step.enter_upper_layers(model, params, tables, batch.rows, carry)
     return carry.pools, batch._replace(rows=rows, carry=carry._replace(pools={}))
@@ -153,7 +166,7 @@ def enter_upper_layers(
 def end(
     model: Model, params: Params, state: State, opened: tuple[Plan, Rows], batches: list[Microbatch]
 ) -> tuple[State, StepResult]:
-    """Puts the rows back in their places, and goes on as any step does."""
+    """Puts the microbatches' rows back in the step's order, and closes the step as usual."""
     plan, rows = opened
     origins = jnp.concatenate([batch.origins for batch in batches])
 

@@ -1,7 +1,7 @@
 """Launches a step's stages on both sides, with the microbatches taking turns.
 
-Nothing here waits for a device. Every host launches everything, in the same order, and JAX leaves
-out what has none of the host's devices.
+Nothing here waits for a device. Every host launches everything, in the same order, and JAX skips
+the programs that use none of the host's devices.
 """
 
 from collections import deque
@@ -30,7 +30,10 @@ from dsv4_jax.step.plan import Plans
 
 
 class FfnSplitWorker(Worker):
-    """`mesh` is the attention side's. The FFNs among `params` lie on the other."""
+    """Runs steps under the FFN split.
+
+    `mesh` is the attention side's. The FFNs among `params` lie on the FFN side's mesh.
+    """
 
     def __init__(
         self,
@@ -59,58 +62,68 @@ class FfnSplitWorker(Worker):
         self._compiling = True
 
     def _step(self, plans: Plans, bucket: int, upper_rows: int | None) -> StepOutput:
-        """Rows that skip the decoder pass through it as padding, so `upper_rows` goes unused."""
+        """Ignores `upper_rows`: rows that skip the upper layers pass through them as padding."""
         return self._stages(plans, bucket, microbatch_rows(bucket), None)[0]
 
     def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
-        """A traced step is never split into microbatches."""
-        output, seen = self._stages(plans, bucket, (bucket,), forced)
-        by_kind = tuple(map(list, zip(*seen, strict=True)))
+        """Runs a traced step, which is never split into microbatches."""
+        output, layer_outputs = self._stages(plans, bucket, (bucket,), forced)
+        by_kind = tuple(map(list, zip(*layer_outputs, strict=True)))
         return output, self._launch(self.attention.from_replicas, by_kind)
 
     def _stages(
         self, plans: Plans, bucket: int, sizes: tuple[int, ...], forced: list[Choices] | None
     ) -> tuple[StepOutput, LayerOutputs]:
-        self._result, params, seen = None, self._mesh_params, LayerOutputs()
+        """Launches every stage of a step, alternating between the microbatches at each layer."""
+        self._result, params, layer_outputs = None, self._mesh_params, LayerOutputs()
         self._compiling = (kind := (bucket, bool(forced))) not in self._known_steps
         self.state, opened, batches = self._launch(
             self.attention.begin, params, self.state, plans, bucket=bucket, sizes=sizes
         )
-        walks = [self._walk(batch, forced, seen) for batch in batches]
+        walks = [self._walk(batch, forced, layer_outputs) for batch in batches]
         (batches,) = deque(zip(*walks, strict=True), maxlen=1)
         self.state, result = self._launch(self.attention.end, params, self.state, opened, batches)
         self._result, output = result, StepOutput(result.tokens, result.drafts, self._counts())
         self._known_steps.add(kind)
-        return output, seen
+        return output, layer_outputs
 
     def _walk(
-        self, batch: Microbatch, forced: list[Choices] | None, seen: LayerOutputs
+        self, batch: Microbatch, forced: list[Choices] | None, layer_outputs: LayerOutputs
     ) -> Iterator[Microbatch]:
-        """Takes a microbatch through the layers, and gives way whenever it is with the FFN."""
+        """Takes a microbatch through the layers, yielding whenever it is on the FFN side."""
         attention = self.attention
-        for number, (layer, (near, far)) in enumerate(
+        for number, (layer, (attention_index, ffn_index)) in enumerate(
             zip(self._layers, self._indices, strict=True)
         ):
             if number == self.model.config.first_upper_layer:
                 (batch,) = self._with_pools(attention.enter_upper_layers, batch)
-            given = forced[number] if forced else None
-            carry, question, picks = self._with_pools(
-                attention.attend, near, batch, given, spec=layer.attention, decoding=layer.decoding
+            layer_forced = forced[number] if forced else None
+            carry, ffn_input, picks = self._with_pools(
+                attention.attend,
+                attention_index,
+                batch,
+                layer_forced,
+                spec=layer.attention,
+                decoding=layer.decoding,
             )
-            answer = self.bridge.receive(self._answer(far, self.bridge.send(question), layer.ffn))
+            ffn_output = self.bridge.receive(
+                self._run_ffn(ffn_index, self.bridge.send(ffn_input), layer.ffn)
+            )
             yield batch
-            carry, experts = self._launch(attention.absorb, carry, answer)
+            carry, experts = self._launch(attention.absorb, carry, ffn_output)
             batch = batch._replace(carry=carry)
             if forced:
-                seen.append((Choices(experts, picks), carry.streams.values))
+                layer_outputs.append((Choices(experts, picks), carry.streams.values))
         yield batch
 
-    def _answer(self, index: Array, questions: list[Any], spec: Mixture | Mlp) -> list[Any]:
+    def _run_ffn(self, index: Array, ffn_inputs: list[Any], spec: Mixture | Mlp) -> list[Any]:
         bank = self.experts and self.experts.bank
-        bank, answers = self._launch(self.ffn.answer, self._ffns, bank, index, questions, spec=spec)
+        bank, ffn_outputs = self._launch(
+            self.ffn.answer, self._ffns, bank, index, ffn_inputs, spec=spec
+        )
         if self.experts:
             self.experts.bank = bank
-        return answers
+        return ffn_outputs
 
     def _counts(self) -> Array | None:
         """Brings the bank's hits and misses to the attention side, where the leader is."""
@@ -121,7 +134,10 @@ class FfnSplitWorker(Worker):
         return self._launch(self.attention.from_replicas, received)
 
     def _with_pools(self, program: Any, *arrays: Any, **static: Any) -> list[Any]:
-        """The pools stay in the state, where `recover` finds them after an interruption."""
+        """Launches a program that updates the pools, and returns its other results.
+
+        The pools stay in the state, where `recover` finds them after an interruption.
+        """
         cached = self._mesh_params, self.state.pools, self.state.tables
         pools, *results = self._launch(program, *cached, *arrays, **static)
         self.state = self.state.replace(pools=pools)

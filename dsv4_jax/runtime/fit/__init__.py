@@ -30,7 +30,7 @@ def fit(
 ) -> Capacity:
     """Chooses how many experts to offload, the size of a step, and the pools.
 
-    `storages` are the checkpoint's expected ones, and `offloads` is `can_offload` of the device.
+    `storages` says how each weight is held, and `offloads` is `can_offload` of the device.
     If the model does not fit, a ValueError gives the sizes, and the nearest flags that would.
     """
     try:

@@ -19,19 +19,21 @@ from dsv4_jax.scheduler.capacity import Capacity
 MOST_BUCKETS = 8
 USABLE_SHARE = 0.97  # of free memory; loading leaves holes that no pool fits into
 CPU_PAGES = 512
-SNAPSHOT_SHARE = 0.25  # of the memory that running sequences' windows and tails leave
-CACHE_PAGES = 1 << 15  # the prefix cache alone never asks for more entries than these
+SNAPSHOT_SHARE = 0.25  # of the memory that running sequences' windows and compressor tails leave
+CACHE_PAGES = 1 << 15  # the prefix cache alone never asks for more entries pages than this
 
 
 @dataclass(frozen=True)
 class Defaults:
+    """Holds the sizes that a kind of device gets where the settings name none."""
+
     slots: int
     step_tokens: int
     smallest_bucket: int
     bucket_growth: int  # the least factor from one bucket to the next
 
     def step_tokens_for(self, layout: Layout) -> int:
-        """Returns fewer tokens where a device may get the rows of several replicas."""
+        """Returns the default step size, which is lower where replicas share their experts."""
         return max(self.step_tokens // layout.pooled_replicas, self.step_tokens // 8)
 
 
@@ -41,10 +43,10 @@ CPU = Defaults(slots=32, step_tokens=256, smallest_bucket=16, bucket_growth=4)
 
 
 def choose_buckets(step_tokens: int, slots: int, defaults: Defaults) -> tuple[int, ...]:
-    """Powers of two, then the largest step.
+    """Returns the buckets: a geometric series, and then the largest step.
 
-    Too many are thinned from below, where a step's cost is the weights and not the rows. The one
-    that holds a decode of every slot stays.
+    If there are too many, the small ones are thinned first, since there a step's cost is reading
+    the weights and not the rows. The bucket that holds a decode of every slot always stays.
     """
     smallest = defaults.smallest_bucket
     ladder = [smallest]
@@ -57,10 +59,16 @@ def choose_buckets(step_tokens: int, slots: int, defaults: Defaults) -> tuple[in
     return tuple(ladder)
 
 
-def choose_upper_buckets(buckets: tuple[int, ...], decodes: int, tail: int) -> tuple[int, ...]:
-    """One for the decodes that ride beside a long prompt, and one for that prompt's end too."""
+def choose_upper_buckets(
+    buckets: tuple[int, ...], decodes: int, prompt_end: int
+) -> tuple[int, ...]:
+    """Chooses up to two reduced row counts for the upper layers of the largest step.
+
+    One holds the decodes that share a step with a long prompt. The other also holds the end of that
+    prompt, which is `prompt_end` tokens and up to a page more.
+    """
     shorter = buckets[:-1]
-    needs = min(decodes, max(shorter, default=0)), decodes + tail + PAGE_TOKENS
+    needs = min(decodes, max(shorter, default=0)), decodes + prompt_end + PAGE_TOKENS
     fitting = {next((size for size in shorter if size >= rows), 0) for rows in needs}
     return tuple(sorted(fitting - {0}))
 
@@ -71,7 +79,7 @@ def running_window_pages(model: Model, slots: int, rows: int) -> int:
 
 
 def slot_bytes(model: Model, slots: int, rows: int) -> int:
-    """Returns the size of the windows and tails of `slots` running sequences."""
+    """Returns the size of the windows and compressor tails of `slots` running sequences."""
     windows = running_window_pages(model, slots, rows) * unit_bytes(model.pools, Lifetime.WINDOW)
     return windows + slots * unit_bytes(model.pools, Lifetime.SLOT)
 
@@ -88,7 +96,10 @@ def pool_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
 
 
 def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> Capacity:
-    """`free_bytes` is what the weights have left of each accelerator's share, or None on a CPU."""
+    """Chooses the slots, pages and buckets, or raises ValueError if the pools cannot fit.
+
+    `free_bytes` is what the weights have left of each accelerator's share, or None on a CPU.
+    """
     config, specs = model.config, model.pools
     layout = model.layout
     defaults = CPU if free_bytes is None else ACCELERATOR
@@ -114,7 +125,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         page_bytes = max(1, unit_bytes(specs, Lifetime.ENTRIES))  # a model may keep no entries
         running = slot_bytes(model, slots, rows)
         left, wanted_units = budget - running, -(-pages_for(wanted_len) // layout.context)
-        # Snapshots never cost a request its length.
+        # Snapshots get only memory that a request of the full length does not need.
         spare = min(left * SNAPSHOT_SHARE, left - wanted_units * page_bytes)
         window_bytes = unit_bytes(specs, Lifetime.WINDOW)  # a model may keep no windows
         snapshots = int(max(0, spare) // window_bytes * caching) if window_bytes else 0
@@ -134,9 +145,13 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         # Every sequence starts on the first shard, so that one fills first.
         useful = slots * -(-pages_for(max_model_len) // layout.context) * layout.context
         pages = min(pages, max(useful, CACHE_PAGES * caching * layout.context))
-    tail = config.upper_reach + snapshot_pages(config.window) * PAGE_TOKENS
+    prompt_end = config.upper_reach + snapshot_pages(config.window) * PAGE_TOKENS
     decodes = slots * (1 + config.drafts)
-    short = () if config.first_upper_layer is None else choose_upper_buckets(buckets, decodes, tail)
+    upper_buckets = (
+        ()
+        if config.first_upper_layer is None
+        else choose_upper_buckets(buckets, decodes, prompt_end)
+    )
     return Capacity(
         max_model_len=max_model_len,
         limited_by_memory=max_model_len < wanted_len,
@@ -151,14 +166,17 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         drafts=config.drafts,
         lookahead=config.draft.lookahead if config.draft else 0,
         traces=settings.enable_traces,
-        upper_buckets=short,
-        tail=tail if short else 0,
+        upper_buckets=upper_buckets,
+        tail=prompt_end if upper_buckets else 0,
         short_shared_steps=defaults is CPU,
     )
 
 
 def _fit_length(settings: Settings, wanted: int, pages: int) -> int:
-    """The longest sequence always fits alone, so preemption cannot go on for ever."""
+    """Returns the longest sequence to allow, or raises if the user's max_model_len is too long.
+
+    The longest sequence must fit in the pool alone, so that preemption cannot go on for ever.
+    """
     held = pages * PAGE_TOKENS
     if wanted <= held:
         return wanted

@@ -10,7 +10,7 @@ from dsv4_jax.scheduler.capacity import Capacity
 
 Needs = dict[str, int]  # bytes, by what takes them
 
-LOADING_BYTES = 2_500_000_000  # of a device's scratch, before there are pools
+LOADING_BYTES = 2_500_000_000  # a device's scratch while it loads, before there are pools
 PROCESS_BYTES = 10 * GIB  # of the host, for Python, JAX and the compilers of a released model
 PROCESS_SHARE = 1 / 3  # of the weights in host memory, if that is less: small models need little
 
@@ -39,13 +39,13 @@ def host_needs(
 ) -> Needs:
     """Lists what the fullest host holds. On a CPU, that includes all that its devices do."""
     layout, offloaded = model.layout, capacity.offloaded
-    own = (layout.devices + layout.ffn) // settings.nnodes
-    in_mesh, for_ffns = min(own, layout.devices), min(own, layout.ffn)
+    per_host = (layout.devices + layout.ffn) // settings.nnodes
+    in_mesh, for_ffns = min(per_host, layout.devices), min(per_host, layout.ffn)
     needs = {"offloaded experts": (for_ffns or in_mesh) * weights.on_host(offloaded)}
     if on_cpu:
         mesh_weights = in_mesh * weights.on_mesh(offloaded)
         needs["weights"] = mesh_weights + for_ffns * weights.on_holder(offloaded)
-    if settings.load_format != "dummy":  # whose tables are short
+    if settings.load_format != "dummy":  # dummy weights have short tables
         needs["Engram's tables"] = table_bytes(model.config)
     process = min(PROCESS_BYTES, int(PROCESS_SHARE * sum(needs.values())))
     if on_cpu:

@@ -1,4 +1,4 @@
-"""Words what a user should be told at the start about where the model runs."""
+"""Writes the start-up messages that tell a user where the model runs."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ from dsv4_jax.runtime.fit.weights import Weights
 from dsv4_jax.scheduler.capacity import Capacity
 from pallas_kernels.ops import Ops
 
-RELEASED_BYTES = GIB  # of weights; anything less is a toy, and at home on a CPU
+RELEASED_BYTES = GIB  # of weights; a smaller model is a toy, which runs well enough on a CPU
 
 
 def offloading_notice(
@@ -38,7 +38,7 @@ def offloading_notice(
 def slow_device_warning(
     settings: Settings, model: Model, storages: Mapping[str, Storage], device: jax.Device
 ) -> str | None:
-    """Warns of a released model that would run on a CPU, or unasked on the reference ops."""
+    """Returns a warning if a full-size model would run on a CPU, or fall back to reference ops."""
     asked_for_reference = settings.dtype == "float32" or settings.kernels == "xla"
     if device.platform != "cpu" and (asked_for_reference or model.ops != Ops()):
         return None

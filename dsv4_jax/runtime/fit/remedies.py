@@ -18,7 +18,7 @@ from dsv4_jax.scheduler.capacity import Capacity
 
 UTILIZATIONS = [percent / 100 for percent in range(5, 96, 5)]  # the driver needs the rest
 MORE_DEVICES = (2, 4, 8, 16)  # times as many
-SHORTEST = 128  # of the contexts and chunks that are worth suggesting
+SHORTEST = 128  # the shortest context or step that is worth suggesting
 
 
 class Remedy(NamedTuple):
@@ -45,13 +45,13 @@ def find_remedies(
     weights = Weights.of(model, storages)
 
     def capacity_with(changed: Settings) -> Capacity:
-        more = changed.gpu_memory_utilization / settings.gpu_memory_utilization
-        then = room._replace(device=room.device and int(room.device * more))
+        scale = changed.gpu_memory_utilization / settings.gpu_memory_utilization
+        new_room = room._replace(device=room.device and int(room.device * scale))
         if (layout := Layout.of(changed)) == model.layout:
-            return split_memory(changed, model, weights, then, offloads)
+            return split_memory(changed, model, weights, new_room, offloads)
         layout.check(model.config)
-        spread = replace(model, layout=layout)
-        return split_memory(changed, spread, Weights.of(spread, storages), then, offloads)
+        resharded = replace(model, layout=layout)
+        return split_memory(changed, resharded, Weights.of(resharded, storages), new_room, offloads)
 
     for setting, values in _alternatives(settings, model, weights).items():
         for value in values:
@@ -65,16 +65,16 @@ def find_remedies(
 
 def _alternatives(settings: Settings, model: Model, weights: Weights) -> dict[str, Sequence[Any]]:
     """Lists other values of each setting that bears on memory, nearest first."""
-    asked, share = settings.cpu_offload_gb, settings.gpu_memory_utilization
+    offload_gb, share = settings.cpu_offload_gb, settings.gpu_memory_utilization
     gibs = range(math.ceil(weights.on_host(weights.experts) / GIB) + 1)
-    # Left to itself, offloading fails for want of host memory, so the nearest is the most.
-    offloads = sorted(gibs, key=lambda gib: -gib if asked is None else abs(gib - asked))
-    chunk = settings.max_num_batched_tokens or ACCELERATOR.step_tokens_for(model.layout)
+    # Automatic offloading fails for want of host memory, so try the largest amounts first.
+    offloads = sorted(gibs, key=lambda gib: -gib if offload_gb is None else abs(gib - offload_gb))
+    step_tokens = settings.max_num_batched_tokens or ACCELERATOR.step_tokens_for(model.layout)
     return {
-        "cpu_offload_gb": [None] if asked == 0 else offloads,
-        "gpu_memory_utilization": [more for more in UTILIZATIONS if more > share],
+        "cpu_offload_gb": [None] if offload_gb == 0 else offloads,
+        "gpu_memory_utilization": [higher for higher in UTILIZATIONS if higher > share],
         "max_model_len": _powers_below(settings.max_model_len or model.config.max_positions),
-        "max_num_batched_tokens": _powers_below(chunk),
+        "max_num_batched_tokens": _powers_below(step_tokens),
         "max_num_seqs": _powers_below(settings.max_num_seqs or OFFLOADING_SLOTS, least=1),
         "kv_cache_memory_bytes": [None] if settings.kv_cache_memory_bytes else [],
         "num_gpu_blocks_override": [None] if settings.num_gpu_blocks_override else [],

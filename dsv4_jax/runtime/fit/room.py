@@ -17,7 +17,7 @@ from dsv4_jax.runtime import jax_setup
 class Room(NamedTuple):
     """Says how many bytes a model may take."""
 
-    device: int | None  # on each, before any weight is loaded. None on a CPU, which uses the host's
+    device: int | None  # per device, before loading. None on a CPU, which uses host memory
     host: int
     disk: int  # in the hub's cache
 
@@ -37,7 +37,7 @@ class _CgroupFiles(NamedTuple):
     reclaimable: tuple[str, ...]  # the lines of memory.stat that count the page cache
 
 
-# By the controllers that /proc/self/cgroup lists: none in version 2.
+# Keyed by the controller that /proc/self/cgroup lists, which is empty in version 2.
 _CGROUP_FILES = {
     "": _CgroupFiles(
         "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")
@@ -57,7 +57,7 @@ def can_offload(device: jax.Device) -> bool:
 
 
 def measure_room(settings: Settings, checkpoint: Checkpoint, devices: Iterable[jax.Device]) -> Room:
-    """Reads this machine's room. `devices` are those of its own that the model will use."""
+    """Measures this machine's room. `devices` are the local ones that the model will use."""
     share = settings.gpu_memory_utilization
     usable = jax_setup.least(jax_setup.free_bytes(device, share) for device in devices)
     return Room(usable, available_host_bytes(), free_disk_bytes(checkpoint))
@@ -79,8 +79,8 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, path = line.split(":", 2)
         for files in filter(None, map(_CGROUP_FILES.get, controllers.split(","))):
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
+            cgroup = Path(path.lstrip("/"))
+            for group in (cgroup, *cgroup.parents):
                 if (left := _headroom(root / files.mount / group, files)) is not None:
                     yield left
 

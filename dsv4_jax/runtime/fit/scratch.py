@@ -21,7 +21,7 @@ RULE_BYTES = 11  # of those, the rules
 
 
 def ffn_row_bytes(model: Model) -> int:
-    """An estimate of the FFNs' scratch, for each of a device's own rows."""
+    """Estimates the FFNs' scratch for each of a device's own rows."""
     config, layout = model.config, model.layout
     experts = 4 * max(
         [
@@ -42,9 +42,9 @@ def ffn_scratch_bytes(model: Model, rows: int) -> int:
 
 
 def scratch_bytes(model: Model, rows: int, slots: int) -> int:
-    """An estimate of what a step of `rows` needs beside weights and pools, at any context."""
+    """Estimates the scratch of a step of `rows` rows, at any context length."""
     config, layout = model.config, model.layout
-    copies = 4 if layout.context == 1 else 6  # partial results travel
+    copies = 4 if layout.context == 1 else 6  # context shards exchange partial results
     queries = copies * config.heads * config.head_dim * jnp.dtype(model.dtype).itemsize
     queries //= layout.tensor
     # Where the FFNs have devices of their own, only a draft head's are here.
@@ -74,7 +74,10 @@ def _engram_row_bytes(model: Model) -> int:
 
 
 def traced_step_bytes(model: Model) -> int:
-    """Every layer's streams, of two steps in flight and once more as a loop stacks them."""
+    """Returns the memory in which traced steps keep every layer's streams.
+
+    There are three copies: one for each of two steps in flight, and one as a loop stacks them.
+    """
     config, rows = model.config, TRACED_ROWS * model.layout.data
     width = len(config.layers) * config.streams * config.hidden_size
     return 3 * rows * width * jnp.dtype(model.dtype).itemsize
@@ -84,6 +87,8 @@ def working_bytes(settings: Settings, model: Model, rows: int, slots: int) -> in
     """Estimates all that a device needs beside weights and pools, for steps of up to `rows`."""
     working = scratch_bytes(model, rows, slots) + traced_step_bytes(model) * settings.enable_traces
     if settings.kv_tiers:
-        tiles = (pages * unit_bytes(model.pools, of) for of, pages in TILE_PAGES.items())
+        tiles = (
+            pages * unit_bytes(model.pools, lifetime) for lifetime, pages in TILE_PAGES.items()
+        )
         working += STAGED_TILES * max(tiles)
     return working

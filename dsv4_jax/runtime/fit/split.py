@@ -23,10 +23,10 @@ from dsv4_jax.runtime.fit.weights import STAGING_BUFFERS, Weights
 from dsv4_jax.scheduler.capacity import Capacity
 
 LINK_BYTES_PER_SECOND = 50e9  # PCIe 5
-PREFILL_PARAMETERS_PER_SECOND = 20_000 * 13e9  # V4-Flash's tokens, and its active parameters
-CHUNK_FACTORS = (1, 2, 4)  # of the usual chunk
+PREFILL_PARAMETERS_PER_SECOND = 20_000 * 13e9  # V4-Flash's tokens/s, times active parameters
+CHUNK_FACTORS = (1, 2, 4)  # multiples of the default max_num_batched_tokens
 
-# Beside offloaded experts, whatever the pools take costs hits.
+# With offloading the pools are kept small: memory that they take lowers the expert bank's hit rate.
 OFFLOADING_SLOTS = 32
 ENTRIES_SHARE = 0.06  # of the device, at most
 LONG_REQUESTS = 8  # that run at once, if a lower max_model_len leaves room for them
@@ -39,18 +39,19 @@ def split_memory(
     settings: Settings, model: Model, weights: Weights, room: Room, offloads: bool
 ) -> Capacity:
     """Returns a capacity that fits the devices and the hosts, or raises ValueError."""
-    asked = settings.cpu_offload_gb
-    offloaded = weights.offloaded_for(asked or 0)
+    offload_gb = settings.cpu_offload_gb
+    offloaded = weights.offloaded_for(offload_gb or 0)
     if offloaded and not offloads:
-        raise ValueError(f"cpu_offload_gb={asked:g} is not available here. {NO_OFFLOADING}")
+        raise ValueError(f"cpu_offload_gb={offload_gb:g} is not available here. {NO_OFFLOADING}")
     if room.device is None:  # a CPU gains nothing by offloading, and has no transfer to hide
-        return _within(room, settings, model, weights, offloaded)
+        return _checked_capacity(room, settings, model, weights, offloaded)
     if offloaded:
         return _with_offloading(room, settings, model, weights)
     try:
         capacity = _on_devices(room.device, settings, model, weights, offloaded=0)
     except ValueError as shortage:
-        if asked == 0 or weights.layers <= STAGING_BUFFERS:  # which would take all that is freed
+        # In a model of very few layers, the staging buffers would take all that offloading frees.
+        if offload_gb == 0 or weights.layers <= STAGING_BUFFERS:
             raise
         if not offloads:
             raise ValueError(f"{shortage} {NO_OFFLOADING}") from None
@@ -60,28 +61,33 @@ def split_memory(
 
 
 def _with_offloading(room: Room, settings: Settings, model: Model, weights: Weights) -> Capacity:
-    """Takes the smallest chunk that hides the transfer, or else the largest that there is room for.
+    """Returns a capacity with offloaded experts, and chooses its step size.
 
-    A larger chunk needs more scratch, which sends more experts to the host.
+    It takes the smallest step whose compute hides the experts' transfer, or else the largest that
+    fits. A larger step needs more scratch, which sends more experts to the host.
     """
     assert room.device is not None
-    usual, asked = ACCELERATOR.step_tokens_for(model.layout), settings.cpu_offload_gb
-    given = settings.max_num_batched_tokens
+    default_tokens, offload_gb = ACCELERATOR.step_tokens_for(model.layout), settings.cpu_offload_gb
+    user_tokens = settings.max_num_batched_tokens
     settings = replace(settings, max_num_seqs=settings.max_num_seqs or OFFLOADING_SLOTS)
     capacity = None
-    for chunk in [given] if given else [usual * factor for factor in CHUNK_FACTORS]:
-        trial = replace(settings, max_num_batched_tokens=chunk)
+    for step_tokens in (
+        [user_tokens] if user_tokens else [default_tokens * factor for factor in CHUNK_FACTORS]
+    ):
+        trial = replace(settings, max_num_batched_tokens=step_tokens)
         needed = _fewest_offloaded(room.device, trial, model, weights)
-        offloaded = weights.offloaded_for(asked) if asked else min(needed, weights.experts)
+        offloaded = (
+            weights.offloaded_for(offload_gb) if offload_gb else min(needed, weights.experts)
+        )
         if capacity and offloaded < needed:
             break
         try:
-            capacity = _within(room, trial, model, weights, offloaded)
+            capacity = _checked_capacity(room, trial, model, weights, offloaded)
         except ValueError:
             if not capacity:
                 raise
             break
-        compute = chunk * weights.active_parameters / PREFILL_PARAMETERS_PER_SECOND
+        compute = step_tokens * weights.active_parameters / PREFILL_PARAMETERS_PER_SECOND
         if compute / model.layout.tensor >= weights.on_host(offloaded) / LINK_BYTES_PER_SECOND:
             break
     assert capacity
@@ -89,23 +95,26 @@ def _with_offloading(room: Room, settings: Settings, model: Model, weights: Weig
 
 
 def _fewest_offloaded(usable: int, settings: Settings, model: Model, weights: Weights) -> int:
-    """Counts the experts that must leave to make room for modest pools: over all, if none do."""
+    """Counts the experts of each layer that must be offloaded to make room for modest pools.
+
+    If even offloading them all is not enough, it returns one more than a device holds.
+    """
     assert settings.max_num_seqs
     assert settings.max_num_batched_tokens
     slots = settings.max_num_seqs
     rows = choose_buckets(settings.max_num_batched_tokens, slots, ACCELERATOR)[-1]
     if model.layout.ffn:
-        beside = ffn_needs(model, weights, 0, rows)["scratch"]
+        other_bytes = ffn_needs(model, weights, 0, rows)["scratch"]
     else:
         pools = _modest_pool_bytes(usable, settings, model, slots, rows)
         running = (pools + working_bytes(settings, model, rows, slots) + 1) / USABLE_SHARE
-        beside = max(math.ceil(running), loading_bytes(weights.mesh))
+        other_bytes = max(math.ceil(running), loading_bytes(weights.mesh))
     counts = range(weights.experts + 1)
-    return next((n for n in counts if weights.on_holder(n) + beside <= usable), len(counts))
+    return next((n for n in counts if weights.on_holder(n) + other_bytes <= usable), len(counts))
 
 
 def _modest_pool_bytes(usable: int, settings: Settings, model: Model, slots: int, rows: int) -> int:
-    """Sizes the pools for one request of the model's full length, unless the user has."""
+    """Sizes the pools for at most one request of the model's full length, unless the user has."""
     if settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override:
         return sum(pool_bytes(model, plan_capacity(settings, model, usable)).values())
 
@@ -113,14 +122,14 @@ def _modest_pool_bytes(usable: int, settings: Settings, model: Model, slots: int
         units = -(-pages_for(tokens) // model.layout.context)
         return units * unit_bytes(model.pools, Lifetime.ENTRIES)
 
-    full, asked = model.config.max_positions, settings.max_model_len
-    useful = min(entry_bytes(full), min(slots, LONG_REQUESTS) * entry_bytes(asked or full))
-    entries = max(min(useful, ENTRIES_SHARE * usable), entry_bytes(asked or 1))
+    full, max_model_len = model.config.max_positions, settings.max_model_len
+    useful = min(entry_bytes(full), min(slots, LONG_REQUESTS) * entry_bytes(max_model_len or full))
+    entries = max(min(useful, ENTRIES_SHARE * usable), entry_bytes(max_model_len or 1))
     allowance = SNAPSHOT_ALLOWANCE * settings.caches_prefixes
     return slot_bytes(model, slots, rows) + math.ceil(entries * (1 + allowance))
 
 
-def _within(
+def _checked_capacity(
     room: Room, settings: Settings, model: Model, weights: Weights, offloaded: int
 ) -> Capacity:
     """Gives the pools what is left with that many experts offloaded, and checks the result."""
@@ -135,6 +144,7 @@ def _within(
 def _on_devices(
     usable: int, settings: Settings, model: Model, weights: Weights, offloaded: int
 ) -> Capacity:
+    """Returns the capacity that accelerators of `usable` bytes allow, or raises ValueError."""
     held, on_host = weights.on_mesh(offloaded), weights.on_host(offloaded)
     aside = f" with {format_size(on_host)} of experts offloaded" if offloaded else ""
     taken = f"The weights take {format_size(held)} of each device{aside}"

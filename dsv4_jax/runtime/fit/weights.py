@@ -20,19 +20,22 @@ from pallas_kernels.expert_bank.reference import STAGING_BUFFERS
 
 @dataclass(frozen=True)
 class Weights:
-    """Holds the sizes that decide a fit. `offloaded` is everywhere that of a `Capacity`."""
+    """Holds the sizes that decide a fit.
+
+    As in `Capacity`, `offloaded` counts the experts of each layer that a device keeps on its host.
+    """
 
     whole: int  # bytes, before any sharding
     mesh: int  # on each device of the mesh, with no expert offloaded
-    ffn: int  # likewise on each FFN device, or 0 if there are none
-    expert: int  # of one routed expert
-    experts: int  # that a device holds of each layer
-    layers: int  # of the backbone, that have routed experts
-    active_parameters: float  # that a token is multiplied by
+    ffn: int  # on each FFN device with no expert offloaded, or 0 if there are none
+    expert: int  # bytes of one routed expert
+    experts: int  # how many of each layer's routed experts a device holds
+    layers: int  # how many backbone layers have routed experts
+    active_parameters: float  # how many parameters each token is multiplied by
 
     @classmethod
     def of(cls, model: Model, storages: Mapping[str, Storage] | None = None) -> Self:
-        """Counts them as `storages` holds them, which is by default as they were released."""
+        """Measures a model's weights as `storages` holds them, or by default as released."""
         config, layout = model.config, model.layout
         params = abstract_params(model, storages=storages)
         holders = layout.ffn or layout.size(*layout.expert_axes)
@@ -58,13 +61,13 @@ class Weights:
         return (self.ffn or self.mesh) - self.on_host(offloaded) + staging
 
     def on_host(self, offloaded: int) -> int:
-        """Returns the bytes that each such device keeps in host memory."""
+        """Returns the bytes that each device with routed experts keeps in host memory."""
         return self.layers * offloaded * self.expert
 
     def offloaded_for(self, gib: float) -> int:
         """Rounds `cpu_offload_gb` up to whole experts of each layer."""
-        each = self.on_host(1)
-        return math.ceil(min(self.experts, gib * GIB / each)) if each else 0
+        bytes_per_expert = self.on_host(1)
+        return math.ceil(min(self.experts, gib * GIB / bytes_per_expert)) if bytes_per_expert else 0
 
 
 def device_bytes(arrays: Any) -> int:

@@ -1,4 +1,4 @@
-"""The processes that hold the mesh: one, or a leader and its followers."""
+"""Coordinates the processes that hold the mesh: a single one, or a leader and its followers."""
 
 from dsv4_jax.runtime.hosts.follower import follow
 from dsv4_jax.runtime.hosts.leader import Leader

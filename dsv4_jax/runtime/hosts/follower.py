@@ -1,4 +1,4 @@
-"""Any process but the first: it makes the calls that the leader makes, and decides nothing."""
+"""Runs a follower: any process but the first, which repeats the leader's worker calls."""
 
 import itertools
 import threading
@@ -15,17 +15,19 @@ from dsv4_jax.runtime.startup import load_worker, open_model
 
 
 def follow(nnodes: int, node_rank: int, master_addr: str, master_port: int) -> None:
-    """Returns when the leader exits. All settings come from there."""
+    """Serves as a follower until the leader exits. All other settings come from the leader."""
     check_integer("nnodes", nnodes, least=2)
     check_integer("node_rank", node_rank)
     check_address(master_addr, master_port)
     if not 0 < node_rank < nnodes:
         raise ValueError(f"node_rank must be from 1 to {nnodes - 1}; host 0 is the leader.")
     link, done = Link(master_addr, master_port, nnodes, node_rank), threading.Event()
-    pulse = threading.Thread(target=_beat, args=(link, done), name="dsv4-pulse", daemon=True)
+    pulse = threading.Thread(
+        target=_send_heartbeats, args=(link, done), name="dsv4-pulse", daemon=True
+    )
     pulse.start()
     try:
-        _obey(link, nnodes)
+        _serve_leader(link, nnodes)
     except BaseException as error:
         link.post("error", str(error) or type(error).__name__)
         raise
@@ -35,26 +37,28 @@ def follow(nnodes: int, node_rank: int, master_addr: str, master_port: int) -> N
 
 
 def answer(call: Callable[[], Any]) -> tuple[Any, str | None]:
-    """What `call` returns, or why it refused."""
+    """Returns `call`'s result and None, or None and the message of the ValueError it raised."""
     try:
         return call(), None
     except ValueError as error:
         return None, str(error)
 
 
-def _beat(link: Link, done: threading.Event) -> None:
+def _send_heartbeats(link: Link, done: threading.Event) -> None:
     beats = itertools.count()
     while not done.wait(PULSE_SECONDS):
         link.post("pulse", str(next(beats)))
 
 
-def _obey(link: Link, nnodes: int) -> None:
+def _serve_leader(link: Link, nnodes: int) -> None:
+    """Loads a worker with the leader's settings, and makes its calls until it sends None."""
+
     def compile_together(compile_program: Callable[[], object]) -> None:
         compile_program()
         link.meet()
 
-    def agree_on_room(own: Room) -> Room:
-        link.send(own, 0)
+    def agree_on_room(local_room: Room) -> Room:
+        link.send(local_room, 0)
         return Room(*link.receive(0))
 
     settings = Settings(**link.receive(0))
@@ -64,9 +68,9 @@ def _obey(link: Link, nnodes: int) -> None:
     worker, _ = load_worker(settings, open_model(settings), agree_on_room)
     worker.compile_together = compile_together
     while message := link.receive(0):
-        name, args, keywords, asked = message
+        name, args, keywords, wants_reply = message
         call = partial(getattr(worker, name), *args, **keywords)
-        if asked:
+        if wants_reply:
             link.send(answer(call), 0)
         else:
             call()

@@ -1,4 +1,4 @@
-"""Process 0 of several: it tells the followers each call that it makes on its own worker."""
+"""Runs the leader: process 0 of several, which sends each of its worker calls to the followers."""
 
 import atexit
 import contextlib
@@ -20,20 +20,23 @@ from dsv4_jax.runtime.worker import Worker
 
 
 class Leader(Hosts):
+    """Implements `Hosts` over several processes, with a watchdog on every wait."""
+
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self._link = link = Link(settings.master_addr, settings.master_port, settings.nnodes, 0)
         self._watchdog = Watchdog(link, settings.distributed_timeout_seconds)
-        self._turn = threading.Lock()  # a call that Ctrl-C left behind ends before the next starts
+        # A call that Ctrl-C left running must end before the next one starts.
+        self._call_lock = threading.Lock()
         atexit.register(self._dismiss)
         # Tiers are the leader's alone, and their URLs may hold passwords.
         shared = dataclasses.asdict(settings) | {"kv_tiers": None}
-        # A branch may move between the starts of two hosts.
+        # Pin the commit, since a branch may move between the starts of two hosts.
         link.send(shared | {"revision": checkpoint.commit}, *link.followers)
         worker, self.capacity = load_worker(settings, checkpoint, self._agree_on_room)
         super().__init__(worker)
         self.worker.compile_together = self._compile_together
-        own, *others = self.ask(Worker.installation)
-        if differing := [rank for rank, other in enumerate(others, 1) if other != own]:
+        local_digest, *others = self.ask(Worker.installation)
+        if differing := [rank for rank, other in enumerate(others, 1) if other != local_digest]:
             raise ValueError(
                 f"Host {differing[0]} would compute other bits than host 0. Their devices, the "
                 "model's config, XLA_FLAGS and the versions of JAX and dsv4-jax must be the same."
@@ -41,18 +44,18 @@ class Leader(Hosts):
 
     def run(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> R:
         def everywhere() -> R:
-            with self._turn:
+            with self._call_lock:
                 self._link.send([method.__name__, args, keywords, False], *self._link.followers)
-                return self._own(method)(*args, **keywords)
+                return self._bound(method)(*args, **keywords)
 
         return self._watchdog.guard(everywhere)
 
     def ask(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> list[R]:
         def everywhere() -> list[Any]:
-            with self._watchdog.patience(), self._turn:
+            with self._watchdog.patience(), self._call_lock:
                 self._link.send([method.__name__, args, keywords, True], *self._link.followers)
-                own = answer(lambda: self._own(method)(*args, **keywords))
-                return [own, *map(self._link.receive, self._link.followers)]
+                local_answer = answer(lambda: self._bound(method)(*args, **keywords))
+                return [local_answer, *map(self._link.receive, self._link.followers)]
 
         answers = self._watchdog.guard(everywhere)
         for rank, (_, refusal) in enumerate(answers):
@@ -73,15 +76,15 @@ class Leader(Hosts):
         self._watchdog.check()
 
     def close(self) -> None:
-        """Also has the followers exit."""
+        """Has the followers exit, and lets go of the worker."""
         atexit.unregister(self._dismiss)
         self._dismiss()
         super().close()
 
-    def _agree_on_room(self, own: Room) -> Room:
+    def _agree_on_room(self, local_room: Room) -> Room:
         def collect() -> list[Any]:
             with self._watchdog.patience():
-                return [own, *map(self._link.receive, self._link.followers)]
+                return [local_room, *map(self._link.receive, self._link.followers)]
 
         room = Room.least(self._watchdog.guard(collect))
         self._link.send(room, *self._link.followers)
@@ -93,7 +96,10 @@ class Leader(Hosts):
             self._link.meet()
 
     def _dismiss(self) -> None:
-        """JAX aborts a follower that is still connected when the leader goes."""
+        """Tells the followers to exit, and waits until they have disconnected.
+
+        JAX aborts a follower that is still connected when the leader goes.
+        """
         self._link.send(None, *self._link.followers)
         with contextlib.suppress(ConnectionError):
             self._watchdog.guard(self._link.outlast)

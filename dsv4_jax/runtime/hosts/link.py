@@ -1,4 +1,4 @@
-"""What hosts tell each other, through the key-value store of `jax.distributed`."""
+"""Carries messages between hosts, through the key-value store of `jax.distributed`."""
 
 import itertools
 import socket
@@ -10,13 +10,13 @@ from flax import serialization
 from jax._src import distributed, xla_bridge
 
 START_SECONDS = 300  # for all the hosts to appear
-PULSE_SECONDS = 0.25
+PULSE_SECONDS = 0.25  # between a follower's heartbeats
 _SHUTDOWN_SECONDS = 5
 _FOR_EVER_MS = 1000 * 60 * 60 * 24 * 365 * 10
 
 
 class Link:
-    """An ordered channel each way between the leader and each follower, and their pulses."""
+    """Gives the leader and each follower an ordered channel each way, and carries heartbeats."""
 
     def __init__(self, address: str, port: int, hosts: int, rank: int) -> None:
         if rank == 0:
@@ -40,32 +40,38 @@ class Link:
         self.rank, self.followers = rank, range(1, hosts)
         self._store: Any = distributed.global_state.client
         self._messages: Counter[tuple[int, int]] = Counter()
-        self._meetings = itertools.count()
+        self._barriers = itertools.count()
 
     def send(self, message: Any, *ranks: int) -> None:
-        """`message` is made of dicts, lists, scalars and NumPy arrays. Nothing is pickled."""
+        """Sends each of `ranks` a `message` of dicts, lists, scalars and NumPy arrays.
+
+        Nothing is pickled.
+        """
         packed = serialization.msgpack_serialize(_as_lists(message), in_place=True)
         for rank in ranks:
             self._store.key_value_set_bytes(self._next_key(self.rank, rank), packed)
 
     def receive(self, rank: int) -> Any:
+        """Waits for the next message from `rank`, with no timeout."""
         key = self._next_key(rank, self.rank)
         packed = self._store.blocking_key_value_get_bytes(key, _FOR_EVER_MS)
         self._store.key_value_delete(key)
         return serialization.msgpack_restore(packed)
 
     def meet(self) -> None:
-        self._store.wait_at_barrier(f"dsv4/meeting/{next(self._meetings)}", _FOR_EVER_MS)
+        """Waits at a barrier until every host has reached it."""
+        self._store.wait_at_barrier(f"dsv4/meeting/{next(self._barriers)}", _FOR_EVER_MS)
 
     def outlast(self) -> None:
         """Waits until every other host has disconnected."""
         self._store.get_live_nodes([0, *self.followers])
 
     def post(self, board: str, text: str) -> None:
-        """Replaces this host's entry."""
+        """Publishes `text` as this host's entry under `board`, replacing any earlier one."""
         self._store.key_value_set(f"dsv4/{board}/{self.rank}", text, allow_overwrite=True)
 
     def posts(self, board: str) -> dict[int, str]:
+        """Returns the latest entries under `board`, by rank."""
         entries = self._store.key_value_dir_get(f"dsv4/{board}/")
         return {int(key.rpartition("/")[2]): text for key, text in entries}
 
@@ -75,7 +81,7 @@ class Link:
 
 
 def _check_free(address: str, port: int) -> None:
-    """JAX's coordinator would crash the process."""
+    """Raises ValueError if the port cannot be bound, where JAX's coordinator would crash."""
     try:
         family, *_, endpoint = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
         socket.create_server(endpoint, family=family).close()

@@ -1,4 +1,4 @@
-"""How the runner reaches its workers, when there is only this process's."""
+"""Defines how the runner calls its workers, and implements that for a single process."""
 
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -14,16 +14,21 @@ Method = Callable[Concatenate[Worker, P], R]
 
 
 class Hosts:
+    """Calls the worker of this process. `Leader` extends the calls to other hosts."""
+
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
 
     def run(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> R:
         """Calls a method on every worker, and returns this one's result without waiting."""
-        return self._own(method)(*args, **keywords)
+        return self._bound(method)(*args, **keywords)
 
     def ask(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> list[R]:
-        """The same, and waits for every worker's answer. A ValueError leaves them all usable."""
-        return [self._own(method)(*args, **keywords)]
+        """Calls a method on every worker, waits for them all, and returns their results by rank.
+
+        A ValueError from the method leaves every worker usable.
+        """
+        return [self._bound(method)(*args, **keywords)]
 
     def to_host(self, arrays: Any) -> Callable[[], Any]:
         """Starts to copy a tree of arrays, and returns a function that waits for it."""
@@ -37,6 +42,6 @@ class Hosts:
         """Lets go of the worker, which an open stream or a traceback could otherwise keep alive."""
         del self.worker
 
-    def _own(self, method: Method[P, R]) -> Callable[P, R]:
-        """By name, as a follower finds it: the worker may be of a subclass."""
+    def _bound(self, method: Method[P, R]) -> Callable[P, R]:
+        """Looks `method` up by name, as a follower does, since a subclass may override it."""
         return getattr(self.worker, method.__name__)

@@ -1,6 +1,6 @@
 """Turns a lost or frozen follower into an error for whoever waits on it.
 
-JAX does not: a collective whose peer has gone may block for ever.
+JAX raises none itself: a collective whose peer has gone may block for ever.
 """
 
 import contextlib
@@ -18,7 +18,10 @@ R = TypeVar("R")
 
 
 class Watchdog:
-    """The first failure stands for good, since the hosts may disagree on what runs next."""
+    """Watches the followers' heartbeats and errors, and the deadlines of guarded calls.
+
+    The first failure is permanent, since after it the hosts may disagree on what runs next.
+    """
 
     def __init__(self, link: Link, timeout: float) -> None:
         self._link, self._timeout = link, timeout
@@ -33,23 +36,24 @@ class Watchdog:
         return self._failure.done()
 
     def check(self) -> None:
+        """Raises ConnectionError if the mesh has failed."""
         if self.failed:
             raise ConnectionError(f"{self._failure.result()} Restart every host.")
 
     def guard(self, call: Callable[[], R]) -> R:
-        """Runs `call` on a thread that can be left behind. It has the timeout to finish in."""
+        """Runs `call` on a thread that is abandoned if it times out or the mesh fails."""
         self.check()
         outcome: futures.Future[R] = futures.Future()
 
         def attempt() -> None:
-            me = threading.current_thread()
-            self._deadlines[me] = time.monotonic() + self._timeout
+            thread = threading.current_thread()
+            self._deadlines[thread] = time.monotonic() + self._timeout
             try:
                 outcome.set_result(call())
             except Exception as error:
                 self._fail(f"The mesh has failed, as it does when a host is lost: {error}.")
             finally:
-                del self._deadlines[me]
+                del self._deadlines[thread]
 
         threading.Thread(target=attempt, name="dsv4-guarded", daemon=True).start()
         either: list[futures.Future] = [outcome, self._failure]
@@ -59,13 +63,13 @@ class Watchdog:
 
     @contextlib.contextmanager
     def patience(self) -> Iterator[None]:
-        """Within a guarded call: loading and compiling take as long as they take."""
-        me = threading.current_thread()
-        self._deadlines[me] = float("inf")
+        """Suspends a guarded call's timeout, for loading and compiling, which can take long."""
+        thread = threading.current_thread()
+        self._deadlines[thread] = float("inf")
         try:
             yield
         finally:
-            self._deadlines[me] = time.monotonic() + self._timeout
+            self._deadlines[thread] = time.monotonic() + self._timeout
 
     def stop(self) -> None:
         self._stopped.set()

@@ -1,7 +1,7 @@
 """Lowers a step in another process, and keeps the result beside JAX's compiled programs.
 
 Mosaic GPU kernels are lowered in Python, which takes many seconds a bucket, and JAX's own cache is
-keyed by the outcome. This way buckets are lowered side by side, and only once.
+keyed by the lowered program. With this module, buckets are lowered side by side, and only once.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ from pallas_kernels.ops import Ops
 
 
 class Job(NamedTuple):
-    """All that a lowered step depends on."""
+    """Holds all that a lowered step depends on."""
 
     model: Model  # its ops are "module:name", since jitted functions cannot be pickled
     arrays: Any  # the shapes of the step's arguments
@@ -43,7 +43,7 @@ class Job(NamedTuple):
 
 
 def kept_step(model: Model, platform: str) -> Callable[..., tuple[State, StepResult]]:
-    """The step of the whole mesh, for `jax.jit`."""
+    """Returns the whole mesh's step for `jax.jit`, which reads its lowering from disk if it can."""
     names: Any = {field: f"{op.__module__}:{op.__name__}" for field, op in vars(model.ops).items()}
     named, source = dataclasses.replace(model, ops=Ops(**names)), source_digest()
 
@@ -78,7 +78,7 @@ def _find_or_lower(job: Job) -> bytearray:
     if not (folder := _folder()):
         return _lower(job)
     file = folder / hashlib.sha256(repr(job).encode()).hexdigest()
-    with contextlib.suppress(OSError, zlib.error):  # zlib also checks a sum
+    with contextlib.suppress(OSError, zlib.error):  # zlib's checksum catches a damaged file
         return bytearray(zlib.decompress(file.read_bytes()))
     lowered = _lower(job)
     with contextlib.suppress(OSError):

@@ -44,11 +44,13 @@ def lower(job: Job) -> bytes:
     ours = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_calls.REGISTERED]
     export = jax.export.export(jax.jit(step), platforms=[job.platform], disabled_checks=ours)
     exported = export(*leaves).serialize()
-    warnings = [each.getMessage() for each in logged.buffer if each.levelno >= logging.WARNING]
+    warnings = [
+        record.getMessage() for record in logged.buffer if record.levelno >= logging.WARNING
+    ]
     return json.dumps(warnings).encode() + b"\n" + exported
 
 
 if __name__ == "__main__":
     gc.disable()  # lowering keeps nearly all that it makes, so collecting only takes time
     Path(sys.argv[1]).write_bytes(lower(pickle.load(sys.stdin.buffer)))
-    os._exit(0)  # and so does taking it all apart
+    os._exit(0)  # skips the interpreter's teardown, which is slow too
