@@ -1,24 +1,26 @@
-"""Hands out the numbers of a pool's pages, or of its slots."""
+"""Allocates the pages of a pool, or the slots of a replica, by number."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
 class Allocator:
-    """Counts each page's holders. A named page that has none can be found until it is taken again.
+    """Counts the references to each page, and evicts cached pages that have none.
 
-    Nameless pages are taken first, then named ones, then favoured ones, the longest idle first.
-    A page may be given back as soon as its last use is planned: the device runs steps in order.
+    A page that is cached under its hash (its "name") can be found until it is allocated again.
+    Uncached pages are allocated first, then cached ones, then prioritised ones, each in LRU order.
+    A page may be released as soon as its last use is planned: the device runs steps in order.
 
-    Page n lies on shard n mod `shards`, and so must a sequence's page at place n.
+    Page n lies on shard n mod `shards`, and so must the page at index n of a page table.
     """
 
     def __init__(self, size: int, shards: int = 1) -> None:
         self.size, self._shards = size, shards
-        self.named: dict[bytes, int] = {}
-        self.holders: Counter[int] = Counter()
-        self._names: dict[int, bytes] = {}
+        self.named: dict[bytes, int] = {}  # the cached pages, by hash
+        self.holders: Counter[int] = Counter()  # reference counts of the pages in use
+        self._digests: dict[int, bytes] = {}
         self._prioritized: set[bytes] = set()
+        # Each shard has three queues of free pages: uncached, cached and prioritised.
         self._idle: list[list[OrderedDict[int, None]]] = [
             [OrderedDict.fromkeys(range(shard, size, shards)), OrderedDict(), OrderedDict()]
             for shard in range(shards)
@@ -28,50 +30,53 @@ class Allocator:
     def free(self) -> int:
         return self.size - len(self.holders)
 
-    def has_room(self, places: Iterable[int]) -> bool:
-        wanted = Counter(place % self._shards for place in places)
+    def has_room(self, page_indices: Iterable[int]) -> bool:
+        """Returns whether the shards have a free page for each of `page_indices`."""
+        wanted = Counter(index % self._shards for index in page_indices)
         return all(count <= sum(map(len, self._idle[shard])) for shard, count in wanted.items())
 
-    def take(self, place: int = 0) -> int:
-        queues = self._idle[place % self._shards]
+    def take(self, page_index: int = 0) -> int:
+        """Allocates a page on the shard of `page_index`, and evicts whatever it had cached."""
+        queues = self._idle[page_index % self._shards]
         page, _ = next(queue for queue in queues if queue).popitem(last=False)
-        if name := self._names.pop(page, None):
-            del self.named[name]
-            self._prioritized.discard(name)
+        if digest := self._digests.pop(page, None):
+            del self.named[digest]
+            self._prioritized.discard(digest)
         self.holders[page] = 1
         return page
 
-    def share(self, name: bytes) -> int:
-        page = self.named[name]
-        self._queue(page).pop(page, None)
+    def share(self, digest: bytes) -> int:
+        """Adds a reference to the page that is cached under `digest`, and returns the page."""
+        page = self.named[digest]
+        self._idle_queue(page).pop(page, None)
         self.holders[page] += 1
         return page
 
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
-            if others := self.holders.pop(page) - 1:  # raises if it is given back twice
+            if others := self.holders.pop(page) - 1:  # raises if it is released twice
                 self.holders[page] = others
             else:
-                self._queue(page)[page] = None
+                self._idle_queue(page)[page] = None
 
-    def name(self, page: int, name: bytes) -> bool:
-        """Names a held page, in place of any twin. Returns whether the name is new."""
-        twin = self.named.get(name)
-        if twin is not None and twin != page:
-            if twin not in self.holders:
-                del self._queue(twin)[twin]
-                self._idle[twin % self._shards][0][twin] = None
-            del self._names[twin]
-        self.named[name], self._names[page] = page, name
-        return twin is None
+    def name(self, page: int, digest: bytes) -> bool:
+        """Caches a held page under `digest`, replacing any duplicate. Returns whether it is new."""
+        duplicate = self.named.get(digest)
+        if duplicate is not None and duplicate != page:
+            if duplicate not in self.holders:
+                del self._idle_queue(duplicate)[duplicate]
+                self._idle[duplicate % self._shards][0][duplicate] = None
+            del self._digests[duplicate]
+        self.named[digest], self._digests[page] = page, digest
+        return duplicate is None
 
-    def prioritize(self, page: int, name: bytes) -> bool:
-        """Names a held page, and keeps it longest. Returns whether the favour is new."""
-        self.name(page, name)
-        new = name not in self._prioritized
-        self._prioritized.add(name)
+    def prioritize(self, page: int, digest: bytes) -> bool:
+        """Caches a held page, to be evicted last. Returns whether it was not prioritised before."""
+        self.name(page, digest)
+        new = digest not in self._prioritized
+        self._prioritized.add(digest)
         return new
 
-    def _queue(self, page: int) -> OrderedDict[int, None]:
-        name = self._names.get(page)
-        return self._idle[page % self._shards][(name is not None) + (name in self._prioritized)]
+    def _idle_queue(self, page: int) -> OrderedDict[int, None]:
+        digest = self._digests.get(page)
+        return self._idle[page % self._shards][(digest is not None) + (digest in self._prioritized)]

@@ -4,42 +4,44 @@ from dataclasses import dataclass
 
 from dsv4_jax.cache.pages import pages_for
 
-TRACED_ROWS = 256  # in a traced step, which returns every layer's streams
+TRACED_ROWS = 256  # limits a traced step, because it returns every layer's streams
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """Of each data replica."""
+    """Holds the sizes that the scheduler works within. Slots, pages and rows are per replica."""
 
     max_model_len: int
-    limited_by_memory: bool  # the model, and the user, would have allowed more
+    limited_by_memory: bool  # whether the pool, not the model or the user, set `max_model_len`
     slots: int  # sequences that run at once
     entry_pages: int  # page n lies on context shard n mod `shards`
     window_pages: int
-    step_tokens: int
+    step_tokens: int  # the most rows in a step
     buckets: tuple[int, ...]  # the row counts that steps are padded to
     caches_prefixes: bool = True
-    replicas: int = 1
-    shards: int = 1
-    drafts: int = 0  # the most that a sequence verifies in a step
-    lookahead: int = 0  # positions past its length at which drafting writes
-    traces: bool = False
-    # The largest bucket has further programs, whose decoders have only these rows.
+    replicas: int = 1  # data replicas
+    shards: int = 1  # context shards
+    drafts: int = 0  # the most draft tokens that a sequence verifies in a step
+    lookahead: int = 0  # how many positions past a sequence's length the draft head writes
+    traces: bool = False  # whether requests may record or replay a trace
+    # The largest bucket has extra programs, in which the upper layers compute only this many rows.
     upper_buckets: tuple[int, ...] = ()
-    tail: int = 0  # the tokens up to a page's end that pass the decoder, for a snapshot there
-    offloaded: int = 0  # of a device's routed experts in each backbone layer, those on its host
-    # A step takes as long as its rows, as on a CPU, so it is kept short while callers share it.
+    # How many tokens before a page boundary must pass the upper layers to leave a snapshot there.
+    tail: int = 0  # 0 if the upper layers are never skipped
+    offloaded: int = 0  # how many of a device's routed experts per backbone layer are on its host
+    # Whether to shorten steps that callers share. On a CPU, a step's time grows with its rows.
     short_shared_steps: bool = False
 
     def upper_row_counts(self, bucket: int) -> tuple[int | None, ...]:
-        """The rows of the decoder in each of a bucket's programs, rising. None is all of them."""
+        """Returns the upper layers' rows in each program of `bucket`, rising. None is all rows."""
         return (*self.upper_buckets, None) if bucket == self.buckets[-1] else (None,)
 
     @property
     def traced_bucket(self) -> int:
-        """The one bucket for which the traced step is compiled."""
+        """Returns the one bucket for which the traced step is compiled."""
         return max((size for size in self.buckets if size <= TRACED_ROWS), default=self.buckets[0])
 
     @property
     def table_width(self) -> int:
+        """Returns the length of a page table, rounded up to a multiple of the context shards."""
         return -(-pages_for(self.max_model_len) // self.shards) * self.shards

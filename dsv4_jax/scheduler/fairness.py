@@ -1,4 +1,4 @@
-"""The orders in which callers get slots and a step's rows. None of them changes a result."""
+"""Decides the order in which callers get slots and a step's rows. No order changes a result."""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -6,24 +6,24 @@ from collections.abc import Hashable, Iterable
 
 from dsv4_jax.scheduler.sequence import Sequence
 
-PATIENCE = 16  # slots in a row that may go past the caller that has waited longest
+PATIENCE = 16  # how many times in a row the caller that has waited longest may be passed over
 
 
 class FairQueue:
     """Holds the sequences that have no claim on a slot yet.
 
-    The next slot goes to the caller that has the fewest, then to the lowest priority, then to the
-    oldest. So that no priority starves anyone, a caller is passed only `PATIENCE` times once it is
-    the one that has waited longest.
+    The next slot goes to the caller that has the fewest, then to the lowest `priority`, then to the
+    oldest sequence. So that no priority starves anyone, the caller that has waited longest is
+    passed over at most `PATIENCE` times.
     """
 
     def __init__(self) -> None:
-        self.claims: Counter[Hashable] = Counter()  # on slots, by caller
+        self.claims: Counter[Hashable] = Counter()  # the slots held by or promised to each caller
         self._claimants: set[Sequence] = set()
         self._sequences: set[Sequence] = set()
         self._heaps: OrderedDict[Hashable, list[tuple[int, int, Sequence]]] = OrderedDict()
         self._ranks: dict[Hashable, tuple[int, int, int]] = {}
-        self._passes = 0
+        self._times_passed = 0
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -35,7 +35,7 @@ class FairQueue:
         self._sequences.add(sequence)
         heap = self._heaps.setdefault(sequence.caller, [])
         heapq.heappush(heap, (sequence.priority, sequence.arrival, sequence))
-        self._rank(sequence.caller)
+        self._update_rank(sequence.caller)
 
     def remove(self, sequence: Sequence) -> None:
         """Takes a sequence out of the queue, or ends the claim that it has been given."""
@@ -44,28 +44,31 @@ class FairQueue:
             self._claimants.remove(sequence)
             if left := self.claims.pop(sequence.caller) - 1:
                 self.claims[sequence.caller] = left
-        self._rank(sequence.caller)
+        self._update_rank(sequence.caller)
 
     def neediest(self) -> Hashable:
+        """Returns the waiting caller that ranks first by claims, then priority, then arrival."""
         return min(self._ranks, key=self._ranks.__getitem__)
 
     def take_next(self) -> Sequence:
+        """Pops the sequence that gets the next slot."""
         longest_waiting = next(iter(self._heaps))
-        return self.take(longest_waiting if self._passes >= PATIENCE else self.neediest())
+        return self.take(longest_waiting if self._times_passed >= PATIENCE else self.neediest())
 
     def take(self, caller: Hashable) -> Sequence:
-        self._passes = 0 if caller == next(iter(self._heaps)) else self._passes + 1
+        """Pops the first sequence of `caller`, and gives it a claim on a slot."""
+        self._times_passed = 0 if caller == next(iter(self._heaps)) else self._times_passed + 1
         *_, sequence = heapq.heappop(self._heaps[caller])
         self._sequences.remove(sequence)
         self._heaps.move_to_end(caller)
         self._claimants.add(sequence)
         self.claims[caller] += 1
-        self._rank(caller)
+        self._update_rank(caller)
         return sequence
 
-    def _rank(self, caller: Hashable) -> None:
+    def _update_rank(self, caller: Hashable) -> None:
         heap = self._heaps.get(caller, [])
-        while heap and heap[0][2] not in self._sequences:  # removed ones go as they reach the top
+        while heap and heap[0][2] not in self._sequences:  # drops removed sequences lazily
             heapq.heappop(heap)
         if heap:
             self._ranks[caller] = self.claims[caller], *heap[0][:2]
@@ -84,12 +87,15 @@ class Rotation:
         self._served: list[Hashable] = []
 
     def order(self, callers: Iterable[Hashable]) -> list[Hashable]:
-        """Returns `callers` for the next step: those passed over, new ones, then those served."""
+        """Orders `callers` for the next step: those passed over, new ones, then those served."""
         wanting = dict.fromkeys(callers)
-        # The last to be served had only what the others left, so it keeps its place.
+        # The last to be served had only the rows that the others left, so it keeps its turn.
         served = dict.fromkeys(self._served[:-1] or self._served)
-        ahead = dict.fromkeys(each for each in (*self._order, *wanting) if each not in served)
-        self._order, self._served = [each for each in (*ahead, *served) if each in wanting], []
+        ahead = dict.fromkeys(caller for caller in (*self._order, *wanting) if caller not in served)
+        self._order, self._served = (
+            [caller for caller in (*ahead, *served) if caller in wanting],
+            [],
+        )
         return self._order
 
     def note_served(self, caller: Hashable) -> None:

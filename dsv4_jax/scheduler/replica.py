@@ -1,4 +1,4 @@
-"""One data replica's slots, pages and prefix cache, and the tokens that its steps compute."""
+"""Schedules one data replica: admits and preempts sequences, and cuts them into a step's chunks."""
 
 from collections import deque
 from collections.abc import Hashable, Iterable
@@ -13,27 +13,32 @@ from dsv4_jax.scheduler.prefix_cache import PrefixCache
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED, Chunk, Hit, NewPage, Sequence
 from dsv4_jax.tiers import Tiers
 
-# Each page of a hit costs the host time. Beside other callers, one admits no more in a step.
+# Each page of a cache hit costs the host time. So while other callers run, a caller's admissions in
+# a step stop once their hits exceed this many pages.
 SHARED_PAGES = 512
 
 
 class Blocked(NamedTuple):
-    """A caller's next sequence, which lacks pages."""
+    """Records that a caller's next sequence cannot start for lack of pages."""
 
-    pages: int  # that it needs
-    elders: frozenset[Sequence]  # those that were running when it first lacked them
+    pages: int  # how many the sequence needs
+    elders: frozenset[Sequence]  # the sequences that were running when the caller was first blocked
 
 
 class Replica:
-    """A step has every decode, and then prompts: callers in rotation, and each one's oldest first.
+    """Owns one data replica's slots, pages and prefix cache, and plans its steps.
 
-    When pages run out, a sequence gives up its own, and resumes later from what is still cached.
-    The oldest never does, so all finish.
+    A step takes every decode first, and then prompts. Callers take turns at the prompt rows, and
+    each caller's oldest prompt goes first.
+
+    When pages run out, a sequence is preempted: it releases its pages, and resumes later from what
+    is still cached. The oldest is never preempted, so all finish.
     """
 
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
         self._drafts = capacity.drafts
-        # Past a chunk: its drafts, those of the step in flight, and the drafter's own rows.
+        # A step may write this many positions past a chunk's end: the chunk's drafts, those of the
+        # step in flight, and the draft head's lookahead.
         self._slack = 2 * capacity.drafts + capacity.lookahead
         self.slots = Allocator(capacity.slots)
         self.entry_pages = Allocator(capacity.entry_pages, capacity.shards)
@@ -48,18 +53,19 @@ class Replica:
 
     @property
     def full(self) -> bool:
+        """Returns whether the waiting sequences already claim every free slot."""
         return len(self.waiting) >= self.slots.free
 
     @property
     def load(self) -> int:
-        """In tokens."""
+        """Returns the total tokens of the running and waiting sequences."""
         return sum(sequence.length for sequence in (*self.running, *self.waiting))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Ends a sequence, wherever it stands."""
+        """Removes a sequence, whether it is waiting, running or finishing."""
         if sequence.entry_pages:
             self._release(sequence)
         else:
@@ -73,20 +79,23 @@ class Replica:
         self.remove(sequence)
 
     def schedule(self, budget: int) -> list[Chunk]:
-        """Plans the next step. The chunks of the step before last must have been committed."""
-        resting = self._share_pages() if self._blocked else set()
+        """Plans the next step, of at most `budget` rows.
+
+        The chunks of the step before last must have been committed.
+        """
+        preempted_callers = self._rebalance_pages() if self._blocked else set()
         chunks: list[Chunk] = []
         rotating: list[Sequence] = []
         # Where decodes alone could fill the step, callers take turns at those too. Each still has
         # one decode in every step, if that leaves any row.
-        tight = len(self.running) * (1 + self._drafts) >= budget
-        callers = by_caller((*self.running, *self.waiting)).keys() if tight else set[Hashable]()
-        tight = len(callers) > 1
-        owed = set(callers) if len(callers) * (1 + self._drafts) < budget else set()
-        crowded, index = False, 0
+        contended = len(self.running) * (1 + self._drafts) >= budget
+        callers = by_caller((*self.running, *self.waiting)).keys() if contended else set[Hashable]()
+        contended = len(callers) > 1
+        owed_a_decode = set(callers) if len(callers) * (1 + self._drafts) < budget else set()
+        out_of_pages, index = False, 0
         while index < len(self.running):
             sequence = self.running[index]
-            takes_turns = tight and sequence.caller not in owed
+            takes_turns = contended and sequence.caller not in owed_a_decode
             if sequence.masked and sequence.awaits_mask:
                 pass
             elif takes_turns or not budget or sequence.rows - sequence.planned > 1:
@@ -94,54 +103,63 @@ class Replica:
             elif self._fits(sequence, 1):
                 chunks.append(self._advance(sequence, 1, spare=budget - 1))
                 budget -= len(chunks[-1].tokens)
-                owed.discard(sequence.caller)
+                owed_a_decode.discard(sequence.caller)
             else:
-                crowded = True
-                if not self.finishing:  # or else pages are about to come back
+                out_of_pages = True
+                if not self.finishing:  # a finishing sequence is about to release pages
                     self.preempt(self._victim(self.running[index:]))
                     continue
             index += 1
         if rotating or self.waiting:
-            waiting = (each for each in self.waiting if each.caller not in resting)
-            self._rotate(chunks, budget, rotating, waiting, crowded)
+            waiting = (other for other in self.waiting if other.caller not in preempted_callers)
+            self._schedule_in_turns(chunks, budget, rotating, waiting, out_of_pages)
         for chunk in chunks:
             self._leave_if_planned(chunk.sequence)
         return chunks
 
     def commit(self, sequence: Sequence, rows: int) -> None:
-        """Its next `rows` have come back sound. Publishes its pages, and lets go of old windows."""
+        """Records that a sequence's next `rows` rows have come back without a NaN.
+
+        Caches the pages that they complete, and releases the window pages that it has moved past.
+        """
         if not sequence.entry_pages:  # preempted since
             return
         before = sequence.committed // PAGE_TOKENS
         sequence.committed += rows
         if (after := sequence.committed // PAGE_TOKENS) > before:
             self.prefixes.publish(sequence, range(before, after))
-            kept = self.prefixes.snapshot_places(after).start
-            behind = [place for place in sequence.window_pages if place < kept]
-            self.window_pages.release(map(sequence.window_pages.pop, behind))
+            window_start = self.prefixes.snapshot_places(after).start
+            expired = [index for index in sequence.window_pages if index < window_start]
+            self.window_pages.release(map(sequence.window_pages.pop, expired))
 
     def accept_draft(self, sequence: Sequence) -> None:
-        """Commits a row that was not counted on, and so moves every planned one further on."""
+        """Commits an accepted draft's row, which shifts every planned row on by one position."""
         if sequence.entry_pages:
             sequence.planned += 1
             self.commit(sequence, 1)
             self._leave_if_planned(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        """From outside `schedule`, only a sequence that has a token in flight."""
+        """Releases a sequence's slot and pages, and puts it at the front of the waiting queue.
+
+        Outside `schedule`, call it only for a sequence that has a token in flight.
+        """
         self._release(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _rotate(
+    def _schedule_in_turns(
         self,
         chunks: list[Chunk],
         budget: int,
         running: list[Sequence],
         waiting: Iterable[Sequence],
-        crowded: bool,
+        out_of_pages: bool,
     ) -> None:
-        """Adds to `chunks` up to `budget` rows, of one caller after another."""
+        """Adds up to `budget` rows to `chunks`, serving one caller after another.
+
+        `out_of_pages` says that a running sequence lacks pages, in which case none is admitted.
+        """
         started, queued, stalled = by_caller(running), by_caller(waiting), False
         for caller in self._rotation.order((*started, *queued)):
             before = budget
@@ -152,9 +170,9 @@ class Replica:
                     chunks.append(self._advance(sequence, count, spare=budget - count))
                     budget -= len(chunks[-1].tokens)
                 else:
-                    crowded = stalled = True
+                    out_of_pages = stalled = True
             if budget and caller in queued:
-                if crowded:
+                if out_of_pages:
                     self._block(queued[caller][0])
                 else:
                     chunks += (admitted := self._admit(queued[caller], budget, running))
@@ -166,17 +184,18 @@ class Replica:
         if stalled and not chunks and not self.finishing:  # no page would ever come back
             self.preempt(self._victim(self.running))
 
-    def _admit(self, queue: list[Sequence], budget: int, begun: list[Sequence]) -> list[Chunk]:
-        """Starts one caller's sequences, in order. `begun` are the prompts under way.
+    def _admit(self, queue: list[Sequence], budget: int, prefilling: list[Sequence]) -> list[Chunk]:
+        """Admits one caller's waiting sequences in order, and returns their first chunks.
 
-        Later ones may pass one that waits for its prefix or its mask, but leave room for it.
+        A sequence may overtake one that waits for its prefix or its mask, but must leave pages for
+        it. `prefilling` are the running sequences whose prompts are under way.
         """
-        chunks, reserved, shared = [], list[int](), 0
+        chunks, reserved, hit_pages = [], list[int](), 0
         for sequence in queue:
-            # Resuming needs every token on the host.
+            # A preempted sequence can resume only once all its tokens have reached the host.
             if not budget or sequence.in_flight or len(reserved) >= max(1, self.entry_pages.free):
                 break
-            if shared > SHARED_PAGES and any(it.caller != sequence.caller for it in self.running):
+            if hit_pages > SHARED_PAGES and any(s.caller != sequence.caller for s in self.running):
                 break
             if not self._may_pass_blocked(sequence):
                 self._block(sequence)
@@ -186,8 +205,13 @@ class Replica:
                 continue
             count = min(budget, rows := sequence.rows - match.pages * PAGE_TOKENS)
             # Two prompts that each take several steps must not count on the same pages.
-            promised = (at for each in begun if count < rows for at in self._lacks(each, each.rows))
-            if not self._has_room(sequence, match, count, [*reserved, *promised]):
+            promised = (
+                index
+                for other in prefilling
+                if count < rows
+                for index in self._missing_pages(other, other.rows)
+            )
+            if not self._can_admit(sequence, match, count, [*reserved, *promised]):
                 self._block(sequence)
                 break
             self._blocked.pop(sequence.caller, None)
@@ -196,95 +220,115 @@ class Replica:
             sequence.slot = self.slots.take()
             hit = self.prefixes.attach(sequence, match, self.waiting)
             chunks.append(self._advance(sequence, count, admitted=hit))
-            budget, shared = budget - count, shared + match.pages
+            budget, hit_pages = budget - count, hit_pages + match.pages
         return chunks
 
     def _block(self, sequence: Sequence) -> None:
         earlier = self._blocked.get(sequence.caller)
         elders = earlier.elders if earlier else frozenset(self.running)
-        self._blocked[sequence.caller] = Blocked(self._needs(sequence), elders)
+        self._blocked[sequence.caller] = Blocked(self._pages_needed(sequence), elders)
 
     def _may_pass_blocked(self, sequence: Sequence) -> bool:
-        """Others pass the longest blocked caller only while it will fit once its elders end."""
+        """Returns whether `sequence` may start ahead of the caller that has been blocked longest.
+
+        It may only if that caller will still fit once the sequences that ran before it have ended.
+        """
         caller, blocked = next(iter(self._blocked.items()), (None, None))
         if not blocked or caller == sequence.caller:
             return True
-        if self._needs(sequence) > self.entry_pages.free:
+        if self._pages_needed(sequence) > self.entry_pages.free:
             return False
-        passing = (each for each in (*self.running, sequence) if each not in blocked.elders)
-        return sum(map(self._needs, passing)) + blocked.pages <= self.entry_pages.size
+        passing = (other for other in (*self.running, sequence) if other not in blocked.elders)
+        return sum(map(self._pages_needed, passing)) + blocked.pages <= self.entry_pages.size
 
-    def _share_pages(self) -> set[Hashable]:
-        """Preempts, for a blocked caller, those that would still have more pages than it.
+    def _rebalance_pages(self) -> set[Hashable]:
+        """Makes room for a blocked caller by preempting those with more pages than it would have.
 
-        Returns the callers that lost a sequence, and so start none in this step.
+        Returns the callers that lost a sequence, which may start none in this step.
         """
         groups, losers = by_caller(self.running), set[Hashable]()
-        if len(groups) == len(self.running):  # none loses its only sequence
+        if len(groups) == len(self.running):  # no caller loses its only sequence
             return losers
-        held = {caller: sum(map(self._needs, group)) for caller, group in groups.items()}
-        wanted = {caller: held.get(caller, 0) + it.pages for caller, it in self._blocked.items()}
+        held = {caller: sum(map(self._pages_needed, group)) for caller, group in groups.items()}
+        wanted = {
+            caller: held.get(caller, 0) + blocked.pages for caller, blocked in self._blocked.items()
+        }
         needy = min(wanted, key=wanted.__getitem__)
         while not self.entry_pages.has_room(range(self._blocked[needy].pages)):
-            rich = [each for each in groups if len(groups[each]) > 1 and held[each] > wanted[needy]]
+            rich = [c for c in groups if len(groups[c]) > 1 and held[c] > wanted[needy]]
             if not rich:
                 break
             victim = groups[max(rich, key=held.__getitem__)].pop()
-            held[victim.caller] -= self._needs(victim)
+            held[victim.caller] -= self._pages_needed(victim)
             losers.add(victim.caller)
             self._blocked.pop(victim.caller, None)
             self.preempt(victim)
         return losers
 
     def _victim(self, candidates: list[Sequence]) -> Sequence:
-        """Returns the newest of the caller with most pages, if it runs several; or the newest."""
+        """Returns the candidate to preempt.
+
+        That is the newest of the caller with most pages, among callers that run several sequences,
+        or else the newest of all.
+        """
         groups = by_caller(self.running).items()
-        held = {caller: sum(map(self._needs, group)) for caller, group in groups if len(group) > 1}
-        return max(reversed(candidates), key=lambda each: held.get(each.caller, 0))
+        held = {
+            caller: sum(map(self._pages_needed, group))
+            for caller, group in groups
+            if len(group) > 1
+        }
+        return max(reversed(candidates), key=lambda sequence: held.get(sequence.caller, 0))
 
     def _fits(self, sequence: Sequence, count: int) -> bool:
-        new = self._lacks(sequence, sequence.planned + count)
+        """Returns whether there are pages for the next `count` rows of a running sequence."""
+        new = self._missing_pages(sequence, sequence.planned + count)
         return not new or (self.entry_pages.has_room(new) and self.window_pages.has_room(new))
 
-    def _has_room(self, sequence: Sequence, match: Match, count: int, reserved: list[int]) -> bool:
+    def _can_admit(self, sequence: Sequence, match: Match, count: int, reserved: list[int]) -> bool:
+        """Returns whether there are pages for the whole prompt's entries and one chunk's window."""
         # Starting what cannot be prefilled to its end would only lead to its preemption.
-        new = range(match.pages, self._needs(sequence))
+        new = range(match.pages, self._pages_needed(sequence))
         entries = [*self.prefixes.idle_places(match), *new, *reserved]
-        first = self._pages(sequence, match.pages * PAGE_TOKENS + count) - match.pages
-        windows = len(self.prefixes.snapshot_places(match.pages)) + first
+        first_chunk_pages = (
+            self._pages_up_to(sequence, match.pages * PAGE_TOKENS + count) - match.pages
+        )
+        windows = len(self.prefixes.snapshot_places(match.pages)) + first_chunk_pages
         return self.entry_pages.has_room(entries) and windows <= self.window_pages.free
 
-    def _needs(self, sequence: Sequence) -> int:
-        """Returns the pages for all the tokens that it has so far."""
-        return self._pages(sequence, sequence.rows)
+    def _pages_needed(self, sequence: Sequence) -> int:
+        """Returns how many pages a sequence needs for all the tokens that it has so far."""
+        return self._pages_up_to(sequence, sequence.rows)
 
-    def _lacks(self, sequence: Sequence, end: int) -> range:
-        """Returns the places in its table that need a page before a chunk up to `end`."""
-        return range(len(sequence.entry_pages), self._pages(sequence, end))
+    def _missing_pages(self, sequence: Sequence, end: int) -> range:
+        """Returns the page indices that need a page before a chunk up to `end` can run."""
+        return range(len(sequence.entry_pages), self._pages_up_to(sequence, end))
 
-    def _pages(self, sequence: Sequence, end: int) -> int:
-        """Those that a chunk up to `end` may write, if every draft is accepted."""
+    def _pages_up_to(self, sequence: Sequence, end: int) -> int:
+        """Returns how many pages a chunk up to `end` may reach, if every draft is accepted."""
         return pages_for(min(end + self._slack, sequence.max_length - 1))
 
     def _advance(
         self, sequence: Sequence, count: int, *, spare: int = 0, admitted: Hit | None = None
     ) -> Chunk:
-        """`count` rows, and then as many drafts as there are and `spare` rows allow."""
+        """Plans a sequence's next `count` rows, allocates their pages, and returns the chunk.
+
+        The sequence's drafts follow those rows, as far as `spare` further rows allow.
+        """
         assert sequence.slot is not None
         start, end = sequence.planned, sequence.planned + count
         new_pages = [
-            NewPage(place, self.entry_pages.take(place), self.window_pages.take())
-            for place in self._lacks(sequence, end)
+            NewPage(index, self.entry_pages.take(index), self.window_pages.take())
+            for index in self._missing_pages(sequence, end)
         ]
         for page in new_pages:
             sequence.entry_pages.append(page.entries)
             sequence.window_pages[page.place] = page.window
-        known = start < sequence.prompt_length + len(sequence.output)
-        tokens: list[int] = sequence.tokens[start:end] if known else [LAST_SAMPLED]
+        on_host = start < sequence.prompt_length + len(sequence.output)
+        tokens: list[int] = sequence.tokens[start:end] if on_host else [LAST_SAMPLED]
         drafts = min(self._drafts * sequence.has_drafts, spare, sequence.max_length - 1 - end)
         tokens += range(LAST_SAMPLED - 1, LAST_SAMPLED - 1 - drafts, -1)
         samples = end == sequence.length
-        # A mask is for one token, and the host would need the drafts to make more.
+        # A masked sequence has no drafts: the host would have to know them to make their masks.
         sequence.has_drafts = samples and not sequence.masked
         scored = range(sequence.unscored.start, min(end, sequence.unscored.stop))
         sequence.unscored = sequence.unscored[len(scored) :]
@@ -295,6 +339,7 @@ class Replica:
         return Chunk(*rows, new_pages, admitted, samples, scored, drafts, floor)
 
     def _leave_if_planned(self, sequence: Sequence) -> None:
+        """Frees the slot of a sequence whose last row has been planned."""
         if sequence.planned >= sequence.max_length - 1:
             self._vacate_slot(sequence)
             self.finishing.add(sequence)
@@ -309,7 +354,7 @@ class Replica:
         self._vacate_slot(sequence)
         self.finishing.discard(sequence)
         self.prefixes.detach(sequence)
-        # Last page first, so that eviction shortens a prefix and does not behead it.
+        # Release the last page first, so that eviction takes a cached prefix from its end.
         self.entry_pages.release(reversed(sequence.entry_pages))
         self.window_pages.release(sequence.window_pages.values())
         sequence.entry_pages, sequence.window_pages, sequence.skips = [], {}, []

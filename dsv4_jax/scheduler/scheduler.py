@@ -8,14 +8,15 @@ from dsv4_jax.scheduler.replica import Replica
 from dsv4_jax.scheduler.sequence import Chunk, Sequence
 from dsv4_jax.tiers import Tiers
 
-SPARE_ROWS = 8  # that a short step has at least, beside one decode for each caller
+SPARE_ROWS = 8  # a shortened step has at least this many rows beyond one decode for each caller
 
 
 class Scheduler:
-    """A sequence goes to the replica that has its longest prefix, or else to the least loaded.
+    """Assigns sequences to data replicas, and has each replica plan its part of a step.
 
-    It waits for one that has a slot to spare, so that a popular prefix spreads to the others.
-    When none has, a caller with two slots more than another that waits gives one up.
+    A sequence goes to the replica that has its longest prefix, or else to the least loaded. Only
+    replicas with a free slot count, so a popular prefix spreads to the others. When none has one, a
+    caller that holds two slots more than a waiting caller gives one up.
     """
 
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
@@ -31,7 +32,7 @@ class Scheduler:
 
     @property
     def counts(self) -> tuple[int, int]:
-        """How many are running and waiting. Another thread may ask during a step."""
+        """Returns how many sequences run and how many wait. Any thread may ask during a step."""
         running = sum(len(replica.running) for replica in self.replicas)
         return running, sum(len(replica.waiting) for replica in self.replicas) + len(self._unplaced)
 
@@ -42,27 +43,27 @@ class Scheduler:
             self._recorded.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Ends a sequence, wherever it stands."""
+        """Removes a sequence, whether or not it has been assigned to a replica."""
         self._recorded.discard(sequence)
         if sequence not in self._unplaced:
             self.replica_of(sequence).remove(sequence)
         self._unplaced.remove(sequence)
-        sequence.chain = []  # its request may live on for long
+        sequence.chain = []  # frees the hashes, since the request may be kept for long
 
     def schedule(self) -> list[list[Chunk]]:
-        """Each replica's next chunks. Those of the step before last must have been committed."""
+        """Returns each replica's next chunks. The step before last must have been committed."""
         for replica in self.replicas if self._unplaced else ():
-            for sequence in replica.finishing:  # which has left its slot
+            for sequence in replica.finishing:  # it has left its slot, so its claim ends
                 self._unplaced.remove(sequence)
-        while self._unplaced and (spare := [each for each in self.replicas if not each.full]):
+        while self._unplaced and (spare := [r for r in self.replicas if not r.full]):
             sequence = self._unplaced.take_next()
-            self._place(sequence, _best_for(sequence, spare))
+            self._assign(sequence, _best_replica(sequence, spare))
         while self._unplaced and (surplus := self._surplus()):
             needy, replica = self._unplaced.neediest(), self.replica_of(surplus)
             replica.withdraw(surplus)
             self._unplaced.remove(surplus)
             self._unplaced.add(surplus)
-            self._place(self._unplaced.take(needy), replica)
+            self._assign(self._unplaced.take(needy), replica)
         budget = self._capacity.step_tokens
         if self._recorded:
             budget = min(budget, self._capacity.traced_bucket)
@@ -76,14 +77,14 @@ class Scheduler:
     def _short_step(self) -> int:
         """Returns the rows of a step in which no caller's bulk delays another's next token."""
         decoding = max(
-            len({each.caller for each in replica.running if each.planned >= each.prompt_length})
+            len({s.caller for s in replica.running if s.planned >= s.prompt_length})
             for replica in self.replicas
         )
         capacity, rows = self._capacity, decoding * (1 + self._capacity.drafts) + SPARE_ROWS
         fitting = (bucket for bucket in capacity.buckets if decoding and bucket >= rows)
         return next(fitting, capacity.step_tokens)
 
-    def _place(self, sequence: Sequence, replica: Replica) -> None:
+    def _assign(self, sequence: Sequence, replica: Replica) -> None:
         sequence.replica = self.replicas.index(replica)
         replica.add(sequence)
 
@@ -94,12 +95,18 @@ class Scheduler:
         if most < 2 or most < claims[self._unplaced.neediest()] + 2:
             return None
         richest = max(claims, key=claims.__getitem__)
-        placed = (each for one in self.replicas for each in (*one.running, *one.waiting))
-        held = (each for each in placed if each.caller == richest)
-        return max(held, key=lambda each: (each.slot is None, each.priority, each.arrival))
+        placed = (
+            sequence
+            for replica in self.replicas
+            for sequence in (*replica.running, *replica.waiting)
+        )
+        held = (sequence for sequence in placed if sequence.caller == richest)
+        return max(
+            held, key=lambda sequence: (sequence.slot is None, sequence.priority, sequence.arrival)
+        )
 
 
-def _best_for(sequence: Sequence, replicas: list[Replica]) -> Replica:
+def _best_replica(sequence: Sequence, replicas: list[Replica]) -> Replica:
     if len(replicas) == 1:
         return replicas[0]
-    return max(replicas, key=lambda each: (each.prefixes.cached_pages(sequence), -each.load))
+    return max(replicas, key=lambda r: (r.prefixes.cached_pages(sequence), -r.load))

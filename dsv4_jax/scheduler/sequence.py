@@ -1,4 +1,4 @@
-"""One of a request's `n` continuations, and the piece of it that one step computes."""
+"""Defines a sequence, the scheduler's view of a choice, and the chunks that steps compute of it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -11,29 +11,33 @@ from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.sampling.token_lists import TokenLists
 from dsv4_jax.text.prompts import Joined
 
-LAST_SAMPLED = -1  # a token that only the device knows yet; one less for each draft after it
-NOTHING = -2  # among a step's new tokens, a place that holds none
+# Stands in a chunk for the newest token, which only the device knows yet. The drafts after that
+# token are LAST_SAMPLED - 1, LAST_SAMPLED - 2 and so on.
+LAST_SAMPLED = -1
+NOTHING = -2  # pads a step's new tokens where none was produced
 
 
 class Recording(NamedTuple):
-    """Of a sequence that only traced steps may compute. It neither reads nor fills the cache."""
+    """Marks a sequence that only traced steps may compute, and that bypasses the prefix cache."""
 
-    forced: Trace
-    kept: Trace | None  # filled in as steps come back
+    forced: Trace  # the experts and picks to replay
+    kept: Trace | None  # the trace to return, filled in as steps come back
 
 
 @dataclass(eq=False)
 class Sequence:
+    """Holds the tokens, progress, slot and pages of one of a request's `n` choices."""
+
     tokens: Joined  # the prompt, which it shares with other choices, and then `output`
     output: list[int]  # the tokens that have come back
     prompt_length: int
-    max_length: int  # the prompt's own, if it is only scored
+    max_length: int  # prompt plus output; the prompt's length if it is only scored
     unscored: range  # positions whose next prompt token still needs its log-probability
 
     # For the sampler. The scheduler reads none of these.
     params: SamplingParams
     seed: int
-    choice: int
+    choice: int  # its index in the request
     lists: TokenLists | None
     mask: np.ndarray | None = None  # for its next token; None while that is being made
 
@@ -44,43 +48,44 @@ class Sequence:
 
     recording: Recording | None = None
     salt: str | None = None
-    chain: list[bytes] = field(default_factory=list)  # a digest for each whole page
-    shared_chain: tuple[bytes, ...] = ()  # the start of it, hashed once as the call was prepared
+    chain: list[bytes] = field(default_factory=list)  # the hash of each whole page
+    shared_chain: tuple[bytes, ...] = ()  # the start of `chain`, hashed once during preparation
 
-    replica: int = 0  # whose slots and pages these are
+    replica: int = 0  # the data replica that its slot and pages belong to
     slot: int | None = None
-    # These count no draft before it has come back accepted, so the device may be further on.
+    # These count a draft only once it has come back accepted, so the device may be further on.
     planned: int = 0  # positions that are in the pools, or will be once the planned steps have run
-    committed: int = 0  # those of them whose step has come back sound
+    committed: int = 0  # planned positions whose step has come back without a NaN
     in_flight: int = 0  # tokens that planned steps will sample
-    has_drafts: bool = False  # its last chunk leaves some on the device
+    has_drafts: bool = False  # whether its last chunk leaves drafts on the device
     entry_pages: list[int] = field(default_factory=list)
-    window_pages: dict[int, int] = field(default_factory=dict)  # by place, oldest first
-    anchors: set[int] = field(default_factory=set)  # page counts at which a snapshot is favoured
-    skips: list[range] = field(default_factory=list)  # positions that need not pass the decoder
+    window_pages: dict[int, int] = field(default_factory=dict)  # by page index, oldest first
+    anchors: set[int] = field(default_factory=set)  # page counts whose snapshot is prioritised
+    skips: list[range] = field(default_factory=list)  # positions that may skip the upper layers
 
     @property
     def length(self) -> int:
+        """Returns the number of tokens, counting those that planned steps will sample."""
         return self.prompt_length + len(self.output) + self.in_flight
 
     @property
     def awaits_mask(self) -> bool:
-        """Says whether its next mask, or the token on which that depends, is still to come."""
+        """Returns whether the next mask, or the token that it depends on, is still to come."""
         return self.masked and (self.in_flight > 0 or self.mask is None)
 
     @property
     def first_needed(self) -> int:
-        """The first position whose logits are wanted."""
+        """Returns the first position whose logits are needed."""
         return self.unscored.start if self.unscored else self.rows - 1
 
     @property
     def rows(self) -> int:
-        """The positions that can be computed so far. Nothing follows from the final token."""
+        """Returns how many positions can be computed so far. The final token never needs a row."""
         return min(self.length, self.max_length - 1)
 
 
 class NewPage(NamedTuple):
-    """A change to a slot's page tables."""
+    """Adds a page of entries and a window page to a slot's page tables, at page index `place`."""
 
     place: int
     entries: int
@@ -88,34 +93,38 @@ class NewPage(NamedTuple):
 
 
 class Hit(NamedTuple):
-    """The cached pages from which a sequence starts."""
+    """Lists the cached pages from which a sequence starts."""
 
     entry_pages: list[int]
-    window_pages: dict[int, int]  # by place
-    fetched: int  # the tokens that it owes to the tiers
+    window_pages: dict[int, int]  # by page index
+    fetched: int  # how many of the cached tokens are there only thanks to the tiers
 
 
 class Chunk(NamedTuple):
-    """Consecutive positions of one sequence. A decode is a chunk of one."""
+    """Holds the consecutive tokens of one sequence that a step computes.
+
+    A decode is a chunk of one token, plus any drafts.
+    """
 
     sequence: Sequence
     slot: int
     start: int
     tokens: list[int]  # the last `drafts` of them stand for drafts
     new_pages: list[NewPage]
-    admitted: Hit | None  # set, if only to an empty hit, as the sequence takes over the slot
-    samples: bool  # its last row before any drafts yields a new token, and so may each draft
+    admitted: Hit | None  # set in the first chunk after admission, even if nothing was cached
+    samples: bool  # whether the last row before any drafts yields a token; each draft may too
     scored: range  # positions that yield the log-probability of the next prompt token
     drafts: int = 0
-    floor: int = 0  # positions below it only leave their entries, and are in no window
+    floor: int = 0  # rows below this position skip the upper layers, whose windows start here
 
     @property
     def skipped(self) -> int:
-        """Its first rows, which skip the decoder."""
+        """Returns how many of the chunk's first rows skip the upper layers."""
         return min(max(self.floor - self.start, 0), len(self.tokens))
 
     @property
     def sampled_rows(self) -> range:
+        """Returns the rows, counted within the chunk, from which a token is sampled."""
         return range(len(self.tokens) - (1 + self.drafts) * self.samples, len(self.tokens))
 
     @property
