@@ -16,21 +16,21 @@ from dsv4_jax.text.tokenizer import Tokenizer
 
 
 class CompiledParams(NamedTuple):
-    """All the prompts and choices of a call share these, and none changes them."""
+    """Holds the read-only form of `SamplingParams` that a call's prompts and choices share."""
 
     params: SamplingParams
-    end_ids: frozenset[int]  # the model's own ends, unless they are ignored
-    stop_ids: frozenset[int]  # those and `stop_token_ids`
+    end_ids: frozenset[int]  # the model's end-of-sequence tokens; empty with `ignore_eos`
+    stop_ids: frozenset[int]  # `end_ids` and `stop_token_ids`
     lists: TokenLists | None  # None if the sampler needs no rules
     grammar: Grammar | None
-    bad_words: BadWords | None  # only if some need a mask
-    free_mask: np.ndarray | None  # with them, the mask that allows every token
+    bad_words: BadWords | None  # None unless a word of several tokens needs masks
+    free_mask: np.ndarray | None  # with `bad_words`, the mask that allows every token
 
 
 def compile_params(
     params: SamplingParams, tokenizer: Tokenizer | None, config: ModelConfig
 ) -> CompiledParams:
-    """Raises ValueError for options that this model cannot follow."""
+    """Checks and compiles `params`. Raises ValueError for options that the model cannot follow."""
     params = dataclasses.replace(params)  # checked again, and safe from later changes
     if not tokenizer and (params.stop or params.bad_words):
         needy = "stop strings" if params.stop else "bad_words"

@@ -1,4 +1,4 @@
-"""The loop: launch the next step, then digest the one before it."""
+"""Runs the engine's loop, which launches the next step and then processes the one before it."""
 
 import dataclasses
 import functools
@@ -38,7 +38,10 @@ IDLE_SECONDS = 0.01  # the longest that a step with nothing to compute waits for
 
 
 class Engine:
-    """`capacity` may ask for less than the runner was built for: fewer pages, or smaller steps."""
+    """Prepares requests, schedules them, runs their steps on a `Device`, and collects the output.
+
+    `capacity` may ask for less than the runner was built for: fewer pages, or smaller steps.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Engine:
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: LaunchedStep | None = None
         self._masks = MaskMaker()
-        self._spell = functools.cache(
+        self._decode_token = functools.cache(
             lambda token: tokenizer.decode([token]) if tokenizer else None
         )
         self._request_ids = itertools.count()
@@ -70,22 +73,22 @@ class Engine:
         return self.prepare_all([prompt], [params])[0]
 
     def prepare_all(
-        self, prompts: Iterable[Prompt], each: Iterable[SamplingParams | CompiledParams]
+        self, prompts: Iterable[Prompt], all_params: Iterable[SamplingParams | CompiledParams]
     ) -> list[Request]:
-        """Prepares prompts, each with its options. Those that several share are compiled once."""
-        requests, each, compiled = [], list(each), dict[int, CompiledParams]()
-        for prompt, given in zip(prompts, each, strict=True):
+        """Prepares a request for each prompt. Options that several share are compiled once."""
+        requests, all_params, compiled = [], list(all_params), dict[int, CompiledParams]()
+        for prompt, options in zip(prompts, all_params, strict=True):
             check_wanted()
-            if id(given) not in compiled:
-                compiled[id(given)] = (
-                    self.compile(given) if isinstance(given, SamplingParams) else given
+            if id(options) not in compiled:
+                compiled[id(options)] = (
+                    self.compile(options) if isinstance(options, SamplingParams) else options
                 )
-            params, length = compiled[id(given)].params, len(prompt.tokens)
-            if (kept := limits.kept_length(length, params, self.capacity)) < length:
-                prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept:], text=None)
-            max_length = limits.final_length(kept, params, self.capacity)
-            chain = self._read(prompt.tokens, prompt.salt)
-            requests.append(self._request(prompt, compiled[id(given)], max_length, chain))
+            params, length = compiled[id(options)].params, len(prompt.tokens)
+            if (kept_length := limits.kept_length(length, params, self.capacity)) < length:
+                prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept_length:], text=None)
+            max_length = limits.final_length(kept_length, params, self.capacity)
+            chain = self._check_and_hash(prompt.tokens, prompt.salt)
+            requests.append(self._make_request(prompt, compiled[id(options)], max_length, chain))
         return requests
 
     def compile(self, params: SamplingParams) -> CompiledParams:
@@ -108,9 +111,9 @@ class Engine:
         trace: TraceLevel,
         replays: Iterable[Trace | None],
     ) -> list[Request]:
-        """Prepares prompts to be scored. A context that several share is read once."""
+        """Prepares prompts to be scored. A shared context is checked and hashed only once."""
         check_integer("top_logprobs", top_logprobs, least=WHOLE_VOCABULARY)
-        lengths = [limits.scored_length(len(each.tokens), self.capacity) for each in prompts]
+        lengths = [limits.scored_length(len(prompt.tokens), self.capacity) for prompt in prompts]
         params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False, seed=0)
         requests, compiled, chains = [], self.compile(params), {}
         for prompt, length, replay in zip(prompts, lengths, replays, strict=True):
@@ -120,17 +123,17 @@ class Engine:
                 limits.check_prompt(context.tail, self.config)
                 context = context.head
             if (key := (id(context), prompt.salt)) not in chains:
-                chains[key] = self._read(context, prompt.salt)
+                chains[key] = self._check_and_hash(context, prompt.salt)
             recording = start_recording(self.config, length - 1, trace, replay)
             if recording and not self.capacity.traces:
                 raise ValueError(
                     "Traces and replay need a model that was loaded with enable_traces."
                 )
-            requests.append(self._request(prompt, compiled, length, chains[key], recording))
+            requests.append(self._make_request(prompt, compiled, length, chains[key], recording))
         return requests
 
     def add(self, request: Request, caller: Hashable = None) -> None:
-        """Queues a request. Those with equal `caller`s have one share of the slots and rows."""
+        """Queues a request. Those with the same `caller` get one fair share of slots and rows."""
         for choice in request.choices:
             choice.sequence.caller = caller
             self.scheduler.add(choice.sequence)
@@ -159,7 +162,7 @@ class Engine:
         return list(dict.fromkeys(updated))
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
-        """Steps until `requests` have finished, and yields what moved on in each step."""
+        """Steps until `requests` have finished, and yields the requests that each step updated."""
         try:
             for request in requests:
                 self.add(request)
@@ -181,7 +184,7 @@ class Engine:
         self._launched = None
 
     def reset(self) -> None:
-        """Aborts everything. Safe after an exception at any point, since it trusts no books."""
+        """Aborts every request. It rebuilds the scheduler, so it is safe after any exception."""
         choices, self._choices = self._choices, {}
         self.forget()
         for sequence in list(self._masks.pending):
@@ -191,15 +194,15 @@ class Engine:
         self.metrics.finished["abort"].value += len(choices)
         self.runner.recover()
 
-    def _read(self, tokens: abc.Sequence[int], salt: str | None) -> tuple[bytes, ...]:
-        """Checks a prompt's ids and hashes its pages, which spares the stepping thread that."""
+    def _check_and_hash(self, tokens: abc.Sequence[int], salt: str | None) -> tuple[bytes, ...]:
+        """Checks a prompt's ids and hashes its pages, so that the stepping thread need not."""
         limits.check_prompt(tokens, self.config)
         chain: list[bytes] = []
         if self.capacity.caches_prefixes:
             extend_chain(chain, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt)
         return tuple(chain)
 
-    def _request(
+    def _make_request(
         self,
         prompt: Prompt,
         compiled: CompiledParams,
@@ -215,7 +218,7 @@ class Engine:
             seed=self._seeds.getrandbits(64) if seed is None else seed,
             max_length=max_length,
             tokenizer=self.tokenizer,
-            spell=self._spell,
+            spell=self._decode_token,
             shared_chain=chain,
             recording=recording,
         )
@@ -244,7 +247,7 @@ class Engine:
                 yield choice.request
 
     def _launch(self, chunks: list[list[Chunk]]) -> LaunchedStep:
-        rows = [sum(len(chunk.tokens) for chunk in own) for own in chunks]
+        rows = [sum(len(chunk.tokens) for chunk in replica_chunks) for replica_chunks in chunks]
         bucket = next(bucket for bucket in self.capacity.buckets if bucket >= max(rows))
         if recordings_of(chunks):
             bucket = self.capacity.traced_bucket
@@ -258,7 +261,10 @@ class Engine:
         return self.runner.launch(chunks, bucket)
 
     def _count_admission(self, choice: Choice, cached: int, hit: Hit) -> None:
-        """Only the first admission counts: what a preempted sequence finds is its own work."""
+        """Records queue time and cache hits, on a sequence's first admission only.
+
+        What a preempted sequence finds in the cache is its own earlier work.
+        """
         if choice.admission_time:
             return
         choice.admission_time = time.monotonic()
@@ -267,13 +273,13 @@ class Engine:
             return
         if choice.request.cached_tokens is None:
             choice.request.cached_tokens = cached
-        asked = choice.sequence.prompt_length
-        self.metrics.count_lookup(asked, cached - hit.fetched, hit.fetched, bool(self.tiers))
+        queried = choice.sequence.prompt_length
+        self.metrics.count_lookup(queried, cached - hit.fetched, hit.fetched, bool(self.tiers))
 
     def _process_chunk(self, choice: Choice, result: ChunkResult) -> None:
         chunk, sequence = result.chunk, choice.sequence
-        spoiled = any(math.isnan(each.logprob) for each in result.prompt_scores)
-        if spoiled or result.tokens[:1] == [FAILED]:
+        has_nan = any(math.isnan(score.logprob) for score in result.prompt_scores)
+        if has_nan or result.tokens[:1] == [FAILED]:
             self._fail(choice)
         else:
             self.scheduler.replica_of(sequence).commit(sequence, len(chunk.tokens) - chunk.drafts)
@@ -288,7 +294,11 @@ class Engine:
             self._retire(choice)
 
     def _add_tokens(self, choice: Choice, result: ChunkResult) -> None:
-        """One at a time, so that output and cache end just where plain decoding would end them."""
+        """Appends a chunk's new tokens to `choice`, and starts on its next mask.
+
+        Accepted drafts are added one at a time, so that the output and the cache end just where
+        plain decoding would end them.
+        """
         if drafts := result.chunk.drafts:
             self.metrics.count_drafts(drafts, accepted=len(result.tokens) - 1)
         for depth, (token, score) in enumerate(zip(result.tokens, result.scores, strict=False)):
@@ -305,7 +315,7 @@ class Engine:
             self._masks.start(choice.sequence, choice.constraint, choice.request)
 
     def _collect_masks(self) -> Iterator[Request]:
-        """Yields the requests of the choices that a grammar has ended."""
+        """Collects finished masks, and yields the request of each choice whose grammar failed."""
         for sequence, fault in self._masks.collect():
             choice = self._choices[sequence]
             logging.warning("Request %r failed in its grammar: %r", choice.request.id, fault)

@@ -2,11 +2,11 @@
 
 
 class EngineError(RuntimeError):
-    """The engine has failed or was shut down, and will serve nothing more."""
+    """Signals that the engine has failed or was shut down, and will serve nothing more."""
 
 
 class ContextOverflow(ValueError):
-    """A request does not fit `max_model_len`, or the pool. All three numbers count tokens."""
+    """Signals that a request does not fit `max_model_len` or the pool. The numbers count tokens."""
 
     def __init__(
         self, prompt_tokens: int, output_tokens: int, limit: int, limited_by_memory: bool = False
@@ -16,8 +16,8 @@ class ContextOverflow(ValueError):
         self.limited_by_memory = limited_by_memory
 
     def __str__(self) -> str:
-        asked = f"A prompt of {self.prompt_tokens} tokens and an output of {self.output_tokens}"
+        subject = f"A prompt of {self.prompt_tokens} tokens and an output of {self.output_tokens}"
         if not self.output_tokens:
-            asked = f"A context and continuation of {self.prompt_tokens} tokens"
+            subject = f"A context and continuation of {self.prompt_tokens} tokens"
         cause = ", which is all that the pool holds" if self.limited_by_memory else ""
-        return f"{asked} exceed max_model_len, {self.limit}{cause}."
+        return f"{subject} exceed max_model_len, {self.limit}{cause}."

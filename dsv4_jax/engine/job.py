@@ -1,4 +1,4 @@
-"""Requests that were submitted together, as an event loop sees them."""
+"""Carries the outputs of requests from the engine's thread to an event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
@@ -12,12 +12,15 @@ if TYPE_CHECKING:
 
 
 class Job:
-    """News that is not read at once is joined, so the engine never waits for a reader."""
+    """Holds requests that were submitted together, and the deltas that have not been read yet.
+
+    A request's unread deltas are merged, so the engine never waits for a reader.
+    """
 
     def __init__(self, name: str, *, streams: bool, caller: Hashable = None) -> None:
         self.name = name
         self.caller = object() if caller is None else caller
-        self.streams = streams  # otherwise a request is heard of only when it has finished
+        self.streams = streams  # otherwise a request is reported only when it has finished
         self.loop = asyncio.get_running_loop()
         self.requests: list[Request] = []
         self.aborted = False
@@ -39,7 +42,7 @@ class Job:
         self._changed.set()
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, RequestOutput]]:
-        """A request's place in the job, and what is new of it, until all have finished."""
+        """Yields a request's index in the job and its next delta, until all have finished."""
         unfinished = len(self.requests)
         while unfinished:
             if self._unread:
@@ -54,10 +57,10 @@ class Job:
                 await self._changed.wait()
 
     async def outputs(self) -> list[RequestOutput]:
-        """Of a job that does not stream."""
+        """Waits for a job that does not stream, and returns its outputs in order."""
         finished = {index: output async for index, output in self}
         return [finished[index] for index in sorted(finished)]
 
     def scores(self) -> list[Score]:
-        """Gathers the scores of a job that has finished, which takes too long for an event loop."""
+        """Returns the scores of a finished job. It is too slow to call on an event loop."""
         return [request.score() for request in self.requests]

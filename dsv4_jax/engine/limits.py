@@ -31,7 +31,10 @@ def random_prompts(rng: np.random.Generator, config: ModelConfig, *shape: int) -
 
 
 def check_token_lists(params: SamplingParams, bad_tokens: set[int], config: ModelConfig) -> None:
-    """`bad_tokens` are those of `bad_words` that are a word by themselves."""
+    """Raises ValueError if the token lists of `params` hold a bad id, or ban every token.
+
+    `bad_tokens` are the `bad_words` that consist of one token.
+    """
     _check_ids("bad_words", bad_tokens, config)
     for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
         _check_ids(name, getattr(params, name) or (), config)
@@ -55,6 +58,7 @@ def _check_ids(name: str, tokens: Collection[int], config: ModelConfig) -> None:
 
 
 def scored_length(length: int, capacity: Capacity) -> int:
+    """Returns the `length` of a prompt to score, or raises ContextOverflow if it does not fit."""
     if length > capacity.max_model_len:
         raise ContextOverflow(length, 0, capacity.max_model_len, capacity.limited_by_memory)
     return length

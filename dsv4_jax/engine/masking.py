@@ -1,4 +1,4 @@
-"""Makes the masks of grammars and of `bad_words` beside the engine, which never waits for long."""
+"""Makes the token masks of grammars and `bad_words` on other threads, so that steps can go on."""
 
 import time
 from collections import abc
@@ -29,10 +29,13 @@ class Constraint:
     first_mask: np.ndarray
     guide: Guide | None
     bad_words: BadWords | None
-    seconds: float = 0.0  # that its last mask took
+    seconds: float = 0.0  # the processor time that the last mask took
 
     def next_mask(self, output: list[int]) -> np.ndarray:
-        """Takes in the last token of `output`. Raises ValueError if the grammar cannot go on."""
+        """Returns the mask that follows `output`, after feeding its last token to the grammar.
+
+        Raises ValueError if the grammar cannot go on, or is too slow.
+        """
         start = time.thread_time()
         if self.guide and (fault := self.guide.advance(output[-1])):
             raise ValueError(fault)
@@ -46,7 +49,7 @@ class Constraint:
 
 
 def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Constraint | None]:
-    """Returns one for each choice of a prompt, or None for each if they need no masks."""
+    """Returns a constraint for each choice of a prompt, or None for each if they need no masks."""
     guide = compiled.grammar.start(prompt) if compiled.grammar else None
     mask = guide.mask if guide else compiled.free_mask
     return [
@@ -56,16 +59,16 @@ def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Con
 
 
 class MaskMaker:
-    """Slow grammars have threads of their own, so that no number of them delays a quick one."""
+    """Makes masks in the background. Slow grammars run apart, so they never delay a quick one."""
 
     def __init__(self) -> None:
         self.pending: dict[Sequence, Task[np.ndarray]] = {}
-        self._new: list[Task[np.ndarray]] = []  # the quick ones since the last `collect`
+        self._new: list[Task[np.ndarray]] = []  # quick tasks started since the last `collect`
         self._quick = Workers("dsv4-masks", size=4, spare=4)
         self._slow = Workers("dsv4-slow-masks", size=1, spare=1)
 
     def start(self, sequence: Sequence, constraint: Constraint, request: Hashable) -> None:
-        """Starts on the mask after the newest token. The sequence sits out steps until then."""
+        """Starts making a sequence's next mask. The sequence sits out steps until it is ready."""
         workers = self._slow if constraint.seconds > SLOW_SECONDS else self._quick
         sequence.mask = None
         task = workers.submit(partial(constraint.next_mask, sequence.output), request)

@@ -1,4 +1,4 @@
-"""Counters, gauges and histograms, under vLLM's names where the meaning is the same."""
+"""Defines the engine's metrics, under vLLM's names where the meaning is the same."""
 
 import bisect
 import copy
@@ -44,7 +44,7 @@ class Histogram(Metric):
 
     @property
     def buckets(self) -> dict[str, int]:
-        """How many values were at most each bound."""
+        """Returns, for each bound, how many values were at most that bound."""
         bounds = ("+Inf" if bound == math.inf else f"{bound:.7g}" for bound in self.bounds)
         return dict(zip(bounds, itertools.accumulate(self._counts), strict=True))
 
@@ -55,6 +55,8 @@ class Histogram(Metric):
 
 
 class Metrics:
+    """Holds an engine's counters and histograms."""
+
     def __init__(self, buckets: tuple[int, ...], drafts: int) -> None:
         self.prompt_tokens = Counter("vllm:prompt_tokens")
         self.generation_tokens = Counter("vllm:generation_tokens")
@@ -84,7 +86,7 @@ class Metrics:
         self.longest_output = Histogram("vllm:request_max_num_generation_tokens", bounds=COUNTS)
         self.choices = Histogram("vllm:request_params_n", bounds=COUNTS)
         self.step_tokens = Histogram("vllm:iteration_tokens_total", bounds=COUNTS)
-        self.held = 0  # sequences on their way to the scheduler, as behind a weight update
+        self.held = 0  # sequences not yet in the scheduler, such as those behind a weight update
         names = "drafts", "draft_tokens", "accepted_tokens"
         self.drafting = [Counter(f"vllm:spec_decode_num_{name}") for name in names if drafts]
         self.accepted_at = [
@@ -92,10 +94,10 @@ class Metrics:
             for position in range(drafts)
         ]
 
-    def count_lookup(self, asked: int, on_device: int, fetched: int, tiered: bool) -> None:
-        self.device_queries.value += asked
+    def count_lookup(self, queried: int, on_device: int, fetched: int, tiered: bool) -> None:
+        self.device_queries.value += queried
         self.device_hits.value += on_device
-        self.tier_queries.value += asked - on_device if tiered else 0
+        self.tier_queries.value += queried - on_device if tiered else 0
         self.tier_hits.value += fetched
 
     def count_token(self, choice: Choice) -> None:
@@ -125,8 +127,8 @@ class Metrics:
             self.longest_output.observe(max(each.generated for each in request.choices))
 
     def count_drafts(self, verified: int, accepted: int) -> None:
-        for counter, more in zip(self.drafting, (1, verified, accepted), strict=True):
-            counter.value += more
+        for counter, increment in zip(self.drafting, (1, verified, accepted), strict=True):
+            counter.value += increment
         for counter in self.accepted_at[:accepted]:
             counter.value += 1
 
@@ -135,6 +137,7 @@ class Metrics:
         self.expert_misses.value += misses
 
     def snapshot(self, scheduler: Scheduler, tiers: Iterable[Tier]) -> list[Metric]:
+        """Returns a copy of every metric, with gauges for the scheduler's present state."""
         pools = [replica.entry_pages for replica in scheduler.replicas]
         usage = sum(1 - pages.free / pages.size for pages in pools) / len(pools)
         running, waiting = scheduler.counts

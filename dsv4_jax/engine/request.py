@@ -1,4 +1,4 @@
-"""A request as its caller sees it: gathers tokens, text and log-probabilities, and finds stops."""
+"""Gathers a request's tokens, text and log-probabilities, and detects where each choice stops."""
 
 import itertools
 import time
@@ -27,6 +27,8 @@ from dsv4_jax.text.tokenizer import Tokenizer
 
 
 class Request:
+    """Holds one prompt and its `n` choices, and builds the outputs that the caller sees."""
+
     def __init__(
         self,
         request_id: str,
@@ -44,8 +46,8 @@ class Request:
         self.end_ids, self.stop_ids = compiled.end_ids, compiled.stop_ids
         self.tokenizer = tokenizer if params.detokenize else None
         self.arrival_time = time.monotonic()
-        self.cached_tokens: int | None = None  # until it is first admitted
-        self._spell = spell if self.tokenizer else lambda token: None
+        self.cached_tokens: int | None = None  # None until the request is first admitted
+        self._decode_token = spell if self.tokenizer else lambda token: None
         self._reported = False
         self._prompt_logprobs: list[Logprobs] = []  # from `prompt.first_scored` on
         length = len(prompt.tokens)
@@ -83,47 +85,53 @@ class Request:
             return
         start = self.prompt.first_scored + len(self._prompt_logprobs)
         scored = zip(self.prompt.tokens[start : start + len(scores)], scores, strict=True)
-        wanted = self.params.prompt_logprobs
-        self._prompt_logprobs += [self.describe(token, score, wanted) for token, score in scored]
+        top_count = self.params.prompt_logprobs
+        self._prompt_logprobs += [self.describe(token, score, top_count) for token, score in scored]
 
-    def describe(self, token: int, score: RowScore, wanted: int | None) -> Logprobs:
-        """`token` first, then the `wanted` best."""
-        spell = self._spell
+    def describe(self, token: int, score: RowScore, top_count: int | None) -> Logprobs:
+        """Returns one position's log-probabilities: that of `token`, then the `top_count` best."""
+        decode = self._decode_token
         if score.whole_row is None:
             ranked = enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), start=1)
-            best = ((each, Logprob(value, rank, spell(each))) for rank, (each, value) in ranked)
+            best = (
+                (top_id, Logprob(value, rank, decode(top_id))) for rank, (top_id, value) in ranked
+            )
         else:
-            vocabulary = VocabularyLogprobs(score.whole_row, spell)
-            if wanted == WHOLE_VOCABULARY:
+            vocabulary = VocabularyLogprobs(score.whole_row, decode)
+            if top_count == WHOLE_VOCABULARY:
                 return vocabulary
             best = (item for item in vocabulary.items())
-        own = Logprob(score.logprob, score.rank, spell(token))
-        return {token: own} | dict(itertools.islice(best, wanted))
+        chosen = Logprob(score.logprob, score.rank, decode(token))
+        return {token: chosen} | dict(itertools.islice(best, top_count))
 
     def output(self) -> RequestOutput:
-        """A snapshot, which later steps leave alone."""
+        """Returns the whole output so far, as a copy that later steps do not change."""
         return self._output([choice.output() for choice in self.choices], opening=True)
 
     def take_delta(self) -> RequestOutput | None:
-        """What the choices have added since the last call. The first has `prompt_logprobs`."""
+        """Returns what the choices have added since the last call, or None if there is nothing.
+
+        The first delta carries `prompt_logprobs`, and so is held back until they are complete.
+        """
         if len(self._prompt_logprobs) < self._scored_rows and not self.finished:
             return None
         if not (choices := [delta for choice in self.choices if (delta := choice.take_delta())]):
             return None
         opening, self._reported = not self._reported, True
-        return self._output(choices, opening=opening and self._generates)  # or else see `score`
+        # A scoring request returns its log-probabilities through `score` instead.
+        return self._output(choices, opening=opening and self._generates)
 
     def score(self) -> Score:
-        """Of a request that was only scored, and has finished."""
+        """Returns the `Score` of a scoring request that has finished."""
         if self.choices[0].finish_reason == "error":
             raise FloatingPointError(f"The model gave NaN or infinity for request {self.id}.")
         tokens = self.prompt.tokens[self.prompt.first_scored :]
         rows = self._prompt_logprobs
-        own = [row[token] for token, row in zip(tokens, rows, strict=True)]
+        chosen = [row[token] for token, row in zip(tokens, rows, strict=True)]
         score = Score(
             token_ids=np.array(tokens, np.int32),
-            logprobs=np.array([each.logprob for each in own], np.float32),
-            ranks=np.array([each.rank for each in own], np.int32),
+            logprobs=np.array([entry.logprob for entry in chosen], np.float32),
+            ranks=np.array([entry.rank for entry in chosen], np.int32),
             num_cached_tokens=self.cached_tokens or 0,
         )
         if count := self.params.prompt_logprobs:
@@ -149,17 +157,17 @@ class Request:
 
 
 class Choice:
-    """One of a request's `n` continuations."""
+    """Holds one of a request's `n` outputs: its sequence, text, log-probabilities and timings."""
 
     def __init__(self, request: Request, sequence: Sequence, constraint: Constraint | None) -> None:
         self.request, self.sequence, self.constraint = request, sequence, constraint
         self.finish_reason: str | None = None
         self.last_token_time = request.arrival_time
-        self.admission_time = self.first_token_time = 0.0  # until they have come
+        self.admission_time = self.first_token_time = 0.0  # 0 until each has happened
         self._stop_reason: int | str | None = None
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
-        self._reported = 0, 0, False  # tokens, characters, and whether the end
+        self._reported = 0, 0, False  # tokens and characters reported, and whether the finish was
         params = request.params
         self._stream = TextStream(params.stop or (), include_stop=params.include_stop_str_in_output)
 
@@ -168,6 +176,7 @@ class Choice:
         return len(self.sequence.output)
 
     def add_token(self, token: int, score: RowScore | None) -> None:
+        """Appends a sampled token, and finishes the choice at a stop or at its length limit."""
         request, params = self.request, self.request.params
         self.sequence.output.append(token)
         if score:
@@ -177,8 +186,10 @@ class Choice:
         stops = token in request.stop_ids
         stop_string = None
         if request.tokenizer and (params.include_stop_str_in_output or not stops):
-            piece = request.tokenizer.token_bytes(token, params.skip_special_tokens)
-            stop_string = self._stream.push(piece, may_stop=self.generated > params.min_tokens)
+            token_bytes = request.tokenizer.token_bytes(token, params.skip_special_tokens)
+            stop_string = self._stream.push(
+                token_bytes, may_stop=self.generated > params.min_tokens
+            )
         if stop_string:
             self.finish("stop", stop_string)
         elif stops:
@@ -188,10 +199,11 @@ class Choice:
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self._stop_reason = reason, stop_reason
-        self.constraint = None  # a matcher can be large
+        self.constraint = None  # frees the grammar's matcher, which can be large
         self._stream.close()
 
     def take_delta(self) -> CompletionOutput | None:
+        """Returns what was added since the last call, or None if nothing has changed."""
         before = self._reported
         self._reported = self.generated, len(self._stream.text), self.finish_reason is not None
         return None if self._reported == before else self.output(*before[:2])

@@ -17,34 +17,35 @@ from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.request import Request
 from dsv4_jax.outputs import RequestOutput
 
-WATCH_SECONDS = 0.5  # between two looks at the engine
+WATCH_SECONDS = 0.5  # between two polls of the watchdog
 JOIN_SECONDS = 10
 
 
 class IdleCall(NamedTuple):
-    """A call that needs the engine idle. Jobs that come after it wait for it."""
+    """Holds a call that needs the engine idle. Jobs that are submitted after it wait for it."""
 
     call: Callable[[], Any]
     result: Future[Any]
 
 
 class EngineThread:
-    """Any thread may call the public methods. Only this one touches the engine."""
+    """Owns the one thread that steps an engine. Any thread may call the public methods."""
 
     def __init__(self, engine: Engine) -> None:
-        self.stopped: Future[EngineError] = Future()  # what callers get from then on
+        self.stopped: Future[EngineError] = Future()  # the error that callers get once it stops
         self.stopped.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._backlog: deque[Job | IdleCall] = deque()
-        self._places: dict[Request, tuple[Job, int]] = {}
-        self._step: object | None = None  # stands for the one that is running
+        self._jobs: dict[Request, tuple[Job, int]] = {}  # each request's job, and its index there
+        self._current_step: object | None = None  # a new object for each step, for the watchdog
         self._lock = threading.Lock()
         self._awaited: set[Job | IdleCall] = set()
         self._thread = threading.Thread(target=self._run, name="dsv4-engine", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
+        """Raises EngineError if the engine has failed or was shut down."""
         if self.stopped.done():
             error = self.stopped.result()
             raise EngineError(*error.args) from error.__cause__
@@ -57,24 +58,24 @@ class EngineThread:
         self._inbox.put(partial(self._backlog.append, work))
 
     def abort(self, job: Job) -> None:
-        """Its unfinished choices end with the reason "abort"."""
+        """Ends the unfinished choices of `job` with the reason "abort"."""
         job.aborted = True
         self._inbox.put(partial(self._abort, job))
 
     def release(self, work: Job | IdleCall) -> None:
-        """Nobody waits for `work` any longer."""
+        """Forgets `work` once nobody waits for it, and aborts what is left of a job."""
         with self._lock:
             self._awaited.discard(work)
         if isinstance(work, Job):
             self.abort(work)
 
     def watch(self, timeout: float) -> None:
-        """From now on, a lost host or a step of `timeout` seconds fails the engine at once."""
+        """Starts a watchdog that fails the engine on a lost host or a step of `timeout` seconds."""
         threading.Thread(target=self._watch, args=[timeout], name="dsv4-watch", daemon=True).start()
 
     def shut_down(self) -> None:
         self._stop("The engine was shut down.")
-        if self._thread is not threading.current_thread():  # the garbage collector runs anywhere
+        if self._thread is not threading.current_thread():  # a finaliser may run on any thread
             self._thread.join(JOIN_SECONDS)
 
     def _run(self) -> None:
@@ -84,17 +85,17 @@ class EngineThread:
                     self._inbox.get()()
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()()
-                self._work_off_backlog()
+                self._drain_backlog()
                 if not self._engine.idle:
-                    self._step = object()
-                    moved = self._engine.step()
-                    self._step = None
-                    self._report(moved)
+                    self._current_step = object()
+                    updated = self._engine.step()
+                    self._current_step = None
+                    self._report(updated)
             self._engine.tiers.flush()
         except BaseException as error:
             self._fail(error)
 
-    def _work_off_backlog(self) -> None:
+    def _drain_backlog(self) -> None:
         while self._backlog:
             work = self._backlog[0]
             if isinstance(work, Job):
@@ -102,32 +103,32 @@ class EngineThread:
             elif not self._engine.idle and not work.result.cancelled():
                 return
             elif work.result.set_running_or_notify_cancel():
-                self._do(work)
+                self._run_idle_call(work)
             self._backlog.popleft()
 
     def _start(self, job: Job) -> None:
         with self._lock:
             self._engine.metrics.held -= job.sequences
         for index, request in enumerate(job.requests):
-            self._places[request] = job, index
+            self._jobs[request] = job, index
             self._engine.add(request, job.caller)
         if job.aborted:
             self._end(job)
 
     def _abort(self, job: Job) -> None:
-        if job in self._backlog:  # it need not wait for a chore, only to be aborted
+        if job in self._backlog:  # it need not wait for an idle call just to be aborted
             self._backlog.remove(job)
             self._start(job)
         else:
             self._end(job)
 
     def _end(self, job: Job) -> None:
-        unfinished = [request for request in job.requests if request in self._places]
+        unfinished = [request for request in job.requests if request in self._jobs]
         for request in unfinished:
             self._engine.abort(request)
         self._report(unfinished)
 
-    def _do(self, idle_call: IdleCall) -> None:
+    def _run_idle_call(self, idle_call: IdleCall) -> None:
         try:
             settle = partial(idle_call.result.set_result, idle_call.call())
         except (ValueError, OSError) as error:  # bad input, which has changed nothing
@@ -136,12 +137,12 @@ class EngineThread:
         with contextlib.suppress(InvalidStateError):  # shut down meanwhile
             settle()
 
-    def _report(self, moved: Iterable[Request]) -> None:
-        """Wakes each event loop once."""
+    def _report(self, updated: Iterable[Request]) -> None:
+        """Sends the deltas of `updated` requests to their jobs, waking each event loop once."""
         by_loop = defaultdict(list)
-        for request in moved:
+        for request in updated:
             finished = request.finished
-            job, index = self._places.pop(request) if finished else self._places[request]
+            job, index = self._jobs.pop(request) if finished else self._jobs[request]
             if (job.streams or finished) and (delta := request.take_delta()):
                 by_loop[job.loop].append((job, index, delta))
         for loop, deliveries in by_loop.items():
@@ -149,14 +150,14 @@ class EngineThread:
                 loop.call_soon_threadsafe(_deliver, deliveries)
 
     def _watch(self, timeout: float) -> None:
-        """Counts looks and reads no clock, so that a suspended process wakes up healthy."""
-        watched, looks = None, 0
+        """Runs the watchdog. It counts polls, not clock time, so suspension causes no timeout."""
+        watched, polls = None, 0
         while not wait([self.stopped], WATCH_SECONDS).done:
-            step = self._step
-            watched, looks = step, (looks + 1 if step and step is watched else 0)
+            step = self._current_step
+            watched, polls = step, (polls + 1 if step and step is watched else 0)
             try:
                 self._engine.runner.check_health()
-                if looks * WATCH_SECONDS >= timeout:
+                if polls * WATCH_SECONDS >= timeout:
                     raise TimeoutError(f"A step has been stuck for {timeout:g} s.")
             except OSError as error:
                 self._fail(error)

@@ -15,29 +15,32 @@ from dsv4_jax.sampling.params import (
 from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers import Tier, Tiers
 
-SCRATCH_TIER = "host:1GiB"  # a bound, of which two pages are used
+SCRATCH_TIER = "host:1GiB"  # only an upper bound: two pages are stored
 
 
 def warm_up(engine: Engine) -> None:
-    """Leaves no trace in the cache, tiers, metrics or seeds: stand-ins drive `engine`'s runner."""
+    """Compiles every program that `engine` can need.
+
+    Stand-in engines drive its runner, so nothing is left in its cache, tiers, metrics or seeds.
+    """
     capacity = engine.capacity
     engine.forget()
     engine.runner.compile_everything()
     for bucket in capacity.buckets:
         padded = _stand_in(engine, buckets=(bucket,))
-        # Twice over, since the second step starts from what the first returned.
+        # Run two steps, since the second starts from what the first returned.
         _run(padded, 1, SamplingParams(max_tokens=min(2, capacity.max_model_len - 1), logprobs=0))
     for mode in LOGPROBS_MODES:
-        ruled = SamplingParams(
+        with_rules = SamplingParams(
             max_tokens=1, logprobs=WHOLE_VOCABULARY, logprobs_mode=mode, presence_penalty=1
         )
-        _run(_stand_in(engine), 1, ruled)
+        _run(_stand_in(engine), 1, with_rules)
     if engine.tokenizer and engine.config.eos_token_ids:
         guided = StructuredOutputsParams(json_object=True)
         _run(_stand_in(engine), 1, SamplingParams(max_tokens=1, structured_outputs=guided))
     if capacity.traces:
-        tracing = _stand_in(engine)
-        list(tracing.run([tracing.prepare_scoring(Prompt([0, 0]), trace=True)]))
+        traced = _stand_in(engine)
+        list(traced.run([traced.prepare_scoring(Prompt([0, 0]), trace=True)]))
 
     if capacity.caches_prefixes and capacity.max_model_len > PAGE_TOKENS:
         caching = _stand_in(engine, tiered=bool(engine.tiers))
@@ -53,13 +56,14 @@ class Compilations:
 
     def __init__(self) -> None:
         self.count = 0
-        jax.monitoring.register_event_duration_secs_listener(self._hear)
+        jax.monitoring.register_event_duration_secs_listener(self._on_event)
 
-    def _hear(self, event: str, duration_secs: float, **_: str | int) -> None:
+    def _on_event(self, event: str, duration_secs: float, **_: str | int) -> None:
         self.count += event.endswith("backend_compile_duration")
 
 
 def _stand_in(engine: Engine, *, tiered: bool = False, **changes: tuple[int, ...]) -> Engine:
+    """Returns a throwaway engine on the same runner, with `changes` made to its capacity."""
     tiers = Tiers([Tier.open(SCRATCH_TIER)] if tiered else [], engine.runner)
     capacity = dataclasses.replace(engine.capacity, **changes)  # type: ignore[arg-type]
     return Engine(engine.runner, capacity, tiers, engine.tokenizer, seed=0)
