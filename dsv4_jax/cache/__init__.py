@@ -1,1 +1,1 @@
-"""What each pool is, and how positions map to its rows."""
+"""Describes the KV cache: its pages, their hashes, and the pools that hold them."""

@@ -1,4 +1,4 @@
-"""Names pages by the tokens that made them, and finds how much of a prompt can be resumed."""
+"""Hashes pages by the tokens that made them, and finds how much of a prompt can be resumed."""
 
 import hashlib
 from array import array
@@ -9,6 +9,8 @@ from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, snapshot_pages
 
 
 class PageKey(NamedTuple):
+    """Identifies a cached page of entries, or a cached window page."""
+
     lifetime: Lifetime
     digest: bytes  # of the salt, and of every token up to the page's end
 
@@ -22,19 +24,22 @@ def extend_chain(chain: list[bytes], tokens: Sequence[int], pages: int, salt: st
 
 
 class Match(NamedTuple):
-    """Counted in pages from the start."""
+    """Describes the cached prefix of a prompt. Its lengths count pages."""
 
-    seen: int  # those whose entries exist
-    pages: int  # the furthest of those that also ends in a snapshot
+    seen: int  # the length of the longest prefix whose entries are cached
+    pages: int  # the length of the longest such prefix that also ends in a snapshot
     keys: list[PageKey]  # what resuming there needs: the entries, then the snapshot
 
 
 def longest_match(chain: Sequence[bytes], window: int, has: Callable[[PageKey], bool]) -> Match:
+    """Returns the longest prefix of `chain` whose entries and snapshot all satisfy `has`."""
     entries = [PageKey(Lifetime.ENTRIES, digest) for digest in chain]
-    seen = next((place for place, key in enumerate(entries) if not has(key)), len(chain))
+    seen = next((index for index, key in enumerate(entries) if not has(key)), len(chain))
     span = snapshot_pages(window)
     for pages in range(seen, 0, -1):
-        snapshot = [PageKey(Lifetime.WINDOW, each) for each in chain[max(0, pages - span) : pages]]
+        snapshot = [
+            PageKey(Lifetime.WINDOW, digest) for digest in chain[max(0, pages - span) : pages]
+        ]
         if all(map(has, snapshot)):
             return Match(seen, pages, entries[:pages] + snapshot)
     return Match(seen, 0, [])

@@ -6,18 +6,18 @@ PAGE_TOKENS = 128
 
 
 class Lifetime(enum.Enum):
-    """What a pool's unit is, and how long a request holds one."""
+    """Says what a pool's unit of allocation is, and how long a sequence holds one."""
 
-    ENTRIES = enum.auto()  # a page, until the request ends
+    ENTRIES = enum.auto()  # a page, until the sequence ends
     WINDOW = enum.auto()  # a page, until the window has moved past it
-    SLOT = enum.auto()  # a ring that belongs to the request's slot
+    SLOT = enum.auto()  # a ring that belongs to the sequence's slot
 
 
 PAGED = Lifetime.ENTRIES, Lifetime.WINDOW
 
 
 def snapshot_pages(window: int) -> int:
-    """The window pages before a page boundary that are needed to go on from it."""
+    """Returns how many window pages before a page boundary are needed to resume from it."""
     return max(1, -(-(window - 1) // PAGE_TOKENS)) if window else 0
 
 
@@ -25,5 +25,6 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-TILE_PAGES = {Lifetime.ENTRIES: 8, Lifetime.WINDOW: 1}  # about 4 MB either way, for Flash
-STAGED_TILES = 32  # the most that wait on the device to be copied to the host
+# A tile is the pages in one copy between device and host. For Flash, either kind is about 4 MB.
+TILE_PAGES = {Lifetime.ENTRIES: 8, Lifetime.WINDOW: 1}
+STAGED_TILES = 32  # the most tiles that wait on the device to be copied to the host

@@ -23,9 +23,10 @@ Pools = dict[str, Array]  # by name: [layers, units, rows a unit, words a row]
 
 
 class PageTables(struct.PyTreeNode):
-    """The unit that holds positions [128p, 128p + 128) of each slot. Unused places are not read.
+    """Maps page index p of each slot to the page that holds positions [128p, 128p + 128).
 
-    One of S context shards lists only its own pages of entries, page p at place p // S.
+    Unused indices are not read. Each of S context shards lists only its own pages of entries, with
+    page index p in column p // S.
     """
 
     entries: Array  # [slots, pages a request] int32
@@ -34,6 +35,8 @@ class PageTables(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class PoolSpec:
+    """Describes one pool: its layers, its rows' format, and its unit (a page or a slot's ring)."""
+
     layers: int
     rows: int  # in one unit
     format: RowFormat
@@ -41,6 +44,7 @@ class PoolSpec:
     lines: Lines | None = None  # how a TPU holds a unit of packed rows
 
     def in_lines(self) -> Self:
+        """Returns this spec in the TPU's memory layout. A pool of float32 rows is unchanged."""
         packed = not isinstance(self.format, Float32Rows)
         return replace(self, lines=Lines(self.rows, self.format.words)) if packed else self
 
@@ -49,8 +53,9 @@ class PoolSpec:
         return self.layers, units, *unit
 
     def paged(self, pool: Array, layer: Index, table: Array) -> PagedRows:
-        own = pool, layer, table, self.format
-        return LinedRows(*own, self.lines) if self.lines else PagedRows(*own)
+        """Returns a view of one layer of `pool`, addressed through the page table `table`."""
+        fields = pool, layer, table, self.format
+        return LinedRows(*fields, self.lines) if self.lines else PagedRows(*fields)
 
     @property
     def sharding(self) -> PartitionSpec:
@@ -63,8 +68,8 @@ class PoolSpec:
 
 
 WINDOW = "window"
-DRAFT = "draft."  # before the names of a draft head's pools
-DRAFT_INPUTS = DRAFT + "inputs"  # MTP's, which have only tails and overlaps
+DRAFT = "draft."  # prefixes the names of a draft head's pools
+DRAFT_INPUTS = DRAFT + "inputs"  # MTP's input streams, which have only tails and overlaps pools
 
 
 def entries_pool(compression: Compression) -> str:
@@ -76,17 +81,17 @@ def keys_pool(compression: Compression) -> str:
 
 
 def tails_pool(pool: str) -> str:
-    """The raw rows from which the next row of `pool` will be made."""
+    """Names the pool of compressor tails: the raw rows that will make the next row of `pool`."""
     return f"{pool}.tails"
 
 
 def overlaps_pool(pool: str) -> str:
-    """The raw rows at each page's end that the next page's first row of `pool` takes in too."""
+    """Names the pool of raw rows at a page's end that also feed the next page's first row."""
     return f"{pool}.overlaps"
 
 
 def describe_pools(config: ModelConfig, dtype: DTypeLike) -> dict[str, PoolSpec]:
-    """The pools of a model whose activations are `dtype`. Only float32 leaves rows unpacked."""
+    """Returns the pools of a model with `dtype` activations. Only float32 leaves rows unpacked."""
 
     def stored(packed: RowFormat) -> RowFormat:
         return Float32Rows(packed.width) if dtype == jnp.float32 else packed
@@ -97,14 +102,14 @@ def describe_pools(config: ModelConfig, dtype: DTypeLike) -> dict[str, PoolSpec]
         specs[WINDOW] = PoolSpec(len(config.layers), PAGE_TOKENS, rows, Lifetime.WINDOW)
     for compression in config.compressions:
         entries = len(config.makers(compression, Makes.ENTRIES)), stored(formats.entries)
-        specs |= _growing(entries_pool(compression), compression, *entries, pooled=True)
+        specs |= _compressed_pools(entries_pool(compression), compression, *entries, pooled=True)
         if selection := compression.selection:
             keys = len(config.makers(compression, Makes.KEYS)), stored(formats.keys)
             pooled = selection.keys is Keys.POOLED
-            specs |= _growing(keys_pool(compression), compression, *keys, pooled=pooled)
+            specs |= _compressed_pools(keys_pool(compression), compression, *keys, pooled=pooled)
     if config.draft:
-        own = describe_pools(config.draft_blocks, dtype)
-        specs |= {DRAFT + name: spec for name, spec in own.items()}
+        draft_specs = describe_pools(config.draft_blocks, dtype)
+        specs |= {DRAFT + name: spec for name, spec in draft_specs.items()}
     if isinstance(config.draft, Mtp):
         streams = Float32Rows(config.streams * config.hidden_size)
         # With no window, the entries alone must be enough to resume from.
@@ -114,10 +119,10 @@ def describe_pools(config: ModelConfig, dtype: DTypeLike) -> dict[str, PoolSpec]
     return specs
 
 
-def _growing(
+def _compressed_pools(
     name: str, compression: Compression, layers: int, row: RowFormat, *, pooled: bool
 ) -> dict[str, PoolSpec]:
-    """A pool with a row for each group of tokens, and those of the raw rows that it pools."""
+    """Returns a pool with a row for each group of tokens, and any pools of its raw rows."""
     ratio, overlap = compression.ratio, compression.overlap
     specs = {name: PoolSpec(layers, PAGE_TOKENS // ratio, row, Lifetime.ENTRIES)}
     if pooled and ratio > 1:
@@ -129,7 +134,7 @@ def _growing(
 
 
 def overlapping(specs: dict[str, PoolSpec]) -> dict[str, Lifetime]:
-    """The names that have overlaps, with the lifetime of those."""
+    """Maps each name that has a pool of overlaps to the lifetime of that pool."""
     suffix = overlaps_pool("")
     return {
         n.removesuffix(suffix): spec.lifetime for n, spec in specs.items() if n.endswith(suffix)
@@ -137,14 +142,14 @@ def overlapping(specs: dict[str, PoolSpec]) -> dict[str, Lifetime]:
 
 
 def unit_bytes(specs: dict[str, PoolSpec], lifetime: Lifetime) -> int:
-    """What one page or slot takes, over all the pools of that lifetime."""
+    """Returns the bytes of one page or slot, summed over all the pools of that lifetime."""
     return sum(spec.unit_bytes for spec in specs.values() if spec.lifetime is lifetime)
 
 
 def pool_shapes(
     specs: dict[str, PoolSpec], units: dict[Lifetime, int]
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    """Shapes of `Pools`. What a pool holds at first does not matter: no row is read unwritten."""
+    """Returns the shapes of `Pools`. Initial contents do not matter: no row is read unwritten."""
     for name, spec in specs.items():
         if (rows := units[spec.lifetime] * spec.rows) >= 2**31:
             raise ValueError(f"The {name} pool would have {rows} rows; int32 cannot number them.")

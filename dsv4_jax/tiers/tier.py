@@ -1,4 +1,4 @@
-"""One store, behind threads and deadlines, so that whatever goes wrong with it is only a miss."""
+"""Wraps one store in threads and deadlines, so that any failure of it is only a cache miss."""
 
 import atexit
 import sys
@@ -17,12 +17,12 @@ from dsv4_jax.tiers.values import is_sound
 
 TIMEOUT_SECONDS = 2.0  # for one call to a store
 OPEN_SECONDS = 30.0  # for a directory to answer at the start, when it may have to be mounted
-REST_SECONDS = 5.0  # for which a store that failed is left alone
-EXIT_SECONDS = 5.0  # for which the process's exit waits for the writes of all tiers
+REST_SECONDS = 5.0  # how long a store is left alone after a failure
+EXIT_SECONDS = 5.0  # how long the process's exit waits for the writes of all tiers
 BATCH_BYTES = 16 << 20  # the most that one call reads, unless one value is larger
-BATCH_NAMES = 32  # likewise. While the engine traces, each file can cost a wait for the GIL
-BACKLOG_BYTES = 1 << 30  # of values and names that wait for the writer; more are dropped
-QUEUED_CALL_BYTES = 2048  # that a waiting call takes by itself, mostly for its future
+BATCH_NAMES = 32  # the most in one call: during JAX tracing, each file can cost a wait for the GIL
+BACKLOG_BYTES = 1 << 30  # the most that may wait for the writer; further writes are dropped
+QUEUED_CALL_BYTES = 2048  # the overhead of a queued call, mostly for its future
 
 MISSES = "absent", "damaged", "slow", "unreachable"
 MOVES = "read", "written", "dropped"
@@ -36,7 +36,10 @@ def _finish_writes() -> None:
 
 
 class _Lane:
-    """Reads or writes. They fail apart: a full disk can still be read."""
+    """Runs either a store's reads or its writes, and pauses them for a while after a failure.
+
+    The two fail separately, since a full disk can still be read.
+    """
 
     def __init__(self, name: str) -> None:
         self.thread = DaemonExecutor(1, "dsv4-tier")
@@ -47,7 +50,7 @@ class _Lane:
         return self._fault if time.monotonic() < self._rests_until else None
 
     def attempt(self, call: Callable[[], Any]) -> Any:
-        """What `call` returns, or None if it fails or the lane is resting."""
+        """Returns the result of `call`, or None if it fails or the lane is paused."""
         if self.fault:
             return None
         try:
@@ -60,6 +63,8 @@ class _Lane:
 
 
 class Tier:
+    """Reads and writes the pages of one store, and counts the outcomes in `pages`."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.pages: Counter[str] = Counter(dict.fromkeys(MISSES + MOVES, 0))
@@ -72,7 +77,7 @@ class Tier:
 
     @classmethod
     def open(cls, spec: str) -> "Tier":
-        """Raises ValueError for a bad spec, or for a directory that cannot be made in time."""
+        """Opens a tier. Raises ValueError for a bad spec or a directory not made in time."""
         if not spec.startswith("dir:"):  # no other kind touches anything outside the process yet
             return cls(open_store(spec, TIMEOUT_SECONDS))
         opening = DaemonExecutor(1, "dsv4-tier").submit(open_store, spec, TIMEOUT_SECONDS)
@@ -84,19 +89,22 @@ class Tier:
         return cls(opening.result())
 
     def contains(self, names: Sequence[str], counted: Sequence[bool]) -> list[bool]:
-        """Waits, as `get` does. Only `counted` names are misses: most snapshots are never kept."""
+        """Waits for the store, and returns whether it has each name.
+
+        Only `counted` names add to the misses, because most snapshots are never saved.
+        """
         found: list[bool] = []
         for batch in _batches(names, BATCH_NAMES):
-            held = self._read(self.store.contains, batch) or [False] * len(batch)
-            pairs = zip(counted[len(found) :], held, strict=False)
-            self._count(self._reads.fault or "absent", sum(c and not there for c, there in pairs))
-            found += held
+            present = self._read(self.store.contains, batch) or [False] * len(batch)
+            pairs = zip(counted[len(found) :], present, strict=False)
+            self._count(self._reads.fault or "absent", sum(c and not hit for c, hit in pairs))
+            found += present
         return found
 
     def get(self, names: Sequence[str], page_bytes: int) -> list[bytes | None]:
-        """Only values that are sound."""
-        values, fitting = list[bytes | None](), max(1, BATCH_BYTES // max(1, page_bytes))
-        for batch in _batches(names, min(fitting, BATCH_NAMES)):
+        """Waits for the store, and returns each name's value, or None if it is not read intact."""
+        values, batch_size = list[bytes | None](), max(1, BATCH_BYTES // max(1, page_bytes))
+        for batch in _batches(names, min(batch_size, BATCH_NAMES)):
             found = self._read(self.store.get, batch) or [None] * len(batch)
             for name, value in zip(batch, found, strict=True):
                 if value is None:
@@ -108,7 +116,7 @@ class Tier:
         return values
 
     def put(self, values: Callable[[], Mapping[str, bytes]], pages: int, size: int) -> None:
-        """Returns at once. The writing thread calls `values`, which may wait for the device."""
+        """Queues a write. The writing thread calls `values`, which may wait for the device."""
 
         def write() -> bool:
             self.store.put(values())
@@ -125,12 +133,12 @@ class Tier:
             self._count("dropped", pages)
 
     def refresh(self, names: Sequence[str]) -> None:
-        """Marks values as used, after the writes so far."""
+        """Marks values as recently used, once the writes queued so far are done."""
         size = QUEUED_CALL_BYTES + sum(map(sys.getsizeof, names))
         self._queue(lambda: self._writes.attempt(lambda: self.store.contains(names)), size)
 
     def flush(self) -> None:
-        """Waits a while for the writes so far, unless the last such wait is still unanswered."""
+        """Waits briefly for the queued writes, unless an earlier flush's are still overdue."""
         last, behind = self._last_write, _is_pending(self._overdue_write)
         if last and not behind and wait([last], TIMEOUT_SECONDS).not_done:
             self._overdue_write = last

@@ -1,7 +1,8 @@
-"""Moves pages between the device and the tiers, beside decoding.
+"""Moves pages between the device and the tiers, while decoding goes on.
 
-No copy ever holds a page. A save is a read queued among the steps, into a buffer of its own. A
-fetch gathers checked values on the host, and only then are pages taken and written.
+A transfer never keeps a page allocated. A save is a read that is queued among the steps, into a
+buffer of its own. A fetch gathers checked values on the host, and only then are pages allocated and
+written.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
@@ -26,7 +27,7 @@ class PageCopier(Protocol):
     def read_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int]
     ) -> Callable[[], np.ndarray]:
-        """Returns a function that waits for their words. Any thread may call it."""
+        """Starts a read, and returns a function that any thread may call to await the words."""
 
     def write_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int], words: list[np.ndarray]
@@ -34,13 +35,15 @@ class PageCopier(Protocol):
 
 
 class Fetched(NamedTuple):
+    """Holds the pages that a fetch has read, and the length of the prefix that they complete."""
+
     seen: int  # as in `Match`, over the device and the tiers together
-    pages: int
+    pages: int  # as in `Match`
     values: dict[PageKey, bytes]
 
 
 class Tiers:
-    """Every tier is offered every page. The first that has one serves it."""
+    """Saves every page to every tier, and fetches a page from the first tier that has it."""
 
     def __init__(self, tiers: Sequence[Tier], device: PageCopier, numerics: bytes = b"") -> None:
         self.tiers, self._device, self._numerics = tiers, device, numerics
@@ -52,27 +55,32 @@ class Tiers:
         return bool(self.tiers)
 
     def save(self, replica: int, pages: Mapping[PageKey, int]) -> None:
+        """Starts copying `pages` from the device to every tier."""
         for lifetime, keys in _tiles(pages if self else {}):
             if len(self._staged) == STAGED_TILES:
                 wait([self._staged[0]])  # for the device, and never for a store
             words = self._device.read_pages(replica, lifetime, [pages[key] for key in keys])
             values = self._unloader.submit(self._encode, keys, words)
-            self._staged = [each for each in self._staged if not each.done()] + [values]
+            self._staged = [read for read in self._staged if not read.done()] + [values]
             for tier in self.tiers:
                 tier.put(values.result, len(keys), len(keys) * self._device.page_bytes[lifetime])
 
     def refresh(self, chain: Sequence[bytes]) -> None:
-        """Keeps a prefix that is busy on the device from ageing in the tiers, its start longest."""
+        """Marks a prefix that is in use on the device as recently used in the tiers.
+
+        Its first page is marked last, so that the tiers evict the prefix from its end.
+        """
         if self:
             names = [self._name(PageKey(Lifetime.ENTRIES, digest)) for digest in reversed(chain)]
             for tier in self.tiers:
                 tier.refresh(names)
 
     def fetch(self, chain: Sequence[bytes], held: Set[PageKey]) -> Future[Fetched]:
-        """What the device, which has `held`, lacks to resume as far along `chain` as possible."""
+        """Starts reading the pages, beyond `held` on the device, to resume furthest in `chain`."""
         return self._fetcher.submit(self._fetch, chain, held)
 
     def load(self, replica: int, pages: Mapping[PageKey, int], fetched: Fetched) -> None:
+        """Writes fetched values into the device's `pages`."""
         for lifetime, keys in _tiles(pages):
             words = [words_of(fetched.values[key]) for key in keys]
             self._device.write_pages(replica, lifetime, [pages[key] for key in keys], words)
@@ -86,17 +94,19 @@ class Tiers:
         return {name: encode(name, row) for name, row in rows}
 
     def _fetch(self, chain: Sequence[bytes], held: Set[PageKey]) -> Fetched:
-        kept = PAGED if self._device.window else [Lifetime.ENTRIES]
-        every = (PageKey(lifetime, digest) for digest in reversed(chain) for lifetime in kept)
-        names = {key: self._name(key) for key in every if key not in held}
+        lifetimes = PAGED if self._device.window else [Lifetime.ENTRIES]
+        all_keys = (
+            PageKey(lifetime, digest) for digest in reversed(chain) for lifetime in lifetimes
+        )
+        names = {key: self._name(key) for key in all_keys if key not in held}
         sources: dict[PageKey, list[Tier]] = {key: [] for key in names}
         counted = [key.lifetime is Lifetime.ENTRIES for key in names]
         for tier in self.tiers:
-            for key, there in zip(names, tier.contains([*names.values()], counted), strict=True):
-                sources[key] += [tier] * there
+            for key, present in zip(names, tier.contains([*names.values()], counted), strict=True):
+                sources[key] += [tier] * present
 
         values: dict[PageKey, bytes] = {}
-        while True:  # a value that turns out bad costs its source, and may shorten the match
+        while True:  # a bad value rules out its tier for that key, which may shorten the match
             match = longest_match(
                 chain, self._device.window, lambda k: k in held or bool(sources[k])
             )
@@ -104,15 +114,15 @@ class Tiers:
             if not missing:
                 break
             lifetime, tier = missing[0].lifetime, sources[missing[0]][0]
-            asked = [key for key in missing if key.lifetime is lifetime and sources[key][0] is tier]
-            found = tier.get([names[key] for key in asked], self._device.page_bytes[lifetime])
-            for key, value in zip(asked, found, strict=True):
+            batch = [key for key in missing if key.lifetime is lifetime and sources[key][0] is tier]
+            found = tier.get([names[key] for key in batch], self._device.page_bytes[lifetime])
+            for key, value in zip(batch, found, strict=True):
                 if value is None:
                     sources[key].remove(tier)
                 else:
                     values[key] = value
 
-        for tier in self.tiers:
+        for tier in self.tiers:  # each gets a copy of the fetched pages that it lacks
             for _, keys in _tiles([key for key in reversed(values) if tier not in sources[key]]):
                 lacking = {names[key]: values[key] for key in keys}
                 tier.put(lacking.copy, len(lacking), sum(map(len, lacking.values())))
@@ -123,6 +133,7 @@ class Tiers:
 
 
 def _tiles(pages: Collection[PageKey]) -> Iterator[tuple[Lifetime, list[PageKey]]]:
+    """Groups keys by lifetime, and yields them in tiles, each of which is one device copy."""
     for lifetime, size in TILE_PAGES.items():
         keys = [key for key in pages if key.lifetime is lifetime]
         for start in range(0, len(keys), size):

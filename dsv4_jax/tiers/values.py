@@ -1,4 +1,4 @@
-"""A page as a store holds it: a header, a checksum, then the words as they lie in the pools."""
+"""Encodes a page for a store: a header, a checksum, then the words as they lie in the pools."""
 
 import hashlib
 
@@ -13,6 +13,7 @@ WORDS_START = len(HEADER) + 16
 
 
 def store_key(numerics: bytes, key: PageKey) -> str:
+    """Returns a page's name in a store. `numerics` hashes all else that its bits depend on."""
     return hashlib.sha256(HEADER + numerics + key.digest + key.lifetime.name.encode()).hexdigest()
 
 
@@ -21,6 +22,7 @@ def encode(name: str, words: np.ndarray) -> bytes:
 
 
 def is_sound(name: str, value: bytes, page_bytes: int) -> bool:
+    """Returns whether a stored value has the right length, header and checksum."""
     body = memoryview(value)[WORDS_START:]
     return len(body) == page_bytes and value[:WORDS_START] == HEADER + _checksum(name, body)
 
@@ -30,7 +32,7 @@ def words_of(value: bytes) -> np.ndarray:
 
 
 def _checksum(name: str, body: memoryview) -> bytes:
-    """It covers the key, so that a sound value under another's key is refused too."""
+    """Hashes the name with the body, so that an intact value under the wrong name is refused."""
     checksum = xxhash.xxh3_128(name.encode())
     checksum.update(body)
     return checksum.digest()

@@ -1,4 +1,4 @@
-"""A store of one file a key, which outlives the process and which processes may share.
+"""Stores a file for each key, in a directory that outlives the process and may be shared.
 
 The files are the only state: a file's modification time is its last use. A writer scans the folder,
 evicts until a sixteenth of the limit is free, and writes that much before it scans again. So one
@@ -87,12 +87,12 @@ class DirectoryStore:
         self._room = room
 
     def _scan(self) -> list[tuple[int, int, str]]:
-        """Each value's last use, size and file name. Clears up after killed writers on the way."""
+        """Returns each value's last use, size and file name, and deletes killed writers' files."""
         files = []
         stale = time.time() - ABANDONED_AFTER_SECONDS
         with os.scandir(self._folder) as entries:
             for entry in entries:
-                with suppress(FileNotFoundError):  # another process was there first
+                with suppress(FileNotFoundError):  # another process has just deleted it
                     if not entry.is_file(follow_symlinks=False):
                         continue
                     if _VALUE_NAME.fullmatch(entry.name):
@@ -104,7 +104,10 @@ class DirectoryStore:
 
 
 def _is_readable(path: str) -> bool:
-    """Raises if the folder itself is out of reach. Only plain files count: a pipe would block."""
+    """Returns whether `path` is a readable plain file, since a pipe would block.
+
+    Raises OSError if the folder itself is out of reach.
+    """
     try:
         return stat.S_ISREG(os.lstat(path).st_mode) and os.access(path, os.R_OK)
     except FileNotFoundError:
@@ -125,7 +128,7 @@ def _mark_used(path: str) -> None:
 
 
 def _remove(path: str) -> bool:
-    """Whether the file is gone."""
+    """Deletes a file, and returns whether it is gone."""
     try:
         os.unlink(path)
     except OSError as error:

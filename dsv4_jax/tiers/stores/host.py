@@ -1,4 +1,4 @@
-"""A store in this process's memory."""
+"""Stores values in this process's memory."""
 
 import threading
 from collections import OrderedDict

@@ -1,4 +1,4 @@
-"""A store on a Valkey or Redis server, whose own `maxmemory` settings limit it."""
+"""Stores values on a Valkey or Redis server, whose own `maxmemory` settings limit the size."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -71,7 +71,11 @@ class RemoteStore:
 
 
 def _split(url: str) -> SplitResult:
-    """Stricter than the client, which ignores a bad database and lets options undo the timeouts."""
+    """Parses a server's URL, and raises ValueError if it is bad.
+
+    This is stricter than the client, which ignores a bad database and lets options undo the
+    timeouts.
+    """
     try:
         parts = urlsplit(url)
         has_address = parts.hostname and parts.port != 0

@@ -21,7 +21,7 @@ _MEANT_AS_SIZE = re.compile(r" *-?[\d.]+ *([kmgtp]i?)?b? *", re.IGNORECASE)
 
 
 def open_store(spec: str, timeout: float) -> Store:
-    """`timeout` is the seconds to wait on a server's socket. No connection is made yet."""
+    """Opens the store of `spec`, without connecting yet. `timeout` is a socket's, in seconds."""
     kind, _, rest = spec.partition(":")
     try:
         if kind == "host":
@@ -53,7 +53,7 @@ def _open_directory(text: str) -> DirectoryStore:
 
 
 def _hide_password(spec: str) -> str:
-    """The spec may be malformed, so this hides all that precedes an "@" or follows a "?"."""
+    """Hides all that precedes an "@" or follows a "?", since the spec may be malformed."""
     scheme, rest = spec.split("//", 1) if re.match(r"\w+://", spec) else ("", spec)
     address, question, _ = rest.partition("?")
     if "@" in rest:

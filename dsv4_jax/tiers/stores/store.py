@@ -1,11 +1,11 @@
-"""What every store offers."""
+"""Defines the interface that every store implements."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 
 class Store(Protocol):
-    """A cache of bytes, keyed by lower-case hex digests, that drops the least recently used.
+    """Caches bytes under lower-case hex digests, and evicts the least recently used.
 
     One thread may read while another writes. A failure to reach the store or to write to it is an
     OSError, and a timeout is a TimeoutError. A `put` that fails may have kept some of its values.
@@ -14,10 +14,10 @@ class Store(Protocol):
     name: str  # for logs and metric labels, so never with a password
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        """Counts as a use of each key, the last being the most recent."""
+        """Returns whether each key is present, and marks them as used, the last most recently."""
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        """Need not count as a use."""
+        """Returns each key's value, or None if it is absent. This need not count as a use."""
 
     def put(self, values: Mapping[str, bytes]) -> None:
-        """Overwrites. The last value is the most recently used."""
+        """Writes the values, replacing any old ones. The last is the most recently used."""
