@@ -1,1 +1,1 @@
-"""From logits to tokens and log-probabilities, with the same bits in any batch."""
+"""Turns logits into tokens and log-probabilities, with the same bits in any batch."""

@@ -1,4 +1,4 @@
-"""`SamplingParams` as arrays. Options are data, so one compiled sampler serves every request."""
+"""Turns `SamplingParams` into arrays, so that one compiled sampler serves every request."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,11 +17,11 @@ CONTROL_WORDS = INTEGER_WORDS + FLOAT_WORDS
 
 
 class Controls(NamedTuple):
-    """The scalar options of R requests: [R] each, but for the key."""
+    """Holds the scalar sampling options of R rows. Each field but `key` is [R]."""
 
     key: Array  # [R, 2] uint32
     greedy: Array
-    has_rules: Array  # otherwise its `TokenRules` are an earlier request's, and are ignored
+    has_rules: Array  # if False, the row's `TokenRules` are an earlier request's, and are ignored
     top_k: Array
     stops_from: Array  # the first position that may hold a stop token
     inverse_temperature: Array
@@ -33,7 +33,7 @@ class Controls(NamedTuple):
 
 
 class TokenRules(NamedTuple):
-    """The options that differ from token to token: [..., V] each."""
+    """Holds the options that differ from token to token. Each field but `mask` is [..., V]."""
 
     bias: Array  # float32; -inf where a token is not allowed
     stops: Array  # bool
@@ -43,7 +43,7 @@ class TokenRules(NamedTuple):
 
 
 def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -> np.ndarray:
-    """int32 [CONTROL_WORDS], in the order of `Controls`."""
+    """Packs one choice's options into int32 [CONTROL_WORDS], in the order of `Controls`."""
     integers = [
         *key.view(np.int32),
         params.greedy,
@@ -52,7 +52,7 @@ def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -
         prompt_length + params.min_tokens,
     ]
     floats = [
-        1 if params.greedy else max(1 / params.temperature, 1e-30),  # never 0, which meets inf
+        1 if params.greedy else max(1 / params.temperature, 1e-30),  # never 0: 0 * inf is NaN
         params.top_p,
         params.min_p,
         params.presence_penalty,
@@ -63,7 +63,7 @@ def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -
 
 
 def unpack_controls(words: Array) -> Controls:
-    """From int32 [R, CONTROL_WORDS]."""
+    """Unpacks int32 [R, CONTROL_WORDS], whose rows come from `pack_controls`."""
     key = lax.bitcast_convert_type(words[:, :2], jnp.uint32)
     greedy, has_rules, top_k, stops_from = words[:, 2:INTEGER_WORDS].T
     floats = lax.bitcast_convert_type(words[:, INTEGER_WORDS:], jnp.float32)

@@ -1,4 +1,4 @@
-"""Log-probabilities and ranks. One order ranks tokens: higher log-probability, then lower id."""
+"""Computes log-probabilities and ranks. Tokens rank by higher log-probability, then by lower id."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,18 @@ Scored = tuple[Array, Array]  # a token for each row, and its log-probability
 
 
 class Ranking(NamedTuple):
-    logprob: Array  # [R] float32: of each row's own token
+    logprob: Array  # [R] float32: of the token given for each row
     rank: Array  # [R] int32, from 1
     top_tokens: Array  # [R, TOP_TOKENS] int32, best first
     top_logprobs: Array  # [R, TOP_TOKENS] float32
 
 
 def log_softmax(logits: Array) -> Array:
-    """Of float32 [R, V]. NaN or +inf spoils its whole row: max and the sums would skip it."""
+    """Returns the log-softmax of float32 [R, V].
+
+    A NaN or +inf makes its whole row NaN. That is set explicitly, as max and the sums would skip
+    it.
+    """
     shifted = logits - logits.max(1, keepdims=True)
     logprobs = shifted - jnp.log(sums.total(jnp.exp(shifted)))[:, None]
     return jnp.where((logits < jnp.inf).all(1, keepdims=True), logprobs, jnp.nan)
@@ -30,6 +34,7 @@ def rank_tokens(
     logprobs: Array,  # [R, V] float32
     tokens: Array,  # [R] int32
 ) -> Ranking:
+    """Returns the log-probability and rank of each row's token, and the row's best tokens."""
     ids = jnp.arange(logprobs.shape[1])
 
     def with_logprob(token: Array) -> Scored:
@@ -41,7 +46,7 @@ def rank_tokens(
 
     # `lax.top_k` is a full sort on a GPU, and puts +0 above -0.
     def next_best(last: Scored, _: None) -> tuple[Scored, Scored]:
-        finite = jnp.maximum(logprobs, jnp.finfo(logprobs.dtype).min)  # -inf has its turn too
+        finite = jnp.maximum(logprobs, jnp.finfo(logprobs.dtype).min)  # so -inf is ranked too
         best = with_logprob(jnp.argmax(jnp.where(behind(*last), finite, -jnp.inf), axis=1))
         return best, best
 

@@ -1,4 +1,4 @@
-"""A mask of allowed tokens: a bit for each, in uint32 words, the lowest id in the lowest bit."""
+"""Builds masks of allowed tokens: a bit for each, in uint32 words, lowest id in the lowest bit."""
 
 from collections.abc import Collection
 
@@ -12,11 +12,12 @@ def mask_words(vocab_size: int) -> int:
 
 
 def free_mask(vocab_size: int) -> np.ndarray:
+    """Returns the mask that allows every token."""
     return ~np.zeros(mask_words(vocab_size), np.uint32)
 
 
 def without(mask: np.ndarray, tokens: Collection[int]) -> np.ndarray:
-    """Returns a mask that also bans `tokens`. The given one is left as it is."""
+    """Returns a mask that also bans `tokens`, and leaves `mask` unchanged."""
     if not tokens:
         return mask
     allowed = np.unpackbits(mask.view(np.uint8), bitorder="little")

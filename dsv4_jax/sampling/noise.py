@@ -1,4 +1,4 @@
-"""Randomness as a pure function of (seed, choice, position, token id)."""
+"""Draws the sampler's noise as a pure function of (seed, choice, position, token id)."""
 
 import hashlib
 
@@ -9,7 +9,7 @@ from jax.extend.random import threefry2x32_p
 
 
 def noise_key(seed: int, choice: int) -> np.ndarray:
-    """uint32 [2]. Every bit of the seed counts, however wide it is."""
+    """Returns a choice's key, uint32 [2]. Every bit of the seed counts, however wide it is."""
     return np.frombuffer(hashlib.blake2b(b"%d,%d" % (seed, choice), digest_size=8).digest(), "<u4")
 
 
@@ -18,9 +18,9 @@ def exponential_noise(
     position: Array,  # [R] int32: of the token to be drawn
     vocab_size: int,
 ) -> Array:
-    """Positive float32 [R, V], exponentially distributed."""
+    """Returns positive, exponentially distributed noise, as float32 [R, V]."""
     counters = position[:, None].astype(jnp.uint32), jnp.arange(vocab_size, dtype=jnp.uint32)
     bits, _ = threefry2x32_p.bind(*jnp.broadcast_arrays(key[:, :1], key[:, 1:], *counters))
-    # An unlikely token wins on a tiny draw, so the fine end of float32 is put there.
+    # An unlikely token wins on a tiny draw, so tiny draws get float32's fine steps near 0.
     uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-32
     return -jnp.log1p(-uniform)

@@ -1,4 +1,4 @@
-"""What a request asks of the sampler. Names and meanings are vLLM's."""
+"""Defines what a request asks of the sampler. Names and meanings are vLLM's."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -17,14 +17,14 @@ CONSTRAINTS = "json", "regex", "choice", "grammar", "json_object"
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that the output must take. Give exactly one of the first five."""
+    """Constrains the form of the output. Set exactly one of the first five fields."""
 
     json: str | dict[str, Any] | None = None  # a JSON schema
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None  # in Lark or GBNF
     json_object: bool | None = None
-    after_reasoning: bool = True  # a thought that the prompt leaves open stays free
+    after_reasoning: bool = True  # reasoning that the prompt leaves open is not constrained
 
     def __post_init__(self) -> None:
         given = [name for name in CONSTRAINTS if getattr(self, name) not in (None, False)]
@@ -41,14 +41,14 @@ class StructuredOutputsParams:
 
     @property
     def constraint(self) -> tuple[str, Any]:
-        """The name and value of the one that was given."""
+        """Returns the name and value of the one constraint that is set."""
         values = ((name, getattr(self, name)) for name in CONSTRAINTS)
         return next((name, value) for name, value in values if value not in (None, False))
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to continue a prompt, when to stop, and which log-probabilities to report.
+    """Says how to continue a prompt, when to stop, and which log-probabilities to report.
 
     Logits pass through `allowed_token_ids`, `bad_words`, `structured_outputs`, `logit_bias`,
     `min_tokens`, the penalties, `temperature`, `min_p`, `top_k` and `top_p`, in that order. Raw
@@ -61,9 +61,9 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 or -1 is off
     min_p: float = 0.0
-    seed: int | None = None  # None or -1 takes the next from the `LLM`'s own seed
+    seed: int | None = None  # None or -1 draws one from the `LLM`'s own seed
     presence_penalty: float = 0.0  # on tokens of the output
-    frequency_penalty: float = 0.0  # likewise, for each time they appear
+    frequency_penalty: float = 0.0  # on tokens of the output, for each time they appear
     repetition_penalty: float = 1.0  # on tokens of the prompt or the output
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
@@ -123,7 +123,7 @@ class SamplingParams:
             "repetition_penalty", self.repetition_penalty, 1 / LARGEST_FACTOR, LARGEST_FACTOR
         )
         for token, bias in (self.logit_bias or {}).items():
-            if not (type(bias) is float and bias <= LARGEST_FACTOR):  # spares a long list the rest
+            if not (type(bias) is float and bias <= LARGEST_FACTOR):  # fast path for long lists
                 check_number(f"logit_bias[{token}]", bias, -math.inf, LARGEST_FACTOR)
         if self.seed is not None:
             check_integer("seed", self.seed)
@@ -156,9 +156,9 @@ class SamplingParams:
 
     def _check_scheduling(self) -> None:
         check_integer("priority", self.priority)
-        if (kept := self.truncate_prompt_tokens) is not None:
-            check_integer("truncate_prompt_tokens", kept, least=WHAT_FITS)
-            if kept == 0:
+        if (limit := self.truncate_prompt_tokens) is not None:
+            check_integer("truncate_prompt_tokens", limit, least=WHAT_FITS)
+            if limit == 0:
                 raise ValueError("truncate_prompt_tokens must be -1, or at least 1, got 0.")
 
     def _check_structure(self) -> None:
@@ -166,15 +166,15 @@ class SamplingParams:
             return
         if not isinstance(self.structured_outputs, StructuredOutputsParams):
             raise ValueError("structured_outputs must be a StructuredOutputsParams.")
-        rivals = {
+        conflicts = {
             "allowed_token_ids": self.allowed_token_ids,
             "a logit_bias of -inf": -math.inf in (self.logit_bias or {}).values(),
             "min_tokens": self.min_tokens,
             "ignore_eos": self.ignore_eos,
         }
-        if rival := next((name for name, given in rivals.items() if given), None):
+        if conflict := next((name for name, value in conflicts.items() if value), None):
             raise ValueError(
-                f"structured_outputs cannot be used with {rival}: no token might suit both."
+                f"structured_outputs cannot be used with {conflict}: no token might suit both."
             )
 
 
@@ -187,7 +187,7 @@ def _listed(name: str, values: Any) -> list[Any]:
 def _token_ids(name: str, values: Any) -> list[int]:
     tokens = _listed(name, values)
     if set(map(type, tokens)) <= {int} and min(tokens, default=0) >= 0:
-        return tokens  # without a call for each
+        return tokens  # fast path: no check for each token
     for token in tokens:
         check_integer(f"A token id in {name}", token, least=0)
     return [int(token) for token in tokens]

@@ -1,4 +1,4 @@
-"""The one sampler. It has no branch, no sort and no float sum, so a row never feels its batch."""
+"""Samples tokens with no branch, sort or float sum, so a row's token never depends on its batch."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ def sample(
     rules: TokenRules,  # [R, V] each
     position: Array,  # [R] int32: of the token to be drawn
 ) -> Array:
-    """int32 [R]: a token for each row, or FAILED. Greedy takes the lowest id among equals."""
+    """Returns a token or FAILED for each row, as int32 [R]. Greedy takes the lowest id in a tie."""
     peak, gap, mass, kept = _distribution(ops, logits, controls, rules, position)
     # Tokens race: the greatest mass over noise wins, with a probability in proportion to its mass.
     speed = mass / exponential_noise(controls.key, position, logits.shape[1])
@@ -33,7 +33,7 @@ def sample(
 def processed_logits(
     ops: Ops, logits: Array, controls: Controls, rules: TokenRules, position: Array
 ) -> Array:
-    """The logits [R, V] that `sample` draws from. Greedy rows are neither scaled nor truncated."""
+    """Returns the logits [R, V] that `sample` draws from. Greedy rows are not scaled or cut."""
     _, gap, _, kept = _distribution(ops, logits, controls, rules, position)
     scaled = -gap * controls.inverse_temperature[:, None]
     return jnp.where(kept | controls.greedy[:, None], scaled, -jnp.inf)
@@ -42,7 +42,7 @@ def processed_logits(
 def _distribution(
     ops: Ops, logits: Array, controls: Controls, rules: TokenRules, position: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """The best score [R, 1]; each token's distance from it, its mass, and whether it is kept."""
+    """Returns the best score [R, 1], and each token's gap to it, mass, and whether it is kept."""
     columns = jax.tree.map(lambda x: x[:, None], controls)
     scores = _apply_rules(logits, columns, rules, position[:, None])
     # The barrier keeps XLA from reading the rules again for each use of the scores.
@@ -54,7 +54,7 @@ def _distribution(
 
 
 def _apply_rules(logits: Array, columns: Controls, rules: TokenRules, position: Array) -> Array:
-    """Bias, masks and penalties. `columns` and `position` are [R, 1]."""
+    """Applies the bias, masks and penalties to `logits`. `columns` and `position` are [R, 1]."""
     bits = rules.mask[:, :, None] >> jnp.arange(MASK_BITS, dtype=jnp.uint32) & 1
     banned = bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 0
     banned |= rules.stops & (position < columns.stops_from)
@@ -70,13 +70,13 @@ def _apply_rules(logits: Array, columns: Controls, rules: TokenRules, position: 
 
 
 def _truncate(ops: Ops, gap: Array, mass: Array, controls: Controls) -> Array:
-    """bool [R, V]: what min-p, then top-k, then top-p leave. Equal scores stay or go together."""
+    """Returns bool [R, V]: the tokens that min-p, top-k, then top-p keep. Ties are never split."""
     keys = lax.bitcast_convert_type(gap, jnp.uint32)  # floats that are not negative sort as bits
     kept = (mass > 0) & (mass >= controls.min_p[:, None])
     kept &= keys <= ops.cutoff(keys, None, controls.top_k)[:, None]
 
     mass = jnp.where(kept, mass, 0)
     shares = jnp.round(mass * (WHOLE_MASS / sums.total(mass))[:, None]).astype(jnp.int32)
-    wanted = jnp.maximum(jnp.ceil(controls.top_p * shares.sum(1)), 1).astype(jnp.int32)
-    wanted = jnp.where(controls.top_p < 1, wanted, NO_GOAL)
-    return kept & (keys <= ops.cutoff(keys, shares, wanted)[:, None])
+    goal = jnp.maximum(jnp.ceil(controls.top_p * shares.sum(1)), 1).astype(jnp.int32)
+    goal = jnp.where(controls.top_p < 1, goal, NO_GOAL)
+    return kept & (keys <= ops.cutoff(keys, shares, goal)[:, None])

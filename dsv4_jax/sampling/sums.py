@@ -1,6 +1,6 @@
-"""Sums over the vocabulary, done in integers.
+"""Sums over the vocabulary in integers, so that a result does not depend on the batch.
 
-XLA picks the order of a sum from the shape of the batch. Integers add up to the same in any order.
+XLA chooses the order of a sum from the batch's shape. Integers add up to the same in any order.
 """
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ LIMBS = 3
 
 
 def total(mass: Array) -> Array:
-    """The sums [R] of float32 [R, V] in [0, 1]. A term keeps 45 binary places at V = 129,280."""
+    """Sums float32 [R, V] in [0, 1] to [R]. A term keeps 45 binary places at V = 129,280."""
     base = 2.0 ** min(16, 32 - mass.shape[1].bit_length())
     limbs = []
     for _ in range(LIMBS):  # every operation here is exact

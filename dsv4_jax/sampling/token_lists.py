@@ -9,16 +9,17 @@ from dsv4_jax.sampling.params import SamplingParams
 
 
 class TokenLists(NamedTuple):
-    """A call's lists of tokens as arrays, from which each admission fills in its `TokenRules`."""
+    """Holds a call's token lists as arrays, from which each admission builds its `TokenRules`."""
 
     biased: np.ndarray
     biases: np.ndarray  # float32, one for each of `biased`
-    allowed: np.ndarray  # empty if every token is
+    allowed: np.ndarray  # empty if every token is allowed
     stops: np.ndarray  # what `min_tokens` forbids
     penalizes_prompt: bool
 
 
 def needs_rules(params: SamplingParams) -> bool:
+    """Returns whether `params` set any option for which the sampler needs `TokenRules`."""
     penalized = (
         params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     )
@@ -29,7 +30,7 @@ def needs_rules(params: SamplingParams) -> bool:
 def token_lists(
     params: SamplingParams, eos_ids: Collection[int], banned: Collection[int] = ()
 ) -> TokenLists | None:
-    """Returns None for options that need no rules. `banned` are the bad words of one token."""
+    """Returns the lists, or None if `params` need no rules. `banned` are one-token bad words."""
     if not needs_rules(params):
         return None
     biases = (params.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
