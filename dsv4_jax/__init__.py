@@ -1,4 +1,4 @@
-"""Exact, fast DeepSeek-V4 inference in JAX."""
+"""Runs DeepSeek-V4 inference in JAX, exactly and fast."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,8 @@ __all__ = [
     "Trace",
 ]
 
-_NEEDING_JAX = {"LLM": "dsv4_jax.llm", "AsyncLLM": "dsv4_jax.async_llm"}  # which is slow to import
+# These are imported on first use, because JAX is slow to import.
+_NEEDING_JAX = {"LLM": "dsv4_jax.llm", "AsyncLLM": "dsv4_jax.async_llm"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`AsyncLLM`: one engine for many coroutines."""
+"""Defines `AsyncLLM`, the asynchronous API, which shares one engine among many coroutines."""
 
 import asyncio
 import os
@@ -33,15 +33,18 @@ from dsv4_jax.text.workers import Workers
 
 T = TypeVar("T")
 
-PREPARATIONS, GRAMMARS = 8, 4  # that run at once. As many abandoned ones may still be stopping
+# How many preparations and grammar compilations run at once. As many again, which their callers
+# have abandoned, may still be stopping.
+PREPARATIONS, GRAMMARS = 8, 4
 PREPARATION_SECONDS = 60
 
 
 class AsyncLLM:
-    """Takes the arguments of `LLM`, or an `LLM` that nothing else uses meanwhile.
+    """Runs the requests of many coroutines on one engine, and batches them as they come.
 
-    Requests are batched as they come. Cancelling a call, or closing its iterator, aborts it.
-    Callers share the engine fairly. Each call is one, unless several name the same `caller`.
+    It takes the arguments of `LLM`, or an `LLM` that nothing else uses meanwhile. Cancelling a
+    call, or closing its iterator, aborts it. Callers share the engine fairly, and each call counts
+    as a separate caller unless several name the same `caller`.
     """
 
     def __init__(self, model: str | os.PathLike[str] | LLM = "nano", **keywords: Any) -> None:
@@ -70,7 +73,7 @@ class AsyncLLM:
         deltas: bool = False,
         caller: Hashable = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """The output so far, whenever it has grown. With `deltas`, only what is new."""
+        """Yields the output so far whenever it has grown, or with `deltas` only what is new."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         if not isinstance(params, SamplingParams):
             raise ValueError("sampling_params must be a SamplingParams.")
@@ -90,7 +93,7 @@ class AsyncLLM:
         replay: EachReplay = None,
         caller: Hashable = None,
     ) -> list[Score]:
-        """As `LLM.score`."""
+        """Returns the log-probabilities of each continuation, as `LLM.score` does."""
         engine = self._llm.engine
 
         def prepare() -> list[Request]:
@@ -126,9 +129,9 @@ class AsyncLLM:
         ]
 
     async def abort(self, request_id: str | Iterable[str], *, caller: Hashable = None) -> None:
-        """Ends requests with the reason "abort". An id that is not running is passed over.
+        """Ends requests with the reason "abort", and ignores an id that is not running.
 
-        With a `caller`, so are the requests of every other one.
+        With a `caller`, it ends only that caller's requests.
         """
         names = {request_id} if isinstance(request_id, str) else set(request_id)
         for job in list(self._jobs):
@@ -136,11 +139,11 @@ class AsyncLLM:
                 self.thread.abort(job)
 
     async def reset_prefix_cache(self) -> bool:
-        """Once the requests before it have finished. Later ones wait."""
+        """Empties the device's prefix cache once earlier requests finish. Later ones wait."""
         return await self._when_idle(self._llm.reset_prefix_cache)
 
     async def update_weights(self, weights: Any) -> None:
-        """As `LLM.update_weights`, once the requests before it have finished. Later ones wait."""
+        """Calls `LLM.update_weights` once earlier requests have finished. Later ones wait."""
         await self._when_idle(lambda: self._llm.update_weights(weights))
 
     async def check_health(self) -> None:
@@ -160,14 +163,19 @@ class AsyncLLM:
         streams: bool,
         caller: Hashable = None,
     ) -> AbstractAsyncContextManager[Job]:
-        """Queues all of `prompts` or none, and aborts what is left of them on the way out."""
+        """Returns a context that queues all of `prompts` or none, and aborts the rest on exit."""
         engine = self._llm.engine
 
         def prepare(compiled: CompiledParams | None) -> list[Request]:
             compiled = compiled or engine.compile(params)
-            kept = partial(limits.kept_length, params=compiled.params, capacity=engine.capacity)
-            read = (read_prompt(each, self.get_tokenizer, kept_length=kept) for each in prompts)
-            return engine.prepare_all(read, [compiled] * len(prompts))
+            kept_length = partial(
+                limits.kept_length, params=compiled.params, capacity=engine.capacity
+            )
+            tokenized = (
+                read_prompt(prompt, self.get_tokenizer, kept_length=kept_length)
+                for prompt in prompts
+            )
+            return engine.prepare_all(tokenized, [compiled] * len(prompts))
 
         async def preparing(caller: Hashable) -> list[Request]:
             compiled = None

@@ -1,4 +1,4 @@
-"""`LLM`: load a model, then generate from it."""
+"""Defines `LLM`, the synchronous API, which loads a model and then generates, chats and scores."""
 
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -37,12 +37,12 @@ EachParams = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model. The keywords are the fields of `Settings`. Use it from one thread.
+    """Loads a model and runs requests on it. The keywords are the fields of `Settings`.
 
-    A bad request raises ValueError before any of its batch is queued.
+    Use it from one thread. A bad request raises ValueError before any of its batch is queued.
     """
 
-    _engine: Engine | None  # until it is closed
+    _engine: Engine | None  # None once it is closed
 
     def __init__(self, model: str | os.PathLike[str] = "nano", **keywords: Any) -> None:
         self.settings = settings = Settings(**translate({"model": model, **keywords}))
@@ -65,7 +65,7 @@ class LLM:
         chat_format: ChatFormat,
         default_sampling: dict[str, Any],
     ) -> Self:
-        """Wraps an engine that is made already, on any `Device`."""
+        """Wraps an existing engine, which may run on any `Device`."""
         llm = cls.__new__(cls)
         llm.engine, llm.settings, llm.default_sampling = engine, settings, default_sampling
         llm._chat_format, llm._chat_template = chat_format, settings.read_chat_template()
@@ -99,7 +99,7 @@ class LLM:
 
     @property
     def max_model_len(self) -> int:
-        """The most tokens in a prompt plus its output."""
+        """Returns the most tokens that a prompt and its output may have together."""
         return self.engine.capacity.max_model_len
 
     def generate(
@@ -109,7 +109,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. `use_tqdm` shows a progress bar."""
+        """Returns one output for each prompt, in order. `use_tqdm` shows a progress bar."""
         requests = self._prepare(as_batch(prompts), sampling_params)
         self._complete(requests, "Generating", use_tqdm)
         return [request.output() for request in requests]
@@ -124,9 +124,10 @@ class LLM:
         trace: TraceLevel = False,
         replay: EachReplay = None,
     ) -> list[Score]:
-        """The log-probabilities of each continuation after its context, or after the only one.
+        """Returns the log-probabilities of each continuation's tokens after its context.
 
-        `replay` has a trace for each continuation, whose experts and picks replace the model's own.
+        A single context serves every continuation. `replay` has a trace for each continuation,
+        whose experts and picks replace the model's own.
         """
         prompts = read_pairs(contexts, continuations, self.get_tokenizer)
         replays = each_replay(replay, len(prompts))
@@ -154,14 +155,16 @@ class LLM:
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
         conversations: Any = messages if several else [messages]
         options = tools, tool_choice, chat_template_kwargs, add_generation_prompt
-        chats = [self._chat_prompt(it, *options, continue_final_message) for it in conversations]
-        each = self._each_params(sampling_params, len(chats))
+        chats = [
+            self._chat_prompt(turns, *options, continue_final_message) for turns in conversations
+        ]
+        all_params = self._each_params(sampling_params, len(chats))
         outputs = self.generate(
             [chat.as_prompt(cache_salt) | {"prompt": chat.text} for chat in chats],
-            [chat.constrain(params) for chat, params in zip(chats, each, strict=True)],
+            [chat.constrain(params) for chat, params in zip(chats, all_params, strict=True)],
             use_tqdm=use_tqdm,
         )
-        return [_parsed(*pair) for pair in zip(chats, outputs, strict=True)]
+        return [_chat_output(*pair) for pair in zip(chats, outputs, strict=True)]
 
     def render_chat(
         self,
@@ -180,20 +183,23 @@ class LLM:
     def stream(
         self, prompt: PromptType, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
-        """One prompt's output so far, after each step. Closing the iterator aborts the request."""
+        """Yields one prompt's output as it grows. Closing the iterator aborts the request."""
         (request,) = self._prepare([prompt], sampling_params)
 
         def outputs() -> Generator[RequestOutput, None, None]:
             with closing(self.engine.run([request])) as steps:
-                for moved in steps:
-                    if request in moved and not request.finished:
+                for updated in steps:
+                    if request in updated and not request.finished:
                         yield request.output()
             yield request.output()
 
         return outputs()
 
     def reset_prefix_cache(self) -> bool:
-        """Empties the device's cache, not the tiers. False, and nothing, while a stream is open."""
+        """Empties the device's prefix cache, but not the tiers, and returns True.
+
+        While a stream is open, it does nothing and returns False.
+        """
         if self.engine.idle:
             self.engine.forget()
         return self.engine.idle
@@ -201,7 +207,7 @@ class LLM:
     def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         """Swaps in a checkpoint of the same architecture, or tensors by their released names.
 
-        All is read and checked first, so after a ValueError the old weights still serve.
+        Everything is read and checked first, so after a ValueError the old weights still serve.
         """
         engine, runner = self.engine, self.engine.runner
         if not engine.idle:
@@ -213,7 +219,7 @@ class LLM:
             engine.tiers = self._keyed(engine.tiers.tiers, runner)
             engine.forget()
 
-        with ThreadPoolExecutor(1) as thread:  # where Ctrl-C cannot stop it halfway
+        with ThreadPoolExecutor(1) as thread:  # on a thread, Ctrl-C cannot stop the swap halfway
             thread.submit(swap).result()
 
     def get_tokenizer(self) -> Tokenizer:
@@ -228,7 +234,7 @@ class LLM:
         return self.engine.metrics.snapshot(self.engine.scheduler, self.engine.tiers.tiers)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Returns those of a call that gives none, with the values of generation_config.json."""
+        """Returns the options for a call that gives none, with generation_config.json's values."""
         return SamplingParams(**self.default_sampling)
 
     @cached_property
@@ -259,33 +265,36 @@ class LLM:
 
     def _each_params(self, sampling_params: EachParams, count: int) -> Sequence[SamplingParams]:
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        each = given if isinstance(given, Sequence) else [given] * count
-        if not all(isinstance(params, SamplingParams) for params in each):
+        all_params = given if isinstance(given, Sequence) else [given] * count
+        if not all(isinstance(params, SamplingParams) for params in all_params):
             raise ValueError("sampling_params must be a SamplingParams, or a list of them.")
-        if len(each) != count:
-            raise ValueError(f"There are {count} prompts but {len(each)} sampling_params.")
-        return each
+        if len(all_params) != count:
+            raise ValueError(f"There are {count} prompts but {len(all_params)} sampling_params.")
+        return all_params
 
     def _prepare(self, prompts: list[PromptType], sampling_params: EachParams) -> list[Request]:
-        each = self._each_params(sampling_params, len(prompts))
-        read = (read_prompt(prompt, self.get_tokenizer) for prompt in prompts)
-        return self.engine.prepare_all(read, each)
+        all_params = self._each_params(sampling_params, len(prompts))
+        tokenized = (read_prompt(prompt, self.get_tokenizer) for prompt in prompts)
+        return self.engine.prepare_all(tokenized, all_params)
 
     def _complete(self, requests: list[Request], task_name: str, show_progress: bool) -> None:
         columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
         bar = progress.Progress(*columns, console=Console(stderr=True), disable=not show_progress)
         task = bar.add_task(task_name, total=len(requests))
         with bar, closing(self.engine.run(requests)) as steps:
-            for moved in steps:
-                bar.advance(task, sum(request.finished for request in moved))
+            for updated in steps:
+                bar.advance(task, sum(request.finished for request in updated))
 
     def _keyed(self, tiers: Sequence[Tier], runner: Device) -> Tiers:
-        """`tiers`, under the keys of the weights that `runner` has now."""
+        """Returns `tiers` as a `Tiers` whose keys depend on the weights that `runner` has now."""
         return Tiers(tiers, runner, runner.numerics() if tiers else b"")
 
 
-def _parsed(chat: ChatPrompt, output: RequestOutput) -> ChatOutput:
-    messages = [as_message(chat.parser().push(it.text, it.finish_reason)) for it in output.outputs]
+def _chat_output(chat: ChatPrompt, output: RequestOutput) -> ChatOutput:
+    messages = [
+        as_message(chat.parser().push(choice.text, choice.finish_reason))
+        for choice in output.outputs
+    ]
     return ChatOutput(**vars(output), messages=messages)
 
 

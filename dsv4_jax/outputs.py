@@ -1,4 +1,4 @@
-"""What a request returns, in vLLM's shapes."""
+"""Defines what a request returns, in vLLM's shapes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,10 @@ Logprobs = Mapping[int, Logprob]  # at one position, by token id
 
 
 class VocabularyLogprobs(Logprobs):
-    """Every token's `Logprob`, best first, made on demand. `array` [V] holds the float32 values."""
+    """Maps every token, best first, to a `Logprob` that is made on demand.
+
+    `array` [V] holds the float32 values.
+    """
 
     def __init__(self, array: np.ndarray, spell: Callable[[int], str | None]) -> None:
         self.array = array
@@ -49,13 +52,15 @@ class VocabularyLogprobs(Logprobs):
 
 @dataclass
 class CompletionOutput:
+    """Holds the output of one choice of a request."""
+
     index: int
     text: str
-    token_ids: list[int]  # with the token that stopped it
+    token_ids: list[int]  # includes the token that stopped it
     cumulative_logprob: float | None
     logprobs: list[Logprobs] | None
     finish_reason: str | None  # "stop", "length", "error" or "abort"; None while it runs
-    stop_reason: int | str | None  # the stop token or string; None for the model's own end
+    stop_reason: int | str | None  # the stop token or string; None for end-of-sequence
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -63,6 +68,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """Holds a request's prompt and the outputs of its choices."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -74,7 +81,7 @@ class RequestOutput:
 
 @dataclass
 class ChatOutput(RequestOutput):
-    """`messages` has each choice as a message of Chat Completions, to go into the next turn."""
+    """Adds `messages`: each choice as a Chat Completions message, ready for the next turn."""
 
     messages: Sequence[dict[str, Any]] = ()
 
@@ -89,9 +96,10 @@ def check_trace_level(level: TraceLevel) -> None:
 
 @dataclass(eq=False)
 class Trace:
-    """What happened inside the model, by layer. Row t is token t's, which predicts token t + 1.
+    """Records the model's experts, picks and hidden states, by layer.
 
-    The rows start with the context, and the last token has none.
+    Row t belongs to token t, and predicts token t + 1. The rows start with the context, and the
+    last token has none.
     """
 
     experts: dict[int, np.ndarray] = field(default_factory=dict)  # int32 [rows, k], best first
@@ -103,38 +111,41 @@ EachReplay = Trace | Sequence[Trace | None] | None
 
 
 def each_replay(replay: EachReplay, count: int) -> Sequence[Trace | None]:
-    """One for each of `count` continuations."""
+    """Checks `replay`, and returns a trace or None for each of `count` continuations."""
     if replay is None:
         return [None] * count
-    each = replay if isinstance(replay, Sequence) else [replay]
-    if not all(isinstance(trace, Trace | None) for trace in each):
+    traces = replay if isinstance(replay, Sequence) else [replay]
+    if not all(isinstance(trace, Trace | None) for trace in traces):
         raise ValueError("replay must be a Trace, or a list of them.")
-    if len(each) != count:
-        raise ValueError(f"There are {count} continuations but {len(each)} traces to replay.")
-    return each
+    if len(traces) != count:
+        raise ValueError(f"There are {count} continuations but {len(traces)} traces to replay.")
+    return traces
 
 
 @dataclass(eq=False)
 class Score:
-    """A continuation's tokens, each given all that precedes it. The arrays are [tokens]."""
+    """Scores each token of a continuation, given all that precedes it. The arrays are [tokens]."""
 
     token_ids: np.ndarray  # int32
     logprobs: np.ndarray  # float32
     ranks: np.ndarray  # int32, as in `Logprob`
     num_cached_tokens: int  # of the context
     top_token_ids: np.ndarray | None = None  # int32 [tokens, top_logprobs], best first
-    top_logprobs: np.ndarray | None = None  # float32, likewise
+    top_logprobs: np.ndarray | None = None  # float32 [tokens, top_logprobs]
     trace: Trace | None = None
 
 
 def best_of(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
-    """Best first, and without the position's own token unless it is among them. -1 is all."""
+    """Returns the `count` best tokens at a position, best first, or all of them for -1.
+
+    The token that was sampled or scored there is left out unless it is among them.
+    """
     ranked = sorted(position.items(), key=lambda item: item[1].rank)
     return ranked if count < 0 else ranked[:count]
 
 
 def best_as_arrays(position: Logprobs, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and the values of `best_of`, with no object made for each of a whole vocabulary."""
+    """Returns the ids and values of `best_of`, without an object for each of a whole vocabulary."""
     if isinstance(position, VocabularyLogprobs):
         tokens = np.argsort(-position.array, kind="stable").astype(np.int32)
         return tokens, position.array[tokens]
@@ -143,7 +154,7 @@ def best_as_arrays(position: Logprobs, count: int) -> tuple[np.ndarray, np.ndarr
 
 
 def extend(output: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
-    """`output`, lengthened in place by what came after it. `delta` is left as it is."""
+    """Appends `delta` to `output` in place, or to a new output if None. `delta` is unchanged."""
     output = output or replace(delta, outputs=[])
     choices = {choice.index: choice for choice in output.outputs}
     for new in delta.outputs:
@@ -163,5 +174,5 @@ def extend(output: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
 
 
 def snapshot(output: RequestOutput) -> RequestOutput:
-    """A copy that `extend` will not reach."""
+    """Returns a copy of `output` that later calls of `extend` on the original do not change."""
     return extend(None, output)
