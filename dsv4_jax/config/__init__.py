@@ -1,1 +1,1 @@
-"""Settings, and each model family's config as one table of layers."""
+"""Defines the engine's settings, and the table of layers that describes a model."""

@@ -1,4 +1,4 @@
-"""The devices that `dsv4 plan` knows."""
+"""Lists the GPUs and TPUs that `dsv4 plan` knows."""
 
 import math
 import re
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Card(NamedTuple):
+    """Holds the memory size and memory bandwidth of one device."""
+
     memory: int  # bytes that a process can allocate
     bandwidth: float  # bytes a second, by the vendor's figure for the SXM part
 
@@ -16,7 +18,7 @@ TPUS = {"v6e": Card(int(31.24 * 2**30), 1.64e12), "v7x": Card(int(94.74 * 2**30)
 
 
 class Slice(NamedTuple):
-    """TPU chips that are wired together."""
+    """Describes a TPU slice: chips of one kind that are wired together in a grid."""
 
     kind: str
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Checks of single settings. Each raises a ValueError that names the setting."""
+"""Checks single settings. Each function raises a ValueError that names the setting."""
 
 from numbers import Integral, Real
 from typing import Any
@@ -12,7 +12,10 @@ def check_integer(name: str, value: Any, least: int | None = None) -> None:
 
 
 def check_number(name: str, value: Any, low: float, high: float, ends: str = "[]") -> None:
-    """`ends` says which bounds are included, as in "(]". NaN lies in no interval."""
+    """Checks that `value` lies between `low` and `high`, which NaN never does.
+
+    `ends` says which bounds are included, as in "(]".
+    """
     inside = (
         isinstance(value, Real)
         and (low <= float(value) if ends[0] == "[" else low < float(value))

@@ -1,4 +1,4 @@
-"""Typed access to a config's JSON, with errors that name the file, the key and the value."""
+"""Reads typed values from a config's JSON, with errors that name the file, key and value."""
 
 import json
 import math
@@ -7,11 +7,11 @@ from typing import Any
 
 
 class ConfigError(ValueError):
-    """A config describes no model that can be run."""
+    """Reports a config that describes no model that can be run."""
 
 
 class Fields:
-    """A JSON object that remembers which keys were read. A null counts as absent."""
+    """Wraps a JSON object, and remembers which keys were read. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], source: str, path: str = "") -> None:
         self.values, self._source, self._path = values, source, path
@@ -26,7 +26,7 @@ class Fields:
         return ConfigError(f'{self._source}: "{self._path}{key}" is {found}; expected {expected}.')
 
     def get(self, key: str, expected: str, valid: Callable[[Any], Any], default: Any = None) -> Any:
-        """The value of `key`, which is required unless it has a default."""
+        """Returns the value of `key`, which must be `valid`. Without a default, it is required."""
         self.read.add(key)
         value = self.values[key] if key in self else default
         if value is None or not valid(value):
@@ -48,7 +48,7 @@ class Fields:
         self.choice(key, [value], value)
 
     def each_layer(self, key: str, options: Collection[Any], layers: int) -> list[Any]:
-        """The first `layers` entries of a list, which may go on to describe draft blocks."""
+        """Returns a list's first `layers` items. The list may go on to describe draft blocks."""
 
         def valid(x: Any) -> bool:
             long_enough = isinstance(x, list | tuple) and len(x) >= layers
@@ -62,12 +62,12 @@ class Fields:
 
     def integers(self, key: str, default: list[int] | None = None) -> list[int]:
         def valid(x: Any) -> bool:
-            return isinstance(x, list | tuple) and all(is_whole(each) and each >= 0 for each in x)
+            return isinstance(x, list | tuple) and all(is_whole(item) and item >= 0 for item in x)
 
         return list(map(int, self.get(key, "a list of whole numbers", valid, default)))
 
     def section(self, key: str) -> "Fields":
-        """A nested object; an empty one if it is absent."""
+        """Returns a nested object, or an empty one if it is absent."""
         values = self.get(key, "an object", lambda x: isinstance(x, Mapping), {})
         return Fields(values, self._source, f"{self._path}{key}.")
 

@@ -1,4 +1,10 @@
-"""A model as a typed table of layers. Model code branches on this, never on a model's name."""
+"""Describes a model as a table of layers. Model code branches on this, never on a model's name.
+
+A query attends to up to two sets of cached rows. The window has one row for each recent token. The
+entries cover the whole context, with one row for each group of `ratio` tokens. Where a layer has an
+indexer, that scores every entry by its index key, and only the top-k entries (the picks) are
+attended to. A parameter's stack is its array over all the layers that have it.
+"""
 
 import enum
 from dataclasses import dataclass, field, replace
@@ -9,161 +15,198 @@ from pallas_kernels.formats.rows import RowFormat
 
 @dataclass(frozen=True)
 class Yarn:
-    factor: float
-    original_length: int
-    beta_fast: float
-    beta_slow: float
-    magnitude: float = 1.0  # of the rotated channels
+    """Holds the settings of YaRN, which stretches RoPE to a longer context."""
+
+    factor: float  # the lowest frequencies are divided by it
+    original_length: int  # the context length before stretching
+    beta_fast: float  # a pair that rotates more often than this in that length is left alone
+    beta_slow: float  # one that rotates less often is fully stretched; those between are blended
+    magnitude: float = 1.0  # multiplies the cosines and sines, and so the rotary channels
 
 
 @dataclass(frozen=True)
 class Rotary:
-    channels: int  # the last channels of a head, turned in neighbouring pairs
-    theta: float
+    """Describes a layer's rotary position embedding (RoPE)."""
+
+    channels: int  # how many of a head's last channels are rotated, in neighbouring pairs
+    theta: float  # the base of the frequencies
     yarn: Yarn | None = None
 
 
 class Keys(enum.Enum):
-    """What index keys are made from."""
+    """Says what an indexer's keys are made from. There is one key for each entry."""
 
-    POOLED = enum.auto()  # the layer's input, by a compressor of their own
-    ENTRIES = enum.auto()  # the entries, before their rotation
-    INPUT = enum.auto()  # the layer's input, layer-normalised; their first channels are rotated
+    POOLED = enum.auto()  # the layer's input, pooled by the indexer's own compressor (V4)
+    ENTRIES = enum.auto()  # a projection of the entry, taken before its RoPE (V4.1)
+    # A layer-normalised projection of the layer's input, with RoPE on its first channels (V3.2).
+    INPUT = enum.auto()
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The best blocks of neighbouring entries, to which later selections are confined."""
+    """Describes a coarse first selection, which bounds the cost of the indexers above it (V4.1).
 
-    blocks: int
-    size: int
+    One layer keeps each query's best blocks of neighbouring entries. `confined` layers then score
+    only the entries in those blocks.
+    """
+
+    blocks: int  # how many are kept
+    size: int  # entries in a block
 
 
 @dataclass(frozen=True)
 class Selection:
-    """An indexer that scores a layer's entries and keeps the best."""
+    """Describes an indexer, which scores a layer's entries for each query and picks the top-k."""
 
     heads: int
     head_dim: int
     top_k: int
     keys: Keys = Keys.POOLED
-    pairs_halves: bool = False  # rotation pairs channel i with i + r / 2
+    pairs_halves: bool = False  # RoPE pairs channel i of r with i + r / 2, not with its neighbour
     candidates: Candidates | None = None
 
 
 @dataclass(frozen=True)
 class Compression:
-    """Each `ratio` tokens become one entry. Layers with equal compression share their stacks."""
+    """Describes how a layer turns each group of `ratio` tokens into one entry.
+
+    A compressor pools the group by learned gates. With a ratio of 1, each token is an entry. Layers
+    with equal compressions share their parameter stacks and KV-cache pools.
+    """
 
     ratio: int
     overlap: bool  # an entry also pools the group before its own
-    selection: Selection | None  # None attends to every entry
-    biased: bool = True  # by a token's place in its group
+    selection: Selection | None  # with None, a query attends to every entry
+    biased: bool = True  # the gates get a learned bias for each position in the group
 
     @property
     def name(self) -> str:
-        """The key of these layers' parameters and pools."""
+        """Returns the key of these layers' parameters and pools."""
         return f"ratio{self.ratio}"
 
 
 class Makes(enum.Flag):
-    """What a layer makes itself. The rest it takes from the nearest layer below that does."""
+    """Says which inputs of attention a layer computes itself.
+
+    A layer borrows any other that it needs from the nearest layer below that makes it.
+    """
 
     NOTHING = 0
-    ENTRIES = enum.auto()
-    KEYS = enum.auto()
-    PICKS = enum.auto()
-    CANDIDATES = enum.auto()
-    INDEX = KEYS | PICKS
+    ENTRIES = enum.auto()  # it writes entries to the KV cache
+    KEYS = enum.auto()  # it writes index keys to the KV cache
+    PICKS = enum.auto()  # it scores the index keys, and picks the top-k entries
+    CANDIDATES = enum.auto()  # it keeps the best blocks for the `confined` layers above
+    INDEX = KEYS | PICKS  # it has a whole indexer
 
 
 @dataclass(frozen=True)
 class HyperConnections:
+    """Describes hyper-connections, which replace the residual stream with several streams.
+
+    Each sublayer (attention or FFN) reads a weighted sum of the streams. It then mixes them by a
+    doubly stochastic matrix, and adds its output to each. All the weights depend on the token.
+    """
+
     streams: int
-    sinkhorn_rounds: int
-    eps: float
-    shifted: bool = False  # a sublayer reads by the weights that the one before it made
+    sinkhorn_rounds: int  # iterations that make the mixing matrix doubly stochastic
+    eps: float  # keeps the weights and Sinkhorn's divisors above zero
+    shifted: bool = False  # a sublayer reads with the weights that the previous one computed
 
 
 @dataclass(frozen=True)
 class Mixture:
-    experts: int
+    """Describes a mixture-of-experts FFN: each token uses its top-k experts and the shared ones."""
+
+    experts: int  # routed experts
     experts_per_token: int
-    width: int
-    shared_width: int
-    scale: float
-    swiglu_limit: float
-    hashed: bool = False  # the token id chooses the experts
-    sigmoid: bool = False  # scores them, in place of the root of a softplus
-    groups: tuple[int, int] = (1, 1)  # of experts, and how many a token may choose from
+    width: int  # the intermediate size of one routed expert
+    shared_width: int  # the intermediate size of all the shared experts together
+    scale: float  # what a token's routing weights add up to
+    swiglu_limit: float  # where SwiGLU's inputs are clamped; infinite for no clamp
+    hashed: bool = False  # a table by token id chooses the experts; scores only weight them
+    sigmoid: bool = False  # the router's scores are sigmoid(logit), not sqrt(softplus(logit))
+    groups: tuple[int, int] = (1, 1)  # the number of expert groups, and how many a token may use
 
 
 @dataclass(frozen=True)
 class Mlp:
-    width: int
+    """Describes a dense SwiGLU FFN."""
+
+    width: int  # the intermediate size
 
 
 @dataclass(frozen=True)
 class Layer:
-    window: int  # 0 for none
+    """Describes one transformer layer: its attention, its residual scheme and its FFN."""
+
+    window: int  # the tokens in its sliding window, or 0 for none
     rotary: Rotary
-    compression: Compression | None
-    residual: HyperConnections | None  # None adds to a single stream
+    compression: Compression | None  # with None, it attends only to the window
+    residual: HyperConnections | None  # with None, sublayers add to a single stream as usual
     ffn: Mixture | Mlp
     makes: Makes = Makes.NOTHING
-    confined: bool = False  # it picks among the candidates
-    engram: bool = False
+    confined: bool = False  # its indexer scores only the `Candidates` kept by a layer below
+    engram: bool = False  # an Engram lookup updates its input
 
 
 @dataclass(frozen=True)
 class Latent:
-    """Rows are a latent and a rotated tail. Each head has its own keys and values of the latent."""
+    """Describes multi-head latent attention (MLA).
 
-    rank: int
-    key_dim: int  # of a head, without the rotated channels
-    scale: float  # of the softmax
+    A cached row is a latent followed by rotary channels. Each head has its own matrices that turn
+    the latent into its key and its value.
+    """
+
+    rank: int  # the channels of the latent
+    key_dim: int  # the channels of a head's key, apart from the rotary ones
+    scale: float  # multiplies the attention scores before the softmax
 
 
 @dataclass(frozen=True)
 class Engram:
-    """Tables on the host, in which the n-grams that end at a token find a row for each head."""
+    """Describes Engram: embedding tables in host memory that are indexed by hashes of n-grams.
 
-    table_rows: tuple[int, ...]  # for each Engram layer
-    longest: int  # n-gram
-    heads: int  # for each length from 2 on
-    head_dim: int
-    least_prime: int
-    compressed_vocab_size: int
-    pad_token: int
-    group: ClassVar[int] = 32  # codes of a row that share a scale
+    Each Engram layer has a table. In it, each n-gram that ends at a token finds a row for each
+    head.
+    """
+
+    table_rows: tuple[int, ...]  # the rows of each Engram layer's table
+    longest: int  # the n-grams have from 2 to this many tokens
+    heads: int  # hash heads for each n-gram length
+    head_dim: int  # the channels of a table's row
+    least_prime: int  # each column owns a different prime number of rows, at least this many
+    compressed_vocab_size: int  # the ids left when tokens that normalise alike are merged
+    pad_token: int  # stands for the positions before the start of the text
+    group: ClassVar[int] = 32  # how many of a row's FP8 codes share a scale
 
     @property
     def columns(self) -> int:
+        """Returns how many rows a token looks up in a table: one for each length and head."""
         return (self.longest - 1) * self.heads
 
     @property
     def row_bytes(self) -> int:
-        """Its e4m3 codes, then their E8M0 scales."""
+        """Returns the size of a row, which is its e4m3 codes and then their E8M0 scales."""
         return self.head_dim + -(-self.head_dim // self.group)
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of the uint32 words that a token brings from the tables."""
+        """Returns the shape of one token's lookup: [Engram layers, columns, uint32 words]."""
         return len(self.table_rows), self.columns, -(-self.row_bytes // 4)
 
 
 @dataclass(frozen=True)
 class RowFormats:
-    """How cached rows are stored, unless nothing is rounded."""
+    """Says how each kind of KV-cache row is quantised. With float32 activations, none is."""
 
     window: RowFormat
     entries: RowFormat
-    keys: RowFormat
+    keys: RowFormat  # index keys
 
 
 @dataclass(frozen=True)
 class Release:
-    """How the publisher stores matrices. Dummy weights follow it; real ones need not."""
+    """Says how the publisher stores matrices. Dummy weights follow it; real ones need not."""
 
     dense: str = "fp8"  # or "bf16"
     experts: str = "fp4"  # or "nvfp4", "fp8", "bf16"
@@ -172,88 +215,106 @@ class Release:
 
 @dataclass(frozen=True)
 class Run:
-    """`repeats` copies of `pattern`, from layer `first` on."""
+    """Describes consecutive layers that compile as one loop: `repeats` copies of `pattern`."""
 
-    first: int
+    first: int  # the index of its first layer
     pattern: tuple[Layer, ...]
     repeats: int
 
 
 @dataclass(frozen=True)
 class Mtp:
-    blocks: tuple[Layer, ...]
-    tokens: int  # drafts in a step
-    # Set for a head that is stored as a further layer. It reads the normalised hidden state, which
-    # it joins to the token's embedding before one projection.
+    """Describes a multi-token prediction (MTP) draft head, which drafts one token at a time."""
+
+    blocks: tuple[Layer, ...]  # the head's own layers
+    tokens: int  # the drafts for a sequence in one step
+    # The head's layer index, if the checkpoint stores it as a further layer (V3.2, GLM). Such a
+    # head joins the normalised hidden state to the token's embedding before one projection.
     layer: int | None = None
-    keeps_picks: bool = False  # a step's later drafts attend to what its first one picked
+    keeps_picks: bool = False  # a step's later drafts reuse the indexer's picks of its first
 
     @property
     def lookahead(self) -> int:
-        """The positions past a request's length at which drafting stores rows."""
+        """Returns how many positions past a sequence's end drafting writes to the KV cache."""
         return self.tokens
 
 
 @dataclass(frozen=True)
 class DSpark:
-    blocks: tuple[Layer, ...]
-    tokens: int  # the first of a block's drafts, which are those that are verified
-    block_size: int
-    noise_token: int
-    tapped: tuple[int, ...]  # it reads the streams that enter these layers, or leave the last
-    markov_rank: int
+    """Describes a DSpark draft head, which drafts a block of tokens in one pass.
+
+    Its layers attend to rows made from the backbone's streams. A low-rank Markov head then adjusts
+    each draft's logits for the token before it.
+    """
+
+    blocks: tuple[Layer, ...]  # the head's own layers
+    tokens: int  # how many of a pass's first positions become drafts, and are verified
+    block_size: int  # the positions in one pass
+    noise_token: int  # the input at every position of a pass but the first
+    # It reads the streams that enter these backbone layers. The number of layers, as an index,
+    # stands for the streams that leave the last.
+    tapped: tuple[int, ...]
+    markov_rank: int  # the width of the Markov head's embedding
 
     @property
     def lookahead(self) -> int:
+        """Returns how many positions past a sequence's end drafting writes to the KV cache."""
         return self.block_size
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    family: str  # for tensor names and chat formats
+    """Describes a model of any family. It is hashable, so it can be a static argument of `jit`."""
+
+    family: str  # the `model_type`, which chooses tensor names and chat formats
     vocab_size: int
     hidden_size: int
-    heads: int
-    head_dim: int  # of a cached row, and so of a query that meets it
-    query_rank: int
-    output_groups: int
-    output_rank: int
+    heads: int  # query heads, which all attend to the same cached rows
+    head_dim: int  # the channels of a cached row, and so of a query as it is scored against one
+    query_rank: int  # the width between the query's down and up projections
+    output_groups: int  # the output projection first reduces each of these groups of heads apart
+    output_rank: int  # the channels to which it reduces a group
     norm_eps: float
     max_positions: int
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
     layers: tuple[Layer, ...]
     formats: RowFormats
-    latent: Latent | None = None  # each head is then an output group; it has no sink
-    normalizes_queries: bool = False  # each head's
-    quantizes_heads: bool = False  # as they enter the output projection
+    latent: Latent | None = None  # with MLA, each head is an output group and has no attention sink
+    normalizes_queries: bool = False  # each head's query is RMS-normalised
+    quantizes_heads: bool = False  # the heads' outputs are quantised for the output projection
     engram: Engram | None = None
     release: Release = Release()
-    draft: Mtp | DSpark | None = None  # only if it is used
+    draft: Mtp | DSpark | None = None  # the draft head, only if speculative decoding uses it
     # Ids that stand for an image or the like, and mean nothing without it.
     placeholder_ids: tuple[int, ...] = field(default=(), compare=False, repr=False)
-    # Of the checkpoint's tokenizer as it was at the start, for updates. No program depends on it.
+    # The checkpoint's tokenizer at start-up, to check weight updates. No program depends on it.
     tokenizer_digest: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def drafts(self) -> int:
+        """Returns the drafts for a sequence in one step, or 0 without a draft head."""
         return self.draft.tokens if self.draft else 0
 
     @property
     def backbone(self) -> "ModelConfig":
+        """Returns this config without its draft head."""
         return replace(self, draft=None)
 
     @property
     def draft_blocks(self) -> "ModelConfig":
+        """Returns the config of a model whose layers are the draft head's blocks."""
         assert self.draft
         return replace(self, layers=self.draft.blocks, engram=None, draft=None)
 
     @property
     def tapped(self) -> tuple[int, ...]:
+        """Returns the layers whose input streams a DSpark head reads, if there is one."""
         return self.draft.tapped if isinstance(self.draft, DSpark) else ()
 
     @property
     def window(self) -> int:
+        """Returns the longest sliding window of any layer, or 0 if none has one."""
         return max(layer.window for layer in self.layers)
 
     @property
@@ -263,18 +324,19 @@ class ModelConfig:
 
     @property
     def query_dim(self) -> int:
-        """Of a head, as it is projected."""
+        """Returns the channels of one head's query, as the up projection makes it."""
         latent = self.latent
         return latent.key_dim + self.head_dim - latent.rank if latent else self.head_dim
 
     @property
     def mixtures(self) -> dict[int, Mixture]:
-        """By layer, in the order of their stacks. They differ only in being hashed."""
+        """Returns the MoE FFNs by layer index, in stack order. They differ only in `hashed`."""
         ffns = enumerate(layer.ffn for layer in self.layers)
         return {index: ffn for index, ffn in ffns if isinstance(ffn, Mixture)}
 
     @property
     def mlps(self) -> dict[int, Mlp]:
+        """Returns the dense FFNs by layer index, in stack order."""
         ffns = enumerate(layer.ffn for layer in self.layers)
         return {index: ffn for index, ffn in ffns if isinstance(ffn, Mlp)}
 
@@ -284,7 +346,7 @@ class ModelConfig:
 
     @property
     def compressions(self) -> dict[Compression, list[int]]:
-        """The layers that use each compression."""
+        """Returns the indices of the layers that use each compression."""
         users: dict[Compression, list[int]] = {}
         for index, layer in enumerate(self.layers):
             if layer.compression:
@@ -292,14 +354,15 @@ class ModelConfig:
         return users
 
     def makers(self, compression: Compression, made: Makes) -> list[int]:
-        """The layers of that compression that make `made`, in the order of their stacks."""
+        """Returns the indices of the layers of `compression` that make `made`, in stack order."""
         return [i for i in self.compressions[compression] if made in self.layers[i].makes]
 
     @property
     def first_upper_layer(self) -> int | None:
-        """The last layer that makes entries, if others above it borrow them.
+        """Returns the last layer that makes entries, or None if no layer above borrows them.
 
-        From there up, a token reaches later ones only through windows.
+        It and the layers above it are V4.1's upper layers. Once it has written its entries, a token
+        affects later ones only through sliding windows, so most of a long prompt can skip the rest.
         """
         users = [index for index, layer in enumerate(self.layers) if layer.compression]
         makers = [index for index in users if Makes.ENTRIES in self.layers[index].makes]
@@ -307,14 +370,17 @@ class ModelConfig:
 
     @property
     def upper_reach(self) -> int:
-        """How many tokens back the window rows of the decoder's last layer depend on."""
-        lower = () if self.first_upper_layer is None else self.layers[self.first_upper_layer : -1]
-        return sum(layer.window - 1 for layer in lower)
+        """Returns how many tokens back the last layer's window rows reach via the upper layers."""
+        upper = () if self.first_upper_layer is None else self.layers[self.first_upper_layer : -1]
+        return sum(layer.window - 1 for layer in upper)
 
 
 def cut_into_runs(layers: tuple[Layer, ...], start: int = 0) -> list[Run]:
-    """The runs whose patterns, which are compiled, are shortest in all. `start` numbers them."""
-    layers = tuple(map(_unhashed, layers))  # hashed or scored routing is data
+    """Cuts `layers` into the runs whose patterns have the fewest layers in total.
+
+    Each pattern is compiled once, so this keeps programs small. `start` is the first layer's index.
+    """
+    layers = tuple(map(_unhashed, layers))  # the kind of routing is data, so it ends no run
     best: dict[int, list[Run]] = {len(layers): []}
     for first in reversed(range(len(layers))):
         rest = layers[first:]

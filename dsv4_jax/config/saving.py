@@ -11,7 +11,10 @@ File = str | os.PathLike[str]
 
 
 def check_writable(file: File, overwrite: bool) -> Path:
-    """Returns the real path. Commands check before the work, so that none of it is lost."""
+    """Returns the real path of `file`, or raises ValueError if it may not be written.
+
+    Commands call this before their work, so that none of it is lost.
+    """
     path = Path(os.path.realpath(Path(file).expanduser()))
     if path.exists() and not path.is_file():
         raise ValueError(f"{file} is not a regular file.")

@@ -1,4 +1,4 @@
-"""The keywords of `LLM`, which are also the flags of the `dsv4` command. Names are vLLM's."""
+"""Defines the keywords of `LLM`, which are also the `dsv4` command's flags. Names are vLLM's."""
 
 # ruff: noqa: RUF009  (the calls among the defaults all return `dataclasses.field`)
 
@@ -22,7 +22,7 @@ def _setting(default: Any, meaning: str, *, choices: tuple[str, ...] | None = No
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A limit left at None is chosen for the device."""
+    """Holds and checks the engine's settings. A limit left at None is chosen for the device."""
 
     model: str = _setting("nano", '"nano", a checkpoint folder, a hub id or a preset')
     tokenizer: str | None = _setting(
@@ -97,25 +97,25 @@ class Settings:
     enable_traces: bool = _setting(False, "let scoring return and replay each layer's choices")
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            name, value = each.name, getattr(self, each.name)
-            if each.type is str or (each.type == str | None and value is not None):
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if setting.type is str or (setting.type == str | None and value is not None):
                 if not isinstance(value, str | os.PathLike):
                     raise ValueError(f"{name} must be a string, got {value!r}.")
                 object.__setattr__(self, name, os.fspath(value))
-            choices = each.metadata["choices"]
+            choices = setting.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
-            if each.type == int | None and value is not None:
+            if setting.type == int | None and value is not None:
                 check_integer(name, value, least=1)
-            if each.type is bool and not isinstance(value, bool):
+            if setting.type is bool and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, got {value!r}.")
         if self.quantization not in (None, *_QUANTIZATIONS):
             raise ValueError(
                 f"quantization={self.quantization!r} is not supported. Leave it out: FP8, FP4 and "
                 "NVFP4 are read from the checkpoint."
             )
-        if self.tokenizer == self.model:  # looked up by itself, it might be of another commit
+        if self.tokenizer == self.model:  # fetched separately, it might come from another commit
             object.__setattr__(self, "tokenizer", None)
         if not isinstance(overrides := self.override_generation_config, Mapping | None):
             raise ValueError(f"override_generation_config must be a dict, got {overrides!r}.")
@@ -139,14 +139,16 @@ class Settings:
 
     def read_chat_template(self) -> str | None:
         """Returns the text of `chat_template`. As in vLLM, it is a file's name or else the text."""
-        if (given := self.chat_template) is None:
+        if (source := self.chat_template) is None:
             return None
         try:
-            return decode_text(Path(os.path.expanduser(given)).read_bytes(), given)
+            return decode_text(Path(os.path.expanduser(source)).read_bytes(), source)
         except OSError as error:
-            if any(mark in given for mark in "{}\n"):
-                return given
-            raise ValueError(f"chat_template {given!r} cannot be read: {error.strerror}.") from None
+            if any(mark in source for mark in "{}\n"):
+                return source
+            raise ValueError(
+                f"chat_template {source!r} cannot be read: {error.strerror}."
+            ) from None
 
     def _check_mesh(self) -> None:
         axes = "data_parallel_size", "tensor_parallel_size", "decode_context_parallel_size"
@@ -165,18 +167,18 @@ class Settings:
                 f"nnodes={self.nnodes} does not divide the mesh, whose size is {devices + ffn}: "
                 f"{product}{' + ffn_parallel_size' if ffn else ''}."
             )
-        if self.nnodes > 1 and ffn % (each := (devices + ffn) // self.nnodes):
+        if self.nnodes > 1 and ffn % (per_host := (devices + ffn) // self.nnodes):
             raise ValueError(
-                f"nnodes={self.nnodes} gives a host {each} devices, which does not divide "
+                f"nnodes={self.nnodes} gives a host {per_host} devices, which does not divide "
                 f"ffn_parallel_size={ffn}. Each host must serve only attention or only FFNs."
             )
 
     def _check_caching(self) -> None:
         if not isinstance(self.enable_prefix_caching, bool | None):
-            given = self.enable_prefix_caching
-            raise ValueError(f"enable_prefix_caching must be True or False, got {given!r}.")
+            value = self.enable_prefix_caching
+            raise ValueError(f"enable_prefix_caching must be True or False, got {value!r}.")
         tiers = [] if self.kv_tiers is None else self.kv_tiers
-        if not isinstance(tiers, list | tuple) or not all(isinstance(each, str) for each in tiers):
+        if not isinstance(tiers, list | tuple) or not all(isinstance(tier, str) for tier in tiers):
             raise ValueError('kv_tiers must be a list of strings, such as ["host:8GiB"].')
         if tiers and not self.caches_prefixes:
             raise ValueError("kv_tiers hold cached prefixes, so they need enable_prefix_caching.")

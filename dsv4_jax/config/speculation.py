@@ -1,20 +1,23 @@
-"""`speculative_config`, checked."""
+"""Reads and checks `speculative_config`."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dsv4_jax.config.checks import check_integer
 
-# A tail keeps eight rows beyond those that it pools, so no more can be taken back.
+# A compressor tail has eight rows beyond those that it pools, so no more drafts can be undone.
 MOST_DRAFTS = {"mtp": 4, "dspark": 8}
 
 
 class Speculation(NamedTuple):
+    """Holds the draft method that the user asked for, and the number of drafts."""
+
     method: str
-    tokens: int | None  # at most; None leaves it to the head
+    tokens: int | None  # the most drafts in a step; None leaves it to the draft head
 
 
 def read_speculation(config: Any) -> Speculation | None:
+    """Checks `speculative_config`, and caps its number of drafts at `MOST_DRAFTS`."""
     if config is None:
         return None
     if not isinstance(config, Mapping):

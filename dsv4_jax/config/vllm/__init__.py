@@ -26,32 +26,32 @@ _DRAFT_TUNING = (
 
 
 def translate(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns keywords of `Settings`, without those of vLLM that are taken and have no effect.
+    """Returns keywords for `Settings`, dropping those of vLLM that are accepted but have no effect.
 
-    Raises ValueError for one that asks for something else. An unknown one is left in the result.
+    Raises ValueError for an unsupported vLLM argument. An unknown keyword is left in the result.
     """
-    known = {each.name for each in fields(Settings)}
-    found: dict[str, Any] = {}
+    known = {setting.name for setting in fields(Settings)}
+    translated: dict[str, Any] = {}
     for name, value in keywords.items():
         if name in known:
             if value is not None:  # which in vLLM asks for the default
-                found[name] = _our_value(name, value)
+                translated[name] = _our_value(name, value)
         elif name in ARGUMENTS:
             check_argument(name, value, name)
         elif name not in (*ALIASES, "tokenizer_revision"):
-            found[name] = value
+            translated[name] = value
     for alias, target in ALIASES.items():
         if (value := keywords.get(alias)) is not None:
             name, _, key = target.partition(".")
-            found[name] = {**found.get(name, {}), key: value} if key else value
-    if isinstance(config := found.get("speculative_config"), Mapping):
-        found["speculative_config"] = _our_speculation(config)
+            translated[name] = {**translated.get(name, {}), key: value} if key else value
+    if isinstance(config := translated.get("speculative_config"), Mapping):
+        translated["speculative_config"] = _our_speculation(config)
     _check_tokenizer_revision(keywords)
-    return found
+    return translated
 
 
 def check_argument(name: str, value: Any, spelling: str) -> None:
-    """Refuses an argument that is not taken. Its value, which may be a secret, is not repeated."""
+    """Refuses an unsupported vLLM argument, without repeating its value, which may be a secret."""
     rule = ARGUMENTS[name].rule
     if value is not None and not rule.takes(value):
         raise ValueError(f"vLLM's {spelling} is not supported as it is given. {rule.advice}")
@@ -64,8 +64,8 @@ def _our_value(name: str, value: Any) -> Any:
 
 
 def _our_speculation(config: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in _DRAFT_TUNING}
-    return kept | {"method": "mtp"} if kept.get("method") == "deepseek_mtp" else kept
+    ours = {key: value for key, value in config.items() if key not in _DRAFT_TUNING}
+    return ours | {"method": "mtp"} if ours.get("method") == "deepseek_mtp" else ours
 
 
 def _check_tokenizer_revision(keywords: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
-"""What becomes of each argument of vLLM 0.36 that is not a setting here.
+"""Says what becomes of each argument of vLLM 0.36 that is not a setting here.
 
-One that asks for what is done anyway, or that cannot change a result, is taken and has no effect.
-Any other is refused, with what to use instead.
+An argument that asks for what is done anyway, or that cannot change a result, is taken (accepted)
+and has no effect. Any other is refused, with advice on what to use instead.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 
 class Rule(NamedTuple):
+    """Decides which values of an argument are taken."""
+
     takes: Callable[[Any], bool]  # says whether a value is taken
-    advice: str = ""  # for any other
+    advice: str = ""  # for the error that any other value raises
 
 
 class Argument(NamedTuple):
-    values: str  # how many follow its flag: "0", "1" or "+"
+    values: str  # how many values follow its flag: "0", "1" or "+"
     rule: Rule
 
 
@@ -22,16 +24,18 @@ TAKEN = Rule(lambda _: True)
 
 
 def refused(advice: str) -> Rule:
-    """Takes only a value that turns the feature off: false, zero or empty."""
+    """Returns a rule that takes only a value that turns the feature off: false, zero or empty."""
     return Rule(lambda value: not value, advice)
 
 
 def only(advice: str, words: str) -> Rule:
+    """Returns a rule that takes only the values in the space-separated `words`."""
     values = words.split()
     return Rule(lambda value: str(value) in values, f"{advice} What is taken: {', '.join(values)}.")
 
 
 def with_keys(advice: str, words: str) -> Rule:
+    """Returns a rule that takes a dict in which only the keys in `words` are turned on."""
     keys = words.split()
 
     def takes(value: Any) -> bool:
@@ -188,7 +192,7 @@ _TABLE = {
     linear_backend= sparse_indexer_topk_backend= guided_decoding_backend= reasoning_config=
     engram_config= use_fp64_gumbel
     """: TAKEN,
-    # Its memory and its scheduler.
+    # vLLM's memory and scheduler.
     """
     block_size= swap_space= enable_extensible_kv_cache prefix_cache_retention_interval=
     prefix_caching_hash_algo= prefix_match_unit= disable_hybrid_kv_cache_manager
@@ -201,7 +205,7 @@ _TABLE = {
     enable_prefill_hold cache_aware_admission_threshold= cache_aware_admission_window=
     async_scheduling_depth= stream_interval=
     """: TAKEN,
-    # Its processes, and how they talk.
+    # vLLM's processes, and how they communicate.
     """
     distributed_executor_backend= data_parallel_backend=
     data_parallel_coordinator_startup_timeout_seconds= cpu_distributed_timeout_seconds=
@@ -229,7 +233,7 @@ _TABLE = {
     mamba_ssu_algorithm= replayssm_buffer_len= use_replayssm gdn_prefill_backend=
     kda_decode_backend= kda_prefill_backend=
     """: TAKEN,
-    # Its logs, metrics and labels.
+    # vLLM's logs, metrics and labels.
     """
     disable_log_requests disable_log_stats enable_log_deltas enable_log_outputs
     enable_log_requests log_error_stack log_level= max_log_len= uvicorn_log_level=
