@@ -46,21 +46,25 @@ def parse_model(fields: Fields) -> ModelConfig:
     )
 
 
-def parse_draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> Mtp:
-    if asked.method != "mtp":
+def parse_draft(
+    fields: Fields, config: ModelConfig, speculation: Speculation, original: Fields
+) -> Mtp:
+    if speculation.method != "mtp":
         raise fields.error("model_type", 'a model with a DSpark head. Use the method "mtp"')
     block = replace(config.layers[-1], ffn=_mixture(fields), makes=Makes.ENTRIES | Makes.INDEX)
     keeps_picks = fields.flag("index_share_for_mtp_iteration", False)
-    return Mtp((block,), asked.tokens or 1, own.integer("num_hidden_layers"), keeps_picks)
+    return Mtp(
+        (block,), speculation.tokens or 1, original.integer("num_hidden_layers"), keeps_picks
+    )
 
 
 def _layers(fields: Fields, rotary: Rotary) -> tuple[Layer, ...]:
     count = fields.integer("num_hidden_layers")
-    neighbours = fields.flag(
+    interleaved = fields.flag(
         "indexer_rope_interleave", fields.values["model_type"] != "deepseek_v32"
     )
     selection = replace(
-        parsing.selection(fields, rotary.channels), keys=Keys.INPUT, pairs_halves=not neighbours
+        parsing.selection(fields, rotary.channels), keys=Keys.INPUT, pairs_halves=not interleaved
     )
     return tuple(
         Layer(
@@ -76,6 +80,7 @@ def _layers(fields: Fields, rotary: Rotary) -> tuple[Layer, ...]:
 
 
 def _dense(fields: Fields, layers: int) -> list[bool]:
+    """Returns whether each layer has a dense FFN in place of experts."""
     if "mlp_layer_types" in fields:
         kinds = fields.each_layer("mlp_layer_types", ["dense", "sparse"], layers)
         return [kind == "dense" for kind in kinds]
@@ -84,7 +89,7 @@ def _dense(fields: Fields, layers: int) -> list[bool]:
 
 
 def _indexed(fields: Fields, layers: int) -> list[bool]:
-    """Whether each layer has an indexer."""
+    """Returns whether each layer has its own indexer."""
 
     def is_pattern(x: object) -> bool:
         return isinstance(x, str | list) and len(x) >= layers and all(c in ("F", "S") for c in x)
@@ -106,20 +111,20 @@ def _indexed(fields: Fields, layers: int) -> list[bool]:
 def _mixture(fields: Fields) -> Mixture:
     fields.only("scoring_func", "sigmoid")
     ffn = replace(parsing.mixture(fields, math.inf), sigmoid=True)
-    groups, kept = fields.integer("n_group", 1), fields.integer("topk_group", 1)
-    if kept >= groups:
+    groups, top_groups = fields.integer("n_group", 1), fields.integer("topk_group", 1)
+    if top_groups >= groups:
         return ffn
     if ffn.experts % groups or ffn.experts < 2 * groups:
         raise fields.error("n_group", f"equal groups of at least two of the {ffn.experts} experts")
-    if kept * ffn.experts // groups < ffn.experts_per_token:
+    if top_groups * ffn.experts // groups < ffn.experts_per_token:
         raise fields.error(
             "topk_group", f"enough groups to choose {ffn.experts_per_token} experts from"
         )
-    return replace(ffn, groups=(groups, kept))
+    return replace(ffn, groups=(groups, top_groups))
 
 
 def _rotary(fields: Fields) -> tuple[Rotary, float]:
-    """With the factor by which YaRN sharpens the softmax."""
+    """Returns the RoPE settings, and the factor by which YaRN multiplies the softmax scale."""
     fields.only("rope_interleave", True)
     if (channels := fields.integer("qk_rope_head_dim")) % 2:
         raise fields.error("qk_rope_head_dim", "an even number of rotary channels")
@@ -128,13 +133,13 @@ def _rotary(fields: Fields) -> tuple[Rotary, float]:
     if not (yarn := parsing.yarn(settings)):
         return Rotary(channels, theta), 1.0
     slope = 0.1 * math.log(max(yarn.factor, 1))
-    rotated, whole = (
+    mscale, all_dim = (
         settings.number(key) if settings.values.get(key) else 0
         for key in ("mscale", "mscale_all_dim")
     )
-    magnitude = (1 + slope * rotated) / (1 + slope * whole) if rotated and whole else 1 + slope
+    magnitude = (1 + slope * mscale) / (1 + slope * all_dim) if mscale and all_dim else 1 + slope
     magnitude = settings.number("attention_factor", magnitude)
-    return Rotary(channels, theta, replace(yarn, magnitude=magnitude)), (1 + slope * whole) ** 2
+    return Rotary(channels, theta, replace(yarn, magnitude=magnitude)), (1 + slope * all_dim) ** 2
 
 
 FAMILY = Family(

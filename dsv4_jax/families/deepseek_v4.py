@@ -48,7 +48,7 @@ def parse_model(fields: Fields) -> ModelConfig:
 
 
 def parse_draft(
-    fields: Fields, config: ModelConfig, asked: Speculation, own: Fields
+    fields: Fields, config: ModelConfig, speculation: Speculation, original: Fields
 ) -> Mtp | DSpark:
     plain, _ = parsing.rotaries(fields)
     block = replace(
@@ -58,16 +58,16 @@ def parse_draft(
         ffn=parsing.clamped_mixture(fields),
         makes=Makes.NOTHING,
     )
-    if asked.method == "mtp":
-        return Mtp((block,), asked.tokens or 1)
+    if speculation.method == "mtp":
+        return Mtp((block,), speculation.tokens or 1)
     if "dspark_block_size" not in fields:
         raise fields.error("dspark_block_size", 'it for the method "dspark". Try "mtp"')
-    blocks = (block,) * _dspark_blocks(own)
-    return parsing.dspark(fields, config, asked, blocks, reads_outputs=True)
+    blocks = (block,) * _dspark_blocks(original)
+    return parsing.dspark(fields, config, speculation, blocks, reads_outputs=True)
 
 
 def _dspark_blocks(fields: Fields) -> int:
-    """`num_nextn_predict_layers` is 1 whatever their number."""
+    """Counts DSpark's blocks by `compress_ratios`, since `num_nextn_predict_layers` is always 1."""
     match fields.values:
         case {"compress_ratios": list(ratios), "num_hidden_layers": int(n)} if len(ratios) > n:
             return len(ratios) - n
@@ -105,18 +105,19 @@ def _compressions(fields: Fields, layers: int, rotary_channels: int) -> list[Com
     selection = parsing.selection(fields, rotary_channels)
     if selection.head_dim.bit_count() != 1:
         raise fields.error("index_head_dim", "a power of two, for the Hadamard transform")
-    of_kind = {
+    by_kind = {
         _WINDOW: None,
         _SPARSE: Compression(sparse, overlap=True, selection=selection),
         _HEAVY: Compression(heavy, overlap=False, selection=None),
     }
     if "layer_types" in fields:
-        return [of_kind[kind] for kind in fields.each_layer("layer_types", of_kind, layers)]
+        return [by_kind[kind] for kind in fields.each_layer("layer_types", by_kind, layers)]
     ratios = fields.each_layer("compress_ratios", _KIND_OF_RATIO, layers)
-    return [of_kind[_KIND_OF_RATIO[ratio]] for ratio in ratios]
+    return [by_kind[_KIND_OF_RATIO[ratio]] for ratio in ratios]
 
 
 def _hashing(fields: Fields, layers: int) -> list[bool]:
+    """Returns whether each layer chooses its experts by token id."""
     if "mlp_layer_types" in fields:
         kinds = fields.each_layer("mlp_layer_types", ["hash_moe", "moe"], layers)
         return [kind == "hash_moe" for kind in kinds]

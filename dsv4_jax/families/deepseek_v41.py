@@ -48,14 +48,16 @@ def parse_model(fields: Fields) -> ModelConfig:
     )
 
 
-def parse_draft(fields: Fields, config: ModelConfig, asked: Speculation, own: Fields) -> DSpark:
-    if asked.method != "dspark":
+def parse_draft(
+    fields: Fields, config: ModelConfig, speculation: Speculation, original: Fields
+) -> DSpark:
+    if speculation.method != "dspark":
         raise fields.error("model_type", 'a model with an MTP head. Use the method "dspark"')
     last, (plain, _) = config.layers[-1], parsing.rotaries(fields)
     ffn = parsing.clamped_mixture(fields, "dspark_")
     block = Layer(last.window, plain, None, last.residual, ffn)
     blocks = (block,) * fields.integer("num_nextn_predict_layers")
-    return parsing.dspark(fields, config, asked, blocks, reads_outputs=False)
+    return parsing.dspark(fields, config, speculation, blocks, reads_outputs=False)
 
 
 def _layers(fields: Fields) -> tuple[Layer, ...]:
@@ -65,15 +67,15 @@ def _layers(fields: Fields) -> tuple[Layer, ...]:
     plain, scaled = parsing.rotaries(fields)
     selection = replace(parsing.selection(fields, plain.channels), keys=Keys.ENTRIES)
     selections = dict.fromkeys(ratios, selection)
-    pooling = fields.integer("candidate_source_layer_id", -1, least=-(2**31))
-    confined = [layer for layer in range(count) if 0 <= pooling < layer and makes[layer]]
+    source = fields.integer("candidate_source_layer_id", -1, least=-(2**31))
+    confined = [layer for layer in range(count) if 0 <= source < layer and makes[layer]]
     if confined:
-        if not makes[pooling] or {ratios[layer] for layer in confined} != {ratios[pooling]}:
+        if not makes[source] or {ratios[layer] for layer in confined} != {ratios[source]}:
             expected = "an index source with the ratio of all the index sources above it"
             raise fields.error("candidate_source_layer_id", expected)
-        makes[pooling] |= Makes.CANDIDATES
+        makes[source] |= Makes.CANDIDATES
         candidates = _candidates(fields, selection.top_k)
-        selections[ratios[pooling]] = replace(selection, candidates=candidates)
+        selections[ratios[source]] = replace(selection, candidates=candidates)
     engram = fields.integers("engram_layer_ids", [])
     if engram != sorted(set(engram)):
         raise fields.error("engram_layer_ids", "layers in rising order")
@@ -93,7 +95,7 @@ def _layers(fields: Fields) -> tuple[Layer, ...]:
 
 
 def _makes(fields: Fields, ratios: list[int]) -> list[Makes]:
-    """The lists may name layers that `hf_overrides` has cut off."""
+    """Returns what each layer makes. The config may list layers that `hf_overrides` has cut off."""
     writers = fields.integers("kv_source_layer_ids")
     selectors = fields.integers("index_source_layer_ids")
     makes, ratio_below = [], 0

@@ -21,11 +21,11 @@ class Family:
     architecture: str
 
     parse_model: Callable[[Fields], ModelConfig]
-    # Its last argument is the file's own fields, without `hf_overrides`.
+    # Takes the fields, the backbone, the user's request, and the fields without `hf_overrides`.
     parse_draft: Callable[[Fields, ModelConfig, Speculation, Fields], Mtp | DSpark]
 
     describe_params: Callable[[ModelConfig], Params]  # with a `ParamSpec` for each leaf
     naming: Callable[[int], Naming]  # takes the number of layers in the files
 
     chat_format: Callable[[Mapping[str, Any]], ChatFormat]  # takes `config.json`
-    telltale_token: str | None = None  # one that no family earlier in the registry has
+    telltale_token: str | None = None  # a token that no family earlier in the registry has

@@ -1,4 +1,4 @@
-"""The parts of a `config.json` that several families spell alike."""
+"""Parses the parts of a `config.json` that several families spell alike."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from dsv4_jax.config.layers import (
 )
 from dsv4_jax.config.speculation import MOST_DRAFTS, Speculation
 
-# Settings with which a config could ask for other maths.
+# Settings of which only one value is implemented.
 _FIXED = {
     "attention_bias": False,
     "hidden_act": "silu",
@@ -29,6 +29,7 @@ _FIXED = {
 
 
 def model(fields: Fields, layers: tuple[Layer, ...], **attention: Any) -> ModelConfig:
+    """Builds a `ModelConfig` from the keys that all families share, plus `attention`'s fields."""
     for key, value in _FIXED.items():
         fields.only(key, value)
     bos = token_ids(fields, "bos_token_id")
@@ -48,6 +49,7 @@ def model(fields: Fields, layers: tuple[Layer, ...], **attention: Any) -> ModelC
 
 
 def windowed_model(fields: Fields, layers: tuple[Layer, ...], formats: RowFormats) -> ModelConfig:
+    """Builds the `ModelConfig` of V4 or V4.1, with one KV head and a grouped output projection."""
     fields.only("num_key_value_heads", 1)
     heads, groups = fields.integer("num_attention_heads"), fields.integer("o_groups")
     if heads % groups:
@@ -59,7 +61,11 @@ def windowed_model(fields: Fields, layers: tuple[Layer, ...], formats: RowFormat
 
 
 def release(fields: Fields) -> Release:
-    """Formats are read off the tensors, so this refuses only what they could be mistaken for."""
+    """Parses `quantization_config`.
+
+    Loading tells formats from the tensors, so this refuses only those that it could mistake for a
+    supported one.
+    """
     if "quantization_config" not in fields:
         return Release("bf16", "bf16")
     section = fields.section("quantization_config")
@@ -76,6 +82,7 @@ def release(fields: Fields) -> Release:
 
 
 def token_ids(fields: Fields, key: str) -> tuple[int, ...]:
+    """Returns the token id or ids under `key`, or none if the key is absent."""
     vocab_size = fields.integer("vocab_size")
 
     def listed(x: Any) -> list[Any]:
@@ -108,6 +115,7 @@ def selection(fields: Fields, rotary_channels: int) -> Selection:
 
 
 def mixture(fields: Fields, limit: float, prefix: str = "") -> Mixture:
+    """Parses an MoE FFN with SwiGLU clamped at `limit`. `prefix` selects a draft head's keys."""
     per_token = fields.integer(prefix + "num_experts_per_tok")
     width = fields.integer("moe_intermediate_size")
     return Mixture(
@@ -121,6 +129,7 @@ def mixture(fields: Fields, limit: float, prefix: str = "") -> Mixture:
 
 
 def clamped_mixture(fields: Fields, prefix: str = "") -> Mixture:
+    """Parses the MoE FFN of V4 or V4.1, which has sqrt-softplus scores and a SwiGLU limit."""
     fields.only("scoring_func", "sqrtsoftplus")
     fields.only("n_shared_experts", 1)
     return mixture(fields, fields.number("swiglu_limit"), prefix)
@@ -129,10 +138,10 @@ def clamped_mixture(fields: Fields, prefix: str = "") -> Mixture:
 def dspark(
     fields: Fields,
     config: ModelConfig,
-    asked: Speculation,
+    speculation: Speculation,
     blocks: tuple[Layer, ...],
     *,
-    reads_outputs: bool,  # of the layers that the config names, or else their inputs
+    reads_outputs: bool,  # whether it reads the listed layers' outputs, or else their inputs
 ) -> DSpark:
     count = len(config.layers)
 
@@ -144,7 +153,7 @@ def dspark(
     tapped = fields.get("dspark_target_layer_ids", f"a list of layers below {count}", are_layers)
     return DSpark(
         blocks=blocks,
-        tokens=min(size, asked.tokens or MOST_DRAFTS["dspark"]),
+        tokens=min(size, speculation.tokens or MOST_DRAFTS["dspark"]),
         block_size=size,
         noise_token=noise,
         tapped=tuple(sorted({int(layer) + reads_outputs for layer in tapped})),
@@ -170,10 +179,10 @@ def yarn(fields: Fields) -> Yarn | None:
 
 
 def rotaries(fields: Fields) -> tuple[Rotary, Rotary]:
-    """Of the layers that have only a window, and of those that also have entries."""
+    """Returns the RoPE settings of window-only layers, and those of layers with entries."""
     channels, settings = _rotary_channels(fields), rope_settings(fields)
-    for each in (settings, settings.section("main"), settings.section("compress")):
-        each.only("attention_factor", 1)
+    for section in (settings, settings.section("main"), settings.section("compress")):
+        section.only("attention_factor", 1)
     if "main" in settings or "compress" in settings:
         main, compress = settings.section("main"), settings.section("compress")
         return (

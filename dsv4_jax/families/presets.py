@@ -1,4 +1,4 @@
-"""The released models' sizes, in the hub's spelling, for use with dummy weights."""
+"""Holds the released models' configs, in the hub's spelling, for use with dummy weights."""
 
 from typing import Any
 
@@ -181,7 +181,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 # Overrides that make Flash fit one GPU at its full width.
 FLASH_CUTS = {"flash-64": {"n_routed_experts": 64}, "flash-16L": {"num_hidden_layers": 16}}
 WHOLE_FLASH = "flash"  # with nothing cut, so that some experts lie in host memory
-# Each cut's preset, and its overrides.
+# A cut is a model sized for one GPU. This gives each one's preset and its overrides.
 CUTS = {
     WHOLE_FLASH: ("deepseek-v4-flash", {}),
     **{name: ("deepseek-v4-flash", overrides) for name, overrides in FLASH_CUTS.items()},

@@ -21,7 +21,7 @@ from dsv4_jax.model.params import Params
 from dsv4_jax.text.formats import ChatFormat
 from dsv4_jax.text.tokenizer import Tokenizer
 
-TEXT = "text_config"  # where a model with vision keeps the rest
+TEXT = "text_config"  # the key under which a model with vision nests its text model's config
 PLACEHOLDERS = "image_token_id", "video_token_id", "audio_token_id"
 
 
@@ -37,14 +37,17 @@ def parse_config(
     overrides: Mapping[str, Any] | None = None,
     speculation: Speculation | None = None,
 ) -> ModelConfig:
-    """`overrides` replace keys of `values` or of its text part. An unread one is refused."""
-    own, overrides = _flat(values, source), _flat(overrides or {}, "hf_overrides")
-    if "n_layers" in own and "model_type" not in own:
+    """Parses the content of a `config.json` by its family, with a draft head if one is asked for.
+
+    `overrides` replace keys of `values` or of its `text_config`. One that is never read is refused.
+    """
+    original, overrides = _flat(values, source), _flat(overrides or {}, "hf_overrides")
+    if "n_layers" in original and "model_type" not in original:
         raise ConfigError(
             f"{source} is the config of DeepSeek's inference/ program. Use the config.json that "
             "lies beside the released weights."
         )
-    fields = Fields(own | overrides, f"{source} with hf_overrides" if overrides else source)
+    fields = Fields(original | overrides, f"{source} with hf_overrides" if overrides else source)
     family = _family(fields)
     fields.values = {**fields.values, "model_type": family}
     parser = FAMILIES[family]
@@ -52,7 +55,7 @@ def parse_config(
     config = replace(parser.parse_model(fields), placeholder_ids=placeholders)
     if speculation:
         config = replace(
-            config, draft=parser.parse_draft(fields, config, speculation, Fields(own, source))
+            config, draft=parser.parse_draft(fields, config, speculation, Fields(original, source))
         )
     if unread := [key for key in overrides if key not in fields.read]:
         raise ConfigError(
@@ -63,7 +66,7 @@ def parse_config(
 
 
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The `config.json` that says what `values` do with `overrides`."""
+    """Returns the content of a `config.json` with `overrides` written into it."""
     flat = _flat(overrides, "hf_overrides")
     if TEXT not in values:
         return {**values, **flat}
@@ -72,6 +75,7 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 
 
 def _flat(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Merges `text_config` into the top level, whose values win."""
     outer = {key: value for key, value in values.items() if key != TEXT}
     text = Fields(values, source).section(TEXT).values
     return outer | {key: value for key, value in text.items() if outer.get(key) is None}
@@ -87,7 +91,7 @@ def _family(fields: Fields) -> str:
 
 
 def describe_params(config: ModelConfig, *, offload: bool = False) -> Params:
-    """Returns `Params` with a `ParamSpec` for each one that tensors fill, and NumPy for the rest.
+    """Returns `Params` whose leaves are a `ParamSpec` where tensors fill them, or else NumPy.
 
     `offload` places the backbone's routed experts in the expert bank. A draft head keeps its own.
     """
@@ -101,13 +105,16 @@ def describe_params(config: ModelConfig, *, offload: bool = False) -> Params:
 
 
 def naming_of(config: ModelConfig, stored_layers: int | None = None) -> Naming:
-    """`stored_layers` is how many the files have, which a cut model's config no longer says."""
+    """Returns the rules for the model's tensor names.
+
+    `stored_layers` is how many layers the files have, which a shortened config no longer says.
+    """
     stored_layers = config.draft.layer if isinstance(config.draft, Mtp) else stored_layers
     return FAMILIES[config.family].naming(stored_layers or len(config.layers))
 
 
 def released_tensors(config: ModelConfig) -> dict[str, TensorType]:
-    """The model's tensors as `config.release` stores them, a layer at a time."""
+    """Returns the types of the model's tensors as `config.release` stores them, in layer order."""
     table = table_tensors(config)
     for spec in specs_of(describe_params(config)):
         table |= spec.released_tensors()
@@ -120,13 +127,13 @@ def release_format(family: str, config_json: Mapping[str, Any]) -> ChatFormat:
 
 
 def guess_format(tokenizer: Tokenizer) -> ChatFormat:
-    """Tells a model by a token that its family alone has, and by any config.json beside that."""
-    told = (
+    """Guesses the chat format from a family's telltale token and any config.json beside it."""
+    matches = (
         family
         for family in reversed(FAMILIES.values())
         if family.telltale_token and tokenizer.token_id(family.telltale_token) is not None
     )
-    family, path = next(told, deepseek_v32.FAMILY), tokenizer.path.with_name("config.json")
+    family, path = next(matches, deepseek_v32.FAMILY), tokenizer.path.with_name("config.json")
     if path.exists():
         return family.chat_format(json.loads(decode_text(path.read_bytes(), path)))
     return deepseek_v4.CHAT if family is deepseek_v4.FAMILY else family.chat_format({})

@@ -1,4 +1,4 @@
-"""The descriptions that differ between the ways of naming tensors in nothing but the names."""
+"""Describes the parameters that all families share, which differ only in their tensor names."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +25,8 @@ ATTENTION_SPREAD = 0.25
 
 
 class FfnNames(NamedTuple):
+    """Holds a family's names for the tensors of an FFN."""
+
     gate: str
     up: str
     down: str
@@ -32,30 +34,31 @@ class FfnNames(NamedTuple):
 
 
 def stored(config: ModelConfig, form: Form) -> Any:
-    """Makes the specs of matrices that a release may quantise."""
+    """Returns a `ParamSpec` constructor for matrices of `form`, in the release's format."""
     release = config.release
     storage = release.experts if form is Form.EXPERTS else release.dense
     return partial(ParamSpec, form, Storage[storage.upper()])
 
 
 def query_cuts(config: ModelConfig) -> int:
-    """The groups of query rows that FP8 scales must not straddle, so that devices can share them.
+    """Returns how many groups of query rows must have separate FP8 scales, so as to be sharded.
 
-    Kernels need whole blocks, so these stay if eight devices can each have their own. Converted
-    folders of V4 always have them.
+    Kernels need whole scale blocks, so the result is 1 if each of eight devices would get whole
+    blocks. It is always 1 for V4, whose converted folders hold whole blocks.
     """
     whole = config.heads * config.query_dim % (8 * config.release.block[0]) == 0
     return 1 if whole or config.family == "deepseek_v4" else config.output_groups
 
 
 def scaled(description: Params, scaling: Scaling) -> Params:
+    """Returns `description` with `scaling` set on every spec."""
     return jax.tree.map(
         lambda x: replace(x, scaling=scaling) if isinstance(x, ParamSpec) else x, description
     )
 
 
 def as_draft(head: Any) -> Any:
-    """Sets the names of a draft head's parameters apart from those of the backbone's."""
+    """Prefixes a draft head's parameter names with "mtp.", to tell them from the backbone's."""
     return jax.tree.map(
         lambda x: replace(x, name=f"mtp.{x.name}") if isinstance(x, ParamSpec) else x, head
     )
@@ -64,15 +67,19 @@ def as_draft(head: Any) -> Any:
 def makers(
     config: ModelConfig, compression: Compression, made: Makes, layers: list[str], suffix: str
 ) -> list[str]:
-    """The prefixes of those `layers` that make `made`."""
+    """Returns the name prefixes of those `layers` that make `made`, each followed by `suffix`."""
     return [layers[index] + suffix for index in config.makers(compression, made)]
 
 
 def indexer(
     config: ModelConfig, compression: Compression, layers: list[str], **keys: Any
 ) -> Indexer:
-    """`layers` are the prefixes of attention, and `keys` the parameters that make its keys."""
-    selection, own = (
+    """Describes the indexers of the layers that have `compression`.
+
+    `layers` are the name prefixes of each layer's attention. `keys` has the `compressor` or the
+    `projection` that makes the index keys.
+    """
+    selection, prefixes = (
         compression.selection,
         makers(config, compression, Makes.PICKS, layers, "indexer."),
     )
@@ -83,21 +90,21 @@ def indexer(
     return Indexer(
         compressor=keys.get("compressor"),
         projection=keys.get("projection"),
-        query_up=stored(config, Form.DENSE)(f"{owner}.wq_b", own, {"wq_b.weight": queries}),
-        head_weights=bf16(f"{owner}.weights_proj", own, {"weights_proj.weight": weights}),
+        query_up=stored(config, Form.DENSE)(f"{owner}.wq_b", prefixes, {"wq_b.weight": queries}),
+        head_weights=bf16(f"{owner}.weights_proj", prefixes, {"weights_proj.weight": weights}),
     )
 
 
 def ffn_parts(
     names: FfnNames, owner: str, hidden: int, width: int
 ) -> tuple[dict[str, Shape], dict[str, Shape]]:
-    """The parts of the joined gate and up projections, and that of the down projection."""
+    """Returns the `parts` of the joined gate and up projections, and of the down projection."""
     gate, up, down = (f"{owner}{name}.weight" for name in (names.gate, names.up, names.down))
     return {gate: (width, hidden), up: (width, hidden)}, {down: (hidden, width)}
 
 
 def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | None:
-    """`prefixes` are those of every layer's FFN."""
+    """Describes the MoE layers, if there are any. `prefixes` name every layer's FFN, MoE or not."""
     if not (mixtures := config.mixtures):
         return None
     layers, hidden = [prefixes[index] for index in mixtures], config.hidden_size

@@ -1,4 +1,4 @@
-"""The tensors of DeepSeek-V4 and V4.1, under DeepSeek's own names."""
+"""Describes the tensors of DeepSeek-V4 and V4.1, under DeepSeek's own names."""
 
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ NAMING = Naming(
     },
     skipped=r"^(vision\.|aligner\.|image_(start|end|newline|pad)$)|\.gate\.bias_vl$",
 )
-TABLE_GROUP = 32  # channels of a row of Engram that share a scale
+TABLE_GROUP = 32  # the channels of an Engram table's row that share a scale
 
 _FFN = common.FfnNames("w1", "w3", "w2", "bias")
 _fp8: Any = partial(ParamSpec, Form.DENSE, Storage.FP8)
@@ -55,13 +55,13 @@ def describe(config: ModelConfig) -> Params:
 
 
 def table_names(config: ModelConfig) -> list[tuple[str, str]]:
-    """For each of Engram's tables, the names of its codes and of its scales."""
+    """Returns the names of the codes and of the scales of each Engram table."""
     owners = (f"layers.{layer}.engram.embed." for layer in config.engram_layers)
     return [(owner + "weight", owner + "scale") for owner in owners]
 
 
 def table_tensors(config: ModelConfig) -> dict[str, TensorType]:
-    """Engram's tables, which stay on the host and so are no parameters."""
+    """Returns the types of Engram's tables, which stay on the host and so are not parameters."""
     tensors = {}
     if engram := config.engram:
         for (codes, scales), rows in zip(table_names(config), engram.table_rows, strict=True):
@@ -99,7 +99,7 @@ def _draft(config: ModelConfig) -> MtpHead | DSparkHead:
 
 
 def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
-    """What the backbone and draft blocks have alike. `layers` and `head` are prefixes of names."""
+    """Describes what the backbone and draft blocks share. `layers` and `head` are name prefixes."""
     attn, compressions = [prefix + "attn." for prefix in layers], config.compressions
     return Params(
         embedding=ABSENT,
@@ -117,7 +117,7 @@ def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
 def _connection(config: ModelConfig, layers: list[str], name: str, norm: str) -> Connection:
     n, hidden, residual = config.streams, config.hidden_size, config.layers[0].residual
     gain = gains(f"hc_{name}.norm", layers, {f"{norm}.weight": (hidden,)})
-    if name == "head" and residual and residual.shifted:  # the last sublayer made its weights
+    if name == "head" and residual and residual.shifted:  # the last sublayer gives the read weights
         return gain
     rows, scales = (n, 1) if name == "head" else (2 * n + n * n, 3)
     return Connection(
@@ -187,10 +187,10 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
 def _engram(config: ModelConfig, layers: list[str]) -> EngramWeights | None:
     if not (engram := config.engram):
         return None
-    own = [layers[index] + "engram." for index in config.engram_layers]
+    prefixes = [layers[index] + "engram." for index in config.engram_layers]
     n, hidden = config.streams, config.hidden_size
     keys_value = (n + 1) * hidden, engram.columns * engram.head_dim
     return EngramWeights(
-        keys_value=_fp8("engram.wkv", own, {"wkv.weight": keys_value}),
-        gains=gains("engram.q_k", own, {"q_weight": (n, hidden), "k_weight": (n, hidden)}),
+        keys_value=_fp8("engram.wkv", prefixes, {"wkv.weight": keys_value}),
+        gains=gains("engram.q_k", prefixes, {"q_weight": (n, hidden), "k_weight": (n, hidden)}),
     )

@@ -1,4 +1,4 @@
-"""What the name of a tensor says."""
+"""Interprets the names of a checkpoint's tensors."""
 
 import re
 from collections.abc import Mapping
@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 _LAYER = re.compile(r"(?:model\.)?layers\.(\d+)\.")
-# NVIDIA's calibrations of activations and caches, which are scaled as they are made instead.
+# NVIDIA's static scales for activations and caches. They are unused: ours are dynamic.
 _CALIBRATIONS = ".input_scale", ".k_scale", ".v_scale"
 
 
 @dataclass(frozen=True)
 class Naming:
+    """Holds a family's rules for tensor names. A released name is the publisher's spelling."""
+
     draft: str  # the prefix of the draft head's names
-    renames: Mapping[str, str] = field(default_factory=dict)  # from patterns of other spellings
-    skipped: str | None = None  # a pattern of the names that are never read
+    renames: Mapping[str, str] = field(default_factory=dict)  # regex -> released spelling
+    skipped: str | None = None  # a regex for the names that are never read
 
     def released(self, name: str) -> str:
+        """Returns the released name of a tensor that may have been saved under another."""
         for pattern, replacement in self._compiled_renames:
             name = pattern.sub(replacement, name)
         return name
@@ -33,5 +36,5 @@ class Naming:
 
 
 def layer_of(name: str) -> int:
-    """The layer that a released name belongs to, or -1."""
+    """Returns the layer that a released name belongs to, or -1."""
     return int(found[1]) if (found := _LAYER.match(name)) else -1

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 
 class Storage(enum.Enum):
-    """How a tensor is stored. The value is its safetensors dtype."""
+    """Says which number format a tensor has. The value is its safetensors dtype."""
 
     F32 = "F32"
     BF16 = "BF16"
@@ -32,28 +32,29 @@ class Storage(enum.Enum):
         return self in (Storage.FP8, Storage.FP4, Storage.NVFP4)
 
     def values_shape(self, shape: Shape) -> Shape:
+        """Returns the stored shape of a tensor's values. FP4 packs two into each byte."""
         nibbles = self in (Storage.FP4, Storage.NVFP4)
         return (*shape[:-1], -(-shape[-1] // 2)) if nibbles else shape
 
-    def block(self, of_fp8: Block) -> Block:
-        """The rows and columns of quantised values that share a scale."""
-        return {Storage.FP4: (1, FP4_GROUP), Storage.NVFP4: (1, NVFP4_GROUP)}.get(self, of_fp8)
+    def block(self, fp8_block: Block) -> Block:
+        """Returns the rows and columns of quantised values that share a scale."""
+        return {Storage.FP4: (1, FP4_GROUP), Storage.NVFP4: (1, NVFP4_GROUP)}.get(self, fp8_block)
 
-    def scales_shape(self, shape: Shape, of_fp8: Block) -> Shape:
-        (*stack, rows, columns), (down, across) = shape, self.block(of_fp8)
+    def scales_shape(self, shape: Shape, fp8_block: Block) -> Shape:
+        (*stack, rows, columns), (down, across) = shape, self.block(fp8_block)
         return (*stack, -(-rows // down), -(-columns // across))
 
 
 class Scaling(NamedTuple):
-    """How a release keeps the scales of FP8 and FP4."""
+    """Says how a release stores the scales of FP8 and FP4 tensors."""
 
-    block: Block = (FP8_BLOCK, FP8_BLOCK)  # of FP8
-    suffix: str = "scale"  # of a name, in place of "weight"
+    block: Block = (FP8_BLOCK, FP8_BLOCK)  # the rows and columns that share an FP8 scale
+    suffix: str = "scale"  # replaces "weight" in a tensor's name to give that of its scales
     dtype: str = "F8_E8M0"
 
 
 class Form(enum.Enum):
-    """How a parameter is held on the device."""
+    """Says which type holds a parameter on the device."""
 
     FLOATS = enum.auto()  # a float32 array
     EXPERT_IDS = enum.auto()  # an int32 array
@@ -65,16 +66,16 @@ class Form(enum.Enum):
 
 
 class Cut(enum.Enum):
-    """Says which devices of a mesh share out the second axis of a parameter [layers, n, ...].
+    """Says which devices of a mesh shard the second axis of a parameter [layers, n, ...].
 
-    That axis counts experts, heads or outputs. No product is cut along its sum, so tensor
-    parallelism gathers and never adds.
+    That axis counts experts, heads or outputs. No matmul is sharded along its contracting axis, so
+    tensor parallelism needs all-gathers and never an all-reduce.
     """
 
     NONE = enum.auto()  # every device has all of it
-    TENSOR = enum.auto()  # those of the tensor axis
-    TENSOR_BY_BLOCKS = enum.auto()  # the same, but only if each gets whole blocks of FP8
-    EXPERTS = enum.auto()  # those of `Layout.expert_axes`
+    TENSOR = enum.auto()  # the devices of the tensor axis
+    TENSOR_BY_BLOCKS = enum.auto()  # as TENSOR if each device gets whole FP8 blocks, or else NONE
+    EXPERTS = enum.auto()  # the devices of `Layout.expert_axes`
 
 
 class Placement(enum.Enum):
@@ -86,33 +87,42 @@ class Placement(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class ParamSpec:
-    """Describes one parameter, a stack over layers. In each layer its parts are joined by rows."""
+    """Describes one parameter, which is a stack over layers, and the tensors that fill it.
+
+    A tensor's name is a layer's prefix followed by a key of `parts`. A layer's parts are
+    concatenated along their rows.
+    """
 
     form: Form
-    released: Storage
+    released: Storage  # how the publisher stores it; a checkpoint may differ
     name: str  # converted folders store it under this name, so it must never change
-    prefixes: Sequence[str | None]  # of each layer's names; None for a layer that holds zeros
-    parts: dict[str, Shape]  # "{}" in a name stands for the expert
+    prefixes: Sequence[str | None]  # one for each layer; None for a layer that holds zeros
+    parts: dict[str, Shape]  # each tensor's shape; "{}" in a name stands for the expert's number
     cut: Cut = field(default=Cut.NONE, kw_only=True)
     placement: Placement = field(default=Placement.DEVICE, kw_only=True)
-    count: int = field(default=1, kw_only=True)  # of experts, or of groups of its rows
+    count: int = field(default=1, kw_only=True)  # how many experts, or groups of rows, it has
     mean: float = field(default=0.0, kw_only=True)  # of dummy values
     spread: float = field(default=1.0, kw_only=True)  # of dummy values, or a matrix's outputs
     scaling: Scaling = field(default=Scaling(), kw_only=True)
-    band: range | None = field(default=None, kw_only=True)  # of each group's rows, those it keeps
-    transposed: bool = field(default=False, kw_only=True)  # each group is
-    whole: "ParamSpec | None" = field(default=None, kw_only=True)  # of which this is a shard
-    first_expert: int = field(default=0, kw_only=True)  # of a shard
-    first_row: int = field(default=0, kw_only=True)  # of a shard, in each of its tensors
+    band: range | None = field(default=None, kw_only=True)  # the rows that it keeps of each group
+    transposed: bool = field(default=False, kw_only=True)  # each group's matrix is transposed
+    # These three are set in a shard: the spec that it was cut from, and where in that it starts.
+    whole: "ParamSpec | None" = field(default=None, kw_only=True)
+    first_expert: int = field(default=0, kw_only=True)
+    first_row: int = field(default=0, kw_only=True)  # in each of its tensors
 
     @property
     def joined(self) -> Shape:
+        """Returns the shape of one layer's or one expert's parts, once they are concatenated."""
         shapes = list(self.parts.values())
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
 
     @cached_property
     def block(self) -> Block:
-        """Of FP8 as it is held: with fewer rows than as stored, if a join or a cut needs that."""
+        """Returns the rows and columns that share an FP8 scale on the device.
+
+        A block has fewer rows than in the files if it would otherwise straddle two parts or groups.
+        """
         if self.whole:
             return self.whole.block
         *cuts, last = (shape[0] for shape in self.parts.values())
@@ -123,7 +133,7 @@ class ParamSpec:
 
     @property
     def shape(self) -> Shape:
-        """Of the whole stack, before any packing."""
+        """Returns the shape of the whole stack, before any packing."""
         layers, (rows, *rest) = len(self.prefixes), self.joined
         match self.form:
             case Form.EMBEDDING:
@@ -149,27 +159,30 @@ class ParamSpec:
         return PartitionSpec(None, axes) if axes else PartitionSpec()
 
     def shard(self, span: range) -> "ParamSpec":
-        """The part `span` of the second axis of `shape`."""
+        """Returns the spec of the shard that covers `span` of the second axis of `shape`."""
         if len(span) == self.shape[1]:
             return self
         if self.form is Form.EXPERTS:
             return replace(self, whole=self, count=len(span), first_expert=span.start)
         ((name, (rows, *rest)),) = self.parts.items()
-        each = rows // self.shape[1]
+        item_rows = rows // self.shape[1]
         count = len(span) if self.form is Form.GROUPS else self.count
-        parts = {name: (len(span) * each, *rest)}
-        return replace(self, whole=self, parts=parts, count=count, first_row=span.start * each)
+        parts = {name: (len(span) * item_rows, *rest)}
+        return replace(self, whole=self, parts=parts, count=count, first_row=span.start * item_rows)
 
     def names(self, layer: int, expert: int = 0) -> list[str]:
+        """Returns the names of the tensors that fill one layer, or one expert of it."""
         prefix, expert = self.prefixes[layer], self.first_expert + expert
         return [] if prefix is None else [prefix + part.format(expert) for part in self.parts]
 
     def tensors(self) -> Iterator[tuple[str, Shape]]:
+        """Yields the name and unpacked shape of every tensor that fills it, apart from scales."""
         for layer in range(len(self.prefixes)):
             for expert in range(self.count if self.form is Form.EXPERTS else 1):
                 yield from zip(self.names(layer, expert), self.parts.values(), strict=False)
 
     def released_tensors(self) -> dict[str, TensorType]:
+        """Returns the types of its tensors and their scales, as the publisher stores them."""
         table, storage = {}, self.released
         for name, shape in self.tensors():
             table[name] = TensorType(storage.value, storage.values_shape(shape))
@@ -177,7 +190,7 @@ class ParamSpec:
         return table
 
     def scales(self, weight: str, shape: Shape, storage: Storage) -> dict[str, TensorType]:
-        """The tensors that come with one of `tensors`, by name."""
+        """Returns the types of the scales that come with the tensor `weight`, by name."""
         if not storage.quantized:
             return {}
         blocks = storage.scales_shape(shape, self.scaling.block)
@@ -192,7 +205,7 @@ def scales_name(weight: str, scaling: Scaling = Scaling()) -> str:  # noqa: B008
 
 
 def nvfp4_names(weight: str) -> tuple[str, str]:
-    """Of the scales of its groups, and of the one of the whole matrix."""
+    """Returns the names of an NVFP4 weight's group scales, and of its whole-matrix scale."""
     return f"{weight}_scale", f"{weight}_scale_2"
 
 

@@ -1,4 +1,4 @@
-"""The tensors of GLM-5.2 and DeepSeek-V3.2, under transformers' names."""
+"""Describes the tensors of GLM-5.2 and DeepSeek-V3.2, under transformers' names."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,11 @@ _FFN = common.FfnNames("gate_proj", "up_proj", "down_proj", "e_score_correction_
 
 
 def naming(stored_layers: int) -> Naming:
-    """The MTP head is one more layer, and may bring copies of the embedding and the head."""
+    """Returns the naming rules for a checkpoint with `stored_layers` backbone layers.
+
+    The MTP head is stored as one more layer. Its copies of the embedding and the output head, if it
+    has any, are skipped.
+    """
     copies = r"\d\.(embed_tokens|shared_head\.head)\.weight$"
     return Naming(draft=_prefix(stored_layers), skipped=copies)
 
@@ -45,19 +49,19 @@ def _prefix(layer: int) -> str:
 def _draft(config: ModelConfig) -> JoinedMtpHead:
     assert isinstance(config.draft, Mtp)
     assert config.draft.layer
-    own, hidden, release = [_prefix(config.draft.layer)], config.hidden_size, config.release
-    # NVIDIA's release leaves the head's experts as it does the dense matrices.
+    layers, hidden, release = [_prefix(config.draft.layer)], config.hidden_size, config.release
+    # NVIDIA's release stores the draft head's experts in the format of the dense matrices.
     block = replace(config.draft_blocks, release=replace(release, experts=release.dense))
     return JoinedMtpHead(
-        blocks=_layers(block, own, head=own[0] + "shared_head."),
-        token_gain=gains("enorm", own, {"enorm.weight": (hidden,)}),
-        hidden_gain=gains("hnorm", own, {"hnorm.weight": (hidden,)}),
-        from_both=bf16("eh_proj", own, {"eh_proj.weight": (hidden, 2 * hidden)}),
+        blocks=_layers(block, layers, head=layers[0] + "shared_head."),
+        token_gain=gains("enorm", layers, {"enorm.weight": (hidden,)}),
+        hidden_gain=gains("hnorm", layers, {"hnorm.weight": (hidden,)}),
+        from_both=bf16("eh_proj", layers, {"eh_proj.weight": (hidden, 2 * hidden)}),
     )
 
 
 def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
-    """What the backbone and the MTP head have alike. `layers` and `head` are prefixes of names."""
+    """Describes what the backbone and the MTP head share. `layers` and `head` are name prefixes."""
     attn, mlp = ([prefix + part for prefix in layers] for part in ("self_attn.", "mlp."))
     hidden = (config.hidden_size,)
     return Params(
@@ -65,7 +69,7 @@ def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
         attention_connection=gains("hc_attn.norm", layers, {"input_layernorm.weight": hidden}),
         attention=_attention(config, attn),
         compressors={},
-        indexers={each.name: _indexer(config, each, attn) for each in config.compressions},
+        indexers={x.name: _indexer(config, x, attn) for x in config.compressions},
         ffn_connection=gains("hc_ffn.norm", layers, {"post_attention_layernorm.weight": hidden}),
         moe=common.moe(config, mlp, _FFN),
         mlp=_feedforward(config, mlp),
@@ -77,8 +81,8 @@ def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
 def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
     latent, hidden, rank, heads = config.latent, config.hidden_size, config.query_rank, config.heads
     assert latent
-    dense, each_head = stored(config, Form.DENSE), latent.key_dim + config.output_rank
-    both = {"kv_b_proj.weight": (heads * each_head, latent.rank)}
+    dense, head_rows = stored(config, Form.DENSE), latent.key_dim + config.output_rank
+    kv_up = {"kv_b_proj.weight": (heads * head_rows, latent.rank)}
     by_head = partial(stored(config, Form.GROUPS), count=heads, cut=Cut.TENSOR)
     down = {
         "q_a_proj.weight": (rank, hidden),
@@ -92,8 +96,8 @@ def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
         kv_gain=gains("attn.kv_norm", layers, {"kv_a_layernorm.weight": (latent.rank,)}),
         query_up=dense("attn.wq_b", layers, up, count=common.query_cuts(config), cut=Cut.TENSOR),
         heads=HeadMatrices(
-            keys=by_head("attn.wk_b", layers, both, band=range(latent.key_dim), transposed=True),
-            values=by_head("attn.wv_b", layers, both, band=range(latent.key_dim, each_head)),
+            keys=by_head("attn.wk_b", layers, kv_up, band=range(latent.key_dim), transposed=True),
+            values=by_head("attn.wv_b", layers, kv_up, band=range(latent.key_dim, head_rows)),
         ),
         output_up=dense(
             "attn.wo_b", layers, output, spread=common.ATTENTION_SPREAD, cut=Cut.TENSOR_BY_BLOCKS
