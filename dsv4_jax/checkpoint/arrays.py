@@ -1,4 +1,4 @@
-"""Arrays in memory, presented as tensors so that they are checked and packed as files are."""
+"""Presents arrays in memory as tensors, so that they are checked and packed as files are."""
 
 import sys
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ _SOURCE = "The update"
 
 @dataclass(frozen=True)
 class ArrayTensor(Tensor):
+    """Holds a tensor of a weight update, which is already in memory."""
+
     values: np.ndarray
 
     @property
@@ -29,11 +31,11 @@ class ArrayTensor(Tensor):
         cast_into(out, self.values[first_row : first_row + len(out)] if out.ndim else self.values)
 
     def mapped(self) -> np.ndarray:
-        return self.values.copy()  # the caller's own may change
+        return self.values.copy()  # the caller may change its array later
 
 
 def inventory_of(arrays: Mapping[str, Any], naming: Naming, ignored: Ignored) -> Inventory:
-    """From released names to arrays of NumPy, JAX or PyTorch."""
+    """Returns an inventory of NumPy, JAX or PyTorch arrays, which are given by tensor name."""
     tensors = (
         ArrayTensor(DTYPE_NAMES[x.dtype], x.shape, n, x) for n, x in to_numpy(arrays).items()
     )
@@ -58,7 +60,7 @@ def _checked(name: Any, array: Any) -> np.ndarray:
         raise CheckpointError(f"{_SOURCE}: {name!r} is not the name of a tensor.")
     try:
         values = _values(array)
-    except (TypeError, RuntimeError) as error:  # the second, for instance, if it was deleted
+    except (TypeError, RuntimeError) as error:  # a deleted array raises RuntimeError
         raise CheckpointError(f"{_SOURCE}: tensor {name} cannot be read: {error}") from error
     if values.dtype not in DTYPE_NAMES:
         raise CheckpointError(f"{_SOURCE}: tensor {name} has the unsupported dtype {values.dtype}.")

@@ -1,4 +1,4 @@
-"""A model that has been opened: its config is read, and its weights are found on demand."""
+"""Defines an opened model, whose config has been read and whose weights are found on demand."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -47,13 +47,15 @@ from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Holds a model's config, and loads its weights from tensors, a converted folder or a seed."""
+
     config: ModelConfig
     config_json: Mapping[str, Any] = field(compare=False, repr=False)  # with overrides applied
     naming: Naming = field(compare=False, repr=False)
-    folder: Path | None  # of the config and any tokenizer; a preset has none
-    repo: str | None = None  # from which the weights are yet to be fetched
-    dummy_seed: int | None = None
-    shortened: bool = False  # the files may hold further layers
+    folder: Path | None  # holds the config and any tokenizer; a preset has none
+    repo: str | None = None  # the hub id from which missing files are fetched
+    dummy_seed: int | None = None  # set if the weights are random
+    shortened: bool = False  # `num_hidden_layers` is overridden, so the files may hold more
     manifest: Manifest | None = field(default=None, compare=False, repr=False)  # if converted
     # Keywords of `SamplingParams`, for requests that do not give them.
     default_sampling: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -88,17 +90,17 @@ class Checkpoint:
 
         if self.dummy_seed is None:
             return stream(description, shardings)
-        # One program makes all that stays whole, which is far quicker to compile than many.
+        # One program makes all that is not offloaded, since that compiles far quicker than many.
         if offload is None or not (moe := description.moe):
             return dummy_params(self.config, self.dummy_seed, shardings)
-        own: Any = shardings.moe
-        resident = shardings.replace(moe=own.replace(gate_up=None, down=None))
+        moe_shardings: Any = shardings.moe
+        resident = shardings.replace(moe=moe_shardings.replace(gate_up=None, down=None))
         params = dummy_params(self.config, self.dummy_seed, resident)
-        stream((moe.gate_up, moe.down), (own.gate_up, own.down))
+        stream((moe.gate_up, moe.down), (moe_shardings.gate_up, moe_shardings.down))
         return params
 
     def sources(self) -> dict[str, Source]:
-        """Returns what gives each parameter's pieces, by its name."""
+        """Returns the `Source` of each parameter's pieces, by the parameter's name."""
         names = self._stored_as  # which checks the headers
         if self.dummy_seed is not None:
             return dict.fromkeys(names, DummySource(self.config, self.dummy_seed))
@@ -115,21 +117,21 @@ class Checkpoint:
         return {spec.name: held_as(spec, self._stored_as[spec.name], dtype) for spec in specs}
 
     def expected_storages(self, dtype: DTypeLike) -> dict[str, Storage]:
-        """Returns `storages`, or the config's word for them if files would have to be fetched."""
+        """Returns `storages`, or an estimate from the config if files would have to be fetched."""
         if not self.files_to_fetch():
             return self.storages(dtype)
         storages = replace(self, dummy_seed=0).storages(dtype)
-        said = self.config_json.get("quantization_config") or {}
+        declared = self.config_json.get("quantization_config") or {}
         # Dummy weights of V4 and V4.1 are always FP8 and FP4, whatever the config says.
         for name, storage in storages.items():
-            if storage.quantized and not said:
+            if storage.quantized and not declared:
                 storages[name] = Storage.BF16
             elif storage is Storage.FP4:
-                if said.get("moe_quant_algo") == "NVFP4" and not name.startswith("mtp."):
+                if declared.get("moe_quant_algo") == "NVFP4" and not name.startswith("mtp."):
                     storages[name] = Storage.NVFP4
-                elif said.get("expert_dtype", self.config_json.get("expert_dtype")) == "fp8":
+                elif declared.get("expert_dtype", self.config_json.get("expert_dtype")) == "fp8":
                     storages[name] = Storage.FP8
-        if self.manifest:  # which lists all but a draft head
+        if self.manifest:  # it lists every parameter except a draft head's
             for name, spec in by_name(describe_params(self.config.backbone)).items():
                 storages[name] = held_as(spec, self.manifest.storage(name), dtype)
         return storages
@@ -147,7 +149,10 @@ class Checkpoint:
     def engram_tables(
         self, tokenizer: str | None = None, loaded: EngramTables | None = None
     ) -> EngramTables | None:
-        """A folder without a tokenizer takes the token map of `loaded`, or of `tokenizer`."""
+        """Returns Engram's tables, or None if the model has none.
+
+        A folder without a tokenizer takes the token map of `loaded`, or else of `tokenizer`.
+        """
         if not self.config.engram:
             return None
         if self.dummy_seed is not None:
@@ -168,11 +173,11 @@ class Checkpoint:
         if self.manifest:
             self._fetch([ENGRAM_FILE])
             return [x for x in read_header(self.manifest.folder / ENGRAM_FILE) if x.name in wanted]
-        found = self._inventory(lambda name: name not in wanted)
-        return [replace(found[name], name=name) for name in wanted]
+        inventory = self._inventory(lambda name: name not in wanted)
+        return [replace(inventory[name], name=name) for name in wanted]
 
     def draft_tensors(self) -> list[Tensor]:
-        """Those of the draft heads, as they were released."""
+        """Returns the tensors of the draft heads, as they were released."""
         if self.dummy_seed is not None:
             return []
         if self.manifest:
@@ -220,7 +225,7 @@ class Checkpoint:
             hub.download(self.repo, names, self.commit)
 
     def _check_small_files(self, folder: Path) -> None:
-        """Refuses what it can before hundreds of gigabytes are fetched."""
+        """Checks the manifest, index and tokenizer before hundreds of gigabytes are fetched."""
         if self.manifest:
             if self.config.draft and DRAFT_FILE not in self.manifest.files:
                 raise CheckpointError(f"{folder} has no {DRAFT_FILE}. {NO_DRAFT_HEAD}")
@@ -241,5 +246,5 @@ class Checkpoint:
         return self.shortened and layer_of(name) >= len(self.config.layers)
 
     def _ignores(self, name: str) -> bool:
-        """Says whether a tensor fills no parameter, as Engram's tables do not."""
+        """Says whether a tensor fills no parameter: it is unused, or is one of Engram's tables."""
         return self._is_unused(name) or (".engram." in name and name in table_tensors(self.config))

@@ -1,7 +1,7 @@
-"""Random weights in the released formats, made on the device by one small program, or by pieces.
+"""Makes random weights in the released formats on the device, either whole or by pieces.
 
-Every array is a hash of its own indices, written straight in its packed form, so there is
-nothing to repack and next to no scratch, and a piece has the same values as in the whole.
+Every array is a hash of its own indices, written straight in its packed form, so there is nothing
+to repack and next to no scratch, and a piece has the same values as in the whole.
 """
 
 import math
@@ -25,17 +25,17 @@ from pallas_kernels.formats import numbers
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Plain, Split, Tiled
 
 _EACH_BYTE = 0x01010101
-# Of each FP8 code, the bits that are random and the bits that are set: sizes of 2 to 30, no NaN.
+# The random bits and the set bits of each FP8 code, which give magnitudes of 2 to 30 and no NaN.
 _FP8_RANDOM, _FP8_SET = np.uint32(0x9F * _EACH_BYTE), np.uint32(0x40 * _EACH_BYTE)
 _FP8_ONES = np.uint32(0x38 * _EACH_BYTE)
 _FP8_RMS, _FP4_RMS = 13.5, 2.93  # of those codes, and of all sixteen FP4 codes
 
 
-# The bank's pieces cost nothing to make but the call, so there are fewer of them than from files.
+# A dummy piece costs only its launch, so the expert bank's are larger than those read from files.
 _BANK_PIECE_BYTES = 256 << 20
 
 
-class _Window(NamedTuple):
+class _Region(NamedTuple):
     """Selects the part of an array that is to be made, along its leading axes."""
 
     start: tuple[Array | int, ...]
@@ -67,29 +67,31 @@ def dummy_params(config: ModelConfig, seed: int, shardings: Params) -> Params:
     salt = _salt(seed)
     targets, tree = jax.tree.flatten(shardings)
     made: dict[int, Any] = {}
-    for mesh in dict.fromkeys(target.mesh for target in targets):  # a program has only one
-        own = {place: target for place, target in enumerate(targets) if target.mesh == mesh}
-        make = jax.jit(partial(_make_some, config, tree, tuple(own)), out_shardings=own)
+    for mesh in dict.fromkeys(target.mesh for target in targets):  # one program for each mesh
+        on_mesh = {i: target for i, target in enumerate(targets) if target.mesh == mesh}
+        make = jax.jit(partial(_make_some, config, tree, tuple(on_mesh)), out_shardings=on_mesh)
         made |= make(salt)
-    return jax.block_until_ready(jax.tree.unflatten(tree, [made[place] for place in sorted(made)]))
+    return jax.block_until_ready(jax.tree.unflatten(tree, [made[i] for i in sorted(made)]))
 
 
-def _make_some(config: ModelConfig, tree: Any, places: Shape, salt: Array) -> dict[int, Any]:
+def _make_some(config: ModelConfig, tree: Any, indices: Shape, salt: Array) -> dict[int, Any]:
+    """Makes the parameters at `indices` among the leaves of `tree`."""
     wanted = jax.tree.unflatten(tree, range(tree.num_leaves))
     parts: dict[int | None, Any] = {}
     jax.tree.map(parts.__setitem__, wanted, make_params(config, salt), is_leaf=lambda x: x is None)
-    return {place: parts[place] for place in places}
+    return {index: parts[index] for index in indices}
 
 
 @partial(loading_jit, static_argnames="config")
 def make_params(config: ModelConfig, salt: Array) -> Params:
+    """Makes every parameter whole, each from its own hash of `salt`."""
     description = describe_params(config)
     specs = specs_of(description)
 
     def make(leaf: ParamSpec | np.ndarray) -> Any:
         if not isinstance(leaf, ParamSpec):
             return leaf
-        whole = _Window((0,), leaf.shape[:1])
+        whole = _Region((0,), leaf.shape[:1])
         return _make(leaf, mix(salt + specs.index(leaf)), whole)
 
     return jax.tree.map(make, description)
@@ -101,38 +103,38 @@ def _make_piece(
 ) -> Any:
     specs = specs_of(describe_params(config))
     number = [spec.name for spec in specs].index(name)
-    return _make(specs[number], mix(salt + number), _Window(start, size))
+    return _make(specs[number], mix(salt + number), _Region(start, size))
 
 
 def _salt(seed: int) -> np.uint32:
     return np.random.SeedSequence(seed % 2**64).generate_state(1)[0]
 
 
-def _make(spec: ParamSpec, salt: Array, window: _Window) -> Any:
+def _make(spec: ParamSpec, salt: Array, region: _Region) -> Any:
     shape = spec.shape
     spread = spec.spread * shape[-1] ** -0.5  # of a matrix's values
     held = held_as(spec, spec.released, jnp.bfloat16)
     match spec.form, held:
         case Form.FLOATS, _:
-            return spec.mean + spec.spread * _noise(salt, shape, window)
+            return spec.mean + spec.spread * _noise(salt, shape, region)
         case Form.EXPERT_IDS, _:
-            return _expert_table(salt, shape, window, spec.count)
+            return _expert_table(salt, shape, region, spec.count)
         case Form.SPLIT, _:
-            return Split.pack(spread * _noise(salt, shape, window))
+            return Split.pack(spread * _noise(salt, shape, region))
         case Form.EMBEDDING, _:
-            return Plain(numbers.bf16_bits(spec.spread * _noise(salt, shape, window)))
+            return Plain(numbers.bf16_bits(spec.spread * _noise(salt, shape, region)))
         case Form.DENSE, Storage.BF16:
-            return Plain(numbers.bf16_bits(spread * _noise(salt, shape, window)))
+            return Plain(numbers.bf16_bits(spread * _noise(salt, shape, region)))
         case Form.DENSE, _:
-            codes = fp8_codes(_bits(salt, shape, window)).astype(jnp.uint8)
+            codes = fp8_codes(_bits(salt, shape, region)).astype(jnp.uint8)
             blocks = held.scales_shape(codes.shape, spec.block)
             return Fp8(codes, jnp.full(blocks, 2.0 ** fp8_exponent(spread), "float32"), spec.block)
-    return _tiled(salt, packed_type(spec, held), window, held, spread)
+    return _tiled(salt, packed_type(spec, held), region, held, spread)
 
 
-def _tiled(salt: Array, like: Tiled, window: _Window, storage: Storage, spread: float) -> Tiled:
-    """Random codes stay random in any order, so only the place of a tile's scales matters."""
-    each, in_layer = like.words.shape[1:], _Window(window.start[1:], window.size[1:])
+def _tiled(salt: Array, like: Tiled, region: _Region, storage: Storage, spread: float) -> Tiled:
+    """Makes tiles directly. Random codes need no reordering, so only the scales must be placed."""
+    layer_shape, in_layer = like.words.shape[1:], _Region(region.start[1:], region.size[1:])
     scale_word = {
         Storage.FP4: np.uint32((127 + fp4_exponent(spread)) * _EACH_BYTE),
         Storage.FP8: np.float32(2.0 ** fp8_exponent(spread)).view(np.uint32),
@@ -140,26 +142,29 @@ def _tiled(salt: Array, like: Tiled, window: _Window, storage: Storage, spread: 
     }
 
     def layer(index: Array) -> Array:
-        bits = _bits(mix(salt + index), each, in_layer)
+        bits = _bits(mix(salt + index), layer_shape, in_layer)
         if storage is Storage.BF16:
             high, low = (spread * _uniform(half) for half in (bits, bits << 16))
             pairs = numbers.bf16_bits(high).astype(jnp.uint32) << 16 | numbers.bf16_bits(low)
             return pairs & _unpadded(like)
-        is_code = jnp.arange(each[-1]) < TILE_OUT * TILE_IN * like.bits // 32
+        is_code = jnp.arange(layer_shape[-1]) < TILE_OUT * TILE_IN * like.bits // 32
         codes = (bits if like.bits == 4 else fp8_codes(bits)) & _unpadded(like)
         return jnp.where(is_code, codes, scale_word[storage])
 
     # A layer at a time, since a stack can have more words than 32 bits count.
-    layers = window.start[0] + jnp.arange(window.size[0], dtype=jnp.uint32)
+    layers = region.start[0] + jnp.arange(region.size[0], dtype=jnp.uint32)
     tiled = like.replace(words=lax.map(layer, layers))
     if like.row_scales is None:
         return tiled
-    rows = window.shape(like.row_scales.shape)
+    rows = region.shape(like.row_scales.shape)
     return tiled.replace(row_scales=jnp.full(rows, spread / _FP4_RMS, jnp.float32))
 
 
 def _unpadded(like: Tiled) -> Array:
-    """The bits of a row of tiles that lie within its columns. Kernels multiply the rest too."""
+    """Returns a mask of the codes that are not padding in a row of tiles.
+
+    Kernels multiply the padding too, so it must be zero.
+    """
     columns = like.shape[-1]
     if columns % TILE_IN == 0:
         return jnp.uint32(0xFFFFFFFF)
@@ -174,21 +179,21 @@ def _unpadded(like: Tiled) -> Array:
     return jnp.pad(codes, [(0, 0), (0, 0), (0, like.words.shape[-1] - codes.shape[-1])])
 
 
-def _expert_table(salt: Array, shape: Shape, window: _Window, experts: int) -> Array:
-    """[..., k]: equal steps from a random start, too short to come round to it."""
+def _expert_table(salt: Array, shape: Shape, region: _Region, experts: int) -> Array:
+    """Returns k distinct experts [..., k] for each token: equal steps from a random start."""
     *rows, k = shape
-    start = _bits(salt, (*rows, 1), window) % experts
-    step = 1 + _bits(mix(salt), (*rows, 1), window) % (experts // k)
+    start = _bits(salt, (*rows, 1), region) % experts
+    step = 1 + _bits(mix(salt), (*rows, 1), region) % (experts // k)
     return ((start + step * jnp.arange(k, dtype=jnp.uint32)) % experts).astype(jnp.int32)
 
 
 def fp8_codes(bits: Any) -> Any:
-    """Four from each random uint32."""
+    """Turns each random uint32 into four finite FP8 codes."""
     return bits & _FP8_RANDOM | _FP8_SET
 
 
 def fp8_exponent(spread: float) -> int:
-    """Of the power of two that gives those codes this spread."""
+    """Returns the exponent of the power of two that gives `fp8_codes` this spread."""
     return round(math.log2(spread / _FP8_RMS))
 
 
@@ -197,18 +202,19 @@ def fp4_exponent(spread: float) -> int:
     return round(math.log2(spread / _FP4_RMS))
 
 
-def _noise(salt: Array, shape: Shape, window: _Window) -> Array:
-    return _uniform(_bits(salt, shape, window))
+def _noise(salt: Array, shape: Shape, region: _Region) -> Array:
+    return _uniform(_bits(salt, shape, region))
 
 
 def _uniform(bits: Array) -> Array:
-    """With mean 0 and variance 1."""
+    """Turns random uint32 into uniform floats with mean 0 and variance 1."""
     return (bits.astype(jnp.float32) * 2.0**-31 - 1) * math.sqrt(3)
 
 
-def _bits(salt: Array, shape: Shape, window: _Window) -> Array:
-    index, made = jnp.uint32(0), window.shape(shape)
-    starts = window.start + (0,) * (len(shape) - len(window.start))
+def _bits(salt: Array, shape: Shape, region: _Region) -> Array:
+    """Returns a random uint32 for each element in `region` of an array of `shape`."""
+    index, made = jnp.uint32(0), region.shape(shape)
+    starts = region.start + (0,) * (len(shape) - len(region.start))
     for axis, size in enumerate(shape):  # axis by axis, so that a shard makes only its own
         index = index * size + (starts[axis] + lax.broadcasted_iota(jnp.uint32, made, axis))
     return mix(index * (salt | 1) + salt)

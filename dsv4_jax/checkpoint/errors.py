@@ -1,2 +1,2 @@
 class CheckpointError(ValueError):
-    """A checkpoint cannot be used. The message names the file and the cause."""
+    """Reports a checkpoint that cannot be used. The message names the file and the cause."""

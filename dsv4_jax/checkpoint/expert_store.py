@@ -26,15 +26,15 @@ from pallas_kernels.formats.weights import Grouped
 def abstract_bank(matrices: Matrices, offloaded: int, *, pinned: bool) -> ExpertBank:
     """Describes the banks of all the devices over which the abstract `matrices` are sharded.
 
-    Each device's own lies side by side with the others along the second axis of every array.
+    The devices' banks lie side by side along the second axis of every array.
     """
     first = jax.tree.leaves(matrices)[0]
     layers, experts = first.sharding.shard_shape(first.shape)[:2]
     sharding = NamedSharding(first.sharding.mesh, BANKS)
 
-    def array(rows: int, each: int, like: Any = None, dtype: Any = jnp.int32) -> Any:
+    def array(rows: int, per_device: int, like: Any = None, dtype: Any = jnp.int32) -> Any:
         rest, dtype = ((), dtype) if like is None else (like.shape[2:], like.dtype)
-        shape = rows, each * sharding.mesh.size, *rest
+        shape = rows, per_device * sharding.mesh.size, *rest
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     kind, host = ExpertBank, jax.tree.map(partial(array, layers, offloaded), matrices)
@@ -54,7 +54,7 @@ def abstract_bank(matrices: Matrices, offloaded: int, *, pinned: bool) -> Expert
 
 
 class ExpertStore:
-    """The routed experts of this process's devices. Each step takes `bank`, and gives it back."""
+    """Holds the routed experts of this process's devices. Each step takes `bank` and returns it."""
 
     def __init__(self, matrices: Matrices, offloaded: int, *, pinned: bool) -> None:
         """Makes room for the abstract `matrices`. `filling` then takes their values."""
@@ -77,7 +77,7 @@ class ExpertStore:
             yield held
         finally:
             if held:
-                self.bank = shards.join({d: each.bank for d, each in held.items()}, self._sharding)
+                self.bank = shards.join({d: x.bank for d, x in held.items()}, self._sharding)
 
     @contextmanager
     def filling(self) -> Iterator[ExpertSink]:
@@ -90,10 +90,10 @@ class ExpertStore:
         like = jax.tree.leaves(self.matrices)[0]
         with self.filling() as sink:
             for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
-                own = range(like.shape[1])[index[1]]
-                for matrix, layer, place in np.ndindex(len(matrices), like.shape[0], len(own)):
-                    one = itemgetter((slice(layer, layer + 1), slice(own[place], own[place] + 1)))
-                    sink(matrix, device, layer, place, jax.tree.map(one, matrices[matrix]))
+                experts = range(like.shape[1])[index[1]]
+                for matrix, layer, i in np.ndindex(len(matrices), like.shape[0], len(experts)):
+                    one = itemgetter((slice(layer, layer + 1), slice(experts[i], experts[i] + 1)))
+                    sink(matrix, device, layer, i, jax.tree.map(one, matrices[matrix]))
 
     def _blank(self, abstract: ExpertBank, device: jax.Device, pinned: bool) -> ExpertBank:
         def zeros(x: Any) -> Array:
@@ -115,7 +115,10 @@ class ExpertStore:
 
 
 class DeviceExperts:
-    """One device's bank. `matrix` is 0 or 1, as in `Matrices`, and experts count from its first."""
+    """Reads and writes the experts in one device's bank.
+
+    `matrix` is 0 for gate_up and 1 for down. Experts are numbered from the device's first.
+    """
 
     def __init__(self, bank: ExpertBank, pinned: Any) -> None:
         self.bank, self._pinned = bank, pinned  # `Matrices` of `PinnedArray`, or None
@@ -125,7 +128,7 @@ class DeviceExperts:
         """Stores the experts of `packed` [1, n, ...], from `first` on."""
         packed = jax.device_put(packed, self.bank.places.device)
         places, resident = self.places[layer, first : first + packed.shape[1]], self.bank.resident
-        # Neighbours that lie side by side are copied together.
+        # Consecutive experts that are also adjacent in memory are copied together.
         cuts = 1 + np.flatnonzero((np.diff(places) != 1) | (places[1:] == resident))
         for start, stop in itertools.pairwise([0, *cuts.tolist(), len(places)]):
             place, rows = int(places[start]), range(start, stop)
@@ -145,7 +148,7 @@ class DeviceExperts:
         self.write(matrix, layer, expert, packed)
 
     def read(self, matrix: int, layer: int, expert: int) -> Grouped:
-        """Returns a copy [1, 1, ...] on the device."""
+        """Returns a copy [1, 1, ...] of one expert, on the device."""
         place, resident = int(self.places[layer, expert]), self.bank.resident
         if place < resident:
             return _take(self.bank.slots[matrix], (0, self.bank.slot_of(layer, place)))
@@ -176,27 +179,31 @@ class DeviceExperts:
             return jax.tree.map(lambda x: x[layer, None], self.bank.host[matrix])
         return jax.tree.map(lambda x: x.values[layer, None], self._pinned[matrix])
 
-    def _copy(self, to: str, matrix: int, at: tuple[int, int], packed: Any, rows: range) -> None:
-        both = list(jax.block_until_ready(getattr(self.bank, to)))  # so that pieces cannot pile up
-        both[matrix] = _copy_experts(both[matrix], at, packed, rows.start, rows.stop)
-        self.bank = self.bank.replace(**{to: tuple(both)})
+    def _copy(
+        self, field: str, matrix: int, index: tuple[int, int], packed: Any, rows: range
+    ) -> None:
+        matrices = list(
+            jax.block_until_ready(getattr(self.bank, field))
+        )  # so that pieces cannot pile up
+        matrices[matrix] = _copy_experts(matrices[matrix], index, packed, rows.start, rows.stop)
+        self.bank = self.bank.replace(**{field: tuple(matrices)})
 
 
 @partial(loading_jit, donate_argnames="target")
 def _copy_experts(
-    target: Any, at: tuple[Array, Array], source: Any, start: Array, stop: Array
+    target: Any, index: tuple[Array, Array], source: Any, start: Array, stop: Array
 ) -> Any:
     """Copies `source[0, start:stop]`. Its bounds are data, so one program serves every run."""
 
     def copy(row: Array, target: Any) -> Any:
-        return pieces.place(target, _take(source, (0, row)), (at[0], at[1] + row - start))
+        return pieces.place(target, _take(source, (0, row)), (index[0], index[1] + row - start))
 
     return lax.fori_loop(start, stop, copy, target)
 
 
 @loading_jit
-def _take(source: Any, at: tuple[Array, Array]) -> Any:
+def _take(source: Any, index: tuple[Array, Array]) -> Any:
     def take(x: Array) -> Array:
-        return lax.dynamic_slice(x, at + (0,) * (x.ndim - 2), (1, 1, *x.shape[2:]))
+        return lax.dynamic_slice(x, index + (0,) * (x.ndim - 2), (1, 1, *x.shape[2:]))
 
     return jax.tree.map(take, source)

@@ -35,12 +35,14 @@ _LARGEST_HEADER = 100_000_000  # the limit of the safetensors format
 
 @dataclass(frozen=True)
 class Tensor(TensorType, ABC):
+    """Describes a named tensor whose values are read on demand."""
+
     name: str  # as its source spells it
 
     @property
     @abstractmethod
     def source(self) -> str:
-        """Where it is, for messages."""
+        """Returns where the tensor is, for error messages."""
 
     @abstractmethod
     def read_into(self, out: np.ndarray, first_row: int = 0) -> None:
@@ -48,7 +50,7 @@ class Tensor(TensorType, ABC):
 
     @abstractmethod
     def mapped(self) -> np.ndarray:
-        """The values to keep, without reading them if they are in a file."""
+        """Returns values that may be kept. Those in a file are memory-mapped, not read."""
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: tensor {self.name} {cause}.")
@@ -61,6 +63,8 @@ class Tensor(TensorType, ABC):
 
 @dataclass(frozen=True)
 class StoredTensor(Tensor):
+    """Describes a tensor in a safetensors file."""
+
     file: Path
     offset: int  # from the start of the file
 
@@ -84,19 +88,19 @@ class StoredTensor(Tensor):
 
 
 def cast_into(out: np.ndarray, values: np.ndarray) -> None:
-    """Float64 is rounded by way of float32, as it is when a converted folder has stored it."""
+    """Casts `values` into `out`. Float64 is rounded by way of float32, as in a converted folder."""
     wide = values.dtype == np.float64 and out.dtype != np.float64
     out[...] = values.astype(np.float32) if wide else values
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """A JSON object, in UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Reads a JSON object in UTF-8, -16 or -32, with or without a byte-order mark."""
     with open_file(file) as stream:
         return _parse_object(stream.read(), str(file))
 
 
 def read_index(file: Path) -> dict[str, str]:
-    """Each tensor's name, and the name of the shard that holds it."""
+    """Returns the name of the safetensors shard that holds each tensor, by the tensor's name."""
     shards = read_json(file).get("weight_map")
     if not isinstance(shards, dict):
         raise CheckpointError(f'{file} has no "weight_map" object.')
@@ -108,7 +112,7 @@ def read_index(file: Path) -> dict[str, str]:
 
 
 def read_header(file: Path) -> list[StoredTensor]:
-    """The tensors of a safetensors file, each checked to lie whole inside it."""
+    """Returns the tensors of a safetensors file, after checking that each lies whole inside it."""
     with open_file(file) as stream:
         size = file.stat().st_size
         length = int.from_bytes(stream.read(8), "little")
@@ -145,6 +149,7 @@ def _stored_tensor(file: Path, data_start: int, name: str, entry: Any) -> Stored
 
 
 def open_file(file: Path) -> BinaryIO:
+    """Opens a file to read, or raises CheckpointError if it is unreadable or a Git LFS pointer."""
     try:
         stream = file.open("rb")
     except OSError as error:

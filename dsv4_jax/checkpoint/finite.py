@@ -31,7 +31,7 @@ def is_packed_finite(param: Any) -> bool:
 
 
 def _floats(param: Any) -> Iterator[np.ndarray]:
-    """Yields views of all that the parameter holds in formats that have a NaN. FP4 has none."""
+    """Yields views of the parameter's values and scales whose formats have a NaN. FP4 has none."""
     match param:
         case Plain(values=bits) | Split(terms=bits):
             yield _view(bits, _BF16 if bits.dtype == np.uint16 else _F32)

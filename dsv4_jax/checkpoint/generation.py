@@ -67,10 +67,10 @@ def _find(model_folder: Path | None, choice: str) -> Path | None:
 
 
 def _end_tokens(values: Mapping[str, Any], file: Path | None) -> tuple[int, ...]:
-    given = values.get("eos_token_id")
-    tokens = [] if given is None else given if isinstance(given, list) else [given]
+    listed = values.get("eos_token_id")
+    tokens = [] if listed is None else listed if isinstance(listed, list) else [listed]
     if not all(map(is_whole, tokens)):
-        raise CheckpointError(f'{file}: "eos_token_id" is {given!r}; expected token ids.')
+        raise CheckpointError(f'{file}: "eos_token_id" is {listed!r}; expected token ids.')
     return tuple(map(int, tokens))
 
 
@@ -86,13 +86,13 @@ def _end_token_of_tokenizer(folder: Path | None) -> tuple[int, ...]:
 
 
 def _sampling(values: Mapping[str, Any], source: object) -> dict[str, Any]:
-    found = {
+    keywords = {
         name: values[key] for key, name in SAMPLING_KEYS.items() if values.get(key) is not None
     }
-    for name in found.keys() & {"top_k", "max_tokens"}:  # JSON writers may spell 20 as 20.0
-        found[name] = int(found[name]) if is_whole(found[name]) else found[name]
+    for name in keywords.keys() & {"top_k", "max_tokens"}:  # JSON writers may spell 20 as 20.0
+        keywords[name] = int(keywords[name]) if is_whole(keywords[name]) else keywords[name]
     try:
-        SamplingParams(**found)
+        SamplingParams(**keywords)
     except ValueError as error:
         raise CheckpointError(f"{source}: {error}") from None
-    return found
+    return keywords

@@ -17,7 +17,7 @@ SMALL_FILES = (
 
 
 def download(repo: str, names: Sequence[str], revision: str | None = None) -> Path:
-    """A folder, named for the commit, with those of `names` that the repository has."""
+    """Fetches those of `names` that exist, and returns their folder, named for the commit."""
     import huggingface_hub  # slow to import, and a local model does without it
 
     try:
@@ -32,7 +32,7 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> Pa
 
 
 def tokenizer_file(name: str) -> Path:
-    """The file that `name` stands for: itself, or that of a folder or a hub id."""
+    """Returns the tokenizer.json that `name` stands for. It is a file, a folder or a hub id."""
     path = Path(name).expanduser()
     if path.exists():
         return path / files.TOKENIZER_FILE if path.is_dir() else path
@@ -42,8 +42,8 @@ def tokenizer_file(name: str) -> Path:
 
 
 def find_tokenizer(name: str | None, checkpoint_folder: Path | None) -> Tokenizer | None:
-    """The tokenizer at `name` (a file, a folder or a hub id), else the checkpoint's, if any."""
+    """Loads the tokenizer at `name` (a file, folder or hub id), else the checkpoint's, if any."""
     if name is None:
-        own = checkpoint_folder and checkpoint_folder / files.TOKENIZER_FILE
-        return Tokenizer(own) if own and own.exists() else None
+        file = checkpoint_folder and checkpoint_folder / files.TOKENIZER_FILE
+        return Tokenizer(file) if file and file.exists() else None
     return Tokenizer(tokenizer_file(name))

@@ -14,7 +14,7 @@ from dsv4_jax.families.tensors.spec import Form, ParamSpec, Shape, Storage, nvfp
 
 # Says which tensors to pass over, by their released names.
 Ignored = Callable[[str], bool]
-# The tensors that a model needs, each with those that may come with it.
+# The names of the tensors that a model needs, each with those of the scales that it may have.
 Expected = dict[str, tuple[str, ...]]
 
 _INTERNAL_NAME = re.compile(r"^layers\.\d+\.self_attn\.|\.experts\.gate_up_proj")
@@ -46,6 +46,7 @@ NO_DRAFT_HEAD = "speculative_config needs a checkpoint with that draft head."
 
 
 def needed_shards(folder: Path, naming: Naming, ignored: Ignored) -> list[str]:
+    """Returns the names of the safetensors files that hold a tensor that is not passed over."""
     if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     needed: set[str] = set()
@@ -56,6 +57,7 @@ def needed_shards(folder: Path, naming: Naming, ignored: Ignored) -> list[str]:
 
 
 def read_inventory(folder: Path, naming: Naming, ignored: Ignored) -> "Inventory":
+    """Reads the headers of a folder's needed safetensors files."""
     if not any((folder / name).exists() for name in (INDEX_FILE, SINGLE_FILE)):
         raise CheckpointError(
             f"{folder} holds neither {INDEX_FILE} nor {SINGLE_FILE}. Weights must be safetensors, "
@@ -93,7 +95,7 @@ def _scale_names(spec: ParamSpec, name: str) -> tuple[str, ...]:
 
 
 def _wanted(stored_name: str, naming: Naming, ignored: Ignored) -> str | None:
-    """Its released name, unless the tensor is passed over."""
+    """Returns a tensor's released name, or None if the tensor is passed over."""
     name = naming.released(stored_name)
     return None if naming.is_skipped(name) or ignored(name) else name
 
@@ -110,7 +112,7 @@ def _why_missing(folder: Path, naming: Naming, name: str) -> str:
 
 
 class Inventory:
-    """Tensors by their released names. `why_missing` words the error for a name that is absent."""
+    """Holds tensors by their released names. `why_missing` words the error for an absent name."""
 
     def __init__(
         self,
@@ -136,13 +138,13 @@ class Inventory:
         return self.tensors[name]
 
     def storage(self, name: str) -> Storage | None:
-        """The two kinds of FP4 have the same codes, so their scales tell them apart."""
+        """Returns a tensor's format. FP4 and NVFP4 have the same codes, so their scales decide."""
         storage = _STORAGE_OF_DTYPE.get(self[name].dtype)
-        nvfp4 = storage is Storage.FP4 and any(each in self.tensors for each in nvfp4_names(name))
+        nvfp4 = storage is Storage.FP4 and any(x in self.tensors for x in nvfp4_names(name))
         return Storage.NVFP4 if nvfp4 else storage
 
     def check(self, specs: Sequence[ParamSpec]) -> dict[ParamSpec, Storage]:
-        """How each stack is stored. Every place in them must be filled, by exactly one tensor."""
+        """Checks that no tensor is missing or extra, and returns each parameter's storage."""
         unused = dict(self.tensors)
         storages = {}
         for spec in specs:
@@ -152,45 +154,51 @@ class Inventory:
         return storages
 
     def check_some(self, specs: Sequence[ParamSpec]) -> dict[ParamSpec, dict[Storage, Tensor]]:
-        """Places may stay empty. For each stack, a tensor of each storage that it is given."""
+        """Checks a partial update, in which tensors may be missing but none may be extra.
+
+        Returns, for each parameter, one example tensor of each storage that it is given in.
+        """
         unused = dict(self.tensors)
         examples = {spec: self._take(spec, self._given(spec), unused) for spec in specs}
         _refuse_extra(unused)
         return examples
 
     def _given(self, spec: ParamSpec) -> Iterator[tuple[str, Shape]]:
-        """Scales count as their values, so that these are reported if they are missing."""
+        """Yields the spec's tensors that are present.
+
+        A tensor whose scales alone are present is yielded too, so that it is reported as missing.
+        """
         for name, shape in spec.tensors():
-            if any(each in self.tensors for each in (name, *_scale_names(spec, name))):
+            if any(x in self.tensors for x in (name, *_scale_names(spec, name))):
                 yield name, shape
 
     def _take(
-        self, spec: ParamSpec, places: Iterable[tuple[str, Shape]], unused: dict[str, Tensor]
+        self, spec: ParamSpec, expected: Iterable[tuple[str, Shape]], unused: dict[str, Tensor]
     ) -> dict[Storage, Tensor]:
-        """Checks the tensors of `places`, and strikes them from `unused`."""
+        """Checks the `expected` tensors and their scales, and removes them from `unused`."""
         examples: dict[Storage, Tensor] = {}
-        for name, shape in places:
+        for name, shape in expected:
             storage = self._check_values(spec.form, name, shape)
             scales = spec.scales(name, shape, storage)
             for scale, usual in scales.items():
                 dtypes = [usual.dtype] if storage is Storage.NVFP4 else ["F8_E8M0", "F32"]
                 check_type(self[scale], dtypes, usual.shape)
-            for each in (name, *scales):
-                unused.pop(each, None)  # a tensor may fill two stacks
+            for checked in (name, *scales):
+                unused.pop(checked, None)  # a tensor may fill two stacks
             examples.setdefault(Storage.F32 if _is_expanded(spec, storage) else storage, self[name])
         return examples
 
     def _check_values(self, form: Form, name: str, shape: Shape) -> Storage:
         tensor, storage, allowed = self[name], self.storage(name), _STORAGES_OF_FORM[form]
         if not storage or storage not in allowed:
-            dtypes = [dtype for dtype, each in _STORAGE_OF_DTYPE.items() if each in allowed]
+            dtypes = [dtype for dtype, x in _STORAGE_OF_DTYPE.items() if x in allowed]
             raise tensor.error(f"has dtype {tensor.dtype}; expected one of {', '.join(dtypes)}")
         check_type(tensor, [tensor.dtype], storage.values_shape(shape))
         return storage
 
 
 def _is_expanded(spec: ParamSpec, storage: Storage) -> bool:
-    """Whether the stack has no packed form for such values, and takes them as float32."""
+    """Says whether the parameter has no packed form for `storage`, and takes it as float32."""
     if storage is Storage.NVFP4:
         return spec.form is not Form.EXPERTS
     return storage.quantized and spec.band is not None
@@ -218,6 +226,7 @@ def check_type(tensor: Tensor, dtypes: Sequence[str], expected: Shape) -> None:
 
 
 def _common_storage(spec: ParamSpec, examples: dict[Storage, Tensor]) -> Storage:
+    """Returns the one storage of a stack's tensors. Only float32 and bfloat16 may be mixed."""
     if len(examples) <= 1:
         return next(iter(examples), spec.released)
     if set(examples) == _UNQUANTIZED:

@@ -86,13 +86,13 @@ def _read_config(folder: Path) -> dict[str, Any]:
         return values
     match read_json(beside):
         case {"quantization": {"quant_algo": "NVFP4" | "MIXED_PRECISION" as algorithm}}:
-            said = {"quant_method": "modelopt", "quant_algo": algorithm}
-            return values | {"quantization_config": said}
+            declared = {"quant_method": "modelopt", "quant_algo": algorithm}
+            return values | {"quantization_config": declared}
     raise CheckpointError(f'{beside}: "quantization" must have the "quant_algo" NVFP4.')
 
 
 def _locate(model: str, revision: str | None) -> tuple[Path | None, str | None]:
-    """The model's folder, and its hub id if it came from there."""
+    """Returns the model's folder (None for a preset), and its hub id if it came from the hub."""
     path = Path(os.path.expanduser(model))
     if model == "nano":
         return NANO_FOLDER, None

@@ -30,10 +30,10 @@ def folder_digest(folder: Path | None) -> str | None:
 
 def check_same_tokenizer(folder: Path | None, loaded: str | None, named: str | None) -> None:
     """Refuses an update whose tokenizer is neither the loaded checkpoint's nor the named one."""
-    given = folder_digest(folder)
-    if given in (None, loaded) or not (loaded or named):
+    digest = folder_digest(folder)
+    if digest in (None, loaded) or not (loaded or named):
         return
-    if not (named and given == tokenizer_digest(hub.tokenizer_file(named))):
+    if not (named and digest == tokenizer_digest(hub.tokenizer_file(named))):
         raise CheckpointError(
             f"{folder} has another tokenizer than the loaded model: its {TOKENIZER_FILE} has other "
             "tokens, ids or merges, or is damaged. Load it afresh instead."

@@ -39,7 +39,7 @@ _SAME_FORM = "Another form would recompile the model; load it afresh instead"
 
 
 class _Patch(NamedTuple):
-    """The arguments of `pieces.place`, in host memory."""
+    """Holds the arguments of `pieces.place`, in host memory."""
 
     piece: Any
     start: tuple[int, ...]
@@ -51,8 +51,8 @@ def stage_update(
     config: ModelConfig,
     params: Params,
     dtype: DTypeLike,
-    experts: ExpertStore | None = None,  # those that `params` lack because they are offloaded
-    host_bytes: float = math.inf,  # that are free for staging
+    experts: ExpertStore | None = None,  # the offloaded experts, which `params` lack
+    host_bytes: float = math.inf,  # the host memory that is free for staging
 ) -> Swap:
     """Reads, checks and packs `source` in host memory, and leaves the weights as they are.
 
@@ -78,7 +78,7 @@ def stage_update(
 def stage_tables(
     source: Checkpoint | Mapping[str, Any], config: ModelConfig, tables: EngramTables | None
 ) -> EngramTables | None:
-    """The Engram tables that go with a staged update. `tables`, the loaded ones, stay usable."""
+    """Returns the Engram tables that go with a staged update. The loaded `tables` stay usable."""
     if not tables:
         return None
     if isinstance(source, Checkpoint):
@@ -106,11 +106,11 @@ def _stage_checkpoint(
     host_bytes: float,
 ) -> Swap:
     origin = source.folder or "The preset"
-    given = source.config
+    new_config = source.config
     # As in vLLM, replies go on ending where they did, whatever further end tokens an update lists.
-    if set(given.eos_token_ids[:1]) <= set(config.eos_token_ids):
-        given = replace(given, eos_token_ids=config.eos_token_ids)
-    if difference := next(_differences(given, config, "config"), None):
+    if set(new_config.eos_token_ids[:1]) <= set(config.eos_token_ids):
+        new_config = replace(new_config, eos_token_ids=config.eos_token_ids)
+    if difference := next(_differences(new_config, config, "config"), None):
         raise CheckpointError(f"{origin} is another model than the loaded one: {difference}.")
     size = _STAGING_MARGIN * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params))
     if source.dummy_seed is None and size > host_bytes:
@@ -138,6 +138,7 @@ def _stage_checkpoint(
 
 
 def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
+    """Yields a description of each field in which two configs differ."""
     if is_dataclass(new) and type(new) is type(old):
         for name in (field.name for field in fields(new) if field.compare):
             yield from _differences(getattr(new, name), getattr(old, name), f"{path}.{name}")
@@ -153,7 +154,7 @@ def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
 
 
 def _replace(staged: Params, experts: ExpertStore | None, params: Params) -> Params:
-    """Each new array takes the room that its old one has just left."""
+    """Swaps in the staged arrays. Each old one is freed first, so that the new one has room."""
     if experts and staged.moe:
         experts.replace((staged.moe.gate_up, staged.moe.down))
         staged = without_routed_experts(staged)
@@ -161,8 +162,8 @@ def _replace(staged: Params, experts: ExpertStore | None, params: Params) -> Par
     def swap(old: Any, new: Any) -> Any:
         for array in jax.tree.leaves(old):
             array.delete()
-        place = partial(shards.from_host, sharding=_sharding(old))
-        return jax.block_until_ready(jax.tree.map(place, new))
+        to_devices = partial(shards.from_host, sharding=_sharding(old))
+        return jax.block_until_ready(jax.tree.map(to_devices, new))
 
     return jax.tree.map(swap, params, staged, is_leaf=_is_repacked)
 
@@ -170,7 +171,7 @@ def _replace(staged: Params, experts: ExpertStore | None, params: Params) -> Par
 def _replace_with_dummy(
     source: Checkpoint, dtype: DTypeLike, experts: ExpertStore | None, params: Params
 ) -> Params:
-    """One program makes them all, so all the room is needed at once."""
+    """Swaps in dummy weights. One program makes them all, so all the old ones are freed first."""
     assert source.dummy_seed is not None
     for old in jax.tree.leaves(params):
         old.delete()
@@ -195,8 +196,8 @@ def _stage_tensors(
     storages = {spec: pieces.storage_of(param) for spec, param in loaded_as.items()}
     for spec, examples in inventory.check_some(list(storages)).items():
         for storage, tensor in examples.items():
-            given, loaded = pieces.held_as(spec, storage, dtype), storages[spec]
-            if given is not loaded and (given, loaded) != (Storage.BF16, Storage.F32):
+            new, loaded = pieces.held_as(spec, storage, dtype), storages[spec]
+            if new is not loaded and (new, loaded) != (Storage.BF16, Storage.F32):
                 raise tensor.error(
                     f"is {storage.name}, but the loaded one is {loaded.name}. {_SAME_FORM}"
                 )
@@ -204,9 +205,11 @@ def _stage_tensors(
     with jax.default_device(pieces.host_device()):
         for spec, param in loaded_as.items():
             for shard, devices in shards.local_shards(spec, _sharding(param)).items():
-                own = list(_patches(shard, storages[spec], inventory))
-                own = list(map(_repacked, own)) if _is_repacked(param) else own
-                patches[spec] |= dict.fromkeys(devices, own)
+                shard_patches = list(_patches(shard, storages[spec], inventory))
+                shard_patches = (
+                    list(map(_repacked, shard_patches)) if _is_repacked(param) else shard_patches
+                )
+                patches[spec] |= dict.fromkeys(devices, shard_patches)
 
     def patch(leaf: ParamSpec | np.ndarray, param: Any) -> Any:
         if not isinstance(leaf, ParamSpec) or not any(patches[leaf].values()):
@@ -214,10 +217,10 @@ def _stage_tensors(
         if experts and description.moe and leaf.placement is Placement.EXPERT_BANK:
             return _patch_bank(experts, int(leaf is description.moe.down), patches[leaf])
         held = shards.by_device(param)
-        for device, own in patches[leaf].items():
-            for each in own:
+        for device, shard_patches in patches[leaf].items():
+            for shard_patch in shard_patches:
                 # Waiting keeps all but one patch off the device.
-                held[device] = jax.block_until_ready(pieces.place(held[device], *each))
+                held[device] = jax.block_until_ready(pieces.place(held[device], *shard_patch))
         return shards.join(held, _sharding(param))
 
     return partial(jax.tree.map, patch, description)
@@ -225,8 +228,8 @@ def _stage_tensors(
 
 def _patch_bank(experts: ExpertStore, matrix: int, patches: dict[jax.Device, list[_Patch]]) -> None:
     with experts.by_device() as held:
-        for device, own in patches.items():
-            for piece, (layer, expert), mask in own:
+        for device, device_patches in patches.items():
+            for piece, (layer, expert), mask in device_patches:
                 held[device].patch(matrix, layer, expert, piece, mask)
 
 
@@ -235,7 +238,10 @@ def _sharding(param: Any) -> NamedSharding:
 
 
 def _is_repacked(param: Any) -> bool:
-    """For a TPU. A whole checkpoint replaces it in the stored form, to be repacked again."""
+    """Says whether a parameter has been repacked for a TPU.
+
+    A whole checkpoint replaces such a parameter in the stored form, to be repacked again.
+    """
     return isinstance(param, Lanewise)
 
 
@@ -247,21 +253,21 @@ def _repacked(patch: _Patch) -> _Patch:
 def _patches(spec: ParamSpec, held: Storage, inventory: Inventory) -> Iterator[_Patch]:
     masks: dict[tuple[bool, ...], Any] = {}
     for piece, names in _smallest_pieces(spec, held):
-        given = tuple(name in inventory.tensors for name in names)
-        if not any(given):
+        present = tuple(name in inventory.tensors for name in names)
+        if not any(present):
             continue
-        if not all(given) and given not in masks:
-            masks[given] = jax.device_get(pieces.pack_mask(spec, held, piece, given))
+        if not all(present) and present not in masks:
+            masks[present] = jax.device_get(pieces.pack_mask(spec, held, piece, present))
         arrays = pieces.read_piece(spec, held, piece, inventory)
         packed = jax.device_get(pieces.pack_piece(spec, held, arrays))
         if not is_packed_finite(packed):
-            joined = " or ".join(inventory[name].name for name in compress(names, given))
+            joined = " or ".join(inventory[name].name for name in compress(names, present))
             raise CheckpointError(f"The update: tensor {joined} {NOT_FINITE}.")
-        yield _Patch(packed, pieces.start_of(spec, piece), masks.get(given))
+        yield _Patch(packed, pieces.start_of(spec, piece), masks.get(present))
 
 
 def _smallest_pieces(spec: ParamSpec, held: Storage) -> Iterator[tuple[Piece, list[str]]]:
-    """Pieces of one layer and at most one expert, with the names of the tensors in each."""
+    """Yields pieces of one layer and at most one expert, with the names of the tensors in each."""
     for layer in range(len(spec.prefixes)):
         if spec.form is Form.EXPERTS:
             for expert in range(spec.count):

@@ -22,7 +22,7 @@ def write_checkpoint(
 ) -> None:
     """Writes `config.json`, the shards and their index, in place of any that are there.
 
-    A tensor is stored in its own dtype (see `files.DTYPES`). A new shard starts with each layer
+    A tensor is stored in its own dtype (one of `DTYPES`). A new shard starts with each layer
     and draft block, so a stream of tensors is held only a layer at a time.
     """
     folder.mkdir(parents=True, exist_ok=True)
@@ -31,13 +31,13 @@ def write_checkpoint(
     written: dict[Path, list[str]] = {}
     total = 0
     for shard in _shards(tensors.items() if isinstance(tensors, Mapping) else tensors):
-        draft = folder / f"shard-{len(written)}.partial"  # its name needs the number of shards
-        write_safetensors(draft, shard)
-        written[draft] = list(shard)
+        partial = folder / f"shard-{len(written)}.partial"  # its name needs the number of shards
+        write_safetensors(partial, shard)
+        written[partial] = list(shard)
         total += sum(tensor.nbytes for tensor in shard.values())
     weight_map: dict[str, str] = {}
-    for number, (draft, names) in enumerate(written.items(), 1):
-        file = draft.rename(folder / shard_name(number, len(written)))
+    for number, (partial, names) in enumerate(written.items(), 1):
+        file = partial.rename(folder / shard_name(number, len(written)))
         weight_map |= dict.fromkeys(names, file.name)
     write_index(folder, weight_map, total)
     write_json(folder / CONFIG_FILE, config)

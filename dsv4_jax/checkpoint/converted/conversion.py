@@ -22,7 +22,10 @@ from dsv4_jax.families.registry import naming_of
 def convert(
     source: Checkpoint, output: str | os.PathLike[str], *, tokenizer: Path | None = None
 ) -> None:
-    """`output` appears whole or not at all. `tokenizer` is a file to replace the source's own."""
+    """Writes `source` as the converted folder `output`, which appears whole or not at all.
+
+    `tokenizer` is a file to replace the source's own.
+    """
     target = Path(os.path.realpath(os.path.expanduser(output)))
     try:
         _check_free(target)
@@ -62,5 +65,5 @@ def _write(source: Checkpoint, folder: Path, tokenizer: Path | None) -> None:
         write_safetensors(folder / DRAFT_FILE, {x.name.replace(*prefixes, 1): x for x in drafts})
     # Dummy weights are made where a load would make them, since devices may round differently.
     (device,) = {host_device()} if source.dummy_seed is None else jax.device_put(0).devices()
-    storages = source.storages(jnp.float32)  # which rounds nothing
+    storages = source.storages(jnp.float32)  # float32, so that nothing is rounded
     save_params(folder, source.config.backbone, storages, source.sources(), device)

@@ -1,4 +1,4 @@
-"""The manifest of a converted folder: its format version, its parameters and its files."""
+"""Reads and writes a converted folder's manifest: its format version, parameters and files."""
 
 import hashlib
 import json
@@ -31,6 +31,8 @@ _REMEDY = "Copy or convert the checkpoint again."
 
 @dataclass(frozen=True)
 class Manifest:
+    """Lists what a converted folder holds, so that it can be checked before it is loaded."""
+
     folder: Path
     version: int
     parameters: Mapping[str, Mapping[str, Any]]  # by name: storage, shape and layers
@@ -41,7 +43,11 @@ class Manifest:
         return Storage[self.parameters[name]["storage"]]
 
     def check_fit(self, config: ModelConfig) -> None:
-        """Orbax could not tell: padding hides sizes, and a stack does not know its layers."""
+        """Refuses a config whose parameters differ from the stored ones.
+
+        Orbax could not tell: padding hides sizes, and a stack does not record which layers it
+        holds.
+        """
         held = {name: self.storage(name) for name in self.parameters}
         wanted = _parameters(config, held) | {"engram": _engram_sizes(config)}
         listed = {**self.parameters, "engram": self.engram}
@@ -56,7 +62,7 @@ class Manifest:
                     )
 
     def check_files(self, names: Iterable[str]) -> None:
-        """Orbax itself would restore a damaged value without a word."""
+        """Checks the files' sizes and checksums. Orbax would silently restore damaged values."""
         paths = {self.folder / name: self.files[name] for name in names}
         for file, listed in paths.items():
             files.open_file(file).close()
@@ -77,7 +83,7 @@ class Manifest:
 
 
 def is_converted(folder: Path) -> bool:
-    """True without the manifest too, so that its absence is what gets reported."""
+    """Says whether a folder is converted, even without a manifest, so that its loss is reported."""
     released = any((folder / name).exists() for name in (files.INDEX_FILE, files.SINGLE_FILE))
     return (folder / MANIFEST_FILE).exists() or ((folder / PARAMS_FOLDER).is_dir() and not released)
 
@@ -146,7 +152,7 @@ def _parameters(config: ModelConfig, storages: Mapping[str, Storage]) -> dict[st
 
 
 def _entry(spec: ParamSpec, storage: Storage) -> dict[str, Any]:
-    """With its shape before packing, and the layers whose tensors it holds."""
+    """Returns a parameter's manifest entry: its storage, its unpacked shape and its layers."""
     layers = [layer_of(prefix) for prefix in spec.prefixes if prefix]
     entry = {"storage": storage.name, "shape": list(map(int, spec.shape)), "layers": layers}
     unusual = storage is Storage.FP8 and spec.block != (FP8_BLOCK, FP8_BLOCK)

@@ -97,9 +97,9 @@ class TreeWriter:
         self._pending, self._pending_bytes = ts.Transaction(atomic=True), 0
         return self._committing
 
-    def _create(self, key: Key, chunks: list[int]) -> ts.TensorStore:
+    def _create(self, key: Key, chunk_shape: list[int]) -> ts.TensorStore:
         """Replaces the array's placeholder."""
-        metadata = {"chunks": chunks, "compressor": {"id": "zstd", "level": 1}}
+        metadata = {"chunks": chunk_shape, "compressor": {"id": "zstd", "level": 1}}
         # Orbax takes a chunk that is absent for a damaged one, even if it would hold only zeros.
         options = {"metadata": metadata, "store_data_equal_to_fill_value": True}
         return ts.open(

@@ -30,8 +30,9 @@ from dsv4_jax.families.tensors.spec import ParamSpec, Storage, specs_of
 from pallas_kernels.formats.weights import Fp8, Split, Tiled
 
 _ARRAY_NAMES = {Fp8: ("codes", "scales"), Split: ("terms",), Tiled: ("words", "row_scales")}
-# Where Orbax chose the chunks, one spans many pieces. A slab of whole chunks is then read once and
-# shared, if it is larger than the first size. It has fewer layers if it would pass the second.
+# Where Orbax chose the Zarr chunks, one spans many pieces. A slab is the whole chunks around a
+# piece. One larger than `_SHARED_SLAB_BYTES` is read once and shared between its pieces. One that
+# would be larger than `_LARGEST_SLAB_BYTES` gets fewer layers.
 _SHARED_SLAB_BYTES, _LARGEST_SLAB_BYTES = 128 << 20, 1 << 30
 
 # Before version 3, all FP4 weights were stored in the same order.
@@ -45,7 +46,7 @@ def save_params(
     sources: Mapping[str, Source],
     device: jax.Device,
 ) -> None:
-    """Packs each piece on `device` and stores it. The manifest, written last, ends the folder."""
+    """Packs each piece on `device` and stores it. The manifest is written last."""
     held = {spec: storages[spec.name] for spec in specs_of(describe_params(config))}
     types = _arrays({spec.name: pieces.packed_type(spec, held[spec]) for spec in held})
     writer = TreeWriter(folder / PARAMS_FOLDER, types)
@@ -88,7 +89,7 @@ class ConvertedSource(Source):
         self._slab_lock = threading.Lock()
 
     def cut(self, spec: ParamSpec, held: Storage) -> list[Piece]:
-        """Keeps together the pieces that share a slab."""
+        """Returns the pieces in an order that keeps together those that share a slab."""
         key = next(iter(_arrays({spec.name: self._stored[spec.name]})))
 
         def slab_start(piece: Piece) -> list[int]:

@@ -1,4 +1,4 @@
-"""Engram's tables, which stay on the host: only the rows that a step needs go to the device."""
+"""Keeps Engram's tables on the host. Only the rows that a step needs go to the device."""
 
 from dsv4_jax.checkpoint.engram.sources import (
     checked_tables,

@@ -1,4 +1,4 @@
-"""From n-grams to the numbers of their rows. The products take 63 bits, so this is NumPy."""
+"""Hashes n-grams to the numbers of their table rows, in NumPy since the products take 63 bits."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ _SEED_STEP = 10007  # a layer's multipliers are drawn with this times its index 
 
 
 class Addresses:
-    """Each column, of one n-gram length and one head, owns a prime number of a table's rows."""
+    """Maps n-grams to rows. Each column (an n-gram length and head) owns a prime number of rows."""
 
     def __init__(self, config: ModelConfig, token_map: np.ndarray) -> None:
         engram, layers = config.engram, config.engram_layers
@@ -25,10 +25,10 @@ class Addresses:
         bound = (2**63 - 1) // engram.compressed_vocab_size // 2
         draws = (np.random.default_rng(_SEED_STEP * layer) for layer in layers)
         self.multipliers = np.stack([2 * x.integers(bound, size=engram.longest) + 1 for x in draws])
-        self._ids = np.append(token_map, token_map[engram.pad_token])  # which -1 then finds
+        self._ids = np.append(token_map, token_map[engram.pad_token])  # so that the id -1 pads
 
     def of(self, grams: np.ndarray) -> np.ndarray:
-        """Token ids [T, longest], the newest first -> int64 [T, layers, columns]."""
+        """Maps token ids [T, longest], newest first, to int64 row numbers [T, layers, columns]."""
         products = self._ids[grams][:, None] * self.multipliers
         hashes = np.bitwise_xor.accumulate(products, axis=-1)[..., 1:, None]
         rows = hashes % self.primes + self._offsets

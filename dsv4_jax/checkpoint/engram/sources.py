@@ -1,4 +1,4 @@
-"""Makes the tables from a release, a converted folder, an update or a seed."""
+"""Makes Engram's tables from a release, a converted folder, an update or a seed."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,6 +19,7 @@ _DUMMY_BYTES = 128 << 20  # far more than a processor's caches hold
 def checked_tables(
     config: ModelConfig, inventory: Inventory, token_map: np.ndarray
 ) -> EngramTables:
+    """Maps a release's tables into memory, after checking their types and numbers of rows."""
     names = table_names(config)
     tables = EngramTables(config, _mapped(config, inventory, names) | {TOKEN_MAP: token_map})
     for (name, _), needed in zip(names, tables.addresses.table_rows, strict=True):
@@ -30,20 +31,21 @@ def checked_tables(
 
 
 def stored_tables(config: ModelConfig, file: Path) -> EngramTables:
-    """From a file of `EngramTables.arrays`, which its manifest vouches for."""
+    """Maps a converted folder's file of `EngramTables.arrays`, which its manifest vouches for."""
     return EngramTables(config, {tensor.name: tensor.mapped() for tensor in read_header(file)})
 
 
 def updated_tables(tables: EngramTables, inventory: Inventory) -> EngramTables:
+    """Returns `tables` with those that `inventory` holds replaced."""
     config = tables.config
-    given = [pair for pair in table_names(config) if inventory.tensors.keys() & pair]
-    if not given:
+    replaced = [pair for pair in table_names(config) if inventory.tensors.keys() & pair]
+    if not replaced:
         return tables
-    return EngramTables(config, {**tables.arrays, **_mapped(config, inventory, given)})
+    return EngramTables(config, {**tables.arrays, **_mapped(config, inventory, replaced)})
 
 
 def dummy_tables(config: ModelConfig, seed: int) -> EngramTables:
-    """All layers share one short table, into which the numbers of their rows wrap."""
+    """Makes one short random table that all layers share. Row numbers wrap around in it."""
     engram, names = config.engram, table_names(config)
     assert engram
     rows = min(max(engram.table_rows), _DUMMY_BYTES // engram.head_dim)

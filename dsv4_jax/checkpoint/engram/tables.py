@@ -1,4 +1,4 @@
-"""Looks up the rows of n-grams."""
+"""Looks up the rows of n-grams in Engram's tables."""
 
 import hashlib
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _TOKENS_A_TASK = 512
 
 
 class EngramTables:
-    """`arrays` are the tables by their released names, and the token map. They never change."""
+    """Holds the tables (by released name) and the token map as `arrays`, which never change."""
 
     def __init__(self, config: ModelConfig, arrays: Mapping[str, np.ndarray]) -> None:
         self.config, self.arrays, self.token_map = config, arrays, arrays[TOKEN_MAP]
@@ -27,10 +27,10 @@ class EngramTables:
         self._digest: bytes | None = None
 
     def rows(self, grams: np.ndarray) -> np.ndarray:
-        """Token ids [T, longest n-gram] -> uint32 [T, Engram layers, columns, words].
+        """Looks up token ids [T, longest n-gram], giving uint32 [T, Engram layers, columns, words].
 
-        Each n-gram runs back from its own token, with -1 before the start of the text. A row is
-        its e4m3 codes and then its E8M0 scales, padded with zeros to a whole word.
+        Each n-gram runs back from its own token, with -1 before the start of the text. A row is its
+        e4m3 codes and then its E8M0 scales, padded with zeros to a whole word.
         """
         numbers = self.addresses.of(grams)
         size = sum(part.shape[1] for part in self._tables[0])
@@ -44,7 +44,7 @@ class EngramTables:
         return out.view(np.uint32)
 
     def digest(self) -> bytes:
-        """32 bytes that depend on all of the tables and the map, which the first call reads."""
+        """Returns a 32-byte digest of the tables and token map. The first call reads them all."""
         if self._digest is None:
             arrays = [self.token_map, *(part for table in self._tables for part in table)]
             with ThreadPoolExecutor() as pool:

@@ -1,4 +1,4 @@
-"""The compressed vocabulary: tokens that differ only in case, accents or spaces share an id."""
+"""Builds Engram's token map: tokens that differ only in case, accents or spaces share an id."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,11 @@ _KEPT_SPACE = "\ue000"
 def find_token_map(
     config: ModelConfig, folder: Path, tokenizer: str | None, loaded: EngramTables | None
 ) -> np.ndarray:
-    """The folder's own tokenizer comes first, since the tables were trained with it."""
+    """Returns the compressed id of each token id.
+
+    The folder's own tokenizer comes first, since the tables were trained with it. Without one, the
+    map is that of `loaded`, or else of `tokenizer`.
+    """
     assert config.engram
     if not (file := folder / TOKENIZER_FILE).exists():
         if loaded:
@@ -37,7 +41,7 @@ def find_token_map(
 
 
 def _read_token_map(file: Path, vocab_size: int, compressed_size: int) -> np.ndarray:
-    """int64 [at least `vocab_size`]. Ids past the tokenizer's last, which no text has, map to 0."""
+    """Returns int64 [at least `vocab_size`]. Ids that the tokenizer never reaches map to 0."""
     try:
         tokenizer = _ready(tokenizers.Tokenizer.from_str(decode_text(file.read_bytes(), file)))
     except Exception as error:  # the library raises nothing narrower
@@ -58,10 +62,10 @@ def _read_token_map(file: Path, vocab_size: int, compressed_size: int) -> np.nda
 
 
 def _normalized(texts: Sequence[str]) -> list[str]:
-    """By the library's Unicode tables, which are not Python's.
+    """Normalises `texts` by the Unicode tables of `tokenizers`, which differ from Python's.
 
-    From version 1.0 on it runs a normaliser only inside a tokenizer, so here is one whose ids are
-    the bytes of the text.
+    From version 1.0 on, the library runs a normaliser only inside a tokenizer, so this builds one
+    whose ids are the bytes of the text.
     """
     each_byte = {f"<0x{byte:02X}>": byte for byte in range(256)}
     speller: Any = tokenizers.Tokenizer(tokenizers.models.BPE(each_byte, [], byte_fallback=True))

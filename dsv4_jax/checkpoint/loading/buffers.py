@@ -12,7 +12,7 @@ _ALIGNMENT = 64  # XLA on a CPU takes an array so aligned without copying it
 
 
 class Buffers:
-    """Lends arrays to any thread. Fresh pages would cost more to fault in than to fill."""
+    """Lends reusable arrays to any thread. Fresh memory costs more to fault in than to fill."""
 
     def __init__(self) -> None:
         self._free: list[np.ndarray] = []

@@ -51,6 +51,7 @@ class _Shard:
         self.loaded = pieces.place(self.loaded, packed, pieces.start_of(self.spec, piece))
 
     def hand_over(self, sink: ExpertSink, matrix: int, piece: Piece, packed: Any) -> None:
+        """Gives `sink` a piece of the expert bank, once for each device that holds the shard."""
         for device in self.devices:
             copy = jax.device_put(packed, device)
             sink(matrix, device, piece.layers.start, piece.items.start, copy)
@@ -59,7 +60,7 @@ class _Shard:
         with jax.default_device(device := self.devices[0]):
             packed = jax.device_put(self.source.read(self.spec, self.held, piece), device)
         if piece is self.pieces[0] and self.loaded is not None:
-            # Here it compiles beside the other programs, and `place` then finds it ready.
+            # Compiling on this thread overlaps with other work, and `place` then finds it cached.
             pieces.place.lower(self.loaded, packed, pieces.start_of(self.spec, piece)).compile()
         return jax.block_until_ready(packed)
 
@@ -84,7 +85,7 @@ def load_params(
         for spec in specs_of(description)
     }
     banked = [shards_of.pop(x) for x in list(shards_of) if x.placement is Placement.EXPERT_BANK]
-    resident = [shard for each in shards_of.values() for shard in each]
+    resident = [shard for local in shards_of.values() for shard in local]
     _allocate([shard for shard in resident if len(shard.pieces) > 1])
     jobs = _resident_jobs(resident) + (_offloaded_jobs(banked, offload) if offload else [])
     run_with_progress("Loading weights", jobs, shown=progress)
@@ -130,17 +131,17 @@ def _local_shards(
 def _allocate(stacks: list[_Shard]) -> None:
     """Makes room for whole shards before any scratch is taken, which would leave holes between."""
     for device in dict.fromkeys(shard.devices[0] for shard in stacks):
-        own = [shard for shard in stacks if shard.devices[0] == device]
-        types, tree = jax.tree.flatten([pieces.packed_type(x.spec, x.held) for x in own])
+        on_device = [shard for shard in stacks if shard.devices[0] == device]
+        types, tree = jax.tree.flatten([pieces.packed_type(x.spec, x.held) for x in on_device])
         with jax.default_device(device):
             arrays = jax.device_put(_zeros(tuple(types)), device)
-        for shard, blank in zip(own, jax.tree.unflatten(tree, arrays), strict=True):
+        for shard, blank in zip(on_device, jax.tree.unflatten(tree, arrays), strict=True):
             shard.loaded = blank
 
 
 @partial(loading_jit, static_argnames="types")
 def _zeros(types: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
-    return [jnp.zeros_like(each) for each in types]
+    return [jnp.zeros_like(x) for x in types]
 
 
 def _resident_jobs(resident: list[_Shard]) -> list[Job]:
@@ -155,8 +156,8 @@ def _offloaded_jobs(matrices: list[list[_Shard]], sink: ExpertSink) -> list[Job]
     """Orders the experts by number: the host memory for the high ones is still being pinned."""
     numbered = [
         (piece.items.start, shard.job(piece, partial(shard.hand_over, sink, matrix)))
-        for matrix, each in enumerate(matrices)
-        for shard in each
+        for matrix, matrix_shards in enumerate(matrices)
+        for shard in matrix_shards
         for piece in shard.pieces
     ]
     return [job for _, job in sorted(numbered, key=lambda pair: pair[0])]

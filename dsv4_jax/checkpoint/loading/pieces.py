@@ -1,4 +1,7 @@
-"""Reads and packs a parameter a piece at a time. Loading and updating both go this way."""
+"""Reads and packs a parameter a piece at a time, both for loading and for weight updates.
+
+Throughout, `stored` is a tensor's format in the checkpoint, and `held` its format on the device.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -32,14 +35,14 @@ _pack_split = loading_jit(Split.pack)
 
 
 class Piece(NamedTuple):
-    """Part of a stack: some layers and, of each, some items. An item is an expert, or a row."""
+    """Selects part of a stack: some layers and, of each, some items (experts or rows)."""
 
     layers: range
     items: range
 
 
 def host_device() -> jax.Device:
-    """The CPU, unless JAX has been told to do without it."""
+    """Returns the CPU device, or the first local one if JAX has been told to do without the CPU."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
@@ -47,6 +50,7 @@ def host_device() -> jax.Device:
 
 
 def held_as(spec: ParamSpec, stored: Storage, dtype: DTypeLike) -> Storage:
+    """Returns the format in which a parameter is held on the device, for activations of `dtype`."""
     if spec.form in (Form.FLOATS, Form.SPLIT):
         return Storage.F32
     if spec.band and stored.quantized:  # dummy weights; real ones are expanded first
@@ -55,7 +59,7 @@ def held_as(spec: ParamSpec, stored: Storage, dtype: DTypeLike) -> Storage:
 
 
 def storage_of(param: Any) -> Storage:
-    """How a loaded parameter is held."""
+    """Returns the format in which a loaded parameter is held."""
     match param:
         case Tiled() if param.row_scales is not None:
             return Storage.NVFP4
@@ -73,6 +77,7 @@ def storage_of(param: Any) -> Storage:
 
 
 def stack_bytes(spec: ParamSpec, held: Storage) -> int:
+    """Returns the bytes of a parameter's values, without scales or padding."""
     return math.prod(held.values_shape(spec.shape)) * DTYPES[held.value].itemsize
 
 
@@ -94,7 +99,7 @@ def cut_stack(spec: ParamSpec, held: Storage, limit: int) -> list[Piece]:
 
 
 def cut_layer(spec: ParamSpec, held: Storage, layer: int, limit: int | None = None) -> list[Piece]:
-    """Returns pieces of one shape, which share their programs. The last may overlap another."""
+    """Cuts a layer into pieces of one shape, to share programs. The last may overlap another."""
     items, size = item_count(spec), stack_bytes(spec, held) / len(spec.prefixes)
     plain = spec.form in (Form.EMBEDDING, Form.DENSE) and held is not Storage.FP8
     can_cut = spec.form is Form.EXPERTS or (plain and len(spec.parts) == 1)
@@ -104,6 +109,7 @@ def cut_layer(spec: ParamSpec, held: Storage, layer: int, limit: int | None = No
 
 
 def start_of(spec: ParamSpec, piece: Piece) -> tuple[int, ...]:
+    """Returns the index at which a piece starts in its shard, for `place`."""
     start = piece.layers.start, piece.items.start
     return start[1:] if spec.form is Form.EMBEDDING else start  # it has no axis of layers
 
@@ -158,7 +164,7 @@ def pack_arranged(spec: ParamSpec, held: Storage, arrays: list[np.ndarray]) -> A
 
 
 def pack_mask(spec: ParamSpec, held: Storage, piece: Piece, parts: tuple[bool, ...]) -> Any:
-    """The packed piece with every bit set that comes from the chosen parts.
+    """Returns a packed piece in which every bit that comes from the chosen `parts` is set.
 
     Packing only moves bits about, so this holds even where two parts share a tile.
     """
@@ -170,7 +176,7 @@ def pack_mask(spec: ParamSpec, held: Storage, piece: Piece, parts: tuple[bool, .
 
 
 def packed_type(spec: ParamSpec, held: Storage) -> Any:
-    """The whole parameter, with abstract arrays."""
+    """Returns the whole packed parameter, with abstract arrays."""
 
     def abstract(shape: Shape, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
@@ -181,7 +187,7 @@ def packed_type(spec: ParamSpec, held: Storage) -> Any:
     return jax.eval_shape(pack, *_blank(spec, held, _whole(spec), abstract))
 
 
-# Apart from packing, whose transposes could make XLA change the layout of the stack, by a copy.
+# Compiled apart from packing, whose transposes could make XLA copy the stack to another layout.
 @partial(loading_jit, donate_argnames="whole")
 def place(whole: Any, piece: Any, start: tuple[Array, ...], mask: Any = None) -> Any:
     """Writes `piece`, or only the bits of it that are set in `mask`, into `whole`.
@@ -190,12 +196,12 @@ def place(whole: Any, piece: Any, start: tuple[Array, ...], mask: Any = None) ->
     """
 
     def write(whole: Array, piece: Array, mask: Array | None = None) -> Array:
-        at = start + (0,) * (whole.ndim - len(start))
+        index = start + (0,) * (whole.ndim - len(start))
         if mask is not None:
-            old = lax.dynamic_slice(whole, at, piece.shape)
+            old = lax.dynamic_slice(whole, index, piece.shape)
             old, new, mask = (x.view(f"uint{8 * x.itemsize}") for x in (old, piece, mask))
             piece = (old & ~mask | new & mask).view(piece.dtype)
-        return lax.dynamic_update_slice(whole, piece, at)
+        return lax.dynamic_update_slice(whole, piece, index)
 
     return jax.tree.map(write, whole, piece, *([] if mask is None else [mask]))
 
@@ -207,7 +213,7 @@ def _whole(spec: ParamSpec) -> Piece:
 def _blank(
     spec: ParamSpec, held: Storage, piece: Piece, make: Callable[[Shape, Any], Any] = np.zeros
 ) -> list[Any]:
-    """Room for the piece's values and any scales, [layers, experts or 1, rows, ...] each."""
+    """Allocates the piece's values and any scales, each [layers, experts or 1, rows, ...]."""
     items = len(piece.items)
     experts, rows = (items, spec.joined[0]) if spec.form is Form.EXPERTS else (1, items)
     shape = len(piece.layers), experts, rows, *spec.joined[1:]
@@ -221,7 +227,7 @@ def _blank(
 
 
 def _part_rows(spec: ParamSpec, held: Storage) -> Iterator[tuple[slice, slice, slice]]:
-    """Of each part, its rows in each of the arrays that `_blank` may give."""
+    """Yields, for each part, its rows in each of the arrays that `_blank` may return."""
     start, down = 0, held.block(spec.block)[0]
     for shape in spec.parts.values():
         end = start + shape[0]
@@ -252,9 +258,9 @@ def _read_part(
 
 
 def _check_experts(tensor: Tensor, table: np.ndarray, experts: int) -> None:
-    for token, place in np.argwhere((table < 0) | (table >= experts))[:1]:
+    for token, column in np.argwhere((table < 0) | (table >= experts))[:1]:
         raise tensor.error(
-            f"sends token {token} to expert {table[token, place]}, but there are {experts} experts"
+            f"sends token {token} to expert {table[token, column]}, but there are {experts} experts"
         )
 
 
@@ -290,7 +296,7 @@ def _arranged(
 
 
 def _arrange(spec: ParamSpec, x: np.ndarray) -> np.ndarray:
-    """[layers, experts or 1, rows, ...] -> the axes of `spec.shape`."""
+    """Rearranges [layers, experts or 1, rows, ...] into the axes of `spec.shape`."""
     match spec.form:
         case Form.EXPERTS:
             return x

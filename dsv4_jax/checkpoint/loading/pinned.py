@@ -1,4 +1,4 @@
-"""Host arrays that a GPU reads and writes in place."""
+"""Provides pinned host arrays, which a GPU reads and writes in place."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ _TOUCHED_AT_ONCE, _TOUCHING_THREADS = 256 << 20, 8
 
 
 class PinnedArray:
-    """Its address is known at once. Locking its pages takes long, and goes on in the background."""
+    """Holds a host array whose address is known at once. Pinning goes on in the background."""
 
     def __init__(self, shape: Sequence[int], dtype: Any, device: jax.Device) -> None:
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -32,10 +32,10 @@ class PinnedArray:
         self._pinned = pinning.submit(self._pin, memory)
         pinning.shutdown(wait=False)
 
-    def write(self, at: tuple[int, ...], source: jax.Array, rows: range) -> None:
-        """Copies `source[0, rows]` from the GPU to the rows from `values[at]` on."""
+    def write(self, index: tuple[int, ...], source: jax.Array, rows: range) -> None:
+        """Copies `source[0, rows]` from the GPU to the rows from `values[index]` on."""
         self._pinned.result()
-        target = self.values[at]
+        target = self.values[index]
         start = source.block_until_ready().unsafe_buffer_pointer() + rows.start * target.nbytes
         with driver.using(self._context):
             driver.copy(target.ctypes.data, start, len(rows) * target.nbytes)

@@ -14,7 +14,9 @@ _SHARE_OF_TOTAL, _LEAST_BYTES, _MOST_BYTES = 1 / 32, 32 << 20, 512 << 20
 
 
 class Job(NamedTuple):
-    nbytes: int  # that it holds from when it starts until its result is taken
+    """Describes work that runs on the thread pool, and what to do with its result."""
+
+    nbytes: int  # the memory that it holds from when it starts until its result is taken
     make: Callable[[], Any]  # runs on any thread
     take: Callable[[Any], None]  # gets the result, on the thread that called `run_jobs`
 

@@ -1,4 +1,4 @@
-"""Repacks loaded weights for the TPU kernels. Files keep the one layout that all devices read."""
+"""Repacks loaded weights for the TPU kernels. Files keep one memory layout for all devices."""
 
 from operator import itemgetter
 from typing import Any
@@ -17,7 +17,7 @@ repack_piece = jax.jit(Lanewise.of)
 
 
 def repack(params: Params) -> Params:
-    """Consumes `params`, which may be abstract, or repacked already."""
+    """Repacks `params` for a TPU, consuming them. They may be abstract, or repacked already."""
 
     def is_stored(node: Any) -> bool:
         return isinstance(node, Fp8 | Tiled)
@@ -26,7 +26,7 @@ def repack(params: Params) -> Params:
 
 
 def _repack(weight: Fp8 | Tiled) -> Lanewise:
-    """By way of the host, so that a device never needs room for both forms."""
+    """Repacks one weight by way of the host, so that a device never needs room for both forms."""
     leaves = jax.tree.leaves(weight)
     sharding = leaves[0].sharding
     if isinstance(leaves[0], jax.ShapeDtypeStruct):
@@ -40,9 +40,9 @@ def _repack(weight: Fp8 | Tiled) -> Lanewise:
         with jax.default_device(device):
             whole = jax.tree.map(jnp.zeros_like, jax.eval_shape(arranged, stored))
         for start in np.ndindex(layers, matrices):
-            at = tuple(slice(i, i + 1) for i in start[: 1 + isinstance(stored, Tiled)])
+            index = tuple(slice(i, i + 1) for i in start[: 1 + isinstance(stored, Tiled)])
             with jax.default_device(pieces.host_device()):
-                piece = jax.device_get(repack_piece(jax.tree.map(itemgetter(at), stored)))
+                piece = jax.device_get(repack_piece(jax.tree.map(itemgetter(index), stored)))
             whole = pieces.place(jax.device_put(whole, device), piece, start)
         placed[device] = jax.block_until_ready(whole)
     return shards.join(placed, sharding)

@@ -22,12 +22,15 @@ _FP4_PAIRS = np.stack([_BYTES & 15, _BYTES >> 4], 1).view(ml_dtypes.float4_e2m1f
 def read_scales_into(
     outs: Sequence[np.ndarray], spec: ParamSpec, inventory: Inventory, name: str, first_row: int
 ) -> None:
-    """Fills `outs` as packing takes them. FP8 gets a row for each `spec.block` from `first_row`."""
+    """Reads a tensor's scales into `outs`, in the form that packing takes.
+
+    FP8 gets a row of scales for each `spec.block` of rows from `first_row` on.
+    """
     storage, out = inventory.storage(name), outs[0]
     if storage is Storage.NVFP4:
-        of_groups, of_all = (inventory[each] for each in nvfp4_names(name))
-        _read(of_groups, out=out.view(_E4M3))
-        outs[1][...] = _read(of_all)
+        group_scales, matrix_scale = (inventory[x] for x in nvfp4_names(name))
+        _read(group_scales, out=out.view(_E4M3))
+        outs[1][...] = _read(matrix_scale)
         return
     tensor = inventory[scales_name(name, spec.scaling)]
     after_product = spec.form is Form.DENSE and spec.scaling.block == (FP8_BLOCK, FP8_BLOCK)
@@ -47,27 +50,27 @@ def read_scales_into(
 def expand_into(
     out: np.ndarray, spec: ParamSpec, inventory: Inventory, name: str, first_row: int
 ) -> None:
-    """Fills `out` with the rows of an FP8 or NVFP4 matrix from `first_row` on."""
+    """Dequantises the rows of an FP8 or NVFP4 matrix from `first_row` on into `out`."""
     tensor, storage = inventory[name], inventory.storage(name)
     assert storage
     codes = np.empty((len(out), tensor.shape[1]), np.uint8)
     tensor.read_into(codes.view(DTYPES[tensor.dtype]), first_row)
     if storage is Storage.NVFP4:
         values = _FP4_PAIRS[codes].reshape(len(out), -1)
-        scales, of_all = (_read(inventory[each]) for each in nvfp4_names(name))
+        scales, matrix_scale = (_read(inventory[x]) for x in nvfp4_names(name))
     else:
-        values, of_all = _FP8_VALUES[codes], np.ones((), np.float32)
+        values, matrix_scale = _FP8_VALUES[codes], np.ones((), np.float32)
         scales = _read(inventory[scales_name(name, spec.scaling)])
     (rows, columns), (down, across) = out.shape, storage.block(spec.scaling.block)
     scales = scales[(first_row + np.arange(rows)) // down].astype(np.float32)
-    out[...] = values[:, :columns] * scales.repeat(across, axis=1)[:, :columns] * of_all
+    out[...] = values[:, :columns] * scales.repeat(across, axis=1)[:, :columns] * matrix_scale
 
 
 def _read(tensor: Tensor, largest: float = math.inf, out: np.ndarray | None = None) -> np.ndarray:
-    """Reads scales as they are stored, into `out` if that is given, and checks their sizes."""
+    """Reads scales as they are stored, into `out` if that is given, and checks their range."""
     stored = np.empty(tensor.shape, DTYPES[tensor.dtype]) if out is None else out
     tensor.read_into(stored)
-    # An expert has too many scales to widen them all. Bytes sort as their sizes, NaN last.
+    # An expert has too many scales to widen them all. The bytes sort by magnitude, with NaN last.
     if stored.itemsize == 1:
         sizes = stored.view(np.uint8) & 0x7F if stored.dtype == _E4M3 else stored.view(np.uint8)
         top = float(sizes.max().view(stored.dtype))

@@ -35,7 +35,7 @@ def weight_shardings(
 
 
 def local_shards(spec: ParamSpec, sharding: NamedSharding) -> dict[ParamSpec, list[jax.Device]]:
-    """Each distinct shard, as a spec of its own, and the devices that hold a copy of it."""
+    """Returns each distinct local shard as a spec, with the devices that hold a copy of it."""
     holders: dict[range, list[jax.Device]] = {}
     for device, index in sharding.addressable_devices_indices_map(spec.shape).items():
         assert index
@@ -44,18 +44,18 @@ def local_shards(spec: ParamSpec, sharding: NamedSharding) -> dict[ParamSpec, li
 
 
 def by_device(param: Any) -> dict[jax.Device, Any]:
-    """This process's shards of a parameter, or of a whole tree. They share its memory.
+    """Returns this process's shards of a parameter or a whole tree, by device, without copying.
 
-    What a device does not hold is None.
+    A leaf that a device does not hold is None.
     """
     leaves, tree = jax.tree.flatten(param)
     shards = [{shard.device: shard.data for shard in x.addressable_shards} for x in leaves]
-    devices = dict.fromkeys(device for each in shards for device in each)
-    return {d: jax.tree.unflatten(tree, [each.get(d) for each in shards]) for d in devices}
+    devices = dict.fromkeys(device for held in shards for device in held)
+    return {d: jax.tree.unflatten(tree, [held.get(d) for held in shards]) for d in devices}
 
 
 def join(shards: Mapping[jax.Device, Any], sharding: NamedSharding) -> Any:
-    """The inverse of `by_device`."""
+    """Assembles each device's shards into sharded arrays, which undoes `by_device`."""
     size = sharding.mesh.size
     count = size // sharding.shard_shape((1, size))[1]
 
@@ -67,7 +67,7 @@ def join(shards: Mapping[jax.Device, Any], sharding: NamedSharding) -> Any:
 
 
 def elsewhere(abstract: Any, sharding: NamedSharding) -> Any:
-    """A parameter of which only other processes hold shards."""
+    """Returns a parameter with no local shards, because only other processes hold it."""
     return jax.tree.map(
         lambda x: jax.make_array_from_single_device_arrays(x.shape, sharding, [], dtype=x.dtype),
         abstract,
@@ -75,5 +75,5 @@ def elsewhere(abstract: Any, sharding: NamedSharding) -> Any:
 
 
 def from_host(values: np.ndarray, sharding: NamedSharding) -> Array:
-    """Unlike `jax.device_put`, this does not send the array round to compare it between hosts."""
+    """Shards a host array. Unlike `jax.device_put`, it does not compare the array between hosts."""
     return jax.make_array_from_callback(values.shape, sharding, values.__getitem__, values.dtype)
