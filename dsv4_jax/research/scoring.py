@@ -36,7 +36,7 @@ def score(
     samples = read_samples(prompts, vocabulary)
     if isinstance(replay, Run):
         replay = traces_of(replay.select(samples))
-    with resolved.open(bool(trace or replay), vocabulary) as opened:
+    with resolved.open(bool(trace or replay), vocabulary.local) as opened:
         return Sender(resolved, opened, samples, top_logprobs).run(repeats, trace, replay)
 
 

@@ -2,18 +2,41 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dsv4_jax.config.checks import check_number
+from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.outputs import TraceLevel
-from dsv4_jax.research.comparison.result import Comparison
+from dsv4_jax.research.comparison import summary
+from dsv4_jax.research.comparison.result import Result
 from dsv4_jax.research.runs import Run
 from dsv4_jax.research.samples import Prompts, Sample, default_prompts, read_samples, spelt
 from dsv4_jax.research.scoring import Sender, check_options, traces_of
 from dsv4_jax.research.sources import Source, as_source, is_saved, reserve_devices
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 __all__ = ["Comparison", "compare"]
+
+
+class Comparison(Result):
+    """Presents a `Result`: it prints as a table, and can be plotted or saved as a report."""
+
+    def plot(self) -> "Figure":
+        from dsv4_jax.research.comparison.plots import plot
+
+        return plot(self)
+
+    def save_report(self, file: File, *, overwrite: bool = False) -> None:
+        """Writes the report as one HTML file, which needs no other and runs no script."""
+        from dsv4_jax.research.comparison.report import report
+
+        write_lines(file, [report(self)], overwrite)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self)
 
 
 def compare(
@@ -52,7 +75,7 @@ def compare(
     def run(side: Run | Source, leader: Run | None) -> tuple[Run, Run | None]:
         if isinstance(side, Run):
             return side, None
-        with side.open(bool(level), vocabulary) as opened:
+        with side.open(bool(level), vocabulary.local) as opened:
             sender = Sender(side, opened, samples, top_logprobs)
             return sender.run(repeats, level), leader and sender.run(1, trace, traces_of(leader))
 

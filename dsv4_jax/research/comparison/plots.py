@@ -1,7 +1,6 @@
 """Plots a comparison. No name or token is drawn, since matplotlib would read `$` as maths."""
 
 import io
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,10 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dsv4_jax.research.comparison.layers import CHOICES, HIDDEN_TOLERANCE, LayerGap
+from dsv4_jax.research.comparison.result import Result
 from dsv4_jax.research.comparison.summary import gaps
-
-if TYPE_CHECKING:
-    from dsv4_jax.research.comparison.result import Comparison
 
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#666666"
 COLOURS = {"B against A": BLUE, "B replaying A": GREEN, "A's own noise": ORANGE}
@@ -28,7 +25,7 @@ class Plot(Figure):
         return image.getvalue()
 
 
-def plot(comparison: "Comparison") -> Plot:
+def plot(comparison: Result) -> Plot:
     """Draws the tokens' differences and, if the runs were traced, the layers'."""
     rows = 2 if comparison.layers else 1
     figure = Plot(figsize=(10, 3.8 * rows), layout="constrained")
@@ -46,7 +43,7 @@ def plot(comparison: "Comparison") -> Plot:
     return figure
 
 
-def _by_position(axes: Axes, comparison: "Comparison") -> None:
+def _by_position(axes: Axes, comparison: Result) -> None:
     axes.set_title("Each token's difference")
     sizes, positions = comparison.gap.sizes, comparison.places[:, 1]
     if not sizes.any():
@@ -65,7 +62,7 @@ def _by_position(axes: Axes, comparison: "Comparison") -> None:
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
 
 
-def _distribution(axes: Axes, comparison: "Comparison") -> None:
+def _distribution(axes: Axes, comparison: Result) -> None:
     axes.set_title("Tokens that differ by at least this much")
     measured = {name: gap for name, gap in gaps(comparison).items() if gap}
     if not any(gap.max for gap in measured.values()):

@@ -5,23 +5,20 @@ import html
 import unicodedata
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dsv4_jax.research.comparison import summary
 from dsv4_jax.research.comparison.plots import plot
+from dsv4_jax.research.comparison.result import Result
 from dsv4_jax.research.tables import Table
-
-if TYPE_CHECKING:
-    from dsv4_jax.research.comparison.result import Comparison
 
 MOST_TOKENS = 50_000  # a browser is slow with more spans than these
 MOST_CONTEXT, MOST_LISTED, MOST_OPEN = 200, 10, 10
 DECADES = 3  # the colours span this many powers of ten, down from the largest difference
 
 
-def report(comparison: "Comparison") -> str:
+def report(comparison: Result) -> str:
     """Returns the report as one self-contained HTML page."""
     tables = [summary.gap_table(comparison)]
     tables += [summary.layer_table(comparison)] if comparison.layers else []
@@ -63,7 +60,7 @@ def _table(table: Table) -> str:
     return f'<div class="table"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
 
 
-def _largest(comparison: "Comparison") -> str:
+def _largest(comparison: Result) -> str:
     """Returns a table of the tokens that differ most."""
     sizes, table = comparison.gap.sizes, [["Where", "Position", "Token", "A", "B", "B - A", "KL"]]
     for index in np.argsort(-sizes, kind="stable")[: min(MOST_LISTED, np.count_nonzero(sizes))]:
@@ -75,7 +72,7 @@ def _largest(comparison: "Comparison") -> str:
     return _table(table) if sizes.any() else "<p>There are none.</p>"
 
 
-def _shown(comparison: "Comparison") -> dict[int, range]:
+def _shown(comparison: Result) -> dict[int, range]:
     """Returns the indices of the tokens to show for each prompt, the worst prompt first.
 
     A prompt that does not fit in what is left of `MOST_TOKENS` is cut round its worst token.
@@ -94,7 +91,7 @@ def _shown(comparison: "Comparison") -> dict[int, range]:
     return shown
 
 
-def _prompt(comparison: "Comparison", indices: range, top: float, *, is_open: bool) -> str:
+def _prompt(comparison: Result, indices: range, top: float, *, is_open: bool) -> str:
     """Renders a prompt's tokens, coloured by difference. `top` gets the strongest colour."""
     tokens, first = [comparison.token(index) for index in indices], comparison.first_divergence
     sample, start = comparison.a.samples[tokens[0].prompt], tokens[0].position

@@ -1,18 +1,13 @@
 """Turns the differences between two runs into a verdict."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dsv4_jax.config.saving import File, write_lines
-from dsv4_jax.research.comparison import summary
 from dsv4_jax.research.comparison.gaps import Gap
 from dsv4_jax.research.comparison.layers import Choice, layer_gaps
 from dsv4_jax.research.runs import Run
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 NOISE_MARGIN = 2  # a few repeats seldom show the worst that noise can do
 
@@ -28,8 +23,8 @@ class Token(NamedTuple):
     b: float
 
 
-class Comparison:
-    """Holds the differences between two runs, and the verdict on them. It prints as a table."""
+class Result:
+    """Holds the differences between two runs, and the verdict on them."""
 
     def __init__(self, a: Run, b: Run, replayed: Run | None, tolerance: float) -> None:
         self.a, self.b, self.tolerance = a, b, tolerance
@@ -87,20 +82,6 @@ class Comparison:
         row = position - len(sample.context)
         a, b = (float(run.scores[prompt].logprobs[row]) for run in (self.a, self.b))
         return Token(prompt, position, sample.token(position), sample.piece(position), a, b)
-
-    def plot(self) -> "Figure":
-        from dsv4_jax.research.comparison.plots import plot
-
-        return plot(self)
-
-    def save_report(self, file: File, *, overwrite: bool = False) -> None:
-        """Writes the report as one HTML file, which needs no other and runs no script."""
-        from dsv4_jax.research.comparison.report import report
-
-        write_lines(file, [report(self)], overwrite)
-
-    def __repr__(self) -> str:
-        return summary.as_text(self)
 
 
 def _noise(run: Run) -> Gap | None:

@@ -2,15 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dsv4_jax.research.comparison.gaps import Gap
+from dsv4_jax.research.comparison.result import Result, Token
 from dsv4_jax.research.tables import Table, as_lines, number, share
-
-if TYPE_CHECKING:
-    from dsv4_jax.research.comparison.result import Comparison, Token
 
 MOST_NAMED = 8  # the most picks or experts that a finding lists for one side
 JUMP = 3  # a layer is reported if it multiplies the hidden states' difference by this much
@@ -25,27 +22,27 @@ MEASURES: dict[str, Callable[[Gap], str]] = {
 }
 
 
-def as_text(comparison: "Comparison") -> str:
+def as_text(comparison: Result) -> str:
     tables = [gap_table(comparison), *([layer_table(comparison)] if comparison.layers else [])]
     heading = f"A: {comparison.a.name}\nB: {comparison.b.name}\n{extent(comparison)}"
     return "\n\n".join([heading, *map(as_lines, tables), "\n".join(findings(comparison))])
 
 
-def extent(comparison: "Comparison") -> str:
+def extent(comparison: Result) -> str:
     """Says how many tokens and prompts were compared."""
     prompts, tokens = len(comparison.a.samples), len(comparison.gap.differences)
     counts = f"{tokens:,} token{'s' * (tokens > 1)} in {prompts:,} prompt{'s' * (prompts > 1)}"
     return f"{counts}; differences in nats"
 
 
-def gaps(comparison: "Comparison") -> dict[str, Gap | None]:
+def gaps(comparison: Result) -> dict[str, Gap | None]:
     """Returns the comparison's gaps, by their column headings."""
     replayed = {"B replaying A": comparison.replayed} if comparison.replayed else {}
     noise = {"A's own noise": comparison.noise_a, "B's own noise": comparison.noise_b}
     return {"B against A": comparison.gap, **replayed, **noise}
 
 
-def gap_table(comparison: "Comparison") -> Table:
+def gap_table(comparison: Result) -> Table:
     columns = gaps(comparison)
     rows = (
         [name, *(measure(gap) if gap else "-" for gap in columns.values())]
@@ -54,7 +51,7 @@ def gap_table(comparison: "Comparison") -> Table:
     return [["", *columns], *rows]
 
 
-def layer_table(comparison: "Comparison") -> Table:
+def layer_table(comparison: Result) -> Table:
     heading = ["Layer", "Other picks", "Other experts", "Hidden state, RMS", "Largest"]
     rows = [
         [str(x.layer), share(x.picks), share(x.experts), number(x.hidden_rms), number(x.hidden_max)]
@@ -67,7 +64,7 @@ def layer_table(comparison: "Comparison") -> Table:
     return [heading, *rows]
 
 
-def findings(comparison: "Comparison") -> Iterator[str]:
+def findings(comparison: Result) -> Iterator[str]:
     """Yields the verdict, and then sentences that say where the sides differ."""
     yield _verdict(comparison)
     sides = {"A": comparison.noise_a, "B": comparison.noise_b}
@@ -88,7 +85,7 @@ def findings(comparison: "Comparison") -> Iterator[str]:
         )
 
 
-def _verdict(comparison: "Comparison") -> str:
+def _verdict(comparison: Result) -> str:
     beyond, limit = (comparison.gap.sizes > comparison.limit).sum(), f"{comparison.limit:.3g}"
     reasons = {
         "identical": "no log-probability differs.",
@@ -101,12 +98,12 @@ def _verdict(comparison: "Comparison") -> str:
     return f"{comparison.verdict.capitalize()}: {reasons[comparison.verdict]}"
 
 
-def _token(comparison: "Comparison", token: "Token") -> str:
+def _token(comparison: Result, token: Token) -> str:
     place = f"{comparison.a.samples[token.prompt].where}, position {token.position}"
     return f"{place}, {token.text!r}: A gives {token.a:.6g} and B {token.b:.6g}."
 
 
-def _inside(comparison: "Comparison") -> Iterator[str]:
+def _inside(comparison: Result) -> Iterator[str]:
     """Yields the findings that come from the layers' traces."""
     measured = {x.layer: x.hidden_rms for x in comparison.layers if x.hidden_rms is not None}
     first = comparison.first_layer

@@ -50,7 +50,7 @@ def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int | No
     check_integer("max_tokens", max_tokens, least=1)
     prompts, wheres = exam.prompts(vocabulary), [each.where for each in exam.posed]
     longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    with source.open(False, vocabulary) as opened:
+    with source.open(False, vocabulary.local) as opened:
         complete = completer_of(opened)
 
         def send(indices: Sequence[int]) -> list[Reply]:

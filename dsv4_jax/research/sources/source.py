@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -17,9 +17,6 @@ from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.formats import ChatEncoder
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.tiers.daemons import DaemonExecutor
-
-if TYPE_CHECKING:
-    from dsv4_jax.research.sources.vocabulary import Vocabulary
 
 CONNECTIONS = 16  # requests that a server gets at once
 
@@ -46,12 +43,15 @@ class Source:
     chat_encoder: Callable[[Tokenizer], ChatEncoder] | None = None  # if this engine runs it
 
     @contextmanager
-    def open(self, traces: bool, vocabulary: "Vocabulary") -> Iterator[Any]:
-        """Yields the loaded model or the server's client, able to trace if `traces` is set."""
+    def open(self, traces: bool, tokenizer: Tokenizer | None) -> Iterator[Any]:
+        """Yields the loaded model or the server's client, able to trace if `traces` is set.
+
+        An HTTP server may name tokens by their text, and `tokenizer` then finds their ids.
+        """
         gc.collect()  # reference cycles would keep the previous engine's weights on the device
         opened = self.make(traces)
         if hasattr(opened, "spelt_with"):
-            opened = opened.spelt_with(vocabulary.local)
+            opened = opened.spelt_with(tokenizer)
         with connection_errors(self.name):
             yield opened
 
