@@ -1,4 +1,4 @@
-"""The model as a pure function of its parameters, for `jax.jit`, `jax.vmap` and `jax.grad`.
+"""Exposes the model as a pure function of its parameters, for `jax.jit`, `vmap` and `grad`.
 
 model, params = functional.load("nano")
 logits = jax.jit(functional.forward)(model, params, tokens).logits
@@ -32,7 +32,10 @@ __all__ = ["Model", "Output", "Rounding", "forward", "load"]
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Model:
-    """All that is not learnt. It has no leaves, so any transformation takes it as an argument."""
+    """Holds everything about a model that is not learnt.
+
+    It is a pytree with no leaves, so any JAX transformation accepts it as an argument.
+    """
 
     config: ModelConfig
     _hashing: Mapping[str, np.ndarray]  # integers, which `grad` would refuse among the parameters
@@ -40,7 +43,7 @@ class Model:
 
 
 class Output(NamedTuple):
-    """Row t of each array is token t's. The dicts are by layer, as in a `Trace`."""
+    """Holds what `forward` returns. Row t is token t's; dicts are by layer, as in a `Trace`."""
 
     logits: Array  # [T, V]
     experts: dict[int, Array]  # [T, k]
@@ -50,7 +53,7 @@ class Output(NamedTuple):
 
 
 class Dequantized(Plain):
-    """A float32 matrix whose input the engine would take through FP8."""
+    """Holds a float32 matrix whose input the engine would round through FP8."""
 
     group: int = struct.field(pytree_node=False)
 
@@ -68,7 +71,7 @@ def load(
     hf_overrides: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> tuple[Model, Params]:
-    """The arguments are those of `LLM`. Every leaf of the parameters is float32."""
+    """Loads a model and its float32 parameters. The arguments mean what they do for `LLM`."""
     jax_setup.use_compilation_cache()
     checkpoint = open_checkpoint(
         os.fspath(model),
@@ -81,8 +84,8 @@ def load(
     params = jax.jit(expand)(checkpoint.load(jnp.float32))
     names = ("tables", "table_of_layer") if params.moe else ()
     hashing = {name: getattr(params.moe.routing, name) for name in names}
-    fixed = Model(checkpoint.config, jax.device_get(hashing), engram_tables)
-    return fixed, _with_routing(params, dict.fromkeys(hashing))
+    static = Model(checkpoint.config, jax.device_get(hashing), engram_tables)
+    return static, _with_routing(params, dict.fromkeys(hashing))
 
 
 def forward(
@@ -94,7 +97,10 @@ def forward(
     picks: Mapping[int, ArrayLike] | None = None,  # [T, any width], to replay
     rounding: Rounding = EXACT,
 ) -> Output:
-    """A row depends on no later token, so a batch may be padded on the right with any id."""
+    """Runs the model over one sequence, optionally replaying given experts and picks.
+
+    A row depends on no later token, so a batch may be padded on the right with any id.
+    """
     config, ids = model.config, jnp.asarray(tokens)
     if ids.ndim != 1 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(
@@ -103,8 +109,8 @@ def forward(
         )
     routed, top_k = choice_widths(config)
     forced: Any = {
-        "experts": _rows("experts", experts, len(ids), routed),
-        "picks": _rows("picks", picks, len(ids), dict.fromkeys(top_k)),
+        "experts": _checked_replay("experts", experts, len(ids), routed),
+        "picks": _checked_replay("picks", picks, len(ids), dict.fromkeys(top_k)),
     }
     params = _with_routing(params, jax.tree.map(jnp.asarray, model._hashing))
     inner = sequence.sequence_model(config, rounding)
@@ -115,26 +121,28 @@ def forward(
             params,
             streams,
             ids,
-            engram_rows=_recalled(model, ids),
+            engram_rows=_engram_rows(model, ids),
             rounding=rounding,
             **forced,
         )
         logits = layers.logits(inner, params, streams)
-    # JAX clamps a bad index, and a traced value cannot raise.
-    sound = jnp.cumsum((ids < 0) | (ids >= config.vocab_size)) == 0
+    # JAX clamps a bad id and cannot raise under jit, so logits are NaN from the first bad id on.
+    valid = jnp.cumsum((ids < 0) | (ids >= config.vocab_size)) == 0
     widths = top_k | {layer: max(top_k[layer], x.shape[1]) for layer, x in forced["picks"].items()}
-    indexed = {layer: each.indexing for layer, each in enumerate(traces) if each.indexing}
+    indexed = {layer: trace.indexing for layer, trace in enumerate(traces) if trace.indexing}
     return Output(
-        logits=jnp.where(sound[:, None], logits, jnp.nan),
+        logits=jnp.where(valid[:, None], logits, jnp.nan),
         experts={layer: x.experts for layer, x in enumerate(traces) if x.experts is not None},
-        picks={layer: _listed(each.picked, widths[layer]) for layer, each in indexed.items()},
+        picks={
+            layer: _mask_to_indices(trace.picked, widths[layer]) for layer, trace in indexed.items()
+        },
         index_scores={i: jnp.where(x.visible, x.scores, -jnp.inf) for i, x in indexed.items()},
-        hidden_states={layer: each.streams for layer, each in enumerate(traces)},
+        hidden_states={layer: trace.streams for layer, trace in enumerate(traces)},
     )
 
 
 def expand(params: Params) -> Params:
-    """With every packed matrix in float32, exactly."""
+    """Returns the parameters with every packed matrix expanded exactly to float32."""
 
     def plain(leaf: Any) -> Any:
         if isinstance(leaf, Split):
@@ -147,16 +155,16 @@ def expand(params: Params) -> Params:
     return jax.tree.map(plain, params, is_leaf=lambda node: hasattr(node, "expand"))
 
 
-def _recalled(model: Model, ids: Array) -> Array | None:
-    """Engram's tables stay on the host, which the program calls for the rows of its n-grams."""
+def _engram_rows(model: Model, ids: Array) -> Array | None:
+    """Looks up each token's n-grams by a host callback, since Engram's tables stay on the host."""
     if not (tables := model._engram_tables) or not (engram := model.config.engram):
         return None
     earlier = jnp.arange(len(ids))[:, None] - jnp.arange(engram.longest)
-    known = jnp.clip(ids.astype(jnp.int32), 0, model.config.vocab_size - 1)
+    clamped = jnp.clip(ids.astype(jnp.int32), 0, model.config.vocab_size - 1)
     return jax.pure_callback(
         lambda grams: tables.rows(np.asarray(grams)),
         jax.ShapeDtypeStruct((len(ids), *engram.shape), jnp.uint32),
-        jnp.where(earlier < 0, -1, known[earlier]),
+        jnp.where(earlier < 0, -1, clamped[earlier]),
         vmap_method="sequential",
     )
 
@@ -167,10 +175,11 @@ def _with_routing(params: Params, fields: Mapping[str, Any]) -> Params:
     return params.replace(moe=params.moe.replace(routing=params.moe.routing.replace(**fields)))
 
 
-def _rows(
-    kind: str, given: Mapping[int, ArrayLike] | None, rows: int, widths: Mapping[int, int | None]
+def _checked_replay(
+    kind: str, by_layer: Mapping[int, ArrayLike] | None, rows: int, widths: Mapping[int, int | None]
 ) -> dict[int, Array]:
-    arrays = {layer: jnp.asarray(array) for layer, array in (given or {}).items()}
+    """Returns the experts or picks to replay as arrays, after checking their layers and shapes."""
+    arrays = {layer: jnp.asarray(array) for layer, array in (by_layer or {}).items()}
     for layer, array in arrays.items():
         if layer not in widths:
             raise ValueError(f"Layer {layer!r} has no {kind}; those that do are {[*widths]}.")
@@ -180,6 +189,6 @@ def _rows(
     return arrays
 
 
-def _listed(picked: Array, width: int) -> Array:
-    """bool [T, entries] -> [T, width]: those that are marked in each row, then -1."""
+def _mask_to_indices(picked: Array, width: int) -> Array:
+    """Converts a mask [T, entries] to each row's marked indices [T, width], padded with -1."""
     return jax.vmap(lambda row: jnp.flatnonzero(row, size=width, fill_value=-1))(picked)

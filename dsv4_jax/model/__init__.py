@@ -1,1 +1,1 @@
-"""The model as pure functions of parameters, pools and token rows."""
+"""Defines the model as pure functions of parameters, pools and token rows."""

@@ -28,9 +28,9 @@ def feed_forward(
     forced: Array | None = None,  # [T, k] experts; a row of -1 is left to the router
     bank: ExpertBank | None = None,  # the routed experts, if they are offloaded
 ) -> tuple[Array, Array | None, ExpertBank | None]:
-    """Returns the output [T, D], any experts [T, k] that made it, and the bank.
+    """Returns the output [T, D], any top-k experts [T, k], and the expert bank.
 
-    `layer` counts the FFNs of its own kind.
+    `layer` is the index among the FFNs of the same kind.
     """
     if isinstance(spec, Mixture):
         assert params.moe
@@ -57,21 +57,23 @@ def _mixture(
     bank: ExpertBank | None,
 ) -> tuple[Array, Array, ExpertBank | None]:
     ops, limit = model.ops, ffn.swiglu_limit
-    affinity = ops.linear(x, weights.router, layer, dtype=jnp.float32)
-    chosen, shares = _route(model, ffn)(affinity, tokens, weights.routing, layer)
+    router_logits = ops.linear(x, weights.router, layer, dtype=jnp.float32)
+    chosen, routing_weights = _route(model, ffn)(router_logits, tokens, weights.routing, layer)
     if forced is not None:
-        chosen, shares = _reroute(model, ffn, affinity, forced, (chosen, shares))
+        chosen, routing_weights = _reroute(
+            model, ffn, router_logits, forced, (chosen, routing_weights)
+        )
     shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
-    held = weights.down.shape[1] if bank is None else bank.experts
-    rows = x, chosen, shares
-    if held < ffn.experts:
-        rows = experts.dispatch(model.layout, held, plain(x), chosen, shares)
+    local_experts = weights.down.shape[1] if bank is None else bank.experts
+    rows = x, chosen, routing_weights
+    if local_experts < ffn.experts:
+        rows = experts.dispatch(model.layout, local_experts, plain(x), chosen, routing_weights)
 
     matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
     if bank is not None:
         bank, options["slots"] = bank.gather(rows[1], layer)
         matrices = *bank.slots, 0
-    if held == ffn.experts:
+    if local_experts == ffn.experts:
         return ops.experts(*rows, shared, *matrices, **options), chosen, bank
     part = ops.experts_part(*rows, *matrices, **options)
     return experts.combine(model.layout, part, shared), chosen, bank
@@ -82,11 +84,14 @@ def _route(model: Model, ffn: Mixture) -> Callable[..., tuple[Array, Array]]:
 
 
 def _reroute(
-    model: Model, ffn: Mixture, affinity: Array, forced: Array, own: tuple[Array, Array]
+    model: Model, ffn: Mixture, router_logits: Array, forced: Array, routed: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """The router weighs given experts as it weighs hashed ones, from a table of the rows."""
-    given = forced[:, :1] >= 0
-    table = Routing(jnp.zeros_like(affinity[:1]), forced[None], jnp.zeros(1, jnp.int32))
-    rows = jnp.where(given[:, 0], jnp.arange(len(forced)), -1)
-    chosen, shares = _route(model, ffn)(affinity, rows, table, 0)
-    return jnp.where(given, chosen, own[0]), jnp.where(given, shares, own[1])
+    """Replaces the router's experts and routing weights in the rows that are forced.
+
+    The router weighs forced experts as it does hashed ones, from a table indexed by row number.
+    """
+    is_forced = forced[:, :1] >= 0
+    table = Routing(jnp.zeros_like(router_logits[:1]), forced[None], jnp.zeros(1, jnp.int32))
+    rows = jnp.where(is_forced[:, 0], jnp.arange(len(forced)), -1)
+    chosen, routing_weights = _route(model, ffn)(router_logits, rows, table, 0)
+    return jnp.where(is_forced, chosen, routed[0]), jnp.where(is_forced, routing_weights, routed[1])

@@ -1,6 +1,6 @@
-"""The parts of a layer that treat each token alone, however past tokens are kept.
+"""Defines the parts of a model that treat each token alone, however past tokens are kept.
 
-On a mesh they run inside `shard_map`, and H is a device's own heads.
+On a mesh they run inside `shard_map`.
 """
 
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from pallas_kernels.hyper_connection.reference import Connection
 
 
 def embed(model: Model, params: Params, tokens: Array) -> Array:
-    """[T] -> streams [T, n, D]. A negative token is padding."""
+    """Embeds tokens [T] as streams [T, n, D]. A negative token is padding."""
     rows = narrow(params.embedding.expand(jnp.maximum(tokens, 0)), model.dtype)
     return jnp.repeat(rows[:, None], model.config.streams, axis=1)
 
@@ -24,25 +24,26 @@ def embed(model: Model, params: Params, tokens: Array) -> Array:
 def read_connection(
     model: Model, connection: Connection | Array, layer: Index, streams: Array
 ) -> tuple[Array, Array | None]:
-    """A normalised input [T, D], and any mixing with which `Ops.write_streams` adds an output."""
+    """Returns a normalised input [T, D], and any mixing matrix for `Ops.write_streams`."""
     if not isinstance(connection, Connection):
         return model.ops.rms_norm(streams[:, 0], connection, layer, eps=model.config.norm_eps), None
     return model.ops.read_streams(streams, connection, layer, **connection_constants(model))
 
 
 def connection_constants(model: Model) -> dict[str, float]:
+    """Returns the keyword arguments that the hyper-connection ops take."""
     residual, norm_eps = model.config.layers[0].residual, model.config.norm_eps
     assert residual
     return {"rounds": residual.sinkhorn_rounds, "eps": residual.eps, "norm_eps": norm_eps}
 
 
 def logits(model: Model, params: Params, streams: Array) -> Array:
-    """The streams at their end [T, n or 1, D] -> float32 [T, vocabulary]."""
+    """Returns float32 logits [T, vocabulary] from the final streams [T, n or 1, D]."""
     x, _ = read_connection(model, params.head_connection, 0, streams)
-    own = model.ops.linear(x, params.head, 0, dtype=jnp.float32)
-    return gather_outputs(model, own, model.config.vocab_size)
+    local_logits = model.ops.linear(x, params.head, 0, dtype=jnp.float32)
+    return gather_outputs(model, local_logits, model.config.vocab_size)
 
 
 def gather_outputs(model: Model, y: Array, width: int) -> Array:
-    """[T, width], from the outputs of a projection that the sharding table may have cut."""
+    """Returns a projection's whole output [T, width], gathering it if it is sharded."""
     return y if y.shape[1] == width else gather(y, model.layout.split(TENSOR), axis=1)

@@ -45,15 +45,15 @@ class Backend:
         """Raises RuntimeError if the kernels cannot be trusted on this device."""
 
     def repack(self, params: Params) -> Params:
-        """Returns loaded weights in the layout that the kernels read. It may consume `params`."""
+        """Returns loaded weights in the kernels' memory layout. It may consume `params`."""
         return params
 
     def pool_spec(self, spec: PoolSpec) -> PoolSpec:
-        """Returns a pool's description in the layout that the kernels read."""
+        """Returns a pool's description in the memory layout that the kernels read."""
         return spec
 
     def peak_scratch(self, model: "Model", parts: Scratch) -> int:
-        """Estimates a step's peak. This cautious sum lets no two parts share their room."""
+        """Estimates a step's peak scratch bytes, assuming that no two parts share memory."""
         # The reference linear expands its matrix to float32, and the head is the largest.
         config, expands = model.config, model.ops.linear is Ops.linear
         head = 4 * config.vocab_size * config.hidden_size if expands else 0
@@ -66,10 +66,10 @@ REFERENCE = Backend()
 
 @dataclass(frozen=True)
 class Model:
-    """All that is static about a model. It is hashable, so it can key compiled programs."""
+    """Holds all that is static about a model. It is hashable, so it can key compiled programs."""
 
     config: ModelConfig
-    dtype: DTypeLike  # of activations: bfloat16 rounds as the publisher does, float32 nothing
+    dtype: DTypeLike  # of activations: bfloat16 rounds as the publisher does; float32 never rounds
     ops: Ops
     layout: Layout = ONE_DEVICE
     backend: Backend = REFERENCE

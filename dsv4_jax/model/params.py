@@ -1,4 +1,4 @@
-"""The parameter pytree. Arrays are stacked over the layers that have them.
+"""Defines the parameter pytree. Arrays are stacked over the layers that have them.
 
 D is the hidden size, H and d the heads and their width, and F an expert's width. Vectors are
 float32. Projections that share an input are joined by rows, in the order of their names.
@@ -13,6 +13,8 @@ from pallas_kernels.router.reference import Routing
 
 
 class Attention(struct.PyTreeNode):
+    """Holds the weights of attention in which one cached row is both key and value."""
+
     query_kv: Dense  # [layers, query rank + d, D]
     query_gain: Array  # [layers, query rank]
     kv_gain: Array  # [layers, d]
@@ -23,13 +25,15 @@ class Attention(struct.PyTreeNode):
 
 
 class HeadMatrices(struct.PyTreeNode):
-    """Each head's keys and values of a latent, turned so that attention runs on the latent."""
+    """Holds each head's key and value matrices, oriented so that attention runs on the latent."""
 
     keys: Grouped  # [layers, H, latent rank, key dim]
     values: Grouped  # [layers, H, output rank, latent rank]
 
 
 class LatentAttention(struct.PyTreeNode):
+    """Holds the weights of multi-head latent attention (MLA)."""
+
     query_kv: Dense  # [layers, query rank + d, D]
     query_gain: Array  # [layers, query rank]
     kv_gain: Array  # [layers, latent rank]
@@ -39,7 +43,10 @@ class LatentAttention(struct.PyTreeNode):
 
 
 class Compressor(struct.PyTreeNode):
-    """Makes entries e wide from values and gates w wide: w is 2e if groups overlap, else e."""
+    """Holds the weights that pool values and gates, each w wide, into entries e wide.
+
+    w is 2e if groups overlap, and otherwise e.
+    """
 
     value_gate: Dense  # [layers, 2w, D]; a ratio of 1 has no gates, so [layers, e, D]
     bias: Array | None  # [layers, ratio, w], if the compression is biased
@@ -49,20 +56,23 @@ class Compressor(struct.PyTreeNode):
 class KeyProjection(struct.PyTreeNode):
     matrix: Dense  # [layers, index head dim, d or D]: from an entry or from the input
     gain: Array  # [layers, index head dim]
-    bias: Array | None  # likewise, for a layer norm
+    bias: Array | None  # [layers, index head dim], if the norm is a layer norm
 
 
 class Indexer(struct.PyTreeNode):
-    """Its keys are stacked over the layers that make keys, the rest over those that make picks."""
+    """Holds an indexer's weights.
+
+    Those for keys are stacked over the layers that make keys, the rest over those that make picks.
+    """
 
     compressor: Compressor | None  # for pooled keys
     query_up: Dense  # [layers, index heads * index head dim, query rank]
     head_weights: Dense  # [layers, index heads, D]
-    projection: KeyProjection | None = None  # for the others
+    projection: KeyProjection | None = None  # for keys that are not pooled
 
 
 class EngramWeights(struct.PyTreeNode):
-    """What an Engram layer keeps on the device. There are n streams."""
+    """Holds the Engram weights that live on the device. There are n streams."""
 
     keys_value: Dense  # [layers, (n + 1) * D, columns * Engram head dim]
     gains: Array  # [layers, 2n, D]: of the streams, then of the keys
@@ -84,13 +94,16 @@ class Moe(struct.PyTreeNode):
 
 
 class Params(struct.PyTreeNode):
-    """Where a `Connection` would only normalise, its gains [layers, D] stand in its place."""
+    """Holds all of a model's weights.
+
+    Where a `Connection` would only normalise, its gains [layers, D] stand in its place.
+    """
 
     embedding: Plain  # [vocabulary, D]
     attention_connection: Connection | Array
     attention: Attention | LatentAttention
     compressors: dict[str, Compressor]  # by `Compression.name`; latent rows need none
-    indexers: dict[str, Indexer]  # likewise, where there is a selection
+    indexers: dict[str, Indexer]  # by `Compression.name`, where there is a selection
     ffn_connection: Connection | Array
     moe: Moe | None
     head_connection: Connection | Array  # a stack of one, which only reads
@@ -106,20 +119,24 @@ class Projection(struct.PyTreeNode):
 
 
 class MtpHead(struct.PyTreeNode):
+    """Holds an MTP head that projects the streams and the next token apart, and adds them."""
+
     blocks: Params  # without an embedding or a head: it uses the backbone's
     from_streams: Projection
     from_token: Projection
 
 
 class JoinedMtpHead(struct.PyTreeNode):
-    blocks: Params  # likewise
+    """Holds an MTP head that concatenates the next token and the hidden state to project them."""
+
+    blocks: Params  # without an embedding or a head
     token_gain: Array  # [1, D]
     hidden_gain: Array  # [1, D]
     from_both: Dense  # [1, D, 2D]: the token first
 
 
 class DSparkHead(struct.PyTreeNode):
-    blocks: Params  # likewise
+    blocks: Params  # without an embedding or a head
     from_taps: Projection
     markov_embedding: Plain  # [vocabulary, rank]
     markov_head: Dense  # [1, vocabulary, rank]

@@ -1,4 +1,4 @@
-"""Checks choices that come from outside, since the device would clamp or wrap a bad index."""
+"""Checks the experts and picks to replay, since the device would clamp or wrap a bad index."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from dsv4_jax.config.layers import Makes, ModelConfig
 
 
 def choice_widths(config: ModelConfig) -> tuple[dict[int, int], dict[int, int]]:
-    """By layer: how many experts a token gets, and at most how many entries it picks."""
+    """Returns two dicts by layer: the experts a token gets, and the most entries it picks."""
     return {index: ffn.experts_per_token for index, ffn in config.mixtures.items()}, {
         index: layer.compression.selection.top_k
         for index, layer in enumerate(config.layers)
@@ -17,27 +17,33 @@ def choice_widths(config: ModelConfig) -> tuple[dict[int, int], dict[int, int]]:
     }
 
 
-def checked_experts(config: ModelConfig, rows: int, given: Any) -> dict[int, np.ndarray]:
-    """By layer, int32 [rows, k], in the given order: it is the order in which they are added."""
-    experts = _arrays("experts", given, rows, choice_widths(config)[0])
+def checked_experts(config: ModelConfig, rows: int, by_layer: Any) -> dict[int, np.ndarray]:
+    """Validates the experts to replay, and returns int32 [rows, k] by layer.
+
+    A row keeps its order, since that is the order in which the experts' outputs are added.
+    """
+    experts = _arrays("experts", by_layer, rows, choice_widths(config)[0])
     for layer, chosen in experts.items():
         ffn, name = config.mixtures[layer], f"experts of layer {layer}"
         if chosen.shape[1] != ffn.experts_per_token:
             raise ValueError(
                 f"The {name} have {chosen.shape[1]} to a row, not {ffn.experts_per_token}."
             )
-        free = (chosen == -1).all(1, keepdims=True)
-        outside = ~free & ((chosen < 0) | (chosen >= ffn.experts))
+        unforced = (chosen == -1).all(1, keepdims=True)
+        outside = ~unforced & ((chosen < 0) | (chosen >= ffn.experts))
         _refuse(name, chosen, outside, f"is not one of the {ffn.experts} experts")
         if not ffn.hashed:  # nothing stops a checkpoint's table from naming an expert twice
             _refuse_repeats(name, chosen)
     return {layer: chosen.astype(np.int32) for layer, chosen in experts.items()}
 
 
-def checked_picks(config: ModelConfig, rows: int, given: Any) -> dict[int, np.ndarray]:
-    """By layer, int32 [rows, top_k], ascending and padded with -1, however they were given."""
+def checked_picks(config: ModelConfig, rows: int, by_layer: Any) -> dict[int, np.ndarray]:
+    """Validates the picks to replay, and returns int32 [rows, top_k] by layer.
+
+    Each row is sorted and padded with -1, however it was given.
+    """
     widths, checked = choice_widths(config)[1], {}
-    for layer, picks in _arrays("picks", given, rows, widths).items():
+    for layer, picks in _arrays("picks", by_layer, rows, widths).items():
         compression, name = config.layers[layer].compression, f"picks of layer {layer}"
         assert compression
         if picks.shape[1] > widths[layer]:
@@ -51,10 +57,12 @@ def checked_picks(config: ModelConfig, rows: int, given: Any) -> dict[int, np.nd
     return checked
 
 
-def _arrays(kind: str, given: Any, rows: int, layers: Mapping[int, int]) -> dict[int, np.ndarray]:
-    if not isinstance(given, Mapping):
+def _arrays(
+    kind: str, by_layer: Any, rows: int, layers: Mapping[int, int]
+) -> dict[int, np.ndarray]:
+    if not isinstance(by_layer, Mapping):
         raise ValueError(f"The {kind} to replay must be a dict of arrays, by layer.")
-    arrays = {layer: np.asarray(array) for layer, array in given.items()}
+    arrays = {layer: np.asarray(array) for layer, array in by_layer.items()}
     for layer, array in arrays.items():
         if layer not in layers:
             raise ValueError(f"Layer {layer!r} has no {kind}; those that do are {[*layers]}.")

@@ -1,6 +1,6 @@
-"""The kinds of rounding in `dtype="auto"`, one at a time, simulated in float32.
+"""Simulates in float32 each kind of rounding that `dtype="auto"` does, with a switch for each.
 
-Gradients pass through each as if it were not there.
+Gradients pass straight through the rounding.
 """
 
 from collections.abc import Callable
@@ -19,16 +19,18 @@ Switch = bool | Array  # an array lets one compiled program serve every combinat
 
 
 class Rounding(NamedTuple):
+    """Says which kinds of rounding to simulate."""
+
     activations: Switch = False  # the streams and each op's output, to bfloat16
-    linear_inputs: Switch = False  # what meets an FP8 or FP4 matrix, to FP8
+    linear_inputs: Switch = False  # the input of an FP8 or FP4 matrix, to FP8
     cache: Switch = False  # window rows and entries, to their stored formats
-    indexer: Switch = False  # its queries and keys, likewise
+    indexer: Switch = False  # index queries and keys, to the keys' stored format
 
     def of_activation(self, x: Array) -> Array:
-        return _through(self.activations, x, lambda x: numbers.rounded(x, jnp.bfloat16))
+        return _straight_through(self.activations, x, lambda x: numbers.rounded(x, jnp.bfloat16))
 
     def of_op(self, op: Callable[..., Any]) -> Callable[..., Any]:
-        """`op`, with its first result rounded as an activation."""
+        """Wraps `op` so that its first result is rounded as an activation."""
 
         def rounded_op(*arrays: Any, **options: Any) -> Any:
             out = op(*arrays, **options)
@@ -39,19 +41,22 @@ class Rounding(NamedTuple):
         return rounded_op
 
     def of_input(self, x: Array, weight: Dense | Grouped) -> Array:
+        """Rounds x through FP8, if `weight` takes quantised inputs."""
         if not (group := weight.input_group):
             return x
-        return _through(
+        return _straight_through(
             self.linear_inputs,
             x,
             lambda x: numbers.dequantize_fp8(*numbers.quantize_fp8(x, group), group),
         )
 
     def of_rows(self, rows: Array, stored: RowFormat) -> Array:
-        return _through(self.cache, rows, partial(_as_stored, stored))
+        """Rounds window rows or entries to their stored format."""
+        return _straight_through(self.cache, rows, partial(_as_stored, stored))
 
     def of_index(self, x: Array, stored: RowFormat) -> Array:
-        return _through(self.indexer, x, partial(_as_stored, stored))
+        """Rounds index queries or keys to the keys' stored format."""
+        return _straight_through(self.indexer, x, partial(_as_stored, stored))
 
 
 EXACT = Rounding()
@@ -63,8 +68,9 @@ def _as_stored(stored: RowFormat, x: Array) -> Array:
     return stored.unpack(stored.pack(x))
 
 
-def _through(switch: Switch, x: Array, round_off: Callable[[Array], Array]) -> Array:
+def _straight_through(switch: Switch, x: Array, round_off: Callable[[Array], Array]) -> Array:
+    """Applies `round_off` where `switch` is on, with a straight-through gradient."""
     if switch is False:
         return x
-    held = lax.stop_gradient(x)
-    return jnp.where(switch, round_off(held) + (x - held), x)
+    detached = lax.stop_gradient(x)
+    return jnp.where(switch, round_off(detached) + (x - detached), x)

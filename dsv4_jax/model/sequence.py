@@ -1,8 +1,8 @@
-"""The backbone over one whole sequence, with no cache, in a form that can be differentiated.
+"""Runs the backbone over one whole sequence, with no cache, in a differentiable form.
 
 It is for small models: attention is by masks and every expert sees every token. All is float32,
 with matrix products at JAX's default precision, and only `Plain` float32 weights get a gradient.
-`dsv4_jax.functional` is its public face.
+`dsv4_jax.functional` is its public interface.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ from pallas_kernels.ops import Ops
 from pallas_kernels.swiglu.reference import activate
 from pallas_kernels.tiling import all_at_once
 
-# The ops whose definitions serve as they are, by what they give.
+# These reference ops are used unchanged. Outputs that are activations are rounded; weights are not.
 GIVE_WEIGHTS = "route", "weigh_streams"
 GIVE_ACTIVATIONS = (
     "layer_norm",
@@ -46,7 +46,7 @@ GIVE_ACTIVATIONS = (
 
 
 class Trace(NamedTuple):
-    """What one layer chose, and what it left."""
+    """Holds one layer's choices and its output streams."""
 
     experts: Array | None  # [T, k]
     indexing: Indexing | None
@@ -54,7 +54,7 @@ class Trace(NamedTuple):
 
 
 def sequence_model(config: ModelConfig, rounding: Rounding = EXACT) -> Model:
-    """The model for `forward`, and for the functions of `layers` around it."""
+    """Returns the `Model` for `forward`, and for `layers.embed` and `layers.logits`."""
     ops: dict[str, Any] = {
         name: partial(getattr(Ops(), name), over=all_at_once)
         for name in (*GIVE_WEIGHTS, *GIVE_ACTIVATIONS)
@@ -74,11 +74,14 @@ def forward(
     tokens: Array,
     *,
     experts: Mapping[int, Array] | None = None,  # by layer, [T, k]; a row of -1 is not forced
-    picks: Mapping[int, Array] | None = None,  # by layer, [T, any width]; likewise
+    picks: Mapping[int, Array] | None = None,  # by layer, [T, any width]; -1 as for experts
     engram_rows: Array | None = None,  # uint32 [T, *Engram.shape], from its tables
-    rounding: Rounding = EXACT,  # as the model's
+    rounding: Rounding = EXACT,  # the same as was given to `sequence_model`
 ) -> tuple[Array, list[Trace]]:
-    """Takes the streams [T, n, D] of `tokens` [T], from position 0, to what the head reads."""
+    """Runs all layers on the streams [T, n, D] of `tokens` [T], which start at position 0.
+
+    Returns the streams that the head reads, and each layer's trace.
+    """
 
     def write(state: Streams, y: Array) -> Streams:
         state = streams.write(model, state, y)  # a single stream's sum has no op to round it
@@ -87,17 +90,19 @@ def forward(
     traces, experts, picks = [], experts or {}, picks or {}
     state, made = streams.start(model, embedded), Made()
     for layer, spec in enumerate(model.config.layers):
-        at = layer_indices(model.config, layer)
+        indices = layer_indices(model.config, layer)
         if spec.engram:
             assert params.recall
             assert engram_rows is not None
-            state = apply_engram(model, params.recall, at.engram, state, engram_rows)
+            state = apply_engram(model, params.recall, indices.engram, state, engram_rows)
         x, state = streams.read(model, params.attention_connection, layer, state)
         y, made, indexing = masked_attention(
-            model, spec, params, at, plain(x), made, picks.get(layer), rounding
+            model, spec, params, indices, plain(x), made, picks.get(layer), rounding
         )
         x, state = streams.read(model, params.ffn_connection, layer, write(state, y))
-        y, chosen, _ = feed_forward(model, spec.ffn, params, at.ffn, x, tokens, experts.get(layer))
+        y, chosen, _ = feed_forward(
+            model, spec.ffn, params, indices.ffn, x, tokens, experts.get(layer)
+        )
         state = write(state, y)
         traces.append(Trace(chosen, indexing, state.values))
     return streams.end(model, state), traces
@@ -114,9 +119,9 @@ def _linear(
 def _grouped_linear(
     rounding: Rounding, x: Array, weight: Grouped, layer: Index, *, quantize: bool = False
 ) -> Array:
-    runs = x.reshape(len(x), weight.shape[1], -1)
-    runs = rounding.of_input(runs, weight) if quantize else runs
-    return jnp.einsum("tgi,goi->tgo", runs, weight.expand(layer)).reshape(len(x), -1)
+    groups = x.reshape(len(x), weight.shape[1], -1)
+    groups = rounding.of_input(groups, weight) if quantize else groups
+    return jnp.einsum("tgi,goi->tgo", groups, weight.expand(layer)).reshape(len(x), -1)
 
 
 def _experts(
@@ -131,11 +136,11 @@ def _experts(
     *,
     limit: float,
 ) -> Array:
-    """Like the reference op, but an expert that is not chosen runs too, with a weight of zero."""
-    shares = (jax.nn.one_hot(chosen, gate_up.shape[1]) * weights[..., None]).sum(1)
+    """Computes the `experts` op densely: an expert that is not chosen runs with zero weight."""
+    dense_weights = (jax.nn.one_hot(chosen, gate_up.shape[1]) * weights[..., None]).sum(1)
     x = rounding.of_input(x, gate_up)
     gate, up = (jnp.einsum("td,efd->tef", x, w) for w in jnp.split(gate_up.expand(layer), 2, 1))
     gate, up = map(rounding.of_activation, (gate, up))
-    hidden = shares[..., None] * activate(gate, up, limit)
+    hidden = dense_weights[..., None] * activate(gate, up, limit)
     hidden = rounding.of_input(rounding.of_activation(hidden), down)
     return jnp.einsum("tef,edf->td", hidden, down.expand(layer)) + shared

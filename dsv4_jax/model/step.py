@@ -1,4 +1,4 @@
-"""The backbone over a flat list of token rows. Prefill and decode are both just such rows."""
+"""Runs the backbone over a flat list of token rows, which serves both prefill and decode."""
 
 from dataclasses import replace
 from functools import partial
@@ -29,33 +29,35 @@ STREAMING_ROWS_PER_EXPERT = 16
 
 
 class Rows(NamedTuple):
-    """int32 [T] each. A request's rows are adjacent, at consecutive positions."""
+    """Holds a step's rows, as int32 [T]. A sequence's rows are adjacent and in position order."""
 
     token: Array
     slot: Array  # negative for padding, whose token and position are ignored
     position: Array
-    floor: Array | None = None  # the request's first position that passes through the decoder
+    floor: Array | None = None  # the sequence's first position that runs the upper layers
     engram_rows: Array | None = None  # uint32 [T, Engram layers, columns, words]
 
 
 class Choices(NamedTuple):
-    """What one layer chose for each row."""
+    """Holds the experts and picks that one layer chose for each row."""
 
     experts: Array | None  # [T, k]
     picks: Array | None  # [T, top_k] entries, ascending and padded with -1
 
 
 class Forward(NamedTuple):
+    """Holds the results of one pass through the backbone."""
+
     streams: Array  # [T, n or 1, D]: what the head reads
     pools: Pools
     choices: list[Choices]  # each layer's; those that go unused cost nothing under jit
     taps: Array  # [T, layers that a draft head reads, D]: the means of their streams
-    hidden_states: list[Array]  # each layer's streams, likewise free
+    hidden_states: list[Array]  # each layer's streams; unused ones also cost nothing
     bank: ExpertBank | None
 
 
 class Carry(NamedTuple):
-    """What passes from layer to layer. All but the pools and the bank have a row for each token."""
+    """Holds what passes between layers. All but the pools and the bank have a row per token."""
 
     pools: Pools
     streams: Streams
@@ -64,7 +66,7 @@ class Carry(NamedTuple):
     bank: ExpertBank | None = None  # the routed experts, if they are offloaded
 
 
-LayerOutputs = list[tuple[Choices, Array]]  # by layer, with its streams
+LayerOutputs = list[tuple[Choices, Array]]  # each layer's choices and output streams
 
 
 def forward(
@@ -77,40 +79,45 @@ def forward(
     upper_rows: int | None = None,  # at most this many rows are at or above their floor
     bank: ExpertBank | None = None,
 ) -> Forward:
-    """The tables must hold a page for every position up to each row's own.
+    """Runs the backbone over one step's rows.
 
-    That is, of entries from the start, and of the window as far back as it reaches.
+    The page tables must hold a page for every position up to each row's own: from position 0 for
+    entries, and as far back as the window reaches for window rows.
     """
     config, count, first = model.config, len(rows.slot), model.config.first_upper_layer
     rows, carry = start(model, params, pools, rows)
     run = partial(_run_layers, model, params, tables, forced)
-    carry, seen = run(
+    carry, outputs = run(
         config.layers[:first], 0, rows._replace(floor=None), carry._replace(bank=bank)
     )
     if first is None:
-        return _result(*end(model, carry), carry, seen)
+        return _result(*end(model, carry), carry, outputs)
 
-    # Every row leaves its entries. Only those from the floor on go further.
+    # Every row stores its entries, but only rows at or above their floor run the upper layers.
     rows, carry = enter_upper_layers(model, params, tables, rows, carry)
-    first_upper_layer, encoded = upper_layers(config), carry
+    upper_specs, lower_carry = upper_layers(config), carry
     if upper_rows is None:
-        carry, later = run(first_upper_layer, first, rows, carry)
-        return _result(*end(model, carry), carry, seen + later)
-    kept = jnp.flatnonzero(rows.position >= 0, size=upper_rows, fill_value=count)
-    rows, own = jax.tree.map(itemgetter(kept), (rows, carry._replace(pools={}, bank=None)))
-    own = own._replace(pools=carry.pools, bank=carry.bank)
-    carry, later = run(first_upper_layer, first, _only(rows, kept < count), own)
+        carry, upper_outputs = run(upper_specs, first, rows, carry)
+        return _result(*end(model, carry), carry, outputs + upper_outputs)
+    upper_index = jnp.flatnonzero(rows.position >= 0, size=upper_rows, fill_value=count)
+    rows, upper_carry = jax.tree.map(
+        itemgetter(upper_index), (rows, carry._replace(pools={}, bank=None))
+    )
+    upper_carry = upper_carry._replace(pools=carry.pools, bank=carry.bank)
+    carry, upper_outputs = run(
+        upper_specs, first, _pad_others(rows, upper_index < count), upper_carry
+    )
     last, taps = jax.tree.map(
-        lambda whole, part: whole.at[kept].set(part, mode="drop"),
-        end(model, encoded),
+        lambda whole, part: whole.at[upper_index].set(part, mode="drop"),
+        end(model, lower_carry),
         end(model, carry),
     )
-    return _result(last, taps, carry, seen + later)
+    return _result(last, taps, carry, outputs + upper_outputs)
 
 
 def start(model: Model, params: Params, pools: Pools, rows: Rows) -> tuple[Rows, Carry]:
-    """The rows as layers take them, and what enters the first."""
-    config, count, rows = model.config, len(rows.slot), _only(rows, rows.slot >= 0)
+    """Returns the rows with their padding in the form that layers expect, and the first carry."""
+    config, count, rows = model.config, len(rows.slot), _pad_others(rows, rows.slot >= 0)
     return rows, Carry(
         pools,
         streams.start_loop(model, layers.embed(model, params, rows.token)),
@@ -123,17 +130,18 @@ def run_layer(
     model: Model,
     spec: Layer,
     params: Params,
-    at: LayerIndices,
+    indices: LayerIndices,
     rows: Rows,  # a negative token is padding
     metadata: AttentionMetadata,
     tables: PageTables,
     carry: Carry,
     forced: Choices | None = None,
 ) -> tuple[Carry, Choices]:
+    """Runs one layer's attention and FFN, and returns the new carry and the layer's choices."""
     experts, picks = forced or (None, None)
-    carry, x, picks = up_to_ffn(model, spec, params, at, rows, metadata, tables, carry, picks)
+    carry, x, picks = up_to_ffn(model, spec, params, indices, rows, metadata, tables, carry, picks)
     y, experts, bank = feed_forward(
-        model, spec.ffn, params, at.ffn, x, rows.token, experts, carry.bank
+        model, spec.ffn, params, indices.ffn, x, rows.token, experts, carry.bank
     )
     return after_ffn(model, carry._replace(bank=bank), y), Choices(experts, picks)
 
@@ -142,50 +150,50 @@ def up_to_ffn(
     model: Model,
     spec: Layer,
     params: Params,
-    at: LayerIndices,
+    indices: LayerIndices,
     rows: Rows,
     metadata: AttentionMetadata,
     tables: PageTables,
     carry: Carry,
     forced: Array | None,  # [T, top_k] picks
 ) -> tuple[Carry, Operand, Array | None]:
-    """A layer's attention. Also returns the FFN's input [T, D], and any picks."""
-    carry = _engram(model, spec, params, at, rows, carry)
-    x, waiting = streams.read(model, params.attention_connection, at.layer, carry.streams)
-    taps = _tap(model, at.layer, carry.taps, waiting.values)
+    """Runs a layer up to its FFN. Returns the carry, the FFN's input [T, D] and any picks."""
+    carry = _engram(model, spec, params, indices, rows, carry)
+    x, waiting = streams.read(model, params.attention_connection, indices.layer, carry.streams)
+    taps = _tap(model, indices.layer, carry.taps, waiting.values)
     y, pools, selected, picks = paged_attention(
-        model, spec, params, at, x, metadata, tables, carry.pools, carry.selected, forced
+        model, spec, params, indices, x, metadata, tables, carry.pools, carry.selected, forced
     )
     attended = streams.defer(model, waiting, y)
-    x, waiting = streams.read(model, params.ffn_connection, at.layer, attended)
+    x, waiting = streams.read(model, params.ffn_connection, indices.layer, attended)
     return Carry(pools, waiting, selected, taps, carry.bank), x, picks
 
 
 def after_ffn(model: Model, carry: Carry, y: Array) -> Carry:
-    """Ends a layer, with the FFN's output [T, D]."""
+    """Ends a layer by adding the FFN's output [T, D] to the streams."""
     return carry._replace(streams=streams.defer(model, carry.streams, y))
 
 
 def enter_upper_layers(
     model: Model, params: Params, tables: PageTables, rows: Rows, carry: Carry
 ) -> tuple[Rows, Carry]:
-    """Stores the entries of the decoder's first layer. Rows below their floor become padding."""
+    """Stores the first upper layer's entries, and turns rows below their floor into padding."""
     config = model.config
     assert config.first_upper_layer is not None
-    spec, at = (
+    spec, indices = (
         config.layers[config.first_upper_layer],
         layer_indices(config, config.first_upper_layer),
     )
-    carry = _engram(model, spec, params, at, rows, carry)
-    x, _ = streams.read(model, params.attention_connection, at.layer, carry.streams)
+    carry = _engram(model, spec, params, indices, rows, carry)
+    x, _ = streams.read(model, params.attention_connection, indices.layer, carry.streams)
     metadata = locate(model.layout, spec, rows.slot, rows.position)
-    pools = store_entries(model, spec, params, at, x, None, metadata, tables, carry.pools)
-    rows = rows if rows.floor is None else _only(rows, rows.position >= rows.floor)
+    pools = store_entries(model, spec, params, indices, x, None, metadata, tables, carry.pools)
+    rows = rows if rows.floor is None else _pad_others(rows, rows.position >= rows.floor)
     return rows, carry._replace(pools=pools)
 
 
 def end(model: Model, carry: Carry) -> tuple[Array, Array]:
-    """The streams and the taps of `Forward`."""
+    """Returns `Forward.streams` and `Forward.taps` from the last layer's carry."""
     assert carry.taps is not None
     config, last, taps = model.config, streams.settle(model, carry.streams), carry.taps
     if len(config.layers) in config.tapped:
@@ -194,18 +202,18 @@ def end(model: Model, carry: Carry) -> tuple[Array, Array]:
 
 
 def upper_layers(config: ModelConfig) -> tuple[Layer, ...]:
-    """What `enter_upper_layers` leaves to do."""
+    """Returns the upper layers' specs, without the work that `enter_upper_layers` has done."""
     first, *later = config.layers[config.first_upper_layer :]
     return replace(first, makes=first.makes & ~(Makes.ENTRIES | Makes.KEYS), engram=False), *later
 
 
-def _result(last: Array, taps: Array, carry: Carry, seen: LayerOutputs) -> Forward:
-    choices, hidden_states = map(list, zip(*seen, strict=True))
+def _result(last: Array, taps: Array, carry: Carry, outputs: LayerOutputs) -> Forward:
+    choices, hidden_states = map(list, zip(*outputs, strict=True))
     return Forward(last, carry.pools, choices, taps, hidden_states, carry.bank)
 
 
-def _only(rows: Rows, real: Array) -> Rows:
-    """The others become padding: token and position -1, in slot 0."""
+def _pad_others(rows: Rows, real: Array) -> Rows:
+    """Turns the rows that are not `real` into padding: token and position -1, in slot 0."""
     token, position = (jnp.where(real, column, -1) for column in (rows.token, rows.position))
     return rows._replace(token=token, slot=jnp.where(real, rows.slot, 0), position=position)
 
@@ -220,8 +228,8 @@ def _run_layers(
     rows: Rows,
     carry: Carry,
 ) -> tuple[Carry, LayerOutputs]:
-    """Through `specs`, which are the layers from `first` on."""
-    config, seen = model.config, []
+    """Runs `specs`, the layers from `first` on, with one scan for each repeating pattern."""
+    config, outputs = model.config, []
     kind_of = attrgetter("window", "rotary", "compression")
     kinds = {kind_of(spec): spec for spec in specs}
     metadata = {
@@ -230,27 +238,38 @@ def _run_layers(
     }
 
     def pattern(run: Run, carry: Carry, inputs: Any) -> tuple[Carry, LayerOutputs]:
-        (count, given), seen = inputs, []
+        (repeat, forced_choices), outputs = inputs, []
         for offset, spec in enumerate(run.pattern):
-            at, own = _layer_indices(config, run, offset, count), metadata[kind_of(spec)]
-            carry, chosen = run_layer(
-                model, spec, params, at, rows, own, tables, carry, given[offset]
+            indices, layer_metadata = (
+                _layer_indices(config, run, offset, repeat),
+                metadata[kind_of(spec)],
             )
-            seen.append((chosen, streams.settle(model, carry.streams).values))
-        return carry, seen
+            carry, choices = run_layer(
+                model,
+                spec,
+                params,
+                indices,
+                rows,
+                layer_metadata,
+                tables,
+                carry,
+                forced_choices[offset],
+            )
+            outputs.append((choices, streams.settle(model, carry.streams).values))
+        return carry, outputs
 
     if carry.bank is not None and (streamed := _streamed(model, specs, first, len(rows.slot))):
         carry = carry._replace(bank=carry.bank.start_streaming(streamed))
     for run in cut_into_runs(specs, first):
         inputs = jnp.arange(run.repeats), _by_repeat(run, forced)
         carry, stacked = lax.scan(partial(pattern, run), carry, inputs)
-        for count in range(run.repeats):
-            seen += jax.tree.map(itemgetter(count), stacked)
-    return carry._replace(bank=carry.bank and carry.bank.stop_streaming()), seen
+        for repeat in range(run.repeats):
+            outputs += jax.tree.map(itemgetter(repeat), stacked)
+    return carry._replace(bank=carry.bank and carry.bank.stop_streaming()), outputs
 
 
 def _streamed(model: Model, specs: tuple[Layer, ...], first: int, rows: int) -> range:
-    """Returns the mixtures among `specs`, by their place in the stack, or none if rows are few."""
+    """Returns the stack indices of the MoE layers among `specs`, or none if rows are few."""
     mixtures = [spec.ffn for spec in specs if isinstance(spec.ffn, Mixture)]
     rows *= model.layout.pooled_replicas
     if any(
@@ -262,37 +281,41 @@ def _streamed(model: Model, specs: tuple[Layer, ...], first: int, rows: int) -> 
 
 
 def _engram(
-    model: Model, spec: Layer, params: Params, at: LayerIndices, rows: Rows, carry: Carry
+    model: Model, spec: Layer, params: Params, indices: LayerIndices, rows: Rows, carry: Carry
 ) -> Carry:
     if not spec.engram:
         return carry
     assert params.recall
     assert rows.engram_rows is not None
-    updated = apply_engram(model, params.recall, at.engram, carry.streams, rows.engram_rows)
+    updated = apply_engram(model, params.recall, indices.engram, carry.streams, rows.engram_rows)
     return carry._replace(streams=updated)
 
 
 def _by_repeat(run: Run, by_layer: list[Choices] | None) -> list[Choices | None]:
-    """For each layer of the pattern, its choices stacked over the repeats."""
+    """Returns the choices of each layer of the run's pattern, stacked over the repeats."""
     period = len(run.pattern)
     if by_layer is None:
         return [None] * period
-    own = by_layer[run.first : run.first + period * run.repeats]
-    return [jax.tree.map(lambda *x: jnp.stack(x), *own[i::period]) for i in range(period)]
+    in_run = by_layer[run.first : run.first + period * run.repeats]
+    return [jax.tree.map(lambda *x: jnp.stack(x), *in_run[i::period]) for i in range(period)]
 
 
 def _tap(model: Model, layer: Any, taps: Array | None, entering: Array) -> Array | None:
-    """Each layer writes the place of the next tapped one, so that one's mean is what stays."""
+    """Records the mean of the streams that enter a tapped layer.
+
+    Every layer writes the column of the next tapped layer at or above it, so that a scan needs no
+    branch. The tapped layer writes its column last, so its mean is the one that remains.
+    """
     if taps is None or not model.config.tapped:
         return taps
-    place = (layer > jnp.array(model.config.tapped)).sum()
-    return taps.at[:, place].set(streams.mean(entering), mode="drop")
+    column = (layer > jnp.array(model.config.tapped)).sum()
+    return taps.at[:, column].set(streams.mean(entering), mode="drop")
 
 
-def _layer_indices(config: ModelConfig, run: Run, offset: int, count: Array) -> LayerIndices:
-    """Where layer `offset` of the pattern finds its weights and pools in repeat `count`."""
+def _layer_indices(config: ModelConfig, run: Run, offset: int, repeat: Array) -> LayerIndices:
+    """Returns the stack indices of layer `offset` of the pattern, in the given repeat."""
     first = layer_indices(config, run.first + offset)
     second = (
         layer_indices(config, run.first + offset + len(run.pattern)) if run.repeats > 1 else first
     )
-    return LayerIndices(*(a + count * (b - a) for a, b in zip(first, second, strict=True)))
+    return LayerIndices(*(a + repeat * (b - a) for a, b in zip(first, second, strict=True)))

@@ -1,4 +1,4 @@
-"""The residual schemes: how a sublayer reads the streams, and how its output joins them."""
+"""Defines how a sublayer reads the residual streams, and how its output is added to them."""
 
 from functools import reduce
 from typing import NamedTuple
@@ -15,13 +15,16 @@ from pallas_kernels.hyper_connection.reference import Connection
 
 
 class Streams(NamedTuple):
+    """Holds the residual streams, and the hyper-connection state that passes between sublayers."""
+
     values: Array  # [T, n, D]
     weights: Array | None  # float32 [T, n], by which the next sublayer reads shifted streams
     mixing: Array | None = None  # from a sublayer's `read` until its output is in the values
-    pending: Array | None = None  # [T, D]: that output, once it has been left to the next read
+    pending: Array | None = None  # [T, D]: an output that `defer` has left for the next read to add
 
 
 def start(model: Model, values: Array) -> Streams:
+    """Wraps the embedded tokens [T, n, D] as the streams that enter the first layer."""
     residual = model.config.layers[0].residual
     if not (residual and residual.shifted):
         return Streams(values, None)
@@ -29,18 +32,21 @@ def start(model: Model, values: Array) -> Streams:
 
 
 def start_loop(model: Model, values: Array) -> Streams:
-    """As `defer` leaves them, since a loop's carry keeps its shape. The write changes nothing."""
+    """Returns the first streams in the form that `defer` leaves, as a carry keeps its shape.
+
+    Any pending write is an identity, so it changes nothing.
+    """
     if not _defers(model):
         return start(model, values)
     tokens, n, _ = values.shape
-    keep = jnp.broadcast_to(jnp.eye(1 + n, n, -1, jnp.float32), (tokens, 1 + n, n))
-    return Streams(values, None, keep, jnp.zeros_like(values[:, 0]))
+    identity = jnp.broadcast_to(jnp.eye(1 + n, n, -1, jnp.float32), (tokens, 1 + n, n))
+    return Streams(values, None, identity, jnp.zeros_like(values[:, 0]))
 
 
 def read(
     model: Model, connection: Connection | Array, layer: Index, streams: Streams
 ) -> tuple[Operand, Streams]:
-    """A sublayer's normalised input [T, D], and the streams as they wait for its output."""
+    """Returns a sublayer's normalised input [T, D], and the streams that await its output."""
     ops, (values, weights, mixing, pending) = model.ops, streams
     if pending is not None:
         constants = connection_constants(model)
@@ -59,7 +65,7 @@ def read(
 
 
 def write(model: Model, streams: Streams, y: Array) -> Streams:
-    """Adds the output [T, D] of the sublayer that has read them."""
+    """Adds the output [T, D] of the sublayer that last read the streams."""
     values, weights, mixing, _ = streams
     if model.config.layers[0].residual:
         return Streams(model.ops.write_streams(values, y, mixing), weights)
@@ -68,7 +74,7 @@ def write(model: Model, streams: Streams, y: Array) -> Streams:
 
 
 def defer(model: Model, streams: Streams, y: Array) -> Streams:
-    """`write`, left to the next read where that saves a pass over the streams."""
+    """Adds an output like `write`, but leaves it to the next read where that saves a pass."""
     return streams._replace(pending=y) if _defers(model) else write(model, streams, y)
 
 
@@ -78,12 +84,15 @@ def _defers(model: Model) -> bool:
 
 
 def settle(model: Model, streams: Streams) -> Streams:
-    """With any deferred write done."""
+    """Returns the streams with any deferred write applied."""
     return streams if streams.pending is None else write(model, streams, streams.pending)
 
 
 def end(model: Model, streams: Streams) -> Array:
-    """What the head reads. Shifted streams have their weights already, and so become one."""
+    """Returns the streams that the head reads.
+
+    Shifted streams already have their read weights, so they are summed into one.
+    """
     values, weights, *_ = settle(model, streams)
     if weights is None:
         return values
@@ -91,6 +100,6 @@ def end(model: Model, streams: Streams) -> Array:
 
 
 def mean(values: Array) -> Array:
-    """[T, n, D] -> [T, D], summed in one order."""
+    """Averages streams [T, n, D] to [T, D], adding them in a fixed order."""
     total = reduce(jnp.add, numbers.widen(values).swapaxes(0, 1))
     return numbers.narrow(total / values.shape[1], values.dtype)

@@ -1,4 +1,4 @@
-"""The attention sublayer over one whole sequence, by masks. It mirrors `paged_attention`."""
+"""Computes the attention sublayer over one whole sequence by masks, like `paged_attention`."""
 
 from functools import partial
 from typing import NamedTuple
@@ -22,16 +22,16 @@ from pallas_kernels.top_k.reference import ABSENT, rank
 
 
 class Indexing(NamedTuple):
-    """What an indexer did and what it should learn from. Each is [T, entries]."""
+    """Holds an indexer's results and its training target. Each array is [T, entries]."""
 
-    visible: Array  # and among the candidates, if the layer is confined to them
+    visible: Array  # causally visible and, if the layer is confined, among the candidates
     picked: Array
     scores: Array  # their gradient reaches the indexer's own weights and no others
-    attention: Array  # each entry's share had all been attended, as a mean over the heads
+    attention: Array  # each entry's mean probability over heads, if all `visible` were attended
 
 
 class Made(NamedTuple):
-    """The latest of each thing that layers make, for those above that borrow it."""
+    """Holds the latest entries, keys, picks and candidates, for later layers that borrow them."""
 
     entries: Array | None = None  # [N, d]
     keys: Array | None = None  # [N, index head dim]
@@ -43,20 +43,23 @@ def masked_attention(
     model: Model,
     spec: Layer,
     params: Params,
-    at: LayerIndices,
+    indices: LayerIndices,
     x: Array,  # [T, D]
     made: Made,
     forced: Array | None,  # [T, any width] picks; a row of -1 is left to the indexer
     rounding: Rounding,
 ) -> tuple[Array, Made, Indexing | None]:
+    """Returns the sublayer's output [T, D], the updated `made`, and any indexer's results."""
     config, weights, position = model.config, params.attention, jnp.arange(len(x))
     cos_sin = rope_cos_sin(spec.rotary, position)
-    latent, kv = projections.attention_inputs(model, weights, at.layer, x)
-    queries = projections.attention_queries(model, weights, at.layer, latent, cos_sin)
-    rows = _normalised(model, kv, weights.kv_gain, at.layer)
+    latent, kv = projections.attention_inputs(model, weights, indices.layer, x)
+    queries = projections.attention_queries(model, weights, indices.layer, latent, cos_sin)
+    rows = _normalised(model, kv, weights.kv_gain, indices.layer)
     if isinstance(weights, Attention):
         window = rounding.of_rows(rotate(rows, cos_sin), config.formats.window)
-        attend = partial(_attend_with_window, queries, weights.sinks[at.layer], window, spec.window)
+        attend = partial(
+            _attend_with_window, queries, weights.sinks[indices.layer], window, spec.window
+        )
     else:
         assert config.latent
         attend = partial(_attend_to_latents, queries, config.latent)
@@ -64,30 +67,34 @@ def masked_attention(
     entries, picked, indexing = rows[:0], jnp.zeros((len(x), 0), bool), None
     if compression := spec.compression:
         if Makes.ENTRIES in spec.makes:
-            made = _make_entries(model, spec, params, at, x, rows, made, rounding)
+            made = _make_entries(model, spec, params, indices, x, rows, made, rounding)
         assert made.entries is not None
-        entries, seen = made.entries, (position[:, None] + 1) // compression.ratio
-        picked = visible = jnp.arange(len(entries)) < seen
+        entries, entry_count = made.entries, (position[:, None] + 1) // compression.ratio
+        picked = visible = jnp.arange(len(entries)) < entry_count
         if (selection := compression.selection) and Makes.PICKS in spec.makes:
             indexer, inputs = params.indexers[compression.name], lax.stop_gradient((x, latent))
-            asked = projections.indexer_inputs(model, selection, indexer, at.picks, *inputs)
-            scores = _index_scores(model, *asked, cos_sin, made.keys, rounding)
+            index_inputs = projections.indexer_inputs(
+                model, selection, indexer, indices.picks, *inputs
+            )
+            scores = _index_scores(model, *index_inputs, cos_sin, made.keys, rounding)
             if selection.candidates and Makes.CANDIDATES in spec.makes:
                 made = made._replace(candidates=_candidates(scores, visible, selection.candidates))
-            pool = made.candidates if spec.confined else None
-            eligible = visible if pool is None else visible & pool
-            picked = _best(scores, eligible, selection.top_k)
+            candidates = made.candidates if spec.confined else None
+            eligible = visible if candidates is None else visible & candidates
+            picked = _top_k_mask(scores, eligible, selection.top_k)
             if forced is not None:
-                picked = jnp.where((forced >= 0).any(1)[:, None], _marked(forced, visible), picked)
-            _, shares = attend(entries, eligible)
-            indexing = Indexing(eligible, picked, scores, lax.stop_gradient(shares.mean(1)))
+                picked = jnp.where(
+                    (forced >= 0).any(1)[:, None], _picks_to_mask(forced, visible), picked
+                )
+            _, probs = attend(entries, eligible)
+            indexing = Indexing(eligible, picked, scores, lax.stop_gradient(probs.mean(1)))
             made = made._replace(picked=picked)
         elif selection:
             assert made.picked is not None
             picked = made.picked
     heads, _ = attend(entries, picked)
     return (
-        projections.attention_output(model, weights, at.layer, heads, reverse(cos_sin)),
+        projections.attention_output(model, weights, indices.layer, heads, reverse(cos_sin)),
         made,
         indexing,
     )
@@ -97,17 +104,20 @@ def _make_entries(
     model: Model,
     spec: Layer,
     params: Params,
-    at: LayerIndices,
+    indices: LayerIndices,
     x: Array,
     rows: Array,  # [T, d], normalised: under latent attention, these are the entries
     made: Made,
     rounding: Rounding,
 ) -> Made:
-    """With any index keys. An entry that pools an unfinished group is visible to no query."""
+    """Returns `made` with this layer's entries, and its index keys if it makes them.
+
+    An entry that pools an unfinished group is visible to no query.
+    """
     compression, formats = spec.compression, model.config.formats
     assert compression
     if compressor := params.compressors.get(compression.name):
-        rows = _compress(model, compression, compressor, at.entries, x)
+        rows = _compress(model, compression, compressor, indices.entries, x)
     cos_sin = rope_cos_sin(spec.rotary, jnp.arange(len(rows)) * compression.ratio)
     made = made._replace(entries=rounding.of_rows(rotate(rows, cos_sin), formats.entries))
     if not (selection := compression.selection) or Makes.KEYS not in spec.makes:
@@ -115,16 +125,16 @@ def _make_entries(
     indexer = params.indexers[compression.name]
     source = lax.stop_gradient(rows if selection.keys is Keys.ENTRIES else x)
     if indexer.compressor:
-        keys = _compress(model, compression, indexer.compressor, at.keys, source)
+        keys = _compress(model, compression, indexer.compressor, indices.keys, source)
     else:
-        keys = projections.index_keys(model, selection, indexer, at.keys, source)
+        keys = projections.index_keys(model, selection, indexer, indices.keys, source)
     return made._replace(keys=rounding.of_index(rotate(keys, cos_sin), formats.keys))
 
 
 def _compress(
     model: Model, compression: Compression, weights: Compressor, layer: Index, x: Array
 ) -> Array:
-    """Normalised rows [N, e]."""
+    """Pools each group of tokens into one row, and returns the normalised rows [N, e]."""
     rows = model.ops.linear(x, weights.value_gate, layer)
     if compression.ratio > 1:
         raw = _groups(rows, compression.ratio)
@@ -136,7 +146,7 @@ def _compress(
 
 
 def _normalised(model: Model, rows: Array, gains: Array, layer: Index) -> Array:
-    """Channels beyond the gains are left as they are."""
+    """Applies an RMS norm to the channels that the gains cover, and leaves the rest unchanged."""
     covered, rest = jnp.split(rows, [gains.shape[1]], axis=1)
     normed = model.ops.rms_norm(covered, gains, layer, eps=model.config.norm_eps)
     return jnp.concatenate([normed, rest], axis=1)
@@ -150,7 +160,7 @@ def _attend_with_window(
     entries: Array,  # [N, d]
     picked: Array,  # [T, N] bool
 ) -> tuple[Array, Array]:
-    """The heads' outputs [T, H, d], and the entries' shares [T, H, N] of the softmax."""
+    """Returns the heads' outputs [T, H, d] and the entries' softmax probabilities [T, H, N]."""
     length, _, width = queries.shape
     queries, picked = _groups(queries * width**-0.5, window), _groups(picked, window)
     # A block of `window` queries reaches only its own rows and those of the block before.
@@ -163,20 +173,23 @@ def _attend_with_window(
     attended = jnp.concatenate([in_window, picked], axis=-1)[:, :, None]
     logits = jnp.where(attended, jnp.einsum("bthd,bnd->bthn", queries, rows), -jnp.inf)
     peak = lax.stop_gradient(jnp.maximum(logits.max(-1), sinks))
-    shares = jnp.exp(logits - peak[..., None])
-    total = (shares.sum(-1) + jnp.exp(sinks - peak))[..., None]
-    heads = jnp.einsum("bthn,bnd->bthd", shares, rows) / total
-    entry_shares = shares[..., 2 * window :] / total
-    return lax.collapse(heads, 0, 2)[:length], lax.collapse(entry_shares, 0, 2)[:length]
+    exps = jnp.exp(logits - peak[..., None])
+    total = (exps.sum(-1) + jnp.exp(sinks - peak))[..., None]
+    heads = jnp.einsum("bthn,bnd->bthd", exps, rows) / total
+    entry_probs = exps[..., 2 * window :] / total
+    return lax.collapse(heads, 0, 2)[:length], lax.collapse(entry_probs, 0, 2)[:length]
 
 
 def _attend_to_latents(
     queries: Array, latent: Latent, entries: Array, picked: Array
 ) -> tuple[Array, Array]:
-    """The same with no window and no sink. The outputs are [T, H, latent rank]."""
+    """Attends to the picked entries alone, with no window and no sink.
+
+    Returns the outputs [T, H, latent rank] and the softmax probabilities [T, H, N].
+    """
     logits = jnp.einsum("thd,nd->thn", queries * latent.scale, entries)
-    shares = jax.nn.softmax(logits, where=picked[:, None])
-    return jnp.einsum("thn,nd->thd", shares, entries[:, : latent.rank]), shares
+    probs = jax.nn.softmax(logits, where=picked[:, None])
+    return jnp.einsum("thn,nd->thd", probs, entries[:, : latent.rank]), probs
 
 
 def _index_scores(
@@ -187,7 +200,7 @@ def _index_scores(
     keys: Array | None,  # [N, index head dim]
     rounding: Rounding,
 ) -> Array:
-    """[T, N]."""
+    """Returns the indexer's score [T, N] of every entry for every token."""
     assert keys is not None
     queries = rounding.of_index(model.ops.rotate_heads(queries, cos_sin), model.config.formats.keys)
     dots = jnp.einsum("thc,nc->thn", queries, keys)
@@ -197,15 +210,16 @@ def _index_scores(
 
 def _candidates(scores: Array, visible: Array, candidates: Candidates) -> Array:
     """Marks the entries of each row's best blocks. The newest visible block is always one."""
-    scores, seen = (_groups(x.T, candidates.size).T for x in (scores, visible))  # [T, size, blocks]
-    best, seen = scores.max(1, where=seen, initial=-jnp.inf), seen.any(1)
-    is_newest = jnp.arange(1, seen.shape[1] + 1) == seen.sum(1, keepdims=True)
-    blocks = _best(jnp.where(is_newest, jnp.inf, best), seen, candidates.blocks)
+    # Both become [T, size, blocks].
+    scores, eligible = (_groups(x.T, candidates.size).T for x in (scores, visible))
+    best, eligible = scores.max(1, where=eligible, initial=-jnp.inf), eligible.any(1)
+    is_newest = jnp.arange(1, eligible.shape[1] + 1) == eligible.sum(1, keepdims=True)
+    blocks = _top_k_mask(jnp.where(is_newest, jnp.inf, best), eligible, candidates.blocks)
     return jnp.repeat(blocks, candidates.size, axis=1)[:, : visible.shape[1]]
 
 
-def _best(scores: Array, visible: Array, k: int) -> Array:
-    """Marks the k best visible entries of each row. Of two equals, the earlier wins."""
+def _top_k_mask(scores: Array, visible: Array, k: int) -> Array:
+    """Marks the k best visible entries of each row. The earlier entry wins a tie."""
     if k >= scores.shape[1]:
         return visible
     ranks = jnp.where(visible, rank(lax.stop_gradient(scores)), ABSENT)
@@ -214,20 +228,20 @@ def _best(scores: Array, visible: Array, k: int) -> Array:
     return visible & ((ranks > last_rank) | wins_tie)
 
 
-def _marked(picks: Array, visible: Array) -> Array:
-    """[T, entries]: the visible ones among `picks` [T, any width]."""
-    metadata = jnp.arange(len(picks))[:, None], jnp.where(picks < 0, visible.shape[1], picks)
-    return visible & jnp.zeros_like(visible).at[metadata].set(True, mode="drop")
+def _picks_to_mask(picks: Array, visible: Array) -> Array:
+    """Converts the visible ones among `picks` [T, any width] to a mask [T, entries]."""
+    indices = jnp.arange(len(picks))[:, None], jnp.where(picks < 0, visible.shape[1], picks)
+    return visible & jnp.zeros_like(visible).at[indices].set(True, mode="drop")
 
 
 def _groups(x: Array, size: int) -> Array:
-    """[T, ...] -> [groups, size, ...], padded with zeros."""
+    """Splits [T, ...] into [groups, size, ...], padding with zeros."""
     groups = -(-len(x) // size)
     padding = [(0, groups * size - len(x))] + [(0, 0)] * (x.ndim - 1)
     return jnp.pad(x, padding).reshape(groups, size, *x.shape[1:])
 
 
 def _with_previous(groups: Array) -> Array:
-    """[groups, size, ...] -> [groups, 2 * size, ...]: each after the one before it, or zeros."""
+    """Prepends to each group the one before it, or zeros, giving [groups, 2 * size, ...]."""
     previous = jnp.concatenate([jnp.zeros_like(groups[:1]), groups[:-1]])
     return jnp.concatenate([previous, groups], axis=1)

@@ -1,4 +1,4 @@
-"""Where a layer finds its weights, and where a step's rows stand in its pools."""
+"""Computes where a layer finds its weights, and where a step's rows lie in its pools."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,10 @@ from pallas_kernels.formats.weights import Index
 
 
 class LayerIndices(NamedTuple):
-    """A layer's index in each kind of stack: its own, or that of the nearest layer below it."""
+    """Holds a layer's index into each kind of stacked weights or pools.
+
+    A layer that is not in a stack gets the index of the nearest layer below it that is.
+    """
 
     layer: Index
     entries: Index
@@ -27,28 +30,31 @@ class LayerIndices(NamedTuple):
 
 
 def layer_indices(config: ModelConfig, layer: int) -> LayerIndices:
-    own = config.layers[layer]
+    """Returns the indices of layer number `layer` into the stacks."""
+    spec = config.layers[layer]
 
-    def among(alike: Callable[[Layer], bool]) -> int:
-        return sum(map(alike, config.layers[: layer + 1])) - 1
+    def stack_index(in_stack: Callable[[Layer], bool]) -> int:
+        return sum(map(in_stack, config.layers[: layer + 1])) - 1
 
-    def makers(made: Makes) -> int:
-        return among(lambda each: each.compression == own.compression and made in each.makes)
+    def maker_index(made: Makes) -> int:
+        return stack_index(
+            lambda other: other.compression == spec.compression and made in other.makes
+        )
 
     return LayerIndices(
         layer=layer,
-        entries=makers(Makes.ENTRIES),
-        keys=makers(Makes.KEYS),
-        picks=makers(Makes.PICKS),
-        ffn=among(lambda each: type(each.ffn) is type(own.ffn)),
-        engram=among(lambda each: each.engram),
+        entries=maker_index(Makes.ENTRIES),
+        keys=maker_index(Makes.KEYS),
+        picks=maker_index(Makes.PICKS),
+        ffn=stack_index(lambda other: type(other.ffn) is type(spec.ffn)),
+        engram=stack_index(lambda other: other.engram),
     )
 
 
 class AttentionMetadata(NamedTuple):
-    """For one kind of layer. Each array has a row for each token.
+    """Holds the positions that one kind of layer reads and writes, with a row for each token.
 
-    Entries are this context shard's own, by its numbering.
+    Entries are counted and numbered locally, among those that this context shard holds.
     """
 
     slot: Array
@@ -56,26 +62,26 @@ class AttentionMetadata(NamedTuple):
     cos_sin: Array
     inverse_cos_sin: Array
     window_start: Array
-    window_count: Array  # beside entries, only the first shard attends to the window
-    window_limit: int  # of those counts
+    window_count: Array  # in a layer with entries, this is 0 on all but the first context shard
+    window_limit: int  # an upper bound on `window_count`
     stripe: Stripe
     entry_count: Array
     new_entry: Array  # the entry that the token completes, or -1
-    entry_cos_sin: Array  # by the first position of that entry's group
-    overlap_row: Array  # where a token of a page's last group is kept, or -1
+    entry_cos_sin: Array  # for the first position of the group that `new_entry` pools
+    overlap_row: Array  # the row in the overlaps pool for a token of a page's last group, or -1
     lacks_first: bool = False  # entry 0 is never written
 
 
 def locate(
     layout: Layout, spec: Layer, slot: Array, position: Array, floor: Array | None = None
 ) -> AttentionMetadata:
-    """No window reaches back beyond `floor`."""
+    """Builds the attention metadata for a step's rows. No window reaches back beyond `floor`."""
     ratio = spec.compression.ratio if spec.compression else 1
     stripe = Stripe(rank(layout.split(CONTEXT)), layout.context, PAGE_TOKENS // ratio)
-    seen = position + 1
-    window_count = jnp.minimum(seen, spec.window)  # none for padding, whatever its floor
+    length = position + 1
+    window_count = jnp.minimum(length, spec.window)  # none for padding, whatever its floor
     if floor is not None:
-        window_count = jnp.clip(seen - floor, 0, window_count)
+        window_count = jnp.clip(length - floor, 0, window_count)
     cos_sin = rope_cos_sin(spec.rotary, position)
     page, offset = jnp.divmod(position, PAGE_TOKENS)
     ends_page = (position >= 0) & (offset >= PAGE_TOKENS - ratio)
@@ -84,12 +90,12 @@ def locate(
         position=position,
         cos_sin=cos_sin,
         inverse_cos_sin=reverse(cos_sin),
-        window_start=seen - window_count,
+        window_start=length - window_count,
         window_count=jnp.where(stripe.shard == 0 if spec.compression else True, window_count, 0),
         window_limit=spec.window,
         stripe=stripe,
-        entry_count=stripe.count(seen // ratio),
-        new_entry=stripe.local(jnp.where(seen % ratio == 0, seen // ratio - 1, -1)),
-        entry_cos_sin=cos_sin if ratio == 1 else rope_cos_sin(spec.rotary, seen - ratio),
+        entry_count=stripe.count(length // ratio),
+        new_entry=stripe.local(jnp.where(length % ratio == 0, length // ratio - 1, -1)),
+        entry_cos_sin=cos_sin if ratio == 1 else rope_cos_sin(spec.rotary, length - ratio),
         overlap_row=jnp.where(ends_page, page * ratio + position % ratio, -1),
     )

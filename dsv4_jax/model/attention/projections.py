@@ -1,6 +1,6 @@
 """Defines the projections around attention, which treat each token alone.
 
-On a mesh they run inside `shard_map`, and H is a device's own heads.
+On a mesh they run inside `shard_map`, and H counts the heads on one device.
 """
 
 import jax.numpy as jnp
@@ -19,11 +19,11 @@ KEY_NORM_EPS = 1e-6  # of the layer norm of index keys, whatever the config says
 def attention_inputs(
     model: Model, weights: Attention | LatentAttention, layer: Index, x: Operand
 ) -> tuple[Operand, Array]:
-    """The queries' latent [T, query rank], and the token's own row [T, d] before its norm."""
+    """Returns the query latent [T, query rank] and each token's KV row [T, d] before its norm."""
     config, ops = model.config, model.ops
-    both = ops.linear(x, weights.query_kv, layer)
-    latent = ops.norm_for_linears(both, weights.query_gain, layer, eps=config.norm_eps)
-    return latent, both[:, config.query_rank :]
+    query_kv = ops.linear(x, weights.query_kv, layer)
+    latent = ops.norm_for_linears(query_kv, weights.query_gain, layer, eps=config.norm_eps)
+    return latent, query_kv[:, config.query_rank :]
 
 
 def attention_queries(
@@ -33,13 +33,13 @@ def attention_queries(
     latent: Operand,
     cos_sin: Array,
 ) -> Array:
-    """[T, H, d]."""
+    """Returns the rotated queries [T, H, d]. Under latent attention they absorb the key matrix."""
     config, ops, rows = model.config, model.ops, len(cos_sin)
     queries = ops.linear(latent, weights.query_up, layer).reshape(rows, -1, config.query_dim)
     if isinstance(weights, LatentAttention):
-        unrotated, tails = jnp.split(queries, [config.query_dim - cos_sin.shape[1]], axis=2)
+        unrotated, rotary = jnp.split(queries, [config.query_dim - cos_sin.shape[1]], axis=2)
         absorbed = ops.grouped_linear(unrotated.reshape(rows, -1), weights.heads.keys, layer)
-        queries = jnp.concatenate([absorbed.reshape(*tails.shape[:2], -1), tails], axis=2)
+        queries = jnp.concatenate([absorbed.reshape(*rotary.shape[:2], -1), rotary], axis=2)
     norm_eps = config.norm_eps if config.normalizes_queries else None
     return ops.rotate_heads(queries, cos_sin, norm_eps=norm_eps)
 
@@ -51,11 +51,11 @@ def attention_output(
     heads: Array,
     inverse_cos_sin: Array,
 ) -> Array:
-    """[T, H, d or latent rank] -> [T, D]."""
+    """Projects the heads' outputs [T, H, d or latent rank] to the sublayer's output [T, D]."""
     config, ops = model.config, model.ops
     if isinstance(weights, LatentAttention):
         down = weights.heads.values
-    else:  # values are rotated rows, so the query's own turn is undone first
+    else:  # values are rotated rows, so the query's rotation is undone first
         down, heads = weights.output_down, ops.rotate_heads(heads, inverse_cos_sin)
     heads = heads.reshape(len(heads), -1)
     low_rank = ops.grouped_linear(heads, down, layer, quantize=config.quantizes_heads)
@@ -64,17 +64,17 @@ def attention_output(
 
 
 def gate_bias(compression: Compression, weights: Compressor) -> Array:
-    """[layers, ratio, w]."""
+    """Returns the compressor's gate bias [layers, ratio, w], or zeros if it has none."""
     if weights.bias is not None:
         return weights.bias
-    layers, both, _ = weights.value_gate.shape
-    return jnp.zeros((layers, compression.ratio, both // 2), jnp.float32)
+    layers, joined_width, _ = weights.value_gate.shape
+    return jnp.zeros((layers, compression.ratio, joined_width // 2), jnp.float32)
 
 
 def indexer_inputs(
     model: Model, selection: Selection, weights: Indexer, layer: Index, x: Operand, latent: Operand
 ) -> tuple[Array, Array]:
-    """Index queries [T, heads, head dim] before their rotation, and head weights [T, heads]."""
+    """Returns unrotated index queries [T, heads, head dim] and head weights [T, heads]."""
     queries = model.ops.linear(latent, weights.query_up, layer)
     head_weights = model.ops.linear(x, weights.head_weights, layer)
     by_head = queries.reshape(len(queries), selection.heads, -1)
@@ -84,19 +84,22 @@ def indexer_inputs(
 def index_keys(
     model: Model, selection: Selection, weights: Indexer, layer: Index, x: Operand
 ) -> Array:
-    """Projected keys [T, head dim] before their rotation, of normalised entries or of inputs."""
-    ops, own = model.ops, weights.projection
-    assert own
-    keys = ops.linear(x, own.matrix, layer)
-    if own.bias is None:
-        keys = ops.rms_norm(keys, own.gain, layer, eps=model.config.norm_eps)
+    """Projects normalised entries or the layer's inputs to unrotated index keys [T, head dim]."""
+    ops, projection = model.ops, weights.projection
+    assert projection
+    keys = ops.linear(x, projection.matrix, layer)
+    if projection.bias is None:
+        keys = ops.rms_norm(keys, projection.gain, layer, eps=model.config.norm_eps)
     else:
-        keys = ops.layer_norm(keys, own.gain, own.bias, layer, eps=KEY_NORM_EPS)
+        keys = ops.layer_norm(keys, projection.gain, projection.bias, layer, eps=KEY_NORM_EPS)
     return _rotated_last(model, selection, keys)
 
 
 def _rotated_last(model: Model, selection: Selection, x: Array) -> Array:
-    """Puts index channels in the order that ops rotate. Queries and keys move alike."""
+    """Moves the rotary channels to the end, in neighbouring pairs, where the ops expect them.
+
+    Index queries and keys are permuted alike, so their dot products do not change.
+    """
     if selection.keys is not Keys.INPUT:
         return x
     rotated, rest = jnp.split(x, [model.config.layers[0].rotary.channels], axis=-1)

@@ -1,4 +1,4 @@
-"""Each token's best entries, over all context shards, and the blocks that later layers pick in."""
+"""Picks each token's best entries over all context shards, and later layers' candidate blocks."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,28 +21,28 @@ INDEX_SCORE_BYTES = 1 << 30  # the most that a step holds at once, at any contex
 
 
 class Listed(NamedTuple):
-    """What this shard holds of each token's choice, by its own numbering."""
+    """Lists each token's picks or candidate blocks that this shard holds, by local index."""
 
     indices: Array  # [T, k], ascending and padded with -1
     counts: Array  # [T]
 
 
 class Selected(NamedTuple):
-    """What layers hand up to those that borrow it. Each is None where no layer does."""
+    """Holds the picks and candidates that later layers borrow. Each is None if no layer does."""
 
     picks: Listed | None = None
     candidates: Listed | None = None
 
 
 class Offer(NamedTuple):
-    """A shard's own best."""
+    """Holds one shard's best entries or blocks, before the shards' results are merged."""
 
     indices: Array  # [T, k]
-    scores: Array | None  # theirs, if other shards compete
+    scores: Array | None  # [T, k], or None if there is only one shard
 
 
 def nothing_selected(config: ModelConfig, rows: int) -> Selected:
-    """What the first layer starts from, since a loop's carry keeps its shape."""
+    """Returns a placeholder `Selected` for the first layer, as a loop's carry keeps its shape."""
 
     def blank(width: int) -> Listed:
         return Listed(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))
@@ -67,18 +67,22 @@ def select(
     candidates: Listed | None,
     forced: Array | None,  # [T, top_k] picks; a row of -1 is left to the indexer
 ) -> tuple[Array, Selected]:
-    """The picks [T, top_k] by position; then this shard's, with its candidates."""
+    """Runs the indexer's scoring and top-k.
+
+    Returns the picks [T, top_k], numbered over the whole sequence, and this shard's local picks and
+    candidates.
+    """
     assert spec.compression
     assert spec.compression.selection
     selection, stripe, ops = spec.compression.selection, metadata.stripe, model.ops
     blocks, size = selection.candidates, selection.candidates.size if selection.candidates else 1
     block_stripe = replace(stripe, page_rows=stripe.page_rows // size)
-    count, width, within, newest = metadata.entry_count, keys.capacity, None, None
+    count, width, candidate_blocks, newest = metadata.entry_count, keys.capacity, None, None
     if spec.confined:
         assert candidates
         # The newest block is always the last candidate, and the only one that may not be full.
-        within, count = candidates.indices, candidates.counts * size - -count % size
-        width = within.shape[1] * size
+        candidate_blocks, count = candidates.indices, candidates.counts * size - -count % size
+        width = candidate_blocks.shape[1] * size
     if Makes.CANDIDATES in spec.makes:
         newest = block_stripe.local(((metadata.position + 1) // spec.compression.ratio - 1) // size)
 
@@ -91,15 +95,17 @@ def select(
         weights: Array,
         slot: Array,
         count: Array,
-        within: Array | None,
+        candidate_blocks: Array | None,
         newest: Array | None,
     ) -> tuple[Offer, Offer | None]:
-        scores = ops.index_scores(queries, weights, keys, slot, count, within, block_size=size)
+        scores = ops.index_scores(
+            queries, weights, keys, slot, count, candidate_blocks, block_size=size
+        )
         if metadata.lacks_first:
             scores = scores.at[:, 0].set(jnp.where(stripe.shard == 0, -jnp.inf, scores[:, 0]))
         entries = offer(scores, count, selection.top_k)
-        if within is not None:
-            entries = entries._replace(indices=_in_blocks(within, size, entries.indices))
+        if candidate_blocks is not None:
+            entries = entries._replace(indices=_in_blocks(candidate_blocks, size, entries.indices))
         if not blocks or newest is None:
             return entries, None
         by_block = ops.block_scores(scores, count, newest, size=size)
@@ -109,35 +115,43 @@ def select(
     packed = ops.pack_queries(queries, metadata.cos_sin, row_format=keys.format)
     rows = max(1, INDEX_SCORE_BYTES // (4 * width * TILE_ROWS)) * TILE_ROWS
     tiled = offers if len(packed) <= rows else partial(in_fixed_tiles, offers, rows=rows)
-    entries, best_blocks = tiled(packed, head_weights, metadata.slot, count, within, newest)
+    entries, best_blocks = tiled(
+        packed, head_weights, metadata.slot, count, candidate_blocks, newest
+    )
     picks = _merge(model, entries, stripe)
-    if metadata.lacks_first:  # it is picked only while nothing is dropped
+    if metadata.lacks_first:  # entry 0 scores -inf, but is still picked if all entries fit
         rest = jnp.pad(picks[:, 1:], [(0, 0), (0, 1)], constant_values=-1)
         picks = jnp.where(picks[:, :1] == 0, rest, picks)
     if forced is not None:
         picks = jnp.where(forced[:, :1] >= 0, forced, picks)
     if best_blocks:
-        candidates = _held(_merge(model, best_blocks, block_stripe), block_stripe)
+        candidates = _local_picks(_merge(model, best_blocks, block_stripe), block_stripe)
     # Where the count is known beforehand, attention need not wait for a sum.
     unedited = stripe.shards == 1 and forced is None and not metadata.lacks_first
-    own = Listed(picks, jnp.minimum(count, selection.top_k)) if unedited else _held(picks, stripe)
-    return picks, Selected(own, candidates)
+    local = (
+        Listed(picks, jnp.minimum(count, selection.top_k))
+        if unedited
+        else _local_picks(picks, stripe)
+    )
+    return picks, Selected(local, candidates)
 
 
-def _in_blocks(blocks: Array, size: int, metadata: Array) -> Array:
-    """The entries at `metadata` [T, k] of the `blocks` [T, candidates], laid end to end."""
-    first = jnp.take_along_axis(blocks, metadata // size, 1) * size
-    return jnp.where(metadata < 0, -1, first + metadata % size)
+def _in_blocks(blocks: Array, size: int, offsets: Array) -> Array:
+    """Maps offsets [T, k] into the `blocks` [T, candidates], laid end to end, to entry indices."""
+    first = jnp.take_along_axis(blocks, offsets // size, 1) * size
+    return jnp.where(offsets < 0, -1, first + offsets % size)
 
 
 def _merge(model: Model, offer: Offer, stripe: Stripe) -> Array:
+    """Returns the best of all shards' offers, numbered over the whole sequence."""
     if offer.scores is None:
         return offer.indices
     offers = offer.scores, stripe.position(offer.indices)
     return combine(partial(merge_top_k, model.ops.top_k), offers, model.layout.split(CONTEXT))
 
 
-def _held(picks: Array, stripe: Stripe) -> Listed:
+def _local_picks(picks: Array, stripe: Stripe) -> Listed:
+    """Returns the picks that this shard holds, by local index."""
     if stripe.shards > 1:
         return Listed(*own_picks(picks, stripe))
     return Listed(picks, (picks >= 0).sum(1, dtype=jnp.int32))

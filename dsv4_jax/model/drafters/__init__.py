@@ -1,4 +1,4 @@
-"""Draft heads. Each is a module with the two functions of `Drafter`."""
+"""Defines the draft heads. Each is a module with the two functions of `Drafter`."""
 
 from typing import Protocol
 
@@ -13,12 +13,15 @@ __all__ = ["Cursor", "DraftInputs", "Drafter", "drafter_of"]
 
 
 class Drafter(Protocol):
-    """Its state lies in pools, by position, so caching and rollback need not know about it."""
+    """Describes a draft head.
+
+    Its state lies in pools, addressed by position, so caching and rollback need not know about it.
+    """
 
     def observe(
         self, model: Model, params: Params, pools: Pools, tables: PageTables, inputs: DraftInputs
     ) -> Pools:
-        """Stores what later drafts need of a step's rows."""
+        """Stores what later drafts need from a step's rows."""
 
     def propose(
         self,
@@ -33,4 +36,5 @@ class Drafter(Protocol):
 
 
 def drafter_of(draft: Mtp | DSpark) -> Drafter:
+    """Returns the module that implements this kind of draft head."""
     return mtp if isinstance(draft, Mtp) else dspark

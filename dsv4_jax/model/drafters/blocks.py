@@ -1,4 +1,4 @@
-"""What all draft heads share: blocks, which are layers with pools of their own."""
+"""Runs draft blocks, the layers with their own pools that every draft head is built from."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,12 +22,12 @@ from pallas_kernels.formats.weights import Index
 
 NO_DRAFT = -1
 
-# From the logits [C, V] of draft i, the drafts [C, drafts] before it, and i, to tokens [C].
+# Chooses draft i's tokens [C], given its logits [C, V], the earlier drafts [C, drafts] and i.
 Choose = Callable[[Array, Array, Array], Array]
 
 
 class DraftInputs(NamedTuple):
-    """A step's rows, once the backbone has run and drafts have been judged."""
+    """Holds a step's rows after the backbone has run and the drafts have been verified."""
 
     token: Array  # [T]
     slot: Array  # [T]
@@ -37,7 +37,7 @@ class DraftInputs(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where C requests stand. int32 [C] each."""
+    """Holds the state of the C sequences to draft for. Each field is int32 [C]."""
 
     slot: Array
     length: Array  # positions that the backbone has computed
@@ -46,7 +46,7 @@ class Cursor(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """What goes unused costs nothing under jit."""
+    """Holds the drafts of C sequences. A field that goes unused costs nothing under jit."""
 
     tokens: Array  # [C, drafts]
     logits: Array  # [C, drafts, V]
@@ -54,13 +54,14 @@ class Proposal(NamedTuple):
 
 
 def as_model(model: Model, params: Params) -> tuple[Model, Params]:
-    """The blocks as a model of their own, with the backbone's embedding and head."""
+    """Returns the draft blocks as a separate model, with the backbone's embedding and head."""
     assert params.draft
-    own = params.draft.blocks.replace(embedding=params.embedding, head=params.head)
-    return replace(model, config=model.config.draft_blocks), own
+    block_params = params.draft.blocks.replace(embedding=params.embedding, head=params.head)
+    return replace(model, config=model.config.draft_blocks), block_params
 
 
 def project(model: Model, weights: Projection, x: Array) -> Array:
+    """Normalises x and then multiplies it by the projection's matrix."""
     return model.ops.linear(normalize(model, weights, x), weights.matrix, 0)
 
 
@@ -69,16 +70,17 @@ def normalize(model: Model, weights: Projection, x: Array) -> Array:
 
 
 def own_pools(block: Model, pools: Pools) -> Pools:
-    """By the names that the blocks, as a model of their own, know them by."""
+    """Returns the draft blocks' pools, under their names without the draft prefix."""
     return {name: pools[DRAFT + name] for name in block.pools}
 
 
-def with_own(pools: Pools, own: Pools) -> Pools:
-    return pools | {DRAFT + name: pool for name, pool in own.items()}
+def with_own(pools: Pools, block_pools: Pools) -> Pools:
+    """Returns `pools` with the draft blocks' pools put back under their prefixed names."""
+    return pools | {DRAFT + name: pool for name, pool in block_pools.items()}
 
 
 def place(block: Model, slot: Array, stored_at: Array, position: Array) -> AttentionMetadata:
-    """Rows that are stored at one position, or -1 for padding, and rotated by another."""
+    """Builds metadata for rows stored at `stored_at` (-1 for padding) but rotated by `position`."""
     spec = block.config.layers[0]
     cos_sin = rope_cos_sin(spec.rotary, position)
     metadata = locate(block.layout, spec, slot, stored_at)
@@ -96,7 +98,7 @@ def store_context(
     x: Array,  # [T, D]
     metadata: AttentionMetadata,
 ) -> Pools:
-    """Writes a block's rows. They need neither its attention nor its experts."""
+    """Writes one block's cache rows for x, without running its attention or experts."""
     layer = block, block.config.layers[0], params, _layer_indices(index)
     _, kv = projections.attention_inputs(block, params.attention, index, x)
     pools = store_window(*layer, kv, metadata, tables, pools)
@@ -111,9 +113,10 @@ def run_blocks(
     metadata: AttentionMetadata,
     inputs: tuple[Array, Pools, Selected],
 ) -> tuple[Array, Pools, Selected]:
-    """From streams [T, n, D] to those at their end, with the pools and any picks."""
+    """Runs all draft blocks on streams [T, n, D]. Returns the final streams, pools and picks."""
     values, pools, selected = inputs
-    tokens = jnp.where(metadata.position >= 0, 0, -1)  # scores route them, so only padding matters
+    # Draft blocks route by score, not by token id, so the tokens only have to mark padding.
+    tokens = jnp.where(metadata.position >= 0, 0, -1)
     rows = Rows(tokens, metadata.slot, metadata.position)
 
     def run(carry: Carry, index: Array) -> tuple[Carry, None]:
@@ -127,5 +130,5 @@ def run_blocks(
 
 
 def _layer_indices(index: Index) -> LayerIndices:
-    """All blocks are alike."""
+    """Returns a block's indices, which are the same in every stack since all blocks are alike."""
     return LayerIndices._make([index] * len(LayerIndices._fields))

@@ -1,6 +1,7 @@
-"""DSpark: blocks that draft several tokens in one pass, over context rows made from the backbone.
+"""Implements DSpark, whose blocks draft several tokens in one pass.
 
-A draft's own rows are stored past the request's end, where context rows later replace them.
+The blocks attend to context rows made from the backbone's streams. A draft's rows are stored past
+the sequence's end, where context rows later replace them.
 """
 
 import jax.numpy as jnp
@@ -19,17 +20,20 @@ from pallas_kernels.hyper_connection.reference import Connection, collapse
 
 
 def observe(
-    model: Model, params: Params, pools: Pools, tables: PageTables, seen: DraftInputs
+    model: Model, params: Params, pools: Pools, tables: PageTables, inputs: DraftInputs
 ) -> Pools:
+    """Projects the tapped streams to context rows, and stores them in every block's pools."""
     head = params.draft
     assert isinstance(head, DSparkHead)
-    joined = model.ops.linear(seen.taps.reshape(len(seen.taps), -1), head.from_taps.matrix, 0)
+    joined = model.ops.linear(inputs.taps.reshape(len(inputs.taps), -1), head.from_taps.matrix, 0)
     context = blocks.normalize(model, head.from_taps, joined)
-    block, own = blocks.as_model(model, params)
-    metadata = blocks.place(block, seen.slot, seen.position, seen.position)
+    block, block_params = blocks.as_model(model, params)
+    metadata = blocks.place(block, inputs.slot, inputs.position, inputs.position)
 
     def store(pools: Pools, index: Array) -> tuple[Pools, None]:
-        return blocks.store_context(block, own, pools, tables, index, context, metadata), None
+        return blocks.store_context(
+            block, block_params, pools, tables, index, context, metadata
+        ), None
 
     stored, _ = lax.scan(
         store, blocks.own_pools(block, pools), jnp.arange(len(block.config.layers))
@@ -40,10 +44,14 @@ def observe(
 def propose(
     model: Model, params: Params, pools: Pools, tables: PageTables, cursor: Cursor, choose: Choose
 ) -> tuple[Proposal, Pools]:
+    """Runs the blocks once on the newest token followed by noise tokens, then drafts in order.
+
+    The Markov head adds to each draft's logits a term that depends on the token before it.
+    """
     spec, head = model.config.draft, params.draft
     assert isinstance(spec, DSpark)
     assert isinstance(head, DSparkHead)
-    block, own = blocks.as_model(model, params)
+    block, block_params = blocks.as_model(model, params)
     requests, size = len(cursor.slot), spec.block_size
     slot, length, limit, token = (jnp.repeat(column, size) for column in cursor)
     offset = jnp.tile(jnp.arange(size), requests)
@@ -56,30 +64,36 @@ def propose(
     )
     streams = layers.embed(model, params, jnp.where(offset == 0, token, spec.noise_token))
     inputs = streams, blocks.own_pools(block, pools), Selected()
-    streams, stored, _ = blocks.run_blocks(block, spec.blocks[0], own, tables, metadata, inputs)
+    streams, stored, _ = blocks.run_blocks(
+        block, spec.blocks[0], block_params, tables, metadata, inputs
+    )
     pools = blocks.with_own(pools, stored)
     streams = streams[(size * jnp.arange(requests) + jnp.arange(spec.tokens)[:, None]).ravel()]
-    base = layers.logits(block, own, streams).reshape(spec.tokens, requests, -1)
+    base = layers.logits(block, block_params, streams).reshape(spec.tokens, requests, -1)
 
     def draft(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], tuple]:
         token, drafts = carry
-        before = narrow(head.markov_embedding.expand(jnp.maximum(token, 0)), model.dtype)
-        logits = base[i] + model.ops.linear(before, head.markov_head, 0, dtype=jnp.float32)
+        markov = narrow(head.markov_embedding.expand(jnp.maximum(token, 0)), model.dtype)
+        logits = base[i] + model.ops.linear(markov, head.markov_head, 0, dtype=jnp.float32)
         token = choose(logits, drafts, i)
-        return (token, drafts.at[:, i].set(token)), (logits, before)
+        return (token, drafts.at[:, i].set(token)), (logits, markov)
 
     blank = jnp.full((requests, spec.tokens), NO_DRAFT)
-    (_, drafts), (logits, before) = lax.scan(draft, (cursor.token, blank), jnp.arange(spec.tokens))
-    confidences = _confidences(block, own, head, streams, before.reshape(len(streams), -1))
+    (_, drafts), (logits, markov) = lax.scan(draft, (cursor.token, blank), jnp.arange(spec.tokens))
+    confidences = _confidences(block, block_params, head, streams, markov.reshape(len(streams), -1))
     return Proposal(drafts, logits.swapaxes(0, 1), confidences.reshape(-1, requests).T), pools
 
 
 def _confidences(
-    block: Model, own: Params, head: DSparkHead, streams: Array, before: Array
+    block: Model, params: Params, head: DSparkHead, streams: Array, markov: Array
 ) -> Array:
-    """[R], from the last block's streams and the Markov embeddings [R, rank]."""
-    reader, residual, hidden = own.head_connection, block.config.layers[0].residual, streams[:, 0]
+    """Returns acceptance logits [R] from the final streams and Markov embeddings [R, rank]."""
+    reader, residual, hidden = (
+        params.head_connection,
+        block.config.layers[0].residual,
+        streams[:, 0],
+    )
     if residual and isinstance(reader, Connection):
         weights = reader.projection.expand(0), reader.scale[0], reader.base[0]
         hidden, _ = collapse(streams, *weights, residual.eps, block.config.norm_eps)
-    return (jnp.concatenate([widen(hidden), widen(before)], axis=1) * head.confidence[0]).sum(1)
+    return (jnp.concatenate([widen(hidden), widen(markov)], axis=1) * head.confidence[0]).sum(1)

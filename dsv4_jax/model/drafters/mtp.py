@@ -1,7 +1,8 @@
-"""Multi-token prediction: one block, which drafts a token at a time from its own last output.
+"""Implements multi-token prediction: one block drafts a token at a time from its last output.
 
-Its row t joins the streams at t with token t + 1. It is stored at t + 1, so that no page depends
-on a later token. The newest streams wait in a tail, and those at a page's end in an overlap.
+Row t joins the streams at t with token t + 1. It is stored at t + 1, so that no page depends on a
+later token. The newest streams wait for that token in a tails pool, and the streams at each page's
+end are kept in an overlaps pool.
 """
 
 from dataclasses import replace
@@ -28,25 +29,26 @@ TAILS, OVERLAPS = names.tails_pool(DRAFT_INPUTS), names.overlaps_pool(DRAFT_INPU
 
 
 def observe(
-    model: Model, params: Params, pools: Pools, tables: PageTables, seen: DraftInputs
+    model: Model, params: Params, pools: Pools, tables: PageTables, inputs: DraftInputs
 ) -> Pools:
-    slot, position, real = seen.slot, seen.position, seen.position >= 0
+    """Stores the block's rows for a step, and keeps the streams that still await a next token."""
+    slot, position, real = inputs.slot, inputs.position, inputs.position >= 0
     follows = real & jnp.roll(real, 1).at[0].set(False) & (slot == jnp.roll(slot, 1))
-    streams = _handed_on(model, params, params, seen.streams)
+    streams = _draft_input(model, params, params, inputs.streams)
     waiting = _waiting_streams(model, pools, slot)
-    before = jnp.where(follows[:, None, None], jnp.roll(streams, 1, axis=0), waiting)
-    block, own = blocks.as_model(model, params)
-    joined = _join(model, params, before, seen.token)
-    x, _ = layers.read_connection(block, own.attention_connection, 0, joined)
+    previous = jnp.where(follows[:, None, None], jnp.roll(streams, 1, axis=0), waiting)
+    block, block_params = blocks.as_model(model, params)
+    joined = _join(model, params, previous, inputs.token)
+    x, _ = layers.read_connection(block, block_params.attention_connection, 0, joined)
     metadata = blocks.place(block, slot, jnp.where(position > 0, position, -1), position - 1)
     stored = blocks.store_context(
-        block, own, blocks.own_pools(block, pools), tables, 0, x, metadata
+        block, block_params, blocks.own_pools(block, pools), tables, 0, x, metadata
     )
 
     rows = widen(streams).reshape(len(slot), -1)
     last = jnp.where(real & ~jnp.roll(follows, -1), slot, pools[TAILS].shape[1])
     ended_page = jnp.where(real & ((position + 1) % PAGE_TOKENS == 0), position // PAGE_TOKENS, -1)
-    if not model.config.window:  # the overlaps then lie with the entries
+    if not model.config.window:  # the overlaps are then paged and sharded like the entries
         ended_page = replace(metadata.stripe, page_rows=1).local(ended_page)
     return blocks.with_own(pools, stored) | {
         TAILS: pools[TAILS].at[0, last, 0].set(rows, mode="drop"),
@@ -57,9 +59,10 @@ def observe(
 def propose(
     model: Model, params: Params, pools: Pools, tables: PageTables, cursor: Cursor, choose: Choose
 ) -> tuple[Proposal, Pools]:
+    """Drafts one token at a time, feeding the block its previous output and token."""
     head, requests = model.config.draft, len(cursor.slot)
     assert isinstance(head, Mtp)
-    block, own = blocks.as_model(model, params)
+    block, block_params = blocks.as_model(model, params)
 
     def draft(spec: Layer, carry: tuple[Any, ...], i: Array) -> tuple[tuple[Any, ...], Array]:
         streams, token, drafts, stored, selected = carry
@@ -69,10 +72,12 @@ def propose(
             window_start=index + 1 - count, window_count=jnp.where(real, count, 0), lacks_first=True
         )
         inputs = _join(model, params, streams, token), stored, selected
-        streams, stored, selected = blocks.run_blocks(block, spec, own, tables, metadata, inputs)
-        logits = layers.logits(block, own, streams)
+        streams, stored, selected = blocks.run_blocks(
+            block, spec, block_params, tables, metadata, inputs
+        )
+        logits = layers.logits(block, block_params, streams)
         token = choose(logits, drafts, i)
-        streams = _handed_on(model, params, own, streams)
+        streams = _draft_input(model, params, block_params, streams)
         return (streams, token, drafts.at[:, i].set(token), stored, selected), logits
 
     (first,), steps = head.blocks, jnp.arange(head.tokens)
@@ -84,10 +89,10 @@ def propose(
         blocks.own_pools(block, pools),
         nothing_selected(replace(block.config, layers=(later,)), requests),
     )
-    alike, logits = 1 if head.keeps_picks else head.tokens, []
-    for spec, own_steps in (first, steps[:alike]), (later, steps[alike:]):
-        if len(own_steps):
-            carry, more = lax.scan(partial(draft, spec), carry, own_steps)
+    first_count, logits = 1 if head.keeps_picks else head.tokens, []
+    for spec, spec_steps in (first, steps[:first_count]), (later, steps[first_count:]):
+        if len(spec_steps):
+            carry, more = lax.scan(partial(draft, spec), carry, spec_steps)
             logits.append(more)
     _, _, drafts, stored, _ = carry
     proposal = Proposal(drafts, jnp.concatenate(logits).swapaxes(0, 1), None)
@@ -95,19 +100,23 @@ def propose(
 
 
 def _waiting_streams(model: Model, pools: Pools, slot: Array) -> Array:
+    """Returns each slot's newest streams [T, n, D], which `observe` has kept."""
     streams = narrow(pools[TAILS][0, slot, 0], model.dtype)
     return streams.reshape(len(slot), -1, model.config.hidden_size)
 
 
-def _handed_on(model: Model, params: Params, maker: Params, streams: Array) -> Array:
-    """What the head reads [T, n, D] of the last streams of `maker`: the backbone, or itself."""
+def _draft_input(model: Model, params: Params, producer: Params, streams: Array) -> Array:
+    """Returns the MTP input [T, n, D] for the final streams of the backbone or the draft block.
+
+    `producer` is the parameters of whichever of the two made the streams.
+    """
     if isinstance(params.draft, MtpHead):
         return streams
-    return layers.read_connection(model, maker.head_connection, 0, streams)[0][:, None]
+    return layers.read_connection(model, producer.head_connection, 0, streams)[0][:, None]
 
 
 def _join(model: Model, params: Params, streams: Array, token: Array) -> Array:
-    """The block's input [T, n, D], from streams and the tokens [T] that follow them."""
+    """Returns the block's input [T, n, D], from streams and the tokens [T] that follow them."""
     head, embedded = params.draft, layers.embed(model, params, token)[:, 0]
     if isinstance(head, JoinedMtpHead):
         norm = partial(model.ops.rms_norm, eps=model.config.norm_eps)
