@@ -1,1 +1,1 @@
-"""Ops for sparse-attention mixture-of-experts models: plain JAX, with kernels beside it."""
+"""Provides ops for sparse-attention MoE models, each as a plain JAX reference and as kernels."""

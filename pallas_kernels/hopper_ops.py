@@ -1,4 +1,4 @@
-"""The table of ops for a Hopper GPU and bfloat16 activations. Import it only for such a device."""
+"""Lists the ops for a Hopper GPU and bfloat16 activations. Import it only for such a device."""
 
 from pallas_kernels.attention.gpu import attention, attention_part
 from pallas_kernels.block_scores.gpu import block_scores

@@ -1,8 +1,8 @@
-"""The table of ops that a model calls.
+"""Defines the table of ops that a model calls.
 
 All inexact arithmetic happens inside an op, and every op gives a row the same bits whatever else
 is in its batch. The dtype of the activations sets the rounding: bfloat16 rounds as the publisher
-does, float32 rounds nothing. The defaults below are the definitions.
+does, float32 rounds nothing. The defaults are the reference ops, which define each op.
 """
 
 from collections.abc import Callable
@@ -38,6 +38,8 @@ from pallas_kernels.top_k.reference import top_k
 
 @dataclass(frozen=True)
 class Ops:
+    """Holds one implementation of each op. A backend replaces references with its kernels."""
+
     attention: Callable[..., Array] = attention
     attention_part: Callable[..., tuple[Array, Array]] = attention_part
     block_scores: Callable[..., Array] = block_scores

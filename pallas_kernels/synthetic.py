@@ -1,4 +1,4 @@
-"""Random operands for the ops, in their packed formats. Call these under `jax.jit`."""
+"""Generates random operands for the ops, in their packed formats. Call these under `jax.jit`."""
 
 import itertools
 
@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 
 class Synthetic:
-    """Each call draws fresh values."""
+    """Draws random operands from a seed. Each call draws fresh values."""
 
     def __init__(self, seed: Array | int) -> None:
         self._key, self._draws = jax.random.key(seed, impl="rbg"), itertools.count()
@@ -33,12 +33,12 @@ class Synthetic:
         return jax.random.randint(self._next(), shape, low, high)
 
     def distinct(self, rows: int, count: int, among: int) -> Array:
-        """[rows, count] ascending and different within a row: one from each stretch of `among`."""
+        """Returns ascending indices [rows, count], one from each equal part of `range(among)`."""
         stretch = among // count
         return self.integers(0, stretch, rows, count) + jnp.arange(count) * stretch
 
     def choices(self, rows: int, count: int, among: int) -> Array:
-        """[rows, count] different within a row, and every set equally likely."""
+        """Returns distinct indices [rows, count] below `among`, with every set equally likely."""
         return jnp.argsort(self.floats(rows, among), axis=1)[:, :count]
 
     def cos_sin(self, rows: int, channels: int = 64) -> Array:
@@ -60,9 +60,9 @@ class Synthetic:
     def tiled_weight(
         self, bits: int, *shape: int, block: int = FP8_BLOCK, power_scales: bool = True
     ) -> Tiled:
-        """[layers, matrices, out, in]. Four bits without `power_scales` are NVFP4.
+        """Returns a weight [layers, matrices, out, in]. Four bits without `power_scales` is NVFP4.
 
-        One matrix at a time, so that unpacked values never fill the memory.
+        Matrices are drawn one at a time, so that unpacked values never fill the memory.
         """
         layers, matrices, rows, columns = shape
 
@@ -86,7 +86,7 @@ class Synthetic:
     def paged_rows(
         self, row_format: RowFormat, slots: int, pages: int, page_rows: int, layers: int = 1
     ) -> PagedRows:
-        """The last layer of a pool in which each slot has `pages` pages, in no order."""
+        """Returns the last layer of a random pool, where each slot has `pages` shuffled pages."""
         shape = layers, slots * pages, page_rows
         # Channels differ in size, so that neighbouring groups get different scales.
         sizes = jnp.repeat(2.0 ** self.integers(-1, 2, *shape, row_format.width // 32), 32, axis=-1)

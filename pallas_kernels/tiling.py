@@ -19,7 +19,7 @@ RowMap = Callable[..., Any]
 
 
 def to_tiles(x: Array, rows: int = TILE_ROWS, fill: int = 0) -> Array:
-    """[T, ...] -> [tiles, rows, ...].
+    """Splits [T, ...] into [tiles, rows, ...], padding with `fill`.
 
     There are at least two tiles: XLA inlines a loop of one and fuses it with its neighbours.
     """
@@ -29,12 +29,12 @@ def to_tiles(x: Array, rows: int = TILE_ROWS, fill: int = 0) -> Array:
 
 
 def from_tiles(x: Array, count: int) -> Array:
-    """[tiles, rows, ...] -> [count, ...]."""
+    """Joins [tiles, rows, ...] into [count, ...], dropping the padding."""
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count]
 
 
 def in_fixed_tiles(function: Callable[..., Any], *arrays: Any, rows: int = TILE_ROWS) -> Any:
-    """The batch-invariant `RowMap`. Rows added as padding hold zeros."""
+    """Maps `function` over zero-padded tiles of rows. This is the batch-invariant `RowMap`."""
     count = len(jax.tree.leaves(arrays)[0])
     # bfloat16 crosses the loop as its bits: on a CPU, XLA would convert it whole for every tile.
     as_bits = partial(_bitcast, old=jnp.bfloat16, new=jnp.uint16)
@@ -49,5 +49,5 @@ def _bitcast(tree: Any, old: DTypeLike, new: DTypeLike) -> Any:
 
 
 def all_at_once(function: Callable[..., Any], *arrays: Any) -> Any:
-    """The `RowMap` for training, where speed matters and invariance does not."""
+    """Applies `function` to all rows. This is the `RowMap` for training: fast, not invariant."""
     return function(*arrays)

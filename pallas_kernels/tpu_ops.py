@@ -1,6 +1,7 @@
-"""The table of ops for a TPU and bfloat16 activations. Import it only for such a device.
+"""Lists the ops for a TPU and bfloat16 activations. Import it only for such a device.
 
-They take `Lanewise` weights and `LinedRows`. The ops that are not named here are left to XLA.
+The kernels take `Lanewise` weights and `LinedRows`. The ops that are not named here are left to
+XLA.
 """
 
 from pallas_kernels.attention.tpu import attention, attention_part

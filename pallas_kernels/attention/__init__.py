@@ -1,1 +1,1 @@
-"""Attention over listed cache rows, each both key and value."""
+"""Computes attention over listed cache rows, each of which is both key and value."""

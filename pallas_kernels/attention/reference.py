@@ -19,15 +19,16 @@ Softmax = tuple[Array, Array, Array]  # running maximum, denominator and weighte
 
 
 class RowList(struct.PyTreeNode):
-    """Which of its request's rows each query attends to."""
+    """Lists the cache rows of its slot that each query attends to."""
 
     rows: PagedRows
     indices: Array  # int32: [T, K] to name each row, or [T] for a run that starts there
     count: Array  # [T] int32
-    limit: int | None = struct.field(pytree_node=False, default=None)  # of a run's count
+    limit: int | None = struct.field(pytree_node=False, default=None)  # the most rows in a run
 
     @property
     def longest(self) -> int:
+        """Returns a static upper bound on `count`."""
         return self.indices.shape[1] if self.indices.ndim == 2 else self.limit or self.rows.capacity
 
 
@@ -42,7 +43,7 @@ def attention(
     scale: float | None = None,  # of the logits; by default d ** -0.5
     values: int | None = None,  # how many leading channels of a row are its value; by default d
 ) -> Array:
-    """One softmax over all the lists and any sink: [T, H, values].
+    """Attends with one softmax over all the lists and any sink, and returns [T, H, values].
 
     A query with no rows gets zeros.
     """
@@ -64,13 +65,14 @@ def attention_part(
     scale: float | None = None,
     values: int | None = None,
 ) -> tuple[Array, Array]:
-    """The same without a sink, and the float32 natural log [T, H] of each softmax's denominator.
+    """Attends with no sink, for `merge_attention` to combine with other parts.
 
-    A query with no rows gets zeros and -inf.
+    Returns the output [T, H, values] and the float32 natural log [T, H] of each softmax's
+    denominator. A query with no rows gets zeros and -inf.
     """
 
     def finish(peak: Array, total: Array, mixed: Array) -> tuple[Array, Array]:
-        # The row at the peak adds 1, so only an empty total is less.
+        # The largest logit adds 1 to the total, so the clamp only affects queries with no rows.
         return narrow(mixed / jnp.maximum(total, 1), queries.dtype), (peak + jnp.log(total))[..., 0]
 
     return _softmax(queries, slot, lists, scale, values, finish)
@@ -84,31 +86,34 @@ def _softmax(
     values: int | None,
     finish: Callable[..., Any],
 ) -> Any:
+    """Runs an online softmax over the lists, a tile of keys at a time, and applies `finish`."""
     dtype, highest = queries.dtype, lax.Precision.HIGHEST
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
 
     def attend(queries: Array, slot: Array, listed: RowList, tile: Array, old: Softmax) -> Softmax:
         peak, total, mixed = old
-        place = tile * KEY_TILE + jnp.arange(KEY_TILE)
-        valid = place < listed.count[:, None]
-        run = listed.indices.ndim == 1
-        index = listed.indices[:, None] + place if run else listed.indices[:, place]
+        offset = tile * KEY_TILE + jnp.arange(KEY_TILE)
+        valid = offset < listed.count[:, None]
+        is_run = listed.indices.ndim == 1
+        index = listed.indices[:, None] + offset if is_run else listed.indices[:, offset]
         rows = listed.rows.read(slot, index, valid)
         logits = jnp.einsum("thd,tnd->thn", queries, rows, precision=highest)
         logits = jnp.where(valid[:, None], logits * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
-        decay, shares = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
+        decay, exps = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
         rows = rows[..., :values]
-        added = jnp.einsum("thn,tnd->thd", rounded(shares, dtype), rows, precision=highest)
-        return new_peak, total * decay + shares.sum(-1, keepdims=True), mixed * decay + added
+        added = jnp.einsum("thn,tnd->thd", rounded(exps, dtype), rows, precision=highest)
+        return new_peak, total * decay + exps.sum(-1, keepdims=True), mixed * decay + added
 
-    def rows(queries: Array, slot: Array, choices: list[tuple[Array, Array]]) -> Any:
+    def rows(queries: Array, slot: Array, selections: list[tuple[Array, Array]]) -> Any:
         queries = widen(queries)
         zeros = jnp.zeros_like(queries[..., :values])
         state = zeros[..., :1] + NO_LOGIT, zeros[..., :1], zeros
-        for listed, (indices, count) in zip(lists, choices, strict=True):
+        for listed, (indices, count) in zip(lists, selections, strict=True):
             step = partial(attend, queries, slot, RowList(listed.rows, indices, count))
             state = lax.fori_loop(0, -(-count.max() // KEY_TILE), step, state)
         return finish(*state)
 
-    return in_fixed_tiles(rows, queries, slot, [(each.indices, each.count) for each in lists])
+    return in_fixed_tiles(
+        rows, queries, slot, [(row_list.indices, row_list.count) for row_list in lists]
+    )

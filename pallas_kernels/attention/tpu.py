@@ -1,4 +1,4 @@
-"""Sparse attention: a step for each query, with its heads as the rows of both products.
+"""Computes sparse attention with a grid step per query, whose heads are the rows of both products.
 
 The step's block of the page table, and its picks, arrive in scalar memory ahead of it. Picks are
 copied row by row, and a run page by page, into one buffer while the other's tile is attended.
@@ -32,7 +32,7 @@ from pallas_kernels.tpu.launch import (
 
 
 class _Source(NamedTuple):
-    """What the kernel reads of one list: arrays, their blocks, or references to those."""
+    """Holds what the kernel reads of one list: arrays, their block specs, or references."""
 
     pool: Any
     table: Any  # [slots, 1, pages a request]
@@ -80,8 +80,10 @@ def _attend(
 
     def kernel(scalars: Any, inputs: Any, outputs: Any, buffers: Any) -> None:
         (queries, sink, sources), (mixed_out, logs_out) = inputs, outputs
-        own = [scalars[1 + 3 * i : 4 + 3 * i] for i in range(len(walks))]
-        bound = [w.bind(*refs) for w, *refs in zip(walks, own, sources, buffers, strict=True)]
+        list_scalars = [scalars[1 + 3 * i : 4 + 3 * i] for i in range(len(walks))]
+        bound = [
+            w.bind(*refs) for w, *refs in zip(walks, list_scalars, sources, buffers, strict=True)
+        ]
         for copies, _, first, end in bound:
             start_first(copies, first, end)
         zeros = jnp.zeros((heads, 1), jnp.float32)
@@ -94,7 +96,7 @@ def _attend(
 
             state = double_buffered(copies, first, end, add, state, started=True)
         peak, total, mixed = state
-        # The row at the peak adds 1, so only an empty total is less.
+        # The largest logit adds 1 to the total, so the clamp only affects queries with no rows.
         mass = jnp.maximum(total, 1) if sink is None else total + jnp.exp(sink[...] - peak)
         mixed_out[...] = (mixed / mass).astype(mixed_out.dtype)
         logs_out[...] = turned(peak + jnp.log(total))
@@ -117,13 +119,13 @@ def _attend(
 
 
 def _add_tile(old: Softmax, queries: Array, rows: Array, valid: Array, scale: float) -> Softmax:
-    """`rows` is [d, 128] and `valid` [1, 128]."""
+    """Adds a tile of `rows` [d, 128], masked by `valid` [1, 128], to the online softmax."""
     (peak, total, mixed), rows = old, rows.astype(jnp.bfloat16)
     logits = jnp.where(valid, dot(queries, rows) * scale, -jnp.inf)
     new_peak = jnp.maximum(peak, logits.max(1, keepdims=True))
-    decay, shares = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
-    added = dot(shares, rows[: mixed.shape[1]], transposed=True)
-    return new_peak, total * decay + shares.sum(1, keepdims=True), mixed * decay + added
+    decay, exps = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
+    added = dot(exps, rows[: mixed.shape[1]], transposed=True)
+    return new_peak, total * decay + exps.sum(1, keepdims=True), mixed * decay + added
 
 
 def _by_query(array: Any, memory: Any = None) -> pl.BlockSpec:
@@ -131,7 +133,7 @@ def _by_query(array: Any, memory: Any = None) -> pl.BlockSpec:
 
 
 class _Walk:
-    """Through one list. Its places are a run's own rows, or count the picks from 0."""
+    """Iterates over one `RowList`. A position is a row index in a run, or an index into picks."""
 
     def __init__(self, listed: RowList) -> None:
         assert isinstance(listed.rows, LinedRows)
@@ -140,12 +142,13 @@ class _Walk:
         self.gather = Gather(self.rows.lines, self.rows.page_rows if by_page else 1)
 
     def scalars(self) -> tuple[Index, Array, Array]:
-        """The layer, and each query's first place and end."""
+        """Returns the layer, and each query's first and end positions."""
         count = self.listed.count
         first = jnp.where(count > 0, self.listed.indices, 0) if self.is_run else 0 * count
         return self.rows.layer, first, first + count
 
     def source(self) -> tuple[_Source, _Source]:
+        """Returns the list's arrays and their block specs."""
         table = self.rows.table[:, None]
         by_slot = pl.BlockSpec(
             (None, *table.shape[1:]), lambda t, s: (s[0][t], 0, 0), memory_space=pltpu.SMEM
@@ -158,7 +161,7 @@ class _Walk:
         return _Source(self.rows.pool, table, picks, tiles), blocks
 
     def bind(self, scalars: list[Ref], source: _Source, scratch: tuple[Ref, Ref]) -> Any:
-        """For the step's query: how to copy a tile, how to read one, and their range."""
+        """Returns the functions that copy and read a tile for this query, and the tiles' range."""
         gather, (buffers, arrived), query = self.gather, scratch, pl.program_id(0)
         layer, first, end = scalars[0][0], scalars[1][query], scalars[2][query]
         unit, page_rows = gather.unit, self.rows.page_rows
@@ -168,19 +171,19 @@ class _Walk:
             last = pl.cdiv(jnp.minimum(end - start, TILE), unit)
 
             @pl.loop(lax.div(jnp.maximum(first - start, 0), unit), last)
-            def _copy(place: Array) -> None:
+            def _copy(i: Array) -> None:
                 page = row = jnp.int32(0)  # a wait looks only at the size
                 if action == "start":
-                    index = start + place * unit
+                    index = start + i * unit
                     index = index if self.is_run else source.picks[0, index]
                     page, row = source.table[0, lax.div(index, page_rows)], index & (page_rows - 1)
-                ends = source.pool.at[layer, page], row, buffers.at[side], place, arrived.at[side]
-                getattr(gather.copy(*ends), action)()
+                args = source.pool.at[layer, page], row, buffers.at[side], i, arrived.at[side]
+                getattr(gather.copy(*args), action)()
 
         def read(tile: Array, side: Array) -> tuple[Array, Array]:
-            place = tile * TILE + iota((1, TILE), 1)
-            valid = (place >= first) & (place < end)
-            index = place if self.is_run else source.pick_tiles[pl.ds(tile, 1)]
+            position = tile * TILE + iota((1, TILE), 1)
+            valid = (position >= first) & (position < end)
+            index = position if self.is_run else source.pick_tiles[pl.ds(tile, 1)]
             words = jnp.where(valid, gather.words(buffers.at[side], index=index), 0)
             return unpack_rows(words, self.rows.format), valid
 

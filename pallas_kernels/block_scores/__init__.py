@@ -1,1 +1,1 @@
-"""The best score in each block of neighbouring keys, by which blocks are picked."""
+"""Finds the best score in each block of neighbouring keys, by which candidates are chosen."""

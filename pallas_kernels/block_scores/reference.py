@@ -15,7 +15,7 @@ def block_scores(
     *,
     size: int,  # divides N
 ) -> Array:
-    """[T, N / size]: each block's largest score, with NaN as -inf; and +inf for the newest.
+    """Returns each block's largest score [T, N / size], with NaN as -inf and `newest` as +inf.
 
     Blocks that start at or after `count` are undefined.
     """
@@ -24,11 +24,11 @@ def block_scores(
 
     def fill(step: Array, best: Array) -> Array:
         first = jnp.minimum(step * tile, blocks - tile)
-        own = lax.dynamic_slice_in_dim(scores, first * size, tile * size, 1)
-        counted = (first * size + jnp.arange(tile * size) < count[:, None]) & ~jnp.isnan(own)
-        own = jnp.where(counted, own, -jnp.inf).reshape(rows, tile, size).max(-1)
-        own = jnp.where(first + jnp.arange(tile) == newest[:, None], jnp.inf, own)
-        return lax.dynamic_update_slice_in_dim(best, own, first, 1)
+        values = lax.dynamic_slice_in_dim(scores, first * size, tile * size, 1)
+        counted = (first * size + jnp.arange(tile * size) < count[:, None]) & ~jnp.isnan(values)
+        values = jnp.where(counted, values, -jnp.inf).reshape(rows, tile, size).max(-1)
+        values = jnp.where(first + jnp.arange(tile) == newest[:, None], jnp.inf, values)
+        return lax.dynamic_update_slice_in_dim(best, values, first, 1)
 
     steps = -(-count.max() // (tile * size))
     return lax.fori_loop(0, steps, fill, jnp.zeros((rows, blocks), jnp.float32))

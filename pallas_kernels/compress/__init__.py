@@ -1,1 +1,1 @@
-"""Softmax pooling of token groups."""
+"""Pools each group of tokens into one entry, weighted by a softmax."""

@@ -11,12 +11,12 @@ from pallas_kernels.tiling import TILE_ROWS, from_tiles, to_tiles
 
 
 def ring_rows(ratio: int, overlap: bool) -> int:
-    """The rows a tail ring needs: the tokens that one entry pools, and a tile written ahead."""
+    """Returns a compressor tail's length: the tokens that an entry pools, and a tile ahead."""
     return ratio * (1 + overlap) + TILE_ROWS
 
 
 def pool(raw: Array, bias: Array, exists: Array) -> Array:
-    """One entry [..., e] from the tokens that it pools.
+    """Pools a span of tokens into one entry [..., e], weighted by the softmax of their gates.
 
     `raw` [..., span, 2w] holds their values, then their gates; `bias` is [ratio, w]. Groups that
     overlap have span = 2 * ratio and w = 2e: the earlier group gives its first halves, the later
@@ -31,8 +31,8 @@ def pool(raw: Array, bias: Array, exists: Array) -> Array:
             jnp.concatenate([x[..., :ratio, :e], x[..., ratio:, e:]], axis=-2)
             for x in (values, gates)
         )
-    shares = jax.nn.softmax(jnp.where(exists[..., None], gates, -jnp.inf), axis=-2)
-    return (shares * jnp.where(exists[..., None], values, 0)).sum(-2)
+    probs = jax.nn.softmax(jnp.where(exists[..., None], gates, -jnp.inf), axis=-2)
+    return (probs * jnp.where(exists[..., None], values, 0)).sum(-2)
 
 
 @partial(jax.jit, static_argnames=("overlap", "dtype"))
@@ -47,7 +47,7 @@ def compress(
     overlap: bool,
     dtype: DTypeLike,
 ) -> tuple[Array, Array]:
-    """The pooled entry [T, e] at each row that completes a group, and the new tails.
+    """Returns the pooled entry [T, e] at each row that completes a group, and the new tails.
 
     Other rows of the result are undefined.
     """
@@ -64,8 +64,8 @@ def compress(
 
         def complete(i: Array, entries: Array) -> Array:
             row = completing[i]
-            pooled = position[row] + jnp.arange(1 - span, 1)
-            entry = pool(tails[layer, slot[row], pooled % ring], bias[layer], pooled >= 0)
+            positions = position[row] + jnp.arange(1 - span, 1)
+            entry = pool(tails[layer, slot[row], positions % ring], bias[layer], positions >= 0)
             return entries.at[row].set(entry)
 
         entries = jnp.zeros((TILE_ROWS, width // (1 + overlap)), jnp.float32)

@@ -1,1 +1,1 @@
-"""Where a weighted sort would be cut, for top-k and top-p sampling."""
+"""Finds where a weighted sort would be cut, for top-k and top-p sampling."""

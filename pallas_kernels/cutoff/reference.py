@@ -7,7 +7,7 @@ DIGIT_BITS = 4
 
 
 def sum_each(terms: list[Array]) -> list[Array]:
-    """Several [R, V] -> [R]. As one reduction, so that what they are made from is read once."""
+    """Sums each of several [R, V] to [R], in one reduction so that shared inputs are read once."""
 
     def add(left: list[Array], right: list[Array]) -> list[Array]:
         return [lax.add(a, b) for a, b in zip(left, right, strict=True)]
@@ -21,15 +21,16 @@ def cutoff(
     weights: Array | None,  # [R, V] int32; by default, ones
     goal: Array,  # [R] int32, positive
 ) -> Array:
-    """The least key [R] at which the weight of all keys up to it reaches `goal`.
+    """Returns the least key [R] at which the weight of all keys up to it reaches `goal`.
 
-    If none does, the greatest uint32. The key is found a digit at a time, which needs no sort.
+    If no key does, it returns the greatest uint32. The key is found a digit at a time, which needs
+    no sort.
     """
-    each = 1 if weights is None else weights
+    key_weights = 1 if weights is None else weights
 
     def add_digit(found: Array, shift: Array) -> tuple[Array, None]:
         bounds = [found + (jnp.uint32(digit) << shift) for digit in range(1, 2**DIGIT_BITS)]
-        below = sum_each([jnp.where(keys < bound[:, None], each, 0) for bound in bounds])
+        below = sum_each([jnp.where(keys < bound[:, None], key_weights, 0) for bound in bounds])
         digit = sum((weight < goal).astype(jnp.uint32) for weight in below)
         return found + (digit << shift), None
 

@@ -1,1 +1,1 @@
-"""Adding what an n-gram memory recalls to the residual streams."""
+"""Adds the result of an Engram lookup to the residual streams."""

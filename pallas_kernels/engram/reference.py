@@ -11,7 +11,7 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
 def gate(match: Array) -> Array:
-    """The logistic function of a signed root."""
+    """Returns the sigmoid of the signed square root of `match`."""
     return jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
 
 
@@ -25,7 +25,7 @@ def add_engram(
     eps: float,
     over: RowMap = in_fixed_tiles,
 ) -> Array:
-    """Each stream takes as much of the value as it matches its key."""
+    """Adds the value to each stream, gated by how well the stream matches its key."""
     _, n, width = streams.shape
     gain = gains[layer, :n] * gains[layer, n:]
 

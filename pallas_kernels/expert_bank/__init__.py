@@ -1,1 +1,1 @@
-"""Routed experts that lie partly in host memory, behind a cache on the device."""
+"""Keeps some routed experts in host memory, behind a cache on the device."""

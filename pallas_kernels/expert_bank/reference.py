@@ -1,4 +1,4 @@
-"""The definition of the expert bank, in plain JAX.
+"""Defines the expert bank in plain JAX.
 
 Of each layer's E experts, `resident` have a slot on the device and `offloaded` a row in host
 memory. No expert is held twice, since V4-Flash's would not fit the host: one that is missed swaps
@@ -22,7 +22,7 @@ OLDEST = 2**30  # ages stop here, and so never overflow
 
 
 class Moves(NamedTuple):
-    """The experts to bring to the device. One that takes a resident's slot sends that one back."""
+    """Lists the experts to bring to the device. One that takes a resident's slot evicts it."""
 
     used: Array  # [1] int32: how many of the entries below are in use
     rows: Array  # [offloaded] int32: in the layer's host memory
@@ -30,7 +30,7 @@ class Moves(NamedTuple):
 
 
 class ExpertBank(struct.PyTreeNode):
-    """One device's routed experts. It is part of the step's state, and is updated in place."""
+    """Holds one device's routed experts. It is part of the step's state, updated in place."""
 
     slots: Matrices  # [1, layers * resident + STAGING_BUFFERS * offloaded, ...]
     host: Any  # `Matrices` [layers, offloaded, ...]
@@ -51,11 +51,11 @@ class ExpertBank(struct.PyTreeNode):
         return self.experts - self.offloaded
 
     def slot_of(self, layer: Any, place: Any) -> Any:
-        """Returns the slot for a place. That of an offloaded expert is in the staging buffer."""
+        """Returns the slot for a value of `places`: a staging slot if the expert is offloaded."""
         staging = len(self.places) * self.resident + (layer % STAGING_BUFFERS) * self.offloaded
         is_offloaded = place >= self.resident
-        own = layer * self.resident
-        return place + own + is_offloaded * (staging - self.resident - own)
+        first_resident = layer * self.resident
+        return place + first_resident + is_offloaded * (staging - self.resident - first_resident)
 
     def gather(self, chosen: Array, layer: Index) -> tuple[Self, Array]:
         """Brings the experts in `chosen` [T, k] to the device, and returns each one's slot [E]."""
@@ -67,9 +67,9 @@ class ExpertBank(struct.PyTreeNode):
         return bank, self.slot_of(layer, places)
 
     def start_streaming(self, layers: range) -> Self:
-        """Has `gather` stage whole layers and leave the cache alone, until `stop_streaming`.
+        """Makes `gather` stage whole layers and leave the cache alone, until `stop_streaming`.
 
-        It must then be called for exactly `layers`, in order.
+        `gather` must then be called for exactly `layers`, in order.
         """
         return self.replace(streaming=True)
 
@@ -77,7 +77,7 @@ class ExpertBank(struct.PyTreeNode):
         return self.replace(streaming=False)
 
     def await_layer(self, chosen: Array, layer: Index) -> Self:
-        """Has all of the layer's offloaded experts in its staging buffer once `chosen` is known."""
+        """Ensures that the layer's offloaded experts are all staged once `chosen` is known."""
 
         def stage(slots: Array, host: Array) -> Array:
             first = self.slot_of(layer, self.resident)
@@ -88,7 +88,7 @@ class ExpertBank(struct.PyTreeNode):
     def assign(self, chosen: Array, layer: Index) -> tuple[Self, Moves, Array]:
         """Gives every miss a slot in the table. Returns the moves to make, and all slots [E].
 
-        Misses go in the order of their ids. Victims go oldest first, then in the order of theirs.
+        Misses are served in order of expert id. Victims are taken oldest first, then by id.
         """
         places, ages, needed = self.places[layer], self.ages[layer], self._needed(chosen)
         missed, spare = needed & (places >= self.resident), ~needed & (places < self.resident)

@@ -1,1 +1,1 @@
-"""The routed experts of a mixture."""
+"""Computes the routed experts of an MoE layer."""

@@ -25,14 +25,14 @@ def experts(
     limit: float,
     slots: Array | None = None,  # [E] int32: where each expert is, if not at its own number
 ) -> Array:
-    """The weighted outputs of the chosen experts, added in the order given, plus `shared`."""
+    """Returns the chosen experts' weighted outputs, added in the order given, plus `shared`."""
     routed = experts_part(x, chosen, weights, gate_up, down, layer, limit=limit, slots=slots)
     return narrow(routed + widen(shared), plain(x).dtype)
 
 
 @partial(jax.jit, static_argnames="limit")
 def experts_part(
-    given: Operand,
+    operand: Operand,
     chosen: Array,
     weights: Array,
     gate_up: Grouped,
@@ -42,31 +42,33 @@ def experts_part(
     limit: float,
     slots: Array | None = None,
 ) -> Array:
-    """The same without `shared`, and left in float32, for adding to other devices' parts."""
+    """Returns the routed experts' weighted sum in float32, to add to other devices' parts."""
     if slots is not None:
         chosen = jnp.where(chosen < 0, -1, slots[chosen])
-    x = plain(given)
+    x = plain(operand)
     (tokens, k), dtype = chosen.shape, x.dtype
     order = jnp.argsort(chosen.ravel())
-    ranked = jnp.append(chosen.ravel()[order], gate_up.shape[1])
+    sorted_experts = jnp.append(chosen.ravel()[order], gate_up.shape[1])
 
     def run_expert(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         first, outputs = carry
-        expert = ranked[first]
-        end = jnp.sum(ranked <= expert)
-        widening, narrowing = (rounded(w.expand(layer, expert), dtype) for w in (gate_up, down))
+        expert = sorted_experts[first]
+        end = jnp.sum(sorted_experts <= expert)
+        gate_up_matrix, down_matrix = (
+            rounded(w.expand(layer, expert), dtype) for w in (gate_up, down)
+        )
 
         def run_tile(tile: Array, outputs: Array) -> Array:
-            at = first + tile * TILE_ROWS + jnp.arange(TILE_ROWS)
-            choice = order[at]
-            both = rounded(project(x[choice // k], widening, gate_up.input_group), dtype)
+            index = first + tile * TILE_ROWS + jnp.arange(TILE_ROWS)
+            choice = order[index]
+            both = rounded(project(x[choice // k], gate_up_matrix, gate_up.input_group), dtype)
             gate, up = jnp.split(both, 2, axis=-1)
             hidden = narrow(weights.ravel()[choice, None] * activate(gate, up, limit), dtype)
-            out = rounded(project(hidden, narrowing, down.input_group), dtype)
-            return outputs.at[jnp.where(at < end, choice, tokens * k)].set(out, mode="drop")
+            out = rounded(project(hidden, down_matrix, down.input_group), dtype)
+            return outputs.at[jnp.where(index < end, choice, tokens * k)].set(out, mode="drop")
 
         return end, lax.fori_loop(0, -(-(end - first) // TILE_ROWS), run_tile, outputs)
 
-    start = jnp.sum(ranked < 0), jnp.zeros((tokens * k, x.shape[1]), jnp.float32)
+    start = jnp.sum(sorted_experts < 0), jnp.zeros((tokens * k, x.shape[1]), jnp.float32)
     _, outputs = lax.while_loop(lambda carry: carry[0] < tokens * k, run_expert, start)
     return reduce(jnp.add, outputs.reshape(tokens, k, -1).swapaxes(0, 1))

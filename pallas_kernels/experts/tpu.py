@@ -1,4 +1,4 @@
-"""Routed experts: XLA deals rows into tiles of one expert each, which `tpu.matmul` takes.
+"""Computes routed experts: XLA groups rows into tiles of one expert each, for `tpu.matmul`.
 
 Only the experts that some token chose are read. There is room for every choice to fall on this
 device, but the tiles go through in rounds, and only as many rounds run as are filled.
@@ -43,31 +43,31 @@ def experts_part(
     *,
     limit: float,
 ) -> Array:
-    (tokens, k), held, dtype = chosen.shape, gate_up.shape[1], x.dtype
+    (tokens, k), local_experts, dtype = chosen.shape, gate_up.shape[1], x.dtype
     chosen, weights = chosen.T.ravel(), weights.T.ravel()  # tokens stay along the lanes
     tile = row_tile(-(-tokens // TOKENS_A_ROW))
-    most = min(chosen.size, (chosen.size + held * (tile - 1)) // tile)
-    at_once = min(most, ROUND_ROWS // tile)
-    room = round_up(most, at_once) * tile
+    most_tiles = min(chosen.size, (chosen.size + local_experts * (tile - 1)) // tile)
+    at_once = min(most_tiles, ROUND_ROWS // tile)
+    room = round_up(most_tiles, at_once) * tile
 
     # Each expert's rows start a tile. They are counted, since a sort takes long to compile.
-    is_expert = chosen == jnp.arange(held)[:, None]
+    is_expert = chosen == jnp.arange(local_experts)[:, None]
     tiles = -(-is_expert.sum(1) // tile)
     ends = tiles.cumsum()
-    places = jnp.where(is_expert, (ends - tiles)[:, None] * tile + is_expert.cumsum(1) - 1, 0).sum(
-        0
-    )
+    tiled_rows = jnp.where(
+        is_expert, (ends - tiles)[:, None] * tile + is_expert.cumsum(1) - 1, 0
+    ).sum(0)
     # A tile's unused rows repeat the first choice, and nothing reads their outputs.
-    targets = jnp.where(chosen < 0, room, places)
+    targets = jnp.where(chosen < 0, room, tiled_rows)
     choices = jnp.zeros(room, jnp.int32).at[targets].set(jnp.arange(chosen.size), mode="drop")
     x = as_operand(x, gate_up.input_group)
 
-    def run(done: Array, outputs: Array) -> Array:
-        first = done * at_once
-        own = first + jnp.arange(at_once)
-        matrices = (own[:, None] >= ends[:-1]).sum(1)
+    def run(round_index: Array, outputs: Array) -> Array:
+        first = round_index * at_once
+        tile_index = first + jnp.arange(at_once)
+        matrices = (tile_index[:, None] >= ends[:-1]).sum(1)
         schedule = matrices, jnp.minimum(ends[-1] - first, at_once)
-        choice = choices.reshape(-1, at_once * tile)[done]
+        choice = choices.reshape(-1, at_once * tile)[round_index]
         both = matmul(x[choice % tokens], gate_up, layer, dtype, schedule)
         gate, up = jnp.split(widen(both), 2, axis=-1)
         hidden = narrow(weights[choice, None] * activate(gate, up, limit), dtype)
@@ -77,7 +77,7 @@ def experts_part(
     outputs = lax.empty((room, x.shape[1]), dtype)
     outputs = lax.fori_loop(0, -(-ends[-1] // at_once), run, outputs)
 
-    def add(total: Array, at: Array) -> tuple[Array, None]:
-        return total + jnp.where(at[:, None] < room, widen(outputs[at]), 0), None
+    def add(total: Array, target: Array) -> tuple[Array, None]:
+        return total + jnp.where(target[:, None] < room, widen(outputs[target]), 0), None
 
     return lax.scan(add, jnp.zeros(x.shape, jnp.float32), targets.reshape(k, tokens))[0]

@@ -1,1 +1,1 @@
-"""Low-precision numbers, and how weights and cache rows are laid out in memory."""
+"""Defines low-precision numbers, and the memory layouts of weights and cache rows."""

@@ -1,20 +1,22 @@
-"""Activations on their way to a linear."""
+"""Defines the forms in which activations reach a linear."""
 
 from flax import struct
 from jax import Array
 
 
 class Quantized(struct.PyTreeNode):
-    """With their FP8 form, from a kernel that had them in registers anyway."""
+    """Holds activations with their FP8 form, from a kernel that had them in registers anyway."""
 
     values: Array  # [T, in]
     codes: Array  # [T, in] e4m3
     scales: Array  # [in / 128, T rounded up] float32
 
 
-# `Ops.linear` and the experts take either from their own table. Others need it `plain`.
+# `Ops.linear` and the experts accept whichever form the ops of the same table produce.
+# Other ops need `plain(x)`.
 Operand = Array | Quantized
 
 
 def plain(x: Operand) -> Array:
+    """Returns the activations without any FP8 form."""
     return x.values if isinstance(x, Quantized) else x

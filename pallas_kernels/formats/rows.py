@@ -1,4 +1,4 @@
-"""How one cache row is stored. A pool is an array [layers, pages, rows a page, words a row]."""
+"""Defines how a cache row is stored. A pool is an array [layers, pages, rows a page, words]."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from pallas_kernels.formats.weights import Index
 
 @dataclass(frozen=True)
 class Float32Rows:
-    """Rows that are not rounded."""
+    """Stores rows as float32, without rounding."""
 
     width: int
     dtype: ClassVar[DTypeLike] = jnp.float32
@@ -33,7 +33,7 @@ class Float32Rows:
 
 @dataclass(frozen=True)
 class Fp8Rows:
-    """e4m3 codes, then any bfloat16 tail, then an E8M0 byte for each `group` codes.
+    """Stores e4m3 codes, then `tail` channels in bfloat16, then an E8M0 byte per `group` codes.
 
     A row is padded to 16 bytes, for wide loads, unless it is one group and nothing else.
     """
@@ -45,6 +45,7 @@ class Fp8Rows:
 
     @property
     def coded(self) -> int:
+        """Returns how many leading channels are stored as e4m3."""
         return self.width - self.tail
 
     @property
@@ -53,10 +54,12 @@ class Fp8Rows:
 
     @property
     def tail_word(self) -> int:
+        """Returns the word at which the bfloat16 channels start."""
         return -(-self.coded // 4)
 
     @property
     def scale_word(self) -> int:
+        """Returns the word at which the scales start."""
         return self.tail_word + self.tail // 2
 
     @property
@@ -82,7 +85,7 @@ class Fp8Rows:
 
 @dataclass(frozen=True)
 class _NibbleRows:
-    """e2m1 codes, low nibble first, then a scale byte for each `group` codes."""
+    """Stores e2m1 codes, low nibble first, then a scale byte for each `group` codes."""
 
     width: int
     group: ClassVar[int]
@@ -118,7 +121,7 @@ class _NibbleRows:
 
 @dataclass(frozen=True)
 class Fp4Rows(_NibbleRows):
-    """With an E8M0 scale for each 32 codes."""
+    """Stores e2m1 codes, with an E8M0 scale for each 32."""
 
     hadamard: bool = True  # whether the ops that store a row transform it first
     group = 32
@@ -127,7 +130,7 @@ class Fp4Rows(_NibbleRows):
 
 @dataclass(frozen=True)
 class Nvfp4Rows(_NibbleRows):
-    """With an e4m3 scale for each 16 codes."""
+    """Stores e2m1 codes, with an e4m3 scale for each 16."""
 
     group = 16
     quantize, dequantize = numbers.quantize_nvfp4, numbers.dequantize_nvfp4
@@ -137,7 +140,7 @@ RowFormat = Float32Rows | Fp8Rows | Fp4Rows | Nvfp4Rows
 
 
 class PagedRows(struct.PyTreeNode):
-    """One layer of a pool, seen as a list of rows for each request slot."""
+    """Presents one layer of a pool as a list of rows for each slot, through a page table."""
 
     pool: Array  # [layers, pages, rows a page, words]
     layer: Index
@@ -150,18 +153,18 @@ class PagedRows(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
-        """The most rows that one request can have."""
+        """Returns the most rows that one slot can have."""
         return self.table.shape[1] * self.page_rows
 
     def read(self, slot: Array, index: Array, valid: Array) -> Array:
-        """Rows `index` [T, N] of requests `slot` [T] in float32; zeros where not `valid`."""
+        """Returns rows `index` [T, N] of slots `slot` [T] in float32; zeros where not `valid`."""
         index = jnp.where(valid, index, 0)
         page = self.table[slot[:, None], index // self.page_rows]
         rows = self.format.unpack(self._get(page, index % self.page_rows))
         return jnp.where(valid[..., None], rows, 0)
 
     def write(self, slot: Array, index: Array, rows: Array) -> Array:
-        """The pool, with packed `rows` [T, words] at `index` [T]. A negative index is skipped."""
+        """Returns the pool with packed `rows` [T, words] at `index` [T], skipping negative ones."""
         # -1 would wrap to the last page even in drop mode.
         page = jnp.where(index < 0, self.pool.shape[1], self.table[slot, index // self.page_rows])
         return self._set(page, index % self.page_rows, rows)

@@ -1,4 +1,4 @@
-"""How weights and pools lie in a TPU's memory: 32-bit words, in lines of 128.
+"""Defines how weights and pools lie in a TPU's memory: as 32-bit words, in lines of 128.
 
 XLA pads an array's last two axes to its tiles, or reorders the axes to pad less. A kernel takes
 only the plain order, so XLA would then copy the array for it. These shapes need neither.
@@ -21,7 +21,7 @@ from pallas_kernels.formats.weights import FP4_GROUP, NVFP4_GROUP, Fp8, Index, T
 
 LANES, SUBLANES = 128, 8
 ROW_ALIGNMENT = 32  # words
-WHOLE_LINES = LANES // ROW_ALIGNMENT  # so many rows end with a line, whatever their width
+WHOLE_LINES = LANES // ROW_ALIGNMENT  # this many rows fill whole lines, whatever their width
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -29,16 +29,16 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def padded(x: Array, *multiples: int, fill: int = 0) -> Array:
-    """With its leading axes rounded up to these multiples."""
+    """Pads the leading axes of x up to these multiples."""
     padding = [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=False)]
     return jnp.pad(x, padding + [(0, 0)] * (x.ndim - len(padding)), constant_values=fill)
 
 
 class Lanewise(struct.PyTreeNode):
-    """An `Fp8` or a `Tiled`, transposed: each output has a lane, and its inputs run down it.
+    """Holds an `Fp8` or `Tiled` transposed: each output has a lane, and its inputs run down it.
 
-    Both are padded to 128. Scales are E8M0 bytes for FP4, float32 for FP8, and for NVFP4 e4m3
-    bytes and then one float32. A dense weight has one matrix on each device.
+    Inputs and outputs are padded to 128. Scales are E8M0 bytes for FP4, float32 for FP8, and for
+    NVFP4 e4m3 bytes and then one float32. A dense weight has one matrix on each device.
     """
 
     words: Array  # [layers, matrices, in * bits / 32, out] uint32
@@ -51,7 +51,7 @@ class Lanewise(struct.PyTreeNode):
 
     @classmethod
     def of(cls, weight: Fp8 | Tiled) -> Self:
-        """It only moves bits."""
+        """Converts a weight to this memory layout. It only moves bits, and rounds nothing."""
         rows, columns = weight.shape[-2:]
         if isinstance(weight, Fp8):
             bits, group = 8, math.gcd(weight.block[1], LANES)
@@ -65,13 +65,13 @@ class Lanewise(struct.PyTreeNode):
         else:
             scales = padded(scales.view(jnp.uint32), 1, 1, 1, LANES // group)
         if isinstance(weight, Tiled) and weight.row_scales is not None:
-            last = weight.row_scales.view(jnp.uint32)[..., None]
-            scales, group = jnp.concatenate([scales[:, :, :rows], last], axis=-1), NVFP4_GROUP
+            row_scales = weight.row_scales.view(jnp.uint32)[..., None]
+            scales, group = jnp.concatenate([scales[:, :, :rows], row_scales], axis=-1), NVFP4_GROUP
 
-        def turned(words: Array) -> Array:
+        def transposed(words: Array) -> Array:
             return padded(words.swapaxes(-1, -2), 1, 1, SUBLANES, LANES)
 
-        leaves = turned(numbers.to_words(codes)), turned(scales) if bits < 16 else None
+        leaves = transposed(numbers.to_words(codes)), transposed(scales) if bits < 16 else None
         dense = isinstance(weight, Fp8)
         return cls(*leaves, bits, group, (rows, columns), weight.input_group, dense)
 
@@ -81,7 +81,7 @@ class Lanewise(struct.PyTreeNode):
 
     @property
     def depth(self) -> int:
-        """The inputs, with their padding."""
+        """Returns the number of inputs, including their padding."""
         return self.words.shape[2] * 32 // self.bits
 
     def expand(self, *index: Index) -> Array:
@@ -99,46 +99,49 @@ class Lanewise(struct.PyTreeNode):
             if self.group == FP4_GROUP:
                 matrix = numbers.dequantize_fp4(*coded)
             else:
-                last = scales[..., groups // 4, None].view(jnp.float32)
-                matrix = numbers.dequantize_nvfp4(*coded) * last
+                row_scales = scales[..., groups // 4, None].view(jnp.float32)
+                matrix = numbers.dequantize_nvfp4(*coded) * row_scales
         return matrix[..., : self.matrix_shape[0], : self.matrix_shape[1]]
 
 
 @dataclass(frozen=True)
 class Lines:
-    """A page whose rows follow one another through its lines, each from a quarter of a line."""
+    """Describes a page whose rows lie end to end in lines, each aligned to a quarter of a line."""
 
     rows: int  # a power of two
     words: int  # of a row
 
     @property
     def stride(self) -> int:
+        """Returns the number of words from the start of one row to the start of the next."""
         return round_up(self.words, ROW_ALIGNMENT)
 
     @property
     def count(self) -> int:
+        """Returns the number of lines in a page."""
         return -(-self.rows * self.stride // LANES)
 
     @property
     def span(self) -> int:
-        """The most lines that a row touches."""
+        """Returns the most lines that a row touches."""
         return max(
             -(-(row * self.stride % LANES + self.stride) // LANES) for row in range(self.rows)
         )
 
     @property
     def offsets(self) -> list[int]:
+        """Returns every distinct word offset that `locate` can give."""
         return np.unique(self.locate(np.arange(self.rows), np)[1]).tolist()
 
     def locate(self, row: Any, xp: ModuleType = jnp) -> tuple[Any, Any]:
-        """The first of `span` lines that hold a row, and how many words into them it starts."""
+        """Returns the first of `span` lines that hold a row, and the row's word offset in them."""
         start = row * self.stride
         line = xp.minimum(start >> 7, self.count - self.span)
         return line, start - line * LANES
 
 
 class LinedRows(PagedRows):
-    """Over a pool [layers, pages, lines, 128]."""
+    """Implements `PagedRows` over a TPU pool [layers, pages, lines, 128]."""
 
     lines: Lines = struct.field(pytree_node=False)
 
@@ -154,18 +157,18 @@ class LinedRows(PagedRows):
         return self.lines.rows
 
     def _get(self, page: Array, row: Array) -> Array:
-        at, offset = self._lines_of(page, row)
-        words, offsets = lax.collapse(self.pool[at], -2), self.lines.offsets
-        rows = [words[..., each : each + self.lines.words] for each in offsets]
-        return jnp.select([offset == each for each in offsets], rows)
+        index, offset = self._lines_of(page, row)
+        words, offsets = lax.collapse(self.pool[index], -2), self.lines.offsets
+        rows = [words[..., start : start + self.lines.words] for start in offsets]
+        return jnp.select([offset == start for start in offsets], rows)
 
     def _set(self, page: Array, row: Array, rows: Array) -> Array:
-        """Neighbours share a line, so each adds its own change to it."""
-        (at, offset), change = self._lines_of(page, row), rows - self._get(page, row)
+        """Writes rows by adding the difference from the old words, as neighbours share a line."""
+        (index, offset), change = self._lines_of(page, row), rows - self._get(page, row)
         spare, offsets = self.lines.span * LANES - self.lines.words, self.lines.offsets
-        moved = [jnp.pad(change, [(0, 0), (each, spare - each)]) for each in offsets]
-        words = jnp.select([offset == each for each in offsets], moved)
-        return self.pool.at[at].add(words.reshape(len(rows), -1, LANES), mode="drop")
+        moved = [jnp.pad(change, [(0, 0), (start, spare - start)]) for start in offsets]
+        words = jnp.select([offset == start for start in offsets], moved)
+        return self.pool.at[index].add(words.reshape(len(rows), -1, LANES), mode="drop")
 
     def _lines_of(self, page: Array, row: Array) -> tuple[tuple[Index, ...], Array]:
         line, offset = self.lines.locate(row[..., None])
@@ -173,7 +176,7 @@ class LinedRows(PagedRows):
 
 
 def arranged(operands: Any) -> Any:
-    """A tree of an op's operands, in the formats that its TPU kernel takes."""
+    """Converts a tree of an op's operands to the formats that its TPU kernel takes."""
     forms: dict[type, Any] = {Fp8: Lanewise.of, Tiled: Lanewise.of, PagedRows: LinedRows.of}
     return jax.tree.map(
         lambda x: forms[type(x)](x) if type(x) in forms else x,

@@ -1,4 +1,4 @@
-"""How matrices [out, in] are held on the device.
+"""Defines how matrices [out, in] are held on the device.
 
 Every array has leading stack axes (layer, and for `Tiled` a group or expert). Ops take the whole
 stack and an index, since a slice handed to a kernel would be copied. `expand(*index)` gives one
@@ -25,6 +25,8 @@ FP4_GROUP, NVFP4_GROUP = 32, 16  # columns of one row that share a scale
 
 
 class Plain(struct.PyTreeNode):
+    """Holds an unquantised matrix."""
+
     values: Array  # [..., out, in] float32, or uint16 holding bfloat16
 
     @property
@@ -44,6 +46,8 @@ class Plain(struct.PyTreeNode):
 
 
 class Fp8(struct.PyTreeNode):
+    """Holds an e4m3 matrix with a scale for each block."""
+
     codes: Array  # [..., out, in] uint8 holding e4m3
     scales: Array  # [..., out / block rows, in / block columns] float32, both rounded up
     block: Block = struct.field(pytree_node=False, default=(FP8_BLOCK, FP8_BLOCK))
@@ -66,10 +70,10 @@ class Fp8(struct.PyTreeNode):
 
 
 class Split(struct.PyTreeNode):
-    """A short, wide float32 matrix as three bfloat16 terms, cut into slices of its columns.
+    """Holds a short, wide float32 matrix as three bfloat16 terms, cut into slices of its columns.
 
-    The terms add up exactly, and tensor cores take as many as the inputs deserve. Orbax
-    checkpoints hold this layout.
+    The terms add up exactly, so a kernel can feed tensor cores only as many as its inputs'
+    precision calls for. Orbax checkpoints hold this memory layout.
     """
 
     terms: Array  # [..., slices * 3 * padded rows, in / slices] uint16 holding bfloat16
@@ -78,7 +82,7 @@ class Split(struct.PyTreeNode):
 
     @classmethod
     def pack(cls, matrix: Array) -> Self:
-        """From float32 [..., out, in]."""
+        """Splits a float32 matrix [..., out, in] into its terms."""
         *stack, rows, columns = matrix.shape
         slices = next(n for n in (16, 8, 4, 2, 1) if n == 1 or columns % (n * 256) == 0)
         rest = jnp.pad(matrix, [(0, 0)] * len(stack) + [(0, -rows % 8), (0, 0)])
@@ -104,12 +108,12 @@ FP4_BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 # For W4A8, code i of a word has its magnitude in nibble i, and its sign where it will end up: at
 # the top of a byte, for the last four once the word is shifted by a nibble.
 W4A8_SIGN_PLACES = (7, 15, 23, 31, 3, 11, 19, 27)
-# Among the moves that undo a tile, a CPU looks a code up twice as fast as it converts it.
+# While it unpacks a tile, a CPU looks a code up twice as fast as it converts it.
 FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
 
 class Tiled(struct.PyTreeNode):
-    """A matrix in 64 x 128 tiles, each in the order in which 128 threads feed it to `wgmma`.
+    """Holds a matrix in 64 x 128 tiles, each in the order in which 128 threads feed `wgmma`.
 
     A thread holds rows (r, r + 8) and, of every eight columns, two neighbours. Its pairs run
     through the 32-column groups, then the two rows, then the group's four pairs. A tile is
@@ -126,7 +130,7 @@ class Tiled(struct.PyTreeNode):
     matrix_shape: tuple[int, int] = struct.field(pytree_node=False)
     row_scales: Array | None = None  # [..., out] float32: NVFP4 alone has this second scale
     input_group: int | None = struct.field(pytree_node=False, default=numbers.ACTIVATION_GROUP)
-    # Of FP8: the part of a tile that shares a scale, and whether all scales are powers of two.
+    # For FP8: the part of a tile that shares a scale, and whether all scales are powers of two.
     block: Block = struct.field(pytree_node=False, default=(TILE_OUT, TILE_IN))
     power_scales: bool = struct.field(pytree_node=False, default=True)
 
@@ -147,7 +151,7 @@ class Tiled(struct.PyTreeNode):
     def pack_fp4(
         cls, packed: Array, exponents: Array, input_group: int | None = numbers.ACTIVATION_GROUP
     ) -> Self:
-        """From uint8 [..., out, in / 2], low nibble first, and E8M0 bytes [..., out, in / 32]."""
+        """Packs uint8 [..., out, in / 2], low nibble first, and E8M0 bytes [..., out, in / 32]."""
         codes = numbers.split_nibbles(packed)
         by_thread = _w4a8_words(codes) if input_group == TILE_IN else _fp4_words(codes)
         words = _fp4_tiles(by_thread, exponents, FP4_GROUP)
@@ -155,7 +159,7 @@ class Tiled(struct.PyTreeNode):
 
     @classmethod
     def pack_nvfp4(cls, packed: Array, scales: Array, row_scales: Array) -> Self:
-        """From codes as for FP4, e4m3 bytes [..., out, in / 16] and float32 [..., out]."""
+        """Packs codes as for `pack_fp4`, e4m3 bytes [..., out, in / 16] and float32 [..., out]."""
         codes = numbers.split_nibbles(packed)
         words = _fp4_tiles(_fp4_words(codes), scales, NVFP4_GROUP)
         return cls(words, 4, _matrix_shape(codes), row_scales, input_group=None)
@@ -168,7 +172,7 @@ class Tiled(struct.PyTreeNode):
         block: Block = (FP8_BLOCK, FP8_BLOCK),
         power_scales: bool = True,
     ) -> Self:
-        """From the parts of an `Fp8`."""
+        """Packs the codes and scales of an `Fp8`."""
         words, (rows, columns) = _to_pieces(numbers.to_words(_to_threads(codes))), codes.shape[-2:]
         down, across = part = math.gcd(block[0], TILE_OUT), math.gcd(block[1], TILE_IN)
         parts = -(-rows // down), -(-columns // across)
@@ -180,17 +184,17 @@ class Tiled(struct.PyTreeNode):
 
     @classmethod
     def pack_bf16(cls, values: Array) -> Self:
-        """From uint16 [..., out, in] holding bfloat16."""
+        """Packs uint16 [..., out, in] that holds bfloat16 bits."""
         words = _to_pieces(numbers.to_words(_to_threads(values)))
         return cls(words, 16, _matrix_shape(values), input_group=None)
 
     def reordered_for_w4a8(self) -> Self:
-        """Mends a weight that `is_w4a8`, but whose words are in the order of other FP4 weights."""
+        """Reorders a weight that `is_w4a8`, but whose words are in the other FP4 order."""
         codes, scales = self.replace(input_group=None).unpack()
         return self.replace(words=_fp4_tiles(_w4a8_words(codes), scales, FP4_GROUP))
 
     def unpack(self, *index: Index) -> tuple[Array, Array]:
-        """The codes [..., out, in], one an element, and each row's scales, in whole tiles."""
+        """Returns codes [..., out, in], one an element, and each row's scales, in whole tiles."""
         tiles = self.words[index]
         payload = TILE_OUT * TILE_IN * self.bits // 32
         words, scales = tiles[..., :payload], tiles[..., payload:]
@@ -228,7 +232,7 @@ def _matrix_shape(x: Array) -> tuple[int, int]:
 
 
 def _spread_blocks(scales: Array, block: Block, shape: tuple[int, int]) -> Array:
-    """Each scale, once for each element of its block, in a matrix of this shape."""
+    """Repeats each scale over the elements of its block, in a matrix of this shape."""
     scales = jnp.repeat(scales, block[0], axis=-2)[..., : shape[0], :]
     return numbers.spread(scales, block[1], shape[1])
 
@@ -251,19 +255,19 @@ def _w4a8_words(codes: Array) -> Array:
 
 
 def _fp4_words(codes: Array) -> Array:
-    """Packs codes as `_w4a8_words` does, but for kernels that widen them to bfloat16."""
+    """Packs codes as [..., 128 threads, 8 words], for kernels that widen them to bfloat16."""
     pairs = _to_threads(codes).astype(jnp.uint32)
     pairs = pairs.reshape(*pairs.shape[:-1], -1, 4, 2)
     words = jnp.zeros(pairs.shape[:-2], jnp.uint32)
-    for pair, places in enumerate(FP4_BIT_PLACES):
+    for pair, target_bits in enumerate(FP4_BIT_PLACES):
         both = pairs[..., pair, 0] | pairs[..., pair, 1] << 16
-        for bit, place in enumerate(places):
-            words |= ((both >> bit) & 0x10001) << place
+        for bit, target_bit in enumerate(target_bits):
+            words |= ((both >> bit) & 0x10001) << target_bit
     return words
 
 
 def _to_tiles(x: Array, width: int, height: int = TILE_OUT) -> Array:
-    """[..., out, in] -> [..., out / height, in / width, height, width], padded with zeros."""
+    """Cuts [..., out, in] into zero-padded [..., out / height, in / width, height, width]."""
     *stack, rows, columns = x.shape
     x = jnp.pad(x, [(0, 0)] * len(stack) + [(0, -rows % height), (0, -columns % width)])
     return x.reshape(*stack, -1, height, x.shape[-1] // width, width).swapaxes(-2, -3)
@@ -275,7 +279,7 @@ def _from_tiles(tiles: Array) -> Array:
 
 
 def _to_threads(x: Array, neighbours: int = 2) -> Array:
-    """[..., out, in] -> [..., out / 64, in / 128, 128 threads, 64 values]."""
+    """Reorders [..., out, in] as [..., out / 64, in / 128, 128 threads, 64 values]."""
     tiles = _to_tiles(x, TILE_IN)
     # (w)arp, (h)alf, (r)ow; (g)roup, (p)air, (c)olumn, (n)eighbour
     axes = tiles.reshape(-1, 4, 2, 8, 4, 8 // neighbours, 4, neighbours)
@@ -284,13 +288,13 @@ def _to_threads(x: Array, neighbours: int = 2) -> Array:
 
 
 def _to_pieces(words: Array) -> Array:
-    """[..., thread, word] -> [..., words a tile], so that threads load side by side."""
+    """Interleaves [..., thread, word] as [..., words a tile], so that threads load side by side."""
     stack = words.shape[:-2]
     return words.reshape(*stack, 128, -1, 4).swapaxes(-2, -3).reshape(*stack, -1)
 
 
 def _w4a8_codes(words: Array) -> Array:
-    """Does what `_codes` does, for the words of `_w4a8_words`."""
+    """Unpacks tiles [..., words a tile] in the order of `_w4a8_words` to codes [..., 64, 128]."""
     threads = words.reshape(-1, 2, 128, 4).swapaxes(1, 2)
     groups = jnp.einsum("twrcgh->twhrgc", threads.reshape(-1, 4, 8, 4, 4, 2)).reshape(-1, 4)
     whole = [
@@ -304,7 +308,10 @@ def _w4a8_codes(words: Array) -> Array:
 
 
 def _codes(words: Array, bits: int) -> Array:
-    """[..., words a tile] -> [..., 64, 128]. Words move first, so that a CPU decodes in vectors."""
+    """Unpacks tiles [..., words a tile] to codes [..., 64, 128].
+
+    Whole words are reordered first, so that a CPU decodes them in vectors.
+    """
     threads = words.reshape(-1, bits // 2, 128, 4).swapaxes(1, 2)
     # The axes of `_to_threads`, where (q) counts the words that hold a group's four pairs.
     quads = jnp.einsum("twrcghq->twhrgqc", threads.reshape(-1, 4, 8, 4, 4, 2, bits // 4))
@@ -315,6 +322,6 @@ def _codes(words: Array, bits: int) -> Array:
     if bits == 8:
         codes = pairs >> np.array([[0], [16]], np.uint32)
     else:
-        places = np.array(FP4_BIT_PLACES, np.uint32)
-        codes = reduce(jnp.add, (((pairs >> places[:, [bit]]) & 1) << bit for bit in range(4)))
+        source_bits = np.array(FP4_BIT_PLACES, np.uint32)
+        codes = reduce(jnp.add, (((pairs >> source_bits[:, [bit]]) & 1) << bit for bit in range(4)))
     return codes.astype(jnp.uint8).reshape(shape)

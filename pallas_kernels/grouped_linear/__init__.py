@@ -1,1 +1,1 @@
-"""A block-diagonal projection: each run of channels has its own matrix."""
+"""Computes a block-diagonal projection, in which each group of channels has its own matrix."""

@@ -19,13 +19,16 @@ def grouped_linear(
     quantize: bool = False,
     over: RowMap = in_fixed_tiles,
 ) -> Array:
-    """[T, G * out]. The weight is widened to the dtype of x, which is quantised if asked."""
+    """Multiplies each group of x's columns by its matrix, and returns [T, G * out].
+
+    The weight is widened to the dtype of x. With `quantize`, x is rounded as for `linear`.
+    """
     matrices = rounded(weight.expand(layer), x.dtype)
     group = weight.input_group if quantize else None
 
     def rows(x: Array) -> Array:
-        runs = as_input(x.reshape(len(x), len(matrices), -1), group)
-        out = jnp.einsum("tgi,goi->tgo", runs, matrices, precision=lax.Precision.HIGHEST)
+        by_group = as_input(x.reshape(len(x), len(matrices), -1), group)
+        out = jnp.einsum("tgi,goi->tgo", by_group, matrices, precision=lax.Precision.HIGHEST)
         return narrow(out.reshape(len(x), -1), x.dtype)
 
     return over(rows, x)

@@ -7,6 +7,6 @@ from pallas_kernels.tpu.quantize import as_operand
 
 
 def grouped_linear(x: Array, weight: Lanewise, layer: Index, *, quantize: bool = False) -> Array:
-    runs = x.reshape(len(x), weight.shape[1], -1)
-    runs = as_operand(runs, weight.input_group if quantize else None)
-    return matmul(runs.reshape(x.shape), weight, layer, x.dtype)
+    by_group = x.reshape(len(x), weight.shape[1], -1)
+    by_group = as_operand(by_group, weight.input_group if quantize else None)
+    return matmul(by_group.reshape(x.shape), weight, layer, x.dtype)

@@ -1,1 +1,1 @@
-"""Reading from and writing to several residual streams."""
+"""Reads from and writes to the residual streams of hyper-connections."""

@@ -14,9 +14,9 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
 class Connection(struct.PyTreeNode):
-    """Gives a token n read weights, n write weights and an n x n mixing matrix.
+    """Holds the weights that give a token n read weights, n write weights and an n x n mixing.
 
-    One that only reads, as before the head, has the first n rows and one scale.
+    A connection that only reads, as before the head, has the first n rows and one scale.
     """
 
     projection: Split | Plain  # [layers, 2n + n * n, n * D]
@@ -26,7 +26,10 @@ class Connection(struct.PyTreeNode):
 
 
 def sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
-    """[..., n, n] -> nearly doubly stochastic. It need not converge, so the order matters."""
+    """Makes logits [..., n, n] nearly doubly stochastic, by Sinkhorn iteration.
+
+    It need not converge, so the order of the row and column normalisations matters.
+    """
 
     def divide(matrix: Array, axis: int) -> Array:
         return matrix / (matrix.sum(axis, keepdims=True) + eps)
@@ -38,13 +41,14 @@ def sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
 def _read_weights(
     streams: Array, matrix: Array, scale: Array, base: Array, eps: float, norm_eps: float
 ) -> tuple[Array, Array]:
-    """Those weights [T, n], and the streams' whole projection."""
+    """Returns the read weights [T, n], and the whole projection of the streams."""
     n = streams.shape[1]
     u = project(normalize(widen(streams).reshape(len(streams), -1), norm_eps), matrix)
     return jax.nn.sigmoid(scale[0] * u[:, :n] + base[:n]) + eps, u
 
 
 def _mixing(u: Array, n: int, scale: Array, base: Array, rounds: int, eps: float) -> Array:
+    """Returns [T, 1 + n, n]: the write weights, then the stream-to-stream mixing matrix."""
     write = 2 * jax.nn.sigmoid(scale[1] * u[:, n : 2 * n] + base[n : 2 * n])
     logits = (scale[2] * u[:, 2 * n :] + base[2 * n :]).reshape(-1, n, n)
     return jnp.concatenate([write[:, None], sinkhorn(logits, rounds, eps)], axis=1)
@@ -62,7 +66,7 @@ def collapse(
     eps: float,
     norm_eps: float,
 ) -> tuple[Array, Array]:
-    """The streams' sum [T, D] by their read weights, and their projection; both float32."""
+    """Returns the streams' sum [T, D] by their read weights, and their projection, in float32."""
     read, u = _read_weights(streams, matrix, scale, base, eps, norm_eps)
     return _weighted_sum(streams, read), u
 
@@ -78,7 +82,10 @@ def read_streams(
     norm_eps: float,
     over: RowMap = in_fixed_tiles,
 ) -> tuple[Array, Array | None]:
-    """A sublayer's normalised input [T, D], and float32 `mixing` [T, 1 + n, n] for its write."""
+    """Returns a sublayer's normalised input [T, D], and float32 `mixing` [T, 1 + n, n].
+
+    `mixing` is for `write_streams`, and is None if the connection only reads.
+    """
     n, dtype = streams.shape[1], streams.dtype
     matrix = connection.projection.expand(layer)
     scale, base = connection.scale[layer], connection.base[layer]
@@ -102,7 +109,7 @@ def weigh_streams(
     norm_eps: float,
     over: RowMap = in_fixed_tiles,
 ) -> tuple[Array, Array]:
-    """Half of `read_streams`: float32 read weights [T, n] for a later sum, and `mixing`."""
+    """Returns float32 read weights [T, n] for a later `sum_streams`, and `mixing`."""
     matrix = connection.projection.expand(layer)
     scale, base = connection.scale[layer], connection.base[layer]
 
@@ -123,7 +130,7 @@ def sum_streams(
     eps: float,
     over: RowMap = in_fixed_tiles,
 ) -> Array:
-    """The other half: the weighted sum [T, D], which is normalised if there are gains."""
+    """Returns the streams' sum [T, D] by the `read` weights, normalised if there are gains."""
 
     def rows(streams: Array, read: Array) -> Array:
         x = _weighted_sum(streams, read)
@@ -140,6 +147,8 @@ def write_streams(
     *,
     over: RowMap = in_fixed_tiles,
 ) -> Array:
+    """Mixes the streams, and adds a sublayer's weighted output y to each."""
+
     def rows(streams: Array, y: Array, mixing: Array) -> Array:
         n = streams.shape[1]
         mixed = sum(mixing[:, 1 + i, :, None] * widen(streams[:, i, None]) for i in range(n))
@@ -156,7 +165,7 @@ def pass_streams(
     layer: Index,
     **constants: float,
 ) -> tuple[Array, Operand, Array | None]:
-    """`write_streams`, then `read_streams`: the streams in between, and the read's results."""
+    """Runs `write_streams`, then `read_streams`. Returns the streams and the read's results."""
     streams = write_streams(streams, y, mixing)
     x, next_mixing = read_streams(streams, connection, layer, **constants)
     return streams, x, next_mixing

@@ -1,1 +1,1 @@
-"""The indexer's score of every visible key."""
+"""Computes the indexer's score of every visible key."""

@@ -12,7 +12,7 @@ KEY_TILE = 128
 
 
 def scale_head_weights(head_weights: Array, width: int) -> Array:
-    """[..., H] -> float32, scaled for heads of `width` channels."""
+    """Returns head weights [..., H] in float32, scaled for H heads of `width` channels."""
     factor = (width * head_weights.shape[-1]) ** -0.5
     return rounded(widen(head_weights) * factor, head_weights.dtype)
 
@@ -23,18 +23,18 @@ def index_scores(
     head_weights: Array,  # [T, H]
     keys: PagedRows,
     slot: Array,  # [T] int32
-    count: Array,  # [T] int32: places to score
+    count: Array,  # [T] int32: how many columns to score
     blocks: Array | None = None,  # [T, B] int32: which blocks of keys to score; by default all
     *,
     block_size: int = 1,
 ) -> Array:
-    """float32 [T, places]: the sum over heads of weight * relu(query . key).
+    """Returns float32 [T, columns]: the sum over heads of weight * relu(query . key).
 
-    There is a place for each key that the request can have, or for each key of the listed blocks.
+    There is a column for each key that the slot can have, or for each key of the listed blocks.
     Scores from `count` on are undefined.
     """
-    places = keys.capacity if blocks is None else blocks.shape[1] * block_size
-    tiles = -(-places // KEY_TILE)
+    columns = keys.capacity if blocks is None else blocks.shape[1] * block_size
+    tiles = -(-columns // KEY_TILE)
 
     def rows(
         queries: Array, head_weights: Array, slot: Array, count: Array, blocks: Array | None
@@ -43,15 +43,15 @@ def index_scores(
         weights = scale_head_weights(head_weights, keys.format.width)
 
         def score(tile: Array, scores: Array) -> Array:
-            index = place = tile * KEY_TILE + jnp.arange(KEY_TILE)[None]
+            index = column = tile * KEY_TILE + jnp.arange(KEY_TILE)[None]
             if blocks is not None:
-                index = blocks[:, place[0] // block_size] * block_size + place % block_size
-            tile_keys = keys.read(slot, index, place < count[:, None])
+                index = blocks[:, column[0] // block_size] * block_size + column % block_size
+            tile_keys = keys.read(slot, index, column < count[:, None])
             dots = jnp.einsum("thc,tnc->thn", queries, tile_keys, precision=lax.Precision.HIGHEST)
             return scores.at[:, tile].set((weights[:, :, None] * jnp.maximum(dots, 0)).sum(1))
 
         scores = jnp.zeros((len(count), tiles, KEY_TILE), jnp.float32)
         scores = lax.fori_loop(0, -(-count.max() // KEY_TILE), score, scores)
-        return scores.reshape(len(count), -1)[:, :places]
+        return scores.reshape(len(count), -1)[:, :columns]
 
     return in_fixed_tiles(rows, queries, head_weights, slot, count, blocks)

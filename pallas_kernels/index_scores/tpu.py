@@ -1,4 +1,4 @@
-"""Index scores: a step for each 32 queries and 4,096 places, as far as the longest count reaches.
+"""Computes index scores with a grid step per 32 queries and 4,096 keys, up to the largest count.
 
 Neighbouring queries of one request form a run, which shares each 512 keys that are copied and
 widened. A query's heads are the rows of a product, and are weighed and summed on the spot.
@@ -32,43 +32,49 @@ def index_scores(
     block_size: int = 1,
 ) -> Array:
     (tokens, heads, _), page_rows = queries.shape, keys.page_rows
-    # Each query's copies, by the first row of each among all of the layer's rows.
+    # `sources` has the first row of each unit that a query copies, numbered over the whole layer.
     if blocks is None:
         unit, sources, request = page_rows, keys.table[slot] * page_rows, slot
     else:
         page, row = jnp.divmod(jnp.maximum(blocks, 0) * block_size, page_rows)
         unit, sources = block_size, keys.table[slot[:, None], page] * page_rows + row
         request = jnp.arange(tokens)  # each has blocks of its own
-    places, gather = sources.shape[1] * unit, Gather(keys.lines, unit)
-    rows, wide = min(QUERIES, round_up(tokens, SUBLANES)), min(PLACES, round_up(places, KEYS))
-    sources = padded(sources, rows, wide // unit)
-    sources = sources.reshape(len(sources) // rows, rows, -1, wide // unit).swapaxes(1, 2)
+    columns, gather = sources.shape[1] * unit, Gather(keys.lines, unit)
+    rows, step_columns = (
+        min(QUERIES, round_up(tokens, SUBLANES)),
+        min(PLACES, round_up(columns, KEYS)),
+    )
+    sources = padded(sources, rows, step_columns // unit)
+    sources = sources.reshape(len(sources) // rows, rows, -1, step_columns // unit).swapaxes(1, 2)
 
     def kernel(scalars: Any, inputs: Any, out: Ref, scratch: Any) -> None:
         (layer, sizes, counts), (queries, weights, sources, pool) = scalars, inputs
         (buffers, arrived), first = scratch, pl.program_id(0) * rows
-        done = pl.program_id(1) * wide
+        done = pl.program_id(1) * step_columns
 
         @pl.loop(0, rows)
         def _run(leader: Array) -> None:
-            left = jnp.clip(counts[first + leader] - done, 0, wide)
+            left = jnp.clip(counts[first + leader] - done, 0, step_columns)
 
             def copies(step: Array, side: Array, action: str) -> None:
                 @pl.loop(0, pl.cdiv(jnp.minimum(left - step * KEYS, KEYS), unit))
-                def _copy(place: Array) -> None:
-                    at = sources[leader, step * (KEYS // unit) + place]
-                    source = pool.at[layer[0], lax.div(at, page_rows)], at & (page_rows - 1)
+                def _copy(unit_index: Array) -> None:
+                    first_row = sources[leader, step * (KEYS // unit) + unit_index]
+                    source = (
+                        pool.at[layer[0], lax.div(first_row, page_rows)],
+                        first_row & (page_rows - 1),
+                    )
                     getattr(
-                        gather.copy(*source, buffers.at[side], place, arrived.at[side]), action
+                        gather.copy(*source, buffers.at[side], unit_index, arrived.at[side]), action
                     )()
 
             def score(step: Array, side: Array, _: None) -> None:
                 words = [gather.words(buffers.at[side], tile) for tile in range(KEYS // TILE)]
-                own = unpack_rows(jnp.concatenate(words, axis=1), keys.format).astype(jnp.bfloat16)
+                k = unpack_rows(jnp.concatenate(words, axis=1), keys.format).astype(jnp.bfloat16)
 
                 @pl.loop(leader, leader + sizes[first + leader])
                 def _query(query: Array) -> None:
-                    terms = turned(weights[query]) * jnp.maximum(dot(queries[query], own), 0)
+                    terms = turned(weights[query]) * jnp.maximum(dot(queries[query], k), 0)
                     out[pl.ds(query, 1), pl.ds(pl.multiple_of(step * KEYS, KEYS), KEYS)] = (
                         terms.sum(0, keepdims=True)
                     )
@@ -88,19 +94,19 @@ def index_scores(
     return launch(
         kernel,
         "index_scores",
-        (len(sources), jnp.maximum(pl.cdiv(count.max(), wide), 1)),
+        (len(sources), jnp.maximum(pl.cdiv(count.max(), step_columns), 1)),
         (keys.layer, *_runs(request, count, rows)),
         ((queries, weights, sources, keys.pool), blocks_in),
         (
-            jax.ShapeDtypeStruct((tokens, places), jnp.float32),
-            pl.BlockSpec((rows, wide), lambda q, p, _: (q, p)),
+            jax.ShapeDtypeStruct((tokens, columns), jnp.float32),
+            pl.BlockSpec((rows, step_columns), lambda q, p, _: (q, p)),
         ),
         gather.scratch(KEYS // TILE),
     )
 
 
 def _runs(request: Array, count: Array, rows: int) -> tuple[Array, Array]:
-    """At the first query of each run within a step: its size and largest count. Elsewhere 0."""
+    """Returns each run's size and largest count at its first query in a grid step, else 0."""
     request, count = (padded(x, rows, fill=-1).reshape(-1, rows) for x in (request, count))
     leads = (request != jnp.roll(request, 1, axis=1)).at[:, 0].set(True)
     run = leads.cumsum(1)

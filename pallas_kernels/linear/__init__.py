@@ -1,1 +1,1 @@
-"""A dense projection."""
+"""Computes a dense projection."""

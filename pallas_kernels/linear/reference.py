@@ -11,7 +11,7 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
 def as_input(x: Array, group: int | None) -> Array:
-    """x in float32. With a weight's `input_group`, bfloat16 is taken through FP8."""
+    """Returns x in float32. Given a weight's `input_group`, it rounds bfloat16 through FP8."""
     values = numbers.widen(x)
     if group and x.dtype == jnp.bfloat16:
         return numbers.dequantize_fp8(*numbers.quantize_fp8(values, group), group)
@@ -19,7 +19,7 @@ def as_input(x: Array, group: int | None) -> Array:
 
 
 def project(x: Array, matrix: Array, group: int | None = None) -> Array:
-    """x [..., in] times float32 `matrix` [out, in]. `group` is as for `as_input`."""
+    """Multiplies x [..., in] by float32 `matrix` [out, in]. `group` is passed to `as_input`."""
     return jnp.einsum("...i,oi->...o", as_input(x, group), matrix, precision=lax.Precision.HIGHEST)
 
 
@@ -32,7 +32,7 @@ def linear(
     dtype: DTypeLike | None = None,
     over: RowMap = in_fixed_tiles,
 ) -> Array:
-    """[T, out] in `dtype`, by default that of x. An FP8 weight has its input quantised."""
+    """Projects x to [T, out] in `dtype`, by default x's. An FP8 weight has its input quantised."""
     matrix = weight.expand(layer)
     return over(
         lambda x: numbers.narrow(project(x, matrix, weight.input_group), dtype or x.dtype), x

@@ -1,1 +1,1 @@
-"""Joins softmaxes over disjoint rows into the one over them all and the sink."""
+"""Merges softmaxes over disjoint sets of rows into one over all the rows and the sink."""

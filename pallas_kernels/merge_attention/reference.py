@@ -12,10 +12,13 @@ from pallas_kernels.tiling import in_fixed_tiles
 
 
 def weigh(parts: Sequence[Array], logs: Sequence[Array], sink: Array | None) -> Array:
-    """In float32, and in the order given. The logs and the sink broadcast against the parts."""
+    """Sums the parts by their shares of the whole softmax, in float32 and in the order given.
+
+    The logs and the sink broadcast against the parts.
+    """
     peak = functools.reduce(jnp.maximum, logs, jnp.float32(NO_LOGIT) if sink is None else sink)
     masses = [jnp.exp(log - peak) for log in logs]
-    if sink is None:  # the part at the peak adds 1, so only an empty total is less
+    if sink is None:  # the largest part adds 1, so the clamp only affects queries with no rows
         total = jnp.maximum(functools.reduce(jnp.add, masses), 1)
     else:
         total = functools.reduce(jnp.add, masses, jnp.exp(sink - peak))
@@ -25,11 +28,11 @@ def weigh(parts: Sequence[Array], logs: Sequence[Array], sink: Array | None) -> 
 @jax.jit
 def merge_attention(
     parts: Array,  # [S, T, H, d]: from `attention_part`
-    logs: Array,  # [S, T, H] float32: likewise
+    logs: Array,  # [S, T, H] float32: from `attention_part`
     sinks: Array | None,  # [layers, H] float32
     layer: Index,
 ) -> Array:
-    """[T, H, d]: what `attention` gives over the rows of all S parts."""
+    """Returns what `attention` would give over the rows of all S parts, [T, H, d]."""
 
     def rows(parts: list[Array], logs: list[Array]) -> Array:
         sink = None if sinks is None else sinks[layer][:, None]

@@ -1,1 +1,1 @@
-"""RMS normalisation."""
+"""Computes RMS and layer normalisation."""

@@ -11,7 +11,7 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
 def normalize(x: Array, eps: float) -> Array:
-    """float32 [..., C] over its root mean square."""
+    """Divides float32 [..., C] by its root mean square."""
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
@@ -35,7 +35,7 @@ def norm_for_linears(
     eps: float,
     over: RowMap = in_fixed_tiles,
 ) -> Operand:
-    """`rms_norm` of the first C columns."""
+    """Applies `rms_norm` to the first C columns. A kernel may also return their FP8 form."""
     return rms_norm(x[:, : gains.shape[1]], gains, layer, eps=eps, over=over)
 
 

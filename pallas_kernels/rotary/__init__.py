@@ -1,1 +1,1 @@
-"""Rotary position embedding."""
+"""Applies rotary position embedding (RoPE)."""

@@ -9,14 +9,14 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
 def rotate(x: Array, cos_sin: Array) -> Array:
-    """Turns neighbouring pairs in the last r channels of float32 x [..., C].
+    """Rotates neighbouring pairs in the last r channels of float32 x [..., C].
 
     `cos_sin` [..., r] holds each pair's cosine and sine, side by side.
     """
-    kept, tail = jnp.split(x, [x.shape[-1] - cos_sin.shape[-1]], axis=-1)
-    u, v, cos, sin = tail[..., 0::2], tail[..., 1::2], cos_sin[..., 0::2], cos_sin[..., 1::2]
-    turned = jnp.stack([u * cos - v * sin, u * sin + v * cos], axis=-1)
-    return jnp.concatenate([kept, turned.reshape(tail.shape)], axis=-1)
+    unrotated, rotary = jnp.split(x, [x.shape[-1] - cos_sin.shape[-1]], axis=-1)
+    u, v, cos, sin = rotary[..., 0::2], rotary[..., 1::2], cos_sin[..., 0::2], cos_sin[..., 1::2]
+    rotated = jnp.stack([u * cos - v * sin, u * sin + v * cos], axis=-1)
+    return jnp.concatenate([unrotated, rotated.reshape(rotary.shape)], axis=-1)
 
 
 @partial(jax.jit, static_argnames=("norm_eps", "over"))

@@ -1,1 +1,1 @@
-"""Choosing and weighting experts."""
+"""Chooses each token's top-k experts and their routing weights."""

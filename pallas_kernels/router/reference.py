@@ -10,21 +10,21 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
 class Routing(struct.PyTreeNode):
-    """How each layer chooses: by score plus bias, or from a table of token ids."""
+    """Holds how each layer chooses experts: by score plus bias, or from a table by token id."""
 
     bias: Array  # [layers, E] float32
     tables: Array  # [max(1, layers with a table), V, k] int32
     table_of_layer: Array  # [layers] int32; -1 where scores choose
 
 
-def _within_best_groups(merits: Array, groups: int, kept: int) -> Array:
-    """[T, E], with -inf outside the `kept` runs of experts whose best two add up to most."""
-    if kept == groups:
-        return merits
-    runs = merits.reshape(len(merits), groups, -1)
-    _, best = lax.top_k(lax.top_k(runs, min(2, runs.shape[-1]))[0].sum(-1), kept)
+def _within_best_groups(biased_scores: Array, groups: int, top_groups: int) -> Array:
+    """Sets scores [T, E] to -inf outside the `top_groups` groups whose best two sum highest."""
+    if top_groups == groups:
+        return biased_scores
+    by_group = biased_scores.reshape(len(biased_scores), groups, -1)
+    _, best = lax.top_k(lax.top_k(by_group, min(2, by_group.shape[-1]))[0].sum(-1), top_groups)
     is_kept = (best[:, :, None] == jnp.arange(groups)).any(1)
-    return jnp.where(is_kept[:, :, None], runs, -jnp.inf).reshape(merits.shape)
+    return jnp.where(is_kept[:, :, None], by_group, -jnp.inf).reshape(biased_scores.shape)
 
 
 @partial(jax.jit, static_argnames=("scale", "sigmoid", "groups", "over"))
@@ -35,17 +35,20 @@ def route(
     layer: Index,
     *,
     scale: float,
-    sigmoid: bool = False,  # the score, in place of the root of the softplus
-    groups: tuple[int, int] = (1, 1),  # how many there are, and how many a token may use
+    sigmoid: bool = False,  # score by a sigmoid, not by the square root of a softplus
+    groups: tuple[int, int] = (1, 1),  # how many expert groups there are, and a token may use
     over: RowMap = in_fixed_tiles,
 ) -> tuple[Array, Array]:
-    """Experts [T, k], best first and -1 for padding, and float32 weights that sum to `scale`."""
+    """Returns the top-k experts [T, k] and float32 routing weights that sum to `scale`.
+
+    Experts that scores choose come best first. Padding gets expert -1 and weight 0.
+    """
     table = routing.table_of_layer[layer]
 
     def rows(logits: Array, tokens: Array) -> tuple[Array, Array]:
         scores = jax.nn.sigmoid(logits) if sigmoid else jnp.sqrt(jax.nn.softplus(logits))
-        merits = _within_best_groups(scores + routing.bias[layer], *groups)
-        _, best = lax.top_k(merits, routing.tables.shape[-1])
+        biased_scores = _within_best_groups(scores + routing.bias[layer], *groups)
+        _, best = lax.top_k(biased_scores, routing.tables.shape[-1])
         chosen = jnp.where(table < 0, best, routing.tables[table, tokens])
         weights = jnp.take_along_axis(scores, chosen, axis=-1)
         weights = weights / (weights.sum(-1, keepdims=True) + 1e-20) * scale

@@ -1,1 +1,1 @@
-"""Turning vectors into packed cache rows."""
+"""Turns vectors into packed cache rows."""

@@ -14,7 +14,7 @@ from pallas_kernels.tiling import in_fixed_tiles
 
 
 def hadamard(x: Array) -> Array:
-    """The orthogonal Walsh-Hadamard transform of float32 [..., C], C a power of two."""
+    """Applies the orthogonal Walsh-Hadamard transform to float32 [..., C], C a power of two."""
     signs = np.ones((1, 1), np.float32)
     while len(signs) < x.shape[-1]:
         signs = np.block([[signs, signs], [signs, -signs]])
@@ -35,7 +35,7 @@ def store_rows(
     cos_sin: Array,  # [T, r] float32
     rows: PagedRows,
     slot: Array,  # [T] int32
-    index: Array,  # [T] int32: the place in the request's list; negative stores nothing
+    index: Array,  # [T] int32: the row's index within its slot; negative stores nothing
     *,
     eps: float,
 ) -> Array:
@@ -57,7 +57,7 @@ def pack_queries(
     *,
     row_format: RowFormat,
 ) -> Array:
-    """Rotates and packs index queries like the keys that they meet: [T, H, words]."""
+    """Rotates index queries and packs them in the keys' format, as [T, H, words]."""
     return in_fixed_tiles(
         lambda x, cos_sin: _rotate_and_pack(x, cos_sin[:, None], row_format), queries, cos_sin
     )

@@ -1,1 +1,1 @@
-"""The clamped SwiGLU activation."""
+"""Computes the clamped SwiGLU activation."""

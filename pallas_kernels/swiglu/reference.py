@@ -9,13 +9,13 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
 def activate(gate: Array, up: Array, limit: float) -> Array:
-    """In float32. The gate has no lower bound."""
+    """Returns silu(gate) * up in float32, with `up` clamped on both sides and `gate` from above."""
     return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
 
 
 @partial(jax.jit, static_argnames=("limit", "over"))
 def swiglu(gate_up: Array, *, limit: float, over: RowMap = in_fixed_tiles) -> Array:
-    """[T, 2F], the gate first -> [T, F]."""
+    """Applies the activation to [T, 2F], whose first half is the gate, and returns [T, F]."""
 
     def rows(gate_up: Array) -> Array:
         gate, up = jnp.split(widen(gate_up), 2, axis=-1)

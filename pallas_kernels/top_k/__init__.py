@@ -1,1 +1,1 @@
-"""Exact top-k under one total order."""
+"""Computes an exact top-k under one total order."""

@@ -9,15 +9,15 @@ SCORE_BLOCK = 512
 
 
 def rank(scores: Array) -> Array:
-    """int32 that sorts like float32 `scores`, with -0 equal to 0 and NaN equal to -inf."""
+    """Returns int32 that sorts like float32 `scores`, with -0 equal to 0 and NaN to -inf."""
     bits = lax.bitcast_convert_type(scores, jnp.int32)
-    size = bits & 0x7FFFFFFF
+    magnitude = bits & 0x7FFFFFFF
     infinity = 0x7F800000
-    return jnp.where(size > infinity, -infinity, jnp.where(bits < 0, -size, size))
+    return jnp.where(magnitude > infinity, -infinity, jnp.where(bits < 0, -magnitude, magnitude))
 
 
-def _places_of_best(ranks: Array, k: int) -> Array:
-    """[T, N] int32 -> [T, k], best first. Of two equals, the earlier wins."""
+def _top_k_indices(ranks: Array, k: int) -> Array:
+    """Returns the indices [T, k] of the best int32 `ranks` [T, N], best first, earlier on a tie."""
 
     def as_floats(ranks: Array) -> Array:
         # A CPU selects among floats, by the total order of their bits, but sorts all the integers.
@@ -34,7 +34,7 @@ def top_k(
     *,
     k: int,
 ) -> Array:
-    """The positions [T, k] of the best scores, ascending and padded with -1.
+    """Returns the positions [T, k] of the best scores, ascending and padded with -1.
 
     A higher score wins, and then a lower position.
     """
@@ -48,8 +48,8 @@ def top_k(
         ranks = jnp.where(fresh, rank(lax.dynamic_slice_in_dim(scores, start, block, 1)), ABSENT)
         # Earlier positions come first, and so win ties.
         ranks, position = jnp.hstack([best[0], ranks]), jnp.hstack([best[1], position])
-        kept = _places_of_best(ranks, k)
-        return jnp.take_along_axis(ranks, kept, 1), jnp.take_along_axis(position, kept, 1)
+        winners = _top_k_indices(ranks, k)
+        return jnp.take_along_axis(ranks, winners, 1), jnp.take_along_axis(position, winners, 1)
 
     nothing = jnp.full((rows, k), ABSENT, jnp.int32)
     ranks, positions = lax.fori_loop(0, -(-count.max() // block), merge, (nothing, nothing))

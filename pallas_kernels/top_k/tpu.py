@@ -1,7 +1,7 @@
-"""Exact top-k with no sort and no scatter: a step for each eight rows, as far as their counts.
+"""Computes an exact top-k with no sort or scatter. A grid step takes eight rows, to their counts.
 
 The rows stay in VMEM while their k-th ranks are found a bit at a time. The winners are then
-numbered by products with triangles of ones, 128 lines of 128 scores at once, and each place of
+numbered by products with triangles of ones, 128 lines of 128 scores at once, and each element of
 the result looks up the line and the lane at which the numbers pass it.
 """
 
@@ -39,35 +39,37 @@ def top_k(scores: Array, count: Array, *, k: int) -> Array:
             source = scores.at[step, pl.ds(jnp.minimum(i * piece, lines - piece), piece)]
             getattr(pltpu.make_async_copy(source, buffers.at[side], arrived.at[side]), action)()
 
-        def keep(i: Array, side: Array, _: None) -> None:
+        def store_ranks(i: Array, side: Array, _: None) -> None:
             first, shape = jnp.minimum(i * piece, lines - piece), buffers.shape[1:]
             counted = (first + iota(shape, 0)) * LANES + iota(shape, 2) < count[...]
-            own = jnp.where(counted, rank(buffers[side]), ABSENT).reshape(size, LANES)
+            piece_ranks = jnp.where(counted, rank(buffers[side]), ABSENT).reshape(size, LANES)
             # The last piece steps back to stay within the row, and leaves a gap after it.
-            ranks[pl.ds(pl.multiple_of(i * size, ROWS), size)] = jnp.full_like(own, ABSENT)
-            ranks[pl.ds(pl.multiple_of(first * ROWS, ROWS), size)] = own
+            ranks[pl.ds(pl.multiple_of(i * size, ROWS), size)] = jnp.full_like(piece_ranks, ABSENT)
+            ranks[pl.ds(pl.multiple_of(first * ROWS, ROWS), size)] = piece_ranks
 
-        def above(bound: Array) -> Array:
+        def count_above(bound: Array) -> Array:
             def add(i: Array, total: Array) -> Array:
-                own = ranks[pl.ds(pl.multiple_of(i * size, ROWS), size)].reshape(piece, ROWS, LANES)
-                return total + _ones(own > bound).sum(0)
+                part = ranks[pl.ds(pl.multiple_of(i * size, ROWS), size)].reshape(
+                    piece, ROWS, LANES
+                )
+                return total + _ones(part > bound).sum(0)
 
             zeros = jnp.zeros((ROWS, LANES), jnp.float32)
             return zeros + lax.fori_loop(0, pieces, add, zeros).sum(1, keepdims=True)
 
         def add_bit(done: Array, least: Array) -> Array:
             trial = least + (1 << 31 - done)  # the first wraps round to 0
-            return jnp.where(above(trial - 1) >= k, trial, least)
+            return jnp.where(count_above(trial - 1) >= k, trial, least)
 
-        double_buffered(copies, 0, pieces, keep)
+        double_buffered(copies, 0, pieces, store_ranks)
         least = lax.fori_loop(0, 32, add_bit, jnp.full((ROWS, LANES), ABSENT, jnp.int32))
-        bounds[0], bounds[1] = least, k - above(least).astype(jnp.int32)
+        bounds[0], bounds[1] = least, k - count_above(least).astype(jnp.int32)
         out[...] = jnp.full(out.shape, -1, jnp.int32)
 
         @pl.loop(0, ROWS)
         def _row(row: Array) -> None:
-            count, own = counts[step * ROWS + row], pl.ds(row, 1)
-            least, ties = bounds[0, own], bounds[1, own]
+            count, this_row = counts[step * ROWS + row], pl.ds(row, 1)
+            least, ties = bounds[0, this_row], bounds[1, this_row]
             add = partial(_list_winners, ranks, row, count, least, ties, out.at[row])
             zeros = jnp.zeros((1, LANES), jnp.float32)
             lax.fori_loop(0, pl.cdiv(count, LANES * LANES), add, (zeros, zeros))
@@ -97,36 +99,37 @@ def _list_winners(
     row: Array,
     count: Array,
     least: Array,  # [1, 128], all alike: the rank of the last winner
-    ties: Array,  # likewise: how many of that rank win
+    ties: Array,  # [1, 128], all alike: how many scores of that rank win
     out: Ref,  # [k / 128, 128]
     square: Array,
     before: tuple[Array, Array],  # the ties and the winners in earlier squares
 ) -> tuple[Array, Array]:
+    """Writes to `out` the positions of the winners in one square of 128 x 128 of a row's scores."""
     line, lane = iota(SQUARE, 0), iota(SQUARE, 1)
-    own = ranks[pl.ds(square * LANES * ROWS + row, LANES, ROWS), :]
+    square_ranks = ranks[pl.ds(square * LANES * ROWS + row, LANES, ROWS), :]
     counted = (square * LANES + line) * LANES + lane < count
 
     def number(marked: Array, before: Array) -> tuple[Array, Array]:
-        """For each line: the marks before it, and in it."""
+        """Returns, for each line, how many marks come before it and how many are in it."""
         totals = dot(_ones(marked), jnp.ones(SQUARE))
         return before + dot(_ones(lane < line), totals), totals
 
-    tied = counted & (own == least)
+    tied = counted & (square_ranks == least)
     earlier, tie_totals = number(tied, before[0])
     nth_tie = earlier + dot(_ones(tied), _ones(line <= lane))
-    wins = counted & (own > least) | tied & (nth_tie <= ties.astype(jnp.float32))
+    wins = counted & (square_ranks > least) | tied & (nth_tie <= ties.astype(jnp.float32))
     earlier, totals = number(wins, before[1])
     by_lane = dot(_ones(lane <= line), _ones(wins), transposed=True)  # winners up to [lane, line]
 
     @pl.loop(0, out.shape[0])
     def _tile(tile: Array) -> None:
-        nth = (tile * LANES + lane).astype(jnp.float32) - earlier  # [line, place of the result]
+        nth = (tile * LANES + lane).astype(jnp.float32) - earlier  # [line, index in the result]
         marks = _ones((nth >= 0) & (nth < totals))
         passed = dot(by_lane, marks) <= (marks * nth).sum(0, keepdims=True)
-        at = (marks * line * LANES + _ones(passed)).sum(0, keepdims=True)
-        at = square * LANES * LANES + at.astype(jnp.int32)
+        position = (marks * line * LANES + _ones(passed)).sum(0, keepdims=True)
+        position = square * LANES * LANES + position.astype(jnp.int32)
         found = marks.sum(0, keepdims=True) > 0
-        out[pl.ds(tile, 1)] = jnp.where(found, at, out[pl.ds(tile, 1)])
+        out[pl.ds(tile, 1)] = jnp.where(found, position, out[pl.ds(tile, 1)])
 
     return before[0] + tie_totals.sum(0, keepdims=True), before[1] + totals.sum(0, keepdims=True)
 

@@ -1,1 +1,1 @@
-"""What the TPU kernels share."""
+"""Holds the building blocks that the TPU kernels share."""

@@ -15,27 +15,31 @@ _TYPES = {8: jnp.float8_e4m3fn, 16: jnp.bfloat16, 32: jnp.float32}
 
 
 def floats(words: Array, bits: int) -> Array:
+    """Decodes words of e2m1, e4m3, bfloat16 or float32 values, as `bits` says, to float32."""
     if bits > 4:
         return pltpu.bitcast(words, _TYPES[bits]).astype(jnp.float32)
     # A v6e has no FP4 type. Read as normal numbers, the codes of 0 and 0.5 give 0.5 and 0.75.
     codes = pltpu.bitcast(words, jnp.int4).astype(jnp.int32)
     normal = lax.bitcast_convert_type((codes & 7) + 252 << 22, jnp.float32)
-    size = jnp.minimum(normal, 2 * normal - 1)
-    return jnp.where(codes < 0, -size, size)
+    magnitude = jnp.minimum(normal, 2 * normal - 1)
+    return jnp.where(codes < 0, -magnitude, magnitude)
 
 
 def powers(words: Array) -> Array:
-    """Of E8M0 bytes."""
+    """Decodes words of E8M0 bytes to float32 powers of two."""
     return power_of_two(pltpu.bitcast(words, jnp.uint8).astype(jnp.int32))
 
 
 def scaled(values: Array, scales: Array, group: int) -> Array:
+    """Multiplies each `group` lines of `values` by one line of `scales`."""
     firsts = enumerate(range(0, len(values), group))
-    return jnp.concatenate([values[at : at + group] * scales[i : i + 1] for i, at in firsts])
+    return jnp.concatenate(
+        [values[first : first + group] * scales[i : i + 1] for i, first in firsts]
+    )
 
 
 def unpack_rows(words: Array, row_format: RowFormat) -> Array:
-    """`row_format.unpack`, transposed."""
+    """Decodes cache rows like `row_format.unpack`, but from [words, n] to [channels, n]."""
     stored: Fp8Rows = row_format  # type: ignore[assignment]
     scales, group = words[stored.scale_word : stored.words], stored.group
     if not isinstance(row_format, Fp8Rows):

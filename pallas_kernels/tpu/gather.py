@@ -1,4 +1,4 @@
-"""Brings tiles of 128 rows from a pool into VMEM, and turns them so that each row has a lane."""
+"""Copies tiles of 128 pool rows into VMEM, and transposes them so that each row has a lane."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ TILE = LANES
 
 @dataclass(frozen=True)
 class Gather:
+    """Describes how a pool's rows are copied to a buffer, a unit at a time, and read from it."""
+
     lines: Lines
     unit: int  # rows in one copy: 1, or a multiple of WHOLE_LINES that divides a page
 
@@ -29,44 +31,50 @@ class Gather:
         return TILE // self.unit * self.unit_lines
 
     def scratch(self, tiles: int = 1) -> tuple[Any, Any]:
-        """Two buffers, and a semaphore for each."""
+        """Returns the scratch shapes for two buffers, and a DMA semaphore for each."""
         buffers = pltpu.VMEM((2, tiles * self.tile_lines, LANES), jnp.uint32)
         return buffers, pltpu.SemaphoreType.DMA((2,))
 
-    def copy(self, page: Ref, row: Array | int, buffer: Ref, place: Array, arrived: Ref) -> Any:
-        """Of the unit that starts at a page's `row`, to be the buffer's unit `place`."""
+    def copy(self, page: Ref, row: Array | int, buffer: Ref, index: Array, arrived: Ref) -> Any:
+        """Returns the DMA from the unit at a page's `row` to the buffer's unit `index`."""
         source = page.at[pl.ds(self.lines.locate(row)[0], self.unit_lines)]
-        target = buffer.at[pl.ds(place * self.unit_lines, self.unit_lines)]
+        target = buffer.at[pl.ds(index * self.unit_lines, self.unit_lines)]
         return pltpu.make_async_copy(source, target, arrived)
 
     def words(self, buffer: Ref, tile: int = 0, index: Array | None = None) -> Array:
-        """[words a row, 128]. Rows that were copied one by one need their `index` [1, 128]."""
+        """Reads one tile of the buffer as [words a row, 128].
+
+        Rows that were copied one by one need their `index` [1, 128].
+        """
         lines, first = self.lines, tile * self.tile_lines
         if self.unit == 1:
             assert index is not None
-            own = [buffer[pl.ds(first + i, TILE, lines.span), :] for i in range(lines.span)]
-            return self._align(own, lines.locate(index & (lines.rows - 1))[1], lines.offsets)
+            row_lines = [buffer[pl.ds(first + i, TILE, lines.span), :] for i in range(lines.span)]
+            return self._align(row_lines, lines.locate(index & (lines.rows - 1))[1], lines.offsets)
 
         # Rows that are a period apart start equally far into a line, so one load takes them all.
         period = LANES // math.gcd(lines.stride, LANES)
-        step, each = period * lines.stride // LANES, TILE // period
+        step, rows_a_load = period * lines.stride // LANES, TILE // period
         starts = [divmod(row * lines.stride, LANES) for row in range(period)]
-        own = [
+        row_lines = [
             jnp.concatenate(
-                [buffer[pl.ds(first + min(at + i, step - 1), each, step), :] for at, _ in starts]
+                [
+                    buffer[pl.ds(first + min(line + i, step - 1), rows_a_load, step), :]
+                    for line, _ in starts
+                ]
             )
             for i in range(lines.span)
         ]
-        offset = (iota((1, TILE), 1) >> each.bit_length() - 1) * lines.stride & (LANES - 1)
-        words = self._align(own, offset, [offset for _, offset in starts])
+        offset = (iota((1, TILE), 1) >> rows_a_load.bit_length() - 1) * lines.stride & (LANES - 1)
+        words = self._align(row_lines, offset, [offset for _, offset in starts])
         row = iota(words.shape, 1)
-        lane = (row & (period - 1)) * each + (row >> period.bit_length() - 1)
+        lane = (row & (period - 1)) * rows_a_load + (row >> period.bit_length() - 1)
         return jnp.take_along_axis(words, lane, axis=1, mode="promise_in_bounds")
 
     def _align(self, lines: list[Array], offset: Array, offsets: list[int]) -> Array:
-        """From each row's lines [128, 128], and where in them it starts."""
+        """Returns each row's words [stride, 128], from its lines [128, 128] and offset in them."""
         words, stride = jnp.concatenate([line.T for line in lines]), self.lines.stride
         aligned = words[:stride]
-        for each in offsets[1:]:
-            aligned = jnp.where(offset == each, words[each : each + stride], aligned)
+        for start in offsets[1:]:
+            aligned = jnp.where(offset == start, words[start : start + stride], aligned)
         return aligned

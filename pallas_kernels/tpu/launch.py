@@ -1,4 +1,4 @@
-"""Launches a kernel, and what every kernel's body needs."""
+"""Launches a TPU kernel, and provides the functions that kernel bodies share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,7 +44,8 @@ def double_buffered(
 ) -> Any:
     """Folds `work(step, side, carry)` over a range, while the next step's data is on its way.
 
-    `copies(step, side, action)` is to "start" or "wait" for a step's copies into that buffer.
+    `copies(step, side, action)` must "start" or "wait" for a step's copies into buffer `side`.
+    `started` says that the caller has already called `start_first`.
     """
     if not started:
         start_first(copies, first, end)
@@ -59,6 +60,7 @@ def double_buffered(
 
 
 def start_first(copies: Callable[[Any, Any, str], None], first: Array | int, end: Array) -> None:
+    """Starts the first step's copies for `double_buffered`, unless the range is empty."""
     pl.when(first < end)(lambda: copies(first, first & 1, "start"))
 
 
@@ -67,14 +69,14 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
 
 
 def turned(vector: Array) -> Array:
-    """[1, n] -> [n, 1], or back. In memory, a column would be padded to 128 of them."""
+    """Transposes [1, n] to [n, 1] or back. In memory, a column would be padded to 128 columns."""
     square = (vector.size,) * 2
     diagonal = jnp.where(iota(square, 0) == iota(square, 1), vector, 0)
     return diagonal.sum(int(len(vector) == 1), keepdims=True)
 
 
 def dot(a: Array, b: Array, *, transposed: bool = False) -> Array:
-    """a @ b or a @ b.T, of values that bfloat16 holds or is to round, summed in float32."""
+    """Returns a @ b or a @ b.T, with the operands rounded to bfloat16 and summed in float32."""
     a, b, axes = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), ((1,), (int(transposed),))
     options: Any = {"precision": lax.Precision.DEFAULT, "preferred_element_type": jnp.float32}
     return lax.dot_general(a, b, (axes, ((), ())), **options)

@@ -1,4 +1,4 @@
-"""The one product behind the linears and the experts.
+"""Implements the one matrix product behind the TPU's linears and experts.
 
 A step multiplies a tile of rows by some columns of one matrix, while Pallas fetches the next.
 It widens 256 inputs at a time to bfloat16, the depth of the matrix unit, and adds in their order.
@@ -23,6 +23,7 @@ BLOCK_BYTES = 4 << 20  # of weights
 
 
 def row_tile(rows: int) -> int:
+    """Returns how many rows a tile has, in a product of this many rows."""
     return min(round_up(rows, FEWEST_ROWS), MOST_ROWS)
 
 
@@ -33,10 +34,10 @@ def matmul(
     dtype: DTypeLike,
     schedule: tuple[Array, Array] | None = None,
 ) -> Array:
-    """[T, G * out]: group g meets matrix g.
+    """Multiplies group g of x's columns by matrix g, and returns [T, G * out].
 
-    A `schedule` instead names a matrix for each of equal tiles of rows, and says how many of
-    the tiles to compute. The rest are undefined.
+    A `schedule` instead splits the rows into equal tiles. It holds each tile's matrix index, and
+    how many tiles to compute. The other tiles' outputs are undefined.
     """
     rows, (outputs, inputs) = len(x), weight.shape[-2:]
     groups = x.shape[1] // inputs
@@ -57,14 +58,14 @@ def matmul(
         return pl.BlockSpec(shape, lambda t, g, c, s: (s[0][0], s[1][t] + g, 0, c))
 
     def kernel(_: Any, inputs: tuple[Ref, Any], out: Ref, __: Any) -> None:
-        x, own = inputs
+        x, weight_refs = inputs
 
         def add(step: Array, total: Array) -> Array:
-            at = pl.ds(pl.multiple_of(step * run, run), run) if run < depth else slice(None)
+            span = pl.ds(pl.multiple_of(step * run, run), run) if run < depth else slice(None)
             if lanewise:
-                return _add_run(total, x[:, at], own, step)
-            values = lax.bitcast_convert_type(own.values[:, at], jnp.bfloat16)
-            return total + dot(x[:, at], values, transposed=True)
+                return _add_run(total, x[:, span], weight_refs, step)
+            values = lax.bitcast_convert_type(weight_refs.values[:, span], jnp.bfloat16)
+            return total + dot(x[:, span], values, transposed=True)
 
         total = lax.fori_loop(0, depth // run, add, jnp.zeros(out.shape, jnp.float32))
         out[...] = total.astype(dtype)
@@ -88,7 +89,7 @@ def matmul(
 
 
 def _add_run(total: Array, x: Array, weight: Any, step: Array) -> Array:
-    """Adds the product with the matrix's run `step` of inputs. `weight` holds references."""
+    """Adds x times the matrix's inputs in run number `step`. `weight` holds Pallas references."""
     run, bits, group = x.shape[1], weight.bits, weight.group
     words = run * bits // 32
     values = codes.floats(weight.words[pl.ds(pl.multiple_of(step * words, words), words)], bits)
@@ -107,6 +108,6 @@ def _add_run(total: Array, x: Array, weight: Any, step: Array) -> Array:
         return total + dot(x, codes.scaled(values, scales, group))
     # A dense weight is not rounded to bfloat16, and its scales may be any numbers.
     for i in range(lines):
-        own = slice(i * group, (i + 1) * group)
-        total += dot(x[:, own], values[own]) * scales[i : i + 1]
+        span = slice(i * group, (i + 1) * group)
+        total += dot(x[:, span], values[span]) * scales[i : i + 1]
     return total

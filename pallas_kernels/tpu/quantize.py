@@ -1,4 +1,4 @@
-"""Takes a product's input through FP8. XLA needs seconds to compile this for each shape."""
+"""Rounds a product's input through FP8 in a kernel, as XLA takes seconds to compile each shape."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _LEAST_NORMAL, _FRACTION_BITS = 127 - 6, 3  # of e4m3, the first as float32's ex
 
 
 def as_operand(x: Array, group: int | None) -> Array:
-    """`as_input` in bfloat16, which holds it exactly."""
+    """Returns the result of `as_input` in bfloat16, which holds it exactly."""
     if not group or LANES % group or x.shape[-1] % LANES:
         return as_input(x, group).astype(jnp.bfloat16)
     rows = lax.collapse(x, 1)
@@ -25,8 +25,8 @@ def as_operand(x: Array, group: int | None) -> Array:
     def kernel(_: Any, x: Ref, out: Ref, __: Any) -> None:
         @pl.loop(0, rows.shape[1] // LANES)
         def _line(line: Array) -> None:
-            at = pl.ds(pl.multiple_of(line * LANES, LANES), LANES)
-            out[:, at] = _through_fp8(x[:, at].astype(jnp.float32), group).astype(out.dtype)
+            lanes = pl.ds(pl.multiple_of(line * LANES, LANES), LANES)
+            out[:, lanes] = _through_fp8(x[:, lanes].astype(jnp.float32), group).astype(out.dtype)
 
     block = pl.BlockSpec((min(ROWS, len(x)), rows.shape[1]), lambda i, _: (i, 0))
     shape = jax.ShapeDtypeStruct(rows.shape, jnp.bfloat16)
@@ -35,11 +35,11 @@ def as_operand(x: Array, group: int | None) -> Array:
 
 
 def _through_fp8(x: Array, group: int) -> Array:
-    """[rows, 128]."""
+    """Rounds float32 [rows, 128] through FP8, with a scale for each `group` lanes."""
     lane, amax = iota(x.shape, 1), jnp.zeros_like(x)
     for first in range(0, LANES, group):
-        own = (lane >= first) & (lane < first + group)
-        amax = jnp.where(own, jnp.where(own, jnp.abs(x), 0).max(1, keepdims=True), amax)
+        in_group = (lane >= first) & (lane < first + group)
+        amax = jnp.where(in_group, jnp.where(in_group, jnp.abs(x), 0).max(1, keepdims=True), amax)
     scale = scale_exponent(amax, FP8_SMALLEST_AMAX, FP8_MAX)
     x *= power_of_two(254 - scale)
     exponent = lax.bitcast_convert_type(x, jnp.int32) >> 23 & 255
