@@ -1,8 +1,8 @@
-"""Converting between float32, bfloat16, FP8 and FP4 in registers.
+"""Converts between float32, bfloat16, FP8 and FP4 in registers.
 
-Hopper converts FP8 slowly and FP4 not at all. But a code whose bits are moved to the low end of
-a bfloat16's exponent is the same number times a fixed power of two, subnormals included, and one
-packed multiply by the scale puts that right.
+Hopper converts FP8 slowly and FP4 not at all. But a code whose bits are moved to the low end of a
+bfloat16's exponent is the same number times a fixed power of two, subnormals included, and one
+packed multiply by the scale corrects for that.
 """
 
 import jax.numpy as jnp
@@ -17,8 +17,9 @@ FP8_SHORTFALL, FP4_SHORTFALL = 120, 126  # the powers of two that moved bits fal
 RUN = 8  # values that a thread handles at once: 16 bytes of bfloat16
 
 
-def load_floats(ref: Ref, *at: Scalar, when: Array | bool = True) -> Vector:
-    return thread.load(ref, *at, n=RUN, when=when).astype(jnp.float32)
+def load_floats(ref: Ref, *indices: Scalar, when: Array | bool = True) -> Vector:
+    """Loads `RUN` consecutive values as float32."""
+    return thread.load(ref, *indices, n=RUN, when=when).astype(jnp.float32)
 
 
 def to_bf16(x: Array) -> Array:
@@ -26,6 +27,7 @@ def to_bf16(x: Array) -> Array:
 
 
 def round_bf16(x: Array) -> Array:
+    """Rounds x to bfloat16, and returns it as float32."""
     return to_bf16(x).astype(jnp.float32)
 
 
@@ -34,12 +36,12 @@ def byte_of(word: Array, byte: Scalar) -> Array:
 
 
 def bf16_power_pair(exponent: Array) -> Array:
-    """A word of two bfloat16 values with this exponent field."""
+    """Returns a word of two bfloat16 powers of two with this exponent field."""
     return exponent * 0x00800080
 
 
 def widen_fp8(word: Array, *scale_pairs: Array) -> list[Array]:
-    """Four e4m3 codes -> two words of bfloat16 pairs: the values * scale * 2 ** -120.
+    """Widens four e4m3 codes to two words of bfloat16 pairs: the values * scale * 2 ** -120.
 
     A scale that bfloat16 cannot hold comes as two terms, the larger first.
     """
@@ -56,35 +58,35 @@ def widen_fp8(word: Array, *scale_pairs: Array) -> list[Array]:
     return thread.ptx(code, word, *scale_pairs, returns=[jnp.uint32] * 2, pure=True)
 
 
-def _each_twice(pair: Array) -> list[Array]:
-    """For each half of a word, a word that holds it twice. A packed multiply does this for free."""
+def _duplicate_halves(pair: Array) -> list[Array]:
+    """Duplicates each half of a word into a word of its own. A packed multiply does it for free."""
     code = """{ .reg .b16 low, high;  mov.b32 {low, high}, $2;
         mov.b32 $0, {low, low};  mov.b32 $1, {high, high}; }"""
     return thread.ptx(code, pair, returns=[jnp.uint32] * 2, pure=True)
 
 
 def fp8_scale_pairs(word: Array, power: int) -> list[Array]:
-    """Four e4m3 scales -> for each, a word that holds it * 2 ** `power` twice in bfloat16."""
+    """Returns, for each of four e4m3 scales, a bfloat16 pair of scale * 2 ** `power`."""
     code = "mul.rn.bf16x2 $0, $1, $2;"
     restore, lift = (bf16_power_pair(jnp.int32(127 + n)) for n in (FP8_SHORTFALL, power))
     return [
         pair
         for two in widen_fp8(word, restore)
-        for pair in _each_twice(*thread.ptx(code, two, lift, returns=[jnp.uint32], pure=True))
+        for pair in _duplicate_halves(*thread.ptx(code, two, lift, returns=[jnp.uint32], pure=True))
     ]
 
 
 def power_scale_pairs(word: Array, half: int, power: int) -> list[Array]:
-    """Like `fp8_scale_pairs`, for the two E8M0 scales in one half of a word."""
+    """Returns a bfloat16 pair of scale * 2 ** `power` for both E8M0 scales in half of a word."""
     code = f"prmt.b32 $0, $1, 0, {(0x4140, 0x4342)[half]};"
     (exponents,) = thread.ptx(code, word, returns=[jnp.int32], pure=True)
-    return _each_twice(exponents * 128 + bf16_power_pair(jnp.int32(power)))
+    return _duplicate_halves(exponents * 128 + bf16_power_pair(jnp.int32(power)))
 
 
 def widen_fp4(word: Array, *scale_pairs: Array) -> list[Array]:
-    """Eight codes at `FP4_BIT_PLACES` -> four bfloat16 pairs: the values * scale * 2 ** -126.
+    """Widens eight codes at `FP4_BIT_PLACES` to four bfloat16 pairs: values * scale * 2 ** -126.
 
-    A second scale is that of the last two pairs.
+    If there is a second scale, it applies to the last two pairs.
     """
     last = f"${4 + len(scale_pairs)}"
     # The fourth code's bits are scattered. Times 66, three of them move by 1 and by 6 at once.
@@ -100,7 +102,7 @@ def widen_fp4(word: Array, *scale_pairs: Array) -> list[Array]:
 
 
 def look_up_fp4(word: Array, low: Scalar, high: Scalar, *, signed: bool = True) -> list[Array]:
-    """Eight codes, lowest nibble first -> two words with a byte for each.
+    """Maps eight codes, lowest nibble first, to a byte each, in two words.
 
     `low` and `high` hold the bytes of the eight magnitudes. The sign goes to a byte's top bit.
     """
@@ -117,7 +119,7 @@ def look_up_fp4(word: Array, low: Scalar, high: Scalar, *, signed: bool = True) 
 
 
 def widen_nibbles(word: Array, scale_pair: Array) -> list[Array]:
-    """Eight codes, lowest nibble first -> four bfloat16 pairs: the values * scale."""
+    """Widens eight codes, lowest nibble first, to four bfloat16 pairs: the values * scale."""
     lower = look_up_fp4(word, jnp.uint32(0xC0800000), jnp.uint32(0xC0804000), signed=False)
     upper = look_up_fp4(word, jnp.uint32(0x3F3F3F00), jnp.uint32(0x40404040))
     code = """{ .reg .b32 a, b;
@@ -131,7 +133,7 @@ def widen_nibbles(word: Array, scale_pair: Array) -> list[Array]:
 
 
 def bf16_pair_of_fp8(byte: Array) -> Array:
-    """A word of two bfloat16 values that equal this e4m3 code, NaN included."""
+    """Returns a word of two bfloat16 values that equal this e4m3 code, NaN included."""
     code = """{ .reg .b16 code, half, unused; .reg .b32 halves; .reg .f32 value;
         cvt.u16.u32 code, $1;            cvt.rn.f16x2.e4m3x2 halves, code;
         mov.b32 {half, unused}, halves;  cvt.f32.f16 value, half;
@@ -140,7 +142,7 @@ def bf16_pair_of_fp8(byte: Array) -> Array:
 
 
 def power_of_two(exponent: Array) -> Array:
-    """For an E8M0 byte from 1 to 254; 255 gives infinity."""
+    """Decodes an E8M0 byte from 1 to 254 to float32. 255 gives infinity."""
     return lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
 
@@ -159,26 +161,26 @@ def _scale_group(x: Vector, group: int, smallest: float, largest: float) -> tupl
 
 
 def quantize_fp8(x: Vector, group: int) -> tuple[Vector, Array]:
-    """Codes and E8M0 scale of a run whose neighbouring lanes hold the rest of its group."""
+    """Returns a run's e4m3 codes and E8M0 scale. Neighbouring lanes hold the rest of its group."""
     scaled, exponent = _scale_group(x, group, numbers.FP8_SMALLEST_AMAX, numbers.FP8_MAX)
     return lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), jnp.uint8), exponent
 
 
 def quantize_fp4(x: Vector, group: int) -> tuple[Array, Array]:
-    """Like `quantize_fp8`, with the run's codes in one word, lowest nibble first."""
+    """Returns a run's FP4 codes in one word, lowest nibble first, and its group's E8M0 scale."""
     scaled, exponent = _scale_group(x, group, numbers.FP4_SMALLEST_AMAX, numbers.FP4_MAX)
     return _join_nibbles(numbers.encode_fp4(scaled)), exponent
 
 
 def quantize_nvfp4(x: Vector, group: int) -> tuple[Array, Array]:
-    """Like `quantize_fp4`, with an e4m3 scale."""
+    """Returns a run's FP4 codes in one word, lowest nibble first, and its group's e4m3 scale."""
     scale = thread.join([numbers.fp4_scale(_amax(x, group))] * RUN).astype(jnp.float8_e4m3fn)
     word = _join_nibbles(numbers.encode_fp4(x, scale.astype(jnp.float32)))
     return word, thread.split(lax.bitcast_convert_type(scale, jnp.uint8))[0]
 
 
 def through_fp8(x: Vector, group: int | None) -> Vector:
-    """What a weight with this `input_group` sees of its input."""
+    """Rounds a run to FP8 and back, with a scale for each `group` values. None leaves it as is."""
     if group is None:
         return x
     codes, exponent = quantize_fp8(x, group)

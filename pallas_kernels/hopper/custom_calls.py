@@ -1,4 +1,4 @@
-"""Python functions that XLA calls as it launches a program, so that they can queue GPU work.
+"""Registers Python functions that XLA calls as it launches a program, to queue GPU work.
 
 JAX's own callbacks keep a program out of `jax.export` and of the compilation cache. These are
 ordinary named custom calls. The structures below are the leading fields of those in XLA's
@@ -19,6 +19,8 @@ _ASKS_FOR_METADATA, _INTERNAL_ERROR = 1, 13
 
 
 class Buffer(NamedTuple):
+    """Describes an operand of a custom call, in device memory."""
+
     address: int
     shape: tuple[int, ...]
 
@@ -28,8 +30,8 @@ Handler = Callable[[driver.Stream, list[Buffer]], None]
 
 def _structure(**fields: Any) -> Any:
     """Defines a structure. XLA's all begin with their size and a list of extensions."""
-    every = [("struct_size", c_size_t), ("extensions", c_void_p), *fields.items()]
-    return type("Structure", (ctypes.Structure,), {"_fields_": every})
+    all_fields = [("struct_size", c_size_t), ("extensions", c_void_p), *fields.items()]
+    return type("Structure", (ctypes.Structure,), {"_fields_": all_fields})
 
 
 _Version = _structure(major=c_int, minor=c_int)
@@ -60,20 +62,20 @@ class _Extension(ctypes.Structure):
     )
 
 
-REGISTERED: dict[str, Any] = {}  # by name. XLA holds bare pointers to these
+REGISTERED: dict[str, Any] = {}  # keeps the entry points alive: XLA holds bare pointers
 
 
 def custom_call(handler: Handler) -> str:
-    """Registers a function of XLA's stream and a call's operands. Returns the call's name."""
+    """Registers `handler(stream, operands)` as a custom call, and returns the call's name."""
 
     @CFUNCTYPE(c_void_p, POINTER(_Frame))
     def entry(pointer: Any) -> int | None:
         frame = pointer.contents
-        if frame.extensions and (asked := _Extension.from_address(frame.extensions)).type == (
+        if frame.extensions and (extension := _Extension.from_address(frame.extensions)).type == (
             _ASKS_FOR_METADATA
         ):
-            asked.metadata[0].version = _Version(ctypes.sizeof(_Version), None, *API_VERSION)
-            asked.metadata[0].traits = 0  # so it is never recorded in a CUDA graph
+            extension.metadata[0].version = _Version(ctypes.sizeof(_Version), None, *API_VERSION)
+            extension.metadata[0].traits = 0  # so it is never recorded in a CUDA graph
             return None
         try:
             return _run(handler, frame)
@@ -90,20 +92,23 @@ def custom_call(handler: Handler) -> str:
 
 
 def _run(handler: Handler, frame: Any) -> int | None:
-    found = _GetStream(ctypes.sizeof(_GetStream), None, frame.context)
-    if error := frame.api[0].get_stream(found):
+    request = _GetStream(ctypes.sizeof(_GetStream), None, frame.context)
+    if error := frame.api[0].get_stream(request):
         return error
-    operands = (each[0] for each in frame.operands.items[: frame.operands.size])
-    buffers = [Buffer(each.data, tuple(each.dims[: each.rank])) for each in operands]
-    with driver.using(driver.stream_context(found.stream)):
-        handler(found.stream, buffers)
+    operands = (operand[0] for operand in frame.operands.items[: frame.operands.size])
+    buffers = [Buffer(operand.data, tuple(operand.dims[: operand.rank])) for operand in operands]
+    with driver.using(driver.stream_context(request.stream)):
+        handler(request.stream, buffers)
     return None
 
 
 def in_place(name: str, updated: Any, *others: jax.Array) -> Any:
-    """Makes a custom call on the arrays of the tree `updated`, then `others`. Returns that tree."""
+    """Makes a custom call on the arrays of the tree `updated`, followed by `others`.
+
+    The call modifies the arrays of `updated` in place, and that tree is returned.
+    """
     arrays, tree = jax.tree.flatten(updated)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-    aliases = {place: place for place in range(len(arrays))}
+    aliases = {i: i for i in range(len(arrays))}
     call = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
     return jax.tree.unflatten(tree, call(*arrays, *others))

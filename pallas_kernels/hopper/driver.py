@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that JAX does not offer: pinning memory, and raw copies."""
+"""Wraps the few calls of the CUDA driver that JAX does not offer: pinning, streams and copies."""
 
 import ctypes
 import functools
@@ -11,8 +11,8 @@ Stream = int
 Context = int
 
 _OUT_OF_MEMORY = 2
-_OWN_STREAM = 2  # stands for a stream that each thread has to itself
-_NON_BLOCKING, _WITHOUT_TIMING, _PORTABLE_AND_MAPPED = 1, 2, 3  # of streams, events and memory
+_PER_THREAD_STREAM = 2  # the handle of the calling thread's default stream
+_NON_BLOCKING, _WITHOUT_TIMING, _PORTABLE_AND_MAPPED = 1, 2, 3  # stream, event and memory flags
 
 
 @functools.cache
@@ -22,10 +22,10 @@ def _library() -> ctypes.CDLL:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), name)(*args):
-        meaning = c_char_p()
-        _library().cuGetErrorString(status, byref(meaning))
+        message = c_char_p()
+        _library().cuGetErrorString(status, byref(message))
         error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise error(f"{name} failed with status {status}: {(meaning.value or b'').decode()}.")
+        raise error(f"{name} failed with status {status}: {(message.value or b'').decode()}.")
 
 
 def _create(name: str, *args: Any) -> int:
@@ -51,7 +51,7 @@ def stream_context(stream: Stream) -> Context:
 
 @contextmanager
 def using(context: Context) -> Iterator[None]:
-    """Makes a context this thread's own, which all the functions below need."""
+    """Makes a context current on this thread, as all the functions below require."""
     _call("cuCtxPushCurrent_v2", c_void_p(context))
     try:
         yield
@@ -80,11 +80,11 @@ def copy_async(target: int, source: int, size: int, stream: Stream) -> None:
 
 
 def wait_for_stream(waiting: Stream, other: Stream) -> None:
-    """Holds later work of `waiting` until `other` has done all that it has been given so far."""
+    """Makes later work on `waiting` wait for all the work queued on `other` so far."""
     event = c_void_p(_create("cuEventCreate", _WITHOUT_TIMING))
     _call("cuEventRecord", event, c_void_p(other))
     _call("cuStreamWaitEvent", c_void_p(waiting), event, 0)
-    _call("cuEventDestroy_v2", event)  # the driver keeps it until it has happened
+    _call("cuEventDestroy_v2", event)  # the driver frees it once it has completed
 
 
 def synchronize(stream: Stream) -> None:
@@ -92,6 +92,6 @@ def synchronize(stream: Stream) -> None:
 
 
 def copy(target: int, source: int, size: int) -> None:
-    """Copies between pinned memory and the device, and waits for that alone."""
-    copy_async(target, source, size, _OWN_STREAM)
-    synchronize(_OWN_STREAM)
+    """Copies between pinned memory and the device, and waits for that copy alone."""
+    copy_async(target, source, size, _PER_THREAD_STREAM)
+    synchronize(_PER_THREAD_STREAM)

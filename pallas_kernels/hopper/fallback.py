@@ -1,4 +1,4 @@
-"""For the weights whose type, size or blocks a kernel does not take."""
+"""Warns when an op runs its reference because no kernel takes a weight's type, size or blocks."""
 
 from typing import Any
 

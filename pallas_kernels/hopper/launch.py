@@ -1,4 +1,8 @@
-"""Launching a kernel, and the shared-memory layout that `wgmma` reads."""
+"""Launches kernels, and describes the shared-memory layout that `wgmma` reads.
+
+Programmatic dependent launch gains nothing, because XLA's CUDA graphs do not carry it between
+kernels.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,25 +16,27 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import Index
 
-MULTIPROCESSORS = 132  # H100 SXM and H200. Another count costs speed, never a bit
+MULTIPROCESSORS = 132  # H100 SXM and H200. On another GPU it affects only speed
 
 
 def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
-    """Tiles of eight rows of 128 bytes, their 16-byte pieces spread over the banks."""
+    """Returns the transforms for tiles of 8 rows x 128 bytes, swizzled against bank conflicts."""
     columns = 128 // jnp.dtype(dtype).itemsize
     return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(128)
 
 
 def tile_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Describes a shared-memory buffer in the swizzled layout that `wgmma` reads."""
     return plgpu.SMEM(shape, dtype, transforms=swizzled(dtype))
 
 
 def like(shape: Sequence[int], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """Describes a kernel's output."""
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
 
 
 def scalar(x: Index) -> Array:
-    """An index as a kernel operand."""
+    """Wraps an index as a kernel operand, int32 [1]."""
     return jnp.asarray(x, jnp.int32).reshape(1)
 
 
@@ -46,8 +52,9 @@ def launch(
 ) -> Any:
     """Runs `body(*block index, *operands, *outputs, *scratch)` with `groups` warpgroups a block.
 
-    Each of those may be a pytree. To update an array in place, close over a ref to it.
-    Kernels place their own barriers. The last axis of the grid runs fastest.
+    Each operand, output and scratch buffer may be a pytree. To update an array in place, close over
+    a ref to it. Pallas's automatic barriers are off, so kernels place their own. The last axis of
+    the grid runs fastest.
     """
     leaves, tree = jax.tree.flatten(operands)
 

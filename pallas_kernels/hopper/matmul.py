@@ -1,11 +1,14 @@
-"""The one matrix product behind linears, grouped linears and experts.
+"""Implements the one matrix product behind linears, grouped linears and experts.
 
-Weights are as a rule the 64-row operand of `wgmma` and tokens the narrow one, so eight tokens cost
-no more than they must. Blocks are persistent. In each, one warpgroup keeps a ring of shared-memory
-stages full, and the others multiply: a `Weights` object says how its format is fetched and
-multiplied. A token's sum runs through the input channels in order, whatever the `Tiles`, which
-therefore change speed and never a bit. Few tokens are bound by reading the weights, many by tensor
-cores.
+Blocks are persistent, and loop over output tiles. In each, a producer warpgroup fills a ring of
+shared-memory stages by TMA, and the consumer warpgroups multiply and store. A `Weights` object says
+how its format is fetched and multiplied. Here a slab is 64 rows of the weight, a step is 128 input
+channels, and a slot is a stage's index in the ring.
+
+Weights are as a rule the 64-row operand of `wgmma` and tokens the narrow one, so eight tokens need
+no padding. A token's sum runs through the input channels in order whatever the `Tiles`, which
+therefore affect only speed. With few tokens the kernel is bound by reading the weights, and with
+many by the tensor cores.
 """
 
 import math
@@ -34,17 +37,19 @@ from pallas_kernels.hopper.launch import (
 from pallas_kernels.hopper.thread import Ref
 
 FEWEST_TOKENS, MOST_TOKENS = 8, 128  # in a tile
-UNSTAGED = 32  # up to this many, results go from registers straight to memory
+UNSTAGED = 32  # up to this many tokens, results go from registers straight to memory
 SHARED_BYTES = 224 << 10  # of a multiprocessor, less barriers and what each block reserves
 
 
 @dataclass(frozen=True)
 class Tiles:
-    tokens: int  # of a block
+    """Sets the size of a block's output tile, and how warpgroups and stages divide the work."""
+
+    tokens: int  # in a block's tile
     consumers: int = 1  # multiplying warpgroups
     slabs: int = 1  # 64-row slabs of the weight that each of them takes
     depth: int = 1  # steps of 128 input channels in a stage
-    blocks: int = 1  # that share a multiprocessor
+    blocks: int = 1  # resident on one multiprocessor
     height: int = TILE_OUT  # the rows that are fetched and kept, if a block has but one slab
 
     @property
@@ -53,17 +58,17 @@ class Tiles:
 
 
 class Work(NamedTuple):
-    """One output tile."""
+    """Locates one output tile."""
 
     layer: Array
     matrix: Array  # the group or expert
     row: Array  # within that matrix
     token: Array
-    slab: Array  # of the tile: this warpgroup's first
+    slab: Array  # this warpgroup's first slab within the tile
     filled: Array | None  # the tokens from the tile's first to its matrix's last, if scheduled
 
     def on_filled(self, tiles: Tiles, body: Callable[[int], Any]) -> Any:
-        """Calls `body` with the tokens that matter: most tiles of 16 need only their first half."""
+        """Calls `body` with how many tokens to process: 8 for a half-empty tile of 16, else all."""
         if self.filled is None or tiles.tokens != 2 * FEWEST_TOKENS:
             return body(tiles.tokens)
         short, whole = (partial(body, tokens) for tokens in (FEWEST_TOKENS, tiles.tokens))
@@ -75,7 +80,11 @@ ForEachStage = Callable[[Callable[[Array, Array, Any], Any], Any], Any]
 
 
 class Weights(Protocol):
-    """A weight format. `operands` are its arrays; `refs` and `buffers` stand for its parts."""
+    """Fetches and multiplies one weight format.
+
+    `operands` are its arrays, `refs` are those arrays inside the kernel, and the argument `buffers`
+    is the shared memory that the method `buffers` describes.
+    """
 
     operands: Any
     input_dtype: DTypeLike
@@ -86,7 +95,9 @@ class Weights(Protocol):
     least_height: int
     swaps: bool  # whether `multiply` gives [64 tokens, rows] for tiles of whole slabs of tokens
 
-    def copies(self, tiles: Tiles) -> int: ...
+    def copies(self, tiles: Tiles) -> int:
+        """Returns how many copies `fetch` starts, each of which arrives on the barrier."""
+        ...
 
     def stage_bytes(self, tiles: Tiles) -> int: ...
 
@@ -94,17 +105,19 @@ class Weights(Protocol):
 
     def fetch(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None: ...
+    ) -> None:
+        """Starts the copies of one stage, from `step` on. They arrive on the barrier `full`."""
+        ...
 
     def multiply(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
     ) -> list[Array]:
-        """This warpgroup's slabs of the product, float32 [64, tokens] each."""
+        """Returns this warpgroup's slabs of the product, float32 [64, tokens] each."""
         ...
 
 
 class Assignment(Protocol):
-    """Within a kernel: how many token tiles are in use, and what each holds."""
+    """Tells a kernel how many token tiles are in use, and each one's matrix and `Work.filled`."""
 
     def used(self) -> Array: ...
 
@@ -114,6 +127,8 @@ class Assignment(Protocol):
 
 
 class Schedule(NamedTuple):
+    """Assigns token tiles to matrices at run time, as experts need."""
+
     most_tiles: int
     operand: Any  # arrays, in any tree
     read: Callable[[Ref], Assignment]
@@ -124,13 +139,18 @@ def step_count(weights: Weights) -> int:
 
 
 def fetch_weights(tiles: Tiles, source: Ref, target: Ref, full: Ref, **options: Any) -> None:
-    """Few tokens read a weight once, and it should not push a step's code and inputs out of L2."""
+    """Starts copying weights to shared memory.
+
+    With few tokens a weight is read only once, so it is marked evict-first: it should not push the
+    model's code and activations out of L2.
+    """
     plgpu.copy_gmem_to_smem(source, target, full, **options)
     if tiles.tokens < MOST_TOKENS:
         thread.evict_first()
 
 
 def stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
+    """Returns how many stages the ring has: as a rule, as many as fit shared memory, up to 8."""
     inputs = tiles.tokens * tiles.depth * TILE_IN * jnp.dtype(weights.input_dtype).itemsize
     outputs = tiles.tokens * tiles.rows * jnp.dtype(dtype).itemsize * (tiles.tokens > UNSTAGED)
     unfetched = weights.stage_bytes(replace(tiles, height=TILE_OUT)) - weights.stage_bytes(tiles)
@@ -141,28 +161,28 @@ def stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
 
     if tiles.tokens > FEWEST_TOKENS:
         return fitting(tiles.blocks)
-    # These are so short that they should leave room for the kernel of another branch.
+    # Such short kernels should leave shared memory for a concurrent kernel of another branch.
     return min(fitting(tiles.blocks), max(fitting(2 * tiles.blocks), 2))
 
 
 def _store_slab(slab: Array, out: Ref, work: Work, column: Array, height: int) -> None:
-    """Writes the first `height` rows of [64, tokens], transposed, from `column` on."""
+    """Writes the first `height` rows of a slab [64, tokens], transposed, from `column` on."""
     rows, first = thread.own_rows(), 2 * (thread.index() & 3)
     for i, value in enumerate(thread.split(slab, layout=plgpu.Layout.WGMMA)):
         token, row = first + i // 4 * 8 + i % 2, rows[i // 2 % 2]
-        wanted = (row < height) & (work.filled is None or token < work.filled)
-        thread.store(out, work.token + token, column + row, value=value, when=wanted)
+        in_bounds = (row < height) & (work.filled is None or token < work.filled)
+        thread.store(out, work.token + token, column + row, value=value, when=in_bounds)
 
 
 def _stage_transposed(slab: Array, staging: Ref, index: int) -> None:
-    """Writes [64, tokens] as the `index`th 64 columns of the tile buffer [tokens, width]."""
+    """Writes a slab [64, tokens] as the `index`th 64 columns of `staging` [tokens, width]."""
     if slab.dtype == jnp.float32:
         columns = staging.at[:, pl.ds(index * TILE_OUT, TILE_OUT)].transpose((1, 0))
         columns[...] = plgpu.layout_cast(slab, plgpu.Layout.WGMMA_TRANSPOSED)
         return
-    # Pallas would shuffle, where `stmatrix` transposes 16-bit values for nothing.
-    me = thread.index()
-    token, piece = me & 7, ((me >> 5) & 3) * 2 + ((me >> 3) & 1)
+    # Pallas would shuffle, where `stmatrix` transposes 16-bit values for free.
+    tid = thread.index()
+    token, piece = tid & 7, ((tid >> 5) & 3) * 2 + ((tid >> 3) & 1)
     address = thread.shared_address(staging, swizzled(slab.dtype))
     address += token * 128 + (piece ^ token) * 16
     words = thread.split(slab, jnp.uint32, plgpu.Layout.WGMMA)
@@ -181,58 +201,63 @@ def matmul(
     dtype: DTypeLike,
     schedule: Schedule | None = None,
 ) -> Array:
-    """Without a `schedule`, matrix g takes run g of the columns of x and fills run g of the output.
+    """Multiplies tokens by the transposed matrices of one layer of `weights`.
 
-    T is a multiple of the token tile. If it is just one, that serves all of a schedule's tiles.
-    Each matrix's rows are rounded up to a whole tile, and the extra ones are undefined.
+    Without a `schedule`, matrix g reads the gth slice of the columns of x and fills the gth slice
+    of the output. With one, each token tile is multiplied by the matrix that the schedule names.
+
+    T is a multiple of the token tile. If x is a single tile, all of a schedule's tiles read it.
+    Each matrix's rows are rounded up to a whole tile, and the extra outputs are undefined.
     """
     token_tiles = schedule.most_tiles if schedule else len(x) // tiles.tokens
-    blocks_down = -(-weights.rows // tiles.rows)
-    row_blocks = blocks_down * (weights.matrices if schedule is None else 1)
+    tile_rows = -(-weights.rows // tiles.rows)
+    row_blocks = tile_rows * (weights.matrices if schedule is None else 1)
     grid = min(token_tiles * row_blocks, MULTIPROCESSORS * tiles.blocks)
     # Neighbouring blocks share a few token tiles and a few weight rows, which stay in L2.
     band = math.gcd(token_tiles, 8) if schedule is None else 1
 
     stages, stage_columns = stage_count(tiles, weights, dtype), tiles.depth * TILE_IN
     # Two consumers with wide accumulators need the registers that the producer can spare.
-    crowded = tiles.consumers == 2 and tiles.blocks == 1
+    moves_registers = tiles.consumers == 2 and tiles.blocks == 1
     width, staged = tiles.slabs * TILE_OUT, tiles.tokens > UNSTAGED
-    stages_each, alignment = step_count(weights) // tiles.depth, math.gcd(weights.columns, TILE_IN)
+    iterations, alignment = step_count(weights) // tiles.depth, math.gcd(weights.columns, TILE_IN)
 
     def kernel(block: Array, *refs: Any) -> None:
         x_ref, weight_refs, layer_ref, schedule_ref, out_ref, *scratch = refs
         x_smem, out_smem, buffers, full, empty = scratch
         group, layer = lax.axis_index("group"), thread.read(layer_ref, 0)
-        own_slab = group * tiles.slabs
-        assigned = schedule.read(schedule_ref) if schedule else None
-        used = token_tiles if assigned is None else assigned.used()
+        first_slab = group * tiles.slabs
+        assignment = schedule.read(schedule_ref) if schedule else None
+        used = token_tiles if assignment is None else assignment.used()
 
-        def for_each_item(body: Callable[[Work, Array, Array, Array], None]) -> None:
+        def for_each_tile(body: Callable[[Work, Array, Array, Array], None]) -> None:
             @pl.loop(0, thread.divide_up(used * row_blocks - block, grid))
             def _(count: Array) -> None:
                 band_index, within = thread.divide(block + count * grid, band * row_blocks)
                 row_block, tile = thread.divide(within, band)
                 tile += band_index * band
-                matrix, down = thread.divide(row_block, blocks_down)
+                matrix, tile_row = thread.divide(row_block, tile_rows)
                 x_column, filled = matrix * weights.columns, None
-                if assigned is not None:
-                    matrix, filled = assigned.matrix(tile), assigned.filled(tile)
-                work = Work(layer, matrix, down * tiles.rows, tile * tiles.tokens, own_slab, filled)
-                body(work, x_column, row_block * tiles.rows, count * stages_each)
+                if assignment is not None:
+                    matrix, filled = assignment.matrix(tile), assignment.filled(tile)
+                work = Work(
+                    layer, matrix, tile_row * tiles.rows, tile * tiles.tokens, first_slab, filled
+                )
+                body(work, x_column, row_block * tiles.rows, count * iterations)
 
-        def around_ring(done: Array, body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
-            """Calls `body` with the slot and number of each stage of an item."""
+        def ring_loop(elapsed: Array, body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
+            """Calls `body(slot, iteration, carry)` for each stage of one output tile."""
 
-            def run(stage: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            def run(iteration: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
                 slot, state = carry
-                return jnp.where(slot == stages - 1, 0, slot + 1), body(slot, stage, state)
+                return jnp.where(slot == stages - 1, 0, slot + 1), body(slot, iteration, state)
 
-            return lax.fori_loop(0, stages_each, run, (thread.divide(done, stages)[1], first))[1]
+            return lax.fori_loop(0, iterations, run, (thread.divide(elapsed, stages)[1], first))[1]
 
-        def produce(work: Work, x_column: Array, _out_column: Array, done: Array) -> None:
-            def fill(slot: Array, stage: Array, _: None) -> None:
-                pl.when(done + stage >= stages)(lambda: plgpu.barrier_wait(empty.at[slot]))
-                step = stage * tiles.depth
+        def produce(work: Work, x_column: Array, _out_column: Array, elapsed: Array) -> None:
+            def fill(slot: Array, iteration: Array, _: None) -> None:
+                pl.when(elapsed + iteration >= stages)(lambda: plgpu.barrier_wait(empty.at[slot]))
+                step = iteration * tiles.depth
                 weights.fetch(tiles, weight_refs, buffers, work, slot, step, full.at[slot])
                 start = pl.multiple_of(x_column + step * TILE_IN, alignment)
                 columns = pl.ds(start, stage_columns)
@@ -244,17 +269,17 @@ def matmul(
 
                 work.on_filled(tiles, fetch_inputs)
 
-            around_ring(done, fill, None)
+            ring_loop(elapsed, fill, None)
 
-        def consume(work: Work, _x_column: Array, out_column: Array, done: Array) -> None:
+        def consume(work: Work, _x_column: Array, out_column: Array, elapsed: Array) -> None:
             def for_each_stage(body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
-                def run(slot: Array, stage: Array, carry: Any) -> Any:
+                def run(slot: Array, iteration: Array, carry: Any) -> Any:
                     plgpu.barrier_wait(full.at[slot])
-                    carry = body(slot, stage * tiles.depth, carry)
+                    carry = body(slot, iteration * tiles.depth, carry)
                     plgpu.barrier_arrive(empty.at[slot])
                     return carry
 
-                return around_ring(done, run, first)
+                return ring_loop(elapsed, run, first)
 
             slabs = weights.multiply(tiles, weight_refs, buffers, work, x_smem, for_each_stage)
             store([slab.astype(dtype) for slab in slabs], work, out_column + group * width)
@@ -278,15 +303,15 @@ def matmul(
 
         @pl.when(group == tiles.consumers)
         def _() -> None:
-            if crowded:
+            if moves_registers:
                 plgpu.set_max_registers(40, action="decrease")
-            for_each_item(produce)
+            for_each_tile(produce)
 
         @pl.when(group < tiles.consumers)
         def _() -> None:
-            if crowded:
+            if moves_registers:
                 plgpu.set_max_registers(232, action="increase")
-            for_each_item(consume)
+            for_each_tile(consume)
             plgpu.wait_smem_to_gmem(0)
 
     (out,) = launch(

@@ -1,4 +1,4 @@
-"""How `matmul` fetches and multiplies the formats that tensor cores read as they are."""
+"""Fetches and multiplies, for `matmul`, the formats that tensor cores read unconverted."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,12 +23,12 @@ RowScales = Callable[[Array], list[Array]]  # from a step to the scales of a war
 
 
 def channels(x: Ref, slot: Array, step: int, width: int = TILE_IN) -> Ref:
-    """Step `step` of a stage's tokens, as the right operand [width, tokens]."""
+    """Returns step `step` of a stage's tokens, as the right operand [width, tokens]."""
     return x.at[slot, :, pl.ds(step * width, width)].transpose((1, 0))
 
 
 def products(count: int, width: int, issue: Callable[[list[Ref]], None]) -> list[Array]:
-    """What `issue` adds to `count` fresh accumulators [64, width]."""
+    """Runs `issue` on `count` zeroed accumulators [64, width], and returns their values."""
 
     def scoped(*accumulators: Ref) -> list[Array]:
         issue(list(accumulators))
@@ -38,10 +38,10 @@ def products(count: int, width: int, issue: Callable[[list[Ref]], None]) -> list
 
 
 class RowMajor:
-    """Matrices [layers, rows, in] held as integers, which are staged as `wgmma` would read them."""
+    """Stages matrices [layers, rows, in], stored as integers, in the layout that `wgmma` reads."""
 
     input_dtype: DTypeLike
-    overhangs = True  # a copy fills in zeros
+    overhangs = True  # TMA fills rows past the end with zeros
     matrices, least_height, swaps = 1, 8, False
 
     def __init__(self, values: Array) -> None:
@@ -51,7 +51,11 @@ class RowMajor:
         return tiles.rows * tiles.depth * TILE_IN * self.stored.itemsize
 
     def _views(self, tiles: Tiles, stages: int) -> Any:
-        """`wgmma` reads 64 rows whatever the height, on into the next stages or past the last."""
+        """Describes the ring of weights, viewed both as stored and as `input_dtype`.
+
+        It is padded because `wgmma` reads 64 rows whatever the height, running on into the next
+        stages or past the last.
+        """
         shape = stages * tiles.rows + TILE_OUT - tiles.height, tiles.depth * TILE_IN
         return plgpu.RefUnion(tile_buffer(shape, self.stored), tile_buffer(shape, self.input_dtype))
 
@@ -59,7 +63,9 @@ class RowMajor:
         self, tiles: Tiles, ref: Ref, views: Any, work: Work, slot: Array, step: Array, full: Ref
     ) -> None:
         count = min(tiles.rows, self.rows)
-        rows, target = (pl.ds(pl.multiple_of(at, 8), count) for at in (work.row, slot * tiles.rows))
+        rows, target = (
+            pl.ds(pl.multiple_of(row, 8), count) for row in (work.row, slot * tiles.rows)
+        )
         columns = pl.ds(pl.multiple_of(step * TILE_IN, TILE_IN), tiles.depth * TILE_IN)
         stored, _ = views
         fetch_weights(tiles, ref.at[work.layer, rows, columns], stored.at[target], full)
@@ -73,6 +79,8 @@ class RowMajor:
 
 
 class Bf16Weights(RowMajor):
+    """Multiplies bfloat16 weights straight from shared memory."""
+
     input_dtype: DTypeLike = jnp.bfloat16
 
     def __init__(self, values: Array) -> None:
@@ -107,13 +115,13 @@ class Bf16Weights(RowMajor):
 
 
 class Fp8Weights(RowMajor):
-    """FP8 tensor cores sum each 128 channels; both scales are then applied in float32."""
+    """Multiplies on the FP8 tensor cores, applying both scales in float32 every 128 channels."""
 
     input_dtype: DTypeLike = jnp.float8_e4m3fn
     swaps = True
 
     def __init__(self, weight: Fp8, token_scales: Array) -> None:
-        """`token_scales` is [in / 128, tokens]."""
+        """Takes the weight and the activations' scales, [in / 128, tokens]."""
         super().__init__(weight.codes)
         self.operands = weight.codes, weight.scales, token_scales
         self.block_rows = weight.block[0]
@@ -133,25 +141,25 @@ class Fp8Weights(RowMajor):
     ) -> None:
         (values, _, token_scales), (views, staged) = refs, buffers
         self._fetch_rows(tiles, values, views, work, slot, step, full)
-        wanted = token_scales.at[pl.ds(step, tiles.depth), pl.ds(work.token, staged.shape[2])]
-        plgpu.copy_gmem_to_smem(wanted, staged.at[slot], full)
+        source = token_scales.at[pl.ds(step, tiles.depth), pl.ds(work.token, staged.shape[2])]
+        plgpu.copy_gmem_to_smem(source, staged.at[slot], full)
 
     def _row_scales(self, tiles: Tiles, scales: Ref, work: Work) -> RowScales:
-        """Each lane holds every 32nd step."""
-        (_, blocks, steps), lane, held = scales.shape, thread.index() & (WARP - 1), []
+        """Preloads the weight's block scales. Each lane holds those of every 32nd step."""
+        (_, blocks, steps), lane, preloaded = scales.shape, thread.index() & (WARP - 1), []
         for row in range(0, tiles.slabs * TILE_OUT, self.block_rows):
             block = thread.divide(work.row + work.slab * TILE_OUT + row, self.block_rows)[0]
-            at = scales, work.layer, jnp.minimum(block, blocks - 1)
-            places = [jnp.minimum(start + lane, steps - 1) for start in range(0, steps, WARP)]
-            held.append([thread.read(*at, place) for place in places])
+            block_row = scales, work.layer, jnp.minimum(block, blocks - 1)
+            lane_steps = [jnp.minimum(start + lane, steps - 1) for start in range(0, steps, WARP)]
+            preloaded.append([thread.read(*block_row, i) for i in lane_steps])
 
-        def pick(own: list[Array], step: Array) -> Array:
-            scale = own[0]
-            for i, later in enumerate(own[1:], 1):
+        def select(lane_scales: list[Array], step: Array) -> Array:
+            scale = lane_scales[0]
+            for i, later in enumerate(lane_scales[1:], 1):
                 scale = jnp.where(step >= i * WARP, later, scale)
             return from_lane(scale, step)
 
-        return lambda step: [pick(own, step) for own in held]
+        return lambda step: [select(lane_scales, step) for lane_scales in preloaded]
 
     def multiply(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
@@ -168,8 +176,9 @@ class Fp8Weights(RowMajor):
         x: Ref,
         for_each: ForEachStage,
     ) -> list[Array]:
+        """Multiplies with weights as the 64-row operand, for fewer than 64 tokens."""
         views, token_scales = buffers
-        own_tokens = [token + 2 * (thread.index() & 3) for token in range(0, tiles.tokens, 8)]
+        lane_tokens = [token + 2 * (thread.index() & 3) for token in range(0, tiles.tokens, 8)]
 
         def stage(slot: Array, first: Array, totals: list[Array]) -> list[Array]:
             def add(slab: int, total: Array) -> Array:
@@ -180,9 +189,9 @@ class Fp8Weights(RowMajor):
 
                 for step, partial in enumerate(products(tiles.depth, tiles.tokens, issue)):
                     scale, spread = row_scales(first + step)[slab * TILE_OUT // self.block_rows], []
-                    for token in own_tokens:
+                    for token in lane_tokens:
                         pair = thread.read_run(token_scales, slot, step, token, n=2)
-                        spread += [each * scale for each in pair] * 2
+                        spread += [token_scale * scale for token_scale in pair] * 2
                     total += partial * thread.join(spread, shape=partial.shape, layout=WGMMA)
                 return total
 
@@ -201,9 +210,10 @@ class Fp8Weights(RowMajor):
         x: Ref,
         for_each: ForEachStage,
     ) -> list[Array]:
-        """The same sums with the operands swapped, so a thread holds two tokens and not dozens.
+        """Computes the sums of `_by_row` with tokens as the 64-row operand.
 
-        Shared memory bounds many tokens, and is thus spared the loads of the others' scales.
+        A thread then holds two tokens instead of dozens, and loads only their scales. That matters
+        because with many tokens the kernel is bound by shared memory.
         """
         views, token_scales = buffers
         starts, width = range(0, tiles.tokens, TILE_OUT), tiles.slabs * TILE_OUT
@@ -213,27 +223,27 @@ class Fp8Weights(RowMajor):
                 tokens = x.at[slot, pl.ds(start, TILE_OUT), pl.ds(step * TILE_IN, TILE_IN)]
                 weight = self._slabs(tiles, views, slot, work.slab, step, tiles.slabs)
                 plgpu.wgmma(partial, tokens, weight.transpose((1, 0)))
-                own = [thread.read(token_scales, slot, step, start + at) for at in own_rows()]
+                pair = [thread.read(token_scales, slot, step, start + row) for row in own_rows()]
                 scales, spread = row_scales(first + step), []
                 for scale in scales:
-                    upper, lower = (each * scale for each in own)
+                    upper, lower = (token_scale * scale for token_scale in pair)
                     spread += [upper, upper, lower, lower] * (width // 8 // len(scales))
                 if (step, start) == (tiles.depth - 1, starts[-1]):
-                    proxy_fence()  # as above, but while the tensor cores work
+                    proxy_fence()  # as in `_by_row`, but overlapped with the `wgmma`
                 return total + partial[...] * thread.join(spread, shape=total.shape, layout=WGMMA)
 
-            # Left to drift into the next product, the sum would need registers for both.
+            # If this addition overlapped the next `wgmma`, both results would need registers.
             return finish_first(pl.run_scoped(scaled, plgpu.ACC((TILE_OUT, width), jnp.float32)))
 
         def stage(slot: Array, first: Array, totals: list[Array]) -> list[Array]:
             for step in range(tiles.depth):
-                each = zip(totals, starts, strict=True)
-                totals = [add(total, slot, first, step, start) for total, start in each]
+                slabs = zip(totals, starts, strict=True)
+                totals = [add(total, slot, first, step, start) for total, start in slabs]
             return totals
 
         return for_each(stage, [zeros(width)] * len(starts))
 
 
 def zeros(width: int) -> Array:
-    """Returns empty sums [64, width], laid out as the result of a `wgmma`."""
+    """Returns a zeroed accumulator [64, width], laid out as the result of a `wgmma`."""
     return plgpu.layout_cast(jnp.zeros((TILE_OUT, width), jnp.float32), WGMMA)

@@ -36,7 +36,7 @@ EACH_BYTE = 0x01010101
 
 
 class Fragment(NamedTuple):
-    """A thread's part of one tile: eight codes of each group, in each of its two rows."""
+    """Holds a thread's part of one tile: eight codes of each group, in each of its two rows."""
 
     words: list[Array]  # by group, then by row
     offsets: list[Array]  # by row: a byte for each group
@@ -49,7 +49,10 @@ class Fp4Weights(TiledWeights):
     input_dtype: DTypeLike = jnp.float8_e4m3fn
 
     def __init__(self, weight: Tiled, token_scales: Array, *, one_tile: bool = False) -> None:
-        """`token_scales` is [in / 128, tokens]. With `one_tile`, all tiles have the same tokens."""
+        """Takes the weight and the activations' scales, [in / 128, tokens].
+
+        With `one_tile`, all tiles have the same tokens.
+        """
         super().__init__(weight)
         self.operands, self.one_tile = (weight.words, token_scales), one_tile
 
@@ -69,38 +72,38 @@ class Fp4Weights(TiledWeights):
         (_, token_scales), (words, staged) = refs, buffers
         super().fetch(tiles, refs, words, work, slot, step, full)
         tokens = pl.ds(0 if self.one_tile else work.token, staged.shape[2])
-        wanted = token_scales.at[pl.ds(step, tiles.depth), tokens]
-        plgpu.copy_gmem_to_smem(wanted, staged.at[slot], full)
+        source = token_scales.at[pl.ds(step, tiles.depth), tokens]
+        plgpu.copy_gmem_to_smem(source, staged.at[slot], full)
 
     def multiply(
         self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
     ) -> list[Array]:
-        (staged, token_scales), me = buffers, thread.index()
+        (staged, token_scales), tid = buffers, thread.index()
         order = list(itertools.product(range(tiles.depth), range(tiles.slabs)))
         # Loads are started early, to hide their latency, only where there are registers to spare.
         reads_ahead = tiles.consumers * tiles.blocks <= 2 and tiles.slabs == 1
         scales_first = reads_ahead or tiles.tokens <= 32
 
         def read_tile(slot: Array, step: int, slab: int) -> tuple[list[Array], list[Array]]:
-            tile, first = (staged, slot, work.slab + slab, step), 4 * (me & (GROUP - 1))
+            tile, first = (staged, slot, work.slab + slab, step), 4 * (tid & (GROUP - 1))
             pieces = (thread.read_run(*tile, first + piece, n=4) for piece in (0, 4 * GROUP))
             words = [word for piece in pieces for word in piece]
             return words, [thread.read(*tile, self.code_words + row) for row in own_rows()]
 
         def read_scales(slot: Array, step: int) -> Array:
-            tokens = (eight + 2 * (me & 3) for eight in range(0, tiles.tokens, 8))
+            tokens = (eight + 2 * (tid & 3) for eight in range(0, tiles.tokens, 8))
             pairs = [thread.read_run(token_scales, slot, step, token, n=2) for token in tokens]
             return _as_sums([scale for pair in pairs for scale in pair * 2])
 
         def stage(slot: Array, _step: Array, totals: list[Array]) -> list[Array]:
             totals, read = list(totals), functools.cache(functools.partial(read_tile, slot))
             for i, (step, slab) in enumerate(order):
-                tile, *_ = (read(*place) for place in order[i : i + 1 + reads_ahead])
+                tile, *_ = (read(*position) for position in order[i : i + 1 + reads_ahead])
                 scales = read_scales(slot, step) if scales_first else None
                 sums = _product(*tile, x, slot, step)
                 scales = read_scales(slot, step) if scales is None else scales
                 total = totals[slab] + sums * scales
-                # Left to drift into the next product, wide sums would need registers for both.
+                # If this addition overlapped the next `wgmma`, both results would need registers.
                 totals[slab] = finish_first(total) if tiles.tokens > 16 else total
             proxy_fence()  # or the next copy can overtake the loads of the scales
             return totals
@@ -135,22 +138,22 @@ def _rebased(words: list[Array], exponents: list[Array]) -> Fragment:
     A group that is over 2 ** 26 times smaller than one beside it is dropped. The tensor cores keep
     only 14 bits of a sum anyway.
     """
-    kept, offsets, bases = list(words), [], []
+    masked, offsets, bases = list(words), [], []
     for row, word in enumerate(exponents):
         scales = [codes.byte_of(word, group) for group in range(GROUPS)]
         bases.append(base := jnp.maximum(fold(scales, jnp.maximum) - MOST_OFFSET, LEAST_BASE))
-        placed = [jnp.maximum(scale - base, 0) << 8 * group for group, scale in enumerate(scales)]
-        offsets.append(jnp.uint32(fold(placed)))
+        shifted = [jnp.maximum(scale - base, 0) << 8 * group for group, scale in enumerate(scales)]
+        offsets.append(jnp.uint32(fold(shifted)))
         for group, scale in enumerate(scales):
-            kept[2 * group + row] *= jnp.uint32(scale >= base)
-    return Fragment(kept, offsets, bases)
+            masked[2 * group + row] *= jnp.uint32(scale >= base)
+    return Fragment(masked, offsets, bases)
 
 
 def _on_tensor_cores(fragment: Fragment, x: Ref, slot: Array, step: int) -> Array:
     """Converts each group while the one before is multiplied. Returns float32 [64, tokens].
 
     This is PTX because Pallas's `wgmma` clears the sums first and needs all four groups up front,
-    which is a tenth slower in prefill.
+    which is a tenth slower in prefill. Making the warpgroups ping-pong on a barrier is no faster.
     """
     (_, tokens, columns), operands = x.shape, (*fragment.words, *fragment.offsets)
     sums = ", ".join(f"${i}" for i in range(tokens // 2))

@@ -1,4 +1,4 @@
-"""Choosing the `Tiles` of a product, which decide its speed and nothing else."""
+"""Chooses the `Tiles` of a product, which decide its speed and nothing else."""
 
 import math
 
@@ -19,26 +19,27 @@ from pallas_kernels.hopper.matmul import (
     step_count,
 )
 
-SHORT_BYTES = 20 << 20  # of a weight that half of the GPU reads nearly as soon as all of it
+SHORT_BYTES = 20 << 20  # half of the GPU reads a weight this small nearly as fast as all of it
 
 
 def token_tile(tokens: int) -> int:
+    """Rounds `tokens` up to a tile size: a power of two from 8 to 128."""
     return min(MOST_TOKENS, max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
 
 
 def choose_tiles(
     tokens: int, products: int, weights: Weights, dtype: DTypeLike, room: int = MULTIPROCESSORS
 ) -> Tiles:
-    """The tallest tiles that fill the GPU with `products` products of `tokens` tokens each.
+    """Returns the tallest tiles that fill the GPU with `products` products of `tokens` tokens.
 
-    A slab is not cut for the sake of more than `room` blocks.
+    A slab is cut into shorter tiles only while that makes at most `room` blocks.
     """
     slabs = -(-weights.rows // TILE_OUT)
     if tokens >= 64:
         for tiles in (Tiles(tokens, consumers=2, slabs=2), Tiles(tokens, consumers=2)):
-            down, left_over = divmod(slabs * TILE_OUT, tiles.rows)
-            fits = not left_over or (weights.overhangs and down >= 8)
-            fills = fits and products * down >= MULTIPROCESSORS * 3 // 4
+            tile_rows, left_over = divmod(slabs * TILE_OUT, tiles.rows)
+            fits = not left_over or (weights.overhangs and tile_rows >= 8)
+            fills = fits and products * tile_rows >= MULTIPROCESSORS * 3 // 4
             if fills and stage_count(tiles, weights, dtype) >= 2:
                 return tiles
     steps, waves = step_count(weights), -(-products * slabs // MULTIPROCESSORS)
@@ -48,9 +49,9 @@ def choose_tiles(
             if stage_count(tiles, weights, dtype) >= 2:
                 return tiles
     blocks = min(waves, 2 if tokens <= 64 else 1)
-    deep = 32 // jnp.dtype(weights.input_dtype).itemsize  # tokens, in a stage of four steps
-    depth = 4 if blocks == 1 and tokens <= deep else 2 if tokens * blocks <= 64 else 1
-    # A multiprocessor draws only so many bytes a second, so a short weight is cut finer.
+    deep_limit = 32 // jnp.dtype(weights.input_dtype).itemsize  # most tokens for a depth of 4
+    depth = 4 if blocks == 1 and tokens <= deep_limit else 2 if tokens * blocks <= 64 else 1
+    # One multiprocessor's bandwidth is limited, so a weight with few rows is spread over more.
     height = TILE_OUT
     while height > max(weights.least_height, tokens // 2) and tokens <= UNSTAGED:
         if products * -(-2 * weights.rows // height) > room:
@@ -60,7 +61,7 @@ def choose_tiles(
 
 
 def dense_matmul(name: str, x: Array, weights: Weights, layer: Index, dtype: DTypeLike) -> Array:
-    """`matmul` of every token with every matrix."""
+    """Chooses tiles, pads the tokens, and runs `matmul` of every token with every matrix."""
     tile, slabs = token_tile(len(x)), weights.matrices * -(-weights.rows // TILE_OUT)
     least, room = FEWEST_TOKENS, MULTIPROCESSORS
     weight_bytes = slabs * step_count(weights) * weights.stage_bytes(Tiles(tile))

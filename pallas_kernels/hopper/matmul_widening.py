@@ -1,4 +1,4 @@
-"""The formats that each thread widens to bfloat16 in registers, for `matmul`."""
+"""Multiplies, for `matmul`, the formats that each thread widens to bfloat16 in registers."""
 
 import functools
 import itertools
@@ -28,20 +28,20 @@ Words = list[Array]
 TilePlace = tuple[Array, Array, int]  # a stage's slot, a slab of its rows, a step of its columns
 
 
-def _twice(scale: Array) -> Array:
-    """A word of two bfloat16."""
+def _bf16_pair(scale: Array) -> Array:
+    """Returns a word that holds `scale` twice in bfloat16."""
     return thread.split(codes.to_bf16(thread.join([scale, scale])), jnp.uint32)[0]
 
 
 def _from_fp8(words: Words, scales: Words, power_scales: bool = True) -> Words:
-    """Each float32 scale serves an equal run of the words."""
+    """Widens FP8 words to bfloat16 pairs. Each float32 scale covers an equal run of the words."""
     pairs, run = [], len(words) // len(scales)
     for i, bits in enumerate(scales):
         scale = lax.bitcast_convert_type(bits, jnp.float32) * 2.0 ** (
             codes.FP8_SHORTFALL - HEADROOM
         )
         terms = [scale] if power_scales else [scale, scale - codes.round_bf16(scale)]
-        factors = [_twice(term) for term in terms]
+        factors = [_bf16_pair(term) for term in terms]
         for word in words[i * run : (i + 1) * run]:
             pairs += codes.widen_fp8(word, *factors)
     return pairs
@@ -54,7 +54,7 @@ def _from_fp4(words: Words, scales: Words, side: int) -> Words:
 
 
 def _from_nvfp4(words: Words, scales: Words) -> Words:
-    """A code times its e4m3 scale is exact in bfloat16. The row's scale is applied to the sum."""
+    """Widens NVFP4 codes times their e4m3 scales, exactly. The row's scale is left for the sum."""
     pairs, rows = [], [codes.fp8_scale_pairs(row, codes.FP4_SHORTFALL - HEADROOM) for row in scales]
     for word, (group, factors) in zip(words, itertools.product(range(2), rows), strict=True):
         pairs += codes.widen_fp4(word, *factors[2 * group : 2 * group + 2])
@@ -62,28 +62,30 @@ def _from_nvfp4(words: Words, scales: Words) -> Words:
 
 
 class _Widened(ABC):
+    """Holds the main loop of the widened formats, which supply `_load` and `_widen`."""
+
     @abstractmethod
     def _load(self, buffers: Any, tile: TilePlace, side: int) -> tuple[Words, Words]:
-        """This thread's codes and scales for one half of a tile's columns."""
+        """Loads this thread's codes and scales for one half of a tile's columns."""
 
     @abstractmethod
     def _widen(self, words: Words, scales: Words, side: int) -> Words:
-        """From those, its 16 pairs of bfloat16, by column and then by row."""
+        """Widens the result of `_load` to 16 pairs of bfloat16, by column and then by row."""
 
     def _sums(
         self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
     ) -> list[Array]:
-        """This warpgroup's slabs of the product, before any factor that restores them."""
+        """Returns this warpgroup's slabs of the product, without undoing `HEADROOM`."""
         if tiles.tokens > BY_WARP:
             return self._sums_by_group(tiles, buffers, work, x, for_each)
         sums = functools.partial(self._sums_by_warp, tiles, buffers, work, x, for_each)
         totals = work.on_filled(tiles, sums)
-        return [thread.join(own, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) for own in totals]
+        return [thread.join(regs, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) for regs in totals]
 
     def _sums_by_warp(
         self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage, tokens: int
     ) -> list[Words]:
-        """This thread's registers of each slab. Only the first `tokens` are multiplied."""
+        """Multiplies the first `tokens` by `mma`. Returns this thread's registers of each slab."""
 
         def add(total: Words, tile: TilePlace, side: int, inputs: list[Words]) -> Words:
             pairs = self._widen(*self._load(buffers, tile, side), side)
@@ -104,9 +106,10 @@ class _Widened(ABC):
     def _sums_by_group(
         self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
     ) -> list[Array]:
+        """Multiplies by `wgmma`, widening each half tile while the one before is multiplied."""
         halves = list(itertools.product(range(tiles.depth), range(2), range(tiles.slabs)))
-        # Alone on its multiprocessor, a warpgroup has no other's work to hide its loads behind.
-        ahead = tiles.consumers * tiles.blocks == 1
+        # Alone on its multiprocessor, a warpgroup must prefetch to hide its loads' latency.
+        lookahead = tiles.consumers * tiles.blocks == 1
 
         def issue(totals: list[Ref]) -> None:
             def stage(slot: Array, _step: Array, _carry: None) -> None:
@@ -115,12 +118,12 @@ class _Widened(ABC):
                     return self._load(buffers, (slot, work.slab + slab, step), side)
 
                 for i, (step, side, slab) in enumerate(halves):
-                    loaded, *_ = (load(*half) for half in halves[i : i + 1 + ahead])
+                    loaded, *_ = (load(*half) for half in halves[i : i + 1 + lookahead])
                     pairs = self._widen(*loaded, side)
                     weight = thread.join(pairs, jnp.bfloat16, (TILE_OUT, TILE_IN // 2), WGMMA)
                     tokens = channels(x, slot, 2 * step + side, TILE_IN // 2)
                     plgpu.wgmma(totals[slab], weight, tokens)
-                    plgpu.wgmma_wait(1)  # frees the registers of the operand before
+                    plgpu.wgmma_wait(1)  # frees the registers of the previous operand
                 plgpu.wgmma_wait(0)
 
             for_each(stage, None)
@@ -129,6 +132,8 @@ class _Widened(ABC):
 
 
 class TiledWeights(_Widened):
+    """Multiplies a `Tiled` weight, in FP4, NVFP4, FP8 or bfloat16, by bfloat16 tokens."""
+
     input_dtype: DTypeLike = jnp.bfloat16
     overhangs, least_height, swaps = False, TILE_OUT, False
 
@@ -140,6 +145,7 @@ class TiledWeights(_Widened):
 
     @staticmethod
     def takes(weight: Any) -> bool:
+        """Says whether the kernel supports this weight's type, shape and scale blocks."""
         if not isinstance(weight, Tiled):
             return False
         (rows, columns), (down, across) = weight.matrix_shape, weight.block
@@ -178,11 +184,14 @@ class TiledWeights(_Widened):
             for piece in range(side * half, (side + 1) * half, 4 * GROUP)
             for word in thread.read_run(buffers, *tile, piece + 4 * lane, n=4)
         ]
-        places = self._scale_places(side)
-        return words, [thread.read(buffers, *tile, self.code_words + place) for place in places]
+        offsets = self._scale_offsets(side)
+        return words, [thread.read(buffers, *tile, self.code_words + offset) for offset in offsets]
 
-    def _scale_places(self, side: int) -> Sequence[Array | int]:
-        """FP4 has a word for each of the thread's rows, FP8 for each block that it meets."""
+    def _scale_offsets(self, side: int) -> Sequence[Array | int]:
+        """Returns which of a tile's scale words this thread needs.
+
+        FP4 has a word for each of the thread's rows, and FP8 one for each block that it touches.
+        """
         if self.weight.bits == 4:
             return (
                 own_rows()
@@ -212,7 +221,7 @@ class TiledWeights(_Widened):
     ) -> list[Array]:
         _, row_scales = refs
 
-        def restoring(slab: int) -> Array | float:
+        def rescale(slab: int) -> Array | float:
             if row_scales is None:
                 return 2.0**HEADROOM
             rows = [work.row + (work.slab + slab) * TILE_OUT + row for row in own_rows()]
@@ -220,7 +229,7 @@ class TiledWeights(_Widened):
             spread = [upper, upper, lower, lower] * (tiles.tokens // 8)
             return thread.join(spread, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) * 2.0**HEADROOM
 
-        factors = [restoring(slab) for slab in range(tiles.slabs)]  # early, to hide the loads
+        factors = [rescale(slab) for slab in range(tiles.slabs)]  # early, to hide the loads
         totals = self._sums(tiles, buffers, work, x, for_each)
         if self.weight.bits == 16:
             return totals
@@ -228,15 +237,16 @@ class TiledWeights(_Widened):
 
 
 class FineFp8Weights(RowMajor, _Widened):
-    """Row-major FP8 with a power of two for each 32 x 32 block, which widens exactly.
+    """Multiplies row-major FP8 with a power-of-two scale for each 32 x 32 block.
 
-    Of a step's 128 columns, each thread takes the 32 of one block, in whole 16-byte loads.
-    `wgmma` deals out columns in pairs, so the inputs must have theirs moved to `dealt_column`.
+    Such a weight widens exactly. Of a step's 128 columns, each thread takes the 32 of one block, in
+    whole 16-byte loads. `wgmma` gives threads columns in pairs, so the inputs' columns must be
+    permuted to match, by `dealt_column`.
     """
 
     input_dtype: DTypeLike = jnp.bfloat16
     least_height = TILE_OUT
-    STAGED_SCALES = 16  # of a row of blocks: the deepest stage's, and the fewest that a copy moves
+    STAGED_SCALES = 16  # per row of blocks: the deepest stage's need, and the smallest copy
 
     def __init__(self, weight: Fp8) -> None:
         super().__init__(weight.codes)
@@ -247,7 +257,7 @@ class FineFp8Weights(RowMajor, _Widened):
 
     @staticmethod
     def dealt_column(column: Array) -> Array:
-        """Where the inputs hold the pair of channels that starts at this even column."""
+        """Returns where the inputs hold the pair of channels that starts at this even column."""
         return (column & -TILE_IN) + ((column & 30) << 2) + ((column >> 4) & 6)
 
     def copies(self, tiles: Tiles) -> int:
@@ -272,8 +282,8 @@ class FineFp8Weights(RowMajor, _Widened):
         plgpu.copy_gmem_to_smem(scales.at[work.layer, rows, columns], staged.at[slot], full)
 
     def _load(self, buffers: Any, tile: TilePlace, side: int) -> tuple[Words, Words]:
-        ((_, staged), scales), (slot, slab, step), me = buffers, tile, thread.index()
-        warp, row, block = (me >> 5) & 3, (me >> 2) & 7, me & 3
+        ((_, staged), scales), (slot, slab, step), tid = buffers, tile, thread.index()
+        warp, row, block = (tid >> 5) & 3, (tid >> 2) & 7, tid & 3
         piece = (2 * block + side) ^ row  # as the copy swizzled it
         upper, lower = (
             thread.read_run(staged, slot, 8 * slab + 2 * warp + half, step, row, 4 * piece, n=4)

@@ -1,4 +1,4 @@
-"""Following a page table from inside a kernel."""
+"""Follows a page table from inside a kernel."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from pallas_kernels.hopper.thread import Ref, Scalar
 
 
 class Pages(NamedTuple):
-    """What a kernel needs to find a row of a pool: arrays outside it, refs inside."""
+    """Holds what a kernel needs to find a row of a pool: arrays outside the kernel, refs inside."""
 
     layer: Any
     table: Any
@@ -21,6 +21,6 @@ class Pages(NamedTuple):
         return cls(scalar(rows.layer), rows.table)
 
     def find(self, pool: Ref, slot: Array, index: Array, when: Array) -> tuple[Scalar, ...]:
-        """The layer, page and row in `pool` of row `index` of a request."""
+        """Returns the layer, page and row in `pool` of row `index` of the sequence in `slot`."""
         page, row = thread.divide(index, pool.shape[2])
         return thread.read(self.layer, 0), thread.read(self.table, slot, page, when=when), row

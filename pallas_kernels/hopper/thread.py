@@ -1,4 +1,4 @@
-"""Code for single CUDA threads inside a Pallas kernel: gathers, scatters and bit tricks.
+"""Adds per-thread CUDA code to Pallas kernels: gathers, scatters and bit manipulation.
 
 Pallas programs a warpgroup as one unit, but keeps a scalar in a register of each of its 128
 threads. A scalar derived from `index()` therefore differs between threads, and arithmetic,
@@ -36,7 +36,7 @@ _EVICT_FIRST = 0x12F0 << 48  # what `createpolicy` makes of `L2::evict_first` fo
 
 
 def _layout(x: Any) -> Any:
-    """The layout of a scalar or a `Vector`. Pairs share a register, so conversions come packed."""
+    """Returns a scalar's or `Vector`'s layout. Pairs share a register, so they convert packed."""
     if not x.shape:
         return _SCALAR
     return plgpu.Layout.WG_STRIDED(x.shape, vec_size=1 if length(x) % 2 else 2)
@@ -53,7 +53,7 @@ def _inline(
     layouts: Sequence[Any],
     results: Sequence[Any],
 ) -> list[Array]:
-    """Runs `body` on the registers of `args`. It returns those of all the results, in order."""
+    """Runs `body` on the registers of `args`. `body` returns all results' registers, in order."""
 
     def lower(_: Any, *values: Any) -> list[mgpu.FragmentedArray]:
         unwrapped = (v if isinstance(v, ir.Value) else list(v.registers.flat) for v in values)
@@ -62,8 +62,8 @@ def _inline(
             layout = result.layout.to_mgpu()
             kind = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(result.dtype))
             registers = np.empty(layout.registers_shape(result.shape), object)
-            for at in np.ndindex(registers.shape):
-                registers[at] = mgpu.utils.bitcast(next(produced), kind)
+            for position in np.ndindex(registers.shape):
+                registers[position] = mgpu.utils.bitcast(next(produced), kind)
             signed = mgpu.utils.is_signed(result.dtype)
             arrays.append(
                 mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
@@ -74,7 +74,7 @@ def _inline(
 
 
 def _concatenate(registers: Sequence[ir.Value]) -> ir.Value:
-    """One MLIR vector of all the elements of `registers`."""
+    """Joins all the elements of `registers` into one MLIR vector."""
     elements = []
     for register in registers:
         if isinstance(register.type, ir.VectorType):
@@ -85,7 +85,7 @@ def _concatenate(registers: Sequence[ir.Value]) -> ir.Value:
 
 
 def _cut(whole: ir.Value, pieces: int) -> list[ir.Value]:
-    """An MLIR vector as `pieces` integers."""
+    """Reinterprets an MLIR vector as `pieces` integers of equal width."""
     piece = ir.IntegerType.get_signless(mgpu.utils.bitwidth(whole.type) // pieces)
     whole = llvm.bitcast(ir.VectorType.get((pieces,), piece), whole)
     return [vector.extract(whole, [], [i]) for i in range(pieces)]
@@ -103,7 +103,7 @@ def _register_length(layout: Any) -> int:
 def ptx(
     code: str, *args: Scalar, returns: Sequence[DTypeLike] = (), pure: bool = False
 ) -> list[Array]:
-    """Inline PTX over 32-bit scalars. `$0`, `$1`, ... are the results, then the arguments."""
+    """Emits inline PTX over 32-bit scalars. `$0`, `$1`, ... are the results, then the arguments."""
 
     def body(*values: list[ir.Value]) -> list[ir.Value]:
         i32 = ir.IntegerType.get_signless(32)
@@ -119,40 +119,41 @@ def ptx(
 
 
 def index() -> Array:
-    """This thread's number in its block."""
+    """Returns this thread's index in its block."""
     return _inline(lambda: [mgpu.thread_idx()], [], [], [_type((), jnp.int32)])[0]
 
 
 def divide(x: Scalar, n: int) -> tuple[Array, Array]:
-    """`divmod` for x >= 0, without the cost of correcting for signs."""
+    """Returns `divmod(x, n)` for x >= 0, without the cost of correcting for signs."""
     unsigned, divisor = jnp.uint32(x), np.uint32(n)
     return jnp.int32(lax.div(unsigned, divisor)), jnp.int32(lax.rem(unsigned, divisor))
 
 
 def divide_up(x: Scalar, size: Scalar) -> Array:
-    """x / size, rounded up, for x >= 0."""
+    """Returns x / size, rounded up, for x >= 0."""
     return jnp.int32(lax.div(jnp.uint32(x + size - 1), jnp.uint32(size)))
 
 
 def own_rows() -> list[Array]:
-    """The two of a `wgmma` operand's or result's 64 rows that this thread holds."""
-    me = index() & (GROUP - 1)
-    return [(me >> 5) * 16 + ((me >> 2) & 7) + 8 * half for half in range(2)]
+    """Returns the two rows that this thread holds of a `wgmma` operand's or result's 64."""
+    tid = index() & (GROUP - 1)
+    return [(tid >> 5) * 16 + ((tid >> 2) & 7) + 8 * half for half in range(2)]
 
 
 def length(x: Vector) -> int:
+    """Returns how many values of x each thread holds."""
     return x.shape[0] // GROUP
 
 
 def split(x: Array, dtype: DTypeLike | None = None, layout: Any = None) -> list[Array]:
-    """This thread's part of x, in register order, as scalars; with `dtype`, reinterpreted."""
+    """Returns this thread's part of x as scalars in register order, bitcast to any `dtype`."""
     dtype, layout = jnp.dtype(dtype or x.dtype), layout or _layout(x)
-    held = _register_count(_type(x.shape, x.dtype, layout)) * _register_length(layout)
-    count = held * x.dtype.itemsize // dtype.itemsize
-    each = max(1, dtype.itemsize // x.dtype.itemsize)
+    elements = _register_count(_type(x.shape, x.dtype, layout)) * _register_length(layout)
+    count = elements * x.dtype.itemsize // dtype.itemsize
+    ratio = max(1, dtype.itemsize // x.dtype.itemsize)
 
     def body(registers: list[ir.Value]) -> list[ir.Value]:
-        step = max(1, each // registers[0].type.shape[0])
+        step = max(1, ratio // registers[0].type.shape[0])
         runs = [registers[i : i + step] for i in range(0, len(registers), step)]
         return [piece for run in runs for piece in _cut(_concatenate(run), count // len(runs))]
 
@@ -165,7 +166,7 @@ def join(
     shape: tuple[int, ...] | None = None,
     layout: Any = None,
 ) -> Array:
-    """The inverse of `split`: a `Vector`, or an array of the given shape and layout."""
+    """Undoes `split`: builds a `Vector`, or an array of the given shape and layout."""
     dtype = jnp.dtype(dtype or scalars[0].dtype)
     elements = len(scalars) * scalars[0].dtype.itemsize // dtype.itemsize
     result = _type(shape or (elements * GROUP,), dtype, layout)
@@ -179,105 +180,119 @@ def join(
     return _inline(body, scalars, [_SCALAR] * len(scalars), [result])[0]
 
 
-def _pointer(ref: ir.Value, at: Sequence[list[ir.Value]]) -> ir.Value:
-    """Offsets are 64 bits wide: a pool or a stack of experts may pass 2 ** 31 elements."""
+def _pointer(ref: ir.Value, indices: Sequence[list[ir.Value]]) -> ir.Value:
+    """Points to `ref[indices]`. Offsets are 64-bit, as a pool or weight may pass 2 ** 31 items."""
     i64, kind = ir.IntegerType.get_signless(64), ir.MemRefType(ref.type)
     pointer = mgpu.utils.memref_ptr(ref)
     if not mgpu.utils.is_smem_ref(kind):
         pointer = llvm.addrspacecast(llvm.PointerType.get(1), pointer)
-    for (position,), stride in zip(at, kind.get_strides_and_offset()[0], strict=True):
+    for (position,), stride in zip(indices, kind.get_strides_and_offset()[0], strict=True):
         step = mgpu.c(stride * mgpu.utils.bytewidth(kind.element_type), i64)
         offset = arith.muli(arith.extsi(i64, position), step)
         pointer = mgpu.utils.getelementptr(pointer, [offset], ir.IntegerType.get_signless(8))
     return pointer
 
 
-def _load(ref: Ref, at: Sequence[Scalar], when: Array | bool, results: list[Any]) -> list[Array]:
+def _load(
+    ref: Ref, indices: Sequence[Scalar], when: Array | bool, results: list[Any]
+) -> list[Array]:
     count = sum(map(_register_count, results))
     size = sum(math.prod(r.shape) // GROUP or 1 for r in results) * ref.dtype.itemsize
 
-    def body(ref: ir.Value, wanted: list[ir.Value], *at: list[ir.Value]) -> list[ir.Value]:
+    def body(ref: ir.Value, predicate: list[ir.Value], *indices: list[ir.Value]) -> list[ir.Value]:
         unit = min(size, 4)
         kind = ir.VectorType.get((size // unit,), ir.IntegerType.get_signless(8 * unit))
-        pointer = _pointer(ref, at)
-        branch = scf.IfOp(wanted[0], [kind], has_else=True)
+        pointer = _pointer(ref, indices)
+        branch = scf.IfOp(predicate[0], [kind], has_else=True)
         with ir.InsertionPoint(branch.then_block):
             scf.yield_([llvm.load(kind, pointer, alignment=min(size & -size, 16))])
         with ir.InsertionPoint(branch.else_block):
             scf.yield_([llvm.mlir_zero(kind)])
         return _cut(branch.results[0], count)
 
-    return _inline(body, [ref, when, *at], [plgpu.RefType()] + [_SCALAR] * (1 + len(at)), results)
+    return _inline(
+        body, [ref, when, *indices], [plgpu.RefType()] + [_SCALAR] * (1 + len(indices)), results
+    )
 
 
-def read(ref: Ref, *at: Scalar, when: Array | bool = True) -> Array:
-    """`ref[at]`. Unless `when`, it is zero and memory is not touched."""
-    return _load(ref, at, when, [_type((), ref.dtype)])[0]
+def read(ref: Ref, *indices: Scalar, when: Array | bool = True) -> Array:
+    """Returns `ref[indices]`. If `when` is false, returns zero and does not touch memory."""
+    return _load(ref, indices, when, [_type((), ref.dtype)])[0]
 
 
-def read_run(ref: Ref, *at: Scalar, n: int, when: Array | bool = True) -> list[Array]:
-    """The n elements from `ref[at]` on. They must be aligned to their size, up to 16 bytes."""
-    return _load(ref, at, when, [_type((), ref.dtype)] * n)
+def read_run(ref: Ref, *indices: Scalar, n: int, when: Array | bool = True) -> list[Array]:
+    """Returns n elements from `ref[indices]` on, which must be aligned to their total size.
+
+    No more than 16 bytes of alignment are needed.
+    """
+    return _load(ref, indices, when, [_type((), ref.dtype)] * n)
 
 
-def load(ref: Ref, *at: Scalar, n: int, when: Array | bool = True) -> Vector:
-    """`read_run`, as a `Vector`."""
-    return _load(ref, at, when, [_type((n * GROUP,), ref.dtype)])[0]
+def load(ref: Ref, *indices: Scalar, n: int, when: Array | bool = True) -> Vector:
+    """Returns the elements that `read_run` would, as a `Vector`."""
+    return _load(ref, indices, when, [_type((n * GROUP,), ref.dtype)])[0]
 
 
-def store(ref: Ref, *at: Scalar, value: Array, when: Array | bool = True, byte: Scalar = 0) -> None:
-    """Writes a scalar or a `Vector` of any dtype, starting `byte` bytes after `ref[at]`."""
+def store(
+    ref: Ref, *indices: Scalar, value: Array, when: Array | bool = True, byte: Scalar = 0
+) -> None:
+    """Writes a scalar or a `Vector` of any dtype, starting `byte` bytes after `ref[indices]`."""
     size = (value.size // GROUP or 1) * value.dtype.itemsize
 
     def body(ref: ir.Value, *scalars: list[ir.Value]) -> list[ir.Value]:
-        registers, (wanted,), offset, *at = scalars
+        registers, (predicate,), offset, *indices = scalars
         words = _concatenate(_cut(_concatenate(registers), -(-size // 4)))
         pointer = mgpu.utils.getelementptr(
-            _pointer(ref, at), offset, ir.IntegerType.get_signless(8)
+            _pointer(ref, indices), offset, ir.IntegerType.get_signless(8)
         )
-        with mgpu.when(wanted):
+        with mgpu.when(predicate):
             llvm.store(words, pointer, alignment=min(size & -size, 16))
         return []
 
-    layouts = [plgpu.RefType(), _layout(value)] + [_SCALAR] * (2 + len(at))
-    _inline(body, [ref, value, when, byte, *at], layouts, [])
+    layouts = [plgpu.RefType(), _layout(value)] + [_SCALAR] * (2 + len(indices))
+    _inline(body, [ref, value, when, byte, *indices], layouts, [])
 
 
-def start_copy(ref: Ref, *at: Scalar, n: int, to: Array, when: Array) -> None:
-    """Starts copying `read_run`'s elements to an address in shared memory, past the registers."""
+def start_copy(ref: Ref, *indices: Scalar, n: int, to: Array, when: Array) -> None:
+    """Starts a `cp.async` of n elements from `ref[indices]` to the shared-memory address `to`."""
     size = n * ref.dtype.itemsize
     code = f"""{{ .reg .pred wanted;  setp.ne.b32 wanted, $2, 0;
         @wanted cp.async.{"cg" if size == 16 else "ca"}.shared.global [$0], [$1], {size}; }}"""
 
     def body(ref: ir.Value, *scalars: list[ir.Value]) -> list[ir.Value]:
-        (target,), (wanted,), *at = scalars
-        source = llvm.ptrtoint(ir.IntegerType.get_signless(64), _pointer(ref, at))
-        mgpu.utils.inline_ptx(code, target, source, wanted, has_side_effects=True)
+        (target,), (predicate,), *indices = scalars
+        source = llvm.ptrtoint(ir.IntegerType.get_signless(64), _pointer(ref, indices))
+        mgpu.utils.inline_ptx(code, target, source, predicate, has_side_effects=True)
         return []
 
-    layouts = [plgpu.RefType()] + [_SCALAR] * (2 + len(at))
-    _inline(body, [ref, to, jnp.int32(when), *at], layouts, [])
+    layouts = [plgpu.RefType()] + [_SCALAR] * (2 + len(indices))
+    _inline(body, [ref, to, jnp.int32(when), *indices], layouts, [])
 
 
-def prefetch(ref: Ref, *at: Scalar, when: Array) -> None:
-    """Starts bringing the 64 bytes around `ref[at]` into L2."""
+def prefetch(ref: Ref, *indices: Scalar, when: Array) -> None:
+    """Starts bringing the 64 bytes around `ref[indices]` into L2."""
     code = "{ .reg .pred wanted;  setp.ne.b32 wanted, $1, 0;  @wanted prefetch.global.L2 [$0]; }"
 
-    def body(ref: ir.Value, wanted: list[ir.Value], *at: list[ir.Value]) -> list[ir.Value]:
-        source = llvm.ptrtoint(ir.IntegerType.get_signless(64), _pointer(ref, at))
-        mgpu.utils.inline_ptx(code, source, *wanted, has_side_effects=True)
+    def body(ref: ir.Value, predicate: list[ir.Value], *indices: list[ir.Value]) -> list[ir.Value]:
+        source = llvm.ptrtoint(ir.IntegerType.get_signless(64), _pointer(ref, indices))
+        mgpu.utils.inline_ptx(code, source, *predicate, has_side_effects=True)
         return []
 
-    _inline(body, [ref, jnp.int32(when), *at], [plgpu.RefType()] + [_SCALAR] * (1 + len(at)), [])
+    _inline(
+        body,
+        [ref, jnp.int32(when), *indices],
+        [plgpu.RefType()] + [_SCALAR] * (1 + len(indices)),
+        [],
+    )
 
 
 def await_copies() -> None:
-    """Those that this thread has started."""
+    """Waits for every `start_copy` that this thread has issued."""
     ptx("cp.async.wait_all;")
 
 
 def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Array:
-    """Where a buffer starts in shared memory, for `ptx`."""
+    """Returns a buffer's address in shared memory, for use in `ptx`."""
 
     def body(ref: ir.Value) -> list[ir.Value]:
         return [llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))]
@@ -286,7 +301,7 @@ def shared_address(ref: Ref, transforms: tuple[Any, ...] = ()) -> Array:
 
 
 def evict_first() -> None:
-    """Has L2 drop first what the preceding copy to or from shared memory moves.
+    """Gives the preceding copy to or from shared memory the cache hint `L2::evict_first`.
 
     Pallas has no argument for that, so this amends the instruction that it has just emitted.
     """
@@ -295,7 +310,7 @@ def evict_first() -> None:
         *_, previous, last = ir.InsertionPoint.current.block.operations
         if isinstance(last, nvvm.CpAsyncBulkCommitGroupOp):
             _replace_store(previous)
-        elif isinstance(last, llvm.InlineAsmOp):  # of contiguous bytes
+        elif isinstance(last, llvm.InlineAsmOp):  # a bulk copy of contiguous bytes
             head, operands = last.asm_string.value.split("::bytes ")
             code = f"{head}::bytes.L2::cache_hint {operands.replace(';', f', {_EVICT_FIRST};')}"
             last.asm_string = ir.StringAttr.get(code)
@@ -312,11 +327,11 @@ def evict_first() -> None:
 
 
 def _replace_store(copy: Any) -> None:
-    """By PTX with the hint, which MLIR's own op does not take together with a predicate."""
+    """Replaces a TMA store by PTX with the hint, as MLIR's op takes no hint with a predicate."""
     rank = len(copy.coordinates)
-    place = ", ".join(f"${3 + axis}" for axis in range(rank))
+    coordinates = ", ".join(f"${3 + axis}" for axis in range(rank))
     code = f"""@$0 cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group.L2::cache_hint
-        [$2, {{{place}}}], [$1], {_EVICT_FIRST};"""
+        [$2, {{{coordinates}}}], [$1], {_EVICT_FIRST};"""
     operands = [copy.predicate, copy.srcMem, copy.tmaDescriptor, *copy.coordinates]
     with ir.InsertionPoint(copy):
         void = ir.Type.parse("!llvm.void")
