@@ -1,4 +1,4 @@
-"""Sparse attention over packed pages, 64 heads and 64 rows at a time.
+"""Computes sparse attention over packed pages, in tiles of 64 heads by 64 KV rows.
 
 Many queries take a block each (`gpu_fused`), and a few are spread over the GPU (`gpu_split`). Both
 do the arithmetic of `gpu_softmax` in the same order, so they give the same bits.
@@ -30,8 +30,9 @@ def attention(
     scale: float | None = None,
     values: int | None = None,
 ) -> Array:
-    stack = None if sinks is None else (sinks, scalar(layer))
-    return _attend(queries, slot, lists, stack, scale, values, logs=False)[0]
+    """Attends to the rows of all the lists and any sink in one softmax. Returns [T, H, values]."""
+    layer_sinks = None if sinks is None else (sinks, scalar(layer))
+    return _attend(queries, slot, lists, layer_sinks, scale, values, logs=False)[0]
 
 
 @partial(jax.jit, static_argnames=("scale", "values"))
@@ -43,6 +44,7 @@ def attention_part(
     scale: float | None = None,
     values: int | None = None,
 ) -> tuple[Array, Array]:
+    """Attends without a sink, and also returns each softmax's log-sum-exp [T, H]."""
     part, logs = _attend(queries, slot, lists, None, scale, values, logs=True)
     return part, logs
 
@@ -61,10 +63,10 @@ def _attend(
     if values not in (128, 256, 512) or width - values not in (0, KEY_ONLY):
         raise ValueError(f"The kernels do not take rows of {width} channels with {values} values.")
     queries = jnp.pad(queries, ((0, 0), (0, -heads % HEADS), (0, 0)))
-    listed = [Listed.of(each) for each in lists]
+    listed = [Listed.of(row_list) for row_list in lists]
     out = [like((*queries.shape[:2], values), queries.dtype)]
     out += [like(queries.shape[:2], jnp.float32)] * logs
-    tiles = sum(-(-each.longest // KEY_TILE) for each in lists)
+    tiles = sum(-(-row_list.longest // KEY_TILE) for row_list in lists)
     if gpu_split.suits(queries, tiles):
         results = gpu_split.attend(queries, slot, listed, sinks, scale, out, tiles)
     else:

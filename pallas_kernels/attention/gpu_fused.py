@@ -1,11 +1,14 @@
-"""Attention for many queries: a block serves one query and 64 heads at a time.
+"""Computes attention for many queries, in one warp-specialised kernel.
 
-Four warpgroups form a pipeline over two slots of 64 rows:
-- the gatherer follows the page tables, and widens rows into the layout that `wgmma` reads;
-- the scorer multiplies them by the query and keeps the running softmax;
-- two mixers each add up half of the output channels.
+Blocks are persistent, and serve one query and 64 heads at a time. Four warpgroups form a pipeline
+over two stages of 64 KV rows, which are both keys and values:
+- the gatherer follows the page tables, and widens packed rows into the layout that `wgmma` reads;
+- the scorer computes S = Q K^T and the online softmax, and writes P to shared memory;
+- two mixers each accumulate O += P V for half of the output channels, and store that half.
 
-The scorer bounds it: its product shares the tensor cores with the mixers', and its softmax follows.
+The scorer is the bottleneck: its product shares the tensor cores with the mixers', and its softmax
+follows. Shared memory has no room for a third stage. It is slower to give the scorer's product
+priority over the mixers', to store O straight from registers, or to prefetch the next query to L2.
 """
 
 from collections.abc import Callable
@@ -33,15 +36,17 @@ SCORER, GATHERER = MIXERS, MIXERS + 1
 
 
 class Shared(NamedTuple):
+    """Holds a block's shared-memory buffers and barriers."""
+
     query: Tiles
-    rows: Any  # [slot, mixer, row, channel]
-    shares: Any  # [slot, head, row]; first any key-only channels, which have no other room
-    decays: Any  # [slot, head]
-    inverse_totals: Any  # [slot, head]
+    rows: Any  # [stage, mixer, row, channel]
+    shares: Any  # P [stage, head, row]. Until S is computed, it holds any key-only channels
+    decays: Any  # [stage, head]: the factors that rescale O
+    inverse_totals: Any  # [stage, head]: 1 / the softmax's denominator
     query_ready: Any
-    filled: Any
-    scored: Any
-    drained: Any
+    filled: Any  # from the gatherer to the scorer
+    scored: Any  # from the scorer to the mixers
+    drained: Any  # from the mixers to the gatherer
 
     @property
     def keys(self) -> Tiles:
@@ -49,111 +54,111 @@ class Shared(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """An item's way through the pipeline."""
+    """Describes one iteration of a block's persistent loop: an `Item` and its KV tiles."""
 
     item: Item
-    step: Array  # the tiles that went before
-    counts: list[Array]
+    step: Array  # how many tiles this block has already processed
+    counts: list[Array]  # rows of each list
     tiles: list[Array]  # of each list
 
 
-def _slot(step: Array) -> Array:
+def _stage(step: Array) -> Array:
     return step & (SLOTS - 1)
 
 
 def _prefetch_indices(lists: list[Listed], token: Array) -> None:
-    """Or each tile's rows would arrive no sooner than some index does from memory."""
-    at = (thread.index() & (GROUP - 1)) * 16
+    """Prefetches a query's row indices into L2, so that no tile waits for them to leave HBM."""
+    offset = (thread.index() & (GROUP - 1)) * 16
     for indices in (listed.indices for listed in lists if listed.indices.ndim == 2):
         tokens, longest = indices.shape
-        thread.prefetch(indices, token, at, when=(token < tokens) & (at < longest))
+        thread.prefetch(indices, token, offset, when=(token < tokens) & (offset < longest))
 
 
-def _gather(turn: Turn, lists: list[Listed], request: Array, smem: Shared) -> None:
+def _gather(work: Turn, lists: list[Listed], slot: Array, smem: Shared) -> None:
+    """Runs the gatherer for one item: fills a stage with each tile of each list."""
+
     def acquire(first: Array, tile: Array) -> Array:
-        slot = _slot(first + tile)
-        pl.when(first + tile >= SLOTS)(lambda: plgpu.barrier_wait(smem.drained.at[slot]))
-        return slot
+        stage = _stage(first + tile)
+        pl.when(first + tile >= SLOTS)(lambda: plgpu.barrier_wait(smem.drained.at[stage]))
+        return stage
 
-    def release(slot: Array) -> None:
-        plgpu.barrier_arrive(smem.filled.at[slot])
+    def release(stage: Array) -> None:
+        plgpu.barrier_arrive(smem.filled.at[stage])
 
-    token, step = turn.item.token, turn.step
-    for listed, count, tiles in zip(lists, turn.counts, turn.tiles, strict=True):
-        gather(
-            listed, token, request, count, (0, tiles), smem.keys, partial(acquire, step), release
-        )
+    token, step = work.item.token, work.step
+    for listed, count, tiles in zip(lists, work.counts, work.tiles, strict=True):
+        gather(listed, token, slot, count, (0, tiles), smem.keys, partial(acquire, step), release)
         step += tiles
 
 
 def _score(
-    turn: Turn,
+    work: Turn,
     scale: float,
     finish: Callable[[Softmax], Array],
     smem: Shared,
 ) -> None:
-    tiles = sum(turn.tiles)
+    """Runs the scorer for one item: publishes each tile's P and rescale factors."""
+    tiles = sum(work.tiles)
     plgpu.barrier_wait(smem.query_ready)
 
     def score(tile: Array, running: Softmax) -> Softmax:
-        slot, left, before = _slot(turn.step + tile), jnp.int32(0), jnp.int32(0)
-        for count, own_tiles in zip(turn.counts, turn.tiles, strict=True):
-            left = jnp.where(tile >= before, count - (tile - before) * KEY_TILE, left)
-            before += own_tiles
+        stage, rows_left, before = _stage(work.step + tile), jnp.int32(0), jnp.int32(0)
+        for count, list_tiles in zip(work.counts, work.tiles, strict=True):
+            rows_left = jnp.where(tile >= before, count - (tile - before) * KEY_TILE, rows_left)
+            before += list_tiles
 
-        plgpu.barrier_wait(smem.filled.at[slot])
+        plgpu.barrier_wait(smem.filled.at[stage])
         proxy_fence()  # here, since the gatherer's fence would wait for its next loads
-        # Were this known to be zero, the query's 32 descriptors would be kept in registers.
+        # An opaque zero keeps the compiler from holding the query's 32 descriptors in registers.
         (zero,) = thread.ptx("shr.u32 $0, $1, 31;", tile, returns=[jnp.int32])
-        dots = softmax.dot_rows(smem.query.parts(zero), smem.keys.parts(slot))
-        logits = softmax.to_logits(dots, left, scale)
-        running, decay, shares = running.add(logits)
+        dots = softmax.dot_rows(smem.query.parts(zero), smem.keys.parts(stage))
+        logits = softmax.to_logits(dots, rows_left, scale)
+        running, rescale, probs = running.add(logits)
         if smem.keys.key_only is not None:
-            sync_group()  # every warp's product has read what the shares replace
-        smem.shares[slot] = shares
-        softmax.publish(smem.decays, slot, decay)
+            sync_group()  # every warp's product has read the channels that P overwrites
+        smem.shares[stage] = probs
+        softmax.publish(smem.decays, stage, rescale)
         last = pl.when(tile == tiles - 1)
-        last(lambda: softmax.publish(smem.inverse_totals, slot, finish(running)))
-        plgpu.barrier_arrive(smem.scored.at[slot])
+        last(lambda: softmax.publish(smem.inverse_totals, stage, finish(running)))
+        plgpu.barrier_arrive(smem.scored.at[stage])
         return running
 
     lax.fori_loop(0, tiles, score, Softmax.empty())
 
 
-def _mix(turn: Turn, out: Ref, smem: Shared) -> None:
-    tiles, mixer, half = sum(turn.tiles), lax.axis_index("group"), smem.rows.shape[-1]
+def _mix(work: Turn, out: Ref, smem: Shared) -> None:
+    """Runs a mixer for one item: accumulates its half of O, then normalises and stores it."""
+    tiles, mixer, half = sum(work.tiles), lax.axis_index("group"), smem.rows.shape[-1]
     parts = [pl.ds(start, min(half, WIDEST)) for start in range(0, half, WIDEST)]
 
-    def scaled(mixed: list[Array], factors: Ref, slot: Array) -> list[Array]:
-        own = softmax.per_head(lambda head: thread.read(factors, slot, head))
-        return [softmax.scale_heads(part, own) for part in mixed]
+    def scaled(acc: list[Array], factors: Ref, stage: Array) -> list[Array]:
+        per_head = softmax.per_head(lambda head: thread.read(factors, stage, head))
+        return [softmax.scale_heads(part, per_head) for part in acc]
 
-    def add(tile: Array, mixed: list[Array]) -> list[Array]:
-        slot = _slot(turn.step + tile)
+    def add(tile: Array, acc: list[Array]) -> list[Array]:
+        stage = _stage(work.step + tile)
 
         def multiply(sums: list[Ref]) -> None:
             for total, part in zip(sums, parts, strict=True):
-                plgpu.wgmma(total, smem.shares.at[slot], smem.rows.at[slot, mixer, :, part])
+                plgpu.wgmma(total, smem.shares.at[stage], smem.rows.at[stage, mixer, :, part])
 
-        plgpu.barrier_wait(smem.scored.at[slot])
+        plgpu.barrier_wait(smem.scored.at[stage])
         proxy_fence()  # here, since the mixers have time to spare and the scorer has none
-        mixed = pl.run_state(multiply)(
-            [plgpu.ACC.init(x) for x in scaled(mixed, smem.decays, slot)]
-        )
-        pl.when(tile < tiles - 1)(lambda: plgpu.barrier_arrive(smem.drained.at[slot]))
-        return mixed
+        acc = pl.run_state(multiply)([plgpu.ACC.init(x) for x in scaled(acc, smem.decays, stage)])
+        pl.when(tile < tiles - 1)(lambda: plgpu.barrier_arrive(smem.drained.at[stage]))
+        return acc
 
     zeros = plgpu.layout_cast(jnp.zeros((HEADS, min(half, WIDEST)), jnp.float32), WGMMA)
-    mixed, slot = lax.fori_loop(0, tiles, add, [zeros] * len(parts)), _slot(turn.step + tiles - 1)
-    # The last rows make way for the result, once every warp has read them.
+    acc, stage = lax.fori_loop(0, tiles, add, [zeros] * len(parts)), _stage(work.step + tiles - 1)
+    # The result is staged over the last tile's rows, once every warp has read them.
     sync_group()
-    for part, result in zip(parts, scaled(mixed, smem.inverse_totals, slot), strict=True):
-        smem.rows[slot, mixer, :, part] = result.astype(out.dtype)
+    for part, result in zip(parts, scaled(acc, smem.inverse_totals, stage), strict=True):
+        smem.rows[stage, mixer, :, part] = result.astype(out.dtype)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(smem.rows.at[slot, mixer], turn.item.channels(out, mixer * half, half))
+    plgpu.copy_smem_to_gmem(smem.rows.at[stage, mixer], work.item.channels(out, mixer * half, half))
     thread.evict_first()
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    plgpu.barrier_arrive(smem.drained.at[slot])
+    plgpu.barrier_arrive(smem.drained.at[stage])
 
 
 def attend(
@@ -164,6 +169,7 @@ def attend(
     scale: float,
     out: list[jax.ShapeDtypeStruct],
 ) -> list[Array]:
+    """Launches the kernel. `out` describes the result and, if wanted, the log-sum-exp."""
     tokens, heads, width = queries.shape
     items, values = tokens * heads // HEADS, out[0].shape[2]
     grid, query = min(items, MULTIPROCESSORS), Tiles.scratch(1, width, values)
@@ -172,7 +178,7 @@ def attend(
         queries, slots, lists, sinks, out, *logs = refs[: -len(Shared._fields)]
         smem, role = Shared(*refs[-len(Shared._fields) :]), lax.axis_index("group")
 
-        def for_each_turn(registers: int, body: Callable[[Turn], None]) -> None:
+        def for_each_item(registers: int, body: Callable[[Turn], None]) -> None:
             more = registers > 65536 // (4 * GROUP)  # than an equal share
             plgpu.set_max_registers(registers, action="increase" if more else "decrease")
 
@@ -180,15 +186,15 @@ def attend(
                 item = Item.at(block + done * grid, heads)
                 counts = [thread.read(listed.count, item.token) for listed in lists]
                 tiles = [softmax.count_tiles(count) for count in counts]
-                tiles[0] = jnp.maximum(tiles[0], 1)  # the result leaves through a slot
+                tiles[0] = jnp.maximum(tiles[0], 1)  # the result is stored through a stage
                 body(Turn(item, step, counts, tiles))
                 return step + sum(tiles)
 
             lax.fori_loop(0, thread.divide_up(items - block, grid), run, 0)
 
-        def gather_rows(turn: Turn) -> None:
-            _prefetch_indices(lists, Item.at(turn.item.number + grid, heads).token)
-            _gather(turn, lists, thread.read(slots, turn.item.token), smem)
+        def gather_rows(work: Turn) -> None:
+            _prefetch_indices(lists, Item.at(work.item.number + grid, heads).token)
+            _gather(work, lists, thread.read(slots, work.item.token), smem)
 
         def fetch_query(number: Array) -> None:
             @pl.when(number < items)
@@ -196,24 +202,24 @@ def attend(
                 sync_group()
                 for source, target in smem.query.copies(Item.at(number, heads), queries):
                     plgpu.copy_gmem_to_smem(source, target, smem.query_ready)
-                    thread.evict_first()  # the rows are read again, and should stay
+                    thread.evict_first()  # keeps L2 for the KV rows, which are reused
 
-        def score(turn: Turn) -> None:
-            _score(turn, scale, softmax.finisher(turn.item, sinks, logs), smem)
-            fetch_query(turn.item.number + grid)
+        def score(work: Turn) -> None:
+            _score(work, scale, softmax.finisher(work.item, sinks, logs), smem)
+            fetch_query(work.item.number + grid)
 
         @pl.when(role == GATHERER)
         def _() -> None:
-            for_each_turn(120, gather_rows)
+            for_each_item(120, gather_rows)
 
         @pl.when(role == SCORER)
         def _() -> None:
             fetch_query(block)
-            for_each_turn(72, score)
+            for_each_item(72, score)
 
         @pl.when(role < MIXERS)
         def _() -> None:
-            for_each_turn(160, lambda turn: _mix(turn, out, smem))
+            for_each_item(160, lambda work: _mix(work, out, smem))
             plgpu.wait_smem_to_gmem(0)
 
     return launch(

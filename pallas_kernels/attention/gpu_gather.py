@@ -1,9 +1,10 @@
-"""The warpgroup of the attention kernel that turns listed, packed rows into bfloat16 tiles.
+"""Gathers listed, packed KV rows into bfloat16 tiles in shared memory, with one warpgroup.
 
-Four threads take a row, and they take two rows of a tile. A row is three dependent loads away: its
-index, its page, its words. All three are issued together, for three different tiles, since a thread
-that waits for one load waits for them all. A row is fetched as soon as the last has left its
-registers.
+Four threads share a row, and each such quad takes two rows of a tile. A row takes three dependent
+loads: its index, its page and its words. They are software-pipelined: an iteration issues all
+three, for three different tiles, since a thread that waits for one load waits for them all. The
+next row is fetched as soon as the previous one has left its registers. Bypassing L1 for the rows is
+21 to 38% slower.
 """
 
 import math
@@ -25,7 +26,7 @@ from pallas_kernels.hopper.launch import swizzled
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, Ref, Scalar
 
-COLUMNS = 64  # channels of a column tile; a row's bfloat16 tail is one
+COLUMNS = 64  # channels of a column tile; a row's bfloat16 rotary channels are one
 PIECES = 4  # threads that share a row
 PIECE = COLUMNS // PIECES
 PASS_ROWS = GROUP // PIECES
@@ -44,7 +45,7 @@ class Target(NamedTuple):
 
 
 class Listed(struct.PyTreeNode):
-    """A `RowList` as kernel operands."""
+    """Holds a `RowList` as kernel operands."""
 
     pool: Any
     pages: Pages
@@ -60,12 +61,12 @@ class Listed(struct.PyTreeNode):
 
 
 def _from_peer(x: Array, piece: Scalar) -> Array:
-    """x of one of the threads that share this one's rows."""
+    """Returns the x of thread `piece` among the four that share this thread's rows."""
     return from_lane(x, (thread.index() & -PIECES) + piece)
 
 
 def _runs(row_format: Fp8Rows | Nvfp4Rows, piece: Array) -> list[tuple[Scalar, int]]:
-    """The first word and the length of each run of `Words`."""
+    """Returns the first word and the length of each run of `Words`."""
     n = PIECE // (4 if isinstance(row_format, Fp8Rows) else 8)
     runs: list[tuple[Scalar, int]] = [(row_format.scale_word, -(-row_format.groups // 4))]
     runs += [(n * (PIECES * tile + piece), n) for tile in range(_coded_tiles(row_format))]
@@ -83,10 +84,10 @@ def _scale_bytes(
 ) -> Iterator[Array]:
     """Yields the scale of this thread's piece of each coded tile."""
     across = COLUMNS // row_format.group
-    own = 0 if across == 1 else thread.divide(piece * PIECE, row_format.group)[0]
+    group = 0 if across == 1 else thread.divide(piece * PIECE, row_format.group)[0]
     for tile in range(_coded_tiles(row_format)):
-        at, first = divmod(tile * across, 4)
-        yield codes.byte_of(scales[at], first + own)
+        word, first = divmod(tile * across, 4)
+        yield codes.byte_of(scales[word], first + group)
 
 
 def _has_large_scale(scales: list[Array]) -> Array:
@@ -97,7 +98,7 @@ def _has_large_scale(scales: list[Array]) -> Array:
 
 
 def _widen(row_format: Fp8Rows | Nvfp4Rows, piece: Array, words: Words) -> list[list[Array]]:
-    """This thread's piece of each column tile, as bfloat16 pairs."""
+    """Widens this thread's piece of each column tile to bfloat16 pairs."""
     scales, *pieces = words
     for tile, byte in enumerate(_scale_bytes(row_format, piece, scales)):
         if isinstance(row_format, Fp8Rows):
@@ -106,20 +107,23 @@ def _widen(row_format: Fp8Rows | Nvfp4Rows, piece: Array, words: Words) -> list[
         else:
             scale = codes.bf16_pair_of_fp8(byte)
             pairs = [codes.widen_nibbles(word, scale) for word in pieces[tile]]
-        pieces[tile] = [pair for of_word in pairs for pair in of_word]
+        pieces[tile] = [pair for word_pairs in pairs for pair in word_pairs]
     return pieces
 
 
 def _locator(buffer: Ref, first_row: Array, piece: Array) -> Callable[..., list[Target]]:
-    """Finds this thread's piece of each column tile in `buffer` [slot, ..., row, channel]."""
+    """Returns a function that finds this thread's piece of each column tile in `buffer`.
+
+    `buffer` is [stage, ..., row, channel].
+    """
     row_bytes, across = 2 * buffer.shape[-1], buffer.shape[-1] // COLUMNS
     # Tiles of 8 rows x 128 bytes lie side by side, and each 16 bytes are swizzled within a row.
     eight, within = thread.divide(first_row, 8)
     origin = thread.shared_address(buffer, swizzled(jnp.bfloat16))
     origin += eight * 8 * row_bytes + within * 128 + ((2 * piece) ^ within) * 16
 
-    def locate(slot: Array, row: int) -> list[Target]:
-        address = origin + slot * (2 * math.prod(buffer.shape[1:]))
+    def locate(stage: Array, row: int) -> list[Target]:
+        address = origin + stage * (2 * math.prod(buffer.shape[1:]))
         return [
             Target((address, address ^ 16), (part * KEY_TILE + row) * row_bytes + tile * 1024)
             for part in range(math.prod(buffer.shape[1:-2]))
@@ -150,43 +154,45 @@ def _finish_scaling(target: Target, byte: Array) -> None:
 def gather(
     listed: Listed,
     token: Array,
-    request: Array,
+    slot: Array,
     count: Array,
     tiles: tuple[Array | int, Array],  # the first, and the one after the last
     buffer: Tiles,
-    acquire: Callable[[Array], Array] = lambda tile: jnp.int32(0),  # waits for a tile's slot
-    release: Callable[[Array], None] = lambda slot: None,  # hands it on
+    acquire: Callable[[Array], Array] = lambda tile: jnp.int32(0),  # waits for a free stage
+    release: Callable[[Array], None] = lambda stage: None,  # marks the stage as filled
 ) -> None:
-    """Rows past `count` become zeros."""
+    """Gathers a range of one query's tiles into `buffer`. Rows past `count` become zeros."""
     first_row, piece = thread.divide(thread.index() & (GROUP - 1), PIECES)
     locators = [_locator(part, first_row, piece) for part in buffer if part is not None]
     layer = thread.read(listed.pages.layer, 0)
     start = thread.read(listed.indices, token) if listed.indices.ndim == 1 else None
 
-    def place(tile: Array | int) -> Array:
-        """Each thread looks up one of the two rows, for the four that share them."""
+    def position(tile: Array | int) -> Array:
+        """Returns the list position that this thread looks up: one of its quad's two rows."""
         return tile * KEY_TILE + first_row + (piece & (PASSES - 1)) * PASS_ROWS
 
-    def name(tile: Array | int) -> Array:
-        at = place(tile)
+    def read_index(tile: Array | int) -> Array:
+        offset = position(tile)
         return (
-            thread.read(listed.indices, token, at, when=at < count) if start is None else start + at
+            thread.read(listed.indices, token, offset, when=offset < count)
+            if start is None
+            else start + offset
         )
 
-    def find(tile: Array | int, index: Array) -> Any:
-        return listed.pages.find(listed.pool, request, index, place(tile) < count)[1:]
+    def find_page(tile: Array | int, index: Array) -> Any:
+        return listed.pages.find(listed.pool, slot, index, position(tile) < count)[1:]
 
-    def own_rows(tile: Array | int, page: Array, row: Array) -> list[Array]:
-        """Their numbers within the pool's layer, or -1."""
-        number = jnp.where(place(tile) < count, page * listed.pool.shape[2] + row, -1)
+    def quad_rows(tile: Array | int, page: Array, row: Array) -> list[Array]:
+        """Returns the indices of the quad's two rows within the pool's layer, or -1."""
+        number = jnp.where(position(tile) < count, page * listed.pool.shape[2] + row, -1)
         return [_from_peer(number, i) for i in range(PASSES)]
 
     def fetch(row: Array) -> Words:
         read = partial(thread.read_run, listed.pool, layer, 0, row, when=row >= 0)
-        return [read(at, n=n) for at, n in _runs(listed.format, piece)]
+        return [read(offset, n=n) for offset, n in _runs(listed.format, piece)]
 
-    def put(slot: Array, row: int, words: Words) -> None:
-        targets = [target for locate in locators for target in locate(slot, row)]
+    def store_row(stage: Array, row: int, words: Words) -> None:
+        targets = [target for locate in locators for target in locate(stage, row)]
         for target, pairs in zip(targets, _widen(listed.format, piece, words), strict=True):
             _store(target, pairs)
         if isinstance(listed.format, Fp8Rows):
@@ -198,19 +204,19 @@ def gather(
                     _finish_scaling(target, byte)
 
     def fill(tile: Array, ahead: tuple[list[Words], Any, Array]) -> tuple[list[Words], Any, Array]:
-        (upper, lower), found, index = ahead
-        following = own_rows(tile + 1, *found)
-        slot = acquire(tile)
-        put(slot, 0, upper)
+        (upper, lower), page_and_row, index = ahead
+        next_rows = quad_rows(tile + 1, *page_and_row)
+        stage = acquire(tile)
+        store_row(stage, 0, upper)
         start_first()
-        upper = fetch(following[0])
+        upper = fetch(next_rows[0])
         start_first()
-        put(slot, PASS_ROWS, lower)
-        release(slot)
-        start_first()  # or the next turn's widening moves up here, and spills
-        return [upper, fetch(following[1])], find(tile + 2, index), name(tile + 3)
+        store_row(stage, PASS_ROWS, lower)
+        release(stage)
+        start_first()  # or the next iteration's widening moves up here, and spills
+        return [upper, fetch(next_rows[1])], find_page(tile + 2, index), read_index(tile + 3)
 
-    indices = [name(tiles[0] + ahead) for ahead in range(3)]
-    first, second = (find(tiles[0] + ahead, indices[ahead]) for ahead in range(2))
-    fetched = [fetch(row) for row in own_rows(tiles[0], *first)]
+    indices = [read_index(tiles[0] + ahead) for ahead in range(3)]
+    first, second = (find_page(tiles[0] + ahead, indices[ahead]) for ahead in range(2))
+    fetched = [fetch(row) for row in quad_rows(tiles[0], *first)]
     lax.fori_loop(*tiles, fill, (fetched, second, indices[2]))

@@ -1,8 +1,9 @@
-"""The last kernel for few queries: a block adds up 64 channels of a query's tiles, in order.
+"""Accumulates O = P V for few queries. A block takes 64 channels of one `Item`, tile by tile.
 
-That chain bounds it, so the warpgroup that mixes does nothing else. The others take turns at
-fetching and weighing a tile: only the running peak passes from one to the next. A long list comes
-weighed from `gpu_weigh`, and one warpgroup only fetches.
+That serial chain is the bottleneck, so one warpgroup does nothing else. Three softmax warpgroups
+(the weighers) take tiles round-robin: each fetches a tile's rows and computes its P, and only the
+running maximum passes from one to the next. For a long list P comes from `gpu_weigh`, and a single
+warpgroup that only fetches replaces those three.
 """
 
 from functools import partial
@@ -39,55 +40,63 @@ FETCHED_STAGES = 8
 
 
 class Shared(NamedTuple):
+    """Holds a block's shared-memory buffers and barriers."""
+
     rows: Any  # [stage, row, channel]
-    weighed: Any  # [stage, ...], as from registers
-    peaks: Any  # [weigher, head]
-    peaked: Any
+    weighed: Any  # [stage, ...], in register order
+    peaks: Any  # [weigher, head]: running maxima
+    peaked: Any  # a weigher has published its running maximum
     filled: Any
     drained: Any
 
 
-def _peak_before(tile: Array, smem: Shared) -> Array:
+def _max_before(tile: Array, smem: Shared) -> Array:
+    """Returns the running maximum over the tiles before `tile`."""
     weigher = thread.divide(tile + WEIGHERS - 1, WEIGHERS)[1]
     return softmax.per_head(partial(read_peak, smem.peaks, weigher, tile > 0))
 
 
 def _weigh(tile: Array, words: list[Array], smem: Shared) -> None:
+    """Computes a tile's P into its stage, first handing the running maximum to the next weigher."""
     stage = thread.divide(tile, STAGES)[1]
-    weigher, before = (thread.divide(tile + WEIGHERS - back, WEIGHERS)[1] for back in (0, 1))
+    weigher, previous = (thread.divide(tile + WEIGHERS - back, WEIGHERS)[1] for back in (0, 1))
     logits = thread.join(words, shape=(HEADS, KEY_TILE), layout=WGMMA)
-    largest = logits.max(axis=1)
+    tile_max = logits.max(axis=1)
 
-    pl.when(tile > 0)(lambda: plgpu.barrier_wait(smem.peaked.at[before]))
-    old_peak = _peak_before(tile, smem)
-    softmax.publish(smem.peaks, weigher, jnp.maximum(old_peak, largest))
+    pl.when(tile > 0)(lambda: plgpu.barrier_wait(smem.peaked.at[previous]))
+    old_max = _max_before(tile, smem)
+    softmax.publish(smem.peaks, weigher, jnp.maximum(old_max, tile_max))
     plgpu.barrier_arrive(smem.peaked.at[weigher])
 
-    # The peak is read back, or the compiler would put all this before the next weigher's turn.
+    # Reading the maximum back keeps the compiler from moving this work ahead of the hand-over.
     sync_warp()
-    words = weigh_into_words(logits, old_peak, _peak_before(tile + 1, smem))
+    words = weigh_into_words(logits, old_max, _max_before(tile + 1, smem))
     store_registers(smem.weighed, (stage,), words)
     plgpu.barrier_arrive(smem.filled.at[stage])
 
 
 def _mix(tiles: Array, smem: Shared) -> tuple[Array, Array]:
-    """The sum [64] of all shares, and the sum [64, 64] of the rows by those."""
+    """Returns the softmax's denominator [64] and the unnormalised output [64, 64]."""
 
     def add(_: Array, carried: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        stage, total, mixed = carried  # a division for the stage would lengthen the chain
+        stage, total, acc = carried  # a division for the stage would lengthen the chain
         plgpu.barrier_wait(smem.filled.at[stage])
         words = read_registers(smem.weighed, (stage,), WEIGHED)
-        decay, mass = (
+        rescale, sum_p = (
             thread.join(words[i : i + 2], shape=(HEADS,), layout=PER_HEAD) for i in (0, 2)
         )
-        shares = thread.join(words[4:], jnp.bfloat16, (HEADS, KEY_TILE), WGMMA)
+        probs = thread.join(words[4:], jnp.bfloat16, (HEADS, KEY_TILE), WGMMA)
 
         def multiply(sums: Ref) -> None:
-            plgpu.wgmma(sums, shares, smem.rows.at[stage])
+            plgpu.wgmma(sums, probs, smem.rows.at[stage])
 
-        mixed = pl.run_state(multiply)(plgpu.ACC.init(softmax.scale_heads(mixed, decay)))
+        acc = pl.run_state(multiply)(plgpu.ACC.init(softmax.scale_heads(acc, rescale)))
         plgpu.barrier_arrive(smem.drained.at[stage])
-        return jnp.where(stage == smem.rows.shape[0] - 1, 0, stage + 1), total * decay + mass, mixed
+        return (
+            jnp.where(stage == smem.rows.shape[0] - 1, 0, stage + 1),
+            total * rescale + sum_p,
+            acc,
+        )
 
     zeros = plgpu.layout_cast(jnp.zeros((HEADS, CHANNELS), jnp.float32), WGMMA)
     return lax.fori_loop(0, tiles, add, (jnp.int32(0), Softmax.empty().total, zeros))[1:]
@@ -100,10 +109,10 @@ def mix(
     sinks: Sinks,
     out: list[jax.ShapeDtypeStruct],
 ) -> list[Array]:
-    """From widened `rows` [items, tiles, 64, values], and their logits or weights."""
+    """Launches the kernel on widened `rows` [items, tiles, 64, values] and their logits or P."""
     (_, heads, width), most_tiles = out[0].shape, rows.shape[1]
-    ahead = isinstance(scored, Weighed)
-    suppliers, stages = (1, FETCHED_STAGES) if ahead else (WEIGHERS, STAGES)
+    precomputed = isinstance(scored, Weighed)
+    producers, stages = (1, FETCHED_STAGES) if precomputed else (WEIGHERS, STAGES)
 
     def kernel(number: Array, part: Array, *refs: Any) -> None:
         rows, scored, counts, sinks, out, *logs = refs[: -len(Shared._fields)]
@@ -117,7 +126,7 @@ def mix(
             pl.when(tile >= stages)(lambda: plgpu.barrier_wait(smem.drained.at[stage]))
             filled = smem.filled.at[stage]
             plgpu.copy_gmem_to_smem(rows.at[number, tile, :, channels], smem.rows.at[stage], filled)
-            if ahead:
+            if precomputed:
                 words = scored.words.at[number, tile]
                 plgpu.copy_gmem_to_smem(words, smem.weighed.at[stage], filled)
 
@@ -125,41 +134,41 @@ def mix(
             return read_registers(scored, (number, tile), LOGITS, tile < tiles)
 
         def weigh(tile: Array, words: list[Array]) -> list[Array]:
-            following = read_logits(tile + WEIGHERS)
+            next_logits = read_logits(tile + WEIGHERS)
             fetch(tile)
             _weigh(tile, words, smem)
-            return following
+            return next_logits
 
-        def last_peak() -> Array:
-            if not ahead:
-                return _peak_before(tiles, smem)
+        def final_max() -> Array:
+            if not precomputed:
+                return _max_before(tiles, smem)
             last = number * most_tiles + tiles - 1
             return softmax.per_head(partial(read_peak, scored.peaks, last, tiles > 0))
 
-        @pl.when(role < suppliers)
+        @pl.when(role < producers)
         def _() -> None:
-            if ahead:
+            if precomputed:
                 pl.loop(0, tiles)(fetch)
             else:
                 pl.loop(role, tiles, step=WEIGHERS, init_carry=read_logits(role))(weigh)
 
-        @pl.when(role == suppliers)
+        @pl.when(role == producers)
         def _() -> None:
             finish = softmax.finisher(item, sinks, logs)
-            total, mixed = _mix(tiles, smem)
-            factors = finish(Softmax(last_peak(), total))
-            result = softmax.scale_heads(mixed, factors).astype(out.dtype)
-            own_heads = [item.first_head + row for row in thread.own_rows()]
+            total, acc = _mix(tiles, smem)
+            factors = finish(Softmax(final_max(), total))
+            result = softmax.scale_heads(acc, factors).astype(out.dtype)
+            lane_heads = [item.first_head + row for row in thread.own_rows()]
             for i, pair in enumerate(thread.split(result, jnp.uint32, WGMMA)):
                 column = part * CHANNELS + i // 2 * 8 + 2 * (thread.index() & 3)
-                thread.store(out, item.token, own_heads[i % 2], column, value=pair)
+                thread.store(out, item.token, lane_heads[i % 2], column, value=pair)
 
     return launch(
         "attention_mix",
         kernel,
         *(rows, scored, counts, sinks),
         grid=(len(rows), width // CHANNELS),
-        groups=suppliers + 1,
+        groups=producers + 1,
         approx_math=True,
         out=out,
         scratch=Shared(

@@ -1,7 +1,9 @@
-"""Attention for so few queries that a block for each would leave the GPU idle.
+"""Computes attention for so few queries that a block for each would leave the GPU idle.
 
-The first kernel is split over rows: a block gathers one tile, and writes it out with its logits.
-Three dependent loads bound it. The last, `gpu_mix`, is split over channels.
+The first kernel, here, is split over KV rows: a block of one warpgroup gathers a tile, computes its
+logits, and writes both to global memory. It is bound by the latency of three dependent loads. For a
+long list, `gpu_weigh` then computes the softmax. The last kernel, `gpu_mix`, is split over
+channels.
 """
 
 from typing import Any
@@ -30,11 +32,11 @@ from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
 from pallas_kernels.hopper.thread import GROUP, WARP
 
 MOST_ITEMS, SCRATCH_BYTES = 16, 256 << 20
-SHORT_TILES = 24  # for more, weighing them in a kernel of its own repays the launch
+SHORT_TILES = 24  # with more tiles, a separate softmax kernel repays its launch
 
 
 def suits(queries: Array, tiles: int) -> bool:
-    """For padded `queries` [T, H, d], each with at most `tiles` tiles."""
+    """Says whether to use these kernels for padded `queries` [T, H, d] of up to `tiles` tiles."""
     tokens, heads, width = queries.shape
     items = tokens * heads // HEADS
     tile_bytes = 4 * GROUP * (LOGITS + WEIGHED) + 2 * KEY_TILE * width
@@ -50,26 +52,27 @@ def attend(
     out: list[jax.ShapeDtypeStruct],
     tiles: int,
 ) -> list[Array]:
-    rows, logits, largest = _score(queries, slot, lists, scale, out[0].shape[2], tiles)
+    """Launches the kernels. `out` describes the result and, if wanted, the log-sum-exp."""
+    rows, logits, tile_max = _score(queries, slot, lists, scale, out[0].shape[2], tiles)
     counts = [listed.count for listed in lists]
-    scored = logits if largest is None else weigh_ahead(logits, largest, counts, queries.shape[1])
+    scored = logits if tile_max is None else weigh_ahead(logits, tile_max, counts, queries.shape[1])
     return mix(rows, scored, counts, sinks, out)
 
 
 def _score(
     queries: Array, slot: Array, lists: list[Listed], scale: float, values: int, most_tiles: int
 ) -> list[Array]:
-    """Widened rows [items, tiles, 64, values], and their logits [items, tiles, ...].
+    """Returns widened rows [items, tiles, 64, values] and their logits [items, tiles, ...].
 
-    For a long list, also each head's largest logit [items * tiles, 64].
+    The third result is each tile's maximum logit [items * tiles, 64] for a long list, else None.
     """
     tokens, heads, width = queries.shape
     items, half = tokens * heads // HEADS, values // HALVES
     grid, buffer = min(items * most_tiles, MULTIPROCESSORS), Tiles.scratch(1, width, values)
 
     def kernel(block: Array, *refs: Any) -> None:
-        queries, slots, lists, rows_out, logits_out, largest, query, rows, query_ready = refs
-        # A lane looks up each item, so that only tiles that exist are dealt out.
+        queries, slots, lists, rows_out, logits_out, tile_max, query, rows, query_ready = refs
+        # Each lane looks up one item, so that blocks are given only tiles that exist.
         lane = thread.index() & (WARP - 1)
         by_lane = [
             thread.read(ref, Item.at(lane, heads).token, when=lane < items)
@@ -82,32 +85,32 @@ def _score(
         def _(work: Array) -> None:
             item = Item.at(across_warp(jnp.where(ends <= work, 1, 0), "add"), heads)
             tile = work - from_lane(ends - lane_tiles, item.number)
-            request, *counts = (from_lane(value, item.number) for value in by_lane)
+            query_slot, *counts = (from_lane(value, item.number) for value in by_lane)
             for source, target in query.copies(item, queries):
                 plgpu.copy_gmem_to_smem(source, target, query_ready)
 
-            def fill(listed: Listed, count: Array, own: Array) -> None:
-                @pl.when((own >= 0) & (own * KEY_TILE < count))
+            def fill(listed: Listed, count: Array, list_tile: Array) -> None:
+                @pl.when((list_tile >= 0) & (list_tile * KEY_TILE < count))
                 def _() -> None:
-                    end = jnp.minimum(count, (own + 1) * KEY_TILE)
-                    gather(listed, item.token, request, end, (own, own + 1), rows)
+                    end = jnp.minimum(count, (list_tile + 1) * KEY_TILE)
+                    gather(listed, item.token, query_slot, end, (list_tile, list_tile + 1), rows)
 
-            own, left = tile, jnp.int32(0)
+            list_tile, rows_left = tile, jnp.int32(0)
             for listed, count in zip(lists, counts, strict=True):
-                fill(listed, count, own)
-                left = jnp.where(own >= 0, count - own * KEY_TILE, left)
-                own -= softmax.count_tiles(count)
+                fill(listed, count, list_tile)
+                rows_left = jnp.where(list_tile >= 0, count - list_tile * KEY_TILE, rows_left)
+                list_tile -= softmax.count_tiles(count)
 
             plgpu.commit_smem()
-            for which in range(HALVES):
-                target = rows_out.at[item.number, tile, :, pl.ds(which * half, half)]
-                plgpu.copy_smem_to_gmem(rows.halves.at[0, which], target)
+            for part in range(HALVES):
+                target = rows_out.at[item.number, tile, :, pl.ds(part * half, half)]
+                plgpu.copy_smem_to_gmem(rows.halves.at[0, part], target)
             plgpu.barrier_wait(query_ready)
             dots = softmax.dot_rows(query.parts(0), rows.parts(0))
-            logits = softmax.to_logits(dots, left, scale)
+            logits = softmax.to_logits(dots, rows_left, scale)
             store_registers(logits_out, (item.number, tile), thread.split(logits, layout=WGMMA))
-            if largest is not None:
-                softmax.publish(largest, item.number * most_tiles + tile, logits.max(axis=1))
+            if tile_max is not None:
+                softmax.publish(tile_max, item.number * most_tiles + tile, logits.max(axis=1))
             plgpu.wait_smem_to_gmem(0)
 
     return launch(

@@ -1,6 +1,7 @@
-"""Weighing a long list's tiles ahead of `gpu_mix`, all at once: a block takes one.
+"""Computes the softmax of a long list's tiles in parallel, ahead of `gpu_mix`.
 
-A tile's shares depend on the earlier tiles only through their peak, which no order changes.
+A block of one warpgroup takes one tile. A tile's P depends on the earlier tiles only through their
+maximum, which is the same in any order.
 """
 
 from typing import Any, NamedTuple
@@ -18,95 +19,107 @@ from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.thread import GROUP, Ref, Scalar
 
 LOGITS = HEADS * KEY_TILE // GROUP  # of a tile, in each thread
-WEIGHED = 4 + LOGITS // 2  # a thread's words: two decays, two sums, and its shares
+WEIGHED = 4 + LOGITS // 2  # a thread's words: two rescale factors, two sums, and its part of P
 WIDEST_COPY = 256  # elements along an axis
-SHARERS, AT_ONCE = 4, 64  # lanes that hold a head, and the tiles whose peaks they read together
+SHARERS, AT_ONCE = 4, 64  # lanes that hold a head, and the tiles whose maxima they read together
 
 
 class Weighed(NamedTuple):
-    words: Any  # [items, tiles, ...], as from registers
-    peaks: Any  # [items * tiles, 64]: up to and including each tile
+    """Holds each tile's softmax results and running maximum."""
+
+    words: Any  # [items, tiles, ...], in register order
+    peaks: Any  # [items * tiles, 64]: the maximum up to and including each tile
 
 
 def register_shape(words: int) -> tuple[int, int]:
-    """Tiles travel as they lie in a warpgroup's registers, four words to a thread at a time."""
+    """Returns the shape in memory of `words` registers from each thread of a warpgroup.
+
+    Tiles pass between kernels in register order, four words to a thread at a time.
+    """
     return words * GROUP // WIDEST_COPY, WIDEST_COPY
 
 
-def _places(words: int) -> list[tuple[Array, Array]]:
+def _coordinates(words: int) -> list[tuple[Array, Array]]:
     row, column = thread.divide(4 * (thread.index() & (GROUP - 1)), WIDEST_COPY)
     return [(row + i * GROUP // WIDEST_COPY, column) for i in range(0, words, 4)]
 
 
-def store_registers(ref: Ref, at: tuple[Scalar, ...], words: list[Array]) -> None:
-    for i, place in enumerate(_places(len(words))):
-        thread.store(ref, *at, *place, value=thread.join(words[4 * i : 4 * i + 4]))
+def store_registers(ref: Ref, indices: tuple[Scalar, ...], words: list[Array]) -> None:
+    """Stores this thread's registers in `ref[indices]`, whose shape is a `register_shape`."""
+    for i, coordinate in enumerate(_coordinates(len(words))):
+        thread.store(ref, *indices, *coordinate, value=thread.join(words[4 * i : 4 * i + 4]))
 
 
 def read_registers(
-    ref: Ref, at: tuple[Scalar, ...], count: int, when: Array | bool = True
+    ref: Ref, indices: tuple[Scalar, ...], count: int, when: Array | bool = True
 ) -> list[Array]:
-    runs = (thread.read_run(ref, *at, *place, n=4, when=when) for place in _places(count))
+    """Loads `count` registers that `store_registers` has stored."""
+    runs = (
+        thread.read_run(ref, *indices, *coordinate, n=4, when=when)
+        for coordinate in _coordinates(count)
+    )
     return [word for run in runs for word in run]
 
 
-def weigh_into_words(logits: Array, old_peak: Array, peak: Array) -> list[Array]:
-    decay, mass, shares = softmax.weigh(logits, old_peak, peak)
-    words = thread.split(decay, layout=PER_HEAD) + thread.split(mass, layout=PER_HEAD)
-    return words + thread.split(shares, jnp.float32, WGMMA)
+def weigh_into_words(logits: Array, old_max: Array, new_max: Array) -> list[Array]:
+    """Returns the results of `softmax.weigh` as this thread's `WEIGHED` registers."""
+    rescale, tile_sum, probs = softmax.weigh(logits, old_max, new_max)
+    words = thread.split(rescale, layout=PER_HEAD) + thread.split(tile_sum, layout=PER_HEAD)
+    return words + thread.split(probs, jnp.float32, WGMMA)
 
 
 def count_all_tiles(counts: list[Ref], item: Item) -> Array:
     return fold([softmax.count_tiles(thread.read(count, item.token)) for count in counts])
 
 
-def read_peak(peaks: Ref, row: Array, exists: Array, head: Array) -> Array:
-    return jnp.where(exists, thread.read(peaks, row, head, when=exists), NO_LOGIT)
+def read_peak(maxima: Ref, row: Array, exists: Array, head: Array) -> Array:
+    """Returns `maxima[row, head]`, or `NO_LOGIT` if the row does not exist."""
+    return jnp.where(exists, thread.read(maxima, row, head, when=exists), NO_LOGIT)
 
 
-def _peak_of(largest: Ref, first: Array, end: Array) -> Array:
-    """Over those rows of `largest`."""
+def _max_over_tiles(tile_max: Ref, first: Array, end: Array) -> Array:
+    """Returns each head's maximum over the rows of `tile_max` from `first` up to `end`."""
 
-    def add(start: Array, peaks: list[Array]) -> list[Array]:
+    def add(start: Array, maxima: list[Array]) -> list[Array]:
         rows = [start + i + (thread.index() & (SHARERS - 1)) for i in range(0, AT_ONCE, SHARERS)]
         return [
-            fold([peak, *(read_peak(largest, row, row < end, head) for row in rows)], jnp.maximum)
-            for head, peak in zip(thread.own_rows(), peaks, strict=True)
+            fold([best, *(read_peak(tile_max, row, row < end, head) for row in rows)], jnp.maximum)
+            for head, best in zip(thread.own_rows(), maxima, strict=True)
         ]
 
-    peaks = pl.loop(first, end, step=AT_ONCE, init_carry=[jnp.float32(NO_LOGIT)] * 2)(add)
-    peaks = [across_lanes(peak, SHARERS, jnp.maximum) for peak in peaks]
-    return thread.join(peaks, shape=(HEADS,), layout=PER_HEAD)
+    maxima = pl.loop(first, end, step=AT_ONCE, init_carry=[jnp.float32(NO_LOGIT)] * 2)(add)
+    maxima = [across_lanes(best, SHARERS, jnp.maximum) for best in maxima]
+    return thread.join(maxima, shape=(HEADS,), layout=PER_HEAD)
 
 
-def weigh_ahead(logits: Array, largest: Array, counts: list[Array], heads: int) -> Weighed:
-    """From `logits` [items, tiles, ...] and each head's `largest` [items * tiles, 64]."""
+def weigh_ahead(logits: Array, tile_max: Array, counts: list[Array], heads: int) -> Weighed:
+    """Launches the kernel on `logits` [items, tiles, ...] and `tile_max` [items * tiles, 64]."""
     items, tiles = logits.shape[:2]
 
     def kernel(number: Array, tile: Array, *refs: Any) -> None:
-        logits, largest, counts, out = refs
+        logits, tile_max, counts, out = refs
 
         @pl.when(tile < count_all_tiles(counts, Item.at(number, heads)))
         def _() -> None:
             words = read_registers(logits, (number, tile), LOGITS)
             row = number * tiles + tile
-            own = softmax.per_head(lambda head: thread.read(largest, row, head))
-            old_peak = _peak_of(largest, row - tile, row)
-            peak = jnp.maximum(old_peak, own)
-            softmax.publish(out.peaks, row, peak)
+            this_max = softmax.per_head(lambda head: thread.read(tile_max, row, head))
+            old_max = _max_over_tiles(tile_max, row - tile, row)
+            new_max = jnp.maximum(old_max, this_max)
+            softmax.publish(out.peaks, row, new_max)
             tile_logits = thread.join(words, shape=(HEADS, KEY_TILE), layout=WGMMA)
-            weighed = weigh_into_words(tile_logits, old_peak, peak)
+            weighed = weigh_into_words(tile_logits, old_max, new_max)
             store_registers(out.words, (number, tile), weighed)
 
     out = Weighed(
         like((items, tiles, *register_shape(WEIGHED)), jnp.float32),
-        like(largest.shape, jnp.float32),
+        like(tile_max.shape, jnp.float32),
     )
     return launch(
         "attention_weights",
         kernel,
         logits,
-        largest,
+        tile_max,
         counts,
         grid=(items, tiles),
         approx_math=True,

@@ -1,4 +1,4 @@
-"""A thread takes one block of scores at a time. Memory bounds it."""
+"""Reduces each block of scores to its maximum, a thread for each. The kernel is memory-bound."""
 
 from functools import partial
 
@@ -12,26 +12,27 @@ from pallas_kernels.hopper.collectives import fold
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
 from pallas_kernels.hopper.thread import GROUP, Ref
 
-WAVE = 16 * MULTIPROCESSORS  # of warpgroups
+WAVE = 16 * MULTIPROCESSORS  # warpgroups that the GPU holds at once
 
 
 @partial(jax.jit, static_argnames="size")
 def block_scores(scores: Array, count: Array, newest: Array, *, size: int) -> Array:
+    """Returns each block's largest score [T, N / size], with +inf for the `newest` block."""
     rows, blocks = len(scores), scores.shape[1] // size
-    shares = min(-(-blocks // GROUP), -(-2 * WAVE // rows))
+    splits = min(-(-blocks // GROUP), -(-2 * WAVE // rows))
 
-    def kernel(row: Array, share: Array, scores: Ref, counts: Ref, newest: Ref, out: Ref) -> None:
+    def kernel(row: Array, split: Array, scores: Ref, counts: Ref, newest: Ref, out: Ref) -> None:
         count, winner = thread.read(counts, row), thread.read(newest, row)
         end = thread.divide(count + size - 1, size)[0]
 
-        @pl.loop(share * GROUP + thread.index(), end, step=shares * GROUP)
+        @pl.loop(split * GROUP + thread.index(), end, step=splits * GROUP)
         def _(block: Array) -> None:
-            own = enumerate(thread.read_run(scores, row, block * size, n=size))
+            values = enumerate(thread.read_run(scores, row, block * size, n=size))
             counted = [
-                jnp.where((block * size + i < count) & (x == x), x, -jnp.inf) for i, x in own
+                jnp.where((block * size + i < count) & (x == x), x, -jnp.inf) for i, x in values
             ]
             best = jnp.where(block == winner, jnp.inf, fold(counted, jnp.maximum))
             thread.store(out, row, block, value=best)
 
     out = [like((rows, blocks), jnp.float32)]
-    return launch("block_scores", kernel, scores, count, newest, grid=(rows, shares), out=out)[0]
+    return launch("block_scores", kernel, scores, count, newest, grid=(rows, splits), out=out)[0]

@@ -1,8 +1,9 @@
-"""Softmax pooling. A block takes some channels of the rows in a stripe that complete a group.
+"""Pools each completed group of tokens into an entry, by a softmax over their gates.
 
-Latency bounds it, so neighbouring lanes share a group's tokens. Those come from this step's rows
-where they can and from the ring where they cannot, with the same arithmetic either way. A second
-kernel then moves each request's last rows into the ring.
+A block takes some channels of a stripe of consecutive rows, and pools at each row that completes a
+group. The kernel is latency-bound, so neighbouring lanes share a group's tokens. A token comes from
+this step's rows if it is among them, and otherwise from the compressor tail, with the same
+arithmetic either way. A second kernel then copies each sequence's last rows into its tail.
 """
 
 import operator
@@ -25,7 +26,7 @@ RUN, MEMBERS = 4, 4  # the channels, and the tokens of a group, that a thread ta
 
 
 def _continues(slots: Ref, positions: Ref, row: Array, distance: Array | int) -> Array:
-    """Whether the row `distance` away belongs to the same request."""
+    """Says whether the row `distance` away belongs to the same sequence."""
     other = row + distance
     exists = (other >= 0) & (other < slots.shape[0])
     slot, position = (thread.read(ref, other, when=exists) for ref in (slots, positions))
@@ -50,26 +51,26 @@ def _pool(
             slot, position = thread.read(slots, row), thread.read(positions, row)
             back, (half, within) = span - 1 - member, thread.divide(member, ratio)
             column, exists = half * channels + channel, (back >= 0) & (back <= position)
-            fresh = exists & _continues(slots, positions, row, -back)
-            kept = thread.divide(position - back, ring)[1]
+            in_step = exists & _continues(slots, positions, row, -back)
+            ring_row = thread.divide(position - back, ring)[1]
             value, gate = (
-                thread.load(raw, row - back, at, n=RUN, when=fresh)
-                + thread.load(tails, layer, slot, kept, at, n=RUN, when=exists & ~fresh)
-                for at in (column, width + column)
+                thread.load(raw, row - back, offset, n=RUN, when=in_step)
+                + thread.load(tails, layer, slot, ring_row, offset, n=RUN, when=exists & ~in_step)
+                for offset in (column, width + column)
             )
             gate += thread.load(bias, layer, within, column, n=RUN, when=exists)
             return value, gate + jnp.where(exists, 0, -jnp.inf)
 
-        def over_group(own: Sequence[Vector], combine: Combine = operator.add) -> Vector:
-            by_channel = thread.split(fold(own, combine))
-            return thread.join([across_lanes(each, lanes, combine) for each in by_channel])
+        def over_group(values: Sequence[Vector], combine: Combine = operator.add) -> Vector:
+            by_channel = thread.split(fold(values, combine))
+            return thread.join([across_lanes(x, lanes, combine) for x in by_channel])
 
         def pool(row: Array) -> None:
             members = [fetch(row, start + lane) for start in range(0, span, lanes)]
-            peak = over_group([gate for _, gate in members], jnp.maximum)
-            shares = [jnp.exp(gate - peak) for _, gate in members]
-            mixed = [share * value for share, (value, _) in zip(shares, members, strict=True)]
-            entry = (over_group(mixed) / over_group(shares)).astype(dtype)
+            max_gate = over_group([gate for _, gate in members], jnp.maximum)
+            weights = [jnp.exp(gate - max_gate) for _, gate in members]
+            weighted = [weight * value for weight, (value, _) in zip(weights, members, strict=True)]
+            entry = (over_group(weighted) / over_group(weights)).astype(dtype)
             thread.store(out, row, channel, value=entry, when=(lane == 0) & (RUN * run < channels))
 
         real = first + lane < positions.shape[0]
@@ -87,8 +88,11 @@ def _pool(
 
 
 def _keep_tails(raw: Array, tails: Array, rows: tuple[Array, ...], pooled: Array) -> Array:
-    """Taking `pooled` orders this after the pooling, so XLA need not copy the rings."""
-    ring, width, kept = tails.shape[2], raw.shape[1], jax.new_ref(tails)
+    """Writes each sequence's last rows into its compressor tail.
+
+    Taking `pooled` as an operand orders this after the pooling, so XLA need not copy the tails.
+    """
+    ring, width, new_tails = tails.shape[2], raw.shape[1], jax.new_ref(tails)
 
     def kernel(row: Array, raw: Ref, rows: Ref, _pooled: Ref) -> None:
         layers, slots, positions = rows
@@ -96,14 +100,14 @@ def _keep_tails(raw: Array, tails: Array, rows: tuple[Array, ...], pooled: Array
 
         @pl.when((position >= 0) & ~_continues(slots, positions, row, ring))
         def _() -> None:
-            at = thread.read(layers, 0), thread.read(slots, row), thread.divide(position, ring)[1]
+            to = thread.read(layers, 0), thread.read(slots, row), thread.divide(position, ring)[1]
             columns = [start + 4 * thread.index() for start in range(0, width, 4 * GROUP)]
             runs = [thread.load(raw, row, column, n=4, when=column < width) for column in columns]
             for column, run in zip(columns, runs, strict=True):
-                thread.store(kept, *at, column, value=run, when=column < width)
+                thread.store(new_tails, *to, column, value=run, when=column < width)
 
     launch("keep_tails", kernel, raw, rows, pooled, grid=(len(raw),))
-    return jax.freeze(kept)
+    return jax.freeze(new_tails)
 
 
 @partial(jax.jit, static_argnames=("overlap", "dtype"))
@@ -118,6 +122,7 @@ def compress(
     overlap: bool,
     dtype: DTypeLike,
 ) -> tuple[Array, Array]:
+    """Returns the entry [T, e] at each row that completes a group, and the new compressor tails."""
     rows = scalar(layer), slot, position
     pooled = _pool(raw, bias, tails, rows, overlap, dtype)
     return pooled, _keep_tails(raw, tails, rows, pooled)

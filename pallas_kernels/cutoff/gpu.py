@@ -1,7 +1,8 @@
-"""A block takes a row, and finds its key a byte at a time from a histogram of the weights.
+"""Finds a weighted quantile of each row by radix select.
 
-Each lane adds to a column of its own, since most keys share their first byte. Reading the row four
-times bounds it, and a row with `NO_GOAL` is not read at all.
+A block takes a row, and finds the key a byte at a time from a histogram of the weights. Each lane
+adds to its own column of the histogram, since most keys share their first byte and would contend.
+The kernel is bound by reading the row four times. A row with `NO_GOAL` is not read at all.
 """
 
 import jax
@@ -22,54 +23,61 @@ RUNS = 4  # of four keys, whose loads are in flight together
 
 @jax.jit
 def cutoff(keys: Array, weights: Array | None, goal: Array) -> Array:
+    """Returns the least key [R] at which the weight of all keys up to it reaches `goal`."""
     rows, width = keys.shape
 
     def kernel(row: Array, *refs: Ref) -> None:
         keys, weights, goals, out, histogram, sums, chosen = refs
-        me = thread.index()
-        lane, goal = me & (WARP - 1), thread.read(goals, row)
+        tid = thread.index()
+        lane, goal = tid & (WARP - 1), thread.read(goals, row)
 
-        def read(at: Array) -> list[tuple[Array, Array]]:
-            real = at < width
-            own = [jnp.where(real, 1, 0)] * 4
+        def read(offset: Array) -> list[tuple[Array, Array]]:
+            real = offset < width
+            key_weights = [jnp.where(real, 1, 0)] * 4
             if weights is not None:
-                own = thread.read_run(weights, row, at, n=4, when=real)
-            return list(zip(thread.read_run(keys, row, at, n=4, when=real), own, strict=True))
+                key_weights = thread.read_run(weights, row, offset, n=4, when=real)
+            return list(
+                zip(thread.read_run(keys, row, offset, n=4, when=real), key_weights, strict=True)
+            )
 
-        def add_byte(known: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            (found, goal), shift = state, jnp.uint32(24 - 8 * known)
+        def add_byte(known_bytes: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            (prefix, goal), shift = state, jnp.uint32(24 - 8 * known_bytes)
             for start in range(0, DIGITS * WARP, THREADS):
-                thread.store(histogram, start + me, value=jnp.int32(0))
+                thread.store(histogram, start + tid, value=jnp.int32(0))
             sync_block()
 
             def count(key: Array, weight: Array) -> None:
-                digit = (key ^ found) >> shift  # too large if the bytes before it differ
+                digit = (key ^ prefix) >> shift  # too large if the bytes before it differ
 
                 @pl.when(digit < DIGITS)
                 def _() -> None:
                     fetch_and_add(histogram, jnp.int32(digit) * WARP + lane, weight)
 
-            @pl.loop(4 * me, width, step=RUNS * 4 * THREADS)
-            def _(at: Array) -> None:
-                for pair in [pair for i in range(RUNS) for pair in read(at + i * 4 * THREADS)]:
+            @pl.loop(4 * tid, width, step=RUNS * 4 * THREADS)
+            def _(offset: Array) -> None:
+                for pair in [pair for i in range(RUNS) for pair in read(offset + i * 4 * THREADS)]:
                     count(*pair)
 
             sync_block()
-            columns = [me * WARP + (lane ^ column) for column in range(WARP)]
-            mine = fold([thread.read(histogram, at, when=me < DIGITS) for at in columns])
-            before = block_prefix(mine, sums, THREADS)[0]
-            reaches = (
-                (me < DIGITS) & (before < goal) & ((before + mine >= goal) | (me == DIGITS - 1))
+            columns = [tid * WARP + (lane ^ column) for column in range(WARP)]
+            bin_total = fold(
+                [thread.read(histogram, offset, when=tid < DIGITS) for offset in columns]
             )
-            thread.store(chosen, 0, value=thread.join([me, before]), when=reaches)
+            before = block_prefix(bin_total, sums, THREADS)[0]
+            reaches = (
+                (tid < DIGITS)
+                & (before < goal)
+                & ((before + bin_total >= goal) | (tid == DIGITS - 1))
+            )
+            thread.store(chosen, 0, value=thread.join([tid, before]), when=reaches)
             sync_block()
             digit, before = thread.read_run(chosen, 0, n=2)
-            return found | (jnp.uint32(digit) << shift), goal - before
+            return prefix | (jnp.uint32(digit) << shift), goal - before
 
-        found, _ = lax.fori_loop(
+        prefix, _ = lax.fori_loop(
             0, jnp.where(goal == NO_GOAL, 0, 4), add_byte, (jnp.uint32(0), goal)
         )
-        thread.store(out, row, value=jnp.where(goal == NO_GOAL, ~found, found), when=me == 0)
+        thread.store(out, row, value=jnp.where(goal == NO_GOAL, ~prefix, prefix), when=tid == 0)
 
     return launch(
         "cutoff",

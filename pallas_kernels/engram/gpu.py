@@ -1,4 +1,7 @@
-"""A block takes one stream of a token, and a thread eight values of it."""
+"""Adds the Engram lookup to the streams.
+
+A block takes one stream of a token, and a thread eight values of it.
+"""
 
 from functools import partial
 
@@ -20,6 +23,7 @@ from pallas_kernels.norm.gpu import SUM_SCRATCH, row_sum
 def add_engram(
     streams: Array, keys_value: Array, gains: Array, layer: Index, *, eps: float
 ) -> Array:
+    """Adds the value to each stream, gated by how well the stream matches its key."""
     tokens, n, width = streams.shape
 
     def kernel(token: Array, stream: Array, *refs: Ref) -> None:
@@ -31,8 +35,8 @@ def add_engram(
         gain = load(gains, layer, stream, column) * load(gains, layer, n + stream, column)
         terms = old * old, key * key, old * key * gain
         *squares, match = (row_sum(x, width, sums) for x, sums in zip(terms, scratch, strict=True))
-        for each in squares:
-            match *= inverse_rms(each, width, eps)
+        for square_sum in squares:
+            match *= inverse_rms(square_sum, width, eps)
         new = to_bf16(old + gate(match * width**-0.5) * value)
         thread.store(out, token, stream, column, value=new, when=column < width)
 

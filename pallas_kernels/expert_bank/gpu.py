@@ -1,8 +1,8 @@
-"""The expert bank on a Hopper GPU, which serves its own misses from pinned host memory.
+"""Implements the expert bank on a Hopper GPU, which serves its misses from pinned host memory.
 
-One kernel rewrites the table, and a second moves the weights over the link, both ways at once.
-The host takes no part. XLA is given only the addresses of the host's arrays: it would count the
-arrays themselves against the device's memory.
+One block, with a thread for each expert, rewrites the table of slots. A second kernel moves the
+weights over the link to the host, both ways at once. The CPU takes no part. XLA is given only the
+addresses of the host's arrays: it would count the arrays themselves against the device's memory.
 """
 
 import math
@@ -29,7 +29,7 @@ BLOCKS, LOADS_IN_FLIGHT = 32, 4
 
 
 class PinnedExpertBank(ExpertBank):
-    """Here `host` is uint32 [arrays, 2]: the address of each host array, low word first."""
+    """Reaches the host's arrays by address: `host` is uint32 [arrays, 2], low word first."""
 
     def start_streaming(self, layers: range) -> Self:
         slots = gpu_streaming.start(self, layers)
@@ -56,49 +56,51 @@ def _assign(bank: ExpertBank, chosen: Array, layer: Index) -> tuple[ExpertBank, 
 
     def kernel(_: Array, chosen: Ref, layer: Ref, *refs: Ref) -> None:
         slots, used, rows, targets, flags, keys, vacated, freed, sums = refs
-        me, layer = thread.index(), thread.read(layer, 0)
-        real = me < experts
-        place, age = (thread.read(table, layer, me, when=real) for table in (places, ages))
-        counted = thread.read(counts, 0, me, when=me < 2)
-        thread.store(flags, me, value=jnp.int32(0))
+        tid, layer = thread.index(), thread.read(layer, 0)
+        real = tid < experts
+        location, age = (thread.read(table, layer, tid, when=real) for table in (places, ages))
+        counted = thread.read(counts, 0, tid, when=tid < 2)
+        thread.store(flags, tid, value=jnp.int32(0))
         sync_block()
 
-        @pl.loop(me, chosen.shape[0], step=threads)
-        def _flag(choice: Array) -> None:
-            expert = thread.read(chosen, choice)
+        @pl.loop(tid, chosen.shape[0], step=threads)
+        def _flag(pair: Array) -> None:
+            expert = thread.read(chosen, pair)
             thread.store(flags, expert, value=jnp.int32(1), when=expert >= 0)
 
         sync_block()
-        needed, at_home = thread.read(flags, me) != 0, real & (place < resident)
-        missed, key = needed & ~at_home, jnp.where(at_home & ~needed, age, -1)
-        thread.store(keys, me, value=key)
+        needed, is_resident = thread.read(flags, tid) != 0, real & (location < resident)
+        missed, key = needed & ~is_resident, jnp.where(is_resident & ~needed, age, -1)
+        thread.store(keys, tid, value=key)
         # One scan counts both: misses in the low half, hits in the high.
-        both = jnp.int32(missed) + (jnp.int32(needed & at_home) << 16)
+        both = jnp.int32(missed) + (jnp.int32(needed & is_resident) << 16)
         before, total = block_prefix(both, sums, threads)
         order, misses, hits = before & 0xFFFF, total & 0xFFFF, total >> 16
 
         def count_older(quad: Array, rank: Array) -> Array:
             others = enumerate(thread.read_run(keys, 4 * quad, n=4))
-            ahead = [(other > key) | ((other == key) & (4 * quad + i < me)) for i, other in others]
-            return rank + fold([jnp.int32(each) for each in ahead])
+            ahead = [(other > key) | ((other == key) & (4 * quad + i < tid)) for i, other in others]
+            return rank + fold([jnp.int32(is_ahead) for is_ahead in ahead])
 
         rank = lax.fori_loop(0, jnp.where(misses > 0, threads // 4, 0), count_older, jnp.int32(0))
         evicted, admitted = (key >= 0) & (rank < misses), missed & (order < resident - hits)
-        thread.store(freed, rank, value=place, when=evicted)
-        thread.store(vacated, order, value=place, when=missed)
+        thread.store(freed, rank, value=location, when=evicted)
+        thread.store(vacated, order, value=location, when=missed)
         sync_block()
 
-        moved = jnp.where(admitted, thread.read(freed, order, when=admitted), place)
+        moved = jnp.where(admitted, thread.read(freed, order, when=admitted), location)
         moved = jnp.where(evicted, thread.read(vacated, rank, when=evicted), moved)
         slot = bank.slot_of(layer, moved)
-        thread.store(slots, me, value=slot, when=real)
-        thread.store(rows, order, value=place - resident, when=missed)
+        thread.store(slots, tid, value=slot, when=real)
+        thread.store(rows, order, value=location - resident, when=missed)
         thread.store(targets, order, value=slot, when=missed)
-        thread.store(used, 0, value=misses, when=me == 0)
-        thread.store(places, layer, me, value=moved, when=real)
+        thread.store(used, 0, value=misses, when=tid == 0)
+        thread.store(places, layer, tid, value=moved, when=real)
         older = jnp.minimum(age + 1, OLDEST)
-        thread.store(ages, layer, me, value=jnp.where(needed, 0, older), when=real)
-        thread.store(counts, 0, me, value=counted + jnp.where(me == 0, hits, misses), when=me < 2)
+        thread.store(ages, layer, tid, value=jnp.where(needed, 0, older), when=real)
+        thread.store(
+            counts, 0, tid, value=counted + jnp.where(tid == 0, hits, misses), when=tid < 2
+        )
 
     sizes = experts, 1, bank.offloaded, bank.offloaded
     slots, *moves = launch(
@@ -151,11 +153,13 @@ def _exchange(
     )
     def _(first: Array) -> None:
         offsets = [first + (i * GROUP + thread.index()) * run for i in range(LOADS_IN_FLIGHT)]
-        coming = [on_host(at, at < words, run) for at in offsets]
-        leaving = [thread.read_run(slots, *start, at, n=run, when=at < words) for at in offsets]
-        for at, new, old in zip(offsets, coming, leaving, strict=True):
-            thread.store(slots, *start, at, value=thread.join(new), when=at < words)
-            on_host(at, swaps & (at < words), run, old)
+        incoming = [on_host(offset, offset < words, run) for offset in offsets]
+        outgoing = [
+            thread.read_run(slots, *start, offset, n=run, when=offset < words) for offset in offsets
+        ]
+        for offset, new, old in zip(offsets, incoming, outgoing, strict=True):
+            thread.store(slots, *start, offset, value=thread.join(new), when=offset < words)
+            on_host(offset, swaps & (offset < words), run, old)
 
 
 def _access_host(

@@ -25,13 +25,13 @@ def start(bank: ExpertBank, layers: range) -> Matrices:
 
 
 def await_layer(slots: Matrices, after: Array) -> Matrices:
-    """Once `after` is computed, has the device await this layer's copy, and queues the next."""
+    """Makes the device wait for this layer's copy after computing `after`, and queues the next."""
     return in_place(_await_layer, slots, after)
 
 
 @dataclass
 class _Transfer:
-    """What remains to be copied in the step that is being launched."""
+    """Holds what remains to be copied in the step that is being launched."""
 
     layers: range
     offloaded: int

@@ -1,9 +1,14 @@
-"""Routed experts: rows are grouped into tiles of one expert each, which `hopper.matmul` takes.
+"""Runs the routed experts as two grouped products on `hopper.matmul`.
 
-Only the experts that some token chose are read. A row's place in its tile varies from run to run,
-but tokens do not meet in a product, so its bits do not. Tokens that fit one tile do not wait to be
-grouped: the first product takes them all to each of their experts. Inputs are rounded to FP8 where
-the publisher's are. A weight that `is_w4a8` multiplies them as they are, and any other in bfloat16.
+The (token, expert) pairs are grouped into tiles of one expert each. Small kernels, with a thread
+for each eight values, scatter the rows into the tiles, apply SwiGLU and the routing weights between
+the products, and sum each token's outputs. Only the experts that some token chose are read. A row's
+position in its tile varies from run to run, but its result does not, since a product never mixes
+tokens. Up to eight tokens do not wait to be grouped: the first product multiplies them all by every
+expert that any of them chose.
+
+Inputs are rounded to FP8 where the publisher's are. A weight that `is_w4a8` multiplies them in FP8,
+and any other in bfloat16.
 """
 
 import math
@@ -41,7 +46,7 @@ from pallas_kernels.hopper.thread import Ref, Vector
 from pallas_kernels.linear import gpu as linear
 from pallas_kernels.swiglu.gpu import activate_run
 
-Inputs = Sequence[Array]  # of a product: rows in bfloat16, or FP8 codes and their scales
+Inputs = Sequence[Array]  # a product's rows in bfloat16, or their FP8 codes and scales
 
 
 def _inputs_like(rows: int, weight: Tiled) -> list[jax.ShapeDtypeStruct]:
@@ -50,17 +55,19 @@ def _inputs_like(rows: int, weight: Tiled) -> list[jax.ShapeDtypeStruct]:
 
 
 def _input_storer(out: Sequence[Ref], run: Vector, weight: Tiled) -> Callable[[Place], None]:
-    """Rounds a run as the weight's product reads it. Returns what stores it, in any row."""
+    """Rounds a run as the weight's product reads it. Returns a function that stores it."""
     if weight.is_w4a8:
         return partial(store_fp8, out, quantize_fp8(run, ACTIVATION_GROUP))
     rounded = to_bf16(through_fp8(run, weight.input_group))
-    return lambda at: thread.store(out[0], at.row, at.column, value=rounded, when=at.real)
+    return lambda to: thread.store(out[0], to.row, to.column, value=rounded, when=to.real)
 
 
 def _scatter(x: Array, grouping: Grouping, weight: Tiled) -> Inputs:
-    def kernel(block: Array, x: Ref, places: Ref, *out: Ref) -> None:
+    """Copies each token to its row in the tile of each of its experts."""
+
+    def kernel(block: Array, x: Ref, row_of: Ref, *out: Ref) -> None:
         token, column, real = run_place(block, *x.shape)
-        targets = [thread.read(places, token, i) for i in range(places.shape[1])]
+        targets = [thread.read(row_of, token, i) for i in range(row_of.shape[1])]
         store = _input_storer(out, load_floats(x, token, column), weight)
         for row in targets:
             store(Place(row, column, real & (row >= 0)))
@@ -79,33 +86,36 @@ def _one_tile(x: Operand, weight: Tiled) -> Inputs:
 
 
 def _activate(
-    both: Array, chosen: Array, shares: Array, grouping: Grouping, down: Tiled, limit: float
+    projected: Array, chosen: Array, routing: Array, grouping: Grouping, down: Tiled, limit: float
 ) -> Inputs:
-    (tokens, k), shape = chosen.shape, (chosen.size, both.shape[1] // 2)
+    """Applies SwiGLU and the routing weights, and writes the second product's grouped inputs."""
+    (tokens, k), shape = chosen.shape, (chosen.size, projected.shape[1] // 2)
 
-    def kernel(block: Array, both: Ref, chosen: Ref, shares: Ref, places: Ref, *out: Ref) -> None:
-        choice, column, real = run_place(block, *shape)
-        source = place = thread.read(places, choice)
+    def kernel(
+        block: Array, projected: Ref, chosen: Ref, routing: Ref, row_of: Ref, *out: Ref
+    ) -> None:
+        pair, column, real = run_place(block, *shape)
+        source = row = thread.read(row_of, pair)
         if tokens <= FEWEST_TOKENS:
-            tile = ExpertSet.read(chosen, grouping.experts).rank(thread.read(chosen, choice))
-            source = tile * FEWEST_TOKENS + thread.divide(choice, k)[0]
-        run = activate_run(both, jnp.maximum(source, 0), column, limit)
-        run = round_bf16(thread.read(shares, choice) * run)
-        _input_storer(out, run, down)(Place(place, column, real & (place >= 0)))
+            tile = ExpertSet.read(chosen, grouping.experts).rank(thread.read(chosen, pair))
+            source = tile * FEWEST_TOKENS + thread.divide(pair, k)[0]
+        run = activate_run(projected, jnp.maximum(source, 0), column, limit)
+        run = round_bf16(thread.read(routing, pair) * run)
+        _input_storer(out, run, down)(Place(row, column, real & (row >= 0)))
 
-    by_choice = chosen.ravel(), shares.ravel(), grouping.places.ravel()
+    by_pair = chosen.ravel(), routing.ravel(), grouping.places.ravel()
     grid, out = run_blocks(*shape), _inputs_like(grouping.rows, down)
-    return launch("activate_rows", kernel, both, *by_choice, grid=grid, out=out)
+    return launch("activate_rows", kernel, projected, *by_pair, grid=grid, out=out)
 
 
-def _combine(outputs: Array, places: Array, shared: Array | None) -> Array:
-    """Without `shared`, the sum stays in float32."""
-    shape = len(places), outputs.shape[1]
+def _combine(outputs: Array, row_of: Array, shared: Array | None) -> Array:
+    """Sums each token's expert outputs and `shared`. Without `shared`, the sum stays in float32."""
+    shape = len(row_of), outputs.shape[1]
 
-    def kernel(block: Array, outputs: Ref, places: Ref, shared: Ref, out: Ref) -> None:
+    def kernel(block: Array, outputs: Ref, row_of: Ref, shared: Ref, out: Ref) -> None:
         token, column, real = run_place(block, *shape)
-        sources = [thread.read(places, token, i) for i in range(places.shape[1])]
-        runs = [thread.load(outputs, place, column, n=8, when=place >= 0) for place in sources]
+        sources = [thread.read(row_of, token, i) for i in range(row_of.shape[1])]
+        runs = [thread.load(outputs, row, column, n=8, when=row >= 0) for row in sources]
         first, *rest = (run.astype(jnp.float32) for run in runs)
         total = sum(rest, first)
         if shared is not None:
@@ -113,21 +123,24 @@ def _combine(outputs: Array, places: Array, shared: Array | None) -> Array:
         thread.store(out, token, column, value=total, when=real)
 
     grid, out = run_blocks(*shape), [like(shape, jnp.float32 if shared is None else shared.dtype)]
-    return launch("combine_rows", kernel, outputs, places, shared, grid=grid, out=out)[0]
+    return launch("combine_rows", kernel, outputs, row_of, shared, grid=grid, out=out)[0]
 
 
 def _depth(weights: TiledWeights) -> int:
-    """The steps that make a slab's stage about 16 KB."""
+    """Returns how many steps make a slab's stage about 16 KB. More, smaller stages are slower."""
     return math.gcd(16 // weights.weight.bits, step_count(weights))
 
 
-def _tiles_for_few(weights: TiledWeights, tokens: int, chosen: int) -> Tiles:
-    """Widening bounds so few experts, so one token's slabs must spread evenly over the GPU."""
+def _tiles_for_few(weights: TiledWeights, tokens: int, k: int) -> Tiles:
+    """Returns the tiles that spread one token's slabs most evenly over the GPU.
+
+    With so few experts the product is bound by converting the weights, not by reading them.
+    """
     slabs, depth = weights.rows // TILE_OUT, _depth(weights)
 
     def busiest(tiles: Tiles) -> int:
         at_once = tiles.consumers * tiles.blocks
-        return -(-chosen * slabs // (at_once * MULTIPROCESSORS)) * at_once
+        return -(-k * slabs // (at_once * MULTIPROCESSORS)) * at_once
 
     single = Tiles(tokens, depth=depth, blocks=3)
     paired = Tiles(tokens, consumers=2, depth=depth, blocks=2)
@@ -140,10 +153,10 @@ def _tiles(weights: TiledWeights, grouping: Grouping) -> Tiles:
         return _tiles_for_few(weights, tile, k)
     if weights.rows % (4 * TILE_OUT) == 0:
         if tile == 2 * FEWEST_TOKENS:
-            # The inputs weigh as much as half a slab of FP4, so four slabs share them.
+            # The inputs take as many bytes as half a slab of FP4, so four slabs share them.
             return Tiles(tile, consumers=4, depth=depth)
         if weights.weight.is_w4a8 and tile > FEWEST_TOKENS:
-            # A warpgroup waits for each product, so there are as many as have the registers.
+            # A warpgroup stalls on each `wgmma`, so use as many warpgroups as the registers allow.
             consumers = 2 if tile == MOST_TOKENS else 4
             return Tiles(tile, consumers, depth=1 if tile == 64 else math.gcd(depth, 2))
     return choose_tiles(tile, min(tokens * k, grouping.experts), weights, jnp.bfloat16)
@@ -164,11 +177,11 @@ def _multiply(
 def gate_and_up(
     x: Operand, chosen: Array, weight: Tiled, layer: Index, slots: Array | None = None
 ) -> tuple[Array, Grouping]:
-    """Each choice's first product [rows, 2F], and the grouping for the second."""
+    """Returns the first product [rows, 2F], and the grouping for the second."""
     count = weight.shape[1] if slots is None else len(slots)
     # Most experts should fit one tile, so that their weights are read once.
-    usual = chosen.size / count
-    tile = token_tile(min(len(chosen), math.ceil(usual + 2 * usual**0.5)))
+    mean_rows = chosen.size / count
+    tile = token_tile(min(len(chosen), math.ceil(mean_rows + 2 * mean_rows**0.5)))
     grouping = group_rows(chosen, count, tile)
     if len(chosen) > FEWEST_TOKENS:
         rows, first = _scatter(plain(x), grouping, weight), grouping
@@ -194,6 +207,7 @@ def experts(
     limit: float,
     slots: Array | None = None,
 ) -> Array:
+    """Sums the weighted outputs of each token's top-k experts, plus any `shared`."""
     for weight in (gate_up, down):
         if not TiledWeights.takes(weight) or weight.shape[-1] % TILE_IN:
             warn_of_fallback("experts", weight)
@@ -201,8 +215,8 @@ def experts(
             if shared is None:
                 return reference.experts_part(x, chosen, weights, *routed, limit=limit, slots=slots)
             return reference.experts(x, chosen, weights, shared, *routed, limit=limit, slots=slots)
-    both, grouping = gate_and_up(x, chosen, gate_up, layer, slots)
-    hidden = _activate(both, chosen, weights, grouping, down, limit)
+    projected, grouping = gate_and_up(x, chosen, gate_up, layer, slots)
+    hidden = _activate(projected, chosen, weights, grouping, down, limit)
     outputs = _multiply("experts_down", hidden, down, layer, grouping, slots)
     return _combine(outputs, grouping.places, shared)
 
@@ -218,4 +232,5 @@ def experts_part(
     limit: float,
     slots: Array | None = None,
 ) -> Array:
+    """Sums the routed experts alone, in float32, for adding to other devices' parts."""
     return experts(x, chosen, weights, None, gate_up, down, layer, limit=limit, slots=slots)

@@ -1,4 +1,4 @@
-"""The experts that a few tokens chose, as a set that each warp works out for itself."""
+"""Finds the experts that a few tokens chose. Each warp does so itself, with no grouping kernel."""
 
 from typing import NamedTuple
 
@@ -11,25 +11,26 @@ from pallas_kernels.hopper.thread import WARP, Ref
 
 
 class ExpertSet(NamedTuple):
-    """As a `Schedule`, it has a tile for each member, in ascending order."""
+    """Holds the chosen experts as a bit set. As an `Assignment`, it has a tile for each, by id."""
 
-    choices: list[Array]  # each lane holds every 32nd, or -1
+    choices: list[Array]  # the chosen ids, or -1; each lane holds every 32nd
     words: list[Array]  # a bit for each expert
 
     @classmethod
     def read(cls, chosen: Ref, experts: int) -> "ExpertSet":
+        """Builds the set from the flattened top-k experts, in which -1 chooses nothing."""
         (count,), lane = chosen.shape, thread.index() & (WARP - 1)
-        places = [jnp.minimum(start + lane, count - 1) for start in range(0, count, WARP)]
-        choices = [thread.read(chosen, place) for place in places]
+        indices = [jnp.minimum(start + lane, count - 1) for start in range(0, count, WARP)]
+        choices = [thread.read(chosen, i) for i in indices]
 
         def word(number: int) -> Array:
-            bits = [jnp.where(each >> 5 == number, 1 << (each & 31), 0) for each in choices]
+            bits = [jnp.where(expert >> 5 == number, 1 << (expert & 31), 0) for expert in choices]
             return across_warp(fold(bits, jnp.bitwise_or), "or")
 
         return cls(choices, [word(number) for number in range(-(-experts // WARP))])
 
     def rank(self, expert: Array) -> Array:
-        """How many members lie below it."""
+        """Returns how many members of the set have a lower id than `expert`."""
         code = """{ .reg .b32 below;
             bmsk.clamp.b32 below, 0, $2;  and.b32 below, below, $1;  popc.b32 $0, below; }"""
         counts = [
@@ -44,8 +45,8 @@ class ExpertSet(NamedTuple):
         return self.rank(jnp.int32(WARP * len(self.words)))
 
     def matrix(self, tile: Array) -> Array:
-        own = [jnp.where(self.rank(each) == tile, each, -1) for each in self.choices]
-        return across_warp(fold(own, jnp.maximum), "max")
+        matches = [jnp.where(self.rank(expert) == tile, expert, -1) for expert in self.choices]
+        return across_warp(fold(matches, jnp.maximum), "max")
 
     def filled(self, tile: Array) -> None:
-        """Every tile holds all the tokens."""
+        """Returns None, since every tile holds all the tokens."""

@@ -19,6 +19,8 @@ from pallas_kernels.hopper.thread import GROUP, WARP, Ref
 
 
 class TileList(NamedTuple):
+    """Reads the list of tiles that `group_rows` writes, as an `Assignment`."""
+
     entries: Ref  # how many tiles are in use, then each one's expert and `filled`
 
     def used(self) -> Array:
@@ -32,7 +34,7 @@ class TileList(NamedTuple):
 
 
 class InSlots(NamedTuple):
-    """The same tiles, for weights that are held by slot."""
+    """Wraps an `Assignment` to map each tile's expert to its slot in the expert bank."""
 
     by_expert: Assignment
     slots: Ref
@@ -52,9 +54,11 @@ class InSlots(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    places: Array  # [T, k]: each choice's row among the tiles, or -1
+    """Says which row of which tile each (token, expert) pair occupies."""
+
+    places: Array  # [T, k]: each pair's row among the tiles, or -1
     schedule: Schedule
-    tile: int
+    tile: int  # rows in a tile
     experts: int
 
     @property
@@ -63,41 +67,45 @@ class Grouping(NamedTuple):
 
 
 def group_rows(chosen: Array, experts: int, tile: int) -> Grouping:
-    """One block counts each expert's rows, lays out the tiles, and hands out the places."""
-    choices = chosen.size
-    tiles = min(choices, (choices + experts * (tile - 1)) // tile)
-    groups = min(8, -(-max(experts, choices) // GROUP))
+    """Groups the pairs in `chosen` [T, k] by expert, with a counting sort in one block.
+
+    Atomics count each expert's rows, a thread for each expert lists its tiles, and atomics then
+    give each pair a row.
+    """
+    pairs = chosen.size
+    tiles = min(pairs, (pairs + experts * (tile - 1)) // tile)
+    groups = min(8, -(-max(experts, pairs) // GROUP))
     threads = groups * GROUP
 
     def kernel(_: Array, chosen: Ref, places: Ref, schedule: Ref, counts: Ref, sums: Ref) -> None:
-        me = thread.index()
-        thread.store(counts, me, value=jnp.int32(0))
+        tid = thread.index()
+        thread.store(counts, tid, value=jnp.int32(0))
         sync_block()
 
-        @pl.loop(me, choices, step=threads)
-        def _count(choice: Array) -> None:
-            expert = thread.read(chosen, choice)
+        @pl.loop(tid, pairs, step=threads)
+        def _count(pair: Array) -> None:
+            expert = thread.read(chosen, pair)
             fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
 
         sync_block()
-        rows = thread.read(counts, me)
-        mine = thread.divide_up(rows, tile)
-        first, total = block_prefix(mine, sums, threads)
-        thread.store(counts, me, value=first * tile)
-        thread.store(schedule, 0, value=total, when=me == 0)
+        rows = thread.read(counts, tid)
+        expert_tiles = thread.divide_up(rows, tile)
+        first, total = block_prefix(expert_tiles, sums, threads)
+        thread.store(counts, tid, value=first * tile)
+        thread.store(schedule, 0, value=total, when=tid == 0)
 
-        @pl.loop(0, mine)
+        @pl.loop(0, expert_tiles)
         def _list(i: Array) -> None:
-            thread.store(schedule, 1 + 2 * (first + i), value=me)
+            thread.store(schedule, 1 + 2 * (first + i), value=tid)
             thread.store(schedule, 2 + 2 * (first + i), value=rows - i * tile)
 
         sync_block()
 
-        @pl.loop(me, choices, step=threads)
-        def _place(choice: Array) -> None:
-            expert = thread.read(chosen, choice)
-            place = fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
-            thread.store(places, choice, value=jnp.where(expert < 0, -1, place))
+        @pl.loop(tid, pairs, step=threads)
+        def _assign_row(pair: Array) -> None:
+            expert = thread.read(chosen, pair)
+            row = fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
+            thread.store(places, pair, value=jnp.where(expert < 0, -1, row))
 
     places, schedule = launch(
         "group_rows",
@@ -105,7 +113,7 @@ def group_rows(chosen: Array, experts: int, tile: int) -> Grouping:
         chosen.ravel(),
         grid=(1,),
         groups=groups,
-        out=[like((choices,), jnp.int32), like((1 + 2 * tiles,), jnp.int32)],
+        out=[like((pairs,), jnp.int32), like((1 + 2 * tiles,), jnp.int32)],
         scratch=[plgpu.SMEM((threads,), jnp.int32), plgpu.SMEM((WARP,), jnp.int32)],
     )
     return Grouping(

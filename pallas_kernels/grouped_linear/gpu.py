@@ -1,4 +1,4 @@
-"""The block-diagonal projection on `hopper.matmul`, widening the weight in registers."""
+"""Runs the block-diagonal projection on `hopper.matmul`, widening the weight in registers."""
 
 from functools import partial
 
@@ -15,6 +15,7 @@ from pallas_kernels.linear.gpu import through_fp8
 
 @partial(jax.jit, static_argnames="quantize")
 def grouped_linear(x: Array, weight: Tiled, layer: Index, *, quantize: bool = False) -> Array:
+    """Multiplies each of the G slices of x [T, G * in] by its matrix. Returns [T, G * out]."""
     if not TiledWeights.takes(weight):
         warn_of_fallback("grouped_linear", weight)
         return reference.grouped_linear(x, weight, layer, quantize=quantize)

@@ -1,8 +1,8 @@
-"""Hyper-connections, bound by reading and writing the streams.
+"""Computes hyper-connections, which are bound by reading and writing the streams.
 
-After `gpu_project`, a second pass collapses the streams, a block for each token. The Sinkhorn
-rounds, a lane for each element, are a long chain that only the next write waits for, so they run in
-a kernel of their own, beside the sublayer.
+After `gpu_project`, a second pass collapses the streams, with a block for each token. The Sinkhorn
+iterations, with a lane for each matrix element, are a long serial chain that only the next write
+waits for. They therefore run in a kernel of their own, concurrently with the sublayer.
 """
 
 from functools import partial
@@ -37,7 +37,7 @@ with_constants = partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps"))
 
 
 class Projected(NamedTuple):
-    """What a token's weights are made from: arrays outside a kernel, refs inside."""
+    """Holds what a token's stream weights are made from: arrays outside a kernel, refs inside."""
 
     sums: Any  # of `project`
     scale: Any
@@ -46,12 +46,15 @@ class Projected(NamedTuple):
     def logit(
         self, layer: Array, token: Array, kind: int, row: Array, lanes: int, norm_eps: float
     ) -> Array:
-        """Of one weight. So many `lanes`, four apart, ask for the same and share the sums."""
+        """Returns the logit of one weight. `kind` is 0 for read, 1 for write and 2 for mixing.
+
+        `lanes` lanes, four apart, must ask for the same logit, and they share the work of summing.
+        """
         pieces, first = self.sums.shape[1], (thread.index() >> 2) & (lanes - 1)
 
         def total(column: Scalar) -> Array:
-            own = [first + start for start in range(0, pieces, lanes)]
-            parts = [thread.read(self.sums, token, at, column, when=at < pieces) for at in own]
+            lane_pieces = [first + start for start in range(0, pieces, lanes)]
+            parts = [thread.read(self.sums, token, p, column, when=p < pieces) for p in lane_pieces]
             return across_lanes(fold(parts), lanes, apart=STREAMS)
 
         factor = inverse_rms(total(SQUARES), STREAMS * PIECE * pieces, norm_eps)
@@ -64,13 +67,13 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
-    """Sixteen neighbouring lanes hold a matrix, row after row."""
+    """Runs Sinkhorn normalisation on a matrix that 16 neighbouring lanes hold, row after row."""
 
     def divide(x: Array, apart: int) -> Array:
         return x * reciprocal(across_lanes(x, STREAMS, apart=apart) + eps)
 
-    grown = jnp.exp(logit - across_lanes(logit, STREAMS, jnp.maximum))
-    first = divide(grown * reciprocal(across_lanes(grown, STREAMS)) + eps, STREAMS)
+    exps = jnp.exp(logit - across_lanes(logit, STREAMS, jnp.maximum))
+    first = divide(exps * reciprocal(across_lanes(exps, STREAMS)) + eps, STREAMS)
     return lax.fori_loop(1, rounds, lambda _, x: divide(divide(x, 1), STREAMS), first)
 
 
@@ -78,7 +81,7 @@ def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
 def _weigh(
     projected: Projected, layer: Index, *, rounds: int, eps: float, norm_eps: float
 ) -> tuple[Array, Array]:
-    """The read weights [T, n] and `mixing` [T, 1 + n, n]."""
+    """Returns the read weights [T, n] and `mixing` [T, 1 + n, n]."""
     tokens, n = len(projected.sums), STREAMS
 
     def kernel(block: Array, projected: Projected, layer: Ref, weights: Ref, mixing: Ref) -> None:
@@ -112,12 +115,15 @@ def _collapse(
     eps: float = 0,
     quantizes: bool = False,
 ) -> list[Array]:
-    """Their weighted sum, normed if there are `gains`; and if it `quantizes`, codes and scales."""
+    """Returns the streams' weighted sum, normalised if there are `gains`.
+
+    With `quantizes`, its FP8 codes and scales follow.
+    """
     tokens, n, width = streams.shape
 
     def kernel(block: Array, *refs: Any) -> None:
         streams, weights, gains, layer, out, *quantized, scratch = refs
-        token = tokens - 1 - block  # the last that were written may still be in L2
+        token = tokens - 1 - block  # the tokens written last may still be in L2
         layer, column, stream = thread.read(layer, 0), thread.index() * RUN, thread.index() & 3
         real = column < width
         load = partial(load_floats, when=real)
@@ -157,6 +163,7 @@ def _project(
 def read_streams(
     streams: Array, connection: Connection, layer: Index, *, rounds: int, **eps: Any
 ) -> tuple[Array, Array | None]:
+    """Returns a sublayer's normalised input [T, D], and `mixing` if the connection writes."""
     _, projected = _project(streams, None, connection, layer)
     (x,) = _collapse(streams, projected, connection.gain, layer, **eps)
     writes = connection.base.shape[1] > STREAMS
@@ -174,6 +181,7 @@ def pass_streams(
     rounds: int,
     **eps: Any,
 ) -> tuple[Array, Quantized, Array]:
+    """Fuses `write_streams` and `read_streams`. Returns the streams, then the read's results."""
     streams, projected = _project(streams, Pending(y, mixing), connection, layer)
     x = _collapse(streams, projected, connection.gain, layer, quantizes=True, **eps)
     return streams, Quantized(*x), _weigh(projected, layer, rounds=rounds, **eps)[1]
@@ -183,6 +191,7 @@ def pass_streams(
 def weigh_streams(
     streams: Array, connection: Connection, layer: Index, **constants: Any
 ) -> tuple[Array, Array]:
+    """Returns the read weights [T, n] for a later `sum_streams`, and `mixing`."""
     return _weigh(_project(streams, None, connection, layer)[1], layer, **constants)
 
 
@@ -190,14 +199,17 @@ def weigh_streams(
 def sum_streams(
     streams: Array, read: Array, gains: Array | None, layer: Index, *, eps: float
 ) -> Array:
+    """Sums the streams by the weights `read`, and normalises the sum if there are `gains`."""
     return _collapse(streams, read, gains, layer, norm_eps=eps)[0]
 
 
 @jax.jit
 def write_streams(streams: Array, y: Array, mixing: Array) -> Array:
+    """Returns the streams after mixing them with each other and with a sublayer's output `y`."""
+
     def kernel(block: Array, streams: Ref, pending: Pending, out: Ref) -> None:
-        place = run_place(block, *y.shape)
-        Loaded.at(streams, pending, *place).write(out, *place)
+        location = run_place(block, *y.shape)
+        Loaded.at(streams, pending, *location).write(out, *location)
 
     grid, out = run_blocks(*y.shape), [like(streams.shape, streams.dtype)]
     return launch("write_streams", kernel, streams, Pending(y, mixing), grid=grid, out=out)[0]

@@ -1,8 +1,9 @@
-"""The first pass over the streams: any pending write, then the projection and the squares.
+"""Makes the first pass over the streams: any pending write, the projection and the sum of squares.
 
-A warpgroup keeps the projection's weights for a piece of 128 columns, and takes eight tokens at a
-time, whose columns stay in registers from the write to the product. Whoever needs a sum adds up the
-pieces. Latency bounds few tokens, and memory many.
+A warpgroup keeps the projection's weights for a piece of 128 columns. It takes eight tokens at a
+time, whose columns stay in registers from the write to the `mma`. It writes partial sums for its
+piece, which the next kernels add up. The pass is latency-bound with few tokens, and memory-bound
+with many.
 """
 
 from functools import partial
@@ -23,18 +24,20 @@ from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar, Vector
 
 STREAMS, PIECE = 4, 128
 QUAD = 4  # `mma` gives each of eight tokens four lanes
-TERMS = 2  # of the projection's three: 16 bits, where the streams have 8
+TERMS = 2  # of the projection's three bfloat16 terms: 16 bits, where the streams have 8
 WARPS, MOST_GROUPS = GROUP // WARP, 3  # in a block. Four fit too, but take a quarter longer
 SQUARES, FIRST_DOT = 0, 4  # among a piece's sums. The gap spreads a table's rows over the banks
 
 
 class Pending(NamedTuple):
+    """Holds a sublayer's output that has not yet been written to the streams."""
+
     y: Any  # [T, D]
     mixing: Any  # [T, 1 + n, n]
 
 
 class Loaded(NamedTuple):
-    """A thread's part of a token."""
+    """Holds a thread's part of a token, in registers."""
 
     runs: list[Vector]  # bfloat16, of each stream
     pending: Pending | None  # four neighbouring lanes hold a column of `mixing` each
@@ -52,7 +55,7 @@ class Loaded(NamedTuple):
         return cls(runs, Pending(load(pending.y, token, column), mixing))
 
     def write(self, out: Ref, token: Array, column: Array, when: Array) -> list[Vector]:
-        """The runs after any pending write, which also goes to `out`."""
+        """Applies any pending write and stores the result in `out`. Returns the current runs."""
         if self.pending is None:
             return self.runs
         (y, mixing), quad, runs = self.pending, thread.index() & -QUAD, []
@@ -74,14 +77,14 @@ def _padded_rows(projection: Split) -> int:
 
 
 def _load_weights(projection: Split, layer: Array, column: Array) -> list[Vector]:
-    """This thread's run of each term, of each stream, of each eight rows."""
+    """Loads this thread's run of the projection, by eight rows, then by stream, then by term."""
     terms, rows, row = projection.terms, _padded_rows(projection), (thread.index() >> 2) & 7
     width = terms.shape[2] * projection.slices // STREAMS
-    places = [thread.divide(i * width + column, terms.shape[2]) for i in range(STREAMS)]
+    slices = [thread.divide(i * width + column, terms.shape[2]) for i in range(STREAMS)]
     return [
         thread.load(terms, layer, (3 * part + term) * rows + first + row, within, n=RUN)
         for first in range(0, rows, EIGHT)
-        for part, within in places
+        for part, within in slices
         for term in range(TERMS)
     ]
 
@@ -89,7 +92,8 @@ def _load_weights(projection: Split, layer: Array, column: Array) -> list[Vector
 def _multiply(total: list[Array], high: Vector, low: Vector, x: Vector) -> list[Array]:
     """Adds eight rows of two terms, times eight tokens, over the 32 columns of a warp.
 
-    Both operands have a lane's eight columns where `mma` expects others, which comes to the same.
+    A lane holds eight consecutive columns, which is not the order that `mma` expects. Both operands
+    are permuted alike, so the sum has the same terms.
     """
     upper, lower, tokens = (thread.split(run, jnp.uint32) for run in (high, low, x))
     for i in (0, 2):
@@ -99,20 +103,20 @@ def _multiply(total: list[Array], high: Vector, low: Vector, x: Vector) -> list[
 
 
 def _sum_in_warp(runs: list[Vector], weights: list[Vector], table: Ref) -> None:
-    """Fills `table` [token, sum]."""
-    (own, quarter), terms = thread.divide(thread.index() & (WARP - 1), QUAD), iter(weights)
+    """Fills `table` [token, sum] with the squares and dot products over this warp's columns."""
+    (quad, quarter), terms = thread.divide(thread.index() & (WARP - 1), QUAD), iter(weights)
     squares = across_lanes(fold(fold([run * run for run in _widen(runs)])), QUAD)
-    thread.store(table, own, SQUARES + quarter, value=squares)
+    thread.store(table, quad, SQUARES + quarter, value=squares)
     for first in range(FIRST_DOT, table.shape[1], EIGHT):
         total = [jnp.float32(0)] * 4
         for run in runs:
             total = _multiply(total, next(terms), next(terms), run)
         for i in range(2):
-            thread.store(table, 2 * quarter + i, first + own, value=total[i] + total[2 + i])
+            thread.store(table, 2 * quarter + i, first + quad, value=total[i] + total[2 + i])
 
 
 def _sum_in_group(tables: Ref, first_token: Array, piece: Array, out: Ref) -> None:
-    """From `tables` [warp, token, sum]. A thread takes two sums."""
+    """Adds up `tables` [warp, token, sum] over the warps, into `out`. A thread takes two sums."""
     row, pair = thread.divide(thread.index() & (GROUP - 1), GROUP // EIGHT)
     token, real = first_token + row, 2 * pair < tables.shape[2]
     sync_group()
@@ -123,51 +127,53 @@ def _sum_in_group(tables: Ref, first_token: Array, piece: Array, out: Ref) -> No
 def project(
     streams: Array, pending: Pending | None, projection: Split, layer: Index
 ) -> tuple[Array | None, Array]:
-    """The streams if they were written, and each piece's sums, float32 [T, pieces, 4 + rows]."""
+    """Returns the new streams, or None with no write, and float32 sums [T, pieces, 4 + rows]."""
     tokens, _, width = streams.shape
-    pieces, eights, rows = width // PIECE, -(-tokens // EIGHT), _padded_rows(projection)
-    teams = min(eights, MOST_GROUPS * MULTIPROCESSORS // pieces)  # of a warpgroup for each piece
-    groups, rounds = -(-teams * pieces // MULTIPROCESSORS), -(-eights // teams)
+    pieces, token_tiles, rows = width // PIECE, -(-tokens // EIGHT), _padded_rows(projection)
+    teams = min(token_tiles, MOST_GROUPS * MULTIPROCESSORS // pieces)  # a warpgroup for each piece
+    groups, rounds = -(-teams * pieces // MULTIPROCESSORS), -(-token_tiles // teams)
 
     def kernel(block: Array, *refs: Any) -> None:
-        streams, pending, projection, layer, written, sums, tables, kept = refs
-        group, me = thread.divide(thread.index(), GROUP)
+        streams, pending, projection, layer, written, sums, tables, weight_smem = refs
+        group, tid = thread.divide(thread.index(), GROUP)
         team, piece = thread.divide(block * groups + group, pieces)
-        warp, lane = thread.divide(me, WARP)
-        own, quarter = thread.divide(lane, QUAD)
+        warp, lane = thread.divide(tid, WARP)
+        quad, quarter = thread.divide(lane, QUAD)
         column = piece * PIECE + (warp * QUAD + quarter) * RUN
 
         def first_token(round_: Scalar) -> Array:
             return jnp.where(team < teams, (round_ * teams + team) * EIGHT, tokens)
 
-        def place(round_: Scalar) -> tuple[Array, Array, Array]:
-            token = first_token(round_) + own
+        def locate(round_: Scalar) -> tuple[Array, Array, Array]:
+            token = first_token(round_) + quad
             return token, column, token < tokens
 
         def add_up(round_: Scalar, runs: list[Vector], weights: list[Vector]) -> None:
-            turn = tables.at[group, round_ & 1]  # of two, so that one barrier a round is enough
-            _sum_in_warp(runs, weights, turn.at[warp])
-            _sum_in_group(turn, first_token(round_), piece, sums)
+            table = tables.at[group, round_ & 1]  # double-buffered: one barrier a round
+            _sum_in_warp(runs, weights, table.at[warp])
+            _sum_in_group(table, first_token(round_), piece, sums)
 
-        loaded = Loaded.at(streams, pending, *place(0))
+        loaded = Loaded.at(streams, pending, *locate(0))
         weights = _load_weights(projection, thread.read(layer, 0), column)
         if rounds == 1:
             start_first()
-            add_up(0, loaded.write(written, *place(0)), weights)
+            add_up(0, loaded.write(written, *locate(0)), weights)
             return
         for i, run in enumerate(weights):
-            thread.store(kept, i, thread.index(), 0, value=run)
+            thread.store(weight_smem, i, thread.index(), 0, value=run)
 
         @pl.loop(0, rounds, init_carry=loaded)
         def _(round_: Array, loaded: Loaded) -> Loaded:
-            runs = loaded.write(written, *place(round_))
-            following = Loaded.at(streams, pending, *place(round_ + 1))
+            runs = loaded.write(written, *locate(round_))
+            prefetched = Loaded.at(streams, pending, *locate(round_ + 1))
             start_first()
-            again = [thread.load(kept, i, thread.index(), 0, n=RUN) for i in range(len(weights))]
-            add_up(round_, runs, again)
-            return following
+            reloaded = [
+                thread.load(weight_smem, i, thread.index(), 0, n=RUN) for i in range(len(weights))
+            ]
+            add_up(round_, runs, reloaded)
+            return prefetched
 
-    kept = rows // EIGHT * STREAMS * TERMS, groups * GROUP, RUN
+    weight_smem = rows // EIGHT * STREAMS * TERMS, groups * GROUP, RUN
     return launch(
         "project_streams",
         kernel,
@@ -180,6 +186,6 @@ def project(
         ],
         scratch=[
             plgpu.SMEM((groups, 2, WARPS, EIGHT, FIRST_DOT + rows), jnp.float32),
-            plgpu.SMEM(kept, projection.terms.dtype) if rounds > 1 else None,
+            plgpu.SMEM(weight_smem, projection.terms.dtype) if rounds > 1 else None,
         ],
     )

@@ -1,9 +1,10 @@
-"""Index scores on the FP8 tensor cores, straight from FP4 or FP8 pages.
+"""Computes the indexer's scores on the FP8 tensor cores, straight from FP4 or FP8 pages.
 
-A block takes a run of one request's queries and a share of its keys. Each warpgroup turns 64 keys
-at a time into an FP8 operand in registers and meets the run's queries with it, two at a time; ReLU,
-head weights and the sum over heads happen in registers. With long runs the tensor cores and that
-sum bound it, and with single queries the loads and the conversion do.
+A block takes a run of one sequence's queries, which it stages in shared memory, and a share of that
+sequence's keys. Each warpgroup takes a range of those keys. It converts 64 at a time to an FP8
+operand in registers, and multiplies that by the run's queries, two at a time. ReLU, the head
+weights and the sum over heads are applied in registers. Long runs are bound by the tensor cores and
+that sum, and single queries by the loads and the conversion.
 """
 
 from collections.abc import Callable
@@ -26,8 +27,11 @@ from pallas_kernels.index_scores.gpu_keys import STAGES, TILE, KeyStream
 from pallas_kernels.index_scores.gpu_shares import Share, by_count, by_run
 
 WIDTH, WAVES = 128, 4
-FEWEST_QUERIES = 16  # get small blocks, which fit beside those of a step's other kernels
-FEW_QUERIES, RUN_HEADS = 64, 1024  # more queries than that form runs, with room for so many heads
+# Up to this many queries get two blocks of one warpgroup on each multiprocessor. More such blocks
+# are slower, and a block of four warpgroups leaves no registers for the step's other kernels.
+FEWEST_QUERIES = 16
+# More than `FEW_QUERIES` queries are grouped into runs, of at most `RUN_HEADS` heads in all.
+FEW_QUERIES, RUN_HEADS = 64, 1024
 SWIZZLED_ROWS = 0x40000040  # in a `wgmma` descriptor: swizzled by 128 bytes, eight rows in 1,024
 # FP4 values times 2 ** 6 as e4m3 bytes, which leaves room to halve them exactly 11 times.
 LIFT, ROOM, LOW_CODES, HIGH_CODES = 6, 11, 0x6C686000, 0x7C787470
@@ -36,13 +40,15 @@ Row = tuple[list[Array], Array]  # a thread's 32 codes of a row, and the word wi
 
 
 class Staged(NamedTuple):
-    """A run's queries in shared memory."""
+    """Holds a run's queries in shared memory."""
 
     heads: Any  # [pair of queries, head, channel]
-    weights: Any  # [pair of queries, head], times its scale
+    weights: Any  # [pair of queries, head]: the head's weight times its FP8 scale
 
 
 class Job(NamedTuple):
+    """Holds what all the warpgroups of a block work on."""
+
     share: Share
     staged: Staged
     heads: int  # of a query
@@ -50,15 +56,16 @@ class Job(NamedTuple):
 
 
 def _read_row(read: Callable[[Scalar], Array], fp8: bool) -> Row:
-    """Four threads share a row. Channels are permuted, alike in queries and keys."""
-    each = 8 if fp8 else 4
-    return [read(each * (thread.index() & 3) + i) for i in range(each)], read(4 * each)
+    """Reads this thread's quarter of a row. Channels are permuted, alike in queries and keys."""
+    words = 8 if fp8 else 4
+    return [read(words * (thread.index() & 3) + i) for i in range(words)], read(4 * words)
 
 
 def _fp4_to_fp8(words: list[Array], exponents: Array) -> tuple[list[Array], Array]:
-    """A group's scale is folded into its codes, relative to the row's largest.
+    """Converts FP4 codes to e4m3, and returns them with one scale for the row.
 
-    One that is more than 2 ** 11 times smaller becomes zero.
+    A group's scale is folded into its codes, relative to the row's largest. A group whose scale is
+    more than 2 ** 11 times smaller becomes zero.
     """
     largest = fold([codes.byte_of(exponents, i) for i in range(4)], jnp.maximum)
     gap = largest - codes.byte_of(exponents, thread.index() & 3)
@@ -69,7 +76,7 @@ def _fp4_to_fp8(words: list[Array], exponents: Array) -> tuple[list[Array], Arra
 
 
 def _to_operand(rows: list[Row], fp8: bool) -> tuple[list[Array], list[Array]]:
-    """A thread's two rows as its part of an FP8 operand [64, 128], and each row's scale."""
+    """Returns a thread's two rows as its part of an FP8 operand [64, 128], and each row's scale."""
     (upper, upper_scale), (lower, lower_scale) = (
         (words, codes.power_of_two(codes.byte_of(scales, 0))) if fp8 else _fp4_to_fp8(words, scales)
         for words, scales in rows
@@ -78,20 +85,23 @@ def _to_operand(rows: list[Row], fp8: bool) -> tuple[list[Array], list[Array]]:
     return ordered, [upper_scale, lower_scale]
 
 
-def _trade(first: Array, second: Array, distance: int) -> Array:
-    """Of two lanes, one gets the sum of their `first` and the other that of their `second`."""
+def _reduce_scatter(first: Array, second: Array, distance: int) -> Array:
+    """Reduce-scatters over two lanes: one gets the sum of `first`, the other that of `second`."""
     takes_second = thread.index() & distance != 0
-    kept, given = (jnp.where(takes_second, *pair) for pair in [(second, first), (first, second)])
-    return kept + exchange(given, distance)
+    retained, sent = (jnp.where(takes_second, *pair) for pair in [(second, first), (first, second)])
+    return retained + exchange(sent, distance)
 
 
 def _stage_pair(pair: Array, *, job: Job, queries: Ref, head_weights: Ref) -> None:
+    """Converts a pair of queries to FP8, and stores them and their head weights in `job.staged`."""
     (share, staged, heads, fp8), loaded = job, {}
     for start in range(0, staged.heads.shape[1], TILE):
-        own = [thread.divide(start + row, heads) for row in thread.own_rows()]
-        own = [(share.first + jnp.minimum(2 * pair + i, share.run - 1), head) for i, head in own]
-        rows = [_read_row(partial(thread.read, queries, *at), fp8) for at in own]
-        loaded[start] = rows, [thread.read(head_weights, *at) for at in own]
+        heads_held = [thread.divide(start + row, heads) for row in thread.own_rows()]
+        heads_held = [
+            (share.first + jnp.minimum(2 * pair + i, share.run - 1), head) for i, head in heads_held
+        ]
+        rows = [_read_row(partial(thread.read, queries, *index), fp8) for index in heads_held]
+        loaded[start] = rows, [thread.read(head_weights, *index) for index in heads_held]
     for start, (rows, weights) in loaded.items():
         words, scales = _to_operand(rows, fp8)
         tile = thread.join(words, jnp.float8_e4m3fn, (TILE, WIDTH), plgpu.Layout.WGMMA_8BIT)
@@ -104,31 +114,32 @@ def _stage_pair(pair: Array, *, job: Job, queries: Ref, head_weights: Ref) -> No
 
 
 def _read_weights(staged: Staged, pair: Scalar, first: int, heads: int) -> list[Array]:
-    """One for each of a query's dots, as they lie in this thread's registers."""
+    """Returns the head weight for each of a query's dot products, in register order."""
     starts = (head + 2 * (thread.index() & 3) for head in range(first, first + heads, 8))
     return [w for start in starts for w in thread.read_run(staged.weights, pair, start, n=2) * 2]
 
 
 def _sum_heads(dots: list[Array], weights: list[Array]) -> Array:
-    """A part of twice a score: the first row's in even lanes, and the second's in odd ones."""
+    """Returns part of twice a score: the first key's in even lanes, the second's in odd ones."""
     # Twice the ReLU, since additions issue at twice the rate of comparisons.
     terms = [(dot + jnp.abs(dot)) * weight for dot, weight in zip(dots, weights, strict=True)]
-    sums = [sum(terms[at + 4 :: 4], terms[at]) for at in range(4)]
-    return _trade(sums[0] + sums[1], sums[2] + sums[3], 1)
+    sums = [sum(terms[i + 4 :: 4], terms[i]) for i in range(4)]
+    return _reduce_scatter(sums[0] + sums[1], sums[2] + sums[3], 1)
 
 
 def _multiply(keys: list[Array], staged: Staged, pair: Scalar, heads: int) -> list[Array]:
-    """This thread's dots of a tile of keys with a pair's first `heads`.
+    """Returns this thread's dot products of a tile of keys with a pair's first `heads` heads.
 
-    Pallas's `wgmma` would first clear the result, which is a tenth of a single query's work.
+    This is PTX because Pallas's `wgmma` would first clear the result, which is a tenth of a single
+    query's work.
     """
     dots = heads // 2
     *names, start = (f"${i}" for i in range(dots + len(keys) + 1))
     products = "".join(
         f"""add.u32 low, {start}, {2 * step};  mov.b64 tile, {{low, {SWIZZLED_ROWS}}};
         wgmma.mma_async.sync.aligned.m64n{heads}k32.f32.e4m3.e4m3 {{{", ".join(names[:dots])}}},
-            {{{", ".join(names[at : at + 4])}}}, tile, {min(step, 1)}, 1, 1;"""
-        for step, at in enumerate(range(dots, len(names), 4))
+            {{{", ".join(names[first : first + 4])}}}, tile, {min(step, 1)}, 1, 1;"""
+        for step, first in enumerate(range(dots, len(names), 4))
     )
     code = f"""{{ .reg .b32 low; .reg .b64 tile;  wgmma.fence.sync.aligned;  {products}
         wgmma.commit_group.sync.aligned;  wgmma.wait_group.sync.aligned 0; }}"""
@@ -137,8 +148,10 @@ def _multiply(keys: list[Array], staged: Staged, pair: Scalar, heads: int) -> li
     return thread.ptx(code, *keys, low, returns=[jnp.float32] * dots)
 
 
-def _meet(keys: list[Array], staged: Staged, pair: Scalar, queries: int, heads: int) -> list[Array]:
-    """The `_sum_heads` of a pair's first query, or of both."""
+def _score_pair(
+    keys: list[Array], staged: Staged, pair: Scalar, queries: int, heads: int
+) -> list[Array]:
+    """Multiplies a tile of keys by one or both queries of a pair. Returns each `_sum_heads`."""
     weights = _read_weights(staged, pair, 0, heads)
     dots = _multiply(keys, staged, pair, queries * heads)
     sums = [_sum_heads(dots[: heads // 2], weights)]
@@ -147,41 +160,46 @@ def _meet(keys: list[Array], staged: Staged, pair: Scalar, queries: int, heads: 
     return sums
 
 
-def _score_turn(
+def _score_keys(
     first: Array, end: Array, read: Callable[..., Array], *, job: Job, tiles: int, out: Ref
 ) -> None:
-    """One query meets two tiles, or a run's pairs of queries meet one.
+    """Scores one iteration's keys: two tiles against one query, or one tile against a whole run.
 
-    Four lanes hold two keys of a tile. The upper two finish the second tile or query.
+    Four lanes hold two keys of a tile. The upper two lanes finish the second tile or query.
     """
-    (share, staged, heads, fp8), own, quarter = job, thread.own_rows(), thread.index() & 3
+    (share, staged, heads, fp8), lane_rows, quarter = job, thread.own_rows(), thread.index() & 3
     keys, scales = zip(
         *(
-            _to_operand([_read_row(partial(read, tile * TILE + row), fp8) for row in own], fp8)
+            _to_operand(
+                [_read_row(partial(read, tile * TILE + row), fp8) for row in lane_rows], fp8
+            )
             for tile in range(tiles)
         ),
         strict=True,
     )
-    row, *scale = (jnp.where(quarter & 1 == 0, even, odd) for even, odd in (own, *scales))
+    row, *scale = (jnp.where(quarter & 1 == 0, even, odd) for even, odd in (lane_rows, *scales))
     second = quarter >> 1
     factor = jnp.where(second == 0, scale[0], scale[-1]) / 2
 
-    def store(sums: list[Array], query: Scalar, place: Array) -> None:
-        value, wanted = _trade(sums[0], sums[-1], 2) * factor, (second < len(sums)) & (place < end)
-        thread.store(out, share.first + query, place, value=value, when=wanted)
+    def store(sums: list[Array], query: Scalar, column: Array) -> None:
+        value, valid = (
+            _reduce_scatter(sums[0], sums[-1], 2) * factor,
+            (second < len(sums)) & (column < end),
+        )
+        thread.store(out, share.first + query, column, value=value, when=valid)
 
     if tiles == 2:
-        sums = [_meet(tile, staged, 0, 1, heads)[0] for tile in keys]
+        sums = [_score_pair(tile, staged, 0, 1, heads)[0] for tile in keys]
         store(sums, 0, first + second * TILE + row)
         return
 
     @pl.loop(0, share.run >> 1)
     def _(pair: Array) -> None:
-        store(_meet(keys[0], staged, pair, 2, heads), 2 * pair + second, first + row)
+        store(_score_pair(keys[0], staged, pair, 2, heads), 2 * pair + second, first + row)
 
     @pl.when(share.run & 1 == 1)
     def _() -> None:
-        store(_meet(keys[0], staged, share.run >> 1, 1, heads), share.run - 1, first + row)
+        store(_score_pair(keys[0], staged, share.run >> 1, 1, heads), share.run - 1, first + row)
 
 
 @partial(jax.jit, static_argnames="block_size")
@@ -195,28 +213,29 @@ def index_scores(
     *,
     block_size: int = 1,
 ) -> Array:
+    """Returns each query's float32 score of each key: the heads' sum of weight * relu(q . k)."""
     tokens, heads, _ = queries.shape
     fp8 = keys.format == Fp8Rows(WIDTH, group=WIDTH)
     if not fp8 and not (isinstance(keys.format, Fp4Rows) and keys.format.width == WIDTH):
         raise ValueError(f"The kernel does not take keys in {keys.format}.")
-    places = keys.capacity if blocks is None else blocks.shape[1] * block_size
+    columns = keys.capacity if blocks is None else blocks.shape[1] * block_size
     few = tokens <= FEW_QUERIES
     in_runs = not few and blocks is None
     pair_heads = -(-heads * (2 if in_runs else 1) // TILE) * TILE
     pairs, tiles = (RUN_HEADS // pair_heads, 1) if in_runs else (1, 2)
-    turn = tiles * TILE
-    turns = -(-places // turn)
+    stage_keys = tiles * TILE
+    iterations = -(-columns // stage_keys)
     groups, resident = (1, 2) if tokens <= FEWEST_QUERIES else (4, 1)
     if few:
-        grid = 1, min(resident * MULTIPROCESSORS, tokens * (turns + 1))
+        grid = 1, min(resident * MULTIPROCESSORS, tokens * (iterations + 1))
     else:
-        grid = tokens, max(1, min(turns // groups, WAVES * MULTIPROCESSORS // tokens))
+        grid = tokens, max(1, min(iterations // groups, WAVES * MULTIPROCESSORS // tokens))
 
     def kernel(block: Array, copy: Array, *refs: Any) -> None:
         queries, head_weights, pool, pages, slots, counts, blocks, out, staged, rings = refs
         group, layer = lax.axis_index("group"), thread.read(pages.layer, 0)
         if few:
-            share = by_count(copy, grid[1], slots, counts, turn)
+            share = by_count(copy, grid[1], slots, counts, stage_keys)
         else:  # a prompt's last tokens see the most keys, so they start first
             longest = 2 * pairs if in_runs else 1
             share = by_run(tokens - 1 - block, copy, grid[1], slots, counts, longest)
@@ -230,13 +249,15 @@ def index_scores(
 
         @pl.when(share.number < share.among)
         def _() -> None:
-            each = divide_up(divide_up(share.visible, turn), share.among * groups) * turn
-            start = (group * share.among + share.number) * each
-            span = start, jnp.minimum(start + each, share.visible)
+            group_keys = (
+                divide_up(divide_up(share.visible, stage_keys), share.among * groups) * stage_keys
+            )
+            start = (group * share.among + share.number) * group_keys
+            span = start, jnp.minimum(start + group_keys, share.visible)
             stream = KeyStream(
                 pool, layer, pages, blocks, block_size, share, *span, rings.at[group]
             )
-            stream.visit(stage_queries, partial(_score_turn, job=job, tiles=tiles, out=out))
+            stream.visit(stage_queries, partial(_score_keys, job=job, tiles=tiles, out=out))
 
     return launch(
         "index_scores",
@@ -244,12 +265,12 @@ def index_scores(
         *(queries, head_weights, keys.pool, Pages.of(keys), slot, count, blocks),
         grid=grid,
         groups=groups,
-        out=[like((tokens, places), jnp.float32)],
+        out=[like((tokens, columns), jnp.float32)],
         scratch=[
             Staged(
                 tile_buffer((pairs, pair_heads, WIDTH), jnp.float8_e4m3fn),
                 plgpu.SMEM((pairs, pair_heads), jnp.float32),
             ),
-            plgpu.SMEM((groups, STAGES, turn, keys.format.words), jnp.uint32),
+            plgpu.SMEM((groups, STAGES, stage_keys, keys.format.words), jnp.uint32),
         ],
     )[0]

@@ -1,7 +1,11 @@
-"""How a warpgroup of the index kernel reads its keys: a turn ahead, through shared memory.
+"""Streams keys through shared memory for one warpgroup of the index kernel.
 
-No row is aligned for wide loads, but a bundle of neighbours is. Two lanes for each of its rows copy
-it, so a warp copies the very rows that it multiplies, and waits for no other warp.
+`cp.async` runs one iteration ahead of the products. Copying two iterations ahead is slower, and so
+is prefetching all of a block's keys into L2.
+
+A single row is not aligned for wide loads, but a bundle of consecutive rows is. A bundle is copied
+by two lanes for each of its rows, so a warp copies exactly the rows that it multiplies, and waits
+for no other warp.
 """
 
 import math
@@ -20,13 +24,16 @@ from pallas_kernels.index_scores.gpu_shares import Share
 
 TILE, STAGES = 64, 2
 
-# For this thread's bundle in each of a turn's tiles: its block, and then its page and row.
+# For this thread's bundle in each of an iteration's tiles: its block, and then its page and row.
 Listed = list[Array | None]
 Found = list[tuple[Scalar, ...]]
 
 
 class KeyStream(NamedTuple):
-    """Places from `start` to `end`. Pages are read two turns ahead, and any blocks three."""
+    """Streams the keys at the positions from `start` to `end`.
+
+    The page table is read two iterations ahead, and any list of blocks three.
+    """
 
     pool: Ref
     layer: Array
@@ -36,31 +43,31 @@ class KeyStream(NamedTuple):
     share: Share
     start: Array
     end: Array
-    ring: Ref  # [stage, a turn's rows, word]
+    ring: Ref  # [stage, row, word]
 
-    def visit(self, meanwhile: Callable[[], None], take: Callable[..., None]) -> None:
-        """Calls `take(first, end, read)` for each turn's places. `read(row, word)` is of a key.
+    def visit(self, prologue: Callable[[], None], consume: Callable[..., None]) -> None:
+        """Calls `consume(first, end, read)` for each iteration. `read(row, word)` reads a key.
 
-        `meanwhile` runs while the first keys are on their way.
+        `prologue` runs while the first keys are in flight.
         """
         step = self.ring.shape[1]
-        listed = [self._list(turn) for turn in range(3)]
-        found = [self._find(turn, listed[turn]) for turn in range(2)]
+        listed = [self._read_blocks(iteration) for iteration in range(3)]
+        found = [self._find_pages(iteration, listed[iteration]) for iteration in range(2)]
         self._copy(0, found[0])
-        meanwhile()
+        prologue()
 
-        def take_turn(turn: Array, ahead: tuple[Found, Listed]) -> tuple[Found, Listed]:
+        def iterate(iteration: Array, ahead: tuple[Found, Listed]) -> tuple[Found, Listed]:
             thread.await_copies()
             sync_warp()
-            self._copy(turn + 1, ahead[0])
-            ahead = self._find(turn + 2, ahead[1]), self._list(turn + 3)
+            self._copy(iteration + 1, ahead[0])
+            ahead = self._find_pages(iteration + 2, ahead[1]), self._read_blocks(iteration + 3)
             start_first()
-            read = partial(thread.read, self.ring, turn & (STAGES - 1))
-            take(self.start + turn * step, self.end, read)
+            read = partial(thread.read, self.ring, iteration & (STAGES - 1))
+            consume(self.start + iteration * step, self.end, read)
             return ahead
 
-        turns = thread.divide_up(jnp.maximum(self.end - self.start, 0), step)
-        lax.fori_loop(0, turns, take_turn, (found[1], listed[2]))
+        iterations = thread.divide_up(jnp.maximum(self.end - self.start, 0), step)
+        lax.fori_loop(0, iterations, iterate, (found[1], listed[2]))
 
     @property
     def _bundle(self) -> int:
@@ -68,35 +75,40 @@ class KeyStream(NamedTuple):
         return math.gcd(WARP // 2, self.pool.shape[2], listed)
 
     def _rows(self) -> list[Array]:
-        """The first of this thread's bundle, in each of a turn's tiles."""
+        """Returns the first row of this thread's bundle in each of an iteration's tiles."""
         row = ((thread.index() & (GROUP - 1)) >> 1) & -self._bundle
         return [first + row for first in range(0, self.ring.shape[1], TILE)]
 
-    def _places(self, turn: Scalar) -> list[Array]:
-        return [self.start + turn * self.ring.shape[1] + row for row in self._rows()]
+    def _positions(self, iteration: Scalar) -> list[Array]:
+        return [self.start + iteration * self.ring.shape[1] + row for row in self._rows()]
 
-    def _list(self, turn: Scalar) -> Listed:
-        def block(place: Array) -> Array:
-            listed = thread.divide(place, self.block_size)[0]
-            return thread.read(self.blocks, self.share.first, listed, when=place < self.end)
+    def _read_blocks(self, iteration: Scalar) -> Listed:
+        def block(position: Array) -> Array:
+            listed = thread.divide(position, self.block_size)[0]
+            return thread.read(self.blocks, self.share.first, listed, when=position < self.end)
 
-        return [None if self.blocks is None else block(place) for place in self._places(turn)]
+        return [
+            None if self.blocks is None else block(position)
+            for position in self._positions(iteration)
+        ]
 
-    def _find(self, turn: Scalar, listed: Listed) -> Found:
-        def find(place: Array, block: Array | None) -> tuple[Scalar, ...]:
-            index = place
+    def _find_pages(self, iteration: Scalar, listed: Listed) -> Found:
+        def find(position: Array, block: Array | None) -> tuple[Scalar, ...]:
+            index = position
             if block is not None:
-                index = block * self.block_size + thread.divide(place, self.block_size)[1]
-            return self.pages.find(self.pool, self.share.slot, index, place < self.end)[1:]
+                index = block * self.block_size + thread.divide(position, self.block_size)[1]
+            return self.pages.find(self.pool, self.share.slot, index, position < self.end)[1:]
 
-        return list(map(find, self._places(turn), listed))
+        return list(map(find, self._positions(iteration), listed))
 
-    def _copy(self, turn: Scalar, found: Found) -> None:
+    def _copy(self, iteration: Scalar, found: Found) -> None:
         (_, step, words), bundle = self.ring.shape, self._bundle
         lane, n = thread.index() & (2 * bundle - 1), min(bundle, 4)
-        stage = thread.shared_address(self.ring) + 4 * words * step * (turn & (STAGES - 1))
-        for row, place, source in zip(self._rows(), self._places(turn), found, strict=True):
-            for at in (lane * n + i for i in range(0, bundle * words, 2 * bundle * n)):
-                to = stage + 4 * (row * words + at)
-                wanted = (place < self.end) & (at < bundle * words)
-                thread.start_copy(self.pool, self.layer, *source, at, n=n, to=to, when=wanted)
+        stage = thread.shared_address(self.ring) + 4 * words * step * (iteration & (STAGES - 1))
+        for row, position, source in zip(
+            self._rows(), self._positions(iteration), found, strict=True
+        ):
+            for word in (lane * n + i for i in range(0, bundle * words, 2 * bundle * n)):
+                to = stage + 4 * (row * words + word)
+                valid = (position < self.end) & (word < bundle * words)
+                thread.start_copy(self.pool, self.layer, *source, word, n=n, to=to, when=valid)

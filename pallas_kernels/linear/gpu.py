@@ -1,7 +1,7 @@
-"""FP8 and BF16 linears on `hopper.matmul`. An FP8 one first quantises a plain input.
+"""Runs FP8 and BF16 linears on `hopper.matmul`. An FP8 linear first quantises a plain input.
 
-Blocks 128 wide go to the FP8 tensor cores. Those 32 wide would stop them for a scale at every
-instruction, so they are widened to bfloat16 instead.
+Weights with scale blocks 128 wide use the FP8 tensor cores. Blocks 32 wide would stall those for a
+scale after every instruction, so such weights are widened to bfloat16 instead.
 """
 
 from functools import partial
@@ -30,30 +30,30 @@ BLOCKS = (2 * TILE_OUT, TILE_IN), (TILE_OUT, TILE_IN), FINE
 
 @jax.jit
 def quantize(x: Array) -> tuple[Array, Array]:
-    """[T, in] -> e4m3 [T, in] and float32 scales [in / 128, T rounded up]."""
+    """Quantises [T, in] to e4m3 [T, in] and float32 scales [in / 128, T rounded up]."""
 
     def kernel(block: Array, x: Ref, *out: Ref) -> None:
-        place = run_place(block, *x.shape)
-        store_quantized(out, place, codes.load_floats(x, place.row, place.column))
+        location = run_place(block, *x.shape)
+        store_quantized(out, location, codes.load_floats(x, location.row, location.column))
 
     return launch("quantize", kernel, x, grid=run_blocks(*x.shape), out=codes_and_scales(*x.shape))
 
 
 def as_fp8(x: Operand) -> tuple[Array, Array]:
-    """Returns what `quantize` would, and spares its kernel if that is known."""
+    """Returns the FP8 codes and scales of x, and runs `quantize` only if x lacks them."""
     return (x.codes, x.scales) if isinstance(x, Quantized) else quantize(x)
 
 
 def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
-    """[T, in] rounded through FP8 and back; if `dealt`, in the order of `FineFp8Weights`."""
+    """Rounds [T, in] to FP8 and back. With `dealt`, permutes the columns for `FineFp8Weights`."""
 
     def kernel(block: Array, x: Ref, out: Ref) -> None:
         row, column, real = run_place(block, *x.shape)
         run = codes.to_bf16(codes.through_fp8(codes.load_floats(x, row, column), group))
         if dealt:
             for i, pair in enumerate(thread.split(run, jnp.uint32)):
-                place = FineFp8Weights.dealt_column(column + 2 * i)
-                thread.store(out, row, place, value=pair, when=real)
+                target = FineFp8Weights.dealt_column(column + 2 * i)
+                thread.store(out, row, target, value=pair, when=real)
         else:
             thread.store(out, row, column, value=run, when=real)
 
@@ -62,20 +62,24 @@ def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
 
 
 def quantized_linear(x: Array, scales: Array, weight: Fp8, layer: Index, dtype: DTypeLike) -> Array:
-    """On the results of `quantize`."""
+    """Multiplies the codes and scales that `quantize` returns by an FP8 weight."""
     weights = Fp8Weights(weight, scales)
     return dense_matmul("linear_fp8", x, weights, layer, dtype)[:, : weights.rows]
 
 
 def takes(weight: Dense) -> bool:
+    """Says whether the kernels support this weight's type, shape and scale blocks."""
     rows, columns = weight.shape[-2:]
     known = weight.block in BLOCKS if isinstance(weight, Fp8) else weight.values.dtype == jnp.uint16
     return known and rows % 8 == 0 and columns % TILE_IN == 0
 
 
 @partial(jax.jit, static_argnames="dtype")
-def linear(given: Operand, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None) -> Array:
-    x = plain(given)
+def linear(
+    operand: Operand, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None
+) -> Array:
+    """Multiplies [T, in] by one layer of `weight`, or runs the reference if no kernel takes it."""
+    x = plain(operand)
     rows, dtype = weight.shape[1], dtype or x.dtype
     if not takes(weight):
         warn_of_fallback("linear", weight)
@@ -85,4 +89,4 @@ def linear(given: Operand, weight: Dense, layer: Index, *, dtype: DTypeLike | No
     if weight.block == FINE:
         x = through_fp8(x, FINE_BLOCK, dealt=True)
         return dense_matmul("linear_fp8_fine", x, FineFp8Weights(weight), layer, dtype)[:, :rows]
-    return quantized_linear(*as_fp8(given), weight, layer, dtype)
+    return quantized_linear(*as_fp8(operand), weight, layer, dtype)

@@ -1,4 +1,7 @@
-"""A thread takes eight channels of one head from every part. Memory bounds it."""
+"""Merges partial attention results by their log-sum-exp.
+
+A thread takes eight channels of one head from every part. The kernel is memory-bound.
+"""
 
 import jax
 from jax import Array
@@ -14,6 +17,7 @@ from pallas_kernels.merge_attention.reference import weigh
 
 @jax.jit
 def merge_attention(parts: Array, logs: Array, sinks: Array | None, layer: Index) -> Array:
+    """Returns the attention [T, H, d] over the rows of all `parts` [S, T, H, d] and any sink."""
     shards, tokens, heads, width = parts.shape
 
     def kernel(block: Array, parts: Ref, logs: Ref, sinks: Ref, layer: Ref, out: Ref) -> None:

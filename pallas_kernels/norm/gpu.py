@@ -1,4 +1,4 @@
-"""Norms: a block takes a row, and a thread eight values of it."""
+"""Computes RMS and layer norms. A block takes a row, and a thread eight values of it."""
 
 from functools import partial
 
@@ -21,12 +21,12 @@ SUM_SCRATCH = plgpu.SMEM((WARP,), jnp.float32)
 
 
 def row_sum(x: Vector, width: int, scratch: Ref) -> Array:
-    """Of a row that the block shares. Threads past its end hold zeros."""
+    """Sums a row that is spread over the block. Threads past its end must hold zeros."""
     return block_sum(fold(x), scratch, row_groups(width) * GROUP)
 
 
 def normalize_row(x: Vector, gain: Vector, width: int, eps: float, scratch: Ref) -> Vector:
-    """This thread's run of such a row."""
+    """RMS-normalises a row that is spread over the block. Returns this thread's run in bfloat16."""
     squares = row_sum(x * x, width, scratch)
     return to_bf16(gain * (x * inverse_rms(squares, width, eps)))
 
@@ -63,6 +63,7 @@ def rms_norm(x: Array, gains: Array, layer: Index, *, eps: float) -> Array:
 
 @partial(jax.jit, static_argnames="eps")
 def norm_for_linears(x: Array, gains: Array, layer: Index, *, eps: float) -> Quantized:
+    """Returns `rms_norm` of the columns that `gains` covers, with its FP8 codes and scales."""
     return Quantized(*_rms_norm(x, gains, layer, eps, quantizes=True))
 
 

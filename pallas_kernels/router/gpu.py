@@ -1,4 +1,4 @@
-"""Routing: a warp takes a token, and draws its best remaining expert k times."""
+"""Routes tokens to experts. A warp takes a token, and finds its top-k by k rounds of argmax."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ from pallas_kernels.top_k.reference import ABSENT, rank
 
 
 def _root_softplus(logit: Array) -> Array:
-    """Mosaic has no `log1p`; a quotient undoes the rounding of 1 + x."""
+    """Returns sqrt(softplus(logit)). Mosaic lacks `log1p`, so a quotient corrects log(1 + x)."""
     small = jnp.exp(-jnp.abs(logit))
     near_one = 1 + small
     log1p = jnp.where(near_one == 1, small, jnp.log(near_one) * small / (near_one - 1))
@@ -28,10 +28,10 @@ def _sigmoid(logit: Array) -> Array:
 
 
 def _best_two(ranks: list[Array]) -> Array:
-    """The sum of the two best scores among these ranks of every lane; of one, if it is alone."""
+    """Sums the warp's two best scores, given as ranks. A lone score is returned as it is."""
     top = across_warp(fold(ranks, jnp.maximum), "max")
-    ties = across_warp(fold([jnp.int32(each == top) for each in ranks]), "add")
-    below = [jnp.where(each == top, ABSENT, each) for each in ranks]
+    ties = across_warp(fold([jnp.int32(r == top) for r in ranks]), "add")
+    below = [jnp.where(r == top, ABSENT, r) for r in ranks]
     second = jnp.where(ties > 1, top, across_warp(fold(below, jnp.maximum), "max"))
 
     def score(rank: Array) -> Array:
@@ -41,21 +41,30 @@ def _best_two(ranks: list[Array]) -> Array:
     return score(top) + score(jnp.where(second == ABSENT, 0, second))
 
 
-def _within_best_groups(merits: Vector, lane: Array, size: int, groups: int, kept: int) -> Vector:
-    """A lane holds every 32nd expert, and also ranks the group of its own number."""
-    ranks = thread.split(rank(merits))
+def _within_best_groups(
+    biased: Vector, lane: Array, size: int, groups: int, top_groups: int
+) -> Vector:
+    """Sets the scores outside the `top_groups` best groups of experts to -inf.
+
+    A lane holds every 32nd expert, and lane g also finds the position of group g among the groups.
+    """
+    ranks = thread.split(rank(biased))
     group_of = [thread.divide(i * WARP + lane, size)[0] for i in range(len(ranks))]
 
     def total(group: int) -> Array:
-        held = range(group * size // WARP, -(-(group + 1) * size // WARP))
-        return rank(_best_two([jnp.where(group_of[i] == group, ranks[i], ABSENT) for i in held]))
+        regs = range(group * size // WARP, -(-(group + 1) * size // WARP))
+        return rank(_best_two([jnp.where(group_of[i] == group, ranks[i], ABSENT) for i in regs]))
 
     totals = [total(group) for group in range(groups)]
-    own = fold([jnp.where(lane == group, each, 0) for group, each in enumerate(totals)])
-    ahead = [(each > own) | ((each == own) & (lane > group)) for group, each in enumerate(totals)]
-    place = fold([jnp.int32(each) for each in ahead])
-    each = zip(thread.split(merits), group_of, strict=True)
-    return thread.join([jnp.where(from_lane(place, at) < kept, x, -jnp.inf) for x, at in each])
+    lane_total = fold([jnp.where(lane == group, t, 0) for group, t in enumerate(totals)])
+    ahead = [
+        (t > lane_total) | ((t == lane_total) & (lane > group)) for group, t in enumerate(totals)
+    ]
+    position = fold([jnp.int32(t) for t in ahead])
+    pairs = zip(thread.split(biased), group_of, strict=True)
+    return thread.join(
+        [jnp.where(from_lane(position, g) < top_groups, x, -jnp.inf) for x, g in pairs]
+    )
 
 
 @partial(jax.jit, static_argnames=("scale", "sigmoid", "groups"))
@@ -69,41 +78,42 @@ def route(
     sigmoid: bool = False,
     groups: tuple[int, int] = (1, 1),
 ) -> tuple[Array, Array]:
+    """Returns each token's top-k experts [T, k], -1 for padding, and their routing weights."""
     if groups[0] > WARP:
         raise ValueError(f"The router's kernel takes up to {WARP} groups, not {groups[0]}.")
     scores = _sigmoid if sigmoid else _root_softplus
     (count, experts), k = logits.shape, routing.tables.shape[-1]
 
     def kernel(
-        block: Array, logits: Ref, tokens: Ref, routing: Ref, layer: Ref, chosen: Ref, shares: Ref
+        block: Array, logits: Ref, tokens: Ref, routing: Ref, layer: Ref, chosen: Ref, weights: Ref
     ) -> None:
         index, lane = thread.divide(block * GROUP + thread.index(), WARP)
         row, layer = jnp.minimum(index, count - 1), thread.read(layer, 0)
         token, table = thread.read(tokens, row), thread.read(routing.table_of_layer, layer)
-        mine = [start + lane for start in range(0, experts, WARP)]
+        lane_experts = [start + lane for start in range(0, experts, WARP)]
         affinity, bias = (
-            thread.join([thread.read(ref, at, e, when=e < experts) for e in mine])
-            for ref, at in ((logits, row), (routing.bias, layer))
+            thread.join([thread.read(ref, i, e, when=e < experts) for e in lane_experts])
+            for ref, i in ((logits, row), (routing.bias, layer))
         )
         hashed = (table >= 0) & (token >= 0) & (lane < k)
-        choice = thread.read(routing.tables, table, token, lane, when=hashed)
+        expert = thread.read(routing.tables, table, token, lane, when=hashed)
 
-        ids = thread.join(mine)
-        present, merits = ids < experts, scores(affinity) + bias
+        ids = thread.join(lane_experts)
+        present, biased = ids < experts, scores(affinity) + bias
         if groups[1] < groups[0]:
-            merits = _within_best_groups(merits, lane, experts // groups[0], *groups)
-        ranks = jnp.where(present, rank(merits), ABSENT)
+            biased = _within_best_groups(biased, lane, experts // groups[0], *groups)
+        ranks = jnp.where(present, rank(biased), ABSENT)
         for draw in range(k):
             top = across_warp(fold(ranks, jnp.maximum), "max")
             best = across_warp(fold(jnp.where(ranks == top, ids, experts), jnp.minimum), "min")
             ranks = jnp.where(ids == best, ABSENT, ranks)
-            choice = jnp.where((table < 0) & (lane == draw), best, choice)
+            expert = jnp.where((table < 0) & (lane == draw), best, expert)
 
-        score = jnp.where(lane < k, scores(thread.read(logits, row, choice)), 0)
-        share = score / (across_lanes(score, WARP) + 1e-20) * scale
-        wanted = (index < count) & (lane < k)
-        thread.store(chosen, row, lane, value=jnp.where(token < 0, -1, choice), when=wanted)
-        thread.store(shares, row, lane, value=jnp.where(token < 0, 0, share), when=wanted)
+        score = jnp.where(lane < k, scores(thread.read(logits, row, expert)), 0)
+        weight = score / (across_lanes(score, WARP) + 1e-20) * scale
+        in_bounds = (index < count) & (lane < k)
+        thread.store(chosen, row, lane, value=jnp.where(token < 0, -1, expert), when=in_bounds)
+        thread.store(weights, row, lane, value=jnp.where(token < 0, 0, weight), when=in_bounds)
 
     grid = (-(-count * WARP // GROUP),)
     out = [like((count, k), jnp.int32), like((count, k), jnp.float32)]

@@ -1,4 +1,7 @@
-"""Norm, rotation, packing and the scatter into a pool in one pass: a few lanes take a row."""
+"""Normalises, rotates and packs KV rows, and scatters them into a pool, in one pass.
+
+The lanes of at most one warp take a row.
+"""
 
 from functools import partial
 
@@ -24,7 +27,7 @@ from pallas_kernels.hopper.thread import Ref, Scalar, Vector
 
 
 def _hadamard(run: Vector, width: int) -> Vector:
-    """Butterflies within the thread, then between the lanes that share the row."""
+    """Applies the Hadamard transform, by butterflies within a thread and then between lanes."""
     values = thread.split(run)
     for bit in (1, 2, 4):
         values = [
@@ -38,37 +41,39 @@ def _hadamard(run: Vector, width: int) -> Vector:
 
 
 def _pack(
-    out: Ref, at: tuple[Scalar, ...], row_format: RowFormat, run: Vector, place: Place
+    out: Ref, address: tuple[Scalar, ...], row_format: RowFormat, run: Vector, loc: Place
 ) -> None:
-    """Writes a rotated run into the row at `out[at]`."""
-    _, column, real = place
+    """Quantises a rotated run, and writes it into the row at `out[address]`."""
+    _, column, real = loc
     assert not isinstance(row_format, Float32Rows)
     if isinstance(row_format, Fp8Rows):
         values, scale = codes.quantize_fp8(run, row_format.group)
-        past = column - row_format.coded
+        rotary = column - row_format.coded
         # Rows of an odd number of words are not aligned for a store of two.
         parts = thread.split(values, jnp.uint32) if row_format.words % 2 else [values]
         for i, part in enumerate(parts):
-            thread.store(out, *at, (column >> 2) + i, value=part, when=real & (past < 0))
+            thread.store(out, *address, (column >> 2) + i, value=part, when=real & (rotary < 0))
         if row_format.tail:
-            tail_word = row_format.tail_word + (past >> 1)
-            thread.store(out, *at, tail_word, value=codes.to_bf16(run), when=real & (past >= 0))
+            tail_word = row_format.tail_word + (rotary >> 1)
+            thread.store(
+                out, *address, tail_word, value=codes.to_bf16(run), when=real & (rotary >= 0)
+            )
     else:
         if isinstance(row_format, Fp4Rows) and row_format.hadamard:
             run = round_bf16(_hadamard(run, row_format.width))
         quantize = codes.quantize_fp4 if isinstance(row_format, Fp4Rows) else codes.quantize_nvfp4
         values, scale = quantize(run, row_format.group)
-        thread.store(out, *at, column >> 3, value=values, when=real)
+        thread.store(out, *address, column >> 3, value=values, when=real)
     group, within = thread.divide(column, row_format.group)
     word, byte = thread.divide(group, 4)
     first, value = real & (within == 0) & (group < row_format.groups), scale.astype(jnp.uint8)
-    thread.store(out, *at, row_format.scale_word + word, value=value, when=first, byte=byte)
+    thread.store(out, *address, row_format.scale_word + word, value=value, when=first, byte=byte)
 
 
 def _normalize(
     runs: list[Vector], columns: list[Array], gains: Ref, layer: Scalar, eps: float
 ) -> list[Vector]:
-    """The leading runs, which `gains` must cover whole."""
+    """RMS-normalises the leading channels that `gains` covers, which must be whole runs."""
     width = gains.shape[1]
     leading = runs[: width // (head_lanes(width) * RUN)]
     factor = inverse_rms(head_sum([run * run for run in leading], width), width, eps)
@@ -90,23 +95,24 @@ def store_rows(
     *,
     eps: float,
 ) -> Array:
+    """Returns the pool with x [T, C] written at `index`. A negative index stores nothing."""
     (tokens, width), pool = x.shape, jax.new_ref(rows.pool)
 
     def kernel(
         block: Array, x: Ref, gains: Ref, cos_sin: Ref, pages: Pages, slot: Ref, index: Ref
     ) -> None:
-        places = head_places(block, tokens, width)
-        token = places[0].row
-        columns = [jnp.minimum(place.column, width - RUN) for place in places]
+        locations = head_places(block, tokens, width)
+        token = locations[0].row
+        columns = [jnp.minimum(loc.column, width - RUN) for loc in locations]
         runs = [load_floats(x, token, column) for column in columns]
         index = thread.read(index, token)
-        wanted = places[0].real & (index >= 0)
-        at = pages.find(pool, thread.read(slot, token), index, wanted)
+        stores = locations[0].real & (index >= 0)
+        address = pages.find(pool, thread.read(slot, token), index, stores)
         if gains is not None:
-            runs = _normalize(runs, columns, gains, at[0], eps)
+            runs = _normalize(runs, columns, gains, address[0], eps)
         runs[-1] = round_bf16(rotate_run(runs[-1], columns[-1], width, cos_sin, token))
-        for run, place in zip(runs, places, strict=True):
-            _pack(pool, at, rows.format, run, place._replace(real=wanted & (place.column < width)))
+        for run, loc in zip(runs, locations, strict=True):
+            _pack(pool, address, rows.format, run, loc._replace(real=stores & (loc.column < width)))
 
     operands = x, gains, cos_sin, Pages.of(rows), slot, index
     launch("store_rows", kernel, *operands, grid=head_blocks(tokens, width))
@@ -115,14 +121,15 @@ def store_rows(
 
 @partial(jax.jit, static_argnames="row_format")
 def pack_queries(queries: Array, cos_sin: Array, *, row_format: RowFormat) -> Array:
+    """Rotates and packs the indexer's queries in the format of its keys: [T, H, words]."""
     tokens, heads, width = queries.shape
 
     def kernel(block: Array, queries: Ref, cos_sin: Ref, out: Ref) -> None:
-        (place,) = head_places(block, tokens * heads, width)
-        token, head = thread.divide(place.row, heads)
-        run = load_floats(queries, token, head, place.column)
-        run = round_bf16(rotate_run(run, place.column, width, cos_sin, token))
-        _pack(out, (token, head), row_format, run, place)
+        (loc,) = head_places(block, tokens * heads, width)
+        token, head = thread.divide(loc.row, heads)
+        run = load_floats(queries, token, head, loc.column)
+        run = round_bf16(rotate_run(run, loc.column, width, cos_sin, token))
+        _pack(out, (token, head), row_format, run, loc)
 
     out = [like((tokens, heads, row_format.words), row_format.dtype)]
     grid = head_blocks(tokens * heads, width)

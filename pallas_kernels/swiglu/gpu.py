@@ -1,4 +1,4 @@
-"""SwiGLU, eight values a thread."""
+"""Computes SwiGLU. A thread takes eight values."""
 
 from functools import partial
 
@@ -18,21 +18,23 @@ from pallas_kernels.swiglu.reference import activate
 
 
 def activate_run(gate_up: Ref, row: Array, column: Array, limit: float) -> Vector:
-    gate, up = (load_floats(gate_up, row, column + at) for at in (0, gate_up.shape[1] // 2))
+    """Returns SwiGLU of one run of `gate_up`, whose rows hold the gates and then the up values."""
+    gate, up = (load_floats(gate_up, row, column + start) for start in (0, gate_up.shape[1] // 2))
     return activate(gate, up, limit)
 
 
 @partial(jax.jit, static_argnames="limit")
 def swiglu(gate_up: Array, *, limit: float) -> Operand:
+    """Returns SwiGLU of [T, 2F], with its FP8 codes and scales if F is a multiple of 128."""
     shape = len(gate_up), gate_up.shape[1] // 2
     quantizes = shape[1] % ACTIVATION_GROUP == 0
 
     def kernel(block: Array, gate_up: Ref, out: Ref, *quantized: Ref) -> None:
-        row, column, real = place = run_place(block, *shape)
+        row, column, real = location = run_place(block, *shape)
         hidden = to_bf16(activate_run(gate_up, row, column, limit))
         thread.store(out, row, column, value=hidden, when=real)
         if quantizes:
-            store_quantized(quantized, place, hidden.astype(jnp.float32))
+            store_quantized(quantized, location, hidden.astype(jnp.float32))
 
     out = [like(shape, gate_up.dtype), *(codes_and_scales(*shape) * quantizes)]
     hidden, *quantized = launch("swiglu", kernel, gate_up, grid=run_blocks(*shape), out=out)

@@ -1,8 +1,9 @@
-"""Exact top-k by bisection, with the scores in registers.
+"""Finds the exact top-k by bisection, with the scores in registers.
 
-A block holds a segment of a row, each thread a run of neighbours. It closes in on the k-th rank
-by counting, so flat scores cost no more than spread ones, and writes the winners in position order.
-Those of all segments then meet in the same kernel. Comparisons bound it.
+A block holds a segment of a row, and each thread a run of consecutive scores, as ranks: integers
+that sort like the scores. The block bisects for the k-th largest rank by counting, so equal scores
+cost no more than spread ones, and writes the winners in position order. If a row has several
+segments, the same kernel then runs on their winners. It is bound by the comparisons.
 """
 
 from collections.abc import Callable
@@ -30,39 +31,39 @@ SEGMENT = 16384
 
 
 def _count_reaching(ranks: list[Array], trial: Array) -> Array:
-    """Two instructions a rank, where the compiler would use three."""
+    """Counts the ranks >= `trial`, in two instructions each where the compiler would use three."""
     steps = (f"setp.ge.s32 p, ${2 + i}, $1; @p add.s32 n, n, 1;" for i in range(len(ranks)))
     code = f"{{ .reg .pred p; .reg .b32 n; mov.b32 n, 0; {' '.join(steps)} mov.b32 $0, n; }}"
     return thread.ptx(code, trial, *ranks, returns=[jnp.int32], pure=True)[0]
 
 
 def _bounds(ranks: list[Array], count: Array, k: Array, scratch: Ref) -> tuple[Array, Array]:
-    """The k-th rank lies between these two. `scratch` is [warps, 2]."""
+    """Returns a lower and an upper bound on the k-th largest rank. `scratch` is [warps, 2]."""
     (warp, lane), best = thread.divide(thread.index(), WARP), fold(ranks, jnp.maximum)
     worst = fold([jnp.where(x == ABSENT, best, x) for x in ranks], jnp.minimum)
     # If k threads hold scores, then k scores reach the least of their best.
     low = jnp.where(best == ABSENT, ~ABSENT, jnp.where(count > (k - 1) * len(ranks), best, worst))
-    own = thread.join([across_warp(low, "min"), across_warp(best, "max")])
-    thread.store(scratch, warp, 0, value=own, when=lane == 0)
+    warp_bounds = thread.join([across_warp(low, "min"), across_warp(best, "max")])
+    thread.store(scratch, warp, 0, value=warp_bounds, when=lane == 0)
     sync_block()
     low, high = thread.read_run(scratch, jnp.minimum(lane, scratch.shape[0] - 1), 0, n=2)
     return across_warp(low, "min"), across_warp(high, "max")
 
 
 def _threshold(ranks: list[Array], count: Array, k: Array, tallies: Ref, ends: Ref) -> Array:
-    """A rank that the k best reach and that no others pass."""
-    me = thread.index()
-    thread.store(tallies, me, value=jnp.int32(0), when=me < WARP)
+    """Returns a rank that the k best reach and that no others exceed."""
+    tid = thread.index()
+    thread.store(tallies, tid, value=jnp.int32(0), when=tid < WARP)
 
     def halve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         step, low, high, reaching = state
         trial = high - jnp.int32(jnp.uint32(high - low) >> 1)  # the difference may wrap
 
-        @pl.when((me & -WARP) * len(ranks) < count)
+        @pl.when((tid & -WARP) * len(ranks) < count)
         def _() -> None:
             tally = across_warp(_count_reaching(ranks, trial), "add")
 
-            @pl.when(me & (WARP - 1) == 0)
+            @pl.when(tid & (WARP - 1) == 0)
             def _() -> None:
                 fetch_and_add(tallies, step, tally)
 
@@ -81,53 +82,57 @@ def _select(
     values: Array,  # [T, N]: float32 scores, or int32 ranks
     positions: Array | None,  # [T, N]; None for 0, 1, ...
     count: Array,
-    held: Callable[[Array], Array],  # how many of the N are real, given the row's count
+    valid_count: Callable[[Array], Array],  # how many of the N are real, given the row's count
     k: int,
 ) -> Array:
+    """Selects the top k of each segment, and recurses on the winners until one segment is left."""
     rows, width = values.shape
-    each = 16 if width <= 16 * GROUP else 32
-    groups = -(-min(width, SEGMENT) // (each * GROUP))
+    per_thread = 16 if width <= 16 * GROUP else 32
+    groups = -(-min(width, SEGMENT) // (per_thread * GROUP))
     segments, threads = -(-width // SEGMENT), groups * GROUP
     last = segments == 1
 
     def kernel(row: Array, segment: Array, *refs: Ref) -> None:
         values, positions, counts, out_positions, *out_ranks, tallies, sums, ends = refs
-        me, start = thread.index(), segment * SEGMENT
-        count = jnp.minimum(held(thread.read(counts, row)) - start, SEGMENT)
-        kept = jnp.minimum(count, k)
+        tid, start = thread.index(), segment * SEGMENT
+        count = jnp.minimum(valid_count(thread.read(counts, row)) - start, SEGMENT)
+        selected = jnp.minimum(count, k)
 
         def read(ref: Ref) -> list[Array]:
-            runs = [me * each + i for i in range(0, each, 4)]
+            runs = [tid * per_thread + i for i in range(0, per_thread, 4)]
             return [
                 value
-                for at in runs
-                for value in thread.read_run(ref, row, start + at, n=4, when=at < count)
+                for column in runs
+                for value in thread.read_run(ref, row, start + column, n=4, when=column < count)
             ]
 
         @pl.when(count > 0)
         def _() -> None:
-            places = [me * each + i for i in range(each)]
+            offsets = [tid * per_thread + i for i in range(per_thread)]
             ranks = [rank(value) if positions is None else value for value in read(values)]
-            ranks = [jnp.where(at < count, x, ABSENT) for at, x in zip(places, ranks, strict=True)]
-            threshold = _threshold(ranks, count, kept, tallies, ends)
+            ranks = [
+                jnp.where(column < count, x, ABSENT)
+                for column, x in zip(offsets, ranks, strict=True)
+            ]
+            threshold = _threshold(ranks, count, selected, tallies, ends)
 
             # One scan counts both kinds: those above in the low half, ties in the high half.
             kinds = [
                 jnp.where(x == threshold, 1 << 16, jnp.where(x > threshold, 1, 0)) for x in ranks
             ]
             before, total = block_prefix(fold(kinds), sums, threads)
-            ties_kept = kept - (total & 0xFFFF)
-            names = [start + place for place in places] if positions is None else read(positions)
-            for kind, *winner in zip(kinds, names, ranks, strict=True):
-                at = segment * k + (before & 0xFFFF) + jnp.minimum(before >> 16, ties_kept)
-                wins = (kind == 1) | ((kind > 1) & (before >> 16 < ties_kept))
+            ties_taken = selected - (total & 0xFFFF)
+            ids = [start + offset for offset in offsets] if positions is None else read(positions)
+            for kind, *winner in zip(kinds, ids, ranks, strict=True):
+                column = segment * k + (before & 0xFFFF) + jnp.minimum(before >> 16, ties_taken)
+                wins = (kind == 1) | ((kind > 1) & (before >> 16 < ties_taken))
                 for ref, value in zip([out_positions, *out_ranks], winner, strict=False):
-                    thread.store(ref, row, at, value=value, when=wins)
+                    thread.store(ref, row, column, value=value, when=wins)
                 before += kind
 
         if last:
             pad = partial(thread.store, out_positions, row, value=jnp.int32(-1))
-            pl.loop(kept + me, k, step=threads)(pad)
+            pl.loop(selected + tid, k, step=threads)(pad)
 
     positions, *ranks = launch(
         "top_k",
@@ -142,7 +147,7 @@ def _select(
         return positions
 
     def survivors(count: Array) -> Array:
-        whole, rest = thread.divide(held(count), SEGMENT)
+        whole, rest = thread.divide(valid_count(count), SEGMENT)
         return whole * k + jnp.minimum(rest, k)
 
     return _select(ranks[0], positions, count, survivors, k)
@@ -150,6 +155,7 @@ def _select(
 
 @partial(jax.jit, static_argnames="k")
 def top_k(scores: Array, count: Array, *, k: int) -> Array:
+    """Returns the positions [T, k] of the best scores, ascending and padded with -1."""
     return _select(
         jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % 4))), None, count, lambda n: n, k
     )
