@@ -19,12 +19,12 @@ from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.thread import EngineThread, IdleCall
 from dsv4_jax.llm import LLM
 from dsv4_jax.outputs import (
-    EachReplay,
+    ReplayArg,
     RequestOutput,
     Score,
     TraceLevel,
-    each_replay,
     extend,
+    replays_for,
     snapshot,
 )
 from dsv4_jax.sampling.params import SamplingParams
@@ -90,7 +90,7 @@ class AsyncLLM:
         *,
         top_logprobs: int = 0,
         trace: TraceLevel = False,
-        replay: EachReplay = None,
+        replay: ReplayArg = None,
         caller: Hashable = None,
     ) -> list[Score]:
         """Returns the log-probabilities of each continuation, as `LLM.score` does."""
@@ -99,7 +99,7 @@ class AsyncLLM:
         def prepare() -> list[Request]:
             checked = partial(limits.scored_length, capacity=engine.capacity)
             prompts = read_pairs(contexts, continuations, self.get_tokenizer, checked)
-            replays = each_replay(replay, len(prompts))
+            replays = replays_for(replay, len(prompts))
             return engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
 
         preparing = partial(self._preparers.run, prepare)
@@ -112,7 +112,7 @@ class AsyncLLM:
     ) -> T:
         """Calls `function` on the threads that prepare requests, and returns its result.
 
-        Cancelling drops the call: if it has begun, it stops at its next `workers.check_wanted`.
+        Cancelling drops the call: if it has begun, it stops at its next `workers.check_cancelled`.
         After `PREPARATION_SECONDS` it is dropped too, with a ValueError.
         """
         self.thread.check()

@@ -18,7 +18,7 @@ from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.metrics import Metric
 from dsv4_jax.engine.request import Request
 from dsv4_jax.families.registry import release_format
-from dsv4_jax.outputs import ChatOutput, EachReplay, RequestOutput, Score, TraceLevel, each_replay
+from dsv4_jax.outputs import ChatOutput, ReplayArg, RequestOutput, Score, TraceLevel, replays_for
 from dsv4_jax.runtime.device import Device
 from dsv4_jax.runtime.hosts import Hosts, Leader
 from dsv4_jax.runtime.runner import Runner
@@ -33,7 +33,7 @@ from dsv4_jax.text.prompts import PromptType, as_batch, read_pairs, read_prompt
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.tiers import Tier, Tiers
 
-EachParams = SamplingParams | Sequence[SamplingParams] | None
+ParamsArg = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -105,7 +105,7 @@ class LLM:
     def generate(
         self,
         prompts: PromptType | Iterable[PromptType],
-        sampling_params: EachParams = None,
+        sampling_params: ParamsArg = None,
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
@@ -122,7 +122,7 @@ class LLM:
         use_tqdm: bool = True,
         top_logprobs: int = 0,
         trace: TraceLevel = False,
-        replay: EachReplay = None,
+        replay: ReplayArg = None,
     ) -> list[Score]:
         """Returns the log-probabilities of each continuation's tokens after its context.
 
@@ -130,7 +130,7 @@ class LLM:
         whose experts and picks replace the model's own.
         """
         prompts = read_pairs(contexts, continuations, self.get_tokenizer)
-        replays = each_replay(replay, len(prompts))
+        replays = replays_for(replay, len(prompts))
         requests = self.engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
         self._complete(requests, "Scoring", use_tqdm)
         return [request.score() for request in requests]
@@ -138,7 +138,7 @@ class LLM:
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
-        sampling_params: EachParams = None,
+        sampling_params: ParamsArg = None,
         *,
         use_tqdm: bool = True,
         tools: Sequence[Tool] | None = None,
@@ -263,7 +263,7 @@ class LLM:
         )
         return self.chat_encoder.prepare(conversation)
 
-    def _each_params(self, sampling_params: EachParams, count: int) -> Sequence[SamplingParams]:
+    def _each_params(self, sampling_params: ParamsArg, count: int) -> Sequence[SamplingParams]:
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
         all_params = given if isinstance(given, Sequence) else [given] * count
         if not all(isinstance(params, SamplingParams) for params in all_params):
@@ -272,7 +272,7 @@ class LLM:
             raise ValueError(f"There are {count} prompts but {len(all_params)} sampling_params.")
         return all_params
 
-    def _prepare(self, prompts: list[PromptType], sampling_params: EachParams) -> list[Request]:
+    def _prepare(self, prompts: list[PromptType], sampling_params: ParamsArg) -> list[Request]:
         all_params = self._each_params(sampling_params, len(prompts))
         tokenized = (read_prompt(prompt, self.get_tokenizer) for prompt in prompts)
         return self.engine.prepare_all(tokenized, all_params)

@@ -107,10 +107,10 @@ class Trace:
     hidden_states: dict[int, np.ndarray] = field(default_factory=dict)  # float32 [rows, streams, D]
 
 
-EachReplay = Trace | Sequence[Trace | None] | None
+ReplayArg = Trace | Sequence[Trace | None] | None
 
 
-def each_replay(replay: EachReplay, count: int) -> Sequence[Trace | None]:
+def replays_for(replay: ReplayArg, count: int) -> Sequence[Trace | None]:
     """Checks `replay`, and returns a trace or None for each of `count` continuations."""
     if replay is None:
         return [None] * count

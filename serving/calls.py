@@ -12,7 +12,7 @@ from http import HTTPStatus
 from typing import Any
 
 from serving import limits, logs
-from serving.errors import Refusal
+from serving.errors import ApiError
 from serving.options import Options
 
 ID_HEADER = "x-request-id"
@@ -86,7 +86,7 @@ class Calls:
         is_past_share = call.caller and self._held[call.tenant] + more > room // 2
         if is_past_share or self.held_bytes + more > room:
             message = "The bodies of the open requests fill the server's memory. Try again later."
-            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message)
+            raise ApiError(HTTPStatus.TOO_MANY_REQUESTS, message)
         self._held[call.tenant] += more
         call.held_bytes += more
 

@@ -10,7 +10,7 @@ from dsv4_jax.engine.errors import ContextOverflow
 LONGEST_MESSAGE = 1000  # a message may quote the request, and gRPC carries it in a header
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """Carries the HTTP status and message of a failed call, and the field at fault if any."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Refusal(Exception):
         self.code = code or status.name.lower()
 
 
-def overflow(error: ContextOverflow, field: str | None = None, note: str = "") -> Refusal:
+def overflow(error: ContextOverflow, field: str | None = None, note: str = "") -> ApiError:
     """Words an overflow as both Anthropic and OpenAI do, since agents compact only on those words.
 
     `field` is the one that set the output's length.
@@ -35,27 +35,27 @@ def overflow(error: ContextOverflow, field: str | None = None, note: str = "") -
         f"prompt is too long: {needed} tokens > {limit} maximum. "
         f"This model's maximum context length is {limit} tokens. {note or error}{advice}"
     )
-    return Refusal(HTTPStatus.BAD_REQUEST, message, field, "context_length_exceeded")
+    return ApiError(HTTPStatus.BAD_REQUEST, message, field, "context_length_exceeded")
 
 
-def explain(error: Exception) -> Refusal:
-    """Returns the `Refusal` for any error. An unexpected error is logged, and its text withheld."""
-    if isinstance(error, Refusal):
+def explain(error: Exception) -> ApiError:
+    """Returns the `ApiError` for any error. An unexpected one is logged, and its text withheld."""
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextOverflow):
         return overflow(error)
     if isinstance(error, ValueError):
-        return Refusal(HTTPStatus.BAD_REQUEST, str(error))
+        return ApiError(HTTPStatus.BAD_REQUEST, str(error))
     if isinstance(error, EngineError):
-        return Refusal(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
     if isinstance(error, FloatingPointError):
-        return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
+        return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
     logging.error("A request failed.", exc_info=error)
-    return Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "The server failed. Its log has the cause.")
+    return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, "The server failed. Its log has the cause.")
 
 
-def check_sound(choice: CompletionOutput) -> None:
+def raise_if_failed(choice: CompletionOutput) -> None:
     """Raises for a choice that failed, for protocols that have no finish reason for a failure."""
     if choice.finish_reason == "error":
         cause = "The model gave NaN or infinity, or the grammar grew too complex to follow."
-        raise Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, cause)
+        raise ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, cause)

@@ -25,7 +25,7 @@ LISTED_TOKENS = 1 << 18  # in `logit_bias` or `allowed_token_ids`: more than any
 GRAMMAR_CHARACTERS = 1 << 20
 GRAMMAR_CHOICES = 1 << 16
 ABORTED_IDS = 1 << 16  # in one call
-SPELT_TOKENS = 1 << 21  # to detokenise
+DETOKENIZE_TOKENS = 1 << 21  # to detokenise
 PROMPT_LOGPROBS = 1 << 23  # of one call, with their alternatives
 TRACE_BYTES = 1 << 30  # of one call; a protobuf message ends at twice this
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from dsv4_jax.config.checks import check_integer, check_number
 from dsv4_jax.text.chat import Thinking
-from serving.errors import Refusal
+from serving.errors import ApiError
 
 LAST_PORT = 65535
 
@@ -95,7 +95,7 @@ class Options:
         for key in filter(str.isascii, offered):
             if any(hmac.compare_digest(key, known) for known in self.api_keys):
                 return hashlib.sha256(key.encode()).hexdigest()
-        raise Refusal(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
+        raise ApiError(HTTPStatus.UNAUTHORIZED, "The API key is missing or wrong.")
 
     def cache_salt(self, tenant: str | None, requested: str | None) -> str | None:
         """Returns the salt of a request, such that no tenant can reach another's cached pages."""

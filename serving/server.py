@@ -16,13 +16,13 @@ from serving.rest.port import HttpPort
 from serving.rpc.port import GrpcPort
 from serving.service import Service
 
-FAREWELL_SECONDS = 3  # for callers to read the last that they were sent
+CLOSE_GRACE_SECONDS = 3  # for callers to read the last that they were sent
 EXIT_SECONDS = 30  # after draining. Then the process is killed, whatever it is waiting for
 STATS_SECONDS = 10
 REST_SECONDS = 1  # without a request, after which freed memory is given back
 # After each call into JAX, the engine's thread may wait this long for the GIL. The default,
 # 5 ms, would let a busy front end idle the device.
-TURN_SECONDS = 0.0005
+GIL_SWITCH_SECONDS = 0.0005
 
 
 class Ports:
@@ -40,8 +40,8 @@ class Ports:
     @contextlib.asynccontextmanager
     async def serving(self, service: Service) -> AsyncIterator[None]:
         """Answers on both ports while the context is open. On exit, open requests get errors."""
-        sys.setswitchinterval(TURN_SECONDS)
-        await self.http.open(service, FAREWELL_SECONDS)
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
+        await self.http.open(service, CLOSE_GRACE_SECONDS)
         await self.grpc.open(service)
         reporting = asyncio.create_task(_log_throughput(service))
         try:
@@ -49,7 +49,7 @@ class Ports:
         finally:
             reporting.cancel()
             await asyncio.to_thread(service.llm.shutdown)
-            await asyncio.gather(self.http.close(), self.grpc.close(FAREWELL_SECONDS))
+            await asyncio.gather(self.http.close(), self.grpc.close(CLOSE_GRACE_SECONDS))
 
 
 async def serve(ports: Ports, service: Service) -> bool:

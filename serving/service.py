@@ -13,14 +13,14 @@ from dsv4_jax.engine.errors import ContextOverflow
 from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.limits import kept_length, scored_length
 from dsv4_jax.engine.warmup import Compilations, warm_up
-from dsv4_jax.outputs import EachReplay, TraceLevel
+from dsv4_jax.outputs import ReplayArg, TraceLevel
 from dsv4_jax.runtime.recording import trace_bytes
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 from dsv4_jax.text.chat import Conversation, Thinking
 from dsv4_jax.text.formats import ChatEncoder, ChatPrompt
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 from serving import calls, limits, logs
-from serving.errors import Refusal, overflow
+from serving.errors import ApiError, overflow
 from serving.options import Options
 from serving.replies import Replies
 
@@ -42,7 +42,7 @@ class Scoring(NamedTuple):
     continuations: list[Prompt]
     top_logprobs: int
     trace: TraceLevel
-    replay: EachReplay
+    replay: ReplayArg
 
 
 class Service:
@@ -86,7 +86,7 @@ class Service:
         """Raises if the engine has stopped or the server is draining."""
         self.llm.thread.check()
         if self._draining:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down.")
+            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down.")
 
     def check_room(self) -> None:
         """Refuses a request if the server is unhealthy or its queue is full.
@@ -96,18 +96,18 @@ class Service:
         self.check_health()
         if self.in_flight >= self.options.max_num_queued_reqs:
             message = f"The queue is full, with {self.in_flight} requests. Try again later."
-            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message)
+            raise ApiError(HTTPStatus.TOO_MANY_REQUESTS, message)
 
     def check_admin(self) -> None:
         if not self.options.enable_admin:
-            raise Refusal(HTTPStatus.FORBIDDEN, "Admin calls need --enable-admin.")
+            raise ApiError(HTTPStatus.FORBIDDEN, "Admin calls need --enable-admin.")
         self.check_health()
 
     def check_name(self, model: str | None) -> None:
         if model not in (None, *self.names):
             known = ", ".join(map(repr, self.names))
             message = f"The model {model!r} does not exist. This server has {known}."
-            raise Refusal(HTTPStatus.NOT_FOUND, message, "model")
+            raise ApiError(HTTPStatus.NOT_FOUND, message, "model")
 
     def check_text(self, text: str, params: SamplingParams | None = None) -> None:
         """Refuses a text that cannot fit, before tokenising, unless `params` will truncate it."""
@@ -188,7 +188,7 @@ class Service:
 
     def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Returns the text of `tokens`. Run it in `prepare`."""
-        limits.check_at_most("The number of tokens", len(tokens), limits.SPELT_TOKENS)
+        limits.check_at_most("The number of tokens", len(tokens), limits.DETOKENIZE_TOKENS)
         if not all(0 <= token < self.config.vocab_size for token in tokens):
             raise ValueError(f"tokens must be ids from 0 to {self.config.vocab_size - 1}.")
         return self.llm.get_tokenizer().decode(tokens, skip_special_tokens)
@@ -203,7 +203,7 @@ class Service:
     def _tokenized(
         self, prompt: Prompt, params: SamplingParams | None, add_special_tokens: bool
     ) -> Prompt:
-        check_wanted()
+        check_cancelled()
         salt = prompt.get("cache_salt") or ""
         limits.check_at_most("The length of cache_salt", len(salt), limits.LABEL_CHARACTERS)
         if (text := prompt.get("prompt")) is None:

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 
 from dsv4_jax.bench import hugging_face, startup
-from dsv4_jax.bench.parts import Part, apart, in_turn, require_hopper_for_others
+from dsv4_jax.bench.parts import Part, apart, require_hopper_for_others, run_all
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import busy_seconds, by_kernel, copy_bandwidth, record
 from dsv4_jax.bench.workload import CONTEXT, PROFILED_STEPS, Workload, compile_for, load_cut, resize
@@ -38,7 +38,7 @@ def measure(
         "transformers": partial(apart, hugging_face.measure),
         "long": partial(apart, partial(at_a_million, cut)),
     }
-    return in_turn(runs | {name: run for name, run in others.items() if name in parts})
+    return run_all(runs | {name: run for name, run in others.items() if name in parts})
 
 
 def at_8k(
@@ -63,7 +63,7 @@ def at_8k(
     cases["memory"] = partial(_memory, f"{cut}, 8K", llm)
     if has_tail:
         cases["tail"] = partial(_on_the_tail, cut, llm)
-    yield from in_turn(cases)
+    yield from run_all(cases)
 
 
 def at_a_million(cut: str) -> Iterator[Result]:

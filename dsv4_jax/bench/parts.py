@@ -25,7 +25,7 @@ def require_hopper_for_others(memory_share: float) -> None:
         os.environ.update(environment)
 
 
-def in_turn(parts: Mapping[str, Part]) -> Iterator[Result]:
+def run_all(parts: Mapping[str, Part]) -> Iterator[Result]:
     """Runs the parts in order. If any fails, an error is raised only after the rest have run."""
     failed = []
     for name, part in parts.items():

@@ -15,7 +15,9 @@ class PageKey(NamedTuple):
     digest: bytes  # of the salt, and of every token up to the page's end
 
 
-def extend_chain(chain: list[bytes], tokens: Sequence[int], pages: int, salt: str | None) -> None:
+def extend_page_hashes(
+    chain: list[bytes], tokens: Sequence[int], pages: int, salt: str | None
+) -> None:
     """Makes `chain` hold the digests of at least the first `pages` pages."""
     for start in range(len(chain) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
         before = chain[-1] if chain else hashlib.sha256(ascii(salt).encode()).digest()

@@ -81,7 +81,7 @@ def _end_token_of_tokenizer(folder: Path | None) -> tuple[int, ...]:
         return ()
     named = read_json(files[0]).get("eos_token")
     spelling = named.get("content") if isinstance(named, dict) else named
-    added = read_json(files[1]).get("added_tokens", ()) if spelling else ()
+    added = (spelling and read_json(files[1]).get("added_tokens")) or ()
     return tuple(token["id"] for token in added if token["content"] == spelling)
 
 

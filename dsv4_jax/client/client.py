@@ -14,14 +14,14 @@ from dsv4_jax.client import wire
 from dsv4_jax.client.dsv4_pb2_grpc import InferenceStub
 from dsv4_jax.outputs import (
     ChatOutput,
-    EachReplay,
+    ReplayArg,
     RequestOutput,
     Score,
     Trace,
     TraceLevel,
     check_trace_level,
-    each_replay,
     extend,
+    replays_for,
     snapshot,
 )
 from dsv4_jax.sampling.params import SamplingParams
@@ -101,12 +101,12 @@ class Client:
         *,
         top_logprobs: int = 0,
         trace: TraceLevel = False,
-        replay: EachReplay = None,
+        replay: ReplayArg = None,
     ) -> list[Score]:
         """Scores each continuation after its context, as `LLM.score` does."""
         check_trace_level(trace)
         batch = as_batch(continuations)
-        forced = [each or Trace() for each in each_replay(replay, len(batch))] if replay else []
+        forced = [each or Trace() for each in replays_for(replay, len(batch))] if replay else []
         request = pb.ScoreRequest(
             contexts=map(wire.pack_prompt, as_batch(contexts)),
             continuations=map(wire.pack_prompt, batch),

@@ -13,7 +13,7 @@ from typing import Any
 
 from absl import logging
 
-from dsv4_jax.cache.keys import extend_chain
+from dsv4_jax.cache.keys import extend_page_hashes
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.engine import limits
@@ -31,7 +31,7 @@ from dsv4_jax.scheduler.scheduler import Scheduler
 from dsv4_jax.scheduler.sequence import Chunk, Hit, Recording, Sequence
 from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 from dsv4_jax.tiers import Tiers
 
 IDLE_SECONDS = 0.01  # the longest that a step with nothing to compute waits for a tier or a mask
@@ -78,7 +78,7 @@ class Engine:
         """Prepares a request for each prompt. Options that several share are compiled once."""
         requests, all_params, compiled = [], list(all_params), dict[int, CompiledParams]()
         for prompt, options in zip(prompts, all_params, strict=True):
-            check_wanted()
+            check_cancelled()
             if id(options) not in compiled:
                 compiled[id(options)] = (
                     self.compile(options) if isinstance(options, SamplingParams) else options
@@ -117,7 +117,7 @@ class Engine:
         params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False, seed=0)
         requests, compiled, chains = [], self.compile(params), {}
         for prompt, length, replay in zip(prompts, lengths, replays, strict=True):
-            check_wanted()
+            check_cancelled()
             context = prompt.tokens
             if isinstance(context, Joined):
                 limits.check_prompt(context.tail, self.config)
@@ -199,7 +199,7 @@ class Engine:
         limits.check_prompt(tokens, self.config)
         chain: list[bytes] = []
         if self.capacity.caches_prefixes:
-            extend_chain(chain, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt)
+            extend_page_hashes(chain, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt)
         return tuple(chain)
 
     def _make_request(
@@ -219,7 +219,7 @@ class Engine:
             max_length=max_length,
             tokenizer=self.tokenizer,
             spell=self._decode_token,
-            shared_chain=chain,
+            shared_page_hashes=chain,
             recording=recording,
         )
 

@@ -39,7 +39,7 @@ class Request:
         max_length: int,
         tokenizer: Tokenizer | None,
         spell: Callable[[int], str | None],
-        shared_chain: tuple[bytes, ...],
+        shared_page_hashes: tuple[bytes, ...],
         recording: Recording | None = None,
     ) -> None:
         self.id, self.prompt, self.params = request_id, prompt, (params := compiled.params)
@@ -72,7 +72,7 @@ class Request:
                 priority=params.priority,
                 recording=recording,
                 salt=prompt.salt,
-                shared_chain=shared_chain,
+                shared_page_hashes=shared_page_hashes,
             )
             self.choices.append(Choice(self, sequence, constraint))
 

@@ -137,5 +137,5 @@ FAMILY = Family(
     describe_params=deepseek_names.describe,
     naming=lambda _: deepseek_names.NAMING,
     chat_format=_chat_format,
-    telltale_token=REMINDER,
+    identifying_token=REMINDER,
 )

@@ -145,5 +145,5 @@ FAMILY = Family(
     describe_params=deepseek_names.describe,
     naming=lambda _: deepseek_names.NAMING,
     chat_format=lambda _: CHAT,
-    telltale_token=SYSTEM,
+    identifying_token=SYSTEM,
 )

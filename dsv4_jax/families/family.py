@@ -28,4 +28,4 @@ class Family:
     naming: Callable[[int], Naming]  # takes the number of layers in the files
 
     chat_format: Callable[[Mapping[str, Any]], ChatFormat]  # takes `config.json`
-    telltale_token: str | None = None  # a token that no family earlier in the registry has
+    identifying_token: str | None = None  # a token that no family earlier in the registry has

@@ -13,5 +13,5 @@ FAMILY = replace(
     model_type="glm_moe_dsa",
     architecture="GlmMoeDsaForCausalLM",
     chat_format=lambda _: CHAT,
-    telltale_token=KEY,
+    identifying_token=KEY,
 )

@@ -131,7 +131,7 @@ def guess_format(tokenizer: Tokenizer) -> ChatFormat:
     matches = (
         family
         for family in reversed(FAMILIES.values())
-        if family.telltale_token and tokenizer.token_id(family.telltale_token) is not None
+        if family.identifying_token and tokenizer.token_id(family.identifying_token) is not None
     )
     family, path = next(matches, deepseek_v32.FAMILY), tokenizer.path.with_name("config.json")
     if path.exists():

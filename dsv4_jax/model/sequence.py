@@ -31,8 +31,8 @@ from pallas_kernels.swiglu.reference import activate
 from pallas_kernels.tiling import all_at_once
 
 # These reference ops are used unchanged. Outputs that are activations are rounded; weights are not.
-GIVE_WEIGHTS = "route", "weigh_streams"
-GIVE_ACTIVATIONS = (
+UNROUNDED_OPS = "route", "weigh_streams"
+ROUNDED_OPS = (
     "layer_norm",
     "norm_for_linears",
     "read_streams",
@@ -57,13 +57,13 @@ def sequence_model(config: ModelConfig, rounding: Rounding = EXACT) -> Model:
     """Returns the `Model` for `forward`, and for `layers.embed` and `layers.logits`."""
     ops: dict[str, Any] = {
         name: partial(getattr(Ops(), name), over=all_at_once)
-        for name in (*GIVE_WEIGHTS, *GIVE_ACTIVATIONS)
+        for name in (*UNROUNDED_OPS, *ROUNDED_OPS)
     }
     ops |= {
         "grouped_linear": partial(_grouped_linear, rounding),
         "experts": partial(_experts, rounding),
     }
-    ops = {name: op if name in GIVE_WEIGHTS else rounding.of_op(op) for name, op in ops.items()}
+    ops = {name: op if name in UNROUNDED_OPS else rounding.of_op(op) for name, op in ops.items()}
     return Model(config, jnp.float32, Ops(linear=partial(_linear, rounding), **ops))
 
 

@@ -12,7 +12,12 @@ from jax import Array, lax
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Makes, Mixture, ModelConfig, Run, cut_into_runs
 from dsv4_jax.model import layers, streams
-from dsv4_jax.model.attention.metadata import AttentionMetadata, LayerIndices, layer_indices, locate
+from dsv4_jax.model.attention.metadata import (
+    AttentionMetadata,
+    LayerIndices,
+    attention_metadata,
+    layer_indices,
+)
 from dsv4_jax.model.attention.paged import paged_attention, store_entries
 from dsv4_jax.model.attention.selection import Selected, nothing_selected
 from dsv4_jax.model.engram import apply_engram
@@ -186,7 +191,7 @@ def enter_upper_layers(
     )
     carry = _engram(model, spec, params, indices, rows, carry)
     x, _ = streams.read(model, params.attention_connection, indices.layer, carry.streams)
-    metadata = locate(model.layout, spec, rows.slot, rows.position)
+    metadata = attention_metadata(model.layout, spec, rows.slot, rows.position)
     pools = store_entries(model, spec, params, indices, x, None, metadata, tables, carry.pools)
     rows = rows if rows.floor is None else _pad_others(rows, rows.position >= rows.floor)
     return rows, carry._replace(pools=pools)
@@ -233,7 +238,7 @@ def _run_layers(
     kind_of = attrgetter("window", "rotary", "compression")
     kinds = {kind_of(spec): spec for spec in specs}
     metadata = {
-        kind: locate(model.layout, spec, rows.slot, rows.position, rows.floor)
+        kind: attention_metadata(model.layout, spec, rows.slot, rows.position, rows.floor)
         for kind, spec in kinds.items()
     }
 

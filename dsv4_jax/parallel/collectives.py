@@ -32,7 +32,7 @@ def gather(x: Any, axes: Axes, axis: int = 0) -> Any:
     return lax.all_gather(x, axes, axis=axis, tiled=True) if axes else x
 
 
-def deal_rows(x: Array, axes: Axes) -> Array:
+def all_to_all_rows(x: Array, axes: Axes) -> Array:
     """Returns every shard's values for this shard's share of the rows, by an all-to-all.
 
     The shape goes from [T, ...] to [shards, T / shards, ...].
@@ -56,7 +56,7 @@ def combine(function: Callable[..., Array], parts: tuple[Array, ...], axes: Axes
     `function` sees each part as [shards, rows, ...]. Each shard takes a share of the rows, so its
     traffic does not grow with the number of shards.
     """
-    dealt = jax.tree.map(lambda x: deal_rows(x, axes), parts)
+    dealt = jax.tree.map(lambda x: all_to_all_rows(x, axes), parts)
     return gather(function(*dealt), axes)[: len(parts[0])]
 
 

@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from dsv4_jax.parallel.collectives import deal_rows, gather, own_rows, pad_rows, rank
+from dsv4_jax.parallel.collectives import all_to_all_rows, gather, own_rows, pad_rows, rank
 from dsv4_jax.parallel.layout import DATA, Layout
 from pallas_kernels.formats.numbers import narrow, widen
 
@@ -33,7 +33,7 @@ def dispatch(
 def combine(layout: Layout, part: Array, shared: Array) -> Array:
     """Adds the devices' float32 parts of each row in rank order, and then `shared` [T, D]."""
     peers = _peers(layout)
-    parts = deal_rows(part, layout.expert_axes)
+    parts = all_to_all_rows(part, layout.expert_axes)
     total = functools.reduce(jnp.add, parts) + widen(own_rows(shared, peers))
     return gather(narrow(total, shared.dtype), peers)[: len(shared)]
 

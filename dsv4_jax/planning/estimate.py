@@ -21,9 +21,9 @@ from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.planning.ffn_split import traffic_by_side
 from dsv4_jax.planning.floor import cache_bytes, touched_share
-from dsv4_jax.planning.tpu_slices import CompiledStep, absent_devices, filling
+from dsv4_jax.planning.tpu_slices import CompiledStep, filling, topology_devices
 from dsv4_jax.planning.traffic import collective_bytes
-from dsv4_jax.runtime.compile.abstract import abstract_params, trace_step
+from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_step
 from dsv4_jax.runtime.ffn_split.stages import Ffns
 from dsv4_jax.runtime.fit import Room, fit
 from dsv4_jax.runtime.fit.needs import ffn_needs, host_needs, mesh_needs
@@ -171,8 +171,8 @@ def plan(
     )
     if not (compiles and isinstance(target, Slice)):
         return result
-    mesh = layout.mesh(absent_devices(target))
-    trace = partial(trace_step, served, capacity, mesh=mesh, storages=storages)
+    mesh = layout.mesh(topology_devices(target))
+    trace = partial(abstract_step, served, capacity, mesh=mesh, storages=storages)
     try:
         steps = tuple(
             CompiledStep.of(trace(n), n) for n in sorted({decode_bucket, capacity.buckets[-1]})
@@ -242,7 +242,7 @@ def _step_traffic(model: Model, capacity: Capacity, bucket: int) -> int:
     """Returns the bytes that each device sends in the collectives of one step."""
     if model.layout.devices == 1:
         return 0
-    return collective_bytes(trace_step(model, capacity, bucket).jaxpr.jaxpr, model.layout)
+    return collective_bytes(abstract_step(model, capacity, bucket).jaxpr.jaxpr, model.layout)
 
 
 def _problem(capacity: Capacity, fitting: int, batch: int, context: int) -> str | None:

@@ -49,7 +49,11 @@ class Traffic:
 
 def traffic_by_side(model: Model, capacity: Capacity, bucket: int) -> tuple[Traffic, Traffic]:
     """Returns one step's traffic from the attention side, and from the FFN side."""
-    layout, layers, sizes = model.layout, programs.halves(model.config), microbatch_rows(bucket)
+    layout, layers, sizes = (
+        model.layout,
+        programs.layer_arguments(model.config),
+        microbatch_rows(bucket),
+    )
     attention_side, ffn_side = Traffic(layout), Traffic(layout.ffn_side)
     attention = programs.attention_programs(model, layout.abstract_mesh())
     run_ffn = programs.ffn_programs(

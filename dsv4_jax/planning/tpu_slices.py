@@ -48,7 +48,7 @@ class CompiledStep:
         return self.arguments + self.scratch + self.code
 
 
-def absent_devices(tpus: Slice) -> list[jax.Device]:
+def topology_devices(tpus: Slice) -> list[jax.Device]:
     """Returns stand-ins for the slice's devices, which can be compiled for but run nothing."""
     if not importlib.util.find_spec("libtpu"):
         raise ValueError("--compile needs libtpu: on Python 3.12, install dsv4-jax[tpu].")

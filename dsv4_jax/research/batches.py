@@ -8,7 +8,7 @@ from rich import progress
 from rich.console import Console
 from rich.markup import escape
 
-from dsv4_jax.research.records import blaming
+from dsv4_jax.research.records import error_context
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def in_batches(
             by_index |= zip(indices, counted(indices), strict=True)
         except ValueError as error:
             for index in indices if len(indices) > 1 else ():
-                with blaming(wheres[index]):
+                with error_context(wheres[index]):
                     counted([index])
             raise ValueError(f"{wheres[indices[0]]}: {error}") from error
     return [by_index[index] for index in range(len(wheres))]

@@ -11,7 +11,7 @@ import numpy as np
 
 from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.outputs import Score, Trace
-from dsv4_jax.research.records import blaming, read_records, stored_fields, token_ids
+from dsv4_jax.research.records import error_context, read_records, stored_fields, token_ids
 from dsv4_jax.research.samples import Sample
 
 FORMAT, VERSION = "dsv4-scores", 1
@@ -44,7 +44,7 @@ class Run:
     def load(cls, file: File) -> Self:
         records, samples, by_sample = read_records(file, "json"), [], []
         for record in records:
-            with blaming(record.where):
+            with error_context(record.where):
                 sample, scores = _read(stored_fields(record, FORMAT, VERSION))
             samples.append(replace(sample, where=record.where))
             by_sample.append(scores)
@@ -159,7 +159,7 @@ def _score(fields: dict[str, Any], sample: Sample) -> Score:
 
 
 def _array(name: str, stored: Any, dtype: str) -> np.ndarray:
-    with blaming(name):
+    with error_context(name):
         if isinstance(stored, dict):
             data = base64.b64decode(stored["base64"], validate=True)
             return np.frombuffer(data, dtype).reshape(stored["shape"])

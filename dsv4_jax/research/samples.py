@@ -12,7 +12,7 @@ from dsv4_jax.research.records import (
     Example,
     Record,
     as_example,
-    blaming,
+    error_context,
     fields_of,
     is_conversation,
     read_records,
@@ -75,7 +75,7 @@ def read_samples(prompts: Prompts, vocabulary: Vocabulary) -> list[Sample]:
         raise ValueError("There are no prompts.")
     samples = []
     for where, value in records:
-        with blaming(where):
+        with error_context(where):
             context, continuation = _split(as_example(fields_of(value)), vocabulary)
         samples.append(Sample(context, continuation, where=where))
     return [spelt(sample, vocabulary) for sample in samples]

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from dsv4_jax.config.checks import check_integer
-from dsv4_jax.outputs import Score, Trace, TraceLevel, check_trace_level, each_replay
+from dsv4_jax.outputs import Score, Trace, TraceLevel, check_trace_level, replays_for
 from dsv4_jax.research.batches import in_batches
-from dsv4_jax.research.records import blaming
+from dsv4_jax.research.records import error_context
 from dsv4_jax.research.runs import Run, checked
 from dsv4_jax.research.samples import Prompts, Sample, read_samples
 from dsv4_jax.research.sources import Source, as_source, scorer_of
@@ -67,7 +67,7 @@ class Sender:
 
         A server that is not batch-invariant shows its noise only when the batch changes.
         """
-        forced = each_replay(replay, len(self._samples))
+        forced = replays_for(replay, len(self._samples))
         # Longest first, so that one that is too long is refused before any work is done.
         order = sorted(range(len(forced)), key=lambda index: -len(self._samples[index]))
         sends = [self._send(order, BATCH, trace, forced)]
@@ -96,7 +96,7 @@ class Sender:
         wheres = [f"{sample.where}, in {self._name}" for sample in self._samples]
         scores = in_batches(send, order, size, wheres, f"Scoring with {self._name}")
         for index, (sample, where) in enumerate(zip(self._samples, wheres, strict=True)):
-            with blaming(where):
+            with error_context(where):
                 scores[index] = checked(scores[index], sample)
                 if trace and not scores[index].trace:
                     raise ValueError("A trace was asked for, and none came back.")

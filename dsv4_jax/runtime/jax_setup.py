@@ -37,7 +37,7 @@ def use_compilation_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def leave_accelerators_alone() -> None:
+def use_cpu_only() -> None:
     """Keeps JAX on the CPU, or even a process that runs nothing would take most of a GPU."""
     if not backends_are_initialized():
         jax.config.update("jax_platforms", "cpu")
@@ -90,7 +90,7 @@ def poll_until_ready(arrays: Any) -> Any:
 
 
 @contextmanager
-def explaining_shortage() -> Iterator[None]:
+def explain_out_of_memory() -> Iterator[None]:
     """Turns XLA's error for lack of memory into a MemoryError that says what to change."""
     try:
         yield

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NOTHING, Chunk
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Chunk
 
 BEFORE_START = -1
 
@@ -25,7 +25,7 @@ def pack_ngrams(
         for chunk in replica_chunks:
             known = chunk.sequence.tokens[max(0, chunk.start - longest) : chunk.end - chunk.drafts]
             if chunk.tokens[0] == LAST_SAMPLED:
-                known += [max(x, 0) for x in in_flight()[0][replica][chunk.slot] if x != NOTHING]
+                known += [max(x, 0) for x in in_flight()[0][replica][chunk.slot] if x != NO_TOKEN]
             if chunk.drafts:
                 known += in_flight()[1][replica][chunk.slot][: chunk.drafts]
             tokens += [BEFORE_START] * longest + known

@@ -27,7 +27,7 @@ def pack_plan(chunks: list[Chunk], bucket: int, capacity: Capacity, vocab_size: 
     _check("slot", slots, 0, capacity.slots)
     _check("token", tokens, LAST_SAMPLED - capacity.drafts, vocab_size)
     _check("position", np.array([chunk.end - 1 for chunk in chunks]), 0, capacity.max_model_len)
-    _check("table place", pages[:, 1], 0, capacity.table_width)
+    _check("page index", pages[:, 1], 0, capacity.table_width)
     _check("entries page", pages[:, 2], 0, capacity.entry_pages)
     _check("window page", pages[:, 3], 0, capacity.window_pages)
     _check_shards(pages[:, 1], pages[:, 2], capacity)

@@ -22,7 +22,7 @@ from dsv4_jax.runtime.scoring import RowsToScore, Tile, pack_rows_to_score, rows
 from dsv4_jax.runtime.worker import StepOutput, Worker
 from dsv4_jax.sampling.controls import token_rules
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.scheduler.sequence import NOTHING, Chunk
+from dsv4_jax.scheduler.sequence import NO_TOKEN, Chunk
 
 MASK_TILE = 16  # masks in one transfer
 
@@ -55,7 +55,7 @@ class Launched(NamedTuple):
                 sampled_scores = [
                     scores.get((replica, row + offset)) for offset in chunk.sampled_rows
                 ]
-                new_tokens = [token for token in tokens[replica][chunk.slot] if token != NOTHING]
+                new_tokens = [token for token in tokens[replica][chunk.slot] if token != NO_TOKEN]
                 yield ChunkResult(chunk, new_tokens, prompt_scores, sampled_scores)
                 row += len(chunk.tokens)
 
@@ -63,7 +63,7 @@ class Launched(NamedTuple):
 class Runner:
     """Implements `Device` on the workers of one or more hosts."""
 
-    @jax_setup.explaining_shortage()
+    @jax_setup.explain_out_of_memory()
     def __init__(self, hosts: Hosts, capacity: Capacity) -> None:
         self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
         specs = self.model.pools
@@ -78,7 +78,7 @@ class Runner:
     def compile_everything(self) -> None:
         self.hosts.ask(Worker.compile_everything)
 
-    @jax_setup.explaining_shortage()
+    @jax_setup.explain_out_of_memory()
     def launch(self, chunks: list[list[Chunk]], bucket: int) -> Launched:
         vocab_size = self.model.config.vocab_size
         plans = [
@@ -167,7 +167,7 @@ class Runner:
 
     def _read(self, output: StepOutput) -> tuple[InFlight, Callable[[], list[int]]]:
         """Starts to copy a step's output. Returns waiters for its tokens and expert counts."""
-        wait = functools.cache(jax_setup.explaining_shortage()(self.hosts.to_host(output)))
+        wait = functools.cache(jax_setup.explain_out_of_memory()(self.hosts.to_host(output)))
         shape = self._capacity.replicas, self._capacity.slots, -1
 
         @functools.cache

@@ -66,7 +66,7 @@ def open_model(settings: Settings) -> Checkpoint:
     return replace(checkpoint, config=config)
 
 
-@jax_setup.explaining_shortage()
+@jax_setup.explain_out_of_memory()
 def load_worker(
     settings: Settings, checkpoint: Checkpoint, agree: Agree = lambda room: room
 ) -> tuple[Worker, Capacity]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dsv4_jax.sampling.masks import mask_words
+from dsv4_jax.sampling.masks import free_mask
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.sampling.token_lists import TokenLists, needs_rules
 from pallas_kernels.cutoff.reference import NO_GOAL
@@ -83,5 +83,5 @@ def token_rules(
     if len(lists.allowed):
         bias[counts(lists.allowed) == 0] = -np.inf
     in_prompt = counts(prompt if lists.penalizes_prompt else ()) > 0
-    free = ~np.zeros(mask_words(vocab_size), np.uint32)
+    free = free_mask(vocab_size)
     return TokenRules._make([bias, counts(lists.stops) > 0, in_prompt, counts(output), free])

@@ -17,7 +17,7 @@ class Allocator:
     def __init__(self, size: int, shards: int = 1) -> None:
         self.size, self._shards = size, shards
         self.named: dict[bytes, int] = {}  # the cached pages, by hash
-        self.holders: Counter[int] = Counter()  # reference counts of the pages in use
+        self.ref_counts: Counter[int] = Counter()  # reference counts of the pages in use
         self._digests: dict[int, bytes] = {}
         self._prioritized: set[bytes] = set()
         # Each shard has three queues of free pages: uncached, cached and prioritised.
@@ -28,7 +28,7 @@ class Allocator:
 
     @property
     def free(self) -> int:
-        return self.size - len(self.holders)
+        return self.size - len(self.ref_counts)
 
     def has_room(self, page_indices: Iterable[int]) -> bool:
         """Returns whether the shards have a free page for each of `page_indices`."""
@@ -42,20 +42,20 @@ class Allocator:
         if digest := self._digests.pop(page, None):
             del self.named[digest]
             self._prioritized.discard(digest)
-        self.holders[page] = 1
+        self.ref_counts[page] = 1
         return page
 
     def share(self, digest: bytes) -> int:
         """Adds a reference to the page that is cached under `digest`, and returns the page."""
         page = self.named[digest]
         self._idle_queue(page).pop(page, None)
-        self.holders[page] += 1
+        self.ref_counts[page] += 1
         return page
 
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
-            if others := self.holders.pop(page) - 1:  # raises if it is released twice
-                self.holders[page] = others
+            if others := self.ref_counts.pop(page) - 1:  # raises if it is released twice
+                self.ref_counts[page] = others
             else:
                 self._idle_queue(page)[page] = None
 
@@ -63,7 +63,7 @@ class Allocator:
         """Caches a held page under `digest`, replacing any duplicate. Returns whether it is new."""
         duplicate = self.named.get(digest)
         if duplicate is not None and duplicate != page:
-            if duplicate not in self.holders:
+            if duplicate not in self.ref_counts:
                 del self._idle_queue(duplicate)[duplicate]
                 self._idle[duplicate % self._shards][0][duplicate] = None
             del self._digests[duplicate]

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from itertools import pairwise
 
-from dsv4_jax.cache.keys import Match, PageKey, extend_chain, longest_match
+from dsv4_jax.cache.keys import Match, PageKey, extend_page_hashes, longest_match
 from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, snapshot_pages
 from dsv4_jax.scheduler.allocator import Allocator
 from dsv4_jax.scheduler.capacity import Capacity
@@ -72,13 +72,13 @@ class PrefixCache:
         """Returns how many pages of `sequence` the device has cached, without asking the tiers."""
         return longest_match(self._reusable(sequence), self._window, self._on_device).pages
 
-    def idle_places(self, match: Match) -> list[int]:
+    def unheld_page_indices(self, match: Match) -> list[int]:
         """Returns the page indices of the matched entries that would each use up a free page.
 
         A page that another sequence holds is shared at no cost.
         """
         pool, cached = self._pools[Lifetime.ENTRIES], enumerate(match.keys[: match.pages])
-        return [index for index, key in cached if pool.named.get(key.digest) not in pool.holders]
+        return [index for index, key in cached if pool.named.get(key.digest) not in pool.ref_counts]
 
     def attach(self, sequence: Sequence, match: Match, waiting: Iterable[Sequence]) -> Hit:
         """Gives `sequence` the pages of `match`, loading fetched ones, and sets its anchors."""
@@ -87,7 +87,7 @@ class PrefixCache:
         shared = {
             k: self._pools[k.lifetime].share(k.digest) for k in match.keys if self._on_device(k)
         }
-        page_indices = [*range(match.pages), *self.snapshot_places(match.pages)]
+        page_indices = [*range(match.pages), *self.snapshot_page_indices(match.pages)]
         loaded = {
             key: self._pools[key.lifetime].take(index)
             for key, index in zip(match.keys, page_indices, strict=True)
@@ -100,7 +100,7 @@ class PrefixCache:
         matched = [shared[key] if key in shared else loaded[key] for key in match.keys]
         sequence.entry_pages = matched[: match.pages]
         sequence.window_pages = dict(
-            zip(self.snapshot_places(match.pages), matched[match.pages :], strict=True)
+            zip(self.snapshot_page_indices(match.pages), matched[match.pages :], strict=True)
         )
         sequence.planned = sequence.committed = match.pages * PAGE_TOKENS
         self._prioritize_snapshot(sequence, match.pages)
@@ -120,7 +120,7 @@ class PrefixCache:
         """Caches pages under their hashes, once the step that completed them has come back."""
         if not self._uses_cache(sequence):
             return
-        extend_chain(sequence.chain, sequence.tokens, page_indices.stop, sequence.salt)
+        extend_page_hashes(sequence.chain, sequence.tokens, page_indices.stop, sequence.salt)
         new = {}
         for index in page_indices:
             digest, page = sequence.chain[index], sequence.entry_pages[index]
@@ -156,7 +156,7 @@ class PrefixCache:
     def fetching(self) -> list[Future[Fetched]]:
         return [fetch for fetch in self._fetches.values() if not fetch.done()]
 
-    def snapshot_places(self, pages: int) -> range:
+    def snapshot_page_indices(self, pages: int) -> range:
         """Returns the page indices of the snapshot needed to resume after `pages` pages."""
         return range(max(0, pages - snapshot_pages(self._window)), pages)
 
@@ -193,7 +193,7 @@ class PrefixCache:
         if not self._uses_cache(sequence) or not self._has_snapshot(sequence, pages):
             return
         new = {}
-        for index in self.snapshot_places(pages):
+        for index in self.snapshot_page_indices(pages):
             digest, page = sequence.chain[index], sequence.window_pages[index]
             if self._pools[Lifetime.WINDOW].prioritize(page, digest):
                 new[PageKey(Lifetime.WINDOW, digest)] = page
@@ -205,8 +205,10 @@ class PrefixCache:
         """Returns the hashes of the whole pages before the first row whose logits are needed."""
         if not self._uses_cache(sequence):
             return []
-        sequence.chain = sequence.chain or list(sequence.shared_chain)
-        extend_chain(sequence.chain, sequence.tokens, sequence.rows // PAGE_TOKENS, sequence.salt)
+        sequence.chain = sequence.chain or list(sequence.shared_page_hashes)
+        extend_page_hashes(
+            sequence.chain, sequence.tokens, sequence.rows // PAGE_TOKENS, sequence.salt
+        )
         return sequence.chain[: sequence.first_needed // PAGE_TOKENS]
 
     def _uses_cache(self, sequence: Sequence) -> bool:

@@ -15,14 +15,16 @@ from dsv4_jax.tiers import Tiers
 
 # Each page of a cache hit costs the host time. So while other callers run, a caller's admissions in
 # a step stop once their hits exceed this many pages.
-SHARED_PAGES = 512
+MAX_HIT_PAGES_PER_STEP = 512
 
 
 class Blocked(NamedTuple):
     """Records that a caller's next sequence cannot start for lack of pages."""
 
     pages: int  # how many the sequence needs
-    elders: frozenset[Sequence]  # the sequences that were running when the caller was first blocked
+    running_before: frozenset[
+        Sequence
+    ]  # the sequences that were running when the caller was first blocked
 
 
 class Replica:
@@ -128,7 +130,7 @@ class Replica:
         sequence.committed += rows
         if (after := sequence.committed // PAGE_TOKENS) > before:
             self.prefixes.publish(sequence, range(before, after))
-            window_start = self.prefixes.snapshot_places(after).start
+            window_start = self.prefixes.snapshot_page_indices(after).start
             expired = [index for index in sequence.window_pages if index < window_start]
             self.window_pages.release(map(sequence.window_pages.pop, expired))
 
@@ -195,7 +197,9 @@ class Replica:
             # A preempted sequence can resume only once all its tokens have reached the host.
             if not budget or sequence.in_flight or len(reserved) >= max(1, self.entry_pages.free):
                 break
-            if hit_pages > SHARED_PAGES and any(s.caller != sequence.caller for s in self.running):
+            if hit_pages > MAX_HIT_PAGES_PER_STEP and any(
+                s.caller != sequence.caller for s in self.running
+            ):
                 break
             if not self._may_pass_blocked(sequence):
                 self._block(sequence)
@@ -225,8 +229,8 @@ class Replica:
 
     def _block(self, sequence: Sequence) -> None:
         earlier = self._blocked.get(sequence.caller)
-        elders = earlier.elders if earlier else frozenset(self.running)
-        self._blocked[sequence.caller] = Blocked(self._pages_needed(sequence), elders)
+        running_before = earlier.running_before if earlier else frozenset(self.running)
+        self._blocked[sequence.caller] = Blocked(self._pages_needed(sequence), running_before)
 
     def _may_pass_blocked(self, sequence: Sequence) -> bool:
         """Returns whether `sequence` may start ahead of the caller that has been blocked longest.
@@ -238,7 +242,9 @@ class Replica:
             return True
         if self._pages_needed(sequence) > self.entry_pages.free:
             return False
-        passing = (other for other in (*self.running, sequence) if other not in blocked.elders)
+        passing = (
+            other for other in (*self.running, sequence) if other not in blocked.running_before
+        )
         return sum(map(self._pages_needed, passing)) + blocked.pages <= self.entry_pages.size
 
     def _rebalance_pages(self) -> set[Hashable]:
@@ -288,11 +294,11 @@ class Replica:
         """Returns whether there are pages for the whole prompt's entries and one chunk's window."""
         # Starting what cannot be prefilled to its end would only lead to its preemption.
         new = range(match.pages, self._pages_needed(sequence))
-        entries = [*self.prefixes.idle_places(match), *new, *reserved]
+        entries = [*self.prefixes.unheld_page_indices(match), *new, *reserved]
         first_chunk_pages = (
             self._pages_up_to(sequence, match.pages * PAGE_TOKENS + count) - match.pages
         )
-        windows = len(self.prefixes.snapshot_places(match.pages)) + first_chunk_pages
+        windows = len(self.prefixes.snapshot_page_indices(match.pages)) + first_chunk_pages
         return self.entry_pages.has_room(entries) and windows <= self.window_pages.free
 
     def _pages_needed(self, sequence: Sequence) -> int:

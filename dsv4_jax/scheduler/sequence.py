@@ -14,7 +14,7 @@ from dsv4_jax.text.prompts import Joined
 # Stands in a chunk for the newest token, which only the device knows yet. The drafts after that
 # token are LAST_SAMPLED - 1, LAST_SAMPLED - 2 and so on.
 LAST_SAMPLED = -1
-NOTHING = -2  # pads a step's new tokens where none was produced
+NO_TOKEN = -2  # pads a step's new tokens where none was produced
 
 
 class Recording(NamedTuple):
@@ -49,7 +49,9 @@ class Sequence:
     recording: Recording | None = None
     salt: str | None = None
     chain: list[bytes] = field(default_factory=list)  # the hash of each whole page
-    shared_chain: tuple[bytes, ...] = ()  # the start of `chain`, hashed once during preparation
+    shared_page_hashes: tuple[
+        bytes, ...
+    ] = ()  # the start of `chain`, hashed once during preparation
 
     replica: int = 0  # the data replica that its slot and pages belong to
     slot: int | None = None

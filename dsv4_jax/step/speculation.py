@@ -10,7 +10,7 @@ from jax import Array
 from dsv4_jax.model.drafters import Cursor, DraftInputs, drafter_of
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.scheduler.sequence import NOTHING
+from dsv4_jax.scheduler.sequence import NO_TOKEN
 from dsv4_jax.step.plan import UNUSED
 from dsv4_jax.step.state import State
 
@@ -18,7 +18,7 @@ from dsv4_jax.step.state import State
 def accept(samples: Array, drafts: Array) -> Array:
     """Returns `samples` [slots, 1 + drafts], with NOTHING for those that follow a wrong draft."""
     accepted = jnp.cumsum(samples[:, :-1] != drafts, axis=1) == 0
-    return samples.at[:, 1:].set(jnp.where(accepted, samples[:, 1:], NOTHING))
+    return samples.at[:, 1:].set(jnp.where(accepted, samples[:, 1:], NO_TOKEN))
 
 
 def draft(model: Model, params: Params, state: State, inputs: DraftInputs, slot: Array) -> State:

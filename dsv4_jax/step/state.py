@@ -10,7 +10,8 @@ from jax import Array
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import PageTables, Pools, pool_shapes
 from dsv4_jax.model.model import Model
-from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, mask_words, unpack_controls
+from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, unpack_controls
+from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.sampling.sampler import sample
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import UNUSED

@@ -17,7 +17,7 @@ from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA
 from dsv4_jax.sampling.controls import TokenRules, unpack_controls
 from dsv4_jax.sampling.logprobs import Ranking, log_softmax, rank_tokens
 from dsv4_jax.sampling.sampler import FAILED, processed_logits
-from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NOTHING
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN
 from dsv4_jax.step import speculation
 from dsv4_jax.step.plan import UNUSED, Plan, Plans, unpack_plan
 from dsv4_jax.step.state import State, count_tokens
@@ -116,18 +116,18 @@ def close_step(
         row, drafts = plan.sampled_rows, state.last_tokens[:, 1:]
         sampled_slot = jnp.where(row == UNUSED, UNUSED, slot[row])
         history = jnp.where(
-            jnp.arange(drafts.shape[1]) < depth[row, None], drafts[sampled_slot], NOTHING
+            jnp.arange(drafts.shape[1]) < depth[row, None], drafts[sampled_slot], NO_TOKEN
         )
         logits = layers.logits(model, params, streams[row])
         drawn = state.sample(model.ops, logits, sampled_slot, position[row] + 1, history)
-    samples = jnp.full_like(state.last_tokens, NOTHING)
+    samples = jnp.full_like(state.last_tokens, NO_TOKEN)
     samples = samples.at[state.target(sampled_slot), depth[row]].set(drawn, mode="drop")
     # A prompt row samples nothing, but a NaN there has gone into the pools all the same.
     spoiled = jnp.where(jnp.isfinite(streams).all((1, 2)), UNUSED, slot)
     samples = samples.at[state.target(spoiled), depth].set(FAILED, mode="drop")
     tokens = speculation.accept(samples, drafts)
 
-    accepted = (slot != UNUSED) & ((depth == 0) | (tokens[slot, depth] != NOTHING))
+    accepted = (slot != UNUSED) & ((depth == 0) | (tokens[slot, depth] != NO_TOKEN))
     state = _advance(state, jnp.where(accepted, slot, UNUSED), tokens)
     if model.config.draft:
         with jax.named_scope("draft"):
@@ -179,7 +179,7 @@ def _advance(state: State, slot: Array, tokens: Array) -> State:
     """
     newest = state.last_tokens[:, 0]
     for column in tokens.T:
-        newest = jnp.where(column == NOTHING, newest, column)
+        newest = jnp.where(column == NO_TOKEN, newest, column)
     return state.replace(
         lengths=state.lengths.at[state.target(slot)].add(1, mode="drop"),
         last_tokens=state.last_tokens.at[:, 0].set(newest),
@@ -237,13 +237,13 @@ def score_processed(
     _, slot, token = rows_to_score.T
     # The step has already counted each token and those accepted after it, so undo those counts.
     since = jnp.arange(new_tokens.shape[1]) >= _depth(token)[:, None]
-    counted = jnp.where(since, new_tokens[slot], NOTHING)
+    counted = jnp.where(since, new_tokens[slot], NO_TOKEN)
     logits = processed_logits(
         model.ops,
         layers.logits(model, params, streams),
         unpack_controls(state.controls[slot]),
         state.rules_of(slot, counted, -1),
-        state.lengths[slot] + 1 - (counted != NOTHING).sum(1),
+        state.lengths[slot] + 1 - (counted != NO_TOKEN).sum(1),
     )
     logprobs = log_softmax(logits)
     return from_replicas(model, rank_tokens(logprobs, tokens)), logprobs

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 
 
 class BadWords:
@@ -13,7 +13,7 @@ class BadWords:
     def __init__(self, words: Iterable[str], tokenizer: Tokenizer) -> None:
         last_tokens = defaultdict(set)
         for word in words:
-            check_wanted()
+            check_cancelled()
             for text in (word.lstrip(), " " + word.lstrip()):
                 *start, last = tokenizer.encode(text, add_special_tokens=False)
                 last_tokens[tuple(start)].add(last)

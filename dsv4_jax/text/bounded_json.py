@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 
 NESTING = 100
 VALUES = 1 << 20  # the most values of all kinds in one budget
@@ -35,7 +35,7 @@ class Budget:
         """Counts the values in `text`, and raises TooLarge as soon as they are too many."""
         in_string, escape = False, ""  # carried over from the previous slice
         for start in range(0, len(text), SLICE):
-            check_wanted()
+            check_cancelled()
             piece = (escape + text[start : start + SLICE]).replace("\\\\", "").replace('\\"', "")
             escape = "\\" if piece.endswith("\\") else ""
             runs = piece.split('"')
@@ -93,7 +93,7 @@ def _levels(name: str, value: Any) -> Iterator[list[Any]]:
     """Yields the keys and values at each depth, apart from numbers."""
     level = [value]
     for _ in range(NESTING + 1):
-        check_wanted()
+        check_cancelled()
         yield level
         if {dict, list}.isdisjoint(map(type, level)):  # the largest level is often the last
             return

@@ -14,7 +14,7 @@ from dsv4_jax.text.chat.literal import PromptTokenizer, Quoter, unmarked
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.chat.replies import ReplyParser
 from dsv4_jax.text.chat.tool_grammar import Calls, Markup, token_rules
-from dsv4_jax.text.chat.unknown import check_spelling, pass_over
+from dsv4_jax.text.chat.unknown import check_spelling, warn_ignored
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, Tokenizer
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class ChatEncoder:
                 raise ValueError(f"chat_template_kwargs cannot set {name}.")
             if name not in known:
                 check_spelling("chat_template_kwargs key", str(name), {*known, *TEMPLATE_OPTIONS})
-                pass_over("chat_template_kwargs key", name)
+                warn_ignored("chat_template_kwargs key", name)
 
     def encode(
         self,

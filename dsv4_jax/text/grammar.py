@@ -19,7 +19,7 @@ from dsv4_jax.sampling.masks import free_mask, mask_words, without
 from dsv4_jax.sampling.params import StructuredOutputsParams
 from dsv4_jax.text import grammar_trial
 from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -27,7 +27,11 @@ if TYPE_CHECKING:
     from dsv4_jax.config.layers import ModelConfig  # imports JAX, which a client need not
 
 # Whitespace is fixed, because a model that is stuck would write it without end.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+JSON_WHITESPACE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+}
 COMPILE_SECONDS = 5  # of processor time
 COMPILE_BYTES = 512 << 20
 POLL_SECONDS = 0.02  # between two checks that a grammar on trial is still wanted
@@ -142,7 +146,7 @@ def _compile(
 
     trial = _cached_trial if len(source) <= REMEMBERED_CHARACTERS else _pass_trial
     text, vocabulary = trial(kind, source), _vocabulary(tokenizer, size, eos_ids)
-    check_wanted()
+    check_cancelled()
     matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
     mask = _next_mask(matcher, mask_words(size))
     if fault := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
@@ -155,7 +159,14 @@ def _compile(
 def _pass_trial(kind: str, source: str) -> str:
     """Returns the grammar for `LLMatcher`, once a child process has compiled it within bounds."""
     bounds = str(COMPILE_SECONDS), str(COMPILE_BYTES)
-    command = sys.executable, "-P", grammar_trial.__file__, *bounds, kind, json.dumps(JSON_LAYOUT)
+    command = (
+        sys.executable,
+        "-P",
+        grammar_trial.__file__,
+        *bounds,
+        kind,
+        json.dumps(JSON_WHITESPACE),
+    )
     with tempfile.TemporaryFile() as source_file:  # a pipe could not be fed across timeouts
         source_file.write(source.encode())
         source_file.seek(0)
@@ -166,7 +177,7 @@ def _pass_trial(kind: str, source: str) -> str:
                 niceness = os.getpriority(os.PRIO_PROCESS, 0)
                 os.setpriority(os.PRIO_PROCESS, child.pid, niceness + NICENESS)
                 while output is None:
-                    check_wanted()
+                    check_cancelled()
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         output, errors = child.communicate(timeout=POLL_SECONDS)
             finally:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 
 # Text, token ids, or a dict with "prompt" or "prompt_token_ids", and perhaps "cache_salt".
 PromptType = str | Sequence[int] | np.ndarray | Mapping[str, Any]
@@ -91,7 +91,7 @@ def read_prompt(
     kept_length: Callable[[int], int] = int,
 ) -> Prompt:
     """Reads a prompt in any form. Only text that `opens` a sequence gains special tokens."""
-    check_wanted()
+    check_cancelled()
     text, tokens, salt = prompt_parts(prompt, kept_length)
     if tokens is None:
         tokens = tokenizer().encode(text, add_special_tokens=opens)

@@ -38,7 +38,7 @@ class Task(Future[T]):
 _current: ContextVar[Task[Any] | None] = ContextVar("task", default=None)
 
 
-def check_wanted() -> None:
+def check_cancelled() -> None:
     """Raises CancelledError in a task that nobody waits for. Long loops should call it.
 
     It also paces the task. Python shares the GIL out by thread, so eight busy tasks would
@@ -58,8 +58,8 @@ def check_wanted() -> None:
 class Workers:
     """Runs `size` tasks at once, of which one caller gets at most half.
 
-    A cancelled task stops at its next `check_wanted`. Until then it runs on one of `spare` further
-    threads, so that it keeps nobody waiting.
+    A cancelled task stops at its next `check_cancelled`. Until then it runs on one of `spare`
+    further threads, so that it keeps nobody waiting.
     """
 
     def __init__(self, name: str, size: int, spare: int) -> None:

@@ -13,7 +13,7 @@ from absl import logging
 
 from dsv4_jax.tiers.daemons import DaemonExecutor
 from dsv4_jax.tiers.stores import Store, open_store
-from dsv4_jax.tiers.values import is_sound
+from dsv4_jax.tiers.values import is_intact
 
 TIMEOUT_SECONDS = 2.0  # for one call to a store
 OPEN_SECONDS = 30.0  # for a directory to answer at the start, when it may have to be mounted
@@ -110,7 +110,7 @@ class Tier:
                 if value is None:
                     outcome = self._reads.fault or "absent"
                 else:
-                    outcome = "read" if is_sound(name, value, page_bytes) else "damaged"
+                    outcome = "read" if is_intact(name, value, page_bytes) else "damaged"
                 self._count(outcome, 1)
                 values.append(value if outcome == "read" else None)
         return values

@@ -21,7 +21,7 @@ def encode(name: str, words: np.ndarray) -> bytes:
     return b"".join([HEADER, _checksum(name, words.data), words.data])
 
 
-def is_sound(name: str, value: bytes, page_bytes: int) -> bool:
+def is_intact(name: str, value: bytes, page_bytes: int) -> bool:
     """Returns whether a stored value has the right length, header and checksum."""
     body = memoryview(value)[WORDS_START:]
     return len(body) == page_bytes and value[:WORDS_START] == HEADER + _checksum(name, body)

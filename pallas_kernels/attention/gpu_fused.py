@@ -53,7 +53,7 @@ class Shared(NamedTuple):
         return Tiles(self.rows, None if self.query.key_only is None else self.shares)
 
 
-class Turn(NamedTuple):
+class WorkItem(NamedTuple):
     """Describes one iteration of a block's persistent loop: an `Item` and its KV tiles."""
 
     item: Item
@@ -74,7 +74,7 @@ def _prefetch_indices(lists: list[Listed], token: Array) -> None:
         thread.prefetch(indices, token, offset, when=(token < tokens) & (offset < longest))
 
 
-def _gather(work: Turn, lists: list[Listed], slot: Array, smem: Shared) -> None:
+def _gather(work: WorkItem, lists: list[Listed], slot: Array, smem: Shared) -> None:
     """Runs the gatherer for one item: fills a stage with each tile of each list."""
 
     def acquire(first: Array, tile: Array) -> Array:
@@ -92,7 +92,7 @@ def _gather(work: Turn, lists: list[Listed], slot: Array, smem: Shared) -> None:
 
 
 def _score(
-    work: Turn,
+    work: WorkItem,
     scale: float,
     finish: Callable[[Softmax], Array],
     smem: Shared,
@@ -126,7 +126,7 @@ def _score(
     lax.fori_loop(0, tiles, score, Softmax.empty())
 
 
-def _mix(work: Turn, out: Ref, smem: Shared) -> None:
+def _mix(work: WorkItem, out: Ref, smem: Shared) -> None:
     """Runs a mixer for one item: accumulates its half of O, then normalises and stores it."""
     tiles, mixer, half = sum(work.tiles), lax.axis_index("group"), smem.rows.shape[-1]
     parts = [pl.ds(start, min(half, WIDEST)) for start in range(0, half, WIDEST)]
@@ -178,7 +178,7 @@ def attend(
         queries, slots, lists, sinks, out, *logs = refs[: -len(Shared._fields)]
         smem, role = Shared(*refs[-len(Shared._fields) :]), lax.axis_index("group")
 
-        def for_each_item(registers: int, body: Callable[[Turn], None]) -> None:
+        def for_each_item(registers: int, body: Callable[[WorkItem], None]) -> None:
             more = registers > 65536 // (4 * GROUP)  # than an equal share
             plgpu.set_max_registers(registers, action="increase" if more else "decrease")
 
@@ -187,12 +187,12 @@ def attend(
                 counts = [thread.read(listed.count, item.token) for listed in lists]
                 tiles = [softmax.count_tiles(count) for count in counts]
                 tiles[0] = jnp.maximum(tiles[0], 1)  # the result is stored through a stage
-                body(Turn(item, step, counts, tiles))
+                body(WorkItem(item, step, counts, tiles))
                 return step + sum(tiles)
 
             lax.fori_loop(0, thread.divide_up(items - block, grid), run, 0)
 
-        def gather_rows(work: Turn) -> None:
+        def gather_rows(work: WorkItem) -> None:
             _prefetch_indices(lists, Item.at(work.item.number + grid, heads).token)
             _gather(work, lists, thread.read(slots, work.item.token), smem)
 
@@ -204,7 +204,7 @@ def attend(
                     plgpu.copy_gmem_to_smem(source, target, smem.query_ready)
                     thread.evict_first()  # keeps L2 for the KV rows, which are reused
 
-        def score(work: Turn) -> None:
+        def score(work: WorkItem) -> None:
             _score(work, scale, softmax.finisher(work.item, sinks, logs), smem)
             fetch_query(work.item.number + grid)
 

@@ -21,7 +21,7 @@ from pallas_kernels.attention.gpu_softmax import Tiles
 from pallas_kernels.attention.reference import KEY_TILE, RowList
 from pallas_kernels.formats.rows import Fp8Rows, Nvfp4Rows
 from pallas_kernels.hopper import codes, thread
-from pallas_kernels.hopper.collectives import fold, from_lane, start_first
+from pallas_kernels.hopper.collectives import fold, from_lane, scheduling_fence
 from pallas_kernels.hopper.launch import swizzled
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, Ref, Scalar
@@ -71,7 +71,7 @@ def _runs(row_format: Fp8Rows | Nvfp4Rows, piece: Array) -> list[tuple[Scalar, i
     runs: list[tuple[Scalar, int]] = [(row_format.scale_word, -(-row_format.groups // 4))]
     runs += [(n * (PIECES * tile + piece), n) for tile in range(_coded_tiles(row_format))]
     if isinstance(row_format, Fp8Rows) and row_format.tail:
-        runs.append((row_format.tail_word + PIECE // 2 * piece, PIECE // 2))
+        runs.append((row_format.rotary_word + PIECE // 2 * piece, PIECE // 2))
     return runs
 
 
@@ -208,12 +208,12 @@ def gather(
         next_rows = quad_rows(tile + 1, *page_and_row)
         stage = acquire(tile)
         store_row(stage, 0, upper)
-        start_first()
+        scheduling_fence()
         upper = fetch(next_rows[0])
-        start_first()
+        scheduling_fence()
         store_row(stage, PASS_ROWS, lower)
         release(stage)
-        start_first()  # or the next iteration's widening moves up here, and spills
+        scheduling_fence()  # or the next iteration's widening moves up here, and spills
         return [upper, fetch(next_rows[1])], find_page(tile + 2, index), read_index(tile + 3)
 
     indices = [read_index(tiles[0] + ahead) for ahead in range(3)]

@@ -22,7 +22,7 @@ from pallas_kernels.attention.gpu_weigh import (
     WEIGHED,
     Weighed,
     count_all_tiles,
-    read_peak,
+    read_max,
     read_registers,
     register_shape,
     store_registers,
@@ -53,7 +53,7 @@ class Shared(NamedTuple):
 def _max_before(tile: Array, smem: Shared) -> Array:
     """Returns the running maximum over the tiles before `tile`."""
     weigher = thread.divide(tile + WEIGHERS - 1, WEIGHERS)[1]
-    return softmax.per_head(partial(read_peak, smem.peaks, weigher, tile > 0))
+    return softmax.per_head(partial(read_max, smem.peaks, weigher, tile > 0))
 
 
 def _weigh(tile: Array, words: list[Array], smem: Shared) -> None:
@@ -143,7 +143,7 @@ def mix(
             if not precomputed:
                 return _max_before(tiles, smem)
             last = number * most_tiles + tiles - 1
-            return softmax.per_head(partial(read_peak, scored.peaks, last, tiles > 0))
+            return softmax.per_head(partial(read_max, scored.peaks, last, tiles > 0))
 
         @pl.when(role < producers)
         def _() -> None:

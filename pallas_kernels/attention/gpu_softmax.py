@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.reference import KEY_TILE, NO_LOGIT
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import start_first
+from pallas_kernels.hopper.collectives import scheduling_fence
 from pallas_kernels.hopper.launch import tile_buffer
 from pallas_kernels.hopper.thread import Ref
 
@@ -127,7 +127,7 @@ def to_logits(dots: Array, real_rows: Array, scale: float) -> Array:
     """Scales dot products to base-2 logits, and masks the KV rows from `real_rows` on."""
 
     def mask(logits: Array) -> Array:
-        start_first()  # keeps this a branch, which a full tile skips
+        scheduling_fence()  # keeps this a branch, which a full tile skips
         row = plgpu.broadcasted_iota(jnp.int32, dots.shape, 1, layout=WGMMA)
         return jnp.where(row < real_rows, logits, -jnp.inf)
 

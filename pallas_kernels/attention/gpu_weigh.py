@@ -72,7 +72,7 @@ def count_all_tiles(counts: list[Ref], item: Item) -> Array:
     return fold([softmax.count_tiles(thread.read(count, item.token)) for count in counts])
 
 
-def read_peak(maxima: Ref, row: Array, exists: Array, head: Array) -> Array:
+def read_max(maxima: Ref, row: Array, exists: Array, head: Array) -> Array:
     """Returns `maxima[row, head]`, or `NO_LOGIT` if the row does not exist."""
     return jnp.where(exists, thread.read(maxima, row, head, when=exists), NO_LOGIT)
 
@@ -83,7 +83,7 @@ def _max_over_tiles(tile_max: Ref, first: Array, end: Array) -> Array:
     def add(start: Array, maxima: list[Array]) -> list[Array]:
         rows = [start + i + (thread.index() & (SHARERS - 1)) for i in range(0, AT_ONCE, SHARERS)]
         return [
-            fold([best, *(read_peak(tile_max, row, row < end, head) for row in rows)], jnp.maximum)
+            fold([best, *(read_max(tile_max, row, row < end, head) for row in rows)], jnp.maximum)
             for head, best in zip(thread.own_rows(), maxima, strict=True)
         ]
 

@@ -41,7 +41,7 @@ from pallas_kernels.hopper.matmul_fp4 import Fp4Weights
 from pallas_kernels.hopper.matmul_tiling import choose_tiles, token_tile
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.quantized import codes_and_scales, store_fp8
-from pallas_kernels.hopper.rowwise import Place, run_blocks, run_place
+from pallas_kernels.hopper.rowwise import Place, run_blocks, run_index
 from pallas_kernels.hopper.thread import Ref, Vector
 from pallas_kernels.linear import gpu as linear
 from pallas_kernels.swiglu.gpu import activate_run
@@ -66,7 +66,7 @@ def _scatter(x: Array, grouping: Grouping, weight: Tiled) -> Inputs:
     """Copies each token to its row in the tile of each of its experts."""
 
     def kernel(block: Array, x: Ref, row_of: Ref, *out: Ref) -> None:
-        token, column, real = run_place(block, *x.shape)
+        token, column, real = run_index(block, *x.shape)
         targets = [thread.read(row_of, token, i) for i in range(row_of.shape[1])]
         store = _input_storer(out, load_floats(x, token, column), weight)
         for row in targets:
@@ -94,7 +94,7 @@ def _activate(
     def kernel(
         block: Array, projected: Ref, chosen: Ref, routing: Ref, row_of: Ref, *out: Ref
     ) -> None:
-        pair, column, real = run_place(block, *shape)
+        pair, column, real = run_index(block, *shape)
         source = row = thread.read(row_of, pair)
         if tokens <= FEWEST_TOKENS:
             tile = ExpertSet.read(chosen, grouping.experts).rank(thread.read(chosen, pair))
@@ -113,7 +113,7 @@ def _combine(outputs: Array, row_of: Array, shared: Array | None) -> Array:
     shape = len(row_of), outputs.shape[1]
 
     def kernel(block: Array, outputs: Ref, row_of: Ref, shared: Ref, out: Ref) -> None:
-        token, column, real = run_place(block, *shape)
+        token, column, real = run_index(block, *shape)
         sources = [thread.read(row_of, token, i) for i in range(row_of.shape[1])]
         runs = [thread.load(outputs, row, column, n=8, when=row >= 0) for row in sources]
         first, *rest = (run.astype(jnp.float32) for run in runs)

@@ -15,7 +15,7 @@ from pallas_kernels.tpu.matmul import matmul, row_tile
 from pallas_kernels.tpu.quantize import as_operand
 
 ROUND_ROWS = 2048
-TOKENS_A_ROW = 32  # about one token in so many chooses a given expert of a released model
+TOKENS_PER_EXPERT_ROW = 32  # about one token in so many chooses a given expert of a released model
 
 
 def experts(
@@ -45,7 +45,7 @@ def experts_part(
 ) -> Array:
     (tokens, k), local_experts, dtype = chosen.shape, gate_up.shape[1], x.dtype
     chosen, weights = chosen.T.ravel(), weights.T.ravel()  # tokens stay along the lanes
-    tile = row_tile(-(-tokens // TOKENS_A_ROW))
+    tile = row_tile(-(-tokens // TOKENS_PER_EXPERT_ROW))
     most_tiles = min(chosen.size, (chosen.size + local_experts * (tile - 1)) // tile)
     at_once = min(most_tiles, ROUND_ROWS // tile)
     room = round_up(most_tiles, at_once) * tile

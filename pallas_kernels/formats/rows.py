@@ -53,14 +53,14 @@ class Fp8Rows:
         return -(-self.coded // self.group)
 
     @property
-    def tail_word(self) -> int:
+    def rotary_word(self) -> int:
         """Returns the word at which the bfloat16 channels start."""
         return -(-self.coded // 4)
 
     @property
     def scale_word(self) -> int:
         """Returns the word at which the scales start."""
-        return self.tail_word + self.tail // 2
+        return self.rotary_word + self.tail // 2
 
     @property
     def words(self) -> int:
@@ -74,7 +74,7 @@ class Fp8Rows:
         return jnp.pad(rows, [(0, 0)] * (x.ndim - 1) + [(0, self.words - rows.shape[-1])])
 
     def unpack(self, rows: Array) -> Array:
-        codes, tail, scales = jnp.split(rows, [self.tail_word, self.scale_word], axis=-1)
+        codes, tail, scales = jnp.split(rows, [self.rotary_word, self.scale_word], axis=-1)
         head = numbers.dequantize_fp8(
             numbers.from_words(codes, jnp.uint8)[..., : self.coded],
             numbers.from_words(scales, jnp.uint8)[..., : self.groups],

@@ -104,10 +104,10 @@ TILE_OUT, TILE_IN = 64, 128
 LARGEST_TILE_SCALE = 2.0**33
 # Where each of the four FP4 codes in half a word keeps its bits, lowest first. Three of them
 # become bfloat16 with one shift and one mask.
-FP4_BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
+FP4_BIT_POSITIONS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14))
 # For W4A8, code i of a word has its magnitude in nibble i, and its sign where it will end up: at
 # the top of a byte, for the last four once the word is shifted by a nibble.
-W4A8_SIGN_PLACES = (7, 15, 23, 31, 3, 11, 19, 27)
+W4A8_SIGN_BITS = (7, 15, 23, 31, 3, 11, 19, 27)
 # While it unpacks a tile, a CPU looks a code up twice as fast as it converts it.
 FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
@@ -249,7 +249,7 @@ def _w4a8_words(codes: Array) -> Array:
     eights = eights.reshape(*eights.shape[:-1], -1, 8)
     placed = (
         (eights[..., i] & 7) << 4 * i | (eights[..., i] >> 3) << sign
-        for i, sign in enumerate(W4A8_SIGN_PLACES)
+        for i, sign in enumerate(W4A8_SIGN_BITS)
     )
     return reduce(jnp.bitwise_or, placed)
 
@@ -259,7 +259,7 @@ def _fp4_words(codes: Array) -> Array:
     pairs = _to_threads(codes).astype(jnp.uint32)
     pairs = pairs.reshape(*pairs.shape[:-1], -1, 4, 2)
     words = jnp.zeros(pairs.shape[:-2], jnp.uint32)
-    for pair, target_bits in enumerate(FP4_BIT_PLACES):
+    for pair, target_bits in enumerate(FP4_BIT_POSITIONS):
         both = pairs[..., pair, 0] | pairs[..., pair, 1] << 16
         for bit, target_bit in enumerate(target_bits):
             words |= ((both >> bit) & 0x10001) << target_bit
@@ -298,8 +298,7 @@ def _w4a8_codes(words: Array) -> Array:
     threads = words.reshape(-1, 2, 128, 4).swapaxes(1, 2)
     groups = jnp.einsum("twrcgh->twhrgc", threads.reshape(-1, 4, 8, 4, 4, 2)).reshape(-1, 4)
     whole = [
-        (groups >> 4 * i) & 7 | ((groups >> sign) & 1) << 3
-        for i, sign in enumerate(W4A8_SIGN_PLACES)
+        (groups >> 4 * i) & 7 | ((groups >> sign) & 1) << 3 for i, sign in enumerate(W4A8_SIGN_BITS)
     ]
     # Codes that lie 16 columns apart move as one, which keeps a CPU's vectors full.
     pairs = jnp.stack([whole[i] | whole[i + 4] << 16 for i in range(4)], axis=-1)
@@ -322,6 +321,6 @@ def _codes(words: Array, bits: int) -> Array:
     if bits == 8:
         codes = pairs >> np.array([[0], [16]], np.uint32)
     else:
-        source_bits = np.array(FP4_BIT_PLACES, np.uint32)
+        source_bits = np.array(FP4_BIT_POSITIONS, np.uint32)
         codes = reduce(jnp.add, (((pairs >> source_bits[:, [bit]]) & 1) << bit for bit in range(4)))
     return codes.astype(jnp.uint8).reshape(shape)

@@ -84,7 +84,7 @@ def power_scale_pairs(word: Array, half: int, power: int) -> list[Array]:
 
 
 def widen_fp4(word: Array, *scale_pairs: Array) -> list[Array]:
-    """Widens eight codes at `FP4_BIT_PLACES` to four bfloat16 pairs: values * scale * 2 ** -126.
+    """Widens eight codes at `FP4_BIT_POSITIONS` to four bfloat16 pairs: values * scale * 2 ** -126.
 
     If there is a second scale, it applies to the last two pairs.
     """

@@ -33,7 +33,7 @@ def proxy_fence() -> None:
     thread.ptx("fence.proxy.async.shared::cta;")
 
 
-def start_first() -> None:
+def scheduling_fence() -> None:
     """Keeps the compiler from moving earlier loads down past this point.
 
     It emits a profiler event, across which `ptxas` moves nothing.
@@ -44,7 +44,7 @@ def start_first() -> None:
 def finish_first(x: Array) -> Array:
     """Returns x, and makes the compiler compute it before whatever follows."""
     x = lax.optimization_barrier(x)
-    start_first()
+    scheduling_fence()
     return x
 
 

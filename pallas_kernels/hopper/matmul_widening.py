@@ -241,7 +241,7 @@ class FineFp8Weights(RowMajor, _Widened):
 
     Such a weight widens exactly. Of a step's 128 columns, each thread takes the 32 of one block, in
     whole 16-byte loads. `wgmma` gives threads columns in pairs, so the inputs' columns must be
-    permuted to match, by `dealt_column`.
+    permuted to match, by `permuted_column`.
     """
 
     input_dtype: DTypeLike = jnp.bfloat16
@@ -256,7 +256,7 @@ class FineFp8Weights(RowMajor, _Widened):
         self.operands = weight.codes, jnp.pad(weight.scales, padding)
 
     @staticmethod
-    def dealt_column(column: Array) -> Array:
+    def permuted_column(column: Array) -> Array:
         """Returns where the inputs hold the pair of channels that starts at this even column."""
         return (column & -TILE_IN) + ((column & 30) << 2) + ((column >> 4) & 6)
 

@@ -27,7 +27,7 @@ def run_blocks(rows: int, width: int) -> tuple[int]:
     return (-(-rows * width // (RUN * GROUP)),)
 
 
-def run_place(block: Array, rows: int, width: int) -> Place:
+def run_index(block: Array, rows: int, width: int) -> Place:
     """Locates this thread's run in the grid of `run_blocks`."""
     row, run = thread.divide(block * GROUP + thread.index(), width // RUN)
     return Place(jnp.minimum(row, rows - 1), run * RUN, row < rows)
@@ -48,10 +48,10 @@ def head_blocks(rows: int, width: int) -> tuple[int]:
     return run_blocks(rows, head_lanes(width) * RUN)
 
 
-def head_places(block: Array, rows: int, width: int) -> list[Place]:
+def head_runs(block: Array, rows: int, width: int) -> list[Place]:
     """Locates this thread's runs of its head, left to right."""
     stride = head_lanes(width) * RUN
-    first = run_place(block, rows, stride)
+    first = run_index(block, rows, stride)
     return [first._replace(column=first.column + start) for start in range(0, width, stride)]
 
 

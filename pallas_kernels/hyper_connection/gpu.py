@@ -19,7 +19,7 @@ from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16, to_bf16
 from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, inverse_rms, reciprocal
 from pallas_kernels.hopper.launch import launch, like, scalar
 from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
-from pallas_kernels.hopper.rowwise import Place, row_groups, run_blocks, run_place
+from pallas_kernels.hopper.rowwise import Place, row_groups, run_blocks, run_index
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
 from pallas_kernels.hyper_connection.gpu_project import (
     FIRST_DOT,
@@ -208,7 +208,7 @@ def write_streams(streams: Array, y: Array, mixing: Array) -> Array:
     """Returns the streams after mixing them with each other and with a sublayer's output `y`."""
 
     def kernel(block: Array, streams: Ref, pending: Pending, out: Ref) -> None:
-        location = run_place(block, *y.shape)
+        location = run_index(block, *y.shape)
         Loaded.at(streams, pending, *location).write(out, *location)
 
     grid, out = run_blocks(*y.shape), [like(streams.shape, streams.dtype)]

@@ -17,7 +17,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.formats.weights import Index, Split
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import RUN, to_bf16
-from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, start_first, sync_group
+from pallas_kernels.hopper.collectives import (
+    across_lanes,
+    fold,
+    from_lane,
+    scheduling_fence,
+    sync_group,
+)
 from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, scalar
 from pallas_kernels.hopper.mma import EIGHT, multiply_add
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar, Vector
@@ -156,7 +162,7 @@ def project(
         loaded = Loaded.at(streams, pending, *locate(0))
         weights = _load_weights(projection, thread.read(layer, 0), column)
         if rounds == 1:
-            start_first()
+            scheduling_fence()
             add_up(0, loaded.write(written, *locate(0)), weights)
             return
         for i, run in enumerate(weights):
@@ -166,7 +172,7 @@ def project(
         def _(round_: Array, loaded: Loaded) -> Loaded:
             runs = loaded.write(written, *locate(round_))
             prefetched = Loaded.at(streams, pending, *locate(round_ + 1))
-            start_first()
+            scheduling_fence()
             reloaded = [
                 thread.load(weight_smem, i, thread.index(), 0, n=RUN) for i in range(len(weights))
             ]

@@ -29,7 +29,7 @@ from pallas_kernels.index_scores.gpu_shares import Share, by_count, by_run
 WIDTH, WAVES = 128, 4
 # Up to this many queries get two blocks of one warpgroup on each multiprocessor. More such blocks
 # are slower, and a block of four warpgroups leaves no registers for the step's other kernels.
-FEWEST_QUERIES = 16
+SMALL_BLOCK_QUERIES = 16
 # More than `FEW_QUERIES` queries are grouped into runs, of at most `RUN_HEADS` heads in all.
 FEW_QUERIES, RUN_HEADS = 64, 1024
 SWIZZLED_ROWS = 0x40000040  # in a `wgmma` descriptor: swizzled by 128 bytes, eight rows in 1,024
@@ -225,7 +225,7 @@ def index_scores(
     pairs, tiles = (RUN_HEADS // pair_heads, 1) if in_runs else (1, 2)
     stage_keys = tiles * TILE
     iterations = -(-columns // stage_keys)
-    groups, resident = (1, 2) if tokens <= FEWEST_QUERIES else (4, 1)
+    groups, resident = (1, 2) if tokens <= SMALL_BLOCK_QUERIES else (4, 1)
     if few:
         grid = 1, min(resident * MULTIPROCESSORS, tokens * (iterations + 1))
     else:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import start_first, sync_warp
+from pallas_kernels.hopper.collectives import scheduling_fence, sync_warp
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
 from pallas_kernels.index_scores.gpu_shares import Share
@@ -61,7 +61,7 @@ class KeyStream(NamedTuple):
             sync_warp()
             self._copy(iteration + 1, ahead[0])
             ahead = self._find_pages(iteration + 2, ahead[1]), self._read_blocks(iteration + 3)
-            start_first()
+            scheduling_fence()
             read = partial(thread.read, self.ring, iteration & (STAGES - 1))
             consume(self.start + iteration * step, self.end, read)
             return ahead

@@ -20,7 +20,7 @@ from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
 from pallas_kernels.hopper.matmul_tiling import dense_matmul
 from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
 from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
-from pallas_kernels.hopper.rowwise import run_blocks, run_place
+from pallas_kernels.hopper.rowwise import run_blocks, run_index
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.linear import reference
 
@@ -33,7 +33,7 @@ def quantize(x: Array) -> tuple[Array, Array]:
     """Quantises [T, in] to e4m3 [T, in] and float32 scales [in / 128, T rounded up]."""
 
     def kernel(block: Array, x: Ref, *out: Ref) -> None:
-        location = run_place(block, *x.shape)
+        location = run_index(block, *x.shape)
         store_quantized(out, location, codes.load_floats(x, location.row, location.column))
 
     return launch("quantize", kernel, x, grid=run_blocks(*x.shape), out=codes_and_scales(*x.shape))
@@ -48,11 +48,11 @@ def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
     """Rounds [T, in] to FP8 and back. With `dealt`, permutes the columns for `FineFp8Weights`."""
 
     def kernel(block: Array, x: Ref, out: Ref) -> None:
-        row, column, real = run_place(block, *x.shape)
+        row, column, real = run_index(block, *x.shape)
         run = codes.to_bf16(codes.through_fp8(codes.load_floats(x, row, column), group))
         if dealt:
             for i, pair in enumerate(thread.split(run, jnp.uint32)):
-                target = FineFp8Weights.dealt_column(column + 2 * i)
+                target = FineFp8Weights.permuted_column(column + 2 * i)
                 thread.store(out, row, target, value=pair, when=real)
         else:
             thread.store(out, row, column, value=run, when=real)

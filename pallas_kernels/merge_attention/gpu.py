@@ -10,7 +10,7 @@ from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, to_bf16
 from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.rowwise import run_blocks, run_place
+from pallas_kernels.hopper.rowwise import run_blocks, run_index
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.merge_attention.reference import weigh
 
@@ -21,7 +21,7 @@ def merge_attention(parts: Array, logs: Array, sinks: Array | None, layer: Index
     shards, tokens, heads, width = parts.shape
 
     def kernel(block: Array, parts: Ref, logs: Ref, sinks: Ref, layer: Ref, out: Ref) -> None:
-        row, column, real = run_place(block, tokens * heads, width)
+        row, column, real = run_index(block, tokens * heads, width)
         token, head = thread.divide(row, heads)
         merged = weigh(
             [load_floats(parts, shard, token, head, column) for shard in range(shards)],

@@ -14,11 +14,11 @@ from pallas_kernels.hopper.codes import load_floats, round_bf16, to_bf16
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.rowwise import (
     head_blocks,
-    head_places,
+    head_runs,
     head_sum,
     rotate_run,
     run_blocks,
-    run_place,
+    run_index,
 )
 from pallas_kernels.hopper.thread import Ref
 
@@ -27,7 +27,7 @@ def _normalize_and_rotate(x: Array, cos_sin: Array, eps: float) -> Array:
     tokens, heads, width = x.shape
 
     def kernel(block: Array, x: Ref, cos_sin: Ref, out: Ref) -> None:
-        locations = head_places(block, tokens * heads, width)
+        locations = head_runs(block, tokens * heads, width)
         token, head = thread.divide(locations[0].row, heads)
         runs = [load_floats(x, token, head, loc.column) for loc in locations]
         mean = round_bf16(head_sum([round_bf16(run * run) for run in runs], width) / width)
@@ -45,7 +45,7 @@ def _rotate_in_place(x: Array, cos_sin: Array) -> Array:
     (tokens, heads, width), rotary, out = x.shape, cos_sin.shape[1], jax.new_ref(x)
 
     def kernel(block: Array, cos_sin: Ref) -> None:
-        row, offset, real = run_place(block, tokens * heads, rotary)
+        row, offset, real = run_index(block, tokens * heads, rotary)
         (token, head), column = thread.divide(row, heads), width - rotary + offset
         run = rotate_run(load_floats(out, token, head, column), column, width, cos_sin, token)
         thread.store(out, token, head, column, value=to_bf16(run), when=real)

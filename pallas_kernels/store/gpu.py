@@ -19,7 +19,7 @@ from pallas_kernels.hopper.rowwise import (
     Place,
     head_blocks,
     head_lanes,
-    head_places,
+    head_runs,
     head_sum,
     rotate_run,
 )
@@ -54,9 +54,9 @@ def _pack(
         for i, part in enumerate(parts):
             thread.store(out, *address, (column >> 2) + i, value=part, when=real & (rotary < 0))
         if row_format.tail:
-            tail_word = row_format.tail_word + (rotary >> 1)
+            rotary_word = row_format.rotary_word + (rotary >> 1)
             thread.store(
-                out, *address, tail_word, value=codes.to_bf16(run), when=real & (rotary >= 0)
+                out, *address, rotary_word, value=codes.to_bf16(run), when=real & (rotary >= 0)
             )
     else:
         if isinstance(row_format, Fp4Rows) and row_format.hadamard:
@@ -101,7 +101,7 @@ def store_rows(
     def kernel(
         block: Array, x: Ref, gains: Ref, cos_sin: Ref, pages: Pages, slot: Ref, index: Ref
     ) -> None:
-        locations = head_places(block, tokens, width)
+        locations = head_runs(block, tokens, width)
         token = locations[0].row
         columns = [jnp.minimum(loc.column, width - RUN) for loc in locations]
         runs = [load_floats(x, token, column) for column in columns]
@@ -125,7 +125,7 @@ def pack_queries(queries: Array, cos_sin: Array, *, row_format: RowFormat) -> Ar
     tokens, heads, width = queries.shape
 
     def kernel(block: Array, queries: Ref, cos_sin: Ref, out: Ref) -> None:
-        (loc,) = head_places(block, tokens * heads, width)
+        (loc,) = head_runs(block, tokens * heads, width)
         token, head = thread.divide(loc.row, heads)
         run = load_floats(queries, token, head, loc.column)
         run = round_bf16(rotate_run(run, loc.column, width, cos_sin, token))

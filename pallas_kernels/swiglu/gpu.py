@@ -12,7 +12,7 @@ from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, to_bf16
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
-from pallas_kernels.hopper.rowwise import run_blocks, run_place
+from pallas_kernels.hopper.rowwise import run_blocks, run_index
 from pallas_kernels.hopper.thread import Ref, Vector
 from pallas_kernels.swiglu.reference import activate
 
@@ -30,7 +30,7 @@ def swiglu(gate_up: Array, *, limit: float) -> Operand:
     quantizes = shape[1] % ACTIVATION_GROUP == 0
 
     def kernel(block: Array, gate_up: Ref, out: Ref, *quantized: Ref) -> None:
-        row, column, real = location = run_place(block, *shape)
+        row, column, real = location = run_index(block, *shape)
         hidden = to_bf16(activate_run(gate_up, row, column, limit))
         thread.store(out, row, column, value=hidden, when=real)
         if quantizes:

@@ -45,7 +45,7 @@ def unpack_rows(words: Array, row_format: RowFormat) -> Array:
     if not isinstance(row_format, Fp8Rows):
         scales = floats(scales, 8) if isinstance(row_format, Nvfp4Rows) else powers(scales)
         return scaled(floats(words[: stored.scale_word], 4), scales, group)
-    head = scaled(floats(words[: stored.tail_word], 8), powers(scales), group)
+    head = scaled(floats(words[: stored.rotary_word], 8), powers(scales), group)
     if not stored.tail:
         return head
-    return jnp.concatenate([head, floats(words[stored.tail_word : stored.scale_word], 16)])
+    return jnp.concatenate([head, floats(words[stored.rotary_word : stored.scale_word], 16)])

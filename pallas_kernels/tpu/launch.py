@@ -45,10 +45,10 @@ def double_buffered(
     """Folds `work(step, side, carry)` over a range, while the next step's data is on its way.
 
     `copies(step, side, action)` must "start" or "wait" for a step's copies into buffer `side`.
-    `started` says that the caller has already called `start_first`.
+    `started` says that the caller has already called `scheduling_fence`.
     """
     if not started:
-        start_first(copies, first, end)
+        scheduling_fence(copies, first, end)
 
     def run(step: Array, carry: Any) -> Any:
         side = step & 1
@@ -59,7 +59,9 @@ def double_buffered(
     return lax.fori_loop(first, end, run, carry)
 
 
-def start_first(copies: Callable[[Any, Any, str], None], first: Array | int, end: Array) -> None:
+def scheduling_fence(
+    copies: Callable[[Any, Any, str], None], first: Array | int, end: Array
+) -> None:
     """Starts the first step's copies for `double_buffered`, unless the range is empty."""
     pl.when(first < end)(lambda: copies(first, first & 1, "start"))
 

@@ -43,9 +43,9 @@ def _run(args: argparse.Namespace) -> None:
         raise ValueError("--compile needs --topology: it compiles for a slice of TPUs.")
     target = CARDS[args.device] if args.topology is None else Slice.parse(args.topology)
     from dsv4_jax.planning.estimate import plan
-    from dsv4_jax.runtime.jax_setup import leave_accelerators_alone
+    from dsv4_jax.runtime.jax_setup import use_cpu_only
 
-    leave_accelerators_alone()
+    use_cpu_only()
     workload, host_memory = (args.batch, args.context), _host_memory(args.host_memory)
     estimate = plan(settings, target, *workload, host_memory=host_memory, compiles=args.compile)
     if args.json:

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from serving import calls
-from serving.errors import Refusal, explain
+from serving.errors import ApiError, explain
 from serving.rest.bodies import Json
 from serving.rest.encoding import Pieces, encode
 
@@ -44,7 +44,7 @@ async def whole(request: web.Request, pieces: Pieces) -> web.StreamResponse:
     return response
 
 
-def error_body(refusal: Refusal) -> Json:
+def error_body(refusal: ApiError) -> Json:
     """Returns an error in a shape that both OpenAI's and Anthropic's clients can read."""
     kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
     error = {"message": refusal.message, "type": kind, "param": refusal.field, "code": refusal.code}

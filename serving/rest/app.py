@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from serving.calls import ID_HEADER, current
-from serving.errors import Refusal, explain
+from serving.errors import ApiError, explain
 from serving.rest import (
     answers,
     chat_completions,
@@ -72,15 +72,15 @@ def make_app(service: Service) -> web.Application:
     return app
 
 
-def _explain(request: web.Request, error: Exception) -> Refusal:
+def _explain(request: web.Request, error: Exception) -> ApiError:
     if isinstance(error, web.HTTPException):
-        return Refusal(HTTPStatus(error.status), f"{request.method} {request.path}: {error.text}")
+        return ApiError(HTTPStatus(error.status), f"{request.method} {request.path}: {error.text}")
     if isinstance(error, web.RequestPayloadError | HttpProcessingError):
-        return Refusal(HTTPStatus.BAD_REQUEST, f"The body cannot be read: {error}")
+        return ApiError(HTTPStatus.BAD_REQUEST, f"The body cannot be read: {error}")
     return explain(error)
 
 
-def _refuse(refusal: Refusal) -> web.Response:
+def _refuse(refusal: ApiError) -> web.Response:
     current.get().cause = refusal.message
     response = answers.small(answers.error_body(refusal), refusal.status)
     if refusal.status is HTTPStatus.TOO_MANY_REQUESTS:

@@ -16,7 +16,7 @@ from dsv4_jax.sampling.params import RAW
 from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Thinking
 from serving import limits
-from serving.errors import Refusal, overflow
+from serving.errors import ApiError, overflow
 from serving.rest import fields
 from serving.service import Batch, Service
 
@@ -49,7 +49,7 @@ async def _read(service: Service, request: web.Request) -> list[bytes]:
                 chunks.append(chunk)
     except TimeoutError:
         message = f"The body took more than {limits.BODY_SECONDS} s to arrive."
-        raise Refusal(HTTPStatus.REQUEST_TIMEOUT, message) from None
+        raise ApiError(HTTPStatus.REQUEST_TIMEOUT, message) from None
     return chunks
 
 
@@ -104,7 +104,7 @@ class Body(Fields):
         return body
 
 
-def _refusal(error: ValidationError) -> Refusal:
+def _refusal(error: ValidationError) -> ApiError:
     """Returns the refusal for the first invalid field. Each member of a union gives a cause."""
     faults = error.errors(include_url=False, include_input=False)
     field = str(faults[0]["loc"][0])
@@ -114,7 +114,7 @@ def _refusal(error: ValidationError) -> Refusal:
         for fault in faults
         if fault["loc"][0] == field
     ]
-    return Refusal(HTTPStatus.BAD_REQUEST, "; ".join(causes) + ".", field)
+    return ApiError(HTTPStatus.BAD_REQUEST, "; ".join(causes) + ".", field)
 
 
 class Structure(BaseModel):

@@ -15,7 +15,7 @@ from dsv4_jax.text.chat.replies import as_message
 from dsv4_jax.text.formats import ChatPrompt
 from serving import limits
 from serving.chat import Reply
-from serving.errors import check_sound
+from serving.errors import raise_if_failed
 from serving.rest import answers, bodies, logprobs
 from serving.rest.bodies import Json, Objects
 from serving.rest.encoding import Array, Pieces, encode
@@ -99,7 +99,9 @@ class Writer:
 
     def __init__(self, body: Body, prompt: ChatPrompt, service: Service) -> None:
         self._body = body
-        self._speller = logprobs.Speller(service.tokenizer, as_ids=body.return_tokens_as_token_ids)
+        self._speller = logprobs.TokenNamer(
+            service.tokenizer, as_ids=body.return_tokens_as_token_ids
+        )
         self._id, self._model = f"chatcmpl-{uuid.uuid4().hex}", service.name
         self._created = int(time.time())
         self._replies = [Reply(prompt) for _ in range(body.n)]
@@ -109,7 +111,7 @@ class Writer:
     def whole(self, _: int, output: RequestOutput) -> Pieces:
         choices = []
         for choice in output.outputs:
-            check_sound(choice)
+            raise_if_failed(choice)
             reply = self._replies[choice.index]
             message = as_message(reply.push(choice))
             if "reasoning_content" in message:
@@ -136,7 +138,7 @@ class Writer:
 
         Tokens are reported as they come, even while the parser holds their text back.
         """
-        check_sound(choice)
+        raise_if_failed(choice)
         index, reply = choice.index, self._replies[choice.index]
         deltas: list[Json] = [] if reply.tokens else [{"role": "assistant", "content": ""}]
         deltas += [self._delta(index, it) for it in reply.push(choice) if it.kind != "end_call"]

@@ -14,7 +14,7 @@ from pydantic import Field
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
 from dsv4_jax.outputs import Logprobs
 from serving import limits
-from serving.errors import check_sound
+from serving.errors import raise_if_failed
 from serving.rest import answers, bodies, logprobs
 from serving.rest.bodies import Choices, Json, Strings, TokenIds, check_context
 from serving.rest.encoding import Array, Pieces, Text, encode
@@ -112,7 +112,9 @@ class Writer:
 
     def __init__(self, body: Body, service: Service, prompts: int) -> None:
         self._body, self._tokenizer = body, service.tokenizer
-        self._speller = logprobs.Speller(service.tokenizer, as_ids=body.return_tokens_as_token_ids)
+        self._speller = logprobs.TokenNamer(
+            service.tokenizer, as_ids=body.return_tokens_as_token_ids
+        )
         self._head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
@@ -149,7 +151,7 @@ class Writer:
             self._prompt_tokens += len(output.prompt_token_ids)
             self._cached += output.num_cached_tokens
         for choice in output.outputs:
-            check_sound(choice)
+            raise_if_failed(choice)
             if self._body.only_echoes:
                 ending: Json = {"finish_reason": "length", "stop_reason": None}
                 choice = replace(choice, text="", token_ids=[], logprobs=[], **ending)

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from serving.calls import ID_HEADER
-from serving.errors import Refusal
+from serving.errors import ApiError
 from serving.options import Options
 
 ANY = "*"
@@ -30,7 +30,7 @@ def preflight(options: Options, request: web.Request) -> web.Response:
     ):
         refused = set() if ANY in allowed else requested - {item.lower() for item in allowed}
         if refused := refused or {item for item in requested if not _is_plain(item)}:
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"--allowed-{flag} lacks {min(refused)!r}.")
+            raise ApiError(HTTPStatus.BAD_REQUEST, f"--allowed-{flag} lacks {min(refused)!r}.")
     answer = {"Allow-Methods": method, "Allow-Headers": ", ".join(sorted(names))}
     answer["Max-Age"] = str(PREFLIGHT_SECONDS)
     return web.Response(headers={f"Access-Control-{name}": value for name, value in answer.items()})

@@ -7,7 +7,7 @@ from typing import Any
 
 import pydantic_core
 
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 
 Pieces = list[bytes]  # which, joined, are the text
 
@@ -22,7 +22,7 @@ class Array:
         self.pieces: Pieces = []  # without the brackets
         remaining = iter(items)
         while batch := list(itertools.islice(remaining, ITEMS_A_PIECE)):
-            check_wanted()
+            check_cancelled()
             pieces = encode(batch)
             pieces[0] = (b"," if self.pieces else b"") + pieces[0].removeprefix(b"[")
             pieces[-1] = pieces[-1].removesuffix(b"]")

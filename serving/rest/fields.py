@@ -7,8 +7,8 @@ from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any
 
-from dsv4_jax.text.chat.unknown import check_spelling, pass_over
-from serving.errors import Refusal
+from dsv4_jax.text.chat.unknown import check_spelling, warn_ignored
+from serving.errors import ApiError
 
 # Common fields that change no reply. They are never taken for a misspelling.
 HINTS = {
@@ -43,7 +43,7 @@ def check_supported(name: str, value: Any) -> None:
     """Refuses a field that is known to change the result, unless its value asks for nothing."""
     if name in UNSUPPORTED and value and value != NEUTRAL.get(name):
         message = f"{name}: This field is not supported. {UNSUPPORTED[name]}"
-        raise Refusal(HTTPStatus.BAD_REQUEST, message, name)
+        raise ApiError(HTTPStatus.BAD_REQUEST, message, name)
 
 
 def screen(name: str, known: Collection[str]) -> None:
@@ -52,5 +52,5 @@ def screen(name: str, known: Collection[str]) -> None:
         if name not in HINTS and name not in UNSUPPORTED:
             check_spelling("field", name, known)
     except ValueError as error:
-        raise Refusal(HTTPStatus.BAD_REQUEST, str(error), name) from error
-    pass_over("field", name)
+        raise ApiError(HTTPStatus.BAD_REQUEST, str(error), name) from error
+    warn_ignored("field", name)

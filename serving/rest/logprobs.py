@@ -12,7 +12,7 @@ from serving.rest.encoding import Array
 IMPOSSIBLE = -9999.0  # JSON has no -inf, and this is what OpenAI sends
 
 
-class Speller:
+class TokenNamer:
     """Gives different tokens different names, since names are the keys of `top_logprobs`."""
 
     def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool) -> None:
@@ -37,7 +37,7 @@ class Speller:
 
 
 def completion_logprobs(
-    tokens: Sequence[int], positions: Sequence[Logprobs | None], speller: Speller
+    tokens: Sequence[int], positions: Sequence[Logprobs | None], speller: TokenNamer
 ) -> dict[str, Array]:
     """Returns a completion's `logprobs`, apart from `text_offset`.
 
@@ -59,7 +59,7 @@ def completion_logprobs(
 
 
 def chat_logprobs(
-    tokens: Sequence[int], positions: Sequence[Logprobs], top: int, speller: Speller
+    tokens: Sequence[int], positions: Sequence[Logprobs], top: int, speller: TokenNamer
 ) -> Json:
     """Returns a chat's `logprobs` for every token, those of reasoning and tool calls too."""
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from dsv4_jax import RequestOutput
 from dsv4_jax.text.chat.conversation import Delta
 from serving.chat import Reply
-from serving.errors import check_sound
+from serving.errors import raise_if_failed
 from serving.rest import answers
 from serving.rest.bodies import Json
 from serving.rest.encoding import Pieces, encode
@@ -35,7 +35,7 @@ async def answer(
 
     def write(_: int, output: RequestOutput) -> Pieces:
         (choice,) = output.outputs
-        check_sound(choice)
+        raise_if_failed(choice)
         written = [] if writer.reply.tokens else list(writer.begin(output))
         written += [event for delta in writer.reply.push(choice) for event in writer.add(delta)]
         written += writer.end() if choice.finish_reason else ()

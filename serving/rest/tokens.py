@@ -4,7 +4,7 @@ from aiohttp import web
 
 from serving import limits
 from serving.rest import answers, bodies, chat_completions, encoding
-from serving.rest.logprobs import Speller
+from serving.rest.logprobs import TokenNamer
 from serving.service import Service
 
 
@@ -18,7 +18,7 @@ class Text(chat_completions.Chat):
 
 
 class Tokens(bodies.Body):
-    most_values = limits.SPELT_TOKENS + limits.KEYS
+    most_values = limits.DETOKENIZE_TOKENS + limits.KEYS
 
     tokens: bodies.TokenIds
 
@@ -50,8 +50,8 @@ def _tokenize(service: Service, data: bytes) -> encoding.Pieces:
         tokens = service.llm.get_tokenizer().encode(body.prompt, body.add_special_tokens)
     answer: bodies.Json = {"count": len(tokens), "max_model_len": service.llm.max_model_len}
     if body.return_token_strs:
-        limits.check_at_most("The number of token_strs", len(tokens), limits.SPELT_TOKENS)
-        names = map(Speller(service.tokenizer, as_ids=False).name, tokens)
+        limits.check_at_most("The number of token_strs", len(tokens), limits.DETOKENIZE_TOKENS)
+        names = map(TokenNamer(service.tokenizer, as_ids=False).name, tokens)
         answer["token_strs"] = encoding.Array(names)
     return encoding.encode(answer | {"tokens": encoding.Array(tokens)})
 

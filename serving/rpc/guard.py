@@ -8,7 +8,7 @@ from google.protobuf import descriptor_pool
 
 from serving import limits
 from serving.calls import ID_HEADER
-from serving.errors import Refusal, explain
+from serving.errors import ApiError, explain
 from serving.rpc import parsing
 from serving.service import Service
 
@@ -57,7 +57,7 @@ class Guard(grpc.aio.ServerInterceptor):
     def _has_key(self, headers: dict[str, Any]) -> bool:
         try:
             self.service.options.check_key(headers)
-        except Refusal:
+        except ApiError:
             return False
         return True
 
@@ -71,7 +71,9 @@ class Guard(grpc.aio.ServerInterceptor):
                 if path != VLLM_HEALTH:
                     calls.identify(call, headers)
                 if not handler:
-                    raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "dsv4 serve does not have this call.")
+                    raise ApiError(
+                        HTTPStatus.NOT_IMPLEMENTED, "dsv4 serve does not have this call."
+                    )
                 method = handler.unary_unary or handler.unary_stream
                 response = await method(await self._read(path, context), context)
             except grpc.aio.InternalError:  # a write to a client that has gone

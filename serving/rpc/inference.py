@@ -10,7 +10,7 @@ from dsv4_jax.client import wire
 from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Thinking
 from dsv4_jax.text.chat.messages import read_conversation
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 from serving import limits, logs
 from serving.chat import Reply
 from serving.rpc.guard import Context
@@ -168,6 +168,6 @@ def _joined(parts: Iterable[Any]) -> bytes:
     """Serialises a message a part at a time. On the wire, messages in a row are read as one."""
     pieces = []
     for part in parts:
-        check_wanted()
+        check_cancelled()
         pieces.append(part.SerializeToString())
     return b"".join(pieces)

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 from serving import limits
 
 VARINT, LENGTH_DELIMITED = 0, 2  # wire types
@@ -36,7 +36,7 @@ def _check_counts(descriptor: Any, data: memoryview) -> None:
     while unread:
         (message_type, data), offset = unread.pop(), 0
         while offset < len(data):
-            check_wanted()
+            check_cancelled()
             if (fields := fields + 1) > limits.FIELDS:
                 raise ValueError(f"The request has more than {limits.FIELDS} fields, the limit.")
             tag, offset = _varint(data, offset)

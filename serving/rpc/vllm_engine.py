@@ -19,7 +19,7 @@ from dsv4_jax.engine.metrics import Gauge
 from dsv4_jax.families.registry import FAMILIES
 from dsv4_jax.text.tokenizer import FILE_NAME, SETTINGS_FILE, TEMPLATE_FILE
 from serving import calls, limits
-from serving.errors import Refusal
+from serving.errors import ApiError
 from serving.rpc import vllm_wire
 from serving.rpc.guard import Context
 from serving.service import Batch, Service
@@ -51,7 +51,7 @@ class VllmEngine:
     async def HealthCheck(self, request: Any, _: Context) -> Any:
         try:
             self._service.check_health()
-        except (EngineError, Refusal) as error:
+        except (EngineError, ApiError) as error:
             return pb.HealthCheckResponse(healthy=False, message=str(error))
         return pb.HealthCheckResponse(healthy=True, message="Ready")
 
@@ -126,7 +126,7 @@ class VllmEngine:
         return common_pb2.FlushCacheResponse(success=True)
 
     async def _unimplemented(self, request: Any, _: Context) -> None:
-        raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "dsv4 serve does not have this call.")
+        raise ApiError(HTTPStatus.NOT_IMPLEMENTED, "dsv4 serve does not have this call.")
 
     Embed = StartProfile = StopProfile = SubscribeKvEvents = _unimplemented
 

@@ -9,7 +9,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
 from dsv4_jax.client.wire import given_fields
 from dsv4_jax.outputs import Logprobs, best_of, extend
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 from serving import limits
 
 REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
@@ -89,7 +89,7 @@ def _chunk(output: RequestOutput, delta: CompletionOutput, params: SamplingParam
 
 
 def _complete(output: RequestOutput, choice: CompletionOutput, params: SamplingParams) -> bytes:
-    check_wanted()
+    check_cancelled()
     stop = choice.stop_reason
     ending = pb.GenerateComplete(
         output_ids=choice.token_ids,

@@ -14,7 +14,7 @@ from dsv4_jax.runtime.startup import open_model
 from serving.cli import build_parser, flags
 from serving.cli.launch_line import Parser
 from serving.cli.server_flags import add_options, options_from
-from serving.errors import Refusal
+from serving.errors import ApiError
 from serving.options import Options
 
 # Of vLLM 0.36.0, by scripts/list_vllm_arguments.py: each name, its values, and any short form.
@@ -258,7 +258,7 @@ def test_each_key_is_a_tenant_with_a_cache_of_its_own(tmp_path):
     assert options == read("nano --api-key one two")[1] == read("--api-key one --api-key two")[1]
     one, two = (options.check_key({"x-api-key": key}) for key in ("one", "two"))
     assert options.check_key({"authorization": "Bearer one"}) == one
-    with pytest.raises(Refusal):
+    with pytest.raises(ApiError):
         options.check_key({"x-api-key": "three"})
     requested = None, "salt", options.cache_salt(two, None)
     salts = [options.cache_salt(tenant, salt) for tenant in (one, two) for salt in requested]

@@ -10,7 +10,7 @@ from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.runtime.fit.capacity import choose_upper_buckets
 from dsv4_jax.runtime.ngrams import pack_ngrams
 from dsv4_jax.sampling.sampler import FAILED
-from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NOTHING, Chunk
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Chunk
 from dsv4_jax.text.prompts import Prompt
 from tests.engine.simulated import cached, simulated
 
@@ -101,7 +101,7 @@ def test_ngrams_take_in_tokens_and_drafts_that_only_the_device_knew():
 
     prefill, verifying = chunk([5, 6, 7, 8], 0, 1, [6, 7]), [LAST_SAMPLED, LAST_SAMPLED - 1]
     chunks = [[prefill, chunk([1, 2], 1, 2, verifying, 1)], [chunk([9], 0, 1, [LAST_SAMPLED])]]
-    in_flight = [[[], [3, 4, NOTHING]], [[FAILED, NOTHING, NOTHING]]], [[[], [11, 12]], []]
+    in_flight = [[[], [3, 4, NO_TOKEN]], [[FAILED, NO_TOKEN, NO_TOKEN]]], [[[], [11, 12]], []]
     np.testing.assert_array_equal(
         pack_ngrams(chunks, 4, 3, lambda: in_flight),
         [[6, 5, -1], [7, 6, 5], [4, 3, 2], [11, 4, 3], [0, 9, -1], *[[-1] * 3] * 3],

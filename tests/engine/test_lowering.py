@@ -35,7 +35,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def kept(llm):
-    step = lowering.kept_step(worker(llm).model, "cpu")
+    step = lowering.cached_step(worker(llm).model, "cpu")
     return jax.jit(step, static_argnames="bucket", donate_argnums=1)
 
 
@@ -92,7 +92,7 @@ def test_a_kept_step_holds_the_kernels_streams_experts_and_says_which_ops_fell_b
     for _ in ("lowered", "read from the cache"):
         lowering._warn_once.cache_clear()
         caplog.clear()
-        step = jax.jit(lowering.kept_step(model, "cuda"), static_argnames="bucket")
+        step = jax.jit(lowering.cached_step(model, "cuda"), static_argnames="bucket")
         text = step.trace(*arrays, plans, bucket=rows).lower(lowering_platforms=("cuda",)).as_text()
         assert "@mosaic_gpu" in text
         assert "@dsv4_await_layer" in text

@@ -12,7 +12,7 @@ from dsv4_jax.backends.selection import build_model
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.runtime.compile.abstract import abstract_params, trace_step
+from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_step
 from dsv4_jax.runtime.compile.programs import programs
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.fit.scratch import scratch_bytes
@@ -34,7 +34,9 @@ def test_scratch_stays_in_its_budget_with_the_longest_context_and_the_largest_st
     capacity = plan_capacity(Settings(), model, free_bytes=10 * GIB)
     assert (capacity.max_model_len, capacity.buckets[-1]) == (2**20, 8192)
     mesh = model.layout.mesh(jax.devices()[:1])
-    memory = trace_step(model, capacity, 8192, mesh).lower().compile(UNOPTIMISED).memory_analysis()
+    memory = (
+        abstract_step(model, capacity, 8192, mesh).lower().compile(UNOPTIMISED).memory_analysis()
+    )
     assert memory.alias_size_in_bytes > 7 * GIB
     assert memory.temp_size_in_bytes <= scratch_bytes(model, 8192, capacity.slots) < 2 * GIB
 
@@ -62,7 +64,7 @@ def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
     assert capacity.max_model_len == config.max_positions
     upper_rows = capacity.upper_row_counts(bucket)[0]
     capacity = dataclasses.replace(capacity, offloaded=64 if speculation else 0)  # both kinds
-    step = trace_step(
+    step = abstract_step(
         model, capacity, bucket, upper_rows=upper_rows, recording=recording, pinned=True
     )
     _, result, *_ = step.out_info

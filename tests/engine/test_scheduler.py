@@ -17,14 +17,14 @@ from tests.engine.support import prompt, random_prompts
 
 def assert_books_balance(replica):
     holding = [*replica.running, *replica.finishing]
-    assert replica.slots.holders == Counter(each.slot for each in replica.running)
+    assert replica.slots.ref_counts == Counter(each.slot for each in replica.running)
     for pool, pages in (
         (replica.entry_pages, [page for each in holding for page in each.entry_pages]),
         (replica.window_pages, [page for each in holding for page in each.window_pages.values()]),
     ):
-        assert pool.holders == Counter(pages)
+        assert pool.ref_counts == Counter(pages)
         idle = [page for shard in pool._idle for queue in shard for page in queue]
-        assert sorted([*idle, *pool.holders]) == list(range(pool.size))
+        assert sorted([*idle, *pool.ref_counts]) == list(range(pool.size))
         assert len(set(pool.named.values())) == len(pool.named)
 
 
@@ -83,7 +83,7 @@ def test_random_arrivals_aborts_and_evictions_change_no_output(
     assert metrics.finished["abort"].value > 0
     assert (metrics.device_hits.value > 0) == (mode != "uncached")
     assert (metrics.tier_hits.value > 0) == (mode == "tiered")
-    assert not any(replica.entry_pages.holders for replica in engine.scheduler.replicas)
+    assert not any(replica.entry_pages.ref_counts for replica in engine.scheduler.replicas)
 
 
 def launches(engine, requests):
@@ -144,7 +144,7 @@ def first_chunk():
         ({"tokens": [VOCABULARY]}, "token"),
         ({"tokens": [2**32 + 5]}, "token"),
         ({"start": 6 * PAGE_TOKENS - 4}, "position"),
-        ({"new_pages": [NewPage(6, 0, 0)]}, "table place"),
+        ({"new_pages": [NewPage(6, 0, 0)]}, "page index"),
         ({"new_pages": [NewPage(0, 6, 0)]}, "entries page"),
         ({"new_pages": [NewPage(0, 0, -1)]}, "window page"),
     ],

@@ -172,7 +172,7 @@ def test_a_slow_save_holds_no_page_and_survives_their_reuse(monkeypatch):
     assert engine.metrics.preemptions.value == 1
     cached(engine, prompt(700, 2))
     assert not store.values
-    assert not engine.scheduler.replicas[0].entry_pages.holders
+    assert not engine.scheduler.replicas[0].entry_pages.ref_counts
     store.gate.set()
     engine.tiers.tiers[0]._last_write.result()
     assert cached(simulated(store), *prompts, outputs=30) == [256, 256]
@@ -236,7 +236,7 @@ def test_others_decode_during_a_slow_load(store, monkeypatch, aborted):
     engine.add(loading := submit(engine, TOKENS))
     cached(engine, prompt(5, 1), outputs=50)
     assert store.entered.wait(60)
-    assert not engine.scheduler.replicas[0].entry_pages.holders
+    assert not engine.scheduler.replicas[0].entry_pages.ref_counts
     if aborted:
         engine.abort(loading)
     store.gate.set()
@@ -244,7 +244,7 @@ def test_others_decode_during_a_slow_load(store, monkeypatch, aborted):
         engine.step()
     expected = [] if aborted else plain_output(TOKENS, 1)
     assert loading.output().outputs[0].token_ids == expected
-    assert not engine.scheduler.replicas[0].entry_pages.holders
+    assert not engine.scheduler.replicas[0].entry_pages.ref_counts
     assert not engine.scheduler.replicas[0].prefixes.fetching()
 
 

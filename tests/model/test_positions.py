@@ -3,7 +3,7 @@ import numpy as np
 
 from dsv4_jax.families.presets import PRESETS
 from dsv4_jax.families.registry import parse_config
-from dsv4_jax.model.attention.metadata import locate
+from dsv4_jax.model.attention.metadata import attention_metadata
 from dsv4_jax.model.attention.rope import frequencies
 from dsv4_jax.parallel.layout import ONE_DEVICE
 
@@ -23,7 +23,7 @@ def test_compressed_layers_slow_down_between_pairs_15_and_25():
 
 def test_a_token_sees_the_entry_that_it_completes_and_no_later_one():
     position = jnp.array([-1, 0, 126, 127, 128, 255])
-    places = locate(ONE_DEVICE, HEAVY, jnp.zeros_like(position), position)
+    places = attention_metadata(ONE_DEVICE, HEAVY, jnp.zeros_like(position), position)
     assert places.entry_count.tolist() == [0, 0, 0, 1, 1, 2]
     assert places.new_entry.tolist() == [-1, -1, -1, 0, -1, 1]
     assert places.window_start.tolist() == [0, 0, 0, 0, 1, 128]

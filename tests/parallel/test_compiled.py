@@ -19,7 +19,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.planning.estimate import plan
 from dsv4_jax.planning.traffic import collective_bytes
-from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state, trace_step
+from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state, abstract_step
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.fit.weights import device_bytes
 from pallas_kernels.ops import Ops
@@ -56,7 +56,7 @@ def compiled(max_model_len):
     config = open_checkpoint("nano", hf_overrides=TWO_LAYERS).config
     model = Model(config, jnp.float32, Ops(), MIXED)
     settings = Settings(max_model_len=max_model_len, num_gpu_blocks_override=PAGES, max_num_seqs=2)
-    traced = trace_step(model, plan_capacity(settings, model, None), ROWS, mesh_of(MIXED))
+    traced = abstract_step(model, plan_capacity(settings, model, None), ROWS, mesh_of(MIXED))
     return traced, traced.lower().compile(UNOPTIMISED)
 
 
@@ -122,7 +122,7 @@ def test_the_released_models_lower_for_cuda_as_planned(preset, layout):
     assert device_bytes(abstract_state(model, capacity).pools) == pools
     sent = planned.decode_collective_bytes, planned.prefill_collective_bytes
     for bucket, size in zip((capacity.buckets[0], capacity.buckets[-1]), sent, strict=True):
-        step = trace_step(model, capacity, bucket)
+        step = abstract_step(model, capacity, bucket)
         assert collective_bytes(step.jaxpr.jaxpr, layout) == size
         assert not {"cond", "while", "top_k", "dot_general"} & primitives(step.jaxpr.jaxpr)
         text = step.lower(lowering_platforms=("cuda",)).as_text()

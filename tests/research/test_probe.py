@@ -46,7 +46,7 @@ def test_every_case_passes_on_the_other_families(name):
     found = verdicts(cases.within_one_process(Rig(llm, longest=513, salt="test"), ["host:1GiB"]))
     assert set(found.values()) == {"pass"}, found
     assert "with drafts" in found
-    assert ("with the decoder on the tail alone" in found) == (name == "v41")
+    assert ("with the upper layers skipped" in found) == (name == "v41")
 
 
 @pytest.mark.slow
@@ -54,7 +54,7 @@ def test_every_case_passes_on_the_other_families(name):
 def test_the_decoder_s_tail_passes_if_a_prompt_is_long_enough_to_skip(longest, verdict):
     rig = Rig(fresh_llm("v41", step_tokens=WHOLE), longest=longest, salt="test")
     rig.prompts = [rig.prompts[0], rig.prompts[-1]]
-    assert cases.on_the_tail(rig).verdict == verdict
+    assert cases.skipping_upper_layers(rig).verdict == verdict
 
 
 def test_a_hit_that_forgets_the_compressor_s_overlap_fails(monkeypatch):

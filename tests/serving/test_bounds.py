@@ -78,7 +78,7 @@ def test_the_lists_of_both_services_have_limits(server):
         ("Chat", pb.ChatRequest(sampling_params=params)),
         ("Chat", pb.ChatRequest(tools=[{}] * (limits.TOOLS + 1))),
         ("Score", pb.ScoreRequest(replay=[{}] * (limits.SEQUENCES + 1))),
-        ("Detokenize", pb.DetokenizeRequest(token_ids=[0] * (limits.SPELT_TOKENS + 1))),
+        ("Detokenize", pb.DetokenizeRequest(token_ids=[0] * (limits.DETOKENIZE_TOKENS + 1))),
         (None, vllm_request([9], **params)),
         (None, vllm_request([9], request_id=long)),
     ]:

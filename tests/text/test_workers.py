@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from dsv4_jax.text.workers import Workers, check_wanted
+from dsv4_jax.text.workers import Workers, check_cancelled
 
 LIMIT = 60
 
@@ -66,7 +66,7 @@ def test_work_that_runs_too_long_is_refused_and_stops_at_its_next_check():
     def endless():
         try:
             while not stopped.wait(0.001):
-                check_wanted()
+                check_cancelled()
         finally:
             stopped.set()
 
@@ -118,7 +118,7 @@ def test_a_task_pauses_for_a_burst_of_each_other_task(gate, monkeypatch, others)
     def work():
         for seconds in (0.0006, 0.0006, 0.0006, 9):
             clock[0] += seconds
-            check_wanted()
+            check_cancelled()
 
     workers.submit(work).result(LIMIT)
     assert pauses == pytest.approx([0.0012 * others, 0.005 * others])

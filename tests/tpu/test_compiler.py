@@ -24,7 +24,7 @@ pytestmark = [*WITHOUT_A_TPU, needs_libtpu]
 )
 @pytest.mark.parametrize("name", quick(RELEASED, *IN_CI))
 def test_kernel_compiles(name, topology):
-    case, devices = CASES[name], tpu_slices.absent_devices(Slice.parse(topology))
+    case, devices = CASES[name], tpu_slices.topology_devices(Slice.parse(topology))
     placed = jax.NamedSharding(jax.sharding.Mesh(np.array(devices[:1]), "x"), jax.P())
     args = jax.eval_shape(lambda: arranged(case.make(Synthetic(0))))
     compiled = jax.jit(kernel(case), in_shardings=placed).lower(*args).compile()

@@ -11,7 +11,7 @@ from dsv4_jax.config.cards import TPUS, Slice
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from dsv4_jax.planning.tpu_slices import filling
-from dsv4_jax.runtime.compile.abstract import abstract_state, trace_step
+from dsv4_jax.runtime.compile.abstract import abstract_state, abstract_step
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.startup import open_model
 from pallas_kernels.formats.tpu import arranged
@@ -56,7 +56,7 @@ def test_a_released_model_s_step_holds_the_kernels_and_donates_its_state(name, b
     model = TPU.model(config, Layout.of(settings))
     capacity = plan_capacity(settings, model, TPUS[tpus.kind].memory // 2)
     mesh = tpu_mesh(model.layout, tpus.kind)
-    text = lowered(trace_step(model, capacity, capacity.buckets[bucket], mesh))
+    text = lowered(abstract_step(model, capacity, capacity.buckets[bucket], mesh))
     kernels = set(re.findall(r'kernel_name = "(\w+)"', text))
     assert kernels >= {"attention", "index_scores", "matmul", "top_k"}
     donated = len(re.findall(r"tf\.aliasing_output|jax\.buffer_donor", text))

@@ -14,7 +14,7 @@ from dsv4_jax.backends.selection import build_model
 from dsv4_jax.bench import loading, startup
 from dsv4_jax.bench.offloading import link
 from dsv4_jax.bench.offloading.skew import Skew
-from dsv4_jax.bench.parts import Part, apart, in_turn, require_hopper_for_others
+from dsv4_jax.bench.parts import Part, apart, require_hopper_for_others, run_all
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import by_kernel, record
 from dsv4_jax.bench.workload import (
@@ -77,7 +77,7 @@ def measure(
         runs["load"] = partial(loading.measure, utilization)
     if "startup" in parts:
         runs["startup"] = partial(startup.measure_first_token, WHOLE_FLASH, utilization)
-    for result in in_turn(runs):
+    for result in run_all(runs):
         found[result.name] = result.value
         yield result
 
@@ -168,7 +168,7 @@ def _baseline(utilization: float, prefill: bool, batches: Sequence[int]) -> Iter
     compile_for(llm, batches)
     cases = {f"batch {n}": partial(_resident_decode, Workload(llm), n) for n in batches}
     first: dict[str, Part] = {"prefill": partial(_prefill, BASELINE, llm)} if prefill else {}
-    yield from in_turn(first | cases)
+    yield from run_all(first | cases)
 
 
 def _whole(
@@ -189,7 +189,7 @@ def _whole(
         cases[f"batch {batch}"] = partial(decode, workload, batch, weights.expert, profile)
     cases["link"] = partial(_link, llm)
     cases["memory"] = _spare_memory
-    yield from in_turn(cases)
+    yield from run_all(cases)
 
 
 def _capacity_of_whole(utilization: float) -> Capacity:

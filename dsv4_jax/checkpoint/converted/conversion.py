@@ -8,12 +8,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.converted.manifest import DRAFT_FILE, ENGRAM_FILE
 from dsv4_jax.checkpoint.converted.packed_params import save_params
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, TEXT_FILES, TOKENIZER_FILE
 from dsv4_jax.checkpoint.loading.pieces import host_device
-from dsv4_jax.checkpoint.opening import Checkpoint
 from dsv4_jax.checkpoint.writer import write_json, write_safetensors
 from dsv4_jax.config.saving import copy_permissions
 from dsv4_jax.families.registry import naming_of

@@ -40,7 +40,7 @@ def stored(config: ModelConfig, form: Form) -> Any:
     return partial(ParamSpec, form, Storage[storage.upper()])
 
 
-def query_cuts(config: ModelConfig) -> int:
+def query_scale_groups(config: ModelConfig) -> int:
     """Returns how many groups of query rows must have separate FP8 scales, so as to be sharded.
 
     Kernels need whole scale blocks, so the result is 1 if each of eight devices would get whole

@@ -34,7 +34,6 @@ NAMING = Naming(
     },
     skipped=r"^(vision\.|aligner\.|image_(start|end|newline|pad)$)|\.gate\.bias_vl$",
 )
-TABLE_GROUP = 32  # the channels of an Engram table's row that share a scale
 
 _FFN = common.FfnNames("w1", "w3", "w2", "bias")
 _fp8: Any = partial(ParamSpec, Form.DENSE, Storage.FP8)
@@ -66,7 +65,7 @@ def table_tensors(config: ModelConfig) -> dict[str, TensorType]:
     if engram := config.engram:
         for (codes, scales), rows in zip(table_names(config), engram.table_rows, strict=True):
             tensors[codes] = TensorType("F8_E4M3", (rows, engram.head_dim))
-            tensors[scales] = TensorType("F8_E8M0", (rows, -(-engram.head_dim // TABLE_GROUP)))
+            tensors[scales] = TensorType("F8_E8M0", (rows, -(-engram.head_dim // engram.group)))
     return tensors
 
 
@@ -142,7 +141,9 @@ def _attention(config: ModelConfig, layers: list[str]) -> Attention:
         query_kv=_fp8("attn.wq_a_wkv", layers, down),
         query_gain=gains("attn.q_norm", layers, {"q_norm.weight": (rank,)}),
         kv_gain=gains("attn.kv_norm", layers, {"kv_norm.weight": (width,)}),
-        query_up=_fp8("attn.wq_b", layers, up, count=common.query_cuts(config), cut=Cut.TENSOR),
+        query_up=_fp8(
+            "attn.wq_b", layers, up, count=common.query_scale_groups(config), cut=Cut.TENSOR
+        ),
         sinks=floats("attn.attn_sink", layers, {"attn_sink": (config.heads,)}, cut=Cut.TENSOR),
         output_down=_groups("attn.wo_a", layers, output_down, count=groups, cut=Cut.TENSOR),
         output_up=_fp8(

@@ -94,7 +94,9 @@ def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
         query_kv=dense("attn.wq_a_wkv", layers, down),
         query_gain=gains("attn.q_norm", layers, {"q_a_layernorm.weight": (rank,)}),
         kv_gain=gains("attn.kv_norm", layers, {"kv_a_layernorm.weight": (latent.rank,)}),
-        query_up=dense("attn.wq_b", layers, up, count=common.query_cuts(config), cut=Cut.TENSOR),
+        query_up=dense(
+            "attn.wq_b", layers, up, count=common.query_scale_groups(config), cut=Cut.TENSOR
+        ),
         heads=HeadMatrices(
             keys=by_head("attn.wk_b", layers, kv_up, band=range(latent.key_dim), transposed=True),
             values=by_head("attn.wv_b", layers, kv_up, band=range(latent.key_dim, head_rows)),

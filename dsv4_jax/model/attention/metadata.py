@@ -69,10 +69,10 @@ class AttentionMetadata(NamedTuple):
     new_entry: Array  # the entry that the token completes, or -1
     entry_cos_sin: Array  # for the first position of the group that `new_entry` pools
     overlap_row: Array  # the row in the overlaps pool for a token of a page's last group, or -1
-    lacks_first: bool = False  # entry 0 is never written
+    skips_first_entry: bool = False  # entry 0 is never written
 
 
-def locate(
+def attention_metadata(
     layout: Layout, spec: Layer, slot: Array, position: Array, floor: Array | None = None
 ) -> AttentionMetadata:
     """Builds the attention metadata for a step's rows. No window reaches back beyond `floor`."""

@@ -101,7 +101,7 @@ def select(
         scores = ops.index_scores(
             queries, weights, keys, slot, count, candidate_blocks, block_size=size
         )
-        if metadata.lacks_first:
+        if metadata.skips_first_entry:
             scores = scores.at[:, 0].set(jnp.where(stripe.shard == 0, -jnp.inf, scores[:, 0]))
         entries = offer(scores, count, selection.top_k)
         if candidate_blocks is not None:
@@ -119,7 +119,7 @@ def select(
         packed, head_weights, metadata.slot, count, candidate_blocks, newest
     )
     picks = _merge(model, entries, stripe)
-    if metadata.lacks_first:  # entry 0 scores -inf, but is still picked if all entries fit
+    if metadata.skips_first_entry:  # entry 0 scores -inf, but is still picked if all entries fit
         rest = jnp.pad(picks[:, 1:], [(0, 0), (0, 1)], constant_values=-1)
         picks = jnp.where(picks[:, :1] == 0, rest, picks)
     if forced is not None:
@@ -127,7 +127,7 @@ def select(
     if best_blocks:
         candidates = _local_picks(_merge(model, best_blocks, block_stripe), block_stripe)
     # Where the count is known beforehand, attention need not wait for a sum.
-    unedited = stripe.shards == 1 and forced is None and not metadata.lacks_first
+    unedited = stripe.shards == 1 and forced is None and not metadata.skips_first_entry
     local = (
         Listed(picks, jnp.minimum(count, selection.top_k))
         if unedited

@@ -11,7 +11,7 @@ from dsv4_jax.cache.pools import DRAFT, PageTables, Pools
 from dsv4_jax.config.layers import Layer
 from dsv4_jax.model import streams
 from dsv4_jax.model.attention import projections
-from dsv4_jax.model.attention.metadata import AttentionMetadata, LayerIndices, locate
+from dsv4_jax.model.attention.metadata import AttentionMetadata, LayerIndices, attention_metadata
 from dsv4_jax.model.attention.paged import store_entries, store_window
 from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
 from dsv4_jax.model.attention.selection import Selected
@@ -69,12 +69,12 @@ def normalize(model: Model, weights: Projection, x: Array) -> Array:
     return model.ops.rms_norm(x, weights.gain, 0, eps=model.config.norm_eps)
 
 
-def own_pools(block: Model, pools: Pools) -> Pools:
+def draft_pools(block: Model, pools: Pools) -> Pools:
     """Returns the draft blocks' pools, under their names without the draft prefix."""
     return {name: pools[DRAFT + name] for name in block.pools}
 
 
-def with_own(pools: Pools, block_pools: Pools) -> Pools:
+def with_draft_pools(pools: Pools, block_pools: Pools) -> Pools:
     """Returns `pools` with the draft blocks' pools put back under their prefixed names."""
     return pools | {DRAFT + name: pool for name, pool in block_pools.items()}
 
@@ -83,7 +83,7 @@ def place(block: Model, slot: Array, stored_at: Array, position: Array) -> Atten
     """Builds metadata for rows stored at `stored_at` (-1 for padding) but rotated by `position`."""
     spec = block.config.layers[0]
     cos_sin = rope_cos_sin(spec.rotary, position)
-    metadata = locate(block.layout, spec, slot, stored_at)
+    metadata = attention_metadata(block.layout, spec, slot, stored_at)
     return metadata._replace(
         cos_sin=cos_sin, inverse_cos_sin=reverse(cos_sin), entry_cos_sin=cos_sin
     )

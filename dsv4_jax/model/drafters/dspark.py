@@ -36,9 +36,9 @@ def observe(
         ), None
 
     stored, _ = lax.scan(
-        store, blocks.own_pools(block, pools), jnp.arange(len(block.config.layers))
+        store, blocks.draft_pools(block, pools), jnp.arange(len(block.config.layers))
     )
-    return blocks.with_own(pools, stored)
+    return blocks.with_draft_pools(pools, stored)
 
 
 def propose(
@@ -63,11 +63,11 @@ def propose(
         window_limit=block.config.window + size,
     )
     streams = layers.embed(model, params, jnp.where(offset == 0, token, spec.noise_token))
-    inputs = streams, blocks.own_pools(block, pools), Selected()
+    inputs = streams, blocks.draft_pools(block, pools), Selected()
     streams, stored, _ = blocks.run_blocks(
         block, spec.blocks[0], block_params, tables, metadata, inputs
     )
-    pools = blocks.with_own(pools, stored)
+    pools = blocks.with_draft_pools(pools, stored)
     streams = streams[(size * jnp.arange(requests) + jnp.arange(spec.tokens)[:, None]).ravel()]
     base = layers.logits(block, block_params, streams).reshape(spec.tokens, requests, -1)
 

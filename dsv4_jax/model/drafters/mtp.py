@@ -42,7 +42,7 @@ def observe(
     x, _ = layers.read_connection(block, block_params.attention_connection, 0, joined)
     metadata = blocks.place(block, slot, jnp.where(position > 0, position, -1), position - 1)
     stored = blocks.store_context(
-        block, block_params, blocks.own_pools(block, pools), tables, 0, x, metadata
+        block, block_params, blocks.draft_pools(block, pools), tables, 0, x, metadata
     )
 
     rows = widen(streams).reshape(len(slot), -1)
@@ -50,7 +50,7 @@ def observe(
     ended_page = jnp.where(real & ((position + 1) % PAGE_TOKENS == 0), position // PAGE_TOKENS, -1)
     if not model.config.window:  # the overlaps are then paged and sharded like the entries
         ended_page = replace(metadata.stripe, page_rows=1).local(ended_page)
-    return blocks.with_own(pools, stored) | {
+    return blocks.with_draft_pools(pools, stored) | {
         TAILS: pools[TAILS].at[0, last, 0].set(rows, mode="drop"),
         OVERLAPS: paged(model, pools, tables, OVERLAPS, 0).write(slot, ended_page, rows),
     }
@@ -69,7 +69,9 @@ def propose(
         index = cursor.length + i
         real, count = index < cursor.limit, jnp.minimum(index, spec.window)
         metadata = blocks.place(block, cursor.slot, jnp.where(real, index, -1), index - 1)._replace(
-            window_start=index + 1 - count, window_count=jnp.where(real, count, 0), lacks_first=True
+            window_start=index + 1 - count,
+            window_count=jnp.where(real, count, 0),
+            skips_first_entry=True,
         )
         inputs = _join(model, params, streams, token), stored, selected
         streams, stored, selected = blocks.run_blocks(
@@ -86,7 +88,7 @@ def propose(
         _waiting_streams(model, pools, cursor.slot),
         cursor.token,
         jnp.full((requests, head.tokens), NO_DRAFT),
-        blocks.own_pools(block, pools),
+        blocks.draft_pools(block, pools),
         nothing_selected(replace(block.config, layers=(later,)), requests),
     )
     first_count, logits = 1 if head.keeps_picks else head.tokens, []
@@ -96,7 +98,7 @@ def propose(
             logits.append(more)
     _, _, drafts, stored, _ = carry
     proposal = Proposal(drafts, jnp.concatenate(logits).swapaxes(0, 1), None)
-    return proposal, blocks.with_own(pools, stored)
+    return proposal, blocks.with_draft_pools(pools, stored)
 
 
 def _waiting_streams(model: Model, pools: Pools, slot: Array) -> Array:

@@ -8,8 +8,8 @@ from typing import Any, Self
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.research import tasks
 from dsv4_jax.research.evaluation import lm_eval as harness
-from dsv4_jax.research.evaluation.problems import Posed, Problems, read_problems
-from dsv4_jax.research.records import Chat, blaming
+from dsv4_jax.research.evaluation.problems import ProblemRecord, Problems, read_problems
+from dsv4_jax.research.records import Chat, error_context
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.research.tasks import Problem
 
@@ -22,7 +22,7 @@ OPENERS = "<｜begin▁of▁sentence｜>", "[gMASK]", "<sop>"  # DeepSeek's, and
 class Exam:
     """Holds the problems to ask, their worked examples, and the form in which to ask them."""
 
-    posed: list[Posed]
+    posed: list[ProblemRecord]
     examples: list[list[Problem]]  # for each problem
     chat: bool
     thinking: bool
@@ -79,11 +79,13 @@ class Exam:
     def prompts(self, vocabulary: Vocabulary) -> list[list[int]]:
         write, prompts = self._as_chat if self.chat else self._as_text, []
         for posed, examples in zip(self.posed, self.examples, strict=True):
-            with blaming(posed.where):
+            with error_context(posed.where):
                 prompts.append(write(posed, examples, vocabulary))
         return prompts
 
-    def _as_text(self, posed: Posed, examples: list[Problem], vocabulary: Vocabulary) -> list[int]:
+    def _as_text(
+        self, posed: ProblemRecord, examples: list[Problem], vocabulary: Vocabulary
+    ) -> list[int]:
         worked = "".join(f"{_framed(each)} {each.reply}\n\n" for each in examples)
         if self.lm_eval:
             return vocabulary.encode(worked + _framed(posed.verbatim), opens=False)
@@ -92,7 +94,9 @@ class Exam:
         opening = [token for spelling in OPENERS for token in vocabulary.special(spelling)]
         return tokens if tokens[: len(opening)] == opening else opening + tokens
 
-    def _as_chat(self, posed: Posed, examples: list[Problem], vocabulary: Vocabulary) -> list[int]:
+    def _as_chat(
+        self, posed: ProblemRecord, examples: list[Problem], vocabulary: Vocabulary
+    ) -> list[int]:
         def user(problem: Problem) -> dict[str, str]:
             return {
                 "role": "user",
@@ -117,7 +121,12 @@ class Exam:
 
 
 def _examples(
-    selected: list[Posed], pool: list[Posed], shots: int | None, *, lm_eval: bool, same_file: bool
+    selected: list[ProblemRecord],
+    pool: list[ProblemRecord],
+    shots: int | None,
+    *,
+    lm_eval: bool,
+    same_file: bool,
 ) -> list[list[Problem]]:
     """Chooses each problem's examples, by default the first of the pool other than itself."""
     distinct = {each.problem.question: each.problem for each in pool}
@@ -140,5 +149,5 @@ def _is_system(message: Any) -> bool:
     return message.get("role") in ("system", "developer")
 
 
-def _has_history(posed: Posed) -> bool:
+def _has_history(posed: ProblemRecord) -> bool:
     return posed.chat is not None and not all(map(_is_system, posed.chat.messages[:-1]))

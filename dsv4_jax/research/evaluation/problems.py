@@ -11,7 +11,7 @@ from dsv4_jax.research.records import (
     Chat,
     Record,
     as_example,
-    blaming,
+    error_context,
     fields_of,
     keys,
     read_records,
@@ -26,7 +26,7 @@ LONGEST_RESULT = 100  # characters. A longer text is taken to be a worked soluti
 DECODING_KEYS = "temperature", "max_tokens", "max_completion_tokens", "stop", "logit_bias"
 
 
-class Posed(NamedTuple):
+class ProblemRecord(NamedTuple):
     """Holds a problem as its record poses it."""
 
     where: str
@@ -35,7 +35,7 @@ class Posed(NamedTuple):
     chat: Chat | None = None  # if it is more than one message from the user
 
 
-def read_problems(file_or_records: Problems) -> list[Posed]:
+def read_problems(file_or_records: Problems) -> list[ProblemRecord]:
     if isinstance(file_or_records, str | PathLike):
         records = read_records(file_or_records)
     else:
@@ -46,13 +46,13 @@ def read_problems(file_or_records: Problems) -> list[Posed]:
         raise ValueError("There are no problems.")
     problems = []
     for where, value in records:
-        with blaming(where):
+        with error_context(where):
             is_read = isinstance(value, Problem)
-            problems.append(Posed(where, value, value) if is_read else _posed(where, value))
+            problems.append(ProblemRecord(where, value, value) if is_read else _posed(where, value))
     return problems
 
 
-def _posed(where: str, value: Any) -> Posed:
+def _posed(where: str, value: Any) -> ProblemRecord:
     """Reads one record. As in GSM8K, its answer may be a working that ends in `#### result`."""
     fields = fields_of(value)
     if key := next((key for key in DECODING_KEYS if fields.get(key)), None):
@@ -76,7 +76,7 @@ def _posed(where: str, value: Any) -> Posed:
     if is_working and "answer" not in fields:
         raise ValueError(f"This working does not end in '{MARK} result'. Add that, or an answer.")
     problem = Problem(question.strip(), reply.strip(), result)
-    return Posed(where, problem, Problem(question, reply, result), chat)
+    return ProblemRecord(where, problem, Problem(question, reply, result), chat)
 
 
 def _as_prompt_and_completion(fields: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self, get_type_hints
 
 from dsv4_jax.config.saving import File, write_lines
-from dsv4_jax.research.records import blaming, read_records, stored_fields
+from dsv4_jax.research.records import error_context, read_records, stored_fields
 from dsv4_jax.research.tables import as_lines, share
 
 FORMAT, VERSION = "dsv4-eval", 1
@@ -80,7 +80,7 @@ class Evaluation:
     def load(cls, file: File) -> Self:
         records, marked = read_records(file, "json"), []
         for record in records:
-            with blaming(record.where):
+            with error_context(record.where):
                 fields = stored_fields(record, FORMAT, VERSION)
                 for name, kind in get_type_hints(Marked).items():
                     if not isinstance(fields.get(name), kind):

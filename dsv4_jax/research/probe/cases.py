@@ -29,9 +29,9 @@ def within_one_process(rig: Rig, tiers: Sequence[str]) -> Iterator[Finding]:
             yield in_chunks(rig, size)
     if rig.capacity.replicas > 1:
         yield on_every_replica(rig)
-    yield from upper_rows(rig)
+    yield from decoding_against_prefill(rig)
     if rig.capacity.tail:
-        yield on_the_tail(rig)
+        yield skipping_upper_layers(rig)
     yield from hits(rig, tiers)
     yield preempted(rig, caching=False)
     yield preempted(rig, caching=True)
@@ -90,7 +90,7 @@ def in_chunks(rig: Rig, size: int) -> Finding:
     return rig.compare(f"in chunks of {size}", readings, reached=reached)
 
 
-def upper_rows(rig: Rig) -> Iterator[Finding]:
+def decoding_against_prefill(rig: Rig) -> Iterator[Finding]:
     """Compares decoded tokens with the same tokens prefilled, and checks a hit on decoded pages.
 
     The last token is drawn again, with the same noise, so both runs end at one position.
@@ -106,7 +106,7 @@ def upper_rows(rig: Rig) -> Iterator[Finding]:
     yield Finding.of("a hit on decoded pages", [pair], reached=_all_hit([next_turn]))
 
 
-def on_the_tail(rig: Rig) -> Finding:
+def skipping_upper_layers(rig: Rig) -> Finding:
     """Runs with the upper layers skipped for all but the end of each prompt.
 
     The steps are the largest in which the longest prompt can skip them, and also hold the other
@@ -116,7 +116,7 @@ def on_the_tail(rig: Rig) -> Finding:
     engine = rig.engine(step_tokens=max(1, min(skippable, rig.capacity.step_tokens)))
     readings = rig.read(engine, rig.prompts, allow_hits=True)
     reached = engine.metrics.skipped.value > 0
-    return rig.compare("with the decoder on the tail alone", readings, reached=reached)
+    return rig.compare("with the upper layers skipped", readings, reached=reached)
 
 
 def hits(rig: Rig, specs: Sequence[str]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ class Record(NamedTuple):
 
 
 @contextmanager
-def blaming(where: str) -> Iterator[None]:
+def error_context(where: str) -> Iterator[None]:
     """Puts `where` before the message of any ValueError."""
     try:
         yield

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from dsv4_jax.research.records import keys
-from dsv4_jax.research.records.record import Record, blaming, unique_keys
+from dsv4_jax.research.records.record import Record, error_context, unique_keys
 
 SEPARATORS = ",", "\t", ";", "|"
 NO_SEPARATOR = "\0"  # for a single column, whose commas spreadsheets and people leave unquoted
@@ -56,7 +56,7 @@ def table_records(name: str, text: str) -> list[Record]:
     records = []
     for where, cells in _rows(name, f"{text}\n".split("\n", titles + 1), separator):
         if any(map(str.strip, cells)) and cells != header:
-            with blaming(where):
+            with error_context(where):
                 records.append(Record(where, _fields(header, cells, separator)))
     return records
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax.outputs import EachReplay, Score, Trace, TraceLevel, each_replay
+from dsv4_jax.outputs import ReplayArg, Score, Trace, TraceLevel, replays_for
 from dsv4_jax.research.sources.arrays import check_ids, score_of
 from dsv4_jax.research.sources.source import Reply
 
@@ -52,12 +52,12 @@ class Transformers:
         *,
         top_logprobs: int = 0,
         trace: TraceLevel = False,
-        replay: EachReplay = None,
+        replay: ReplayArg = None,
     ) -> list[Score]:
         """Scores token ids as `LLM.score` does, one sequence at a time."""
         import torch
 
-        scores, forced = [], each_replay(replay, len(continuations))
+        scores, forced = [], replays_for(replay, len(continuations))
         for context, continuation, choices in zip(contexts, continuations, forced, strict=True):
             ids = self._tensor([*context, *continuation])[:, :-1]
             with torch.inference_mode(), self._hooked(ids.shape[1], trace, choices) as recorded:

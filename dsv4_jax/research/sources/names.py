@@ -19,7 +19,7 @@ from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.config.vllm import translate
-from dsv4_jax.research.records import FORMATS_BY_SUFFIX, blaming
+from dsv4_jax.research.records import FORMATS_BY_SUFFIX, error_context
 from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
 from dsv4_jax.research.sources.source import Source, is_llm
@@ -51,7 +51,7 @@ def as_source(source: Any, defaults: Mapping[str, Any] | None = None) -> Source:
     if not isinstance(source, str | os.PathLike):
         return _of_object(source)
     name = _SECRET.sub("", os.fspath(source))  # the name is printed and saved
-    with blaming(name):
+    with error_context(name):
         return _of_name(name, *_parse(os.fspath(source)), defaults or {})
 
 

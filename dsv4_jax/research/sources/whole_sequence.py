@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from dsv4_jax.outputs import EachReplay, Score, Trace, TraceLevel, each_replay
+from dsv4_jax.outputs import ReplayArg, Score, Trace, TraceLevel, replays_for
 from dsv4_jax.research.sources.arrays import check_ids, score_of
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ class Functional:
         *,
         top_logprobs: int = 0,
         trace: TraceLevel = False,
-        replay: EachReplay = None,
+        replay: ReplayArg = None,
     ) -> list[Score]:
         """Scores token ids as `LLM.score` does."""
-        scores, forced = [], each_replay(replay, len(continuations))
+        scores, forced = [], replays_for(replay, len(continuations))
         for context, continuation, choices in zip(contexts, continuations, forced, strict=True):
             out = self._forward([*context, *continuation], choices or Trace())
             scores.append(score_of(out.logits[len(context) - 1 :], continuation, top_logprobs))

@@ -69,7 +69,7 @@ def abstract_inputs(
     return without_routed_experts(params), state.replace(bank=bank)
 
 
-def trace_step(
+def abstract_step(
     model: Model,
     capacity: Capacity,
     bucket: int,

@@ -111,7 +111,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         # Collectives must not: devices that start them in different orders would wait for ever.
         overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
         plain_step = jax.jit(
-            lowering.kept_step(model, jax.export.default_export_platform()),
+            lowering.cached_step(model, jax.export.default_export_platform()),
             out_shardings=on_mesh(stepped, mesh),
             compiler_options=compiler_options(mesh) | (overlap if mesh.size == 1 else {}),
             **options,

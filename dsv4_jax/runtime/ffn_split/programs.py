@@ -37,7 +37,7 @@ class FfnPrograms(NamedTuple):
     take_expert_counts: Any
 
 
-class Halves(NamedTuple):
+class LayerArguments(NamedTuple):
     """Holds the arguments that select the programs and weights of a layer's attention and FFN."""
 
     attention: Layer
@@ -46,7 +46,7 @@ class Halves(NamedTuple):
     layer_indices: np.ndarray
 
 
-def halves(config: ModelConfig) -> list[Halves]:
+def layer_arguments(config: ModelConfig) -> list[LayerArguments]:
     """Returns each layer's arguments, made equal where possible so that layers share programs.
 
     A half's argument depends neither on the layer's other half nor on whether it routes by hash.
@@ -57,7 +57,7 @@ def halves(config: ModelConfig) -> list[Halves]:
     )
     kinds = {type(spec.ffn): spec.ffn for spec in specs}
     return [
-        Halves(
+        LayerArguments(
             attention=replace(spec, ffn=specs[0].ffn),
             decoding=layer >= first,
             ffn=kinds[type(spec.ffn)],

@@ -14,7 +14,7 @@ from jax import Array
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Mixture, Mlp
 from dsv4_jax.model import step, streams
-from dsv4_jax.model.attention.metadata import LayerIndices, locate
+from dsv4_jax.model.attention.metadata import LayerIndices, attention_metadata
 from dsv4_jax.model.ffn import feed_forward
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Feedforward, Moe, Params
@@ -107,7 +107,7 @@ def attend(
     rows, carry = batch.rows, batch.carry._replace(pools=pools)
     experts, picks = forced or (None, None)
     floor = rows.floor if decoding else None
-    metadata = locate(model.layout, spec, rows.slot, rows.position, floor)
+    metadata = attention_metadata(model.layout, spec, rows.slot, rows.position, floor)
     carry, x, picks = step.up_to_ffn(
         model, spec, params, LayerIndices(*index), rows, metadata, tables, carry, picks
     )

@@ -50,7 +50,7 @@ class FfnSplitWorker(Worker):
         self.bridge = Bridge(mesh, self.ffn_mesh)
         self.attention = stage_programs.attention_programs(model, mesh)
         self.ffn = stage_programs.ffn_programs(stage_programs.ffn_model(model), self.ffn_mesh)
-        self._layers = stage_programs.halves(model.config)
+        self._layers = stage_programs.layer_arguments(model.config)
         self._indices = [
             [
                 from_host(layer.layer_indices, NamedSharding(side, WHOLE))

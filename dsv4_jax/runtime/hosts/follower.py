@@ -10,7 +10,7 @@ from dsv4_jax.config.checks import check_address, check_integer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.fit import Room
-from dsv4_jax.runtime.hosts.link import PULSE_SECONDS, Link
+from dsv4_jax.runtime.hosts.link import HEARTBEAT_SECONDS, Link
 from dsv4_jax.runtime.startup import load_worker, open_model
 
 
@@ -46,7 +46,7 @@ def answer(call: Callable[[], Any]) -> tuple[Any, str | None]:
 
 def _send_heartbeats(link: Link, done: threading.Event) -> None:
     beats = itertools.count()
-    while not done.wait(PULSE_SECONDS):
+    while not done.wait(HEARTBEAT_SECONDS):
         link.post("pulse", str(next(beats)))
 
 

@@ -102,5 +102,5 @@ class Leader(Hosts):
         """
         self._link.send(None, *self._link.followers)
         with contextlib.suppress(ConnectionError):
-            self._watchdog.guard(self._link.outlast)
+            self._watchdog.guard(self._link.wait_for_disconnects)
         self._watchdog.stop()

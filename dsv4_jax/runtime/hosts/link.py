@@ -10,7 +10,7 @@ from flax import serialization
 from jax._src import distributed, xla_bridge
 
 START_SECONDS = 300  # for all the hosts to appear
-PULSE_SECONDS = 0.25  # between a follower's heartbeats
+HEARTBEAT_SECONDS = 0.25  # between a follower's heartbeats
 _SHUTDOWN_SECONDS = 5
 _FOR_EVER_MS = 1000 * 60 * 60 * 24 * 365 * 10
 
@@ -62,7 +62,7 @@ class Link:
         """Waits at a barrier until every host has reached it."""
         self._store.wait_at_barrier(f"dsv4/meeting/{next(self._barriers)}", _FOR_EVER_MS)
 
-    def outlast(self) -> None:
+    def wait_for_disconnects(self) -> None:
         """Waits until every other host has disconnected."""
         self._store.get_live_nodes([0, *self.followers])
 

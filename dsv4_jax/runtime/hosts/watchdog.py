@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from absl import logging
 
-from dsv4_jax.runtime.hosts.link import PULSE_SECONDS, Link
+from dsv4_jax.runtime.hosts.link import HEARTBEAT_SECONDS, Link
 
 R = TypeVar("R")
 
@@ -77,7 +77,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         heard = dict.fromkeys(self._link.followers, ("", time.monotonic()))
-        while not self._stopped.wait(PULSE_SECONDS) and not self.failed:
+        while not self._stopped.wait(HEARTBEAT_SECONDS) and not self.failed:
             pulses, now = self._link.posts("pulse"), time.monotonic()
             for rank, error in self._link.posts("error").items():
                 self._fail(f"Host {rank} has failed: {error}")
@@ -87,7 +87,7 @@ class Watchdog:
                 elif now - since > self._timeout:
                     self._fail(f"Host {rank} has been silent for {self._timeout:g} s.")
             # A silent host is the likelier cause, and the better message, so it goes first.
-            if now - 4 * PULSE_SECONDS > min(self._deadlines.copy().values(), default=now):
+            if now - 4 * HEARTBEAT_SECONDS > min(self._deadlines.copy().values(), default=now):
                 self._fail(f"The mesh has not answered for {self._timeout:g} s.")
 
     def _fail(self, cause: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 
 # Put inside an added token's spelling while a prompt is written, and taken out at the end.
 SEAM = secrets.token_hex(8)
@@ -29,7 +29,7 @@ class Quoter:
             return [self(item) for item in value]
         if not isinstance(value, str):
             return value
-        check_wanted()
+        check_cancelled()
         # The next message could finish a spelling that this one begins.
         body = value.rstrip()
         begins = any(body[-count:] in self._beginnings for count in range(1, self._longest))
@@ -54,7 +54,7 @@ class PromptTokenizer:
         return tokens
 
     def _plain(self, text: str) -> list[int]:
-        check_wanted()
+        check_cancelled()
         return self._tokenizer.plain.encode(text, add_special_tokens=False)
 
 

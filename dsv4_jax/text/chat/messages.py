@@ -24,8 +24,8 @@ from dsv4_jax.text.chat.conversation import (
     Tool,
     ToolChoice,
 )
-from dsv4_jax.text.chat.unknown import pass_over
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.chat.unknown import warn_ignored
+from dsv4_jax.text.workers import check_cancelled
 
 ROLES = "system", "developer", "latest_reminder", "user", "assistant", "tool"
 MEDIA = re.compile("image|audio|video|file|document|screenshot|embeds|upload")
@@ -73,7 +73,7 @@ def read_tools(tools: Any) -> list[Function]:
             elif tool["type"] == "custom":
                 raise ValueError("a custom tool needs the Responses protocol.")
             else:
-                pass_over("hosted tool", text(tool["type"], "type"))
+                warn_ignored("hosted tool", text(tool["type"], "type"))
         return functions
     except ValueError as error:
         raise ValueError(f"tools: {error}") from error
@@ -133,7 +133,7 @@ def text_parts(content: Any) -> Iterator[str]:
             case {"type": "compaction", "content": str(summary)}:
                 yield summary
             case {"type": str(kind)} if not kind.endswith("text"):
-                pass_over("kind of content", kind)
+                warn_ignored("kind of content", kind)
             case _:
                 raise ValueError("content is text, or a list of parts that hold text.")
 
@@ -163,7 +163,7 @@ def plain_json(value: Any) -> Any:
 
 
 def _message(message: Message, budget: Budget) -> ChatMessage:
-    check_wanted()
+    check_cancelled()
     role = "tool" if message.get("role") == "function" else message.get("role")
     if role not in ROLES:
         raise ValueError(f"a message's role is one of {', '.join(ROLES)}; not {role!r}.")

@@ -98,11 +98,11 @@ class Renderer:
         weakref.finalize(self, _kill, self._idle)
 
     def render(
-        self, source: str, variables: dict[str, Any], check_wanted: Callable[[], None]
+        self, source: str, variables: dict[str, Any], check_cancelled: Callable[[], None]
     ) -> str:
         """Renders the template `source`. Raises ValueError if it fails or exceeds a limit.
 
-        `check_wanted` is called while the child works. If it raises, the child is killed.
+        `check_cancelled` is called while the child works. If it raises, the child is killed.
         """
         request = json.dumps([source, variables]).encode() + b"\n"
         child = self._take()
@@ -115,7 +115,7 @@ class Renderer:
             answered = select.poll()
             answered.register(child.stdout, select.POLLIN)
             while not answered.poll(POLL_MILLISECONDS):
-                check_wanted()
+                check_cancelled()
             if not (line := child.stdout.readline()).endswith(b"\n"):
                 raise ValueError(
                     f"it needs more than {CPU_SECONDS} s of processor time, or more than "

@@ -20,7 +20,7 @@ from dsv4_jax.text.chat.literal import Quoter, inside, unmarked
 from dsv4_jax.text.chat.messages import plain_json
 from dsv4_jax.text.chat.sandbox import Renderer, names_read
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, SETTINGS_FILE, START_OF_THOUGHT, TEMPLATE_FILE
-from dsv4_jax.text.workers import check_wanted
+from dsv4_jax.text.workers import check_cancelled
 
 SUPPLIED = {"messages", "tools", "documents", "add_generation_prompt"}
 RESULT_WRAPPER = re.compile(r"</(\w*(?:result|response|output)s?)>")
@@ -80,7 +80,7 @@ class ChatTemplate:
             "tool_use" if variables["tools"] else "", self._sources["default"]
         )
         variables = self._named_tokens | variables | {"documents": None}
-        return self._renderer.render(source, variables, check_wanted)
+        return self._renderer.render(source, variables, check_cancelled)
 
     @cached_property
     def _separator(self) -> str:

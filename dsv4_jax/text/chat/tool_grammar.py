@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from dsv4_jax.text.chat.arguments import ANNOTATIONS, Function
-from dsv4_jax.text.grammar import JSON_LAYOUT, literal
+from dsv4_jax.text.grammar import JSON_WHITESPACE, literal
 from dsv4_jax.text.tokenizer import TOOL_MARK, Tokenizer
 
 DEFINITIONS = {"$defs", "definitions"}
@@ -177,4 +177,4 @@ def _string_flag(is_string: bool) -> str:
 
 def _json(schema: Any) -> str:
     keywords = schema if isinstance(schema, dict) else {"allOf": [schema]}  # true, or false
-    return "%json " + json.dumps({"x-guidance": JSON_LAYOUT} | keywords)
+    return "%json " + json.dumps({"x-guidance": JSON_WHITESPACE} | keywords)

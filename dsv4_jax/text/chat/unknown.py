@@ -10,7 +10,7 @@ MOST_LOGGED = 1000
 _logged: set[tuple[str, str]] = set()
 
 
-def pass_over(what: str, name: object) -> None:
+def warn_ignored(what: str, name: object) -> None:
     """Logs, the first time only, that the `what` called `name` has no effect."""
     key = what, str(name)[:LONGEST_NAME]
     if key not in _logged and len(_logged) < MOST_LOGGED:

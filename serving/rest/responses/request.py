@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from dsv4_jax.text.chat import Conversation, Thinking
 from dsv4_jax.text.chat.messages import objects, read_conversation, read_response_format, text
-from dsv4_jax.text.chat.unknown import pass_over
+from dsv4_jax.text.chat.unknown import warn_ignored
 from serving.rest import bodies
 from serving.rest.bodies import Json, Objects
 
@@ -124,7 +124,7 @@ def _as_chat_messages(items: Sequence[Json]) -> list[Json]:
             case "item_reference" | "compaction":
                 raise ValueError(f"input: nothing is stored, so an item cannot be a {kind}.")
             case _:
-                pass_over("kind of input item", text(kind, "input: type"))
+                warn_ignored("kind of input item", text(kind, "input: type"))
     return messages
 
 
@@ -141,7 +141,7 @@ def _declared(tools: Sequence[Mapping[str, Any]], namespace: str = "") -> Iterat
             shown = bodies.function_tool({**function, "name": name and _full_name(namespace, name)})
             yield Declared(name, namespace, kind == "custom", shown)
         else:
-            pass_over("hosted tool", kind)
+            warn_ignored("hosted tool", kind)
 
 
 def _as_function(custom: Mapping[str, Any]) -> Json:

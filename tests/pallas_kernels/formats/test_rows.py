@@ -1,4 +1,4 @@
-"""Rows byte by byte, as docs/model.md gives them."""
+"""Rows byte by byte, as docs/internals/model.md gives them."""
 
 from pathlib import Path
 

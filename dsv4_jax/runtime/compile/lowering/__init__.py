@@ -42,7 +42,7 @@ class Job(NamedTuple):
     source: str
 
 
-def kept_step(model: Model, platform: str) -> Callable[..., tuple[State, StepResult]]:
+def cached_step(model: Model, platform: str) -> Callable[..., tuple[State, StepResult]]:
     """Returns the whole mesh's step for `jax.jit`, which reads its lowering from disk if it can."""
     names: Any = {field: f"{op.__module__}:{op.__name__}" for field, op in vars(model.ops).items()}
     named, source = dataclasses.replace(model, ops=Ops(**names)), source_digest()
