@@ -24,9 +24,9 @@ class ApiError(Exception):
 
 
 def overflow(error: ContextOverflow, field: str | None = None, note: str = "") -> ApiError:
-    """Words an overflow as both Anthropic and OpenAI do, since agents compact only on those words.
+    """Returns the error for a context overflow, worded as both Anthropic and OpenAI word it.
 
-    `field` is the one that set the output's length.
+    Agents compact their history only on those words. `field` is what set the output's length.
     """
     prompt, limit = error.prompt_tokens, error.limit
     needed = prompt if prompt > limit else prompt + error.output_tokens

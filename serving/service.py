@@ -138,7 +138,7 @@ class Service:
         return prompt, self.batch([prompt.as_prompt(cache_salt)], prompt.constrain(params))
 
     def chat_tokens(self, conversation: Conversation) -> list[int]:
-        """Returns a chat's prompt, even one that is too long: an agent counts it to compact it."""
+        """Returns a chat's token ids, even if too many: agents count them before compacting."""
         return self.chats.prepare(conversation, self._thinking).tokens
 
     def batch(

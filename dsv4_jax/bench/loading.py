@@ -24,7 +24,7 @@ TARGET = 5  # GB/s
 def measure(utilization: float) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="dsv4-") as folder:
         write_random_checkpoint(folder, PRESET, DENSE_CUT)
-        os.sync()  # or the disk's work would be timed too
+        os.sync()  # keeps the disk's work out of the timing
         for name, count in OFFLOADED.items():
             yield from apart(partial(_load, f"loading, {name}", Path(folder), count, utilization))
 

@@ -83,7 +83,10 @@ def at_a_million(cut: str) -> Iterator[Result]:
 
 
 def _load(cut: str, batches: Sequence[int], context: int, *, crowded: bool = False) -> LLM:
-    """Loads a cut with room for each of `batches` at `context` and, if `crowded`, `_host_work`."""
+    """Loads one of `CUTS` with room for each of `batches` at `context` tokens.
+
+    With `crowded`, it also has room for the large batch of `_host_work`.
+    """
     lengths = [(batch, context + CONTEXT) for batch in batches or [1]]
     lengths += [(HOST_BATCH, HOST_LENGTH)] * crowded
     slots = max(batch for batch, _ in lengths)

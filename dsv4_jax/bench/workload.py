@@ -32,7 +32,7 @@ def load_dummy(cut: str, **keywords: Any) -> LLM:
 
 
 def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
-    """Loads a cut with room for `batch` requests of `context` tokens and 8K more."""
+    """Loads one of `CUTS` with room for `batch` requests of `context` tokens and 8K more."""
     length = context + CONTEXT
     sizes: dict[str, Any] = {
         "max_model_len": length,
@@ -44,7 +44,7 @@ def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> L
 
 
 def compile_for(llm: LLM, batches: Iterable[int]) -> None:
-    """Leaves the engine only its largest bucket and one for each batch, compiled side by side.
+    """Leaves the engine only its largest bucket and one for each batch, compiled in parallel.
 
     A batch gets the bucket that it would in an engine with one slot for each of its requests.
     """

@@ -18,7 +18,7 @@ class PageKey(NamedTuple):
 def extend_page_hashes(
     chain: list[bytes], tokens: Sequence[int], pages: int, salt: str | None
 ) -> None:
-    """Makes `chain` hold the digests of at least the first `pages` pages."""
+    """Extends `chain`, a sequence's page hashes in order, to cover at least `pages` pages."""
     for start in range(len(chain) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
         before = chain[-1] if chain else hashlib.sha256(ascii(salt).encode()).digest()
         page = array("I", tokens[start : start + PAGE_TOKENS])
@@ -34,7 +34,7 @@ class Match(NamedTuple):
 
 
 def longest_match(chain: Sequence[bytes], window: int, has: Callable[[PageKey], bool]) -> Match:
-    """Returns the longest prefix of `chain` whose entries and snapshot all satisfy `has`."""
+    """Returns the longest prefix of the page hashes whose entries and snapshot satisfy `has`."""
     entries = [PageKey(Lifetime.ENTRIES, digest) for digest in chain]
     seen = next((index for index, key in enumerate(entries) if not has(key)), len(chain))
     span = snapshot_pages(window)

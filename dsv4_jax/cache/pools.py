@@ -29,8 +29,8 @@ class PageTables(struct.PyTreeNode):
     page index p in column p // S.
     """
 
-    entries: Array  # [slots, pages a request] int32
-    window: Array  # [slots, pages a request] int32
+    entries: Array  # [slots, pages a sequence] int32
+    window: Array  # [slots, pages a sequence] int32
 
 
 @dataclass(frozen=True)

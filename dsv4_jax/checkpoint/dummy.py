@@ -193,12 +193,12 @@ def fp8_codes(bits: Any) -> Any:
 
 
 def fp8_exponent(spread: float) -> int:
-    """Returns the exponent of the power of two that gives `fp8_codes` this spread."""
+    """Returns the exponent of the power of two that scales `fp8_codes` to this spread."""
     return round(math.log2(spread / _FP8_RMS))
 
 
 def fp4_exponent(spread: float) -> int:
-    """Returns the exponent of the power of two that gives random FP4 codes this spread."""
+    """Returns the exponent of the power of two that scales random FP4 codes to this spread."""
     return round(math.log2(spread / _FP4_RMS))
 
 

@@ -12,7 +12,7 @@ from dsv4_jax.checkpoint.files import INDEX_FILE, SINGLE_FILE, Tensor
 from dsv4_jax.families.tensors.naming import Naming
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Shape, Storage, nvfp4_names, scales_name
 
-# Says which tensors to pass over, by their released names.
+# Says which tensors to skip, by their released names.
 Ignored = Callable[[str], bool]
 # The names of the tensors that a model needs, each with those of the scales that it may have.
 Expected = dict[str, tuple[str, ...]]
@@ -46,7 +46,7 @@ NO_DRAFT_HEAD = "speculative_config needs a checkpoint with that draft head."
 
 
 def needed_shards(folder: Path, naming: Naming, ignored: Ignored) -> list[str]:
-    """Returns the names of the safetensors files that hold a tensor that is not passed over."""
+    """Returns the names of the safetensors files that hold a tensor that is not skipped."""
     if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     needed: set[str] = set()
@@ -95,7 +95,7 @@ def _scale_names(spec: ParamSpec, name: str) -> tuple[str, ...]:
 
 
 def _wanted(stored_name: str, naming: Naming, ignored: Ignored) -> str | None:
-    """Returns a tensor's released name, or None if the tensor is passed over."""
+    """Returns a tensor's released name, or None if the tensor is skipped."""
     name = naming.released(stored_name)
     return None if naming.is_skipped(name) or ignored(name) else name
 

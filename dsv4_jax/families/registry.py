@@ -127,7 +127,7 @@ def release_format(family: str, config_json: Mapping[str, Any]) -> ChatFormat:
 
 
 def guess_format(tokenizer: Tokenizer) -> ChatFormat:
-    """Guesses the chat format from a family's telltale token and any config.json beside it."""
+    """Guesses the chat format from a family's `identifying_token` and any nearby config.json."""
     matches = (
         family
         for family in reversed(FAMILIES.values())

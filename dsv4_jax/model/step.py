@@ -182,7 +182,7 @@ def after_ffn(model: Model, carry: Carry, y: Array) -> Carry:
 def enter_upper_layers(
     model: Model, params: Params, tables: PageTables, rows: Rows, carry: Carry
 ) -> tuple[Rows, Carry]:
-    """Stores the first upper layer's entries, and turns rows below their floor into padding."""
+    """Stores the first upper layer's entries, and pads out the rows that skip the upper layers."""
     config = model.config
     assert config.first_upper_layer is not None
     spec, indices = (

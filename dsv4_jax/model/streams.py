@@ -32,9 +32,10 @@ def start(model: Model, values: Array) -> Streams:
 
 
 def start_loop(model: Model, values: Array) -> Streams:
-    """Returns the first streams in the form that `defer` leaves, as a carry keeps its shape.
+    """Returns the streams that enter the first layer, as the initial carry of a scan over layers.
 
-    Any pending write is an identity, so it changes nothing.
+    A scan's carry must keep its structure. So if layers `defer` their writes, these streams have
+    a pending write too, which is an identity and changes nothing.
     """
     if not _defers(model):
         return start(model, values)
@@ -91,7 +92,8 @@ def settle(model: Model, streams: Streams) -> Streams:
 def end(model: Model, streams: Streams) -> Array:
     """Returns the streams that the head reads.
 
-    Shifted streams already have their read weights, so they are summed into one.
+    With `HyperConnections.shifted`, the last sublayer has already computed their read weights, so
+    they are summed into one.
     """
     values, weights, *_ = settle(model, streams)
     if weights is None:

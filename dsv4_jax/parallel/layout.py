@@ -24,7 +24,7 @@ class Layout:
     """Holds the size of each axis of the mesh, and says where the experts go."""
 
     data: int = 1  # replicas, each with its own requests
-    context: int = 1  # shards of each request's entries and index keys
+    context: int = 1  # shards of each sequence's entries and index keys
     tensor: int = 1  # shards of the heads and the vocabulary
     expert_parallel: bool = False
     ffn: int = 0  # devices outside the mesh that run the backbone's FFNs instead (the FFN split)

@@ -215,7 +215,7 @@ def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> i
 def _with_both_sides(
     result: Plan, model: Model, capacity: Capacity, decode_bucket: int, ffn_floor: int, card: Card
 ) -> Plan:
-    """Adds what each side sends, and the floor of the FFN devices."""
+    """Adds what each side sends, and the least time of a step on the FFN devices."""
     assert result.ffn
     largest = capacity.buckets[-1]
     attention_side, ffn_side = (

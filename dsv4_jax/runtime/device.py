@@ -43,10 +43,10 @@ class Device(PageCopier, Protocol):
         """Starts a step of `bucket` rows on each replica's chunks, and does not wait for it."""
 
     def compile_steps(self, buckets: Sequence[int]) -> None:
-        """Compiles these buckets' steps side by side, ahead of their first use."""
+        """Compiles these buckets' steps in parallel, ahead of their first use."""
 
     def compile_everything(self) -> None:
-        """Compiles every step and the scoring programs, side by side."""
+        """Compiles every step and the scoring programs in parallel."""
 
     def numerics(self) -> bytes:
         """Returns a digest of all that a cached page depends on, apart from its tokens."""

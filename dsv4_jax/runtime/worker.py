@@ -92,11 +92,11 @@ class Worker:
         self._allocator_gaps = [jax_setup.leave_a_gap(device) for device in self.mesh.local_devices]
 
     def compile_steps(self, buckets: list[int]) -> None:
-        """Compiles steps side by side, where each would otherwise compile at its first use."""
+        """Compiles steps in parallel, where each would otherwise compile at its first use."""
         _compile(self._signatures().steps(buckets))
 
     def compile_everything(self) -> None:
-        """Compiles every step and the scoring programs, side by side."""
+        """Compiles every step and the scoring programs in parallel."""
         _compile(self._signatures().everything())
 
     def recover(self) -> None:
@@ -133,8 +133,9 @@ class Worker:
     ) -> tuple[Ranking, Array | None]:
         """Scores a tile of the last step's rows from each replica.
 
-        `rows_to_score` is from `pack_rows_to_score`. With `whole_rows`, the log-probabilities of
-        the whole vocabulary are returned too.
+        `rows_to_score` is from `pack_rows_to_score`. With `processed`, the sampling options are
+        applied to the logits first. With `whole_rows`, the log-probabilities of the whole
+        vocabulary are returned too.
         """
         programs = self.programs
         tile = programs.take_tile(self._result, rows_to_score)
@@ -221,7 +222,7 @@ class Worker:
 
     def _advance(self, program: Any, *arrays: Any, **static: Any) -> tuple[Any, ...]:
         """Runs a step's program and keeps the new state. Returns its output, then any extras."""
-        self._result = None  # or two steps' streams would be held at once
+        self._result = None  # so that two steps' streams are never held at once
         state, result, *more = self._run(
             program, self.params, self._state_with_bank, *arrays, **static
         )
@@ -253,7 +254,7 @@ class Worker:
             self.compile_together(lambda: program.lower(*arrays, **static).compile())
             self._compiled.add(key)
         result = program(*arrays, **static)
-        # A CPU runs independent programs side by side, and between hosts their messages would mix.
+        # A CPU runs independent programs in parallel, and between hosts their messages would mix.
         on_cpu = self.mesh.devices.flat[0].platform == "cpu"
         return jax_setup.poll_until_ready(result) if on_cpu else result
 

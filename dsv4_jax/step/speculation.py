@@ -16,7 +16,7 @@ from dsv4_jax.step.state import State
 
 
 def accept(samples: Array, drafts: Array) -> Array:
-    """Returns `samples` [slots, 1 + drafts], with NOTHING for those that follow a wrong draft."""
+    """Returns `samples` [slots, 1 + drafts], with NO_TOKEN for those that follow a wrong draft."""
     accepted = jnp.cumsum(samples[:, :-1] != drafts, axis=1) == 0
     return samples.at[:, 1:].set(jnp.where(accepted, samples[:, 1:], NO_TOKEN))
 

@@ -27,7 +27,7 @@ from pallas_kernels.expert_bank.reference import ExpertBank
 class StepResult(NamedTuple):
     """Holds what a step returns beside the new state."""
 
-    tokens: Array  # [replicas * slots, 1 + drafts] int32: new tokens or FAILED, then NOTHING
+    tokens: Array  # [replicas * slots, 1 + drafts] int32: new tokens or FAILED, then NO_TOKEN
     streams: Array  # [T, n, D]: for scoring
     drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
     expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices

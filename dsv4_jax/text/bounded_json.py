@@ -59,7 +59,10 @@ class Budget:
 
 
 def parse(name: str, text: str, budget: Budget | None = None) -> Any:
-    """Returns the JSON value of `text`, or raises a ValueError that refers to it as `name`."""
+    """Returns the JSON value of `text`, or raises a ValueError that refers to it as `name`.
+
+    The error is `TooLarge` if the text exceeds a limit, such as what is left of `budget`.
+    """
     (budget or Budget()).spend(name, text)
     try:
         value = json.loads(text, parse_int=_integer, parse_float=_real, parse_constant=_constant)

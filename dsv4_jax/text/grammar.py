@@ -50,7 +50,7 @@ class Grammar:
     thinking_mask: np.ndarray | None  # used during reasoning, if the grammar starts only after it
 
     def start(self, prompt: Sequence[int]) -> "Guide":
-        """Returns the guide for a new choice, which first lets any open thought in `prompt` end."""
+        """Returns the guide for a new choice, which first lets any reasoning that is open end."""
         if self.thinking_mask is not None:
             awaited = self.tokenizer.awaited_end_of_thought(prompt)
             if awaited is not None:

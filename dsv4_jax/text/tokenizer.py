@@ -62,7 +62,7 @@ class Tokenizer:
         return self._tokenizer.token_to_id(spelling)
 
     def awaited_end_of_thought(self, prompt: Sequence[int]) -> int | None:
-        """Returns the id of `</think>` if `prompt` leaves a thought open, and otherwise None."""
+        """Returns the id of `</think>` if `prompt` ends inside reasoning, and otherwise None."""
         start, end = map(self.token_id, (START_OF_THOUGHT, END_OF_THOUGHT))
         last = next((token for token in reversed(prompt) if token in (start, end)), end)
         return None if last == end else end

@@ -161,7 +161,7 @@ class Tier:
         """Reads on a thread of its own, since a file system has no timeouts."""
 
         def read() -> Any:
-            if not _is_pending(self._overdue_read):  # or this one would only queue behind it
+            if not _is_pending(self._overdue_read):  # otherwise this one would only queue behind it
                 reading = self._reads.thread.submit(call, names)
                 if wait([reading], TIMEOUT_SECONDS).done:
                     return reading.result()

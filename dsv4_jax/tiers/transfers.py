@@ -76,7 +76,10 @@ class Tiers:
                 tier.refresh(names)
 
     def fetch(self, chain: Sequence[bytes], held: Set[PageKey]) -> Future[Fetched]:
-        """Starts reading the pages, beyond `held` on the device, to resume furthest in `chain`."""
+        """Starts reading the pages with which a sequence can resume furthest along `chain`.
+
+        `chain` is its page hashes, and `held` is the pages that the device already has.
+        """
         return self._fetcher.submit(self._fetch, chain, held)
 
     def load(self, replica: int, pages: Mapping[PageKey, int], fetched: Fetched) -> None:

@@ -213,7 +213,7 @@ def gather(
         scheduling_fence()
         store_row(stage, PASS_ROWS, lower)
         release(stage)
-        scheduling_fence()  # or the next iteration's widening moves up here, and spills
+        scheduling_fence()  # otherwise the next iteration's widening moves up and spills
         return [upper, fetch(next_rows[1])], find_page(tile + 2, index), read_index(tile + 3)
 
     indices = [read_index(tiles[0] + ahead) for ahead in range(3)]

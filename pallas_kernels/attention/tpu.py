@@ -2,7 +2,7 @@
 
 The step's block of the page table, and its picks, arrive in scalar memory ahead of it. Picks are
 copied row by row, and a run page by page, into one buffer while the other's tile is attended.
-A run's tiles are aligned to its request's pages, so they depend on the query's position alone.
+A run's tiles are aligned to its sequence's pages, so they depend on the query's position alone.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class _Source(NamedTuple):
     """Holds what the kernel reads of one list: arrays, their block specs, or references."""
 
     pool: Any
-    table: Any  # [slots, 1, pages a request]
+    table: Any  # [slots, 1, pages a sequence]
     picks: Any = None  # [T, 1, K], for the copies
     pick_tiles: Any = None  # [T, K / 128, 128], for the vector unit
 

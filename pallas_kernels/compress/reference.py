@@ -41,7 +41,7 @@ def compress(
     bias: Array,  # [layers, ratio, w] float32
     tails: Array,  # [layers, slots, ring rows, 2w] float32: raw rows, by position modulo the ring
     layer: Index,
-    slot: Array,  # [T] int32; a request's rows are adjacent and in order
+    slot: Array,  # [T] int32; a sequence's rows are adjacent and in order
     position: Array,  # [T] int32; negative for padding
     *,
     overlap: bool,

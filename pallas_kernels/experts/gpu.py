@@ -127,7 +127,10 @@ def _combine(outputs: Array, row_of: Array, shared: Array | None) -> Array:
 
 
 def _depth(weights: TiledWeights) -> int:
-    """Returns how many steps make a slab's stage about 16 KB. More, smaller stages are slower."""
+    """Returns `Tiles.depth`: how many steps of 128 input channels a pipeline stage holds.
+
+    It aims at 16 KB for each slab of 64 weight rows. More, smaller stages are slower.
+    """
     return math.gcd(16 // weights.weight.bits, step_count(weights))
 
 

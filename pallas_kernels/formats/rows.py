@@ -144,7 +144,7 @@ class PagedRows(struct.PyTreeNode):
 
     pool: Array  # [layers, pages, rows a page, words]
     layer: Index
-    table: Array  # [slots, pages a request] int32
+    table: Array  # [slots, pages a sequence] int32
     format: RowFormat = struct.field(pytree_node=False)
 
     @property

@@ -121,7 +121,7 @@ class Tiled(struct.PyTreeNode):
     bytes and NVFP4 two words of e4m3. FP8 has a float32 for each `block`, row after row, and the
     list is repeated to keep the next tile aligned.
 
-    FP8 tensor cores deal out columns in fours, so where `is_w4a8` a thread holds four neighbours of
+    FP8 tensor cores assign columns in fours, so where `is_w4a8` a thread holds four neighbours of
     every sixteen columns instead.
     """
 
@@ -288,7 +288,7 @@ def _to_threads(x: Array, neighbours: int = 2) -> Array:
 
 
 def _to_pieces(words: Array) -> Array:
-    """Interleaves [..., thread, word] as [..., words a tile], so that threads load side by side."""
+    """Interleaves [..., thread, word] as [..., words a tile], so that threads' loads coalesce."""
     stack = words.shape[:-2]
     return words.reshape(*stack, 128, -1, 4).swapaxes(-2, -3).reshape(*stack, -1)
 

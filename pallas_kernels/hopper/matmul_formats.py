@@ -196,7 +196,7 @@ class Fp8Weights(RowMajor):
                 return total
 
             totals = [add(slab, total) for slab, total in enumerate(totals)]
-            proxy_fence()  # or the next copy can overtake the loads of the scales
+            proxy_fence()  # keeps the next copy from overtaking the scales' loads
             return totals
 
         return for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)

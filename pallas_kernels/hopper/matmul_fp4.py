@@ -105,7 +105,7 @@ class Fp4Weights(TiledWeights):
                 total = totals[slab] + sums * scales
                 # If this addition overlapped the next `wgmma`, both results would need registers.
                 totals[slab] = finish_first(total) if tiles.tokens > 16 else total
-            proxy_fence()  # or the next copy can overtake the loads of the scales
+            proxy_fence()  # keeps the next copy from overtaking the scales' loads
             return totals
 
         totals = for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)
@@ -113,7 +113,7 @@ class Fp4Weights(TiledWeights):
 
 
 def _product(words: list[Array], exponents: list[Array], x: Ref, slot: Array, step: int) -> Array:
-    """Multiplies one tile by a step of a stage's tokens, in the units of the usual base.
+    """Multiplies one tile by a step of a stage's tokens, scaled as for `USUAL_BASE`.
 
     `exponents` has a word of E8M0 bytes for each of the thread's rows.
     """
@@ -133,10 +133,11 @@ def _product(words: list[Array], exponents: list[Array], x: Ref, slot: Array, st
 
 
 def _rebased(words: list[Array], exponents: list[Array]) -> Fragment:
-    """Gives each row the base that just reaches its largest scale.
+    """Re-expresses each row's scale exponents as offsets from a base exponent of that row's own.
 
-    A group that is over 2 ** 26 times smaller than one beside it is dropped. The tensor cores keep
-    only 14 bits of a sum anyway.
+    This is for scales that `USUAL_BASE` cannot reach. The base lies `MOST_OFFSET` below the row's
+    largest exponent, so a group whose scale is over 2 ** 26 times smaller becomes zero. The tensor
+    cores keep only 14 bits of a sum anyway.
     """
     masked, offsets, bases = list(words), [], []
     for row, word in enumerate(exponents):

@@ -98,7 +98,7 @@ class _Widened(ABC):
                     add(total, (slot, work.slab + slab, step), side, inputs)
                     for slab, total in enumerate(totals)
                 ]
-            proxy_fence()  # or the next copy can overtake these loads
+            proxy_fence()  # keeps the next copy from overtaking these loads
             return totals
 
         return for_each(stage, [[jnp.float32(0)] * (tiles.tokens // 2)] * tiles.slabs)

@@ -1,6 +1,6 @@
 """Computes index scores with a grid step per 32 queries and 4,096 keys, up to the largest count.
 
-Neighbouring queries of one request form a run, which shares each 512 keys that are copied and
+Neighbouring queries of one sequence form a run, which shares each 512 keys that are copied and
 widened. A query's heads are the rows of a product, and are weighed and summed on the spot.
 """
 

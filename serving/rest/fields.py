@@ -1,6 +1,6 @@
 """Decides what happens to a field that a route does not read.
 
-Most are labels and hints, and are passed over. Those that would change the result are refused.
+Most are labels and hints, and are ignored. Those that would change the result are refused.
 """
 
 from collections.abc import Collection
@@ -47,7 +47,7 @@ def check_supported(name: str, value: Any) -> None:
 
 
 def screen(name: str, known: Collection[str]) -> None:
-    """Passes over a field that is not among the `known`, unless it is a misspelling of one."""
+    """Ignores a field that is not among the `known`, unless it is a misspelling of one."""
     try:
         if name not in HINTS and name not in UNSUPPORTED:
             check_spelling("field", name, known)

@@ -15,7 +15,7 @@ from serving.service import Service
 
 SETTINGS = [
     ("grpc.max_receive_message_length", limits.BODY_BYTES),
-    ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+    ("grpc.so_reuseport", 0),  # otherwise a second server would silently share the port
     # Routers ping all through a long call that has nothing to say yet.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),

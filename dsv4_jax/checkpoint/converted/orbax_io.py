@@ -92,7 +92,7 @@ class TreeWriter:
         """Starts to store the pending writes, once those before them are stored."""
         if self._committing is not None:
             self._committing.result()
-            release_freed_memory()  # or the process would grow with the size of the model
+            release_freed_memory()  # keeps the process from growing with the model
         self._committing = self._pending.commit_async()
         self._pending, self._pending_bytes = ts.Transaction(atomic=True), 0
         return self._committing

@@ -47,7 +47,7 @@ class _Shard:
         if len(self.pieces) == 1:
             self.loaded = packed
             return
-        jax.block_until_ready(self.loaded)  # or pieces could pile up behind a slow device
+        jax.block_until_ready(self.loaded)  # keeps pieces from piling up behind a slow device
         self.loaded = pieces.place(self.loaded, packed, pieces.start_of(self.spec, piece))
 
     def hand_over(self, sink: ExpertSink, matrix: int, piece: Piece, packed: Any) -> None:
@@ -145,7 +145,7 @@ def _zeros(types: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
 
 
 def _resident_jobs(resident: list[_Shard]) -> list[Job]:
-    """Starts with each shard's first piece, so that all their programs compile side by side."""
+    """Returns the jobs, each shard's first piece first, so that programs compile in parallel."""
     # A shard of one piece stays where it lands, so those go first, while there is little scratch.
     ordered = sorted(resident, key=lambda shard: len(shard.pieces) > 1)
     firsts = [shard.job(shard.pieces[0], shard.place) for shard in ordered]
@@ -153,7 +153,7 @@ def _resident_jobs(resident: list[_Shard]) -> list[Job]:
 
 
 def _offloaded_jobs(matrices: list[list[_Shard]], sink: ExpertSink) -> list[Job]:
-    """Orders the experts by number: the host memory for the high ones is still being pinned."""
+    """Returns the bank's jobs in expert order, as later experts' memory is still being pinned."""
     numbered = [
         (piece.items.start, shard.job(piece, partial(shard.hand_over, sink, matrix)))
         for matrix, matrix_shards in enumerate(matrices)

@@ -1,6 +1,7 @@
 """Reads and packs a parameter a piece at a time, both for loading and for weight updates.
 
 Throughout, `stored` is a tensor's format in the checkpoint, and `held` its format on the device.
+A stack is a parameter's array over all the layers that have it.
 """
 
 import math

@@ -22,7 +22,7 @@ class Job(NamedTuple):
 
 
 def run_jobs(jobs: Sequence[Job], advance: Callable[[int], None]) -> None:
-    """Makes the jobs' results side by side, takes them in order, and reports the bytes done.
+    """Runs the jobs in parallel, takes their results in order, and reports the bytes done.
 
     After an error or Ctrl-C, it waits only for the jobs that have already started.
     """

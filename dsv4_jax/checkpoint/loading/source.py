@@ -12,7 +12,10 @@ from dsv4_jax.families.tensors.spec import ParamSpec, Storage
 
 
 class Source(ABC):
-    """Gives parameters, or their shards, as packed pieces. Many threads may read at once."""
+    """Gives parameters, or their shards, as packed pieces. Many threads may read at once.
+
+    `held` is the format that a parameter has on the device, which may differ from the files'.
+    """
 
     @abstractmethod
     def read(self, spec: ParamSpec, held: Storage, piece: Piece) -> Any:

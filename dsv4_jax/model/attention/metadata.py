@@ -75,7 +75,10 @@ class AttentionMetadata(NamedTuple):
 def attention_metadata(
     layout: Layout, spec: Layer, slot: Array, position: Array, floor: Array | None = None
 ) -> AttentionMetadata:
-    """Builds the attention metadata for a step's rows. No window reaches back beyond `floor`."""
+    """Builds the attention metadata for a step's rows.
+
+    `floor` is the first position that ran the upper layers. No window reaches back beyond it.
+    """
     ratio = spec.compression.ratio if spec.compression else 1
     stripe = Stripe(rank(layout.split(CONTEXT)), layout.context, PAGE_TOKENS // ratio)
     length = position + 1

@@ -42,7 +42,7 @@ class Offer(NamedTuple):
 
 
 def nothing_selected(config: ModelConfig, rows: int) -> Selected:
-    """Returns a placeholder `Selected` for the first layer, as a loop's carry keeps its shape."""
+    """Returns a placeholder `Selected` for the first layer: a scan's carry needs one structure."""
 
     def blank(width: int) -> Listed:
         return Listed(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))

@@ -65,7 +65,7 @@ def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int | No
 
 
 def mark(problem: Problem, reply: Reply, *, thinking: bool, lm_eval: bool = False) -> Marked:
-    """Finds and marks the answers in a reply. A thought is not an answer, even if it never ends."""
+    """Finds and marks the answers in a reply. Reasoning is not an answer, even if it never ends."""
     text = reply.text.partition(END_OF_THOUGHT)[2] if thinking else reply.text
     if lm_eval:
         found, is_right = harness.found_answers(text), harness.is_right

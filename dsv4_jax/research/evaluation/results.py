@@ -36,7 +36,7 @@ class Paired(NamedTuple):
 
     @property
     def p_value(self) -> float:
-        """Returns McNemar's exact two-sided p-value: between equal runs a change is a coin toss."""
+        """Returns McNemar's exact two-sided p-value for gains and losses being equally likely."""
         changes, fewer = len(self.gains) + len(self.losses), min(map(len, self))
         return min(1.0, 2 * sum(math.comb(changes, k) for k in range(fewer + 1)) / 2**changes)
 

@@ -115,7 +115,7 @@ def _alpaca_request(fields: Fields) -> Message:
 def _prompt_key(fields: Fields) -> str:
     """Returns the key that holds the prompt.
 
-    A `prompt` that only repeats one of the messages, as in UltraChat, is passed over.
+    A `prompt` that only repeats one of the messages, as in UltraChat, is ignored.
     """
     name, prompt = _one_of(keys.CHAT_KEYS, fields), fields.get("prompt")
     messages = messages_of(name, fields[name]) if name else []

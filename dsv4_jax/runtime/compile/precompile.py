@@ -1,4 +1,4 @@
-"""Compiles the slow programs side by side, ahead of their first use.
+"""Compiles the slow programs in parallel, ahead of their first use.
 
 The arrays may be abstract, so this need not wait for the weights.
 """

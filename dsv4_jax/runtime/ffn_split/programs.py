@@ -49,7 +49,7 @@ class LayerArguments(NamedTuple):
 def layer_arguments(config: ModelConfig) -> list[LayerArguments]:
     """Returns each layer's arguments, made equal where possible so that layers share programs.
 
-    A half's argument depends neither on the layer's other half nor on whether it routes by hash.
+    Attention's argument does not depend on the FFN, nor the reverse, nor either on hash routing.
     """
     first = len(config.layers) if config.first_upper_layer is None else config.first_upper_layer
     specs = config.layers[:first] + (

@@ -157,7 +157,7 @@ def _settled(model: Model, carry: Carry) -> Carry:
 def enter_upper_layers(
     model: Model, params: Params, pools: Pools, tables: PageTables, batch: Microbatch
 ) -> tuple[Pools, Microbatch]:
-    """Stores the first upper layer's entries, and turns rows below their floor into padding."""
+    """Stores the first upper layer's entries, and pads out the rows that skip the upper layers."""
     carry = batch.carry._replace(pools=pools)
     rows, carry = step.enter_upper_layers(model, params, tables, batch.rows, carry)
     return carry.pools, batch._replace(rows=rows, carry=carry._replace(pools={}))

@@ -62,7 +62,7 @@ class FfnSplitWorker(Worker):
         self._compiling = True
 
     def _step(self, plans: Plans, bucket: int, upper_rows: int | None) -> StepOutput:
-        """Ignores `upper_rows`: rows that skip the upper layers pass through them as padding."""
+        """Runs a step, ignoring `upper_rows`: rows that skip the upper layers become padding."""
         return self._stages(plans, bucket, microbatch_rows(bucket), None)[0]
 
     def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:

@@ -25,7 +25,8 @@ class Link:
             raise ValueError(
                 "With nnodes above 1, the model must be the first use of JAX in its process."
             )
-        jax.config.update("jax_enable_recoverability", True)  # or a lost follower aborts the leader
+        # Without this, a lost follower would abort the leader.
+        jax.config.update("jax_enable_recoverability", True)
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
         jax.distributed.initialize(

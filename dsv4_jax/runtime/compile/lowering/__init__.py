@@ -1,7 +1,7 @@
 """Lowers a step in another process, and keeps the result beside JAX's compiled programs.
 
 Mosaic GPU kernels are lowered in Python, which takes many seconds a bucket, and JAX's own cache is
-keyed by the lowered program. With this module, buckets are lowered side by side, and only once.
+keyed by the lowered program. With this module, buckets are lowered in parallel, and only once.
 """
 
 import contextlib
