@@ -62,7 +62,7 @@ def at_8k(
         cases["host"] = partial(_host_work, cut, llm)
     cases["memory"] = partial(_memory, f"{cut}, 8K", llm)
     if has_tail:
-        cases["tail"] = partial(_on_the_tail, cut, llm)
+        cases["tail"] = partial(_skipping_upper_layers, cut, llm)
     yield from run_all(cases)
 
 
@@ -134,7 +134,7 @@ def _host_work(cut: str, llm: LLM) -> Iterator[Result]:
     yield Result(name, host / busy, "x the GPU's", at_most=1)
 
 
-def _on_the_tail(cut: str, llm: LLM) -> Iterator[Result]:
+def _skipping_upper_layers(cut: str, llm: LLM) -> Iterator[Result]:
     """Times prefill with the upper layers run on only the end of the prompt, and on all of it."""
     workload, name = Workload(llm, TAIL_CONTEXT), f"{cut}, prefill, 32K"
     short = workload.prefill_seconds()

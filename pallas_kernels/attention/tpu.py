@@ -26,7 +26,7 @@ from pallas_kernels.tpu.launch import (
     double_buffered,
     iota,
     launch,
-    scheduling_fence,
+    start_first_copies,
     turned,
 )
 
@@ -85,7 +85,7 @@ def _attend(
             w.bind(*refs) for w, *refs in zip(walks, list_scalars, sources, buffers, strict=True)
         ]
         for copies, _, first, end in bound:
-            scheduling_fence(copies, first, end)
+            start_first_copies(copies, first, end)
         zeros = jnp.zeros((heads, 1), jnp.float32)
         state = zeros + NO_LOGIT, zeros, jnp.zeros((heads, values), jnp.float32)
         for copies, read, first, end in bound:

@@ -45,10 +45,10 @@ def double_buffered(
     """Folds `work(step, side, carry)` over a range, while the next step's data is on its way.
 
     `copies(step, side, action)` must "start" or "wait" for a step's copies into buffer `side`.
-    `started` says that the caller has already called `scheduling_fence`.
+    `started` says that the caller has already called `start_first_copies`.
     """
     if not started:
-        scheduling_fence(copies, first, end)
+        start_first_copies(copies, first, end)
 
     def run(step: Array, carry: Any) -> Any:
         side = step & 1
@@ -59,7 +59,7 @@ def double_buffered(
     return lax.fori_loop(first, end, run, carry)
 
 
-def scheduling_fence(
+def start_first_copies(
     copies: Callable[[Any, Any, str], None], first: Array | int, end: Array
 ) -> None:
     """Starts the first step's copies for `double_buffered`, unless the range is empty."""
