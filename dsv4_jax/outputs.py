@@ -61,6 +61,8 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: str | None  # "stop", "length", "error" or "abort"; None while it runs
     stop_reason: int | str | None  # the stop token or string; None for end-of-sequence
+    # With "error": why a grammar or `bad_words` could not be followed, if that was the cause.
+    constraint_error: str | None = field(default=None, compare=False, repr=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -165,6 +167,7 @@ def extend(output: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
                 old.logprobs += new.logprobs or ()
             old.cumulative_logprob = new.cumulative_logprob
             old.finish_reason, old.stop_reason = new.finish_reason, new.stop_reason
+            old.constraint_error = new.constraint_error
         else:
             logprobs = None if new.logprobs is None else list(new.logprobs)
             choices[new.index] = replace(new, token_ids=list(new.token_ids), logprobs=logprobs)

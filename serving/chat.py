@@ -11,7 +11,8 @@ class Reply:
     It parses text and not tokens, so stops and characters are cut as in the Python API.
     """
 
-    def __init__(self, prompt: ChatPrompt) -> None:
+    def __init__(self, prompt: ChatPrompt, include_reasoning: bool = True) -> None:
+        self._include_reasoning = include_reasoning
         self.tokens = self.reasoning_tokens = 0
         self.finish_reason: str | None = None  # as in Chat Completions
         self.stop_string: str | None = None
@@ -28,7 +29,7 @@ class Reply:
         elif choice.finish_reason:
             self.finish_reason = "length"
         self._count(choice.token_ids)
-        return deltas
+        return [delta for delta in deltas if self._include_reasoning or delta.kind != "reasoning"]
 
     def _count(self, tokens: list[int]) -> None:
         self.tokens += len(tokens)

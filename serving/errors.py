@@ -56,6 +56,8 @@ def explain(error: Exception) -> ApiError:
 
 def raise_if_failed(choice: CompletionOutput) -> None:
     """Raises for a choice that failed, for protocols that have no finish reason for a failure."""
+    if choice.constraint_error:
+        cause = f"The reply cannot keep to its constraints: {choice.constraint_error}"
+        raise ApiError(HTTPStatus.BAD_REQUEST, cause)
     if choice.finish_reason == "error":
-        cause = "The model gave NaN or infinity, or the grammar grew too complex to follow."
-        raise ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, cause)
+        raise ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, "The model gave NaN or infinity.")

@@ -104,7 +104,7 @@ class Service:
         self.check_health()
 
     def check_name(self, model: str | None) -> None:
-        if model not in (None, *self.names):
+        if model and model not in self.names:
             known = ", ".join(map(repr, self.names))
             message = f"The model {model!r} does not exist. This server has {known}."
             raise ApiError(HTTPStatus.NOT_FOUND, message, "model")

@@ -7,7 +7,7 @@ import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine import limits
-from dsv4_jax.sampling.masks import free_mask
+from dsv4_jax.sampling.masks import free_mask, without
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.sampling.token_lists import TokenLists, token_lists
 from dsv4_jax.text.bad_words import BadWords
@@ -23,8 +23,8 @@ class CompiledParams(NamedTuple):
     stop_ids: frozenset[int]  # `end_ids` and `stop_token_ids`
     lists: TokenLists | None  # None if the sampler needs no rules
     grammar: Grammar | None
-    bad_words: BadWords | None  # None unless a word of several tokens needs masks
-    free_mask: np.ndarray | None  # with `bad_words`, the mask that allows every token
+    bad_words: BadWords | None  # None unless masks must take them into account
+    allowed: np.ndarray | None  # with `bad_words`, the mask of the tokens that are ever allowed
 
 
 def compile_params(
@@ -39,14 +39,21 @@ def compile_params(
     banned = words.always_banned if words else set()
     limits.check_token_lists(params, banned, config)
 
-    structure, masks_words = params.structured_outputs, words and words.depends_on_output
+    structure, allowed = params.structured_outputs, None
+    grammar = compile_grammar(structure, tokenizer, config) if structure else None
+    if words and (grammar or words.depends_on_output):
+        allowed = without(free_mask(config.vocab_size), banned)
+        if params.allowed_token_ids:
+            allowed &= ~without(free_mask(config.vocab_size), params.allowed_token_ids)
+        if grammar and not (grammar.mask & allowed).any():
+            raise ValueError("bad_words ban every token with which structured_outputs can start.")
     end_ids = frozenset(() if params.ignore_eos else config.eos_token_ids)
     return CompiledParams(
         params=params,
         end_ids=end_ids,
         stop_ids=end_ids.union(params.stop_token_ids or ()),
         lists=token_lists(params, config.eos_token_ids, banned),
-        grammar=compile_grammar(structure, tokenizer, config) if structure else None,
-        bad_words=words if masks_words else None,
-        free_mask=free_mask(config.vocab_size) if masks_words else None,
+        grammar=grammar,
+        bad_words=None if allowed is None else words,
+        allowed=allowed,
     )

@@ -319,15 +319,13 @@ class Engine:
         for sequence, fault in self._masks.collect():
             choice = self._choices[sequence]
             logging.warning("Request %r failed in its grammar: %r", choice.request.id, fault)
+            choice.constraint_error = str(fault) if isinstance(fault, ValueError) else None
             choice.finish("error")
             self._retire(choice)
             yield choice.request
 
     def _fail(self, choice: Choice) -> None:
-        cause = "the model gave NaN or infinity"
-        if choice.sequence.params.bad_words:
-            cause += ", or bad_words left no token to choose"
-        logging.error("Request %s failed: %s.", choice.request.id, cause)
+        logging.error("Request %s failed: the model gave NaN or infinity.", choice.request.id)
         choice.finish("error")
 
     def _retire(self, choice: Choice) -> None:

@@ -27,6 +27,7 @@ class Constraint:
     """Follows one choice's output, and says which tokens may come next."""
 
     first_mask: np.ndarray
+    allowed: np.ndarray | None  # as in `CompiledParams`
     guide: Guide | None
     bad_words: BadWords | None
     seconds: float = 0.0  # the processor time that the last mask took
@@ -42,6 +43,8 @@ class Constraint:
         mask = self.guide.mask if self.guide else self.first_mask
         if self.bad_words:
             mask = without(mask, self.bad_words.banned_after(output))
+            if not np.any(mask & self.allowed):
+                raise ValueError("bad_words ban every token that may come next.")
         before, self.seconds = self.seconds, time.thread_time() - start
         if min(before, self.seconds) > BUDGET_SECONDS:  # one alone may be a garbage collection
             raise ValueError(f"Its masks take more than {BUDGET_SECONDS:g} s each.")
@@ -51,9 +54,11 @@ class Constraint:
 def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Constraint | None]:
     """Returns a constraint for each choice of a prompt, or None for each if they need no masks."""
     guide = compiled.grammar.start(prompt) if compiled.grammar else None
-    mask = guide.mask if guide else compiled.free_mask
+    mask = guide.mask if guide else compiled.allowed
     return [
-        None if mask is None else Constraint(mask, guide and guide.copy(), compiled.bad_words)
+        None
+        if mask is None
+        else Constraint(mask, compiled.allowed, guide and guide.copy(), compiled.bad_words)
         for _ in range(compiled.params.n)
     ]
 

@@ -167,6 +167,7 @@ class Choice:
         self._stop_reason: int | str | None = None
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
+        self.constraint_error: str | None = None
         self._reported = 0, 0, False  # tokens and characters reported, and whether the finish was
         params = request.params
         self._stream = TextStream(params.stop or (), include_stop=params.include_stop_str_in_output)
@@ -218,4 +219,5 @@ class Choice:
             logprobs=self._logprobs[first_token:] if scored else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            constraint_error=self.constraint_error,
         )

@@ -108,7 +108,9 @@ def _check_flag(name: str, text: str | None, rest: deque[str]) -> None:
 
 
 def _expanded(word: str) -> str:
-    """Spells out vLLM's -O3, the one short form that is joined to its value."""
+    """Spells out vLLM's -O3, the one short form that may be joined to its value."""
+    if word == "-O":
+        return "--optimization-level"
     return re.sub(r"^-O=?(\d)$", r"--optimization-level=\1", word)
 
 

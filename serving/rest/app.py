@@ -36,9 +36,10 @@ ROUTES = [
     (web.get, "/v1/models/{name:.+}", status.model),
     (web.get, "/version", status.version),
     (web.get, "/health", status.health),
+    (web.get, "/ping", status.health),
     (web.get, "/metrics", status.metrics),
 ]
-WITHOUT_KEY = "/health", "/metrics"
+WITHOUT_KEY = "/health", "/ping", "/metrics"
 
 
 def make_app(service: Service) -> web.Application:

@@ -6,7 +6,15 @@ from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from dsv4_jax import SamplingParams, StructuredOutputsParams
 from dsv4_jax.config.text_files import decode_text
@@ -22,7 +30,7 @@ from serving.service import Batch, Service
 
 T = TypeVar("T")
 Json = dict[str, Any]
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 
@@ -54,9 +62,10 @@ async def _read(service: Service, request: web.Request) -> list[bytes]:
 
 
 class Fields(BaseModel):
-    """Validates a body, or an object inside one, dropping nulls and screening unknown fields."""
+    """Validates a body, or an object inside one, dropping nulls and screening unknown fields.
 
-    model_config = ConfigDict(strict=True)
+    Scalars are coerced as vLLM coerces them, so `100.0` and `"100"` are integers.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -120,7 +129,7 @@ def _refusal(error: ValidationError) -> ApiError:
 class Structure(BaseModel):
     """Holds `structured_outputs`. vLLM's other keys would change the output, so are refused."""
 
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid")
 
     schema_: str | Json | None = Field(None, alias="json")
     regex: str | None = None
@@ -128,6 +137,15 @@ class Structure(BaseModel):
     grammar: str | None = None
     json_object: bool | None = None
     after_reasoning: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset(cls, raw: Any) -> Any:
+        """Drops the null and false keys that come with a dump of vLLM's own class."""
+        if not isinstance(raw, dict):
+            return raw
+        unset = (key for key, it in raw.items() if it is None or it is False)
+        return {key: raw[key] for key in raw.keys() - (set(unset) - {"after_reasoning"})}
 
 
 class Sampling(Body):
@@ -163,9 +181,11 @@ class Sampling(Body):
     @classmethod
     def _biases(cls, raw: Any) -> dict[int, float]:
         """Validates `logit_bias`, stopping at the first fault where pydantic would list all."""
-        if not isinstance(raw, dict) or any(type(it) not in (int, float) for it in raw.values()):
+        if not isinstance(raw, dict) or any(
+            type(it) not in (int, float, str) for it in raw.values()
+        ):
             raise ValueError("it must map token ids to numbers")
-        return {int(token): bias for token, bias in raw.items()}
+        return {int(token): float(it) if type(it) is str else it for token, it in raw.items()}
 
     @classmethod
     def _check_unknown(cls, name: str, value: Any) -> None:
@@ -211,7 +231,7 @@ class Choices(Sampling):
 class Switch(Fields):
     """Holds the field `thinking`, as DeepSeek and Anthropic have it. Its other keys are hints."""
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
 
     @property
     def on(self) -> bool:

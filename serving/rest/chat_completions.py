@@ -37,18 +37,22 @@ class Chat(bodies.Body):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
     response_format: Json | None = None
-    thinking: bodies.Switch | None = None
+    thinking: bool | bodies.Switch | None = None
     enable_thinking: bool | None = None
-    reasoning: Reasoning = Reasoning()
+    reasoning: bool | Reasoning = Reasoning()
     reasoning_effort: str | int | None = None
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
-        on = self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
-        effort = self.reasoning_effort or self.reasoning.effort
-        requested = Thinking(self.thinking.on if self.thinking else on, effort)
+        thinking, reasoning = self.thinking, self.reasoning
+        reasoning = Reasoning(enabled=reasoning) if isinstance(reasoning, bool) else reasoning
+        switch = thinking.on if isinstance(thinking, bodies.Switch) else thinking
+        on = next(
+            (it for it in (switch, self.enable_thinking) if it is not None), reasoning.enabled
+        )
+        requested = Thinking(on, self.reasoning_effort or reasoning.effort)
         return read_conversation(
             self.messages,
             self.tools,
@@ -66,6 +70,7 @@ class Body(Chat, bodies.Choices):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    include_reasoning: bool = True
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
 
 
@@ -104,7 +109,7 @@ class Writer:
         )
         self._id, self._model = f"chatcmpl-{uuid.uuid4().hex}", service.name
         self._created = int(time.time())
-        self._replies = [Reply(prompt) for _ in range(body.n)]
+        self._replies = [Reply(prompt, body.include_reasoning) for _ in range(body.n)]
         self._calls = [0] * body.n  # the number of tool calls that each choice has begun
         self._opened = False
 

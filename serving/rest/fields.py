@@ -12,7 +12,7 @@ from serving.errors import ApiError
 
 # Common fields that change no reply. They are never taken for a misspelling.
 HINTS = {
-    *("cache_control", "metadata", "models", "prompt_cache_key", "prompt_cache_retention"),
+    *("cache_control", "metadata", "mode", "models", "prompt_cache_key", "prompt_cache_retention"),
     *("request_id", "safety_identifier", "service_tier", "speed", "store", "user"),
 }
 
@@ -32,11 +32,19 @@ _ADVICE = {
     "logprobs top_logprobs prompt_logprobs echo prompt messages system instructions tools "
     "reasoning_effort",
     "This server has no such feature.": "use_beam_search best_of length_penalty suffix documents "
-    "logprob_token_ids logits_processors repetition_detection truncation_side typical_p "
+    "logprob_token_ids logits_processors repetition_detection truncation_side top_a typical_p "
     "no_repeat_ngram_size kv_transfer_params ec_transfer_params lora_path",
 }
 UNSUPPORTED = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
-NEUTRAL = {"n": 1, "best_of": 1, "length_penalty": 1, "typical_p": 1, "truncation_side": "left"}
+NEUTRAL = {
+    "n": 1,
+    "best_of": 1,
+    "length_penalty": 1,
+    "typical_p": 1,
+    "truncation_side": "left",
+    "function_call": "none",
+    "thinking_token_budget": -1,
+}
 
 
 def check_supported(name: str, value: Any) -> None:

@@ -74,7 +74,7 @@ def test_every_flag_in_the_table_changes_nothing_or_is_refused_with_advice(capsy
         (
             "--trust-remote-code --kv-cache-dtype fp8 --block-size 256 --tokenizer-mode deepseek_v4"
             " --tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4"
-            " --enable-auto-tool-choice -tp 1 -pp 1 -O3 --dtype bfloat16",
+            " --enable-auto-tool-choice -tp 1 -pp 1 -O3 -O 2 --dtype bfloat16",
             {},
         ),
         (

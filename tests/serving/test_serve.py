@@ -485,7 +485,7 @@ BAD_BODIES = [
     (COMPLETIONS, {"prompt": "a" * 1_000_000}, "characters exceeds max_model_len"),
     (COMPLETIONS, {"prompt": ["a"] * 17, "n": 128}, "times n"),
     (COMPLETIONS, {"max_tokens": LONGEST}, "max_tokens"),
-    (COMPLETIONS, {"max_tokens": "5"}, "max_tokens"),
+    (COMPLETIONS, {"max_tokens": 5.5}, "max_tokens"),
     (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
     (COMPLETIONS, {"top_p": 10**400}, "top_p"),
     (COMPLETIONS, {"n": limits.CHOICES + 1}, "n is 129"),

@@ -207,6 +207,17 @@ def test_dsml_is_repaired_and_parses_the_same_wherever_it_is_cut(said, reason, e
         (INTEGER, "false", '"5"', 5),
         (INTEGER, "false", "5.0", 5),
         (INTEGER, "false", "five", "five"),
+        (INTEGER, "false", "007", 7),
+        ({"type": "str"}, "true", "123", "123"),
+        ({"type": "STRING"}, "false", "123", "123"),
+        ({"type": "int"}, "true", "123", 123),
+        ({"allOf": [{"minLength": 1}, TEXT]}, "false", "123", "123"),
+        (
+            {"$ref": "#/properties/a/$defs/b/anyOf/1", "$defs": {"b": {"anyOf": [NULL, TEXT]}}},
+            "false",
+            "123",
+            "123",
+        ),
         ({"type": "number"}, "false", "1e999", "1e999"),
         ({"type": "boolean"}, "false", "True", True),
         ({"type": ["integer", "null"]}, "false", "None", None),
@@ -219,6 +230,10 @@ def test_in_dsml_the_schema_outranks_the_string_attribute(schema, string, writte
     said = dsml(block(parameter(written, string)))
     ((_, arguments),) = parsed(offering(of_one(schema), tokenizer=NANO), [said])[2]
     assert json.dumps(json.loads(arguments)) == json.dumps({"a": value})
+
+
+def test_an_undeclared_argument_has_the_type_of_the_pattern_properties():
+    assert parsed(offering({"patternProperties": {"^a": TEXT}}), [call(1)])[2] == ONE
 
 
 @pytest.mark.parametrize("keyword", ["oneOf", "anyOf", "allOf"])

@@ -62,6 +62,33 @@ def test_a_strict_tool_may_have_a_union_at_its_root(tokenizer):
     assert made == {'{"kind": "name", "id": "12"}', '{"kind": "number", "id": 12}'}
 
 
+@pytest.mark.parametrize("tokenizer", [NANO, GLM])
+def test_references_of_a_strict_tool_point_into_its_whole_schema(tokenizer):
+    properties = {
+        "kids": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
+        "size": {"oneOf": [{"enum": [1, 2]}, {"enum": [3]}, {"enum": [2], "minimum": 9}]},
+        "same": {"$ref": "#/properties/size/oneOf/1"},
+    }
+    labels = {"$id": "https://example.com/tree", "deprecated": False, "x-order": 1}
+    schema = {"type": "object", "properties": properties, "required": [*properties], **labels}
+    schema["additionalProperties"] = False
+    tool = {"function": {"name": "f", "strict": True, "parameters": schema}}
+    fields = {"tokenizer": tokenizer, "thinking": Thinking(False), "parallel_calls": False}
+    prompt = prompt_with([tool], "required", **fields)
+    said = (wander(prompt.structure, seed, "{]", tokenizer) for seed in range(12))
+    made = [json.loads(parsed(prompt, [text])[2][0][1]) for text in said]
+    for arguments in made:
+        jsonschema.validate(arguments, schema)
+    assert any(arguments["kids"] for arguments in made)
+
+
+def test_a_strict_tool_whose_grammar_would_be_quadratic_is_refused():
+    properties = {f"a{index}": {"$ref": "#"} for index in range(1000)}
+    tool = {"function": {"name": "f", "strict": True, "parameters": {"properties": properties}}}
+    with pytest.raises(ValueError, match="too many references"):
+        prompt_with([tool])
+
+
 def test_with_one_call_at_most_a_reply_may_still_be_text_or_text_and_a_call():
     prompt = prompt_with([WEATHER_TOOL], tokenizer=released_tokenizer(), parallel_calls=False)
     said = REPLY.partition("</think>")[2].removesuffix(" and more")

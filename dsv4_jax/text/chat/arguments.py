@@ -20,9 +20,16 @@ TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+# Names that hand-written schemas use for JSON's types.
+TYPE_ALIASES = {kind.__name__.lower(): name for kind, name in TYPE_NAMES.items()} | {
+    "text": "string",
+    "double": "number",
+    "none": "null",
+}
 MOST_BRANCHES = 1000  # a schema may refer to itself
 MOST_MERGED = 100_000  # keys of a schema that are copied while its root is expanded
 COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
+TYPING_KEYWORDS = COMBINATORS | {"type", "enum", "const"}
 LONGEST_REPAIR = 1 << 16  # characters; Python's parser needs far more memory than its input
 NOT_JSON = object()
 
@@ -73,7 +80,7 @@ class Function:
         """
         variants = [it for it in self.variants if _admits(it, earlier)] or self.variants
         schemas = [it["properties"][name] for it in variants if name in it["properties"]]
-        schemas = schemas or [it.get("additionalProperties") or None for it in variants]
+        schemas = schemas or [schema for it in variants for schema in _undeclared(it)]
         return self.obeying(schemas[0] if len(schemas) == 1 else {"anyOf": schemas})
 
     def obeying(self, schema: Any) -> "Argument":
@@ -161,10 +168,10 @@ def parse_json(text: str) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    """Reads `True`, `None`, single quotes, trailing commas and raw line breaks in strings."""
+    """Reads `True`, `None`, single quotes, trailing commas, `007` and raw line breaks."""
     if (word := text.strip().lower()) in ("true", "false", "null"):
         return json.loads(word)
-    for read in (lambda source: json.loads(source, strict=False), ast.literal_eval):
+    for read in (lambda source: json.loads(source, strict=False), ast.literal_eval, int):
         try:
             with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
                 return parse_json(to_json(read(text.strip() * (len(text) <= LONGEST_REPAIR))))
@@ -195,6 +202,16 @@ def _admits(variant: dict[str, Any], arguments: Mapping[str, Any]) -> bool:
     return True
 
 
+def _undeclared(variant: dict[str, Any]) -> list[Any]:
+    """Returns the schemas that a property may obey if `properties` lacks it.
+
+    No pattern is matched against the name, since a caller's regex could take for ever.
+    """
+    patterns, additional = variant.get("patternProperties"), variant.get("additionalProperties")
+    schemas = list(patterns.values()) if isinstance(patterns, dict) else []
+    return schemas + [additional] * bool(additional) or [None]
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
@@ -211,6 +228,7 @@ def _branches(schema: Any, root: Any) -> list[dict[str, Any]]:
             schema, narrowed = {}, narrowed or schema not in (None, True)
         if members := None if "type" in schema else _members(schema, root):
             narrowed |= len(set(schema) - ANNOTATIONS) > 1 or "oneOf" in schema
+            narrowed |= len(_listed(schema.get("allOf"))) > 1
             pending += [(member, narrowed) for member in members]
         else:
             found.append(schema | {"allOf": []} if narrowed else schema)
@@ -222,19 +240,26 @@ def _branches(schema: Any, root: Any) -> list[dict[str, Any]]:
 
 
 def _members(schema: dict[str, Any], root: Any) -> list[Any] | None:
-    """Returns the schemas that a local reference, a union or a one-item `allOf` stands for."""
+    """Returns the schemas that a local reference, a union or an `allOf` stands for.
+
+    Of an `allOf`, that is the first member that says something of the type.
+    """
     if isinstance(path := schema.get("$ref"), str) and path.startswith("#"):
         for step in path.split("/")[1:]:
+            root = {str(i): it for i, it in enumerate(root)} if isinstance(root, list) else root
             root = root.get(step, False) if isinstance(root, dict) else False
         return [root]
-    alone = isinstance(every := schema.get("allOf"), list) and len(every) == 1
-    members = every if alone else schema.get("anyOf") or schema.get("oneOf")
+    every = _listed(schema.get("allOf"))
+    typed = [it for it in every if isinstance(it, dict) and not TYPING_KEYWORDS.isdisjoint(it)]
+    members = schema.get("anyOf") or schema.get("oneOf")
+    members = every if len(every) == 1 else members or typed[:1] or None
     return members if isinstance(members, list) else None
 
 
 def _types(schema: dict[str, Any]) -> list[str]:
     if named := schema.get("type"):
-        names = list(map(str, named if isinstance(named, list) else [named]))
+        spelt = (str(name).lower() for name in (named if isinstance(named, list) else [named]))
+        names = [TYPE_ALIASES.get(name, name) for name in spelt]
         return names + ["null"] * (schema.get("nullable") is True)
     listed = [schema["const"]] if "const" in schema else schema.get("enum")
     kinds = map(type, listed) if isinstance(listed, list) else TYPE_NAMES

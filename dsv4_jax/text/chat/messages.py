@@ -106,8 +106,11 @@ def read_response_format(form: Any) -> AnswerFormat:
     raise ValueError("response_format: it is text, json_object, or json_schema with a schema.")
 
 
-def text_parts(content: Any) -> Iterator[str]:
-    """Yields the text of each part of `content` that has any. Media are refused."""
+def text_parts(content: Any, *, is_result: bool = False) -> Iterator[str]:
+    """Yields the text of each part of `content` that has any. Media are refused.
+
+    In a tool's result, an object that is no known kind of part is data, and is written as JSON.
+    """
     for part in content if isinstance(content, list | tuple) else [content]:
         match part:
             case None:
@@ -130,12 +133,21 @@ def text_parts(content: Any) -> Iterator[str]:
                 | {"type": "tool_reference", "tool_name": value}
             ):
                 yield text(value, "text")
-            case {"type": "compaction", "content": str(summary)}:
-                yield summary
+            case {"type": "json", "json": value}:
+                yield _as_json(value)
+            case dict() if is_result and not str(part.get("type")).endswith("text"):
+                yield _as_json(part)
+            case {"type": str(), "content": inner} | {"type": str(), "output": inner} if inner:
+                # Such as the result of a tool that another host has run.
+                yield from text_parts(inner, is_result=isinstance(inner, dict))
             case {"type": str(kind)} if not kind.endswith("text"):
                 warn_ignored("kind of content", kind)
             case _:
                 raise ValueError("content is text, or a list of parts that hold text.")
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(plain_json(value), ensure_ascii=False)
 
 
 def text(value: Any, name: str) -> str:
@@ -171,10 +183,11 @@ def _message(message: Message, budget: Budget) -> ChatMessage:
         raise ValueError(f"The model reads only text, not a message's {media[0]}.")
     content, name = message.get("content"), text(message.get("name"), "name")
     if role == "tool" and isinstance(content, dict) and "type" not in content:
-        content = json.dumps(plain_json(content), ensure_ascii=False)
+        content = _as_json(content)
     if role != "assistant":
         call_id = text(message.get("tool_call_id"), "tool_call_id")
-        return ChatMessage(role, list(text_parts(content)), call_id=call_id, name=name)
+        parts = list(text_parts(content, is_result=role == "tool"))
+        return ChatMessage(role, parts, call_id=call_id, name=name)
 
     thoughts = [
         text(part.get("thinking", part.get("text")), "thinking")

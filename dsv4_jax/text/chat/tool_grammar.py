@@ -1,6 +1,7 @@
 """Writes Lark grammars that hold a reply's tool calls to each family's markup."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -9,8 +10,12 @@ from dsv4_jax.text.chat.arguments import ANNOTATIONS, Function
 from dsv4_jax.text.grammar import JSON_WHITESPACE, literal
 from dsv4_jax.text.tokenizer import TOOL_MARK, Tokenizer
 
-DEFINITIONS = {"$defs", "definitions"}
-OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "discriminator"}
+# These constrain a tool's arguments as a whole, which a grammar of one argument at a time cannot.
+UNENFORCEABLE = {
+    *("allOf", "const", "enum", "not", "if", "minProperties", "maxProperties", "propertyNames"),
+    *("patternProperties", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef"),
+}
+MOST_SCHEMA_CHARACTERS = 1 << 24  # in all the copies of a tool's schema that its grammar holds
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
@@ -67,8 +72,8 @@ class Dsml:
         return "\n".join(rules)
 
     def _call(self, function: Function) -> str:
-        def parameter(name: str, schema: Any, definitions: dict[str, Any]) -> str:
-            return f"parameter {literal(name)} {_value(schema, definitions)} end_parameter"
+        def parameter(name: str, schema: Any) -> str:
+            return f"parameter {literal(name)} {_value(schema, function)} end_parameter"
 
         return " ".join([literal(f'{function.name}">\n'), _parameters(function, parameter)])
 
@@ -106,10 +111,10 @@ class GlmTags:
         return "\n".join(rules)
 
     def _call(self, function: Function) -> str:
-        def parameter(name: str, schema: Any, definitions: dict[str, Any]) -> str:
+        def parameter(name: str, schema: Any) -> str:
             argument = function.obeying(schema)
             if argument.is_quoted:
-                written = _json(schema | definitions if isinstance(schema, dict) else schema)
+                written = _argument_json(schema, function)
             else:
                 written = " | ".join(map(literal, argument.choices or ())) or "ANY_TEXT"
             return f"key {literal(name)} value ({written}) end_value"
@@ -127,14 +132,16 @@ def token_rules(spellings: Sequence[str], tokenizer: Tokenizer) -> list[str]:
     return [f"<[{tokenizer.token_id(token)}]>" for token in spellings]
 
 
-def _parameters(function: Function, rule: Callable[[str, Any, dict[str, Any]], str]) -> str:
+def _parameters(function: Function, rule: Callable[[str, Any], str]) -> str:
     """Returns the rule for a tool's parameters, in schema order as `llguidance` has for JSON."""
     if not function.strict:
         return "any_parameter*"
-    definitions = {key: function.schema[key] for key in DEFINITIONS & set(function.schema)}
+    schemas = [schema for it in function.variants for schema in it["properties"].values()]
+    if sum(map(_refers, schemas)) * len(json.dumps(function.schema)) > MOST_SCHEMA_CHARACTERS:
+        raise ValueError(f"tools: the strict tool {function.name} has too many references.")
     alternatives = []
     for variant in function.variants:
-        if unknown := set(variant) - OBJECT_KEYWORDS - DEFINITIONS - ANNOTATIONS:
+        if unknown := UNENFORCEABLE.intersection(variant):
             raise ValueError(
                 f"tools: the parameters of the strict tool {function.name} must be an object with "
                 f"properties, and no {min(unknown)} beside them."
@@ -142,14 +149,14 @@ def _parameters(function: Function, rule: Callable[[str, Any, dict[str, Any]], s
         if not all(isinstance(it, dict | bool) for it in variant["properties"].values()):
             raise ValueError(f"tools: a property of the strict tool {function.name} is no schema.")
         written = (
-            f"({rule(name, schema, definitions)}){'' if name in variant['required'] else '?'}"
+            f"({rule(name, schema)}){'' if name in variant['required'] else '?'}"
             for name, schema in variant["properties"].items()
         )
         alternatives.append(" ".join(written) or '""')
     return f"({' | '.join(alternatives)})"
 
 
-def _value(schema: Any, definitions: dict[str, Any]) -> str:
+def _value(schema: Any, function: Function) -> str:
     """Returns the DSML rule for an argument's value.
 
     A string goes unquoted, as the model prefers, unless its constraints need JSON's grammar.
@@ -164,7 +171,36 @@ def _value(schema: Any, definitions: dict[str, Any]) -> str:
         choices = schema.get("enum")
         if keywords == {"type", "enum"} and choices and isinstance(choices, list):
             return f"({' | '.join(literal(f'{_string_flag(True)}{each}</') for each in choices)})"
-    return f'{literal(_string_flag(False))} {_json(schema | definitions)} "</"'
+    return f'{literal(_string_flag(False))} {_argument_json(schema, function)} "</"'
+
+
+def _argument_json(schema: Any, function: Function) -> str:
+    """Returns the rule for an argument as JSON. Its references point into the tool's schema."""
+    if _refers(schema):
+        root = {key: it for key, it in function.schema.items() if key not in ("$id", "$schema")}
+        schema = schema | {"$defs": {"root": root}}
+    return _json(_rewritten(schema))
+
+
+def _refers(schema: Any) -> bool:
+    return '"$ref"' in json.dumps(schema)
+
+
+def _rewritten(schema: Any) -> Any:
+    """Points local references at `#/$defs/root`, and turns `oneOf` into `anyOf`.
+
+    No grammar can make sure that only one of several overlapping branches matches.
+    """
+    if isinstance(schema, list):
+        return list(map(_rewritten, schema))
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _rewritten(value) for key, value in schema.items()}
+    if isinstance(path := schema.get("$ref"), str) and path.partition("/")[0] == "#":
+        moved["$ref"] = "#/$defs/root" + re.sub(r"/oneOf(?=/\d)", "/anyOf", path[1:])
+    if isinstance(moved.get("oneOf"), list) and "anyOf" not in moved:
+        moved["anyOf"] = moved.pop("oneOf")
+    return moved
 
 
 def _without(tag: str) -> str:

@@ -1,6 +1,7 @@
 """Reads a request of Anthropic's Messages into a conversation."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,8 @@ from dsv4_jax.text.chat.messages import objects, read_conversation, text, text_p
 from serving.rest import bodies
 from serving.rest.bodies import Json, Objects
 
-# Claude Code's first system block, which differs in each request and so would defeat the cache.
-BILLING_HEADER = "x-anthropic-billing-header"
+# The first line of Claude Code's system prompt. It differs each time, so would defeat the cache.
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n?")
 
 
 class OutputConfig(bodies.Fields):
@@ -32,7 +33,7 @@ class Chat(bodies.Body):
     chat_template_kwargs: Json = {}
 
     def conversation(self) -> Conversation:
-        system = [it for it in text_parts(self.system) if not it.startswith(BILLING_HEADER)]
+        system = _system_parts(self.system)
         messages: list[Message] = [{"role": "system", "content": system}] if any(system) else []
         turns = [turn for message in self.messages for turn in _as_chat_messages(message)]
         if not turns:
@@ -54,6 +55,11 @@ class Body(Chat, bodies.Sampling):
     stop_sequences: bodies.Strings | None = None
 
 
+def _system_parts(content: Any) -> list[str]:
+    parts = ((part, BILLING_HEADER.sub("", part)) for part in text_parts(content))
+    return [rest for part, rest in parts if rest or not part]
+
+
 def _as_chat_messages(message: Json) -> Iterator[Message]:
     role, content = message.get("role"), message.get("content")
     is_text = isinstance(content, str)
@@ -66,6 +72,9 @@ def _as_chat_messages(message: Json) -> Iterator[Message]:
         ]
         others = [block for block in blocks if block.get("type") != "tool_use"]
         yield {"role": role, "content": others, "tool_calls": calls}
+        return
+    if role == "system":
+        yield {"role": role, "content": _system_parts(blocks)}
         return
     if not blocks:
         yield {"role": role}

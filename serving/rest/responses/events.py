@@ -29,7 +29,7 @@ class Writer:
     """Implements `single.Writer` with output items, of which one is open at a time."""
 
     def __init__(self, body: Body, prompt: ChatPrompt, params: SamplingParams, model: str) -> None:
-        self.reply = Reply(prompt)
+        self.reply = Reply(prompt, body.include_reasoning)
         self.whole: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",

@@ -42,6 +42,7 @@ class Body(bodies.Sampling):
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     include: bodies.Strings = []
+    include_reasoning: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     chat_template_kwargs: Json = {}
 
@@ -96,9 +97,8 @@ def _as_chat_messages(items: Sequence[Json]) -> list[Json]:
     """Joins the items of one reply, which are its reasoning, text and calls, into one message."""
     messages: list[Json] = []
 
-    def reply(*, unless: Sequence[str] = ()) -> Json:
-        last = messages[-1] if messages else {}
-        if "tool_calls" not in last or any(last[name] for name in unless):
+    def reply() -> Json:
+        if not messages or "tool_calls" not in messages[-1]:
             messages.append({"role": "assistant", "content": [], "tool_calls": []})
         return messages[-1]
 
@@ -112,7 +112,7 @@ def _as_chat_messages(items: Sequence[Json]) -> list[Json]:
             case "reasoning":
                 parts = objects(item.get("content") or item.get("summary"), "input: reasoning")
                 thoughts = [{"type": "reasoning", "text": part.get("text")} for part in parts]
-                reply(unless=["tool_calls"])["content"] += thoughts
+                reply()["content"] += thoughts
             case "function_call" | "custom_tool_call":
                 custom = {CUSTOM_INPUT: item.get("input") or ""}
                 arguments = item.get("arguments") if kind == "function_call" else custom
@@ -124,7 +124,12 @@ def _as_chat_messages(items: Sequence[Json]) -> list[Json]:
             case "item_reference" | "compaction":
                 raise ValueError(f"input: nothing is stored, so an item cannot be a {kind}.")
             case _:
-                warn_ignored("kind of input item", text(kind, "input: type"))
+                name = text(kind, "input: type")
+                if name.startswith("input_") or any(
+                    item.get(key) for key in ("text", "content", "output")
+                ):
+                    raise ValueError(f"input: the model cannot be shown an item of type {name!r}.")
+                warn_ignored("kind of input item", name)
     return messages
 
 
