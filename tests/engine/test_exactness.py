@@ -141,10 +141,14 @@ def test_a_preempted_request_resumes_as_if_nothing_had_happened(model):
 
 
 def test_a_prompt_preempted_halfway_is_scored_once():
-    prompts, params = [prompt(125), prompt(600, 1)], [traced(max_tokens=45), traced()]
+    """The first needs a second page just when the other's prefill has taken the last one."""
+    prompts, params = [prompt(91), prompt(600, 1)], [traced(max_tokens=45), traced()]
     llm = fresh_llm()
+    launches = watch(llm)
     outputs = generate(llm, prompts, params)
     assert metric(llm, "vllm:num_preemptions") == 1
+    resumed = [chunk for chunks in launches for chunk in chunks if chunk.admitted][-1]
+    assert resumed.sequence.prompt_length == 600 > resumed.start
     (plain,) = generate(fresh_llm(step_tokens=WHOLE), prompts[1:], params[1:])
     assert_same(outputs[1], plain)
 

@@ -167,7 +167,7 @@ def test_the_disk_must_hold_the_shards_that_are_not_yet_cached(monkeypatch, tmp_
     (tmp_path / "config.json").write_text(json.dumps(values))
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     fetched = []
-    monkeypatch.setattr(hub, "download", lambda _, names: fetched.append(names) or tmp_path)
+    monkeypatch.setattr(hub, "download", lambda _, names, *__: fetched.append(names) or tmp_path)
     case, room = Case("owner/name"), H200._replace(disk=100 * GIB)
     with pytest.raises(ValueError, match=r"145\.\d+ GiB of owner/name .* 100\.00 GiB free"):
         case.fit(room)
