@@ -82,8 +82,8 @@ def test_beyond_16k_the_kernels_are_as_near_to_float32_as_the_reference_ops(pres
     def rows(index):
         position = index * ROWS + np.arange(ROWS)
         earlier = position[:, None] - np.arange(4)
-        recalled = engram and engram.rows(np.where(earlier < 0, -1, tokens[earlier]))
-        return Rows(tokens[position], 0 * position, position, recalled=recalled)
+        engram_rows = engram and engram.rows(np.where(earlier < 0, -1, tokens[earlier]))
+        return Rows(tokens[position], 0 * position, position, engram_rows=engram_rows)
 
     def own_pools(model, pools):
         if model is exact:
