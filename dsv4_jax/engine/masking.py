@@ -26,11 +26,17 @@ GRACE_SECONDS = 0.001  # how long planning waits for new masks, while the device
 class Constraint:
     """Follows one choice's output, and says which tokens may come next."""
 
-    first_mask: np.ndarray
     allowed: np.ndarray | None  # as in `CompiledParams`
     guide: Guide | None
     bad_words: BadWords | None
     seconds: float = 0.0  # the processor time that the last mask took
+
+    @property
+    def base_mask(self) -> np.ndarray:
+        """Returns the tokens that may come next, before those that would complete a bad word go."""
+        mask = self.guide.mask if self.guide else self.allowed
+        assert mask is not None
+        return mask
 
     def next_mask(self, output: list[int]) -> np.ndarray:
         """Returns the mask that follows `output`, after feeding its last token to the grammar.
@@ -40,7 +46,7 @@ class Constraint:
         start = time.thread_time()
         if self.guide and (fault := self.guide.advance(output[-1])):
             raise ValueError(fault)
-        mask = self.guide.mask if self.guide else self.first_mask
+        mask = self.base_mask
         if self.bad_words:
             mask = without(mask, self.bad_words.banned_after(output))
             if not np.any(mask & self.allowed):
@@ -53,12 +59,11 @@ class Constraint:
 
 def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Constraint | None]:
     """Returns a constraint for each choice of a prompt, or None for each if they need no masks."""
+    if not (compiled.grammar or compiled.bad_words):
+        return [None] * compiled.params.n
     guide = compiled.grammar.start(prompt) if compiled.grammar else None
-    mask = guide.mask if guide else compiled.allowed
     return [
-        None
-        if mask is None
-        else Constraint(mask, compiled.allowed, guide and guide.copy(), compiled.bad_words)
+        Constraint(compiled.allowed, guide and guide.copy(), compiled.bad_words)
         for _ in range(compiled.params.n)
     ]
 

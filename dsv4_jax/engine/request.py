@@ -67,7 +67,7 @@ class Request:
                 seed=seed,
                 choice=index,
                 lists=compiled.lists,
-                mask=constraint.first_mask if constraint else None,
+                mask=constraint.base_mask if constraint else None,
                 masked=constraint is not None,
                 priority=params.priority,
                 recording=recording,

@@ -144,8 +144,11 @@ class Structure(BaseModel):
         """Drops the null and false keys that come with a dump of vLLM's own class."""
         if not isinstance(raw, dict):
             return raw
-        unset = (key for key, it in raw.items() if it is None or it is False)
-        return {key: raw[key] for key in raw.keys() - (set(unset) - {"after_reasoning"})}
+        return {
+            key: value
+            for key, value in raw.items()
+            if key == "after_reasoning" or not (value is None or value is False)
+        }
 
 
 class Sampling(Body):

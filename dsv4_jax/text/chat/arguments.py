@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ MOST_BRANCHES = 1000  # a schema may refer to itself
 MOST_MERGED = 100_000  # keys of a schema that are copied while its root is expanded
 COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 TYPING_KEYWORDS = COMBINATORS | {"type", "enum", "const"}
+ARRAY_INDEX = re.compile("0|[1-9][0-9]{0,17}")  # as a JSON pointer spells one
 LONGEST_REPAIR = 1 << 16  # characters; Python's parser needs far more memory than its input
 NOT_JSON = object()
 
@@ -246,8 +248,10 @@ def _members(schema: dict[str, Any], root: Any) -> list[Any] | None:
     """
     if isinstance(path := schema.get("$ref"), str) and path.startswith("#"):
         for step in path.split("/")[1:]:
-            root = {str(i): it for i, it in enumerate(root)} if isinstance(root, list) else root
-            root = root.get(step, False) if isinstance(root, dict) else False
+            if isinstance(root, list) and ARRAY_INDEX.fullmatch(step) and int(step) < len(root):
+                root = root[int(step)]
+            else:
+                root = root.get(step, False) if isinstance(root, dict) else False
         return [root]
     every = _listed(schema.get("allOf"))
     typed = [it for it in every if isinstance(it, dict) and not TYPING_KEYWORDS.isdisjoint(it)]
