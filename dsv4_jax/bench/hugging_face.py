@@ -16,12 +16,12 @@ CONTEXTS = range(8192, 0, -1024)  # its attention holds a score for every pair o
 CONFIG = PRESETS["deepseek-v4-flash"] | {"n_routed_experts": EXPERTS}
 
 
-def measure(config: dict[str, Any] = CONFIG, device: str = "cuda") -> Iterator[Result]:
+def measure() -> Iterator[Result]:
     """Times prefill and decode at the longest of `CONTEXTS` that fits in memory."""
     try:
         import torch
 
-        model = _random_model(config, device)
+        model = _random_model()
     except ImportError as error:
         logging.warning("transformers is not timed: %s", error)
         return
@@ -31,22 +31,22 @@ def measure(config: dict[str, Any] = CONFIG, device: str = "cuda") -> Iterator[R
                 prefill, step = _prefill_and_step_seconds(model, context)
         except torch.OutOfMemoryError:
             continue
-        name = "transformers, {num_hidden_layers} layers, {n_routed_experts} experts, bf16"
-        name, length = name.format(**config), f"{context // 1024}K"
+        name = f"transformers, {CONFIG['num_hidden_layers']} layers, {EXPERTS} experts, bf16"
+        length = f"{context // 1024}K"
         yield Result(f"{name}, prefill, {length}", context / prefill, "tokens/s")
         yield Result(f"{name}, decode, batch 1, {length}: step", step * 1e3, "ms")
         return
     raise RuntimeError("transformers ran out of memory at every context.")
 
 
-def _random_model(config: dict[str, Any], device: str) -> Any:
-    """Builds a model whose random weights are drawn on `device`, and never exist on the host."""
+def _random_model() -> Any:
+    """Builds a model whose random weights are drawn on the GPU, and never exist on the host."""
     import torch
     from transformers import AutoModelForCausalLM, DeepseekV4Config
 
     torch.manual_seed(0)
-    hf_config = DeepseekV4Config.from_dict(copy.deepcopy(config))
-    with torch.device(device):
+    hf_config = DeepseekV4Config.from_dict(copy.deepcopy(CONFIG))
+    with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(hf_config, dtype=torch.bfloat16)
         for name, table in model.named_buffers():
             if name.endswith("tid2eid"):  # left at zero, every token would go to one expert

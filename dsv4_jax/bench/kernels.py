@@ -1,8 +1,7 @@
 """Times our kernels against their CUDA peers, at the sizes of V4-Flash."""
 
-import functools
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -92,7 +91,7 @@ def _fp8_linear(tokens: int, rows: int = HEADS * WIDTH, columns: int = 1024) -> 
     return ours, partial(peers.fp8_linear, tokens, rows, columns)
 
 
-@functools.cache
+@cache
 def _expert_weights() -> Tiled:
     return _random(lambda draw: draw.tiled_weight(4, 1, EXPERTS, HIDDEN, HIDDEN))
 
@@ -127,7 +126,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"FP8 linear, {tokens} tokens", target, partial(_fp8_linear, tokens))
 
 
-def measure(case: Case) -> list[Result]:
+def measure(case: Case) -> Iterator[Result]:
     """Times our kernel, and its peer if that is installed."""
     ours, make_peer = case.prepare()
     calls = [ours]
@@ -136,10 +135,7 @@ def measure(case: Case) -> list[Result]:
     except ImportError as error:
         logging.warning("%s runs without its peer: %s", case.name, error)
     our_seconds, *peer = cold_seconds(calls)
-    results = [Result(f"{case.name}: ours", our_seconds * 1e6, "us")]
+    yield Result(f"{case.name}: ours", our_seconds * 1e6, "us")
     for seconds in peer:
-        results.append(Result(f"{case.name}: peer", seconds * 1e6, "us"))
-        results.append(
-            Result(case.name, seconds / our_seconds, "x the peer's speed", at_least=case.target)
-        )
-    return results
+        yield Result(f"{case.name}: peer", seconds * 1e6, "us")
+        yield Result(case.name, seconds / our_seconds, "x the peer's speed", at_least=case.target)

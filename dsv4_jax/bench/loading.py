@@ -4,13 +4,12 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import jax
 
 from dsv4_jax.backends.selection import build_model
-from dsv4_jax.bench.parts import apart
+from dsv4_jax.bench.parts import in_subprocess
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.synthetic import write_random_checkpoint
 from dsv4_jax.checkpoint.opening import open_checkpoint
@@ -26,7 +25,7 @@ def measure(utilization: float) -> Iterator[Result]:
         write_random_checkpoint(folder, PRESET, DENSE_CUT)
         os.sync()  # keeps the disk's work out of the timing
         for name, count in OFFLOADED.items():
-            yield from apart(partial(_load, f"loading, {name}", Path(folder), count, utilization))
+            yield from in_subprocess(_load, f"loading, {name}", Path(folder), count, utilization)
 
 
 def _load(name: str, folder: Path, offloaded: int, utilization: float) -> Iterator[Result]:

@@ -1,12 +1,11 @@
 """Times the whole model by wall clock, on cuts (reduced presets) that fit one GPU."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 
 import jax
 
 from dsv4_jax.bench import hugging_face, startup
-from dsv4_jax.bench.parts import Part, apart, require_hopper_for_others, run_all
+from dsv4_jax.bench.parts import Parts, in_subprocess, require_hopper_for_others, run_all
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import busy_seconds, by_kernel, copy_bandwidth, record
 from dsv4_jax.bench.workload import CONTEXT, PROFILED_STEPS, Workload, compile_for, load_cut, resize
@@ -29,14 +28,14 @@ def measure(
     cut: str, parts: Collection[str], batches: Sequence[int], *, profile: bool = False
 ) -> Iterator[Result]:
     """Runs the benchmark's `parts`, which are named as in `dsv4 bench model --only`."""
-    require_hopper_for_others(memory_share=0.9)
-    runs: dict[str, Part] = {}
+    require_hopper_for_others()
+    runs: Parts = {}
     if shared := [name for name in ("prefill", "decode", "host") if name in parts]:
-        runs[", ".join(shared)] = partial(apart, partial(at_8k, cut, shared, batches, profile))
-    others: dict[str, Part] = {
-        "startup": partial(startup.measure, cut),
-        "transformers": partial(apart, hugging_face.measure),
-        "long": partial(apart, partial(at_a_million, cut)),
+        runs[", ".join(shared)] = in_subprocess(at_8k, cut, shared, batches, profile)
+    others = {
+        "startup": startup.measure(cut),
+        "transformers": in_subprocess(hugging_face.measure),
+        "long": in_subprocess(at_a_million, cut),
     }
     return run_all(runs | {name: run for name, run in others.items() if name in parts})
 
@@ -45,24 +44,23 @@ def at_8k(
     cut: str, parts: Collection[str], batches: Sequence[int], profile: bool
 ) -> Iterator[Result]:
     """Runs the parts that share one engine: prefill and decode at 8K tokens, and host work."""
-    require_hopper(memory_share=0.9)
+    require_hopper()
     bandwidth = copy_bandwidth()
     yield Result("copy bandwidth", bandwidth * 1e-12, "TB/s")
     batches = batches if "decode" in parts else ()
-    has_tail = (
-        "prefill" in parts and parse_config(PRESETS[CUTS[cut][0]]).first_upper_layer is not None
-    )
+    config = parse_config(PRESETS[CUTS[cut][0]])
+    has_tail = "prefill" in parts and config.first_upper_layer is not None
     llm = _load(cut, batches, TAIL_CONTEXT if has_tail else CONTEXT, crowded="host" in parts)
-    workload, cases = Workload(llm), dict[str, Part]()
+    workload, cases = Workload(llm), Parts()
     if "prefill" in parts:
-        cases["prefill"] = partial(_prefill, cut, workload, profile)
+        cases["prefill"] = _prefill(cut, workload, profile)
     for batch in batches:
-        cases[f"batch {batch}"] = partial(_decode, cut, workload, batch, bandwidth, profile)
+        cases[f"batch {batch}"] = _decode(cut, workload, batch, bandwidth, profile)
     if "host" in parts:
-        cases["host"] = partial(_host_work, cut, llm)
-    cases["memory"] = partial(_memory, f"{cut}, 8K", llm)
+        cases["host"] = _host_work(cut, llm)
+    cases["memory"] = _memory(f"{cut}, 8K", llm)
     if has_tail:
-        cases["tail"] = partial(_skipping_upper_layers, cut, llm)
+        cases["tail"] = _skipping_upper_layers(cut, llm)
     yield from run_all(cases)
 
 
@@ -71,7 +69,7 @@ def at_a_million(cut: str) -> Iterator[Result]:
 
     The step at 8K runs first, in an engine that is sized for 8K and so has the lower memory peak.
     """
-    require_hopper(memory_share=0.9)
+    require_hopper()
     name = f"{cut}, decode, batch 1, 1M"
     short = Workload(_load(cut, [1], CONTEXT)).step_seconds(1)
     yield Result(f"{name}: step at 8K", short * 1e3, "ms")
@@ -97,10 +95,8 @@ def _load(cut: str, batches: Sequence[int], context: int, *, crowded: bool = Fal
 
 
 def _prefill(cut: str, workload: Workload, profile: bool) -> Iterator[Result]:
-    speed, target = (
-        CONTEXT / workload.prefill_seconds(),
-        PREFILL_TARGET if cut in FLASH_CUTS else None,
-    )
+    speed = CONTEXT / workload.prefill_seconds()
+    target = PREFILL_TARGET if cut in FLASH_CUTS else None
     yield Result(f"{cut}, prefill, 8K", speed, "tokens/s", at_least=target)
     if profile:
         yield from by_kernel("prefill", record(workload.prefill), 1)

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 from absl import logging
 
@@ -11,10 +13,10 @@ from dsv4_jax.bench.results import Result, require_hopper
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
-Part = Callable[[], Iterable[Result]]
+Parts = dict[str, Iterable[Result]]  # generators, so that each starts only when its turn comes
 
 
-def require_hopper_for_others(memory_share: float) -> None:
+def require_hopper_for_others(memory_share: float = 0.9) -> None:
     """Checks for a Hopper GPU, but leaves its memory to the processes that this one starts."""
     environment = os.environ.copy()
     os.environ[PREALLOCATE] = "false"
@@ -25,12 +27,12 @@ def require_hopper_for_others(memory_share: float) -> None:
         os.environ.update(environment)
 
 
-def run_all(parts: Mapping[str, Part]) -> Iterator[Result]:
+def run_all(parts: Parts) -> Iterator[Result]:
     """Runs the parts in order. If any fails, an error is raised only after the rest have run."""
     failed = []
     for name, part in parts.items():
         try:
-            yield from part()
+            yield from part
         except Exception:
             logging.exception("The part %r failed.", name)
             failed.append(name)
@@ -38,11 +40,13 @@ def run_all(parts: Mapping[str, Part]) -> Iterator[Result]:
         raise RuntimeError(f"These parts failed: {', '.join(failed)}.")
 
 
-def apart(part: Part) -> Iterator[Result]:
+def in_subprocess(part: Callable[..., Iterable[Result]], *args: Any) -> Iterator[Result]:
     """Runs `part` in a new process, since JAX neither frees GPU memory nor forgets its peak."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send, args=(part, sender, logging.get_verbosity()))
+    process = context.Process(
+        target=_send, args=(partial(part, *args), sender, logging.get_verbosity())
+    )
     with receiver:
         with sender:
             process.start()
@@ -57,7 +61,7 @@ def apart(part: Part) -> Iterator[Result]:
         raise RuntimeError(f"The part's process ended with status {process.exitcode}.")
 
 
-def _send(part: Part, sender: Connection, verbosity: int) -> None:
+def _send(part: Callable[[], Iterable[Result]], sender: Connection, verbosity: int) -> None:
     logging.set_verbosity(verbosity)
     for result in part():
         sender.send(result)

@@ -34,7 +34,7 @@ class Result:
         return None if self.at_most is None else self.value <= self.at_most
 
 
-def require_hopper(memory_share: float) -> None:
+def require_hopper(memory_share: float = 0.9) -> None:
     """Starts JAX with `memory_share` of the device, and raises unless that is a Hopper GPU."""
     use_compilation_cache()
     if not is_hopper(device := start_device(memory_share)):
@@ -44,9 +44,8 @@ def require_hopper(memory_share: float) -> None:
 def show(results: list[Result]) -> None:
     table = Table("Case", "Value", "Unit", "Target", title=jax.devices()[0].device_kind, box=None)
     for result in results:
-        target = (
-            "" if result.met is None else f"{result.target:g} {'met' if result.met else 'not met'}"
-        )
+        outcome = "met" if result.met else "not met"
+        target = "" if result.target is None else f"{result.target:g} {outcome}"
         table.add_row(result.name, f"{result.value:,.2f}", result.unit, target)
     Console(width=120).print(table)
 

@@ -2,14 +2,15 @@
 
 import multiprocessing
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 from dsv4_jax.bench import streams
 from dsv4_jax.bench.results import Result, require_hopper
-from dsv4_jax.bench.streams import Run
-from dsv4_jax.cache.pages import pages_for
+from dsv4_jax.bench.streams import Run, drive
+from dsv4_jax.bench.workload import dummy_settings, room_for
 from dsv4_jax.client import Client
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.engine.limits import random_prompts
@@ -48,22 +49,19 @@ class Comparison:
             "gRPC, dsv4.v1": (streams.over_dsv4, target),
             "HTTP": (streams.over_http, url),
         }
-        results = self._results("in process", self._alone)
+        results = [*self._results("in process", self._alone)]
         # In this process, the callers would compete with the server for the GIL.
         process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with process, Client(target) as admin:
             for name, protocol in protocols.items():
                 admin.reset_prefix_cache()
-                run = process.submit(
-                    streams.drive, *protocol, self._prompts, self._options
-                ).result()
+                run = process.submit(drive, *protocol, self._prompts, self._options).result()
                 if run.tokens != self._alone.tokens:
                     raise RuntimeError(f"{name} gave other tokens, so the timing is void.")
                 share = 100 * self._alone.seconds / run.seconds
                 results += self._results(name, run)
-                results.append(
-                    Result(f"{self._name}, {name}", share, "% of in process", self._target)
-                )
+                case = f"{self._name}, {name}"
+                results.append(Result(case, share, "% of in process", at_least=self._target))
         return results
 
     def _in_process(self) -> Run:
@@ -78,25 +76,15 @@ class Comparison:
         first_token, each_token = (means[name] for name in LATENCIES)
         return Run(seconds, first_token, each_token, [out.outputs[0].token_ids for out in outputs])
 
-    def _results(self, protocol: str, run: Run) -> list[Result]:
+    def _results(self, protocol: str, run: Run) -> Iterator[Result]:
         name = f"{self._name}, {protocol}"
-        return [
-            Result(f"{name}: first token", run.first_token * 1e3, "ms"),
-            Result(f"{name}: each token", run.each_token * 1e3, "ms"),
-            Result(f"{name}: throughput", sum(map(len, run.tokens)) / run.seconds, "tokens/s"),
-        ]
+        yield Result(f"{name}: first token", run.first_token * 1e3, "ms")
+        yield Result(f"{name}: each token", run.each_token * 1e3, "ms")
+        yield Result(f"{name}: throughput", sum(map(len, run.tokens)) / run.seconds, "tokens/s")
 
 
 def _load(model: str, tokenizer: str | None, count: int, length: int) -> LLM:
     if model not in FLASH_CUTS:
         return LLM(model, tokenizer=tokenizer, max_num_seqs=count)
-    require_hopper(memory_share=0.9)
-    return LLM(
-        "deepseek-v4-flash",
-        tokenizer=tokenizer,
-        load_format="dummy",
-        hf_overrides=FLASH_CUTS[model],
-        max_model_len=length,
-        max_num_seqs=count,
-        num_gpu_blocks_override=count * pages_for(length),
-    )
+    require_hopper()
+    return LLM(**dummy_settings(model), tokenizer=tokenizer, **room_for(count, length))

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, NamedTuple
 
-import aiohttp
 import grpc
+from aiohttp import ClientSession, ClientTimeout, TCPConnector
 from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
 
 from dsv4_jax.client import dsv4_pb2, dsv4_pb2_grpc
@@ -36,11 +36,8 @@ async def over_http(url: str) -> AsyncIterator[Stream]:
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]
 
-    unlimited: Options = {
-        "connector": aiohttp.TCPConnector(limit=0),
-        "timeout": aiohttp.ClientTimeout(),
-    }
-    async with aiohttp.ClientSession(url, raise_for_status=True, **unlimited) as session:
+    unlimited: Any = {"connector": TCPConnector(limit=0), "timeout": ClientTimeout()}
+    async with ClientSession(url, raise_for_status=True, **unlimited) as session:
         yield stream
 
 

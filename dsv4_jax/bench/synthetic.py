@@ -91,10 +91,8 @@ def _fills(spec: ParamSpec, experts: Experts | None, rng: np.random.Generator) -
         for name, shape in zip(spec.names(layer, expert), spec.parts.values(), strict=False):
             values = TensorType(spec.released.value, spec.released.values_shape(shape))
             is_hole = by_expert and experts is not None and (layer_of(name), expert) not in experts
-            for tensor_name, tensor in {
-                name: values,
-                **spec.scales(name, shape, spec.released),
-            }.items():
+            scales = spec.scales(name, shape, spec.released)
+            for tensor_name, tensor in {name: values, **scales}.items():
                 size = math.prod(tensor.shape)
                 if tensor not in runs:
                     draw = _draw_values if tensor_name == name else _draw_scales

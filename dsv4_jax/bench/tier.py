@@ -3,12 +3,13 @@
 import statistics
 import time
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
 from dsv4_jax.bench.results import Result, require_hopper
+from dsv4_jax.bench.workload import dummy_settings
 from dsv4_jax.cache.pages import PAGE_TOKENS
-from dsv4_jax.families.presets import FLASH_CUTS
 from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 
@@ -16,16 +17,9 @@ PROMPT, REPEATS, TARGET = 32 * 1024, 3, 5.0
 
 
 def measure(cut: str) -> list[Result]:
-    require_hopper(memory_share=0.9)
-    llm = LLM(
-        "deepseek-v4-flash",
-        load_format="dummy",
-        hf_overrides=FLASH_CUTS[cut],
-        max_model_len=PROMPT + 1024,
-        max_num_seqs=16,
-        num_gpu_blocks_override=1024,
-        kv_tiers=["host:8GiB"],
-    )
+    require_hopper()
+    sizes: Any = {"max_model_len": PROMPT + 1024, "max_num_seqs": 16}
+    llm = LLM(**dummy_settings(cut), num_gpu_blocks_override=1024, kv_tiers=["host:8GiB"], **sizes)
     return compare(llm, f"{cut}, first token, 32K", PROMPT)
 
 
@@ -43,13 +37,10 @@ def compare(llm: LLM, name: str, length: int) -> list[Result]:
             raise RuntimeError(f"{output.num_cached_tokens} tokens were cached, not {cached}.")
         return seconds
 
-    prompts = np.random.default_rng(0).integers(
-        llm.engine.config.vocab_size, size=(1 + REPEATS, length)
-    )
+    rng, vocab_size = np.random.default_rng(0), llm.engine.config.vocab_size
+    prompts = rng.integers(vocab_size, size=(1 + REPEATS, length)).tolist()
     reusable = (length - 1) // PAGE_TOKENS * PAGE_TOKENS
-    _, *pairs = [
-        (first_token(prompt, 0), first_token(prompt, reusable)) for prompt in prompts.tolist()
-    ]
+    _, *pairs = [(first_token(prompt, 0), first_token(prompt, reusable)) for prompt in prompts]
     cold, warm = map(statistics.median, zip(*pairs, strict=True))
     return [
         Result(f"{name}: recomputed", cold * 1e3, "ms"),

@@ -25,22 +25,27 @@ CONTEXT = 8192
 SETTLING_STEPS, TIMED_STEPS, PROFILED_STEPS = 8, 128, 16
 
 
-def load_dummy(cut: str, **keywords: Any) -> LLM:
-    """Loads one of `CUTS` with random weights. `compile_for` then compiles what is timed."""
+def dummy_settings(cut: str) -> dict[str, Any]:
+    """Returns the keywords of `LLM` for one of `CUTS` with random weights."""
     preset, overrides = CUTS[cut]
-    return LLM(preset, load_format="dummy", hf_overrides=overrides, precompile=False, **keywords)
+    return {"model": preset, "load_format": "dummy", "hf_overrides": overrides}
+
+
+def room_for(batch: int, length: int) -> dict[str, Any]:
+    """Returns the keywords of `LLM` that hold exactly `batch` requests of `length` tokens."""
+    pages = batch * pages_for(length)
+    return {"max_model_len": length, "max_num_seqs": batch, "num_gpu_blocks_override": pages}
+
+
+def load_dummy(cut: str, **keywords: Any) -> LLM:
+    """Loads one of `CUTS` with nothing compiled. `compile_for` then compiles what is timed."""
+    return LLM(**dummy_settings(cut), precompile=False, **keywords)
 
 
 def load_cut(cut: str, batch: int, context: int = CONTEXT, **keywords: Any) -> LLM:
     """Loads one of `CUTS` with room for `batch` requests of `context` tokens and 8K more."""
-    length = context + CONTEXT
-    sizes: dict[str, Any] = {
-        "max_model_len": length,
-        "max_num_seqs": batch,
-        "max_num_batched_tokens": CONTEXT,
-        "num_gpu_blocks_override": batch * pages_for(length),
-    }
-    return load_dummy(cut, **sizes | keywords)
+    sizes = room_for(batch, context + CONTEXT)
+    return load_dummy(cut, max_num_batched_tokens=CONTEXT, **sizes | keywords)
 
 
 def compile_for(llm: LLM, batches: Iterable[int]) -> None:
@@ -71,9 +76,7 @@ class Decoding:
 
     def step_seconds(self) -> float:
         self._take(SETTLING_STEPS)
-        start = time.perf_counter()
-        self._take(TIMED_STEPS)
-        return (time.perf_counter() - start) / TIMED_STEPS
+        return self._take(TIMED_STEPS) / TIMED_STEPS
 
     def seconds_for(self, steps: int) -> float:
         """Times exactly that many steps, from an idle device to an idle one."""
@@ -88,25 +91,21 @@ class Decoding:
         seconds = 0.0
         for _ in range(TIMED_STEPS):
             self._wait()
-            start = time.perf_counter()
-            self._take(1)
-            seconds += time.perf_counter() - start
+            seconds += self._take(1)
         return seconds / TIMED_STEPS
 
     def profile(self) -> list[Activity]:
         """Returns the GPU's activities over `PROFILED_STEPS` whole steps."""
-
-        def run() -> None:
-            self._take(PROFILED_STEPS)
-            self._wait()
-
         self._wait()
-        return record(run)
+        return record(lambda: self.seconds_for(PROFILED_STEPS))
 
-    def _take(self, steps: int) -> None:
+    def _take(self, steps: int) -> float:
+        """Runs that many steps, and returns the seconds until the last was launched."""
+        start = time.perf_counter()
         for _ in range(steps):
             if len(next(self._steps, ())) != self._batch:
                 raise RuntimeError("A request ended early or had to wait, so the timing is void.")
+        return time.perf_counter() - start
 
     def _wait(self) -> None:
         jax.block_until_ready(self._worker.state)

@@ -128,7 +128,7 @@ def _parts(args: argparse.Namespace, usual: Sequence[str], *on_request: str) -> 
     return parts
 
 
-def _drafts(args: argparse.Namespace) -> list["Result"]:
+def _drafts(args: argparse.Namespace) -> Iterator["Result"]:
     from dsv4_jax.bench import drafts
 
     return drafts.measure("flash-64")

@@ -114,7 +114,7 @@ def test_a_part_that_fails_keeps_no_other_from_running():
 
     results = []
     with pytest.raises(RuntimeError, match="These parts failed: first"):
-        results.extend(parts.run_all({"first": failing, "second": lambda: ["after"]}))
+        results.extend(parts.run_all({"first": failing(), "second": ["after"]}))
     assert results == ["before", "after"]
 
 

@@ -1,48 +1,45 @@
 """Times the three ways in which experts cross the link between the host and the GPU."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.bench.results import Result
+from dsv4_jax.llm import LLM
+from dsv4_jax.runtime.runner import worker_of
 from pallas_kernels.expert_bank.reference import ExpertBank, Moves
 
 MISSES = 6  # in each layer: the most that one token of V4-Flash can have
 PASSES = 2  # through the layers. An even number of swaps leaves every expert where it was
+FETCH, STREAM = "link: the swap kernel", "link: the copy engine"
 
 
-class Link(NamedTuple):
-    """Holds the speeds towards the GPU, in bytes a second."""
+def measure(llm: LLM) -> Iterator[Result]:
+    """Measures the speeds towards the GPU, by moving an idle engine's own experts on one device.
 
-    fetch: float  # the kernel that serves a miss, which sends as much back at the same time
-    one_way: float  # the same kernel, when it evicts nothing
-    stream: float  # the copy engine
-
-
-def measure(store: ExpertStore) -> Link:
-    """Measures the link by moving an idle engine's own experts, on one device."""
+    The swap kernel serves a miss. Unless it evicts nothing, it sends as much back at the same time.
+    """
+    store = worker_of(llm.engine.runner).experts
+    assert store
     bank = store.bank
     misses, layers = min(MISSES, bank.offloaded, bank.resident), len(bank.places)
     expert_bytes = sum(x.nbytes // x.shape[1] for x in jax.tree.leaves(bank.slots))
 
-    def speed(experts: int, run: Callable[[ExpertBank], ExpertBank]) -> float:
+    def speed(name: str, experts: int, run: Callable[[ExpertBank], ExpertBank]) -> Result:
         program, seconds = jax.jit(run, donate_argnums=0), 0.0
         for _ in range(PASSES):  # the first also compiles
             start = time.perf_counter()
             store.bank = jax.block_until_ready(program(store.bank))
             seconds = time.perf_counter() - start
-        return layers * experts * expert_bytes / seconds
+        return Result(name, layers * experts * expert_bytes / seconds * 1e-9, "GB/s")
 
-    return Link(
-        fetch=speed(misses, partial(_fetch, misses, 0)),
-        one_way=speed(misses, partial(_fetch, misses, bank.resident)),
-        stream=speed(bank.offloaded, _stream),
-    )
+    yield speed(FETCH, misses, partial(_fetch, misses, 0))
+    yield speed(f"{FETCH}, with no write-back", misses, partial(_fetch, misses, bank.resident))
+    yield speed(STREAM, bank.offloaded, _stream)
 
 
 def _fetch(misses: int, first_place: int, bank: ExpertBank) -> ExpertBank:

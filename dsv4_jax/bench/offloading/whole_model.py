@@ -5,7 +5,6 @@ whichever of them arrived.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,8 +12,9 @@ import jax
 from dsv4_jax.backends.selection import build_model
 from dsv4_jax.bench import loading, startup
 from dsv4_jax.bench.offloading import link
+from dsv4_jax.bench.offloading.link import FETCH, STREAM
 from dsv4_jax.bench.offloading.skew import Skew
-from dsv4_jax.bench.parts import Part, apart, require_hopper_for_others, run_all
+from dsv4_jax.bench.parts import Parts, in_subprocess, require_hopper_for_others, run_all
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import by_kernel, record
 from dsv4_jax.bench.workload import (
@@ -24,12 +24,13 @@ from dsv4_jax.bench.workload import (
     Decoding,
     Workload,
     compile_for,
+    dummy_settings,
     load_dummy,
 )
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB
 from dsv4_jax.engine.metrics import Counter
-from dsv4_jax.families.presets import CUTS, WHOLE_FLASH
+from dsv4_jax.families.presets import WHOLE_FLASH
 from dsv4_jax.llm import LLM
 from dsv4_jax.runtime.fit import fit, measure_room
 from dsv4_jax.runtime.fit.weights import Weights
@@ -45,7 +46,6 @@ FAVOURED = 64  # experts, at most: a batch then touches as many as the baseline'
 TIMED_SECONDS, FEWEST_STEPS = 2, 4  # a step that mostly misses takes half a second
 SETTLING_TOKENS, COUNTED_TOKENS = 32, 32  # for the cache to follow a skew, and to measure that
 OFFLOADED, CHUNK = f"{WHOLE_FLASH}: experts in host memory", f"{WHOLE_FLASH}: chunk"
-FETCH, STREAM = "link: the swap kernel", "link: the copy engine"
 
 
 class Traffic(NamedTuple):
@@ -65,18 +65,18 @@ def measure(
 ) -> Iterator[Result]:
     """Runs the `parts` of `dsv4 bench model --model flash --only`."""
     require_hopper_for_others(utilization)
-    runs: dict[str, Part] = {}
+    runs: Parts = {}
     found: dict[str, float] = {}
     batches = batches if "decode" in parts else ()
     if batches or "prefill" in parts:
         arguments = utilization, "prefill" in parts, batches
-        runs[BASELINE] = partial(apart, partial(_baseline, *arguments))
-        runs[WHOLE_FLASH] = partial(apart, partial(_whole, *arguments, profile))
-        runs["targets"] = partial(against_targets, found, batches)
+        runs[BASELINE] = in_subprocess(_baseline, *arguments)
+        runs[WHOLE_FLASH] = in_subprocess(_whole, *arguments, profile)
+        runs["targets"] = against_targets(found, batches)  # `found` is full when this starts
     if "load" in parts:
-        runs["load"] = partial(loading.measure, utilization)
+        runs["load"] = loading.measure(utilization)
     if "startup" in parts:
-        runs["startup"] = partial(startup.measure_first_token, WHOLE_FLASH, utilization)
+        runs["startup"] = startup.measure_first_token(WHOLE_FLASH, utilization)
     for result in run_all(runs):
         found[result.name] = result.value
         yield result
@@ -166,9 +166,9 @@ def _baseline(utilization: float, prefill: bool, batches: Sequence[int]) -> Iter
         num_gpu_blocks_override=whole.entry_pages,
     )
     compile_for(llm, batches)
-    cases = {f"batch {n}": partial(_resident_decode, Workload(llm), n) for n in batches}
-    first: dict[str, Part] = {"prefill": partial(_prefill, BASELINE, llm)} if prefill else {}
-    yield from run_all(first | cases)
+    cases: Parts = {"prefill": _prefill(BASELINE, llm)} if prefill else {}
+    cases |= {f"batch {n}": _resident_decode(Workload(llm), n) for n in batches}
+    yield from run_all(cases)
 
 
 def _whole(
@@ -182,24 +182,18 @@ def _whole(
     yield Result(f"{WHOLE_FLASH}: resident experts", resident, "%")
     yield Result(CHUNK, capacity.step_tokens, "tokens")
     compile_for(llm, batches)
-    workload, cases = Workload(llm), dict[str, Part]()
+    workload, cases = Workload(llm), Parts()
     if prefill:
-        cases["prefill"] = partial(_prefill, WHOLE_FLASH, llm, profile)
+        cases["prefill"] = _prefill(WHOLE_FLASH, llm, profile)
     for batch in batches:
-        cases[f"batch {batch}"] = partial(decode, workload, batch, weights.expert, profile)
-    cases["link"] = partial(_link, llm)
-    cases["memory"] = _spare_memory
+        cases[f"batch {batch}"] = decode(workload, batch, weights.expert, profile)
+    cases["link"] = link.measure(llm)
+    cases["memory"] = _spare_memory()
     yield from run_all(cases)
 
 
 def _capacity_of_whole(utilization: float) -> Capacity:
-    preset, overrides = CUTS[WHOLE_FLASH]
-    settings = Settings(
-        model=preset,
-        load_format="dummy",
-        hf_overrides=overrides,
-        gpu_memory_utilization=utilization,
-    )
+    settings = Settings(**dummy_settings(WHOLE_FLASH), gpu_memory_utilization=utilization)
     checkpoint, device = open_model(settings), jax.local_devices()[0]
     model = build_model(checkpoint.config, settings.dtype, settings.kernels, device)
     room = measure_room(settings, checkpoint, [device])
@@ -220,15 +214,6 @@ def _resident_decode(workload: Workload, batch: int) -> Iterator[Result]:
         decoding.seconds_for(SETTLING_STEPS)
         step = decoding.seconds_for(TIMED_STEPS) / TIMED_STEPS
     yield Result(f"{_decode_name(BASELINE, batch)}: step", step * 1e3, "ms")
-
-
-def _link(llm: LLM) -> Iterator[Result]:
-    experts = worker_of(llm.engine.runner).experts
-    assert experts
-    speeds = link.measure(experts)
-    yield Result(FETCH, speeds.fetch * 1e-9, "GB/s")
-    yield Result(f"{FETCH}, with no write-back", speeds.one_way * 1e-9, "GB/s")
-    yield Result(STREAM, speeds.stream * 1e-9, "GB/s")
 
 
 def _spare_memory() -> Iterator[Result]:
