@@ -19,10 +19,9 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import mesh_part
-from dsv4_jax.planning.ffn_split import traffic_by_side
 from dsv4_jax.planning.floor import cache_bytes, touched_share
 from dsv4_jax.planning.tpu_slices import CompiledStep, filling, topology_devices
-from dsv4_jax.planning.traffic import collective_bytes
+from dsv4_jax.planning.traffic import step_traffic
 from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_step
 from dsv4_jax.runtime.ffn_split.stages import Ffns
 from dsv4_jax.runtime.fit import Room, fit
@@ -44,32 +43,33 @@ class Offloading:
 
 
 @dataclass(frozen=True)
-class FfnPlan:
-    """Describes the devices of `ffn_parallel_size`. The fields mean what they do in `Plan`."""
-
-    devices: int
-    memory_bytes: dict[str, int]
-    decode_collective_bytes: int | None = None
-    prefill_collective_bytes: int | None = None
-    decode_link_bytes: int | None = None
-    prefill_link_bytes: int | None = None
-    decode_floor_bytes: int | None = None
-    decode_floor_seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Holds the result of `dsv4 plan`: memory, traffic and the least time of a decode step.
+class MeshPlan:
+    """Holds a mesh's memory, its traffic and the least time of a decode step.
 
     Sizes are in bytes per device. A field is None if the model does not fit well enough to work it
-    out. If the FFNs have devices of their own, `ffn` describes those, and the other fields describe
-    the attention devices.
+    out.
     """
 
     devices: int
+    memory_bytes: dict[str, int]
+    decode_collective_bytes: int | None = None  # sent in one step
+    prefill_collective_bytes: int | None = None  # sent in the largest step
+    decode_link_bytes: int | None = None  # sent across the FFN split
+    prefill_link_bytes: int | None = None
+    decode_floor_bytes: int | None = None  # the least that a decode step must read
+    decode_floor_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(MeshPlan):
+    """Holds the result of `dsv4 plan`.
+
+    If the FFNs have devices of their own, `ffn` describes those, and the other fields describe the
+    attention devices.
+    """
+
     mesh: Layout
     usable_bytes: int
-    memory_bytes: dict[str, int]
     cache_bytes_per_token: float  # of entries and index keys, before any sharding
     host_bytes: int  # Engram's tables, which each host maps
     usable_host_bytes: int
@@ -79,14 +79,8 @@ class Plan:
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
     requests_that_fit: int | None = None  # at once, each with the workload's context
-    decode_collective_bytes: int | None = None  # sent in one step
-    prefill_collective_bytes: int | None = None  # sent in the largest step
-    decode_floor_bytes: int | None = None  # the least that a decode step must read
-    decode_floor_seconds: float | None = None
     compiled: tuple[CompiledStep, ...] = ()  # the decode step, and the largest
-    decode_link_bytes: int | None = None  # sent across the FFN split
-    prefill_link_bytes: int | None = None
-    ffn: FfnPlan | None = None
+    ffn: MeshPlan | None = None
 
 
 def plan(
@@ -102,7 +96,7 @@ def plan(
 
     For a slice of TPUs, `compiles` adds the compiler's memory use for that step and the largest.
     """
-    is_preset = settings.model in PRESETS
+    is_preset, on_tpus = settings.model in PRESETS, isinstance(target, Slice)
     checkpoint = open_model(replace(settings, load_format="dummy") if is_preset else settings)
     if isinstance(target, Slice):
         settings = filling(settings, checkpoint.config, target)
@@ -111,7 +105,7 @@ def plan(
     # The reference ops exchange the same arrays as the kernels, and trace with any version of JAX.
     model = served = Model(checkpoint.config, dtype, Ops(), layout)
     if (settings.dtype, settings.kernels) == ("auto", "auto"):
-        served = _with_kernels(model, target)
+        served = (TPU if on_tpus else HOPPER).model(model.config, layout)
 
     storages = checkpoint.expected_storages(model.dtype)
     all_params, weights = abstract_params(served, storages=storages), Weights.of(served, storages)
@@ -125,27 +119,31 @@ def plan(
         cache_bytes_per_token=unit_bytes(served.pools, Lifetime.ENTRIES) / PAGE_TOKENS,
         host_bytes=table_bytes(model.config),
         usable_host_bytes=host_memory,
-        ffn=FfnPlan(layout.ffn, {"weights": weights.ffn}) if layout.ffn else None,
+        ffn=MeshPlan(layout.ffn, {"weights": weights.ffn}) if layout.ffn else None,
     )
     room = Room(usable, host_memory, free_disk_bytes(checkpoint))
     try:
-        capacity = fit(
-            settings, checkpoint, served, room, storages, offloads=isinstance(target, Card)
-        )
+        capacity = fit(settings, checkpoint, served, room, storages, offloads=not on_tpus)
     except ValueError as error:
         return replace(base_plan, problem=str(error))
 
-    on_first_shard = (-(-n // layout.context) for n in (capacity.entry_pages, pages_for(context)))
-    pages_held, pages_per_request = on_first_shard
-    fitting = (
-        layout.data
-        * min(capacity.slots, pages_held // pages_per_request)
-        * (context <= capacity.max_model_len)
-    )
-    requests = -(-batch // layout.data)
-    rows = requests * (1 + capacity.drafts)
-    decode_bucket = next((size for size in capacity.buckets if size >= rows), capacity.buckets[-1])
-    floor = _floor_bytes(model, params, requests, context)
+    fitting, requests = _requests_that_fit(capacity, layout, context), -(-batch // layout.data)
+    rows, largest = requests * (1 + capacity.drafts), capacity.buckets[-1]
+    buckets = next((size for size in capacity.buckets if size >= rows), largest), largest
+    resident = replace(capacity, offloaded=0)  # devices exchange the same rows either way
+    decoding, prefilling = (step_traffic(model, resident, bucket) for bucket in buckets)
+
+    def step_fields(side: int, floor: int) -> dict[str, Any]:
+        """Returns what a step sends and reads, on the attention side (0) or the FFN side (1)."""
+        return {
+            "decode_collective_bytes": decoding[side].within,
+            "prefill_collective_bytes": prefilling[side].within,
+            "decode_link_bytes": decoding[side].across if layout.ffn else None,
+            "prefill_link_bytes": prefilling[side].across if layout.ffn else None,
+            "decode_floor_bytes": floor,
+            "decode_floor_seconds": floor / card.bandwidth,
+        }
+
     result = replace(
         base_plan,
         memory_bytes=mesh_needs(settings, served, weights, capacity),
@@ -155,35 +153,29 @@ def plan(
         max_model_len=capacity.max_model_len,
         max_num_batched_tokens=capacity.step_tokens,
         requests_that_fit=fitting,
-        decode_floor_bytes=floor,
-        decode_floor_seconds=floor / card.bandwidth,
+        **step_fields(0, _floor_bytes(model, params, requests, context)),
     )
-    resident = replace(capacity, offloaded=0)  # devices exchange the same rows either way
     if layout.ffn:
-        floor = _weight_floor_bytes(model, ffns, requests)
-        memory = ffn_needs(served, weights, capacity.offloaded, capacity.buckets[-1])
-        result = replace(result, ffn=FfnPlan(layout.ffn, memory))
-        return _with_both_sides(result, model, resident, decode_bucket, floor, card)
-    result = replace(
-        result,
-        decode_collective_bytes=_step_traffic(model, resident, decode_bucket),
-        prefill_collective_bytes=_step_traffic(model, resident, capacity.buckets[-1]),
-    )
+        memory = ffn_needs(served, weights, capacity.offloaded, largest)
+        ffn_step = step_fields(1, _weight_floor_bytes(model, ffns, requests))
+        return replace(result, ffn=MeshPlan(layout.ffn, memory, **ffn_step))
     if not (compiles and isinstance(target, Slice)):
         return result
     mesh = layout.mesh(topology_devices(target))
     trace = partial(abstract_step, served, capacity, mesh=mesh, storages=storages)
     try:
-        steps = tuple(
-            CompiledStep.of(trace(n), n) for n in sorted({decode_bucket, capacity.buckets[-1]})
-        )
+        steps = tuple(CompiledStep.of(trace(n), n) for n in sorted(set(buckets)))
     except jax.errors.JaxRuntimeError as error:
         return replace(result, problem=f"The compiler refuses a step: {str(error).splitlines()[0]}")
     return replace(result, compiled=steps)
 
 
-def _with_kernels(model: Model, target: Card | Slice) -> Model:
-    return (TPU if isinstance(target, Slice) else HOPPER).model(model.config, model.layout)
+def _requests_that_fit(capacity: Capacity, layout: Layout, context: int) -> int:
+    """Counts the requests of `context` tokens that fit at once. The first shard fills soonest."""
+    if context > capacity.max_model_len:
+        return 0
+    held, needed = (-(-n // layout.context) for n in (capacity.entry_pages, pages_for(context)))
+    return layout.data * min(capacity.slots, held // needed)
 
 
 def _offloading(weights: Weights, offloaded: int) -> Offloading | None:
@@ -210,39 +202,6 @@ def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> i
     touched = touched_share(model.config, requests * rows * model.layout.pooled_replicas)
     unread = device_bytes((moe.gate_up, moe.down)) * (1 - touched)
     return round(device_bytes(params) - device_bytes(moe.routing.tables) - unread)
-
-
-def _with_both_sides(
-    result: Plan, model: Model, capacity: Capacity, decode_bucket: int, ffn_floor: int, card: Card
-) -> Plan:
-    """Adds what each side sends, and the least time of a step on the FFN devices."""
-    assert result.ffn
-    largest = capacity.buckets[-1]
-    attention_side, ffn_side = (
-        {
-            "decode_collective_bytes": decoding.within,
-            "prefill_collective_bytes": prefilling.within,
-            "decode_link_bytes": decoding.across,
-            "prefill_link_bytes": prefilling.across,
-        }
-        for decoding, prefilling in zip(
-            *(traffic_by_side(model, capacity, size) for size in (decode_bucket, largest)),
-            strict=True,
-        )
-    )
-    floors: Any = {
-        "decode_floor_bytes": ffn_floor,
-        "decode_floor_seconds": ffn_floor / card.bandwidth,
-    }
-    sent: Any = attention_side
-    return replace(result, ffn=replace(result.ffn, **floors | ffn_side), **sent)
-
-
-def _step_traffic(model: Model, capacity: Capacity, bucket: int) -> int:
-    """Returns the bytes that each device sends in the collectives of one step."""
-    if model.layout.devices == 1:
-        return 0
-    return collective_bytes(abstract_step(model, capacity, bucket).jaxpr.jaxpr, model.layout)
 
 
 def _problem(capacity: Capacity, fitting: int, batch: int, context: int) -> str | None:

@@ -13,7 +13,7 @@ from dsv4_jax.config.sizes import GIB, format_size, parse_size
 from serving.cli import flags
 
 if TYPE_CHECKING:  # it imports JAX, which `--help` should not wait for
-    from dsv4_jax.planning.estimate import FfnPlan, Plan
+    from dsv4_jax.planning.estimate import MeshPlan, Plan
 
 
 def add_plan(parser: argparse.ArgumentParser) -> None:
@@ -124,13 +124,13 @@ def _ffn_rows(plan: "Plan", batch: int) -> Iterator[tuple[str, str]]:
             yield from _step_rows(plan.ffn, "FFN device", batch)
 
 
-def _memory_rows(side: "Plan | FfnPlan", device: str, usable: int) -> Iterator[tuple[str, str]]:
+def _memory_rows(side: "MeshPlan", device: str, usable: int) -> Iterator[tuple[str, str]]:
     yield f"Usable memory of each {device}", _size(usable)
     for part, size in side.memory_bytes.items():
         yield f"  {part}", _size(size)
 
 
-def _step_rows(side: "Plan | FfnPlan", device: str, batch: int) -> Iterator[tuple[str, str]]:
+def _step_rows(side: "MeshPlan", device: str, batch: int) -> Iterator[tuple[str, str]]:
     def crossing(size: int | None) -> list[tuple[str, str]]:
         return [] if size is None else [("  and to the other side", _size(size))]
 
