@@ -4,7 +4,9 @@ from dsv4_jax.research.comparison import Comparison, compare
 from dsv4_jax.research.evaluation import Evaluation, Paired, evaluate
 from dsv4_jax.research.runs import Run
 from dsv4_jax.research.scoring import score
-from dsv4_jax.research.sources import Endpoint, Functional, Transformers
+from dsv4_jax.research.sources.endpoint import Endpoint
+from dsv4_jax.research.sources.hugging_face import Transformers
+from dsv4_jax.research.sources.whole_sequence import Functional
 
 __all__ = [
     "Comparison",

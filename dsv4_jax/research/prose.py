@@ -1,5 +1,6 @@
 """Holds the generated tasks' words and a small grammar of plain prose. All is model-written."""
 
+import re
 from collections.abc import Iterable
 from random import Random
 
@@ -54,16 +55,6 @@ _SENTENCES = (
 )
 
 
-class _RandomParts:
-    """Answers `str.format_map` with a random word of the part that it asks for."""
-
-    def __init__(self, rng: Random) -> None:
-        self._rng = rng
-
-    def __getitem__(self, part: str) -> str:
-        return self._rng.choice(_PARTS[part])
-
-
 def length(sentences: Iterable[str]) -> int:
     """Counts the words and punctuation marks."""
     return sum(len(each.split()) + each.count(",") + 1 for each in sentences)
@@ -71,9 +62,10 @@ def length(sentences: Iterable[str]) -> int:
 
 def sentences(rng: Random, least_length: int) -> list[str]:
     """Returns random sentences whose total `length` is at least `least_length`."""
-    parts, written = _RandomParts(rng), []
+    written = []
     while least_length > 0:
-        written.append(rng.choice(_SENTENCES).format_map(parts))
+        template = rng.choice(_SENTENCES)
+        written.append(re.sub(r"\{(\w+)\}", lambda part: rng.choice(_PARTS[part[1]]), template))
         least_length -= length(written[-1:])
     return written
 

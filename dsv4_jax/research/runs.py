@@ -11,7 +11,9 @@ import numpy as np
 
 from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.outputs import Score, Trace
-from dsv4_jax.research.records import error_context, read_records, stored_fields, token_ids
+from dsv4_jax.research.records.examples import token_ids
+from dsv4_jax.research.records.files import read_records, stored_fields
+from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.samples import Sample
 
 FORMAT, VERSION = "dsv4-scores", 1
@@ -94,10 +96,8 @@ def checked(score: Score, sample: Sample) -> Score:
     if score.top_logprobs is None or not np.size(score.top_logprobs):
         return replace(score, top_token_ids=None, top_logprobs=None)
     best_first = np.argsort(-(top := _logprobs(score.top_logprobs)), axis=1, kind="stable")
-    ids, top = (
-        np.take_along_axis(np.asarray(x), best_first, 1) for x in (score.top_token_ids, top)
-    )
-    return replace(score, top_token_ids=ids, top_logprobs=top)
+    ids = np.take_along_axis(np.asarray(score.top_token_ids), best_first, 1)
+    return replace(score, top_token_ids=ids, top_logprobs=np.take_along_axis(top, best_first, 1))
 
 
 def _logprobs(values: Any) -> np.ndarray:

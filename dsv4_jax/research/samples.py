@@ -7,16 +7,10 @@ from typing import Any
 
 from dsv4_jax.config.saving import File
 from dsv4_jax.research import tasks
-from dsv4_jax.research.records import (
-    Chat,
-    Example,
-    Record,
-    as_example,
-    error_context,
-    fields_of,
-    is_conversation,
-    read_records,
-)
+from dsv4_jax.research.records.chats import Chat, is_conversation
+from dsv4_jax.research.records.examples import Example, as_example, fields_of
+from dsv4_jax.research.records.files import records_of
+from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.text.prompts import as_batch
 
@@ -63,18 +57,10 @@ class Sample:
 
 def read_samples(prompts: Prompts, vocabulary: Vocabulary) -> list[Sample]:
     """Reads and tokenises a file of prompts, or a list of records."""
-    if isinstance(prompts, str | PathLike):
-        records = read_records(prompts)
-    else:
-        batch = [prompts] if is_conversation(prompts) else as_batch(prompts)
-        records = [
-            prompt if isinstance(prompt, Record) else Record(f"prompt {index}", prompt)
-            for index, prompt in enumerate(batch)
-        ]
-    if not records:
-        raise ValueError("There are no prompts.")
+    if not isinstance(prompts, str | PathLike):
+        prompts = [prompts] if is_conversation(prompts) else as_batch(prompts)
     samples = []
-    for where, value in records:
+    for where, value in records_of(prompts, "prompt"):
         with error_context(where):
             context, continuation = _split(as_example(fields_of(value)), vocabulary)
         samples.append(Sample(context, continuation, where=where))
@@ -97,7 +83,7 @@ def _split(example: Example, vocabulary: Vocabulary) -> tuple[tuple[int, ...], t
     """Returns the ids of the context, and those that are scored."""
     prompt, reply = example
     if isinstance(prompt, Chat):
-        context = tuple(vocabulary.render_chat(*prompt))
+        context = tuple(vocabulary.render_chat(prompt))
     else:
         context = tuple(vocabulary.encode(prompt) if isinstance(prompt, str) else prompt)
     if reply is None:

@@ -7,10 +7,11 @@ from typing import Any
 from dsv4_jax.config.checks import check_integer
 from dsv4_jax.outputs import Score, Trace, TraceLevel, check_trace_level, replays_for
 from dsv4_jax.research.batches import in_batches
-from dsv4_jax.research.records import error_context
+from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.runs import Run, checked
 from dsv4_jax.research.samples import Prompts, Sample, read_samples
-from dsv4_jax.research.sources import Source, as_source, scorer_of
+from dsv4_jax.research.sources.names import as_source
+from dsv4_jax.research.sources.source import Source, scorer_of
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 
 BATCH = 64

@@ -134,8 +134,7 @@ def tool_problem(rng: Random, city: str) -> ToolProblem:
 def invented_city(rng: Random, *, held_out: bool) -> str:
     """Returns a random city name, which a model cannot learn by heart and so must copy."""
     while True:
-        name = prose.invented_name(rng)
-        if _is_held_out(name) == held_out:
+        if _is_held_out(name := prose.invented_name(rng)) == held_out:
             return name
 
 

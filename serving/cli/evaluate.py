@@ -83,8 +83,9 @@ def _run(args: argparse.Namespace) -> None:
 
 def _evaluations(args: argparse.Namespace) -> Iterator["Evaluation"]:
     """Yields the model's evaluation, then any baseline's. Both are checked before either runs."""
-    from dsv4_jax.research.evaluation import Evaluation, Exam, sit
-    from dsv4_jax.research.sources import Source, reserve_devices
+    from dsv4_jax.research.evaluation import Evaluation, Exam, ask
+    from dsv4_jax.research.sources.names import reserve_devices
+    from dsv4_jax.research.sources.source import Source
     from dsv4_jax.research.sources.vocabulary import Vocabulary
 
     named = flags.sources_from(args, args.model, *filter(None, [args.baseline]))
@@ -102,7 +103,7 @@ def _evaluations(args: argparse.Namespace) -> Iterator["Evaluation"]:
     reserve_devices(live)
     vocabulary = Vocabulary.of(live, args.tokenizer)
     for side in sides:
-        yield sit(exam, side, vocabulary, args.max_tokens) if isinstance(side, Source) else side
+        yield ask(exam, side, vocabulary, args.max_tokens) if isinstance(side, Source) else side
 
 
 def _changes(run: "Evaluation", baseline: "Evaluation", metric: str) -> str:

@@ -85,7 +85,7 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
 
 def sources_from(args: argparse.Namespace, *names: str) -> list[Any]:
     """Returns a `Source` for each name, or the name itself if it is that of saved results."""
-    from dsv4_jax.research.sources import as_source, is_saved
+    from dsv4_jax.research.sources.names import as_source, is_saved
 
     keywords = settings_from(args)
     sources: list[Any] = [name if is_saved(name) else as_source(name, keywords) for name in names]

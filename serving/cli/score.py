@@ -62,7 +62,7 @@ def add_scoring(parser: argparse.ArgumentParser, *, repeats: int) -> None:
 
 def scoring_from(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the keywords that `score` and `compare` share, with the prompts read in."""
-    from dsv4_jax.research.records import read_records
+    from dsv4_jax.research.records.files import read_records
 
     prompts = None if args.prompts is None else read_records(args.prompts, args.prompts_format)
     names = "top_logprobs", "repeats", "trace", "tokenizer"

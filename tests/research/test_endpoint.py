@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax import research
-from dsv4_jax.research.sources import as_source
+from dsv4_jax.research.sources.names import as_source
 from serving.cli import main
 from tests.research.toys import TOKENIZER, Bigrams, completion, serving
 

@@ -10,7 +10,7 @@ import pytest
 
 from dsv4_jax import LLM
 from dsv4_jax.research.samples import read_samples
-from dsv4_jax.research.sources import as_source
+from dsv4_jax.research.sources.names import as_source
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from serving.cli import main
 from tests.research.toys import TOKENIZER

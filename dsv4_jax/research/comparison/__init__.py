@@ -12,7 +12,8 @@ from dsv4_jax.research.comparison.result import Result
 from dsv4_jax.research.runs import Run
 from dsv4_jax.research.samples import Prompts, Sample, default_prompts, read_samples, spelt
 from dsv4_jax.research.scoring import Sender, check_options, traces_of
-from dsv4_jax.research.sources import Source, as_source, is_saved, reserve_devices
+from dsv4_jax.research.sources.names import as_source, is_saved, reserve_devices
+from dsv4_jax.research.sources.source import Source
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -99,8 +100,6 @@ def _samples(
         samples = saved[0]
     else:
         samples = read_samples(default_prompts() if prompts is None else prompts, vocabulary)
-    texts = {
-        sample: sample.pieces for run_samples in saved for sample in run_samples if sample.pieces
-    }
+    texts = {sample: sample.pieces for each in saved for sample in each if sample.pieces}
     known = (replace(sample, pieces=sample.pieces or texts.get(sample)) for sample in samples)
     return [spelt(sample, vocabulary) for sample in known]

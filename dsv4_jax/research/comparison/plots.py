@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dsv4_jax.research.comparison.layers import CHOICES, HIDDEN_TOLERANCE, LayerGap
+from dsv4_jax.research.comparison.gaps import CHOICES, HIDDEN_TOLERANCE, LayerGap
 from dsv4_jax.research.comparison.result import Result
 from dsv4_jax.research.comparison.summary import gaps
 
@@ -72,13 +72,8 @@ def _distribution(axes: Axes, comparison: Result) -> None:
         sizes = np.maximum(np.sort(gap.sizes[gap.sizes > 0]), SMALLEST)
         shares = np.arange(len(sizes), 0, -1) / len(gap.sizes)
         label = name if gap.max else f"{name}: none"
-        axes.step(
-            sizes,
-            shares,
-            color=COLOURS.get(name, PINK),
-            label=label,
-            marker="." * (len(sizes) < 20),
-        )
+        marker = "." if len(sizes) < 20 else ""
+        axes.step(sizes, shares, color=COLOURS.get(name, PINK), label=label, marker=marker)
     axes.set(xlabel="|difference|, nats", ylabel="share of tokens", xscale="log", yscale="log")
 
 

@@ -20,8 +20,6 @@ DECADES = 3  # the colours span this many powers of ten, down from the largest d
 
 def report(comparison: Result) -> str:
     """Returns the report as one self-contained HTML page."""
-    tables = [summary.gap_table(comparison)]
-    tables += [summary.layer_table(comparison)] if comparison.layers else []
     shown, top = _shown(comparison), max(comparison.gap.max, comparison.limit)
     hidden = len(comparison.gap.sizes) - sum(map(len, shown.values()))
     return Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
@@ -30,7 +28,7 @@ def report(comparison: Result) -> str:
         b=_text(comparison.b.name),
         extent=summary.extent(comparison),
         findings="".join(f"<li>{_text(line)}</li>" for line in summary.findings(comparison)),
-        tables="\n".join(map(_table, tables)),
+        tables="\n".join(map(_table, summary.tables(comparison))),
         figure=base64.b64encode(plot(comparison)._repr_png_(dpi=150)).decode(),
         largest=_largest(comparison),
         left_out=f"{hidden:,} tokens are left out, far from the worst." if hidden else "",

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsv4_jax.research.comparison.gaps import Gap
-from dsv4_jax.research.comparison.layers import Choice, layer_gaps
+from dsv4_jax.research.comparison.gaps import Choice, Gap, layer_gaps
 from dsv4_jax.research.runs import Run
 
 NOISE_MARGIN = 2  # a few repeats seldom show the worst that noise can do

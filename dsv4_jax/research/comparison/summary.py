@@ -23,9 +23,9 @@ MEASURES: dict[str, Callable[[Gap], str]] = {
 
 
 def as_text(comparison: Result) -> str:
-    tables = [gap_table(comparison), *([layer_table(comparison)] if comparison.layers else [])]
     heading = f"A: {comparison.a.name}\nB: {comparison.b.name}\n{extent(comparison)}"
-    return "\n\n".join([heading, *map(as_lines, tables), "\n".join(findings(comparison))])
+    body = map(as_lines, tables(comparison))
+    return "\n\n".join([heading, *body, "\n".join(findings(comparison))])
 
 
 def extent(comparison: Result) -> str:
@@ -42,16 +42,19 @@ def gaps(comparison: Result) -> dict[str, Gap | None]:
     return {"B against A": comparison.gap, **replayed, **noise}
 
 
-def gap_table(comparison: Result) -> Table:
+def tables(comparison: Result) -> Iterator[Table]:
+    """Yields a table of the gaps and, if the runs were traced, one of the layers."""
     columns = gaps(comparison)
     rows = (
         [name, *(measure(gap) if gap else "-" for gap in columns.values())]
         for name, measure in MEASURES.items()
     )
-    return [["", *columns], *rows]
+    yield [["", *columns], *rows]
+    if comparison.layers:
+        yield _layer_table(comparison)
 
 
-def layer_table(comparison: Result) -> Table:
+def _layer_table(comparison: Result) -> Table:
     heading = ["Layer", "Other picks", "Other experts", "Hidden state, RMS", "Largest"]
     rows = [
         [str(x.layer), share(x.picks), share(x.experts), number(x.hidden_rms), number(x.hidden_max)]

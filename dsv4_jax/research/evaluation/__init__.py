@@ -10,8 +10,8 @@ from dsv4_jax.research.evaluation import lm_eval as harness
 from dsv4_jax.research.evaluation.exam import Exam
 from dsv4_jax.research.evaluation.problems import Problems
 from dsv4_jax.research.evaluation.results import Evaluation, Marked, Paired
-from dsv4_jax.research.sources import Source, as_source, completer_of
-from dsv4_jax.research.sources.source import Reply
+from dsv4_jax.research.sources.names import as_source
+from dsv4_jax.research.sources.source import Reply, Source, completer_of
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.research.tasks import Problem
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT
@@ -40,10 +40,10 @@ def evaluate(
         problems, fewshot, num_fewshot, limit, chat=chat, thinking=thinking, lm_eval=lm_eval
     )
     resolved = as_source(source)
-    return sit(exam, resolved, Vocabulary.of([resolved], tokenizer), max_tokens)
+    return ask(exam, resolved, Vocabulary.of([resolved], tokenizer), max_tokens)
 
 
-def sit(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int | None) -> Evaluation:
+def ask(exam: Exam, source: Source, vocabulary: Vocabulary, max_tokens: int | None) -> Evaluation:
     """Asks `source` the exam's problems, and marks its replies."""
     if max_tokens is None:
         max_tokens = MAX_THINKING_TOKENS if exam.thinking else MAX_TOKENS

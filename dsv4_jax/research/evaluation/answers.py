@@ -39,10 +39,9 @@ def is_right(found: str | None, problem: Problem) -> bool:
 
 def _key(answer: str) -> Decimal | list[str]:
     """Normalises an answer to a number's value, or to words without case and punctuation."""
-    value = _value(answer)
-    return (
-        [word.strip(".,;:!?\"'*") for word in answer.casefold().split()] if value is None else value
-    )
+    if (value := _value(answer)) is not None:
+        return value
+    return [word.strip(".,;:!?\"'*") for word in answer.casefold().split()]
 
 
 def _value(answer: str) -> Decimal | None:

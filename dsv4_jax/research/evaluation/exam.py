@@ -9,7 +9,8 @@ from dsv4_jax.config.checks import check_integer
 from dsv4_jax.research import tasks
 from dsv4_jax.research.evaluation import lm_eval as harness
 from dsv4_jax.research.evaluation.problems import ProblemRecord, Problems, read_problems
-from dsv4_jax.research.records import Chat, error_context
+from dsv4_jax.research.records.chats import Chat
+from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.research.tasks import Problem
 
@@ -56,15 +57,14 @@ class Exam:
             posed = pool = read_problems(problems)
         pool = pool if fewshot is None else read_problems(fewshot)
         selected = posed[:limit]
-        if any(each.chat for each in selected):
-            chat = True
+        chat = chat or thinking or any(each.chat for each in selected)
         # An example is shown as one question and its reply, which a longer conversation is not.
         if fewshot is not None and (long := next(filter(_has_history, pool), None)):
             raise ValueError(f"{long.where}: an example has one question, and no earlier turns.")
         pool = [each for each in pool if not _has_history(each)]
         same_file = fewshot is None and problems != "sums"
         examples = _examples(selected, pool, shots, lm_eval=lm_eval, same_file=same_file)
-        return cls(selected, examples, chat or thinking, thinking, lm_eval)
+        return cls(selected, examples, chat, thinking, lm_eval)
 
     @property
     def problems(self) -> list[Problem]:
@@ -98,10 +98,8 @@ class Exam:
         self, posed: ProblemRecord, examples: list[Problem], vocabulary: Vocabulary
     ) -> list[int]:
         def user(problem: Problem) -> dict[str, str]:
-            return {
-                "role": "user",
-                "content": _framed(problem) if self.lm_eval else problem.question,
-            }
+            content = _framed(problem) if self.lm_eval else problem.question
+            return {"role": "user", "content": content}
 
         question = user(posed.verbatim if self.lm_eval else posed.problem)
         messages, tools, options = posed.chat or Chat([question])
@@ -112,12 +110,12 @@ class Exam:
                     f"Its {key} is not the run's. --thinking sets it for all problems."
                 )
         *earlier, _ = messages
-        system_count = sum(1 for _ in takewhile(_is_system, earlier))
-        example_turns = [
-            x for e in examples for x in (user(e), {"role": "assistant", "content": e.reply})
-        ]
-        messages = [*earlier[:system_count], *example_turns, *earlier[system_count:], question]
-        return vocabulary.render_chat(messages, tools, options | {"thinking": self.thinking})
+        turns = list(takewhile(_is_system, earlier))
+        history = earlier[len(turns) :]
+        for example in examples:
+            turns += [user(example), {"role": "assistant", "content": example.reply}]
+        options["thinking"] = self.thinking
+        return vocabulary.render_chat(Chat([*turns, *history, question], tools, options))
 
 
 def _examples(

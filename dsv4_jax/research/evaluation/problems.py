@@ -2,21 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from os import PathLike
 from typing import Any, NamedTuple
 
 from dsv4_jax.config.saving import File
 from dsv4_jax.research.evaluation.answers import MARK
-from dsv4_jax.research.records import (
-    Chat,
-    Record,
-    as_example,
-    error_context,
-    fields_of,
-    keys,
-    read_records,
-    text_of,
-)
+from dsv4_jax.research.records import keys
+from dsv4_jax.research.records.chats import Chat, text_of
+from dsv4_jax.research.records.examples import as_example, fields_of
+from dsv4_jax.research.records.files import records_of
+from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.tasks import Problem
 
 Problems = File | Iterable[Problem | Mapping[str, Any]]  # or the name of a task
@@ -36,16 +30,8 @@ class ProblemRecord(NamedTuple):
 
 
 def read_problems(file_or_records: Problems) -> list[ProblemRecord]:
-    if isinstance(file_or_records, str | PathLike):
-        records = read_records(file_or_records)
-    else:
-        records = [
-            Record(f"problem {index}", record) for index, record in enumerate(file_or_records)
-        ]
-    if not records:
-        raise ValueError("There are no problems.")
     problems = []
-    for where, value in records:
+    for where, value in records_of(file_or_records, "problem"):
         with error_context(where):
             is_read = isinstance(value, Problem)
             problems.append(ProblemRecord(where, value, value) if is_read else _posed(where, value))

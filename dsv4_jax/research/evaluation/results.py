@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, Self, get_type_hints
 
 from dsv4_jax.config.saving import File, write_lines
-from dsv4_jax.research.records import error_context, read_records, stored_fields
+from dsv4_jax.research.records.files import read_records, stored_fields
+from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.tables import as_lines, share
 
 FORMAT, VERSION = "dsv4-eval", 1
@@ -86,19 +87,17 @@ class Evaluation:
                     if not isinstance(fields.get(name), kind):
                         raise ValueError(f"A marked reply's {name} is missing, or of another type.")
             marked.append(Marked._make(map(fields.get, Marked._fields)))
-        source, setup = (records[0].value.get(key, "unknown") for key in ("source", "setup"))
-        return cls(
-            f"{Path(file).name} ({source})", setup, marked, records[0].value.get("lm_eval") is True
-        )
+        head = {"source": "unknown", "setup": "unknown"} | records[0].value
+        name = f"{Path(file).name} ({head['source']})"
+        return cls(name, head["setup"], marked, head.get("lm_eval") is True)
 
     def __repr__(self) -> str:
         table, count = [["", "Right", "Accuracy", "95% interval"]], len(self.marked)
         for metric in METRICS:
             right = sum(self._marks(metric))
             interval = "{:.1%} to {:.1%}".format(*wilson_interval(right, count))
-            table.append(
-                [metric.capitalize(), f"{right} of {count}", share(right / count), interval]
-            )
+            accuracy = share(right / count)
+            table.append([metric.capitalize(), f"{right} of {count}", accuracy, interval])
         cut = sum(each.truncated for each in self.marked)
         note = f"\n{cut} of the replies were cut off at the most tokens." * bool(cut)
         rules = ", by the rules of lm-eval's gsm8k" * self.lm_eval

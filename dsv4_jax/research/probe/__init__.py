@@ -10,8 +10,7 @@ from typing import Any
 
 from dsv4_jax.llm import LLM
 from dsv4_jax.research.probe import cases
-from dsv4_jax.research.probe.readings import Finding, Reading
-from dsv4_jax.research.probe.rig import Rig
+from dsv4_jax.research.probe.rig import Finding, Reading, Rig
 from dsv4_jax.tiers import Tier
 
 __all__ = ["Finding", "probe"]
@@ -28,9 +27,8 @@ def probe(
         local_tier, second_tier = (f"dir:{Path(folder, name)}" for name in ("own", "theirs"))
         if second_process:  # it must end first, since the model may not fit the device twice
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                readings = process.submit(
-                    _read_elsewhere, keywords, longest, salt, second_tier
-                ).result()
+                future = process.submit(_read_elsewhere, keywords, longest, salt, second_tier)
+                readings = future.result()
         llm = LLM(**keywords)
         rig = Rig(llm, longest, salt)
         llm.engine.runner.compile_steps(rig.capacity.buckets)

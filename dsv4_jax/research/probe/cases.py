@@ -9,8 +9,7 @@ from typing import Any
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.request import Request
 from dsv4_jax.outputs import Trace
-from dsv4_jax.research.probe.readings import Finding, Reading
-from dsv4_jax.research.probe.rig import OUTPUTS, Rig, reusable_tokens
+from dsv4_jax.research.probe.rig import OUTPUTS, Finding, Reading, Rig, reusable_tokens
 from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers import Tier
 
@@ -64,11 +63,9 @@ def on_every_replica(rig: Rig) -> Finding:
     def watch() -> None:
         used.update((each.prompt_length, each.replica) for each in engine.scheduler.running)
 
-    readings = [
-        reading
-        for tokens in rig.prompts
-        for reading in rig.read(engine, [tokens] * copies, after_step=watch)
-    ]
+    readings = []
+    for tokens in rig.prompts:
+        readings += rig.read(engine, [tokens] * copies, after_step=watch)
     return rig.compare("on every data replica", readings, reached=len(used) == len(readings))
 
 
@@ -206,13 +203,9 @@ def with_traces(rig: Rig) -> Iterator[Finding]:
         ]
         list(engine.run(requests))
         scores = [request.score() for request in requests]
-        pairs = (
-            (reading.rescored(score), reading) for reading, score in zip(plain, scores, strict=True)
-        )
+        pairs = ((each.rescored(score), each) for each, score in zip(plain, scores, strict=True))
         traces = [score.trace for score in scores]
-        reached = all(
-            trace and all((x >= 0).all() for x in trace.experts.values()) for trace in traces
-        )
+        reached = all(t and all((x >= 0).all() for x in t.experts.values()) for t in traces)
         return Finding.of(case, pairs, reached=reached), traces
 
     traced, traces = rescore("traced", [None] * len(plain))

@@ -1,7 +1,10 @@
-"""Sends the probe's prompts through engines that differ in all but their weights and programs."""
+"""Sends the probe's prompts through engines, and counts the bits in which their outputs differ.
 
-import dataclasses
+The engines may differ in all but their weights and programs.
+"""
+
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +16,7 @@ from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.llm import LLM
-from dsv4_jax.research.probe.readings import Finding, Reading
+from dsv4_jax.outputs import RequestOutput, Score
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.text.prompts import Prompt
@@ -21,6 +24,69 @@ from dsv4_jax.tiers import Tier, Tiers
 
 OUTPUTS = 5  # enough for a decode to complete an entry of four tokens
 LONGEST, LONGEST_ON_CPU = 32 * 1024 + 1, 1024 + 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Holds a request's tokens and the bits of their log-probabilities."""
+
+    tokens: list[int]  # the prompt, then the output
+    prompt_length: int
+    cached_tokens: int
+    chosen: np.ndarray  # uint32 [the last tokens, 3]: id, log-probability and rank
+    rows: np.ndarray  # uint32 [the output's tokens, V]: every log-probability
+
+    @classmethod
+    def of(cls, output: RequestOutput) -> "Reading":
+        (choice,) = output.outputs
+        if choice.finish_reason == "error":
+            raise FloatingPointError("The model gave NaN or infinity, so it cannot be probed.")
+        tokens = output.prompt_token_ids + choice.token_ids
+        distributions: Any = choice.logprobs
+        scored = zip(tokens, [*(output.prompt_logprobs or ()), *distributions], strict=True)
+        known = ((token, row[token].logprob, row[token].rank) for token, row in scored if row)
+        ids, logprobs, ranks = zip(*known, strict=True)
+        bits = np.array([ids, np.array(logprobs, np.float32).view(np.uint32), ranks], np.uint32).T
+        rows = np.stack([row.array for row in distributions]).view(np.uint32)
+        return cls(tokens, len(output.prompt_token_ids), output.num_cached_tokens, bits, rows)
+
+    def rescored(self, score: Score) -> "Reading":
+        """Returns a copy with `score`'s values, for all tokens but the first, and no `rows`."""
+        columns = score.token_ids, score.logprobs, score.ranks
+        bits = np.stack([column.view(np.uint32) for column in columns], axis=1)
+        return replace(self, chosen=bits, rows=self.rows[:0])
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Holds the outcome of one case."""
+
+    case: str
+    lengths: list[int]  # of its prompts
+    values: int
+    differing_bits: int
+    reached: bool  # whether what the case tests really took place
+
+    @classmethod
+    def of(cls, case: str, pairs: Iterable[tuple[Reading, Reading]], *, reached: bool) -> "Finding":
+        """Counts the differing bits. A pair's readings are aligned at their last position.
+
+        They are compared as far back as both go.
+        """
+        lengths, values, bits = [], 0, 0
+        for ours, plain in pairs:
+            assert len(ours.tokens) == len(plain.tokens)
+            lengths.append(ours.prompt_length)
+            for left, right in ((ours.chosen, plain.chosen), (ours.rows, plain.rows)):
+                common = min(len(left), len(right))
+                difference = left[len(left) - common :] ^ right[len(right) - common :]
+                values += difference.size
+                bits += int(np.bitwise_count(difference).sum())
+        return cls(case, lengths, values, bits, reached and values > 0)
+
+    @property
+    def verdict(self) -> str:
+        return "FAIL" if self.differing_bits else "pass" if self.reached else "NOT REACHED"
 
 
 def edge_lengths(config: ModelConfig, capacity: Capacity, longest: int | None) -> list[int]:
@@ -70,7 +136,7 @@ class Rig:
         """
         changes.setdefault("drafts", 0)
         caching &= self.capacity.caches_prefixes
-        capacity = dataclasses.replace(self.capacity, caches_prefixes=caching, **changes)
+        capacity = replace(self.capacity, caches_prefixes=caching, **changes)
         keyed = Tiers(tiers, self._runner, self._numerics if tiers else b"")
         return Engine(self._runner, capacity, keyed, tokenizer=None, seed=0)
 
@@ -84,13 +150,8 @@ class Rig:
         after_step: Callable[[], object] = lambda: None,
     ) -> list[Reading]:
         """Sends `prompts` together. `allow_hits` lets pages be hit, by not scoring them."""
-        params = SamplingParams(
-            seed=0,
-            max_tokens=outputs,
-            ignore_eos=True,
-            logprobs=WHOLE_VOCABULARY,
-            prompt_logprobs=0,
-        )
+        logprobs: Any = {"logprobs": WHOLE_VOCABULARY, "prompt_logprobs": 0}
+        params = SamplingParams(seed=0, max_tokens=outputs, ignore_eos=True, **logprobs)
         requests = []
         for tokens in prompts:
             first = 1 + allow_hits * reusable_tokens(len(tokens))

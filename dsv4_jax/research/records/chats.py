@@ -50,7 +50,8 @@ def chat_of(messages: list[Message], fields: Mapping[str, Any]) -> Chat:
             raise ValueError("history must be a list of pairs: an instruction and its response.")
         earlier += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
     messages = earlier + messages
-    if "system" in fields and (system := _system(fields["system"])) not in messages[:1]:
+    system = {"role": "system", "content": fields.get("system")}
+    if "system" in fields and system not in messages[:1]:
         messages = [system, *messages]
     tools = fields.get("tools")
     if isinstance(tools, str):  # as Arrow data sets keep them
@@ -90,10 +91,6 @@ def _message(raw: Message) -> Message:
     if not (role := SHAREGPT_ROLES.get(plain_key(sender := message.pop("from")))):
         raise ValueError(f"A message is from {sender!r}. Use {', '.join(SHAREGPT_ROLES)}.")
     return {"role": role, "content": message.pop("value", None), **message}
-
-
-def _system(content: Any) -> Message:
-    return {"role": "system", "content": content}
 
 
 def _switch(value: Any) -> Any:

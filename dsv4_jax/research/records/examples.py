@@ -1,21 +1,20 @@
 """Finds the prompt and the reply in a record of any form. No key that changes them is ignored."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
-from dsv4_jax.research.records import keys
-from dsv4_jax.research.records.chats import (
-    Chat,
-    Message,
-    chat_of,
-    is_conversation,
-    messages_of,
-    reply_text,
-)
-from dsv4_jax.research.records.masks import IGNORED_LABEL, Ids, split_by_masks, token_ids
+import numpy as np
+
+from dsv4_jax.research.records import chats, keys
+from dsv4_jax.research.records.chats import Chat, Message, is_conversation, messages_of
 from dsv4_jax.research.records.record import unique_keys
 
 Fields = dict[str, Any]
+Ids = tuple[int, ...]
+
+LARGEST_ID = 2**31 - 1
+IGNORED_LABEL = -100  # as in transformers
 
 
 class Example(NamedTuple):
@@ -31,9 +30,8 @@ def fields_of(value: Any) -> Fields:
     body = fields.get("body")
     if isinstance(body, Mapping) and keys.MAIN_KEYS.intersection(_plain(body)):  # an OpenAI batch
         if not str(url := fields.get("url", "/v1/completions")).endswith("/completions"):
-            raise ValueError(
-                f"A batch's url is /v1/chat/completions or /v1/completions, not {url}."
-            )
+            allowed = "/v1/chat/completions or /v1/completions"
+            raise ValueError(f"A batch's url is {allowed}, not {url}.")
         fields = _unnested("body", fields)
     return _unnested("extra_body", fields)  # where OpenAI's client takes vLLM's fields
 
@@ -52,6 +50,18 @@ def as_example(fields: Fields) -> Example:
     if answers and example.reply is None:
         raise ValueError(f"To score {answers[0]}, rename it to completion. Otherwise, remove it.")
     return example
+
+
+def token_ids(name: str, value: Any) -> Ids:
+    """Checks that `value` is a list of token ids, and returns them. `name` names it in an error."""
+    if not isinstance(value, list | tuple | np.ndarray):
+        raise ValueError(f"{name} must be text or a list of token ids, not {value!r}.")
+    for token in value:
+        if isinstance(token, bool) or not isinstance(token, Integral):
+            raise ValueError(f"{name} holds {token!r}, which is no token id.")
+        if not 0 <= int(token) <= LARGEST_ID:
+            raise ValueError(f"{name} holds {token}, which is out of range for a token id.")
+    return tuple(map(int, value))
 
 
 def _read(fields: Fields, reply: Any) -> Example:
@@ -73,7 +83,7 @@ def _tokenised(id_key: str, fields: Fields, reply: Any) -> Example:
     has_text = any(key in fields for key in keys.PROMPT_KEYS)
     if not has_text:  # otherwise the ids were made from these
         _refuse(keys.CHAT_OPTION_KEYS, fields, "a prompt that is a list of messages")
-    context, scored = split_by_masks(token_ids(f"The {id_key}", fields[id_key]), fields)
+    context, scored = _split_by_masks(token_ids(f"The {id_key}", fields[id_key]), fields)
     if scored is not None and (has_text or reply is None):
         return Example(context, scored)
     if reply is not None and (scored is not None or (has_text and id_key == "input_ids")):
@@ -84,17 +94,50 @@ def _tokenised(id_key: str, fields: Fields, reply: Any) -> Example:
     return Example(context, _reply(reply))
 
 
+def _split_by_masks(ids: Ids, fields: Fields) -> tuple[Ids, Ids | None]:
+    """Drops the padding, and returns the context and the scored ids, if a key marks any."""
+    real = _span("attention_mask", _column("attention_mask", fields, ids) or [1] * len(ids))
+    positions = _column("position_ids", fields, ids)
+    if positions and positions[real.start : real.stop] != list(range(len(real))):
+        raise ValueError("position_ids must count from 0. Give each sequence its own record.")
+    masks = {key: mask for key in keys.SCORED_MASK_KEYS if (mask := _column(key, fields, ids))}
+    if labels := _column("labels", fields, ids):
+        if any(x not in (token, IGNORED_LABEL) for x, token in zip(labels, ids, strict=True)):
+            raise ValueError(f"labels must repeat the ids, or be {IGNORED_LABEL}.")
+        masks["labels"] = [label != IGNORED_LABEL for label in labels]
+    if not masks:
+        return ids[real.start : real.stop], None
+    spans = [real, *(_span(key, mask) for key, mask in masks.items())]
+    start = max(real.start + 1, *(span.start for span in spans))  # nothing predicts the first
+    return ids[real.start : start], ids[start : min(span.stop for span in spans)]
+
+
+def _column(key: str, fields: Fields, ids: Ids) -> list[Any] | None:
+    if key not in fields:
+        return None
+    if not isinstance(fields[key], list | tuple | np.ndarray) or len(fields[key]) != len(ids):
+        raise ValueError(f"{key} must be a list with a value for each of the {len(ids)} ids.")
+    return list(fields[key])
+
+
+def _span(key: str, mask: Sequence[Any]) -> range:
+    if any(value not in (0, 1) for value in mask):
+        raise ValueError(f"{key} must hold only 0 and 1.")
+    marked = [position for position, value in enumerate(mask) if value]
+    if not marked or marked[-1] - marked[0] >= len(marked):
+        raise ValueError(f"{key} must mark one unbroken run of tokens.")
+    return range(marked[0], marked[-1] + 1)
+
+
 def _conversation(messages: list[Message], fields: Fields, reply: Any) -> Example:
     if is_conversation(reply):  # TRL's completion continues its prompt
-        if (
-            len(completion := messages_of("completion", reply)) > 1
-            or completion[0]["role"] != "assistant"
-        ):
+        completion = messages_of("completion", reply)
+        if len(completion) > 1 or completion[0]["role"] != "assistant":
             raise ValueError("A completion that lists messages must hold one, the assistant's.")
-        reply = reply_text(completion[0])
+        reply = chats.reply_text(completion[0])
     elif reply is None and len(messages) > 1 and messages[-1].get("role") == "assistant":
-        messages, reply = messages[:-1], reply_text(messages[-1])
-    return Example(chat_of(messages, fields), _reply(reply))
+        messages, reply = messages[:-1], chats.reply_text(messages[-1])
+    return Example(chats.chat_of(messages, fields), _reply(reply))
 
 
 def _alpaca_request(fields: Fields) -> Message:
@@ -106,9 +149,8 @@ def _alpaca_request(fields: Fields) -> Message:
     parts = [instruction, *(fields[key] for key in ("input", "context") if key in fields)]
     if not all(isinstance(part, str) for part in (*parts, text)):
         raise ValueError("An instruction and its input must be text.")
-    _one_of(
-        ("instruction", "prompt", *keys.CHAT_KEYS, *["text"] * (instruction not in text)), fields
-    )
+    other_text = () if instruction in text else ("text",)
+    _one_of(("instruction", "prompt", *keys.CHAT_KEYS, *other_text), fields)
     return {"role": "user", "content": "\n".join(filter(None, parts))}
 
 

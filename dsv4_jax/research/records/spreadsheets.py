@@ -62,23 +62,20 @@ def table_records(name: str, text: str) -> list[Record]:
 
 
 def _find_header(text: str) -> tuple[int, str, list[str]]:
-    """Returns the number of lines above the header, its separator, and its columns if any."""
+    """Returns the number of lines above the header, its separator, and its columns if any.
+
+    The header is the first line with a known column, split so that it has the most of them.
+    """
     for titles, line in enumerate(text.split("\n", MOST_TITLE_LINES + 1)[: MOST_TITLE_LINES + 1]):
-        separator, header = _header(line)
-        if header:
-            return titles, separator, header
+        best, most = None, 0
+        for separator in (NO_SEPARATOR, *SEPARATORS):
+            with suppress(csv.Error):
+                columns = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                if (known := sum(keys.plain_key(x) in keys.MAIN_KEYS for x in columns)) > most:
+                    best, most = (titles, separator, columns), known
+        if best:
+            return best
     return 0, NO_SEPARATOR, []
-
-
-def _header(line: str) -> tuple[str, list[str]]:
-    """Finds the separator that gives the most known columns, and the columns, if any is known."""
-    best, most = (NO_SEPARATOR, list[str]()), 0
-    for separator in (NO_SEPARATOR, *SEPARATORS):
-        with suppress(csv.Error):
-            columns = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if (known := sum(keys.plain_key(x) in keys.MAIN_KEYS for x in columns)) > most:
-                best, most = (separator, columns), known
-    return best
 
 
 def _rows(name: str, parts: list[str], separator: str) -> Iterator[tuple[str, list[str]]]:

@@ -63,14 +63,13 @@ class Endpoint:
             raise ValueError("/v1/completions cannot list the whole vocabulary.")
         return concurrently(partial(self._score, top_logprobs), contexts, continuations)
 
-    def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
-        """Decodes a reply of up to `most` tokens to each prompt, greedily."""
-        max_model_len = self._max_model_len
+    def complete(self, prompts: list[list[int]], limit: int, stop: Sequence[str]) -> list[Reply]:
+        """Decodes a reply of up to `limit` tokens to each prompt, greedily."""
+        context = self._max_model_len
 
         def one(prompt: list[int]) -> Reply:
-            limit = fitting(most, prompt, max_model_len)
+            options = {"max_tokens": fitting(limit, prompt, context), "stop": list(stop) or None}
             with self._expecting("a completion"):
-                options = {"max_tokens": limit, "stop": list(stop) or None}
                 choice, _ = self._with_extras(prompt, options, GREEDY_EXTRAS)
                 return Reply(choice["text"] + "", choice.get("finish_reason") == "length")
 
@@ -113,9 +112,8 @@ class Endpoint:
             if None in values[scored]:
                 raise ValueError("The server left out the log-probability of a token.")
             logprobs = np.array(values[scored], np.float32)
-            score = Score(
-                np.array(continuation, np.int32), logprobs, np.zeros_like(logprobs, "i"), 0
-            )
+            ranks = np.zeros_like(logprobs, np.int32)
+            score = Score(np.array(continuation, np.int32), logprobs, ranks, 0)
             if count and echoed.get("top_logprobs"):
                 self._add_best(score, names[scored], echoed["top_logprobs"][scored], count)
             return score

@@ -66,8 +66,8 @@ class Transformers:
             scores[-1].trace = recorded if trace else None
         return scores
 
-    def complete(self, prompts: list[list[int]], most: int, stop: Sequence[str]) -> list[Reply]:
-        """Decodes a reply of up to `most` tokens to each prompt, greedily."""
+    def complete(self, prompts: list[list[int]], limit: int, stop: Sequence[str]) -> list[Reply]:
+        """Decodes a reply of up to `limit` tokens to each prompt, greedily."""
         from transformers import PreTrainedTokenizerFast
 
         tokenizer = PreTrainedTokenizerFast.from_pretrained(self.location)
@@ -82,13 +82,8 @@ class Transformers:
                 return ids.new_tensor([any(string in text(ids) for string in stop)]).bool()
 
             ids = self._tensor(prompt)
-            ids = self.model.generate(
-                ids,
-                attention_mask=ids.new_ones(ids.shape),
-                max_new_tokens=most,
-                stopping_criteria=[stopped],
-                **greedy,
-            )
+            options = greedy | {"max_new_tokens": limit, "stopping_criteria": [stopped]}
+            ids = self.model.generate(ids, attention_mask=ids.new_ones(ids.shape), **options)
             reply, ended = text(ids), ids[0, -1].item() in ends or stopped(ids).item()
             for string in stop:
                 reply = reply.partition(string)[0]
@@ -121,10 +116,8 @@ class Transformers:
                     if level is True:
                         hook_by_module[layer] = _on_layer
                     for module, hook in hook_by_module.items():
-                        handle = module.register_forward_hook(
-                            partial(hook, index, forced, recorded)
-                        )
-                        hooks.enter_context(handle)
+                        bound = partial(hook, index, forced, recorded)
+                        hooks.enter_context(module.register_forward_hook(bound))
             yield recorded
 
     def _checked(self, rows: int, replay: Trace) -> Trace:
@@ -134,9 +127,8 @@ class Transformers:
         if (kind := self.model.config.model_type) not in TRACEABLE:
             raise ValueError(f"Only {', '.join(TRACEABLE)} can be traced, and this is {kind}.")
         config = open_checkpoint(self.location).config
-        return Trace(
-            checked_experts(config, rows, replay.experts), checked_picks(config, rows, replay.picks)
-        )
+        experts = checked_experts(config, rows, replay.experts)
+        return Trace(experts, checked_picks(config, rows, replay.picks))
 
 
 def _load(location: str, dtype: str, device: str) -> Any:
@@ -146,14 +138,11 @@ def _load(location: str, dtype: str, device: str) -> Any:
     config = AutoConfig.from_pretrained(location)
     if quantization := getattr(config, "quantization_config", None):
         quantization["dequantize"] = True  # its FP8 kernels need a GPU, and a download
-    options = {"experts_implementation": "eager"} if config.model_type in TRACEABLE else {}
+    options = {"config": config, "dtype": getattr(torch, dtype), "device_map": device}
+    if config.model_type in TRACEABLE:
+        options["experts_implementation"] = "eager"
     model, report = AutoModelForCausalLM.from_pretrained(
-        location,
-        config=config,
-        dtype=getattr(torch, dtype),
-        device_map=device,
-        output_loading_info=True,
-        **options,
+        location, output_loading_info=True, **options
     )
     if missing := report["missing_keys"]:  # transformers would fill these at random
         raise ValueError(f"transformers finds no {sorted(missing)[0]} in {location}.")
@@ -177,16 +166,14 @@ def _on_router(layer: int, forced: Trace, recorded: Trace, router: Any, _: Any, 
     return logits, weights, experts
 
 
-def _on_indexer(
-    layer: int, forced: Trace, recorded: Trace, indexer: Any, _: Any, picks: Any
-) -> Any:
+def _on_indexer(layer: int, forced: Trace, recorded: Trace, module: Any, _: Any, picks: Any) -> Any:
     """Replays and records an indexer's `picks`: [1, T, min(entries, top_k)], best first."""
     width = picks.shape[2]
     if layer in forced.picks:
         replayed = picks.new_tensor(forced.picks[layer][None, :, :width])
         picks = replayed.where(replayed[..., :1] >= 0, picks)
     ascending = np.sort(_numpy(picks[0]).astype(np.uint32), axis=1).view(np.int32)  # -1 goes last
-    padding = (0, 0), (0, indexer.index_topk - width)
+    padding = (0, 0), (0, module.index_topk - width)
     recorded.picks[layer] = np.pad(ascending, padding, constant_values=-1)
     return picks
 

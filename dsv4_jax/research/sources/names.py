@@ -19,7 +19,8 @@ from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.config.vllm import translate
-from dsv4_jax.research.records import FORMATS_BY_SUFFIX, error_context
+from dsv4_jax.research.records.files import FORMATS_BY_SUFFIX
+from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
 from dsv4_jax.research.sources.source import Source, is_llm
@@ -57,14 +58,12 @@ def as_source(source: Any, defaults: Mapping[str, Any] | None = None) -> Source:
 
 def reserve_devices(sources: Iterable[Source]) -> None:
     """Starts JAX for the largest of the sources' meshes, since it makes CPU devices only once."""
-    if local := [source.settings for source in sources if source.settings]:
+    local = [source.settings for source in sources if source.settings]
+    if local and all(settings.nnodes == 1 for settings in local):
         from dsv4_jax.parallel.layout import Layout
-        from dsv4_jax.runtime import jax_setup
+        from dsv4_jax.runtime.jax_setup import start_meshes
 
-        if all(settings.nnodes == 1 for settings in local):
-            jax_setup.start_meshes(
-                max(local, key=lambda x: Layout.of(x).devices + x.ffn_parallel_size)
-            )
+        start_meshes(max(local, key=lambda x: Layout.of(x).devices + x.ffn_parallel_size))
 
 
 def _parse(name: str) -> tuple[str, dict[str, Any]]:
@@ -94,9 +93,8 @@ def _of_name(
     elif kind == "transformers":
         _check_options(options, "dtype", "device")
         Transformers.check_installed()
-        return Source(
-            name, lambda _: Transformers(rest, **options), lambda: _transformers_tokenizer(rest)
-        )
+        tokenizer: Any = partial(_transformers_tokenizer, rest)
+        return Source(name, lambda _: Transformers(rest, **options), tokenizer)
     elif kind == "functional":
         _check_options(options, "rounding")
         tokenizer = _local(name, Settings(model=rest)).tokenizer
@@ -104,9 +102,7 @@ def _of_name(
     elif "://" in target:
         raise ValueError(f"A server is reached by http, https, grpc or grpcs, not {kind}.")
     else:
-        _check_options(
-            options, *(field.name for field in fields(Settings) if field.name != "model")
-        )
+        _check_options(options, *(each.name for each in fields(Settings) if each.name != "model"))
         settings = Settings(**translate({**defaults, **options, "model": target}))
         return _local(_describe(settings), settings)
     return Source(name, lambda _: server, server=server)
@@ -143,15 +139,13 @@ def _of_object(scorer: Any) -> Source:
         raise ValueError(f"A source is a name, or has a `score` method; {scorer!r} is neither.")
     source = Source(getattr(scorer, "name", type(scorer).__name__), lambda _: scorer)
     if is_llm(scorer):
-        return replace(
-            source,
-            name=_describe(scorer.settings),
-            tokenizer=lambda: scorer.engine.tokenizer,
-            chat_encoder=scorer.chat_encoder_for,
-        )
-    if isinstance(scorer, Transformers):
-        return replace(source, tokenizer=lambda: _transformers_tokenizer(scorer.location))
-    return replace(source, server=scorer if isinstance(scorer, Client | Endpoint) else None)
+        source.name, source.chat_encoder = _describe(scorer.settings), scorer.chat_encoder_for
+        source.tokenizer = lambda: scorer.engine.tokenizer
+    elif isinstance(scorer, Transformers):
+        source.tokenizer = partial(_transformers_tokenizer, scorer.location)
+    elif isinstance(scorer, Client | Endpoint):
+        source.server = scorer
+    return source
 
 
 def _describe(settings: Settings) -> str:

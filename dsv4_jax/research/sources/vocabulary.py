@@ -1,13 +1,13 @@
 """Tokenises text once, with one side's tokenizer, so that every side gets the same ids."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
 from dsv4_jax.checkpoint.hub import find_tokenizer
+from dsv4_jax.research.records.chats import Chat
 from dsv4_jax.research.sources.source import Source, concurrently, connection_errors
-from dsv4_jax.text.chat import Message
 from dsv4_jax.text.formats import ChatEncoder
 from dsv4_jax.text.tokenizer import Tokenizer
 
@@ -26,9 +26,8 @@ class Vocabulary:
     def of(cls, sources: Sequence[Source], tokenizer: Any = None) -> Self:
         """Uses `tokenizer`, an object or a name, or else the first that a source has."""
         if tokenizer is None:
-            return cls(
-                next(filter(None, (source.tokenizer() for source in sources)), None), sources
-            )
+            tokenizers = (source.tokenizer() for source in sources)
+            return cls(next(filter(None, tokenizers), None), sources)
         if isinstance(tokenizer, Tokenizer):
             return cls(tokenizer, sources)
         # Looked up by itself, a model's name would give the default branch and not its revision.
@@ -57,13 +56,8 @@ class Vocabulary:
             self._specials[spelling] = tokens if len(tokens) == 1 else []
         return self._specials[spelling]
 
-    def render_chat(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Any] | None = None,
-        options: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        return self._chats.encode(messages, tools, options)[1]
+    def render_chat(self, chat: Chat) -> list[int]:
+        return self._chats.encode(*chat)[1]
 
     def pieces(self, tokens: Sequence[int]) -> tuple[str, ...] | None:
         """Returns each token's text, if known. A split character goes to its last token."""
@@ -93,7 +87,5 @@ class Vocabulary:
 
 def _is_pinned(source: Source, model: str) -> bool:
     """Says whether the source's tokenizer is that of a named revision of `model`."""
-    settings = source.settings
-    return bool(
-        settings and settings.model == model and settings.revision and not settings.tokenizer
-    )
+    named = source.settings
+    return bool(named and named.model == model and named.revision and not named.tokenizer)

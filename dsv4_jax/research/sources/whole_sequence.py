@@ -60,13 +60,9 @@ class Functional:
         config, rows = self.model.config, len(tokens) - 1
         check_ids(tokens, config.vocab_size)
         padding = 0, -rows % PADDED_TO
-        options = jax.tree.map(
-            lambda chosen: np.pad(chosen, (padding, (0, 0)), constant_values=-1),
-            {
-                "experts": checked_experts(config, rows, forced.experts),
-                "picks": checked_picks(config, rows, forced.picks),
-            },
-        )
+        experts = checked_experts(config, rows, forced.experts)
+        choices = {"experts": experts, "picks": checked_picks(config, rows, forced.picks)}
+        options = jax.tree.map(lambda x: np.pad(x, (padding, (0, 0)), constant_values=-1), choices)
         if self.rounding:
             options["rounding"] = self.rounding
         out = jax.jit(forward)(self.model, self.params, np.pad(tokens[:-1], padding), **options)
