@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from dsv4_jax import LLM
+from dsv4_jax.research.records.chats import Chat
 from dsv4_jax.research.samples import read_samples
 from dsv4_jax.research.sources.names import as_source
 from dsv4_jax.research.sources.vocabulary import Vocabulary
@@ -159,7 +160,7 @@ def test_a_chat_is_written_with_the_model_s_chat_template():
     chat = [{"role": "user", "content": "The otter"}]
     for source in as_source("nano", {"chat_template": template}), LLM(chat_template=template):
         for tokenizer in None, TOKENIZER.path:
-            tokens = Vocabulary.of([as_source(source)], tokenizer).render_chat(chat)
+            tokens = Vocabulary.of([as_source(source)], tokenizer).render_chat(Chat(chat))
             assert TOKENIZER.decode(tokens) == "The otter!"
 
 

@@ -10,6 +10,7 @@ import pytest
 from dsv4_jax.research.evaluation.exam import Exam
 from dsv4_jax.research.evaluation.problems import read_problems
 from dsv4_jax.research.records import files
+from dsv4_jax.research.records.chats import Chat
 from dsv4_jax.research.samples import Sample, read_samples
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.research.tasks import WEATHER_TOOL, Problem
@@ -41,7 +42,7 @@ def read(prompts):
 
 
 def chat(*messages, tools=None, **options):
-    context = VOCABULARY.render_chat(messages, tools, options)
+    context = VOCABULARY.render_chat(Chat(messages, tools, options))
     return Sample(tuple(context), tuple(TOKENIZER.encode("5")))
 
 
