@@ -1,20 +1,20 @@
 """Defines the engine's metrics, under vLLM's names where the meaning is the same."""
 
-import bisect
 import copy
-import itertools
-import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+
+import prometheus_client as prometheus
 
 from dsv4_jax.engine.request import Choice
 from dsv4_jax.scheduler.scheduler import Scheduler
 from dsv4_jax.tiers.tier import MISSES, MOVES, Tier
 
 FINISH_REASONS = ("stop", "length", "abort", "error")
-SECONDS = (*(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)), math.inf)
-COUNTS = (*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 10**6, math.inf)
+SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
+COUNTS = [*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 10**6]
 
 
 @dataclass
@@ -37,60 +37,55 @@ class Gauge(Metric):
 class Histogram(Metric):
     count: int = 0
     sum: float = 0
-    bounds: tuple[float, ...] = field(default=SECONDS, repr=False)
-
-    def __post_init__(self) -> None:
-        self._counts = [0] * len(self.bounds)
-
-    @property
-    def buckets(self) -> dict[str, int]:
-        """Returns, for each bound, how many values were at most that bound."""
-        bounds = ("+Inf" if bound == math.inf else f"{bound:.7g}" for bound in self.bounds)
-        return dict(zip(bounds, itertools.accumulate(self._counts), strict=True))
-
-    def observe(self, value: float) -> None:
-        self.count += 1
-        self.sum += value
-        self._counts[bisect.bisect_left(self.bounds, value)] += 1
+    buckets: dict[str, int] = field(default_factory=dict)  # how many values were at most each bound
 
 
 class Metrics:
-    """Holds an engine's counters and histograms."""
+    """Holds an engine's counters, which are plain integers, and its registry of histograms."""
 
     def __init__(self, buckets: tuple[int, ...], drafts: int) -> None:
-        self.prompt_tokens = Counter("vllm:prompt_tokens")
-        self.generation_tokens = Counter("vllm:generation_tokens")
-        self.preemptions = Counter("vllm:num_preemptions")
-        self.device_queries = Counter("vllm:prefix_cache_queries")
-        self.device_hits = Counter("vllm:prefix_cache_hits")
-        self.tier_queries = Counter("vllm:external_prefix_cache_queries")
-        self.tier_hits = Counter("vllm:external_prefix_cache_hits")
+        self._counters: list[Counter] = []
+        self._histograms = prometheus.CollectorRegistry()
+        histogram = partial(prometheus.Histogram, documentation="", registry=self._histograms)
+        seconds, counts = partial(histogram, buckets=SECONDS), partial(histogram, buckets=COUNTS)
+
+        def counter(name: str, **labels: str) -> Counter:
+            self._counters.append(Counter(name, labels))
+            return self._counters[-1]
+
+        self.prompt_tokens = counter("vllm:prompt_tokens")
+        self.generation_tokens = counter("vllm:generation_tokens")
+        self.preemptions = counter("vllm:num_preemptions")
+        self.device_queries = counter("vllm:prefix_cache_queries")
+        self.device_hits = counter("vllm:prefix_cache_hits")
+        self.tier_queries = counter("vllm:external_prefix_cache_queries")
+        self.tier_hits = counter("vllm:external_prefix_cache_hits")
         self.finished = {
-            reason: Counter("vllm:request_success", {"finished_reason": reason})
+            reason: counter("vllm:request_success", finished_reason=reason)
             for reason in FINISH_REASONS
         }
-        self.steps = {bucket: Counter("dsv4:steps", {"bucket": str(bucket)}) for bucket in buckets}
-        self.skipped = Counter("dsv4:decoder_skipped_tokens")
-        self.expert_hits = Counter("dsv4:expert_cache_hits")
-        self.expert_misses = Counter("dsv4:expert_cache_misses")
-        self.in_queue = Histogram("vllm:request_queue_time_seconds")
-        self.in_prefill = Histogram("vllm:request_prefill_time_seconds")
-        self.in_decode = Histogram("vllm:request_decode_time_seconds")
-        self.first_token = Histogram("vllm:time_to_first_token_seconds")
-        self.between_tokens = Histogram("vllm:inter_token_latency_seconds")
-        self.whole_request = Histogram("vllm:e2e_request_latency_seconds")
-        self.in_inference = Histogram("vllm:request_inference_time_seconds")
-        self.per_token = Histogram("vllm:request_time_per_output_token_seconds")
-        self.prompt_length = Histogram("vllm:request_prompt_tokens", bounds=COUNTS)
-        self.output_length = Histogram("vllm:request_generation_tokens", bounds=COUNTS)
-        self.longest_output = Histogram("vllm:request_max_num_generation_tokens", bounds=COUNTS)
-        self.choices = Histogram("vllm:request_params_n", bounds=COUNTS)
-        self.step_tokens = Histogram("vllm:iteration_tokens_total", bounds=COUNTS)
+        self.steps = {bucket: counter("dsv4:steps", bucket=str(bucket)) for bucket in buckets}
+        self.skipped = counter("dsv4:decoder_skipped_tokens")
+        self.expert_hits = counter("dsv4:expert_cache_hits")
+        self.expert_misses = counter("dsv4:expert_cache_misses")
+        self.in_queue = seconds("vllm:request_queue_time_seconds")
+        self.in_prefill = seconds("vllm:request_prefill_time_seconds")
+        self.in_decode = seconds("vllm:request_decode_time_seconds")
+        self.first_token = seconds("vllm:time_to_first_token_seconds")
+        self.between_tokens = seconds("vllm:inter_token_latency_seconds")
+        self.whole_request = seconds("vllm:e2e_request_latency_seconds")
+        self.in_inference = seconds("vllm:request_inference_time_seconds")
+        self.per_token = seconds("vllm:request_time_per_output_token_seconds")
+        self.prompt_length = counts("vllm:request_prompt_tokens")
+        self.output_length = counts("vllm:request_generation_tokens")
+        self.longest_output = counts("vllm:request_max_num_generation_tokens")
+        self.choices = counts("vllm:request_params_n")
+        self.step_tokens = counts("vllm:iteration_tokens_total")
         self.held = 0  # sequences not yet in the scheduler, such as those behind a weight update
         names = "drafts", "draft_tokens", "accepted_tokens"
-        self.drafting = [Counter(f"vllm:spec_decode_num_{name}") for name in names if drafts]
+        self.drafting = [counter(f"vllm:spec_decode_num_{name}") for name in names if drafts]
         self.accepted_at = [
-            Counter("vllm:spec_decode_num_accepted_tokens_per_pos", {"position": str(position)})
+            counter("vllm:spec_decode_num_accepted_tokens_per_pos", position=str(position))
             for position in range(drafts)
         ]
 
@@ -141,41 +136,25 @@ class Metrics:
         pools = [replica.entry_pages for replica in scheduler.replicas]
         usage = sum(1 - pages.free / pages.size for pages in pools) / len(pools)
         running, waiting = scheduler.counts
-        return copy.deepcopy(
-            [
-                Gauge("vllm:num_requests_running", value=running),
-                Gauge("vllm:num_requests_waiting", value=waiting + self.held),
-                Gauge("vllm:kv_cache_usage_perc", value=usage),
-                self.prompt_tokens,
-                self.generation_tokens,
-                self.preemptions,
-                self.device_queries,
-                self.device_hits,
-                self.tier_queries,
-                self.tier_hits,
-                *(counter for tier in tiers for counter in _tier_counters(tier)),
-                *self.drafting,
-                *self.accepted_at,
-                *self.finished.values(),
-                *self.steps.values(),
-                self.skipped,
-                self.expert_hits,
-                self.expert_misses,
-                self.first_token,
-                self.between_tokens,
-                self.whole_request,
-                self.in_queue,
-                self.in_prefill,
-                self.in_decode,
-                self.in_inference,
-                self.per_token,
-                self.prompt_length,
-                self.output_length,
-                self.longest_output,
-                self.choices,
-                self.step_tokens,
-            ]
-        )
+        return [
+            Gauge("vllm:num_requests_running", value=running),
+            Gauge("vllm:num_requests_waiting", value=waiting + self.held),
+            Gauge("vllm:kv_cache_usage_perc", value=usage),
+            *copy.deepcopy(self._counters),
+            *(counter for tier in tiers for counter in _tier_counters(tier)),
+            *map(_read_histogram, self._histograms.collect()),
+        ]
+
+
+def _read_histogram(family: prometheus.Metric) -> Histogram:
+    histogram = Histogram(family.name)
+    for sample in family.samples:
+        if bound := sample.labels.get("le"):
+            key = bound if bound == "+Inf" else f"{float(bound):.7g}"  # "1", and not "1.0"
+            histogram.buckets[key] = histogram.count = int(sample.value)  # the last holds them all
+        elif sample.name == f"{family.name}_sum":
+            histogram.sum = sample.value
+    return histogram
 
 
 def _tier_counters(tier: Tier) -> Iterator[Counter]:

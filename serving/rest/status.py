@@ -1,16 +1,23 @@
 """Serves GET /health, /version, /v1/models and /metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import prometheus_client as prometheus
 from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
-from dsv4_jax.engine.metrics import Counter, Gauge, Histogram, Metric
+from dsv4_jax.engine.metrics import Counter, Gauge, Histogram
 from serving.rest import answers
 from serving.rest.bodies import Json
 from serving.service import Service
+
+FAMILIES = {
+    Counter: CounterMetricFamily,
+    Gauge: GaugeMetricFamily,
+    Histogram: HistogramMetricFamily,
+}
 
 
 async def health(service: Service, request: web.Request) -> web.Response:
@@ -50,41 +57,34 @@ def _card(service: Service, name: str) -> Json:
 
 
 class Collector:
-    """Presents the engine's and the server's metrics to Prometheus."""
+    """Presents the engine's and the server's metrics to Prometheus, with the model's name."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    def collect(self) -> Iterator[prometheus.Metric]:
-        families: dict[str, prometheus.Metric] = {}
-        for metric in [*self._service.llm.get_metrics(), *self._server_metrics()]:
-            kind = type(metric).__name__.lower()
-            family = families.setdefault(metric.name, prometheus.Metric(metric.name, "", kind))
+    def collect(self) -> Iterable[prometheus.Metric]:
+        families: dict[str, Any] = {}
+        for metric in _all_metrics(self._service):
             labels = {"model_name": self._service.name} | metric.labels
-            for suffix, more, value in _samples(metric):
-                family.add_sample(metric.name + suffix, labels | more, value)
-        yield from families.values()
-
-    def _server_metrics(self) -> list[Metric]:
-        service = self._service
-        cache = {
-            "block_size": str(PAGE_TOKENS),
-            "num_gpu_blocks": str(service.capacity.entry_pages),
-            "enable_prefix_caching": str(service.capacity.caches_prefixes),
-        }
-        return [
-            Gauge("vllm:cache_config_info", cache, 1),
-            Gauge("dsv4:requests_in_flight", value=service.in_flight),
-            Gauge("dsv4:request_body_bytes", value=service.calls.held_bytes),
-            Counter("dsv4:compilations", value=service.compilations.count),
-        ]
+            empty = FAMILIES[type(metric)](metric.name, "", labels=list(labels))
+            add = families.setdefault(metric.name, empty).add_metric
+            if isinstance(metric, Histogram):
+                add(labels.values(), list(metric.buckets.items()), metric.sum)
+            else:
+                add(labels.values(), metric.value)
+        return families.values()
 
 
-def _samples(metric: Any) -> Iterator[tuple[str, dict[str, str], float]]:
-    if isinstance(metric, Histogram):
-        buckets = metric.buckets
-        yield from (("_bucket", {"le": bound}, count) for bound, count in buckets.items())
-        yield "_count", {}, buckets["+Inf"]
-        yield "_sum", {}, metric.sum
-    else:
-        yield "_total" if isinstance(metric, Counter) else "", {}, metric.value
+def _all_metrics(service: Service) -> list[Any]:
+    cache = {
+        "block_size": str(PAGE_TOKENS),
+        "num_gpu_blocks": str(service.capacity.entry_pages),
+        "enable_prefix_caching": str(service.capacity.caches_prefixes),
+    }
+    return [
+        *service.llm.get_metrics(),
+        Gauge("vllm:cache_config_info", cache, 1),
+        Gauge("dsv4:requests_in_flight", value=service.in_flight),
+        Gauge("dsv4:request_body_bytes", value=service.calls.held_bytes),
+        Counter("dsv4:compilations", value=service.compilations.count),
+    ]

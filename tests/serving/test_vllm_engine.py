@@ -88,3 +88,21 @@ def test_every_series_of_the_dashboard_is_exported(server):
     text = server.opener.open(f"{server.url}/metrics").read().decode()
     exported = {line.partition("{")[0] for line in text.splitlines()}
     assert {f"vllm:{name}" for name in DASHBOARD.split()} <= exported
+
+
+def test_a_histogram_counts_only_its_own_engine():
+    other = scripted_llm("glm", GLM)
+    for length in 2, 3, 7:
+        other.engine.metrics.prompt_length.observe(length)
+    name = "vllm:request_prompt_tokens"
+    (lengths,) = [each for each in other.get_metrics() if each.name == name]
+    assert (lengths.count, lengths.sum) == (3, 12)
+    assert [lengths.buckets[it] for it in ("1", "2", "5", "1000000", "+Inf")] == [0, 1, 2, 3, 3]
+    (fresh,) = [each for each in scripted_llm("glm", GLM).get_metrics() if each.name == name]
+    assert fresh.count == 0
+
+
+def test_a_call_that_is_not_served_says_so(stub):
+    with pytest.raises(grpc.RpcError, match="does not have this call") as refusal:
+        stub.Embed(pb.EmbedRequest())
+    assert refusal.value.code() is grpc.StatusCode.UNIMPLEMENTED
