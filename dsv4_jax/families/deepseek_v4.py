@@ -124,9 +124,9 @@ def _hashing(fields: Fields, layers: int) -> list[bool]:
     return [layer < fields.integer("num_hash_layers", least=0) for layer in range(layers)]
 
 
-def _chat_format(config_json: Mapping[str, Any]) -> ChatFormat:
+def _chat_format(config_json: Mapping[str, Any] | None) -> ChatFormat:
     """Tells April's V4 from the later one, whose config is the first to describe a DSpark head."""
-    return CHAT if "dspark_block_size" in config_json else APRIL_CHAT
+    return CHAT if config_json is None or "dspark_block_size" in config_json else APRIL_CHAT
 
 
 FAMILY = Family(

@@ -27,5 +27,5 @@ class Family:
     describe_params: Callable[[ModelConfig], Params]  # with a `ParamSpec` for each leaf
     naming: Callable[[int], Naming]  # takes the number of layers in the files
 
-    chat_format: Callable[[Mapping[str, Any]], ChatFormat]  # takes `config.json`
+    chat_format: Callable[[Mapping[str, Any] | None], ChatFormat]  # takes `config.json`, if any
     identifying_token: str | None = None  # a token that no family earlier in the registry has

@@ -134,6 +134,5 @@ def guess_format(tokenizer: Tokenizer) -> ChatFormat:
         if family.identifying_token and tokenizer.token_id(family.identifying_token) is not None
     )
     family, path = next(matches, deepseek_v32.FAMILY), tokenizer.path.with_name("config.json")
-    if path.exists():
-        return family.chat_format(json.loads(decode_text(path.read_bytes(), path)))
-    return deepseek_v4.CHAT if family is deepseek_v4.FAMILY else family.chat_format({})
+    config_json = json.loads(decode_text(path.read_bytes(), path)) if path.exists() else None
+    return family.chat_format(config_json)
