@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import json
-import os
 import subprocess
-import sys
 import tempfile
 import threading
 import weakref
@@ -19,7 +17,7 @@ from dsv4_jax.sampling.masks import free_mask, mask_words, without
 from dsv4_jax.sampling.params import StructuredOutputsParams
 from dsv4_jax.text import grammar_trial
 from dsv4_jax.text.tokenizer import Tokenizer
-from dsv4_jax.text.workers import check_cancelled
+from dsv4_jax.text.workers import check_cancelled, start_child
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -35,7 +33,6 @@ JSON_WHITESPACE: Any = {
 COMPILE_SECONDS = 5  # of processor time
 COMPILE_BYTES = 512 << 20
 POLL_SECONDS = 0.02  # between two checks that a grammar on trial is still wanted
-NICENESS = 10  # of a trial, so that the engine has the processors first
 REMEMBERED_CHARACTERS = 1 << 18  # a longer grammar's trial is not cached, as that would pin it
 
 
@@ -158,24 +155,13 @@ def _compile(
 
 def _pass_trial(kind: str, source: str) -> str:
     """Returns the grammar for `LLMatcher`, once a child process has compiled it within bounds."""
-    bounds = str(COMPILE_SECONDS), str(COMPILE_BYTES)
-    command = (
-        sys.executable,
-        "-P",
-        grammar_trial.__file__,
-        *bounds,
-        kind,
-        json.dumps(JSON_WHITESPACE),
-    )
+    args = str(COMPILE_SECONDS), str(COMPILE_BYTES), kind, json.dumps(JSON_WHITESPACE)
     with tempfile.TemporaryFile() as source_file:  # a pipe could not be fed across timeouts
         source_file.write(source.encode())
         source_file.seek(0)
-        pipe, output = subprocess.PIPE, None
-        with subprocess.Popen(command, stdin=source_file, stdout=pipe, stderr=pipe) as child:
+        script, output = grammar_trial.__file__, None
+        with start_child(script, *args, stdin=source_file, stderr=subprocess.PIPE) as child:
             try:
-                # The parent sets the priority, since starting up is the child's costliest part.
-                niceness = os.getpriority(os.PRIO_PROCESS, 0)
-                os.setpriority(os.PRIO_PROCESS, child.pid, niceness + NICENESS)
                 while output is None:
                     check_cancelled()
                     with contextlib.suppress(subprocess.TimeoutExpired):

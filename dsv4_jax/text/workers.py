@@ -7,7 +7,10 @@ for, and never keeps the process from exiting.
 import asyncio
 import contextlib
 import math
+import os
 import queue
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -21,6 +24,7 @@ T = TypeVar("T")
 
 IDLE_SECONDS = 2  # after which a thread with nothing to do ends
 BURST_SECONDS = 0.001  # of processor time, after which a task pauses if others run beside it
+NICENESS = 10  # of a child process, so that the engine has the processors first
 
 
 class Task(Future[T]):
@@ -53,6 +57,15 @@ def check_cancelled() -> None:
         # A much longer burst was probably native code, which had released the GIL.
         time.sleep(min(burst, 5 * BURST_SECONDS) * (task.workers.counts[0] - 1))
         task.burst_start = time.thread_time()
+
+
+def start_child(script: str, *args: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """Runs a Python file at a low priority, with its output piped. `options` are `Popen`'s."""
+    command = sys.executable, "-P", script, *args
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, **options)
+    # The parent sets the priority, since starting up is the child's costliest part.
+    os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + NICENESS)
+    return child
 
 
 class Workers:

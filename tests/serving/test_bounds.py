@@ -17,7 +17,7 @@ from dsv4_jax import Logprob, SamplingParams
 from dsv4_jax.client import Client, wire
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.engine.request import Request
-from dsv4_jax.text.chat import sandbox
+from dsv4_jax.text.chat.template import Renderer
 from scripts.soak import neighbours
 from scripts.soak.process import wait_until
 from serving import limits
@@ -159,9 +159,9 @@ def test_a_body_that_never_ends_is_refused(server, monkeypatch):
 @pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES, "/tokenize", "gRPC"])
 def test_a_template_is_killed_when_its_caller_leaves(server, route):
     loop = [{"role": "user", "content": "loop"}]
-    taken, take = [], sandbox.Renderer._take
+    taken, take = [], Renderer._take
     with (
-        patch.object(sandbox.Renderer, "_take", lambda it: taken.append(take(it)) or taken[-1]),
+        patch.object(Renderer, "_take", lambda it: taken.append(take(it)) or taken[-1]),
         grpc.insecure_channel(server.target) as channel,
     ):
         if route == "gRPC":

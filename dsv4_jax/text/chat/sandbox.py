@@ -2,19 +2,14 @@
 
 Jinja's sandbox keeps a template from files and from Python. Only a process can bound its time and
 memory, so templates run in children, which execute this file and import nothing else of ours.
+`template.Renderer` starts them.
 """
 
 import functools
 import json
-import os
 import resource
-import select
 import signal
-import subprocess
 import sys
-import weakref
-from collections.abc import Callable
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -27,8 +22,6 @@ from jinja2.utils import Namespace
 CPU_SECONDS = 5  # for one prompt
 MEMORY_BYTES = 1 << 30
 PROMPT_CHARACTERS = 1 << 26
-POLL_MILLISECONDS = 50
-NICENESS = 10  # so that the engine has the processors first
 
 
 class _Generation(Extension):
@@ -88,67 +81,6 @@ SANDBOX.globals.update(
 def names_read(source: str) -> set[str]:
     """Returns the names of the variables that a template reads."""
     return {name.name for name in SANDBOX.parse(source).find_all(nodes.Name) if name.ctx == "load"}
-
-
-class Renderer:
-    """Renders in a child process, which is kept for the next prompt. Threads may share it."""
-
-    def __init__(self) -> None:
-        self._idle: list[subprocess.Popen[bytes]] = []
-        weakref.finalize(self, _kill, self._idle)
-
-    def render(
-        self, source: str, variables: dict[str, Any], check_cancelled: Callable[[], None]
-    ) -> str:
-        """Renders the template `source`. Raises ValueError if it fails or exceeds a limit.
-
-        `check_cancelled` is called while the child works. If it raises, the child is killed.
-        """
-        request = json.dumps([source, variables]).encode() + b"\n"
-        child = self._take()
-        assert child.stdin
-        assert child.stdout
-        try:
-            with suppress(BrokenPipeError):  # its silence is reported below
-                child.stdin.write(request)
-                child.stdin.flush()
-            answered = select.poll()
-            answered.register(child.stdout, select.POLLIN)
-            while not answered.poll(POLL_MILLISECONDS):
-                check_cancelled()
-            if not (line := child.stdout.readline()).endswith(b"\n"):
-                raise ValueError(
-                    f"it needs more than {CPU_SECONDS} s of processor time, or more than "
-                    f"{MEMORY_BYTES >> 20} MiB of memory"
-                )
-        except BaseException:
-            _kill([child])
-            raise
-        self._idle.append(child)
-        prompt, fault = json.loads(line)
-        if fault is not None:
-            raise ValueError(fault)
-        return prompt
-
-    def _take(self) -> "subprocess.Popen[bytes]":
-        """Returns an idle child that is still alive, or else starts a new one."""
-        with suppress(IndexError):
-            while (child := self._idle.pop()).poll() is not None:
-                _kill([child])
-            return child
-        # In a group of its own, so that Ctrl-C in a terminal leaves it alone.
-        command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0)
-        niceness = os.getpriority(os.PRIO_PROCESS, 0)
-        # The parent sets the priority, since starting up is the child's costliest part.
-        os.setpriority(os.PRIO_PROCESS, child.pid, niceness + NICENESS)
-        return child
-
-
-def _kill(children: "list[subprocess.Popen[bytes]]") -> None:
-    for child in children:
-        with suppress(BrokenPipeError), child:
-            child.kill()
 
 
 def _serve() -> None:

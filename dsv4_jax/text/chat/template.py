@@ -2,7 +2,11 @@
 
 import json
 import re
+import select
+import subprocess
+import weakref
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +14,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.text.chat import sandbox
 from dsv4_jax.text.chat.conversation import (
     SWITCHES,
     ChatMessage,
@@ -18,10 +23,11 @@ from dsv4_jax.text.chat.conversation import (
 )
 from dsv4_jax.text.chat.literal import Quoter, inside, unmarked
 from dsv4_jax.text.chat.messages import plain_json
-from dsv4_jax.text.chat.sandbox import Renderer, names_read
+from dsv4_jax.text.chat.sandbox import CPU_SECONDS, MEMORY_BYTES, names_read
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, SETTINGS_FILE, START_OF_THOUGHT, TEMPLATE_FILE
-from dsv4_jax.text.workers import check_cancelled
+from dsv4_jax.text.workers import check_cancelled, start_child
 
+POLL_MILLISECONDS = 50  # between two checks that a prompt is still wanted
 SUPPLIED = {"messages", "tools", "documents", "add_generation_prompt"}
 RESULT_WRAPPER = re.compile(r"</(\w*(?:result|response|output)s?)>")
 
@@ -80,7 +86,7 @@ class ChatTemplate:
             "tool_use" if variables["tools"] else "", self._sources["default"]
         )
         variables = self._named_tokens | variables | {"documents": None}
-        return self._renderer.render(source, variables, check_cancelled)
+        return self._renderer.render(source, variables)
 
     @cached_property
     def _separator(self) -> str:
@@ -116,6 +122,60 @@ class ChatTemplate:
         }
         quoted = self._quote_reply(content) if role == "assistant" else quote(content)
         return {"role": role, "content": quoted} | {k: quote(v) for k, v in optional.items() if v}
+
+
+class Renderer:
+    """Renders in a child process, which is kept for the next prompt. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._idle: list[subprocess.Popen[bytes]] = []
+        weakref.finalize(self, _kill, self._idle)
+
+    def render(self, source: str, variables: dict[str, Any]) -> str:
+        """Renders the template `source`. Raises ValueError if it fails or exceeds a limit.
+
+        If the task is cancelled meanwhile, the child is killed.
+        """
+        request = json.dumps([source, variables]).encode() + b"\n"
+        child = self._take()
+        assert child.stdin
+        assert child.stdout
+        try:
+            with suppress(BrokenPipeError):  # its silence is reported below
+                child.stdin.write(request)
+                child.stdin.flush()
+            answered = select.poll()
+            answered.register(child.stdout, select.POLLIN)
+            while not answered.poll(POLL_MILLISECONDS):
+                check_cancelled()
+            if not (line := child.stdout.readline()).endswith(b"\n"):
+                raise ValueError(
+                    f"it needs more than {CPU_SECONDS} s of processor time, or more than "
+                    f"{MEMORY_BYTES >> 20} MiB of memory"
+                )
+        except BaseException:
+            _kill([child])
+            raise
+        self._idle.append(child)
+        prompt, fault = json.loads(line)
+        if fault is not None:
+            raise ValueError(fault)
+        return prompt
+
+    def _take(self) -> "subprocess.Popen[bytes]":
+        """Returns an idle child that is still alive, or else starts a new one."""
+        with suppress(IndexError):
+            while (child := self._idle.pop()).poll() is not None:
+                _kill([child])
+            return child
+        # In a group of its own, so that Ctrl-C in a terminal leaves it alone.
+        return start_child(sandbox.__file__, stdin=subprocess.PIPE, process_group=0)
+
+
+def _kill(children: "list[subprocess.Popen[bytes]]") -> None:
+    for child in children:
+        with suppress(BrokenPipeError), child:
+            child.kill()
 
 
 def _read(path: Path) -> str:
