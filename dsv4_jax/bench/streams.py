@@ -12,7 +12,8 @@ import grpc
 from aiohttp import ClientSession, ClientTimeout, TCPConnector
 from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
 
-from dsv4_jax.client import dsv4_pb2, dsv4_pb2_grpc
+from dsv4_jax.client import dsv4_pb2
+from dsv4_jax.client.client import inference_stub
 
 Options = dict[str, Any]  # of `SamplingParams`
 Stream = Callable[[list[int], Options], AsyncIterator[Sequence[int]]]  # a prompt's new tokens
@@ -65,7 +66,7 @@ async def over_dsv4(target: str) -> AsyncIterator[Stream]:
             yield output.choices[0].token_ids
 
     async with grpc.aio.insecure_channel(target) as channel:
-        stub = dsv4_pb2_grpc.InferenceStub(channel)
+        stub = inference_stub(channel)
         yield stream
 
 

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, Self
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
-from dsv4_jax.client.dsv4_pb2_grpc import InferenceStub
 from dsv4_jax.outputs import (
     ChatOutput,
     ReplayArg,
@@ -32,6 +33,17 @@ from dsv4_jax.text.prompts import PromptType, as_batch
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 
+def inference_stub(channel: grpc.Channel | grpc.aio.Channel) -> SimpleNamespace:
+    """Returns an object that has each method of `dsv4.v1.Inference`, called over `channel`."""
+    stub, service = SimpleNamespace(), pb.DESCRIPTOR.services_by_name["Inference"]
+    for method in service.methods:
+        bind: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
+        write = GetMessageClass(method.input_type).SerializeToString
+        read = GetMessageClass(method.output_type).FromString
+        setattr(stub, method.name, bind(f"/{service.full_name}/{method.name}", write, read))
+    return stub
+
+
 class Client:
     """Calls `dsv4 serve` over gRPC. Threads may share one client.
 
@@ -50,7 +62,7 @@ class Client:
             self._channel = grpc.insecure_channel(target, CHANNEL_OPTIONS)
         else:
             self._channel = grpc.secure_channel(target, credentials, CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
+        self._stub = inference_stub(self._channel)
         metadata = [("authorization", f"Bearer {api_key}")] if api_key else None
         self._options = {"metadata": metadata, "timeout": timeout}
 

@@ -3,16 +3,20 @@
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from smg_grpc_proto import vllm_engine_pb2_grpc
+from smg_grpc_proto import vllm_engine_pb2
 
-from dsv4_jax.client import dsv4_pb2_grpc
+from dsv4_jax.client import dsv4_pb2
 from serving import limits
 from serving.options import Options, address
-from serving.rpc.guard import SERVICES, Guard
+from serving.rpc.guard import Guard
 from serving.rpc.inference import Inference
 from serving.rpc.vllm_engine import VllmEngine
 from serving.service import Service
 
+SERVICES = {
+    vllm_engine_pb2.DESCRIPTOR.services_by_name["VllmEngine"]: VllmEngine,
+    dsv4_pb2.DESCRIPTOR.services_by_name["Inference"]: Inference,
+}
 SETTINGS = [
     ("grpc.max_receive_message_length", limits.BODY_BYTES),
     ("grpc.so_reuseport", 0),  # otherwise a second server would silently share the port
@@ -42,13 +46,12 @@ class GrpcPort:
 
     async def open(self, service: Service) -> None:
         server, self._guard.service = self._server, service
-        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngine(service), server)
-        dsv4_pb2_grpc.add_InferenceServicer_to_server(Inference(service), server)
+        for descriptor, servicer in SERVICES.items():
+            self._guard.add(descriptor, servicer(service))
+            await self._health.set(descriptor.full_name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        for name in SERVICES:
-            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        standard = health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection([*SERVICES, *standard], server)
+        names = [*(each.full_name for each in SERVICES), health.SERVICE_NAME]
+        reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
         await server.start()
 
     async def fail_health(self) -> None:

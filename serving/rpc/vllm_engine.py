@@ -7,7 +7,6 @@ import time
 import zipfile
 from datetime import UTC, datetime
 from functools import cached_property
-from http import HTTPStatus
 from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as pb
@@ -124,11 +123,6 @@ class VllmEngine:
         except TimeoutError:
             return busy
         return common_pb2.FlushCacheResponse(success=True)
-
-    async def _unimplemented(self, request: Any, _: Context) -> None:
-        raise ApiError(HTTPStatus.NOT_IMPLEMENTED, "dsv4 serve does not have this call.")
-
-    Embed = StartProfile = StopProfile = SubscribeKvEvents = _unimplemented
 
     def _prepare(self, request: Any) -> Batch:
         name = request.request_id

@@ -13,7 +13,7 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from dsv4_jax.client import dsv4_pb2 as pb
-from dsv4_jax.client.dsv4_pb2_grpc import InferenceStub
+from dsv4_jax.client.client import inference_stub
 from scripts.soak.process import PATIENCE_SECONDS
 
 ONE_BUCKET = "--max-num-batched-tokens", "16"  # for a quick start
@@ -80,7 +80,7 @@ def begin_everywhere(server, channel, tokens, max_tokens):
         own = pb.GenerateRequest(
             prompt={"token_ids": {"values": tokens}}, sampling_params=params, stream=stream
         )
-        calls.append(InferenceStub(channel).Generate(own))
+        calls.append(inference_stub(channel).Generate(own))
         calls.append(
             VllmEngineStub(channel).Generate(vllm_request(tokens, stream=stream, **params))
         )
