@@ -58,16 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         with unwinding_on_termination() if args.writes_files else nullcontext():
             args.run(args)
         print(end="", flush=True)  # so that a closed pipe is met here, and not at exit
-    except (ValueError, FloatingPointError, MemoryError) as error:
-        print(f"dsv4: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
     except BrokenPipeError:  # as after `| head`; Python would fail again, flushing at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except ConnectionError as error:  # a host was lost, or a server
+    except (ValueError, FloatingPointError, MemoryError, ConnectionError) as error:
         print(f"dsv4: error: {error}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, ValueError) else 1
     return 0

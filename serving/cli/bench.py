@@ -2,9 +2,9 @@
 
 import argparse
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import track
@@ -25,47 +25,37 @@ FLASH_PARTS = *COMMON_PARTS, "host", "startup", "transformers"
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(title="benchmarks", metavar="KIND", required=True)
-    kernels = kinds.add_parser("kernels", help="each kernel beside its CUDA peer")
-    kernels.add_argument("--only", default="", metavar="TEXT", help="cases whose name has this")
-    kernels.set_defaults(run=_run, measure=_kernels)
-    model = kinds.add_parser(
-        "model", help="a model or a cut of one with random weights, end to end"
-    )
-    model.add_argument(
-        "--only",
-        nargs="+",
-        choices=[*FLASH_PARTS, "long", "load"],
-        metavar="PART",
-        help="some of: %(choices)s",
-    )
-    model.add_argument("--batch", type=int, nargs="+", help="decode batch sizes")
-    model.add_argument("--profile", action="store_true", help="also the time of each kernel")
-    model.add_argument("--long", action="store_true", help="also decode after a million tokens")
-    model.add_argument(
-        "--gpu-memory-utilization",
-        type=float,
-        metavar="SHARE",
-        help=f"of the GPU's memory, for --model {WHOLE_FLASH}",
-    )
-    model.set_defaults(run=_run, measure=_model)
-    tier = kinds.add_parser("tier", help="a hit from the host tier against recomputing")
-    tier.set_defaults(run=_run, measure=_tier)
-    drafts = kinds.add_parser("drafts", help="a step that drafts and verifies against a plain one")
-    drafts.set_defaults(run=_run, measure=_drafts)
-    for command, cuts in (model, CUTS), (tier, FLASH_CUTS):
-        command.add_argument("--model", choices=cuts, default="flash-64")
-    serve = kinds.add_parser("serve", help="streams over gRPC and HTTP against the engine alone")
-    serve.add_argument("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
-    serve.add_argument("--tokenizer", help="also turn tokens into text; the cuts have none")
+
+    def add_kind(name: str, summary: str, measure: Callable[..., Iterable["Result"]]) -> Any:
+        """Adds a benchmark's command, and returns the function that adds its flags."""
+        kind = kinds.add_parser(name, help=summary)
+        kind.set_defaults(run=_run, measure=measure)
+        kind.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+        return kind.add_argument
+
+    add = add_kind("kernels", "each kernel beside its CUDA peer", _kernels)
+    add("--only", default="", metavar="TEXT", help="cases whose name has this")
+
+    add = add_kind("model", "a model or a cut of one with random weights, end to end", _model)
+    add("--model", choices=CUTS, default="flash-64")
+    parts = [*FLASH_PARTS, "long", "load"]
+    add("--only", nargs="+", choices=parts, metavar="PART", help="some of: %(choices)s")
+    add("--batch", type=int, nargs="+", help="decode batch sizes")
+    add("--profile", action="store_true", help="also the time of each kernel")
+    add("--long", action="store_true", help="also decode after a million tokens")
+    meaning = f"of the GPU's memory, for --model {WHOLE_FLASH}"
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help=meaning)
+
+    add = add_kind("tier", "a hit from the host tier against recomputing", _tier)
+    add("--model", choices=FLASH_CUTS, default="flash-64")
+
+    add_kind("drafts", "a step that drafts and verifies against a plain one", _drafts)
+
+    add = add_kind("serve", "streams over gRPC and HTTP against the engine alone", _serve)
+    add("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
+    add("--tokenizer", help="also turn tokens into text; the cuts have none")
     for name, default in SERVE_SIZES.items():
-        serve.add_argument(
-            flag(name), type=int, default=default, metavar="N", help="default: %(default)s"
-        )
-    serve.set_defaults(run=_run, measure=_serve)
-    for command in (kernels, model, tier, drafts, serve):
-        command.add_argument(
-            "--json", type=Path, metavar="FILE", help="also write the results here"
-        )
+        add(flag(name), type=int, default=default, metavar="N", help="default: %(default)s")
 
 
 def _run(args: argparse.Namespace) -> None:

@@ -26,33 +26,21 @@ THRESHOLDS = {
 
 def add_compare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{score.SOURCES} The flags of the model and engine apply to both sides."
-    parser.add_argument("a", metavar="A", help="a source, or a file from `dsv4 score`")
-    parser.add_argument("b", metavar="B", help="likewise")
-    parser.add_argument(
-        "--prompts",
-        metavar="FILE",
-        help=f"{score.PROMPTS} (default: those of a saved side, or else four built in)",
-    )
+    add = parser.add_argument
+    add("a", metavar="A", help="a source, or a file from `dsv4 score`")
+    add("b", metavar="B", help="likewise")
+    meaning = f"{score.PROMPTS} (default: those of a saved side, or else four built in)"
+    add("--prompts", metavar="FILE", help=meaning)
     report = parser.add_mutually_exclusive_group()
-    report.add_argument(
-        "--report", metavar="FILE", help="the HTML report (default: compare.html, or a free name)"
-    )
+    meaning = "the HTML report (default: compare.html, or a free name)"
+    report.add_argument("--report", metavar="FILE", help=meaning)
     report.add_argument("--no-report", action="store_true", help="write none")
     score.add_scoring(parser, repeats=3)
-    parser.add_argument(
-        "--replay", action="store_true", help="score B again, with A's experts and picks"
-    )
-    parser.add_argument(
-        "--tolerance",
-        type=float,
-        default=1e-3,
-        metavar="NATS",
-        help="a smaller difference is no divergence (default: %(default)s)",
-    )
-    gates = parser.add_argument_group(
-        "thresholds",
-        "Past one, the exit status is 1. With none, it is 1 if the sides are different.",
-    )
+    add("--replay", action="store_true", help="score B again, with A's experts and picks")
+    meaning = "a smaller difference is no divergence (default: %(default)s)"
+    add("--tolerance", type=float, default=1e-3, metavar="NATS", help=meaning)
+    rule = "Past one, the exit status is 1. With none, it is 1 if the sides are different."
+    gates = parser.add_argument_group("thresholds", rule)
     for name, (_, meaning) in THRESHOLDS.items():
         gates.add_argument(flags.flag(name), type=float, metavar="X", help=f"for {meaning}")
     flags.add_settings(parser, model=False)

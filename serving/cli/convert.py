@@ -3,33 +3,17 @@
 import argparse
 
 from dsv4_jax.config.checks import check_integer
-from dsv4_jax.config.settings import Settings
-from serving.cli.flags import json_value
+from serving.cli.flags import add_named_settings
+
+OPENING = "revision", "load_format", "hf_overrides", "seed"  # the settings that choose the weights
 
 
 def add_convert(parser: argparse.ArgumentParser) -> None:
     output = parser.add_mutually_exclusive_group(required=True)
     output.add_argument("folder", nargs="?", metavar="OUTPUT", help="a new or empty folder")
     output.add_argument("--output", metavar="DIR", help="the same, as a flag")
-    parser.add_argument(
-        "--model",
-        default=Settings.model,
-        help='"nano", a checkpoint folder, a hub id or a preset (default: %(default)s)',
-    )
-    parser.add_argument("--revision", help="a branch, tag or commit of a hub id")
+    add_named_settings(parser, "model", *OPENING)
     parser.add_argument("--tokenizer", help="a tokenizer to store in place of the model's own")
-    parser.add_argument(
-        "--load-format", default=Settings.load_format, help='"dummy" makes random weights'
-    )
-    parser.add_argument(
-        "--hf-overrides",
-        type=json_value,
-        metavar="JSON",
-        help="values that replace those of config.json",
-    )
-    parser.add_argument(
-        "--seed", type=int, default=Settings.seed, metavar="N", help="seeds dummy weights"
-    )
     parser.set_defaults(run=_run)
 
 
@@ -42,13 +26,7 @@ def _run(args: argparse.Namespace) -> None:
     if not (output := args.folder or args.output):
         raise ValueError("The output's name is empty.")
     check_integer("seed", args.seed, least=0)
-    source = open_checkpoint(
-        args.model,
-        revision=args.revision,
-        load_format=args.load_format,
-        hf_overrides=args.hf_overrides,
-        seed=args.seed,
-    )
+    source = open_checkpoint(args.model, **{name: getattr(args, name) for name in OPENING})
     # Looked up by itself, the model's name would give the default branch and not the revision.
     named = None if args.tokenizer == args.model else args.tokenizer
     tokenizer = find_tokenizer(named, source.folder)

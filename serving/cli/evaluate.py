@@ -2,7 +2,8 @@
 
 import argparse
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.saving import check_writable
@@ -13,45 +14,30 @@ if TYPE_CHECKING:
 
 METRICS = "strict", "flexible"
 MOST_NAMED = 10
-EVAL_FLAGS: dict[str, dict[str, Any]] = {
-    "limit": {"type": int, "metavar": "N", "help": "the first N problems (a task's default: 100)"},
-    "num_fewshot": {"type": int, "metavar": "N", "help": "worked examples (default: up to 5)"},
-    "fewshot": {"metavar": "FILE", "help": "where they come from (default: the other problems)"},
-    "chat": {"action": "store_true", "help": "ask as a conversation, and not as plain text"},
-    "thinking": {"action": "store_true", "help": "the same, in thinking mode"},
-    "lm_eval": {"action": "store_true", "help": "ask and mark as lm-eval's gsm8k task does"},
-    "max_tokens": {
-        "type": int,
-        "metavar": "N",
-        "help": "of a reply (default: 256, or 16384 with --thinking)",
-    },
-    "baseline": {"metavar": "SOURCE", "help": "another run, to pair with problem by problem"},
-    "overwrite": {"action": "store_true", "help": "replace an output that exists"},
-}
-GATE_FLAGS: dict[str, dict[str, Any]] = {
-    "min_accuracy": {"type": float, "default": 0, "metavar": "SHARE", "help": "from 0 to 1"},
-    "alpha": {
-        "type": float,
-        "default": 0.05,
-        "help": "losses to the baseline are significant below this p-value (default: 0.05)",
-    },
-    "metric": {"choices": METRICS, "default": "strict", "help": "that counts (default: strict)"},
-}
 
 
 def add_eval(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"--model and --baseline may be any source, or saved results. {score.SOURCES}"
-    parser.add_argument(
-        "problems",
-        nargs="?",
-        metavar="PROBLEMS",
-        help="a file of questions and answers, or a task: sums (the default) or recall",
-    )
-    parser.add_argument("-o", "--output", metavar="FILE", help="for the marked replies")
-    gates = parser.add_argument_group("thresholds", "Past one, the exit status is 1.")
-    for group, forms in ((parser, EVAL_FLAGS), (gates, GATE_FLAGS)):
-        for name, form in forms.items():
-            group.add_argument(flags.flag(name), **form)
+    add = parser.add_argument
+    add_number = partial(add, type=int, metavar="N")
+    add_switch = partial(add, action="store_true")
+    meaning = "a file of questions and answers, or a task: sums (the default) or recall"
+    add("problems", nargs="?", metavar="PROBLEMS", help=meaning)
+    add("-o", "--output", metavar="FILE", help="for the marked replies")
+    add_number("--limit", help="the first N problems (a task's default: 100)")
+    add_number("--num-fewshot", help="worked examples (default: up to 5)")
+    add("--fewshot", metavar="FILE", help="where they come from (default: the other problems)")
+    add_switch("--chat", help="ask as a conversation, and not as plain text")
+    add_switch("--thinking", help="the same, in thinking mode")
+    add_switch("--lm-eval", help="ask and mark as lm-eval's gsm8k task does")
+    add_number("--max-tokens", help="of a reply (default: 256, or 16384 with --thinking)")
+    add("--baseline", metavar="SOURCE", help="another run, to pair with problem by problem")
+    add_switch("--overwrite", help="replace an output that exists")
+    gate = parser.add_argument_group("thresholds", "Past one, the exit status is 1.").add_argument
+    gate("--min-accuracy", type=float, default=0, metavar="SHARE", help="from 0 to 1")
+    meaning = "losses to the baseline are significant below this p-value (default: 0.05)"
+    gate("--alpha", type=float, default=0.05, help=meaning)
+    gate("--metric", choices=METRICS, default="strict", help="that counts (default: strict)")
     flags.add_settings(parser)
     parser.set_defaults(run=_run)
 
@@ -113,16 +99,13 @@ def _changes(run: "Evaluation", baseline: "Evaluation", metric: str) -> str:
     table = [["Against the baseline", "Gains", "Losses", "p-value"]]
     for name in METRICS:
         gains, losses = paired = run.against(baseline, name)
-        table.append(
-            [name.capitalize(), str(len(gains)), str(len(losses)), f"{paired.p_value:.2g}"]
-        )
+        counts = str(len(gains)), str(len(losses))
+        table.append([name.capitalize(), *counts, f"{paired.p_value:.2g}"])
     pairs = zip(run.marked, baseline.marked, strict=True)
     reworded = sum(ours.reply != theirs.reply for ours, theirs in pairs)
     lines = [as_lines(table), f"{reworded} of the {len(run.marked)} replies differ in their text."]
     for index in run.against(baseline, metric).losses[:MOST_NAMED]:
         lost = run.marked[index]
-        found = getattr(lost, f"{metric}_answer")
-        lines.append(
-            f"Lost problem {index}, {lost.question[-60:]!r}: {found!r} for {lost.answer!r}"
-        )
+        question, found = lost.question[-60:], getattr(lost, f"{metric}_answer")
+        lines.append(f"Lost problem {index}, {question!r}: {found!r} for {lost.answer!r}")
     return "\n".join(lines)

@@ -49,29 +49,34 @@ def count(text: str) -> int:
     return -1 if text == "auto" else int(text)
 
 
+# The form of a setting's flag, by its type. Any other is a string.
+_FORMS: dict[Any, dict[str, Any]] = {
+    int: {"type": int, "metavar": "N"},
+    int | None: {"type": count, "metavar": "N"},
+    float: {"type": float, "metavar": "SHARE"},
+    float | None: {"type": float, "metavar": "GIB"},
+    bool: {"action": argparse.BooleanOptionalAction},
+    bool | None: {"action": argparse.BooleanOptionalAction},
+    list[str] | None: {"action": "append"},
+    dict[str, Any] | None: {"type": json_value, "metavar": "JSON"},
+}
+_SETTINGS = {setting.name: setting for setting in fields(Settings)}
+
+
+def add_named_settings(parser: Any, *names: str) -> None:
+    """Adds the flags of these fields of `Settings` to a parser, or to a group of one."""
+    for setting in (_SETTINGS[name] for name in names):
+        meaning, choices = setting.metadata["help"], setting.metadata["choices"]
+        meaning += "" if setting.default is None else " (default: %(default)s)"
+        form = _FORMS.get(setting.type, {"metavar": choices and "{" + ",".join(choices) + "}"})
+        parser.add_argument(flag(setting.name), default=setting.default, help=meaning, **form)
+
+
 def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None:
     """Adds a flag for each keyword of `LLM`. `Settings` checks their values."""
-    forms: dict[Any, dict[str, Any]] = {
-        int: {"type": int, "metavar": "N"},
-        int | None: {"type": count, "metavar": "N"},
-        float: {"type": float, "metavar": "SHARE"},
-        float | None: {"type": float, "metavar": "GIB"},
-        bool: {"action": argparse.BooleanOptionalAction},
-        bool | None: {"action": argparse.BooleanOptionalAction},
-        list[str] | None: {"action": "append"},
-        dict[str, Any] | None: {"type": json_value, "metavar": "JSON"},
-    }
     group = parser.add_argument_group("model and engine")
-    for setting in fields(Settings):
-        if setting.name == "model" and not model:
-            parser.set_defaults(model=setting.default)
-            continue
-        meaning = setting.metadata["help"]
-        if setting.default is not None:
-            meaning += " (default: %(default)s)"
-        choices = setting.metadata["choices"]
-        form = forms.get(setting.type, {"metavar": choices and "{" + ",".join(choices) + "}"})
-        group.add_argument(flag(setting.name), default=setting.default, help=meaning, **form)
+    parser.set_defaults(model=Settings.model)
+    add_named_settings(group, *(name for name in _SETTINGS if model or name != "model"))
     for name, kind in _VLLM_NAMES.items():
         group.add_argument(flag(name), type=kind, help=argparse.SUPPRESS)
     group.description = "Flags of vLLM that change nothing here are taken too, and --config FILE."
@@ -79,7 +84,7 @@ def add_settings(parser: argparse.ArgumentParser, *, model: bool = True) -> None
 
 def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     """Returns a value for every field of `Settings`."""
-    defaults = {setting.name: setting.default for setting in fields(Settings)}
+    defaults = {name: setting.default for name, setting in _SETTINGS.items()}
     return defaults | translate({name: getattr(args, name) for name in (*defaults, *_VLLM_NAMES)})
 
 
@@ -109,10 +114,8 @@ def sampling_from(args: argparse.Namespace, **defaults: Any) -> SamplingParams:
         defaults["temperature"] = 0.0
     if overridden.get("max_new_tokens") is None:
         defaults["max_tokens"] = None
-    explicit = {
-        name: value for name in SAMPLING_FLAGS if (value := getattr(args, name)) is not None
-    }
-    return SamplingParams(**defaults | explicit)
+    given = {name: value for name in SAMPLING_FLAGS if (value := getattr(args, name)) is not None}
+    return SamplingParams(**defaults | given)
 
 
 def flag(name: str) -> str:

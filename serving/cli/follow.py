@@ -2,20 +2,16 @@
 
 import argparse
 import signal
+from functools import partial
 
-from dsv4_jax.config.settings import Settings
+from serving.cli.flags import add_named_settings
 
 
 def add_follow(parser: argparse.ArgumentParser) -> None:
-    number = {"type": int, "metavar": "N"}
-    flags: dict[str, dict] = {
-        "--nnodes": number | {"required": True, "help": "all the hosts, as on the leader"},
-        "--node-rank": number | {"required": True, "help": "this one's number, from 1"},
-        "--master-addr": {"default": Settings.master_addr, "help": "the leader's address"},
-        "--master-port": number | {"default": Settings.master_port, "help": "its port"},
-    }
-    for flag, form in flags.items():
-        parser.add_argument(flag, **form)
+    add_number = partial(parser.add_argument, type=int, metavar="N", required=True)
+    add_number("--nnodes", help="all the hosts, as on the leader")
+    add_number("--node-rank", help="this one's number, from 1")
+    add_named_settings(parser, "master_addr", "master_port")
     parser.set_defaults(run=_run)
 
 

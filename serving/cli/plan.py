@@ -20,17 +20,13 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     target = parser.add_mutually_exclusive_group()
     target.add_argument("--device", type=str.lower, choices=CARDS, default="h200")
     target.add_argument("--topology", help="a slice of TPUs, such as v6e:4x4 or v7x:2x2x1")
-    parser.add_argument(
-        "--compile", action="store_true", help="also compile the steps for that slice, with libtpu"
-    )
-    parser.add_argument(
-        "--host-memory",
-        metavar="SIZE",
-        help="what each host has available, such as 128GiB (default: this machine's)",
-    )
-    parser.add_argument("--batch", type=int, default=1, metavar="N", help="requests at once")
-    parser.add_argument("--context", type=int, default=8192, metavar="N", help="tokens in each")
-    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    add = parser.add_argument
+    add("--compile", action="store_true", help="also compile the steps for that slice, with libtpu")
+    meaning = "what each host has available, such as 128GiB (default: this machine's)"
+    add("--host-memory", metavar="SIZE", help=meaning)
+    add("--batch", type=int, default=1, metavar="N", help="requests at once")
+    add("--context", type=int, default=8192, metavar="N", help="tokens in each")
+    add("--json", action="store_true", help="print JSON, with sizes in bytes")
     flags.add_settings(parser)
     parser.set_defaults(run=_run)
 
@@ -54,14 +50,9 @@ def _run(args: argparse.Namespace) -> None:
         if isinstance(target, Slice):
             print(f"{settings.model} on {target}, with {_mesh_flags(estimate)}")
         else:
-            devices = (
-                f"{estimate.devices} + {estimate.ffn.devices}" if estimate.ffn else estimate.devices
-            )
-            print(f"{settings.model} on {devices} x {args.device.upper()}")
-        for name, value in (
-            *_rows(estimate, args.batch, args.context),
-            *_ffn_rows(estimate, args.batch),
-        ):
+            ffn = f" + {estimate.ffn.devices}" if estimate.ffn else ""
+            print(f"{settings.model} on {estimate.devices}{ffn} x {args.device.upper()}")
+        for name, value in (*_rows(estimate, *workload), *_ffn_rows(estimate, args.batch)):
             print(f"{name:<44}{value:>14}".rstrip())
         print(f"It does not fit. {estimate.problem}" if estimate.problem else "It fits.")
     if estimate.problem:

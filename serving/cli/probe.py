@@ -10,18 +10,11 @@ ROW = "{:<40} {:>7} {:>8} {:>12} {:>14}  {}"
 
 
 def add_probe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--max-prompt-len",
-        type=int,
-        metavar="N",
-        help="the longest prompt (default: 32,769, or 1,025 on a CPU, as far as the model allows)",
-    )
-    parser.add_argument(
-        "--second-process",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="also compare with another process, which loads the model first (default: on)",
-    )
+    add = parser.add_argument
+    meaning = "the longest prompt (default: 32,769, or 1,025 on a CPU, as far as the model allows)"
+    add("--max-prompt-len", type=int, metavar="N", help=meaning)
+    meaning = "also compare with another process, which loads the model first (default: on)"
+    add("--second-process", action=argparse.BooleanOptionalAction, default=True, help=meaning)
     flags.add_settings(parser)
     parser.set_defaults(run=_run)
 

@@ -16,48 +16,27 @@ PROMPTS = "JSON, JSON Lines, CSV, TSV, or text with a prompt on each line; - is 
 
 def add_score(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"--model may be any source. {SOURCES}"
-    parser.add_argument("prompts", metavar="PROMPTS", help=PROMPTS)
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="for the scores (default: standard output)"
-    )
-    parser.add_argument("--replay", metavar="FILE", help="traced scores, whose choices are forced")
+    add = parser.add_argument
+    add("prompts", metavar="PROMPTS", help=PROMPTS)
+    add("-o", "--output", metavar="FILE", help="for the scores (default: standard output)")
+    add("--replay", metavar="FILE", help="traced scores, whose choices are forced")
     add_scoring(parser, repeats=1)
     flags.add_settings(parser)
     parser.set_defaults(run=_run)
 
 
 def add_scoring(parser: argparse.ArgumentParser, *, repeats: int) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="replace a file that exists")
-    parser.add_argument(
-        "--prompts-format",
-        choices=("auto", "json", "csv", "text"),
-        default="auto",
-        help="by default, the file's name and its first line decide; csv covers TSV",
-    )
-    parser.add_argument(
-        "--top-logprobs",
-        type=int,
-        default=20,
-        metavar="N",
-        help="the best tokens to list at each position; -1 is all (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--repeats",
-        type=int,
-        default=repeats,
-        metavar="N",
-        help="sends of each prompt; more than one gives a noise floor (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--trace", action="store_true", help="record each layer's experts, picks and hidden states"
-    )
-    parser.add_argument(
-        "--trace-choices",
-        dest="trace",
-        action="store_const",
-        const="choices",
-        help="the same without the hidden states, which are large",
-    )
+    add = parser.add_argument
+    add("--overwrite", action="store_true", help="replace a file that exists")
+    meaning = "by default, the file's name and its first line decide; csv covers TSV"
+    add("--prompts-format", choices=("auto", "json", "csv", "text"), default="auto", help=meaning)
+    meaning = "the best tokens to list at each position; -1 is all (default: %(default)s)"
+    add("--top-logprobs", type=int, default=20, metavar="N", help=meaning)
+    meaning = "sends of each prompt; more than one gives a noise floor (default: %(default)s)"
+    add("--repeats", type=int, default=repeats, metavar="N", help=meaning)
+    add("--trace", action="store_true", help="record each layer's experts, picks and hidden states")
+    meaning = "the same without the hidden states, which are large"
+    add("--trace-choices", dest="trace", action="store_const", const="choices", help=meaning)
 
 
 def scoring_from(args: argparse.Namespace) -> dict[str, Any]:

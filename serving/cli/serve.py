@@ -1,23 +1,114 @@
-"""Implements `dsv4 serve`."""
+"""Implements `dsv4 serve`, whose own flags fill the server's `Options`."""
 
 import argparse
 import asyncio
 import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import dsv4_jax
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.families.presets import PRESETS
 from dsv4_jax.text.chat import Thinking
 from serving import logs
 from serving.cli import flags
-from serving.cli.server_flags import add_options, options_from
 from serving.options import Options
+
+
+def _keys_in(path: str) -> list[str]:
+    """Reads a key from each line that is not empty."""
+    try:
+        lines = decode_text(Path(path).read_bytes(), path).splitlines()
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if not (keys := [line.strip() for line in lines if line.strip()]):
+        raise argparse.ArgumentTypeError(f"{path} is empty: it holds no API key.")
+    return keys
+
+
+def _strings(text: str) -> list[str]:
+    """Reads a JSON list, as vLLM's flags take, or strings that commas separate."""
+    values = flags.json_value(text) if text.startswith("[") else text.split(",")
+    if not all(isinstance(each, str) for each in values):
+        raise argparse.ArgumentTypeError(f"{text} is not a list of strings")
+    return [each.strip() for each in values if each.strip()]
+
+
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+_LIST = {"type": _strings, "metavar": "LIST"}
+
+SERVER_FLAGS: dict[str, dict[str, Any]] = {
+    "host": {"help": "the address of both ports"},
+    "port": {"type": int, "help": "for HTTP; 0 takes a free one"},
+    "grpc_port": {"type": int, "metavar": "PORT", "help": "for gRPC; 0 takes a free one"},
+    "served_model_name": {
+        "nargs": "+",
+        "metavar": "NAME",
+        "help": "the names that clients use in place of MODEL; replies carry the first",
+    },
+    "default_chat_template_kwargs": {
+        "type": flags.json_value,
+        "metavar": "JSON",
+        "help": 'for chats that do not say, as in {"thinking": true, "reasoning_effort": "low"}',
+    },
+    "share_prefix_cache": _SWITCH | {"help": "let callers with different keys share cached pages"},
+    "ssl_certfile": {"type": Path, "metavar": "FILE", "help": "a PEM certificate, for TLS"},
+    "ssl_keyfile": {"type": Path, "metavar": "FILE", "help": "its key"},
+    "enable_admin": _SWITCH | {"help": "allow weight updates and cache resets"},
+    "allowed_origins": _LIST | {"help": 'the origins of pages that may call, as in ["*"]'},
+    "allowed_methods": _LIST | {"help": "the methods that they may use"},
+    "allowed_headers": _LIST | {"help": "the headers that they may send"},
+    "allow_credentials": _SWITCH | {"help": "let them send cookies"},
+    "max_num_queued_reqs": {"type": int, "metavar": "N", "help": "the most that wait or run"},
+    "max_logprobs": {"type": int, "metavar": "N", "help": "the most a position; -1 is no limit"},
+    "step_timeout": {"type": float, "metavar": "S", "help": "a longer step fails the engine"},
+    "shutdown_timeout": {"type": float, "metavar": "S", "help": "the longest that draining takes"},
+    "disable_log_stats": _SWITCH | {"help": "log no throughput, queue or cache use"},
+    "disable_uvicorn_access_log": _SWITCH | {"help": "log no line for each call"},
+    "disable_access_log_for_endpoints": _LIST | {"help": "nor for these, as in /health,/metrics"},
+    "enable_log_requests": _SWITCH | {"help": "log each request's id and sampling parameters"},
+}
 
 
 def add_serve(parser: argparse.ArgumentParser) -> None:
     add_options(parser)
     flags.add_settings(parser)
     parser.set_defaults(run=_run, model=None)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Adds MODEL, and a flag for each of the server's options."""
+    parser.add_argument("name", nargs="?", metavar="MODEL", help="the same as --model")
+    group, defaults = parser.add_argument_group("server"), Options()
+    for name, form in SERVER_FLAGS.items():
+        default = getattr(defaults, name)
+        meaning = form["help"] + (" (default: %(default)s)" if default else "")
+        group.add_argument(flags.flag(name), **form | {"default": default, "help": meaning})
+    add_key = partial(group.add_mutually_exclusive_group().add_argument, action="extend")
+    add_key("--api-key", nargs="+", metavar="KEY", help="callers must present one")
+    meaning = "the same, one a line, kept off the command line"
+    add_key("--api-key-file", type=_keys_in, metavar="FILE", help=meaning)
+
+
+def options_from(args: argparse.Namespace) -> Options:
+    """Returns the server's `Options`. Call it before `args.model` is given its default."""
+    if not (args.name or args.model):
+        for name in ("served_model_name", "api_key"):
+            if len(values := getattr(args, name) or []) > 1 and _names_a_model(values[-1]):
+                raise ValueError(f"{flags.flag(name)} takes several values. Put MODEL before it.")
+    names: list[Any] = args.served_model_name or [None]
+    keywords = {name: getattr(args, name) for name in SERVER_FLAGS}
+    keywords |= {"served_model_name": names[0], "aliases": tuple(names[1:])}
+    return Options(**keywords, api_key=args.api_key or args.api_key_file)
+
+
+def _names_a_model(word: str) -> bool:
+    is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", word)
+    return bool(word in ("nano", *PRESETS) or is_hub_id or os.path.isdir(word))
 
 
 def _check_template(settings: Settings, options: Options) -> None:

@@ -17,10 +17,9 @@ STDIN = "Standard input"
 
 
 def add_generate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", help="a message to the model; - reads standard input")
-    parser.add_argument(
-        "--raw", action="store_true", help="continue the text as it is, with no chat form"
-    )
+    add = parser.add_argument
+    add("prompt", help="a message to the model; - reads standard input")
+    add("--raw", action="store_true", help="continue the text as it is, with no chat form")
     _add_shared(parser)
     parser.set_defaults(run=generate)
 

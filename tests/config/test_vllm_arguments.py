@@ -13,7 +13,7 @@ from dsv4_jax.config.vllm.arguments import ALIASES, ARGUMENTS, SHORT_FLAGS
 from dsv4_jax.runtime.startup import open_model
 from serving.cli import build_parser, flags
 from serving.cli.launch_line import Parser
-from serving.cli.server_flags import add_options, options_from
+from serving.cli.serve import add_options, options_from
 from serving.errors import ApiError
 from serving.options import Options
 
