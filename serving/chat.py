@@ -14,17 +14,17 @@ class Reply:
     def __init__(self, prompt: ChatPrompt, include_reasoning: bool = True) -> None:
         self._include_reasoning = include_reasoning
         self.tokens = self.reasoning_tokens = 0
+        self.calls = 0  # the tool calls that have begun
         self.finish_reason: str | None = None  # as in Chat Completions
         self.stop_string: str | None = None
         self._end_of_thought, self._parser = prompt.end_of_thought, prompt.parser()
-        self._called = False
 
     def push(self, choice: CompletionOutput) -> list[Delta]:
         """Takes what a choice has added, and returns it parsed."""
         deltas = self._parser.push(choice.text, choice.finish_reason)
-        self._called |= any(delta.kind == "call" for delta in deltas)
+        self.calls += sum(delta.kind == "call" for delta in deltas)
         if choice.finish_reason == "stop":
-            self.finish_reason = "tool_calls" if self._called else "stop"
+            self.finish_reason = "tool_calls" if self.calls else "stop"
             self.stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
         elif choice.finish_reason:
             self.finish_reason = "length"

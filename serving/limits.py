@@ -53,6 +53,10 @@ def check_at_most(name: str, value: int, limit: int) -> None:
         raise ValueError(f"{name} is {value}, but the limit is {limit}.")
 
 
+def check_label(name: str, text: str) -> None:
+    check_at_most(f"The length of {name}", len(text), LABEL_CHARACTERS)
+
+
 def check_batch(sequences: int) -> None:
     check_at_most("The number of prompts, times n,", sequences, SEQUENCES)
 

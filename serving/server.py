@@ -67,17 +67,14 @@ async def serve(ports: Ports, service: Service) -> bool:
         print(f"Ready: HTTP at {ports.http.url} and gRPC at {ports.grpc.address}", flush=True)
         failed = asyncio.wrap_future(service.llm.thread.stopped)
         signalled = asyncio.create_task(signals.get())
-        await asyncio.wait(
-            set[asyncio.Future]([signalled, failed]), return_when=asyncio.FIRST_COMPLETED
-        )
+        ends: list[asyncio.Future] = [signalled, failed]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         await ports.grpc.fail_health()
         await signalled  # a failed server stays, so that its callers and its monitors learn why
         logs.log.info("Draining %d requests.", service.in_flight)
-        await asyncio.wait(
-            [asyncio.create_task(service.drain()), asyncio.create_task(signals.get())],
-            timeout=service.options.shutdown_timeout,
-            return_when=asyncio.FIRST_COMPLETED,
-        )
+        ends = [asyncio.create_task(service.drain()), asyncio.create_task(signals.get())]
+        timeout = service.options.shutdown_timeout
+        await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         tidying.cancel()
         signal.alarm(EXIT_SECONDS)
         return not failed.done()
@@ -106,9 +103,6 @@ async def _tidy_at_rest(service: Service) -> None:
 
 
 def _is_preparing(service: Service) -> bool:
-    """Says whether any preparation is under way.
-
-    One whose caller has gone may take a moment to stop.
-    """
+    """Says whether any preparation runs or waits. One whose caller has gone may still run."""
     metrics = service.llm.get_metrics()
     return any(it.value for it in metrics if isinstance(it, Gauge) and "preparations" in it.name)

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
@@ -113,11 +114,9 @@ class Service:
         """Refuses a text that cannot fit, before tokenising, unless `params` will truncate it."""
         if not self._longest_token or (params and params.truncate_prompt_tokens):
             return
-        fewest, limit = -(-len(text) // self._longest_token), self.llm.max_model_len
-        if fewest > limit:
-            note = (
-                f"A prompt of {len(text)} characters exceeds max_model_len, by at least that much."
-            )
+        size, limit = len(text), self.llm.max_model_len
+        if (fewest := -(-size // self._longest_token)) > limit:
+            note = f"A prompt of {size} characters exceeds max_model_len, by at least that much."
             raise overflow(ContextOverflow(fewest, 0, limit), note=note)
 
     async def prepare(self, function: Callable[..., T], *args: Any) -> T:
@@ -132,9 +131,8 @@ class Service:
         self, conversation: Conversation, params: SamplingParams, cache_salt: str | None
     ) -> tuple[ChatPrompt, Batch]:
         """Renders and tokenises a chat, and adds its grammar to `params`. Run it in `prepare`."""
-        prompt = self.chats.prepare(
-            conversation, self._thinking, lambda text: self.check_text(text, params)
-        )
+        check = partial(self.check_text, params=params)
+        prompt = self.chats.prepare(conversation, self._thinking, check)
         return prompt, self.batch([prompt.as_prompt(cache_salt)], prompt.constrain(params))
 
     def chat_tokens(self, conversation: Conversation) -> list[int]:
@@ -149,10 +147,8 @@ class Service:
         limits.check_batch(len(prompts) * params.n)
         tokenized = [self._tokenized(prompt, params, add_special_tokens) for prompt in prompts]
         if params.prompt_logprobs is not None:
-            scored_tokens = sum(
-                kept_length(_length(prompt), params, self.capacity) for prompt in tokenized
-            )
-            self._check_scored(scored_tokens, params.prompt_logprobs)
+            kept = (kept_length(_length(prompt), params, self.capacity) for prompt in tokenized)
+            self._check_scored(sum(kept), params.prompt_logprobs)
         return Batch(tokenized, params)
 
     @asynccontextmanager
@@ -175,14 +171,8 @@ class Service:
         call = calls.current.get()
         with self._queued(len(scoring.continuations)):
             scoring = await self.prepare(self._checked_scoring, scoring)
-            scores = await self.llm.score(
-                self._salted(scoring.contexts),
-                scoring.continuations,
-                top_logprobs=scoring.top_logprobs,
-                trace=scoring.trace,
-                replay=scoring.replay,
-                caller=call.caller,
-            )
+            scoring = scoring._replace(contexts=self._salted(scoring.contexts))
+            scores = await self.llm.score(**scoring._asdict(), caller=call.caller)
         call.tokens["scored"] = sum(len(score.token_ids) for score in scores)
         return scores
 
@@ -204,8 +194,7 @@ class Service:
         self, prompt: Prompt, params: SamplingParams | None, add_special_tokens: bool
     ) -> Prompt:
         check_cancelled()
-        salt = prompt.get("cache_salt") or ""
-        limits.check_at_most("The length of cache_salt", len(salt), limits.LABEL_CHARACTERS)
+        limits.check_label("cache_salt", prompt.get("cache_salt") or "")
         if (text := prompt.get("prompt")) is None:
             return prompt
         self.check_text(text, params)

@@ -11,20 +11,10 @@ from typing import Any, Self
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from dsv4_jax import outputs
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
-from dsv4_jax.outputs import (
-    ChatOutput,
-    ReplayArg,
-    RequestOutput,
-    Score,
-    Trace,
-    TraceLevel,
-    check_trace_level,
-    extend,
-    replays_for,
-    snapshot,
-)
+from dsv4_jax.outputs import ChatOutput, ReplayArg, RequestOutput, Score, Trace, TraceLevel
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Thinking, Tool
 from dsv4_jax.text.chat.messages import read_tool_choice, read_tools
@@ -116,15 +106,15 @@ class Client:
         replay: ReplayArg = None,
     ) -> list[Score]:
         """Scores each continuation after its context, as `LLM.score` does."""
-        check_trace_level(trace)
+        outputs.check_trace_level(trace)
         batch = as_batch(continuations)
-        forced = [each or Trace() for each in replays_for(replay, len(batch))] if replay else []
+        forced = outputs.replays_for(replay, len(batch)) if replay else []
         request = pb.ScoreRequest(
             contexts=map(wire.pack_prompt, as_batch(contexts)),
             continuations=map(wire.pack_prompt, batch),
             top_logprobs=top_logprobs,
             trace=wire.TRACE_LEVELS[trace],
-            replay=[wire.pack_trace(replace(each, hidden_states={})) for each in forced],
+            replay=[wire.pack_trace(replace(each or Trace(), hidden_states={})) for each in forced],
         )
         return [wire.unpack_score(each) for each in self._call(self._stub.Score, request).scores]
 
@@ -146,15 +136,14 @@ class Client:
         self, prompt: PromptType, params: SamplingParams | None, *, stream: bool
     ) -> Generator[RequestOutput, None, None]:
         request = pb.GenerateRequest(
-            prompt=wire.pack_prompt(prompt),
-            sampling_params=wire.pack_params(params),
-            stream=stream,
+            prompt=wire.pack_prompt(prompt), sampling_params=wire.pack_params(params), stream=stream
         )
         so_far = None
-        with closing(self._outputs(self._stub.Generate, request)) as outputs:
-            for output in outputs:
-                so_far = extend(so_far, wire.unpack_output(output, request.prompt.text or None))
-                yield snapshot(so_far)
+        with closing(self._outputs(self._stub.Generate, request)) as received:
+            for output in received:
+                delta = wire.unpack_output(output, request.prompt.text or None)
+                so_far = outputs.extend(so_far, delta)
+                yield outputs.snapshot(so_far)
 
     def _chat(
         self,
@@ -190,13 +179,13 @@ class Client:
             request.messages[-1].prefix = True
         so_far = None
         replies: dict[int, pb.Message] = defaultdict(lambda: pb.Message(role="assistant"))
-        with closing(self._outputs(self._stub.Chat, request)) as outputs:
-            for output in outputs:
-                so_far = extend(so_far, wire.unpack_output(output, None))
+        with closing(self._outputs(self._stub.Chat, request)) as received:
+            for output in received:
+                so_far = outputs.extend(so_far, wire.unpack_output(output, None))
                 for choice in output.choices:
                     wire.extend_message(replies[choice.index], choice.message)
                 unpacked = [wire.unpack_message(replies[each.index]) for each in so_far.outputs]
-                yield ChatOutput(**vars(snapshot(so_far)), messages=unpacked)
+                yield ChatOutput(**vars(outputs.snapshot(so_far)), messages=unpacked)
 
     def _call(self, method: Any, request: Any) -> Any:
         with _bad_input_as_value_error():

@@ -21,7 +21,7 @@ from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Message
 from dsv4_jax.text.chat.arguments import Function, to_json
-from dsv4_jax.text.chat.conversation import Delta
+from dsv4_jax.text.chat.conversation import Delta, tool_call
 from dsv4_jax.text.chat.messages import read_messages
 from dsv4_jax.text.prompts import PromptType, prompt_parts
 
@@ -95,10 +95,8 @@ def pack_messages(messages: Sequence[Message]) -> list[pb.Message]:
             content_parts=message.parts if len(message.parts) > 1 else (),
             reasoning_content=message.reasoning,
             tool_calls=[
-                pb.ToolCall(
-                    index=index, id=call.id, name=call.name, arguments=to_json(call.arguments)
-                )
-                for index, call in enumerate(message.calls)
+                pb.ToolCall(index=index, id=call_id, name=name, arguments=to_json(arguments))
+                for index, (call_id, name, arguments) in enumerate(message.calls)
             ],
             tool_call_id=message.call_id,
             prefix=bool(original.get("prefix")),
@@ -115,9 +113,8 @@ def pack_deltas(deltas: Sequence[Delta], calls: int) -> pb.Message:
         if kind == "call":
             message.tool_calls.add(index=calls - 1, id=call_id, name=text)
         elif kind == "arguments":
-            extend_message(
-                message, pb.Message(tool_calls=[{"index": calls - 1, "arguments": text}])
-            )
+            call = pb.ToolCall(index=calls - 1, arguments=text)
+            extend_message(message, pb.Message(tool_calls=[call]))
         elif kind == "reasoning":
             message.reasoning_content += text
         else:
@@ -139,15 +136,8 @@ def extend_message(message: pb.Message, delta: pb.Message) -> None:
 def unpack_message(message: pb.Message) -> dict[str, Any]:
     fields = {"role": message.role, "content": message.content} | given_fields(message)
     fields["content"] = fields.pop("content_parts", message.content)
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-            }
-            for call in message.tool_calls
-        ]
+    if calls := message.tool_calls:
+        fields["tool_calls"] = [tool_call(call.id, call.name, call.arguments) for call in calls]
     return fields
 
 
@@ -276,25 +266,16 @@ def _unpack_choice(choice: pb.Choice) -> CompletionOutput:
 
 
 def _pack_logprobs(position: Logprobs | None) -> pb.Logprobs:
-    return pb.Logprobs(
-        entries=[
-            pb.Logprob(
-                token_id=token,
-                logprob=entry.logprob,
-                rank=entry.rank,
-                decoded_token=entry.decoded_token,
-            )
-            for token, entry in (position or {}).items()
-        ]
+    entries = (
+        pb.Logprob(token_id=token, logprob=it.logprob, rank=it.rank, decoded_token=it.decoded_token)
+        for token, it in (position or {}).items()
     )
+    return pb.Logprobs(entries=entries)
 
 
 def _unpack_logprobs(position: pb.Logprobs) -> Logprobs:
-    return {
-        entry.token_id: Logprob(
-            entry.logprob,
-            entry.rank,
-            entry.decoded_token if entry.HasField("decoded_token") else None,
-        )
-        for entry in position.entries
-    }
+    unpacked = {}
+    for entry in position.entries:
+        decoded = entry.decoded_token if entry.HasField("decoded_token") else None
+        unpacked[entry.token_id] = Logprob(entry.logprob, entry.rank, decoded)
+    return unpacked

@@ -19,11 +19,8 @@ class BadWords:
                 last_tokens[tuple(start)].add(last)
         self.always_banned = last_tokens.pop((), set())  # the words of one token
         # " word" is often a space and then a token that is banned anyway.
-        self._banned_after = {
-            start: rest
-            for start, last in last_tokens.items()
-            if (rest := last - self.always_banned)
-        }
+        remaining = {start: last - self.always_banned for start, last in last_tokens.items()}
+        self._banned_after = {start: last for start, last in remaining.items() if last}
         self._lengths = set(map(len, self._banned_after))
 
     @property

@@ -147,11 +147,9 @@ class ChatEncoder:
         if not functions:
             json_schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
             return None if schema is None else StructuredOutputsParams(json=json_schema)
-        required, parallel = (
-            conversation.tool_choice.mode == "required",
-            conversation.parallel_calls,
-        )
-        limited = conversation.tool_choice.names or any(tool.strict for tool in functions)
+        choice, parallel = conversation.tool_choice, conversation.parallel_calls
+        required = choice.mode == "required"
+        limited = choice.names or any(tool.strict for tool in functions)
         if not (required or limited or not parallel or schema is not None):
             return None
         calls = Calls(functions, opened, required, parallel, schema)

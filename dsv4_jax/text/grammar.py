@@ -25,11 +25,7 @@ if TYPE_CHECKING:
     from dsv4_jax.config.layers import ModelConfig  # imports JAX, which a client need not
 
 # Whitespace is fixed, because a model that is stuck would write it without end.
-JSON_WHITESPACE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
+JSON_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 COMPILE_SECONDS = 5  # of processor time
 COMPILE_BYTES = 512 << 20
 POLL_SECONDS = 0.02  # between two checks that a grammar on trial is still wanted

@@ -106,31 +106,18 @@ def read_pairs(
 ) -> list[Prompt]:
     """Joins each context to its continuation, for scoring. One context may serve them all."""
     read = functools.partial(read_prompt, tokenizer=tokenizer, kept_length=checked_length)
-    context_prompts = [read(prompt) for prompt in as_batch(contexts)]
+    starts = [read(prompt) for prompt in as_batch(contexts)]
     endings = [read(prompt, opens=False) for prompt in as_batch(continuations)]
-    if len(context_prompts) not in (1, len(endings)):
-        raise ValueError(
-            f"There are {len(context_prompts)} contexts but {len(endings)} continuations."
-        )
-    pairs = list(
-        zip(
-            context_prompts * len(endings) if len(context_prompts) == 1 else context_prompts,
-            endings,
-            strict=True,
-        )
-    )
-    for index, (context, continuation) in enumerate(pairs):
+    if len(starts) not in (1, len(endings)):
+        raise ValueError(f"There are {len(starts)} contexts but {len(endings)} continuations.")
+    joined = []
+    for index, (context, continuation) in enumerate(zip(itertools.cycle(starts), endings)):
         if not context.tokens:
             raise ValueError(f"Context {index} is empty, and a first token cannot be scored.")
         if not continuation.tokens:
             raise ValueError(f"Continuation {index} is empty.")
         if continuation.salt:
             raise ValueError(f"Continuation {index} has a cache_salt; give it with the context.")
-    return [
-        replace(
-            context,
-            tokens=Joined(context.tokens, list(continuation.tokens)),
-            first_scored=len(context.tokens),
-        )
-        for context, continuation in pairs
-    ]
+        tokens = Joined(context.tokens, list(continuation.tokens))
+        joined.append(replace(context, tokens=tokens, first_scored=len(context.tokens)))
+    return joined

@@ -1,6 +1,8 @@
 """Sends whole responses, streams of server-sent events, and errors in each protocol's shape."""
 
 import asyncio
+import time
+import uuid
 from collections.abc import AsyncIterable, Iterable
 from http import HTTPStatus
 from typing import Any
@@ -91,6 +93,12 @@ async def _write(response: web.StreamResponse, pieces: Pieces) -> None:
             gathered, size = [], 0
     if gathered:
         await response.write(b"".join(gathered))
+
+
+def head(prefix: str, kind: str, model: str) -> Json:
+    """Returns the fields that open a completion of either kind, and each of its chunks."""
+    unique = f"{prefix}-{uuid.uuid4().hex}"
+    return {"id": unique, "object": kind, "created": int(time.time()), "model": model}
 
 
 def usage(prompt: int, cached: int, completion: int) -> Json:

@@ -6,15 +6,7 @@ from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from aiohttp import web
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StrictInt,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from dsv4_jax import SamplingParams, StructuredOutputsParams
 from dsv4_jax.config.text_files import decode_text
@@ -126,10 +118,8 @@ def _refusal(error: ValidationError) -> ApiError:
     return ApiError(HTTPStatus.BAD_REQUEST, "; ".join(causes) + ".", field)
 
 
-class Structure(BaseModel):
+class Structure(BaseModel, extra="forbid"):
     """Holds `structured_outputs`. vLLM's other keys would change the output, so are refused."""
-
-    model_config = ConfigDict(extra="forbid")
 
     schema_: str | Json | None = Field(None, alias="json")
     regex: str | None = None
@@ -152,10 +142,7 @@ class Structure(BaseModel):
 
 
 class Sampling(Body):
-    """Holds the options that every protocol takes.
-
-    `SamplingParams` has their defaults and ranges.
-    """
+    """Holds the options of every protocol. `SamplingParams` has their defaults and ranges."""
 
     stream: bool = False
     cache_salt: str | None = None
@@ -184,9 +171,7 @@ class Sampling(Body):
     @classmethod
     def _biases(cls, raw: Any) -> dict[int, float]:
         """Validates `logit_bias`, stopping at the first fault where pydantic would list all."""
-        if not isinstance(raw, dict) or any(
-            type(it) not in (int, float, str) for it in raw.values()
-        ):
+        if not isinstance(raw, dict) or not set(map(type, raw.values())) <= {int, float, str}:
             raise ValueError("it must map token ids to numbers")
         return {int(token): float(it) if type(it) is str else it for token, it in raw.items()}
 
@@ -241,11 +226,10 @@ class Switch(Fields):
         return self.type != "disabled"
 
 
-def thinking(requested: Thinking, chat_template_kwargs: Json) -> Thinking:
+def thinking(on: bool | None, effort: str | int | None, chat_template_kwargs: Json) -> Thinking:
     """Fills what a protocol's own fields leave open from `chat_template_kwargs`."""
     options = Thinking.from_options(chat_template_kwargs)
-    on = options.on if requested.on is None else requested.on
-    return Thinking(on, requested.effort or options.effort, options.variables)
+    return Thinking(options.on if on is None else on, effort or options.effort, options.variables)
 
 
 def function_tool(tool: Mapping[str, Any]) -> Json:

@@ -1,15 +1,13 @@
 """Serves POST /v1/chat/completions."""
 
-import time
-import uuid
 from typing import Annotated, Literal
 
 from aiohttp import web
 from pydantic import Field
 
 from dsv4_jax import CompletionOutput, RequestOutput
-from dsv4_jax.text.chat import Conversation, Thinking
-from dsv4_jax.text.chat.conversation import Delta
+from dsv4_jax.text.chat import Conversation
+from dsv4_jax.text.chat.conversation import Delta, tool_call
 from dsv4_jax.text.chat.messages import read_conversation, read_response_format
 from dsv4_jax.text.chat.replies import as_message
 from dsv4_jax.text.formats import ChatPrompt
@@ -49,10 +47,9 @@ class Chat(bodies.Body):
         thinking, reasoning = self.thinking, self.reasoning
         reasoning = Reasoning(enabled=reasoning) if isinstance(reasoning, bool) else reasoning
         switch = thinking.on if isinstance(thinking, bodies.Switch) else thinking
-        on = next(
-            (it for it in (switch, self.enable_thinking) if it is not None), reasoning.enabled
-        )
-        requested = Thinking(on, self.reasoning_effort or reasoning.effort)
+        switches = switch, self.enable_thinking, reasoning.enabled
+        on = next((it for it in switches if it is not None), None)
+        effort = self.reasoning_effort or reasoning.effort
         return read_conversation(
             self.messages,
             self.tools,
@@ -61,7 +58,7 @@ class Chat(bodies.Body):
             continue_final_message=self.continue_final_message,
             parallel_calls=self.parallel_tool_calls,
             answer=read_response_format(self.response_format),
-            thinking=bodies.thinking(requested, self.chat_template_kwargs),
+            thinking=bodies.thinking(on, effort, self.chat_template_kwargs),
         )
 
 
@@ -104,11 +101,9 @@ class Writer:
 
     def __init__(self, body: Body, prompt: ChatPrompt, service: Service) -> None:
         self._body = body
-        self._speller = logprobs.TokenNamer(
-            service.tokenizer, as_ids=body.return_tokens_as_token_ids
-        )
-        self._id, self._model = f"chatcmpl-{uuid.uuid4().hex}", service.name
-        self._created = int(time.time())
+        self._namer = logprobs.TokenNamer(service.tokenizer, body.return_tokens_as_token_ids)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = answers.head("chatcmpl", kind, service.name)
         self._replies = [Reply(prompt, body.include_reasoning) for _ in range(body.n)]
         self._calls = [0] * body.n  # the number of tool calls that each choice has begun
         self._opened = False
@@ -124,10 +119,10 @@ class Writer:
             written = _choice(choice.index, reply.finish_reason, message=message)
             choices.append(written | self._token_fields(choice))
         ending = {"choices": choices, "usage": self._usage(output)}
-        return encode(self._head("chat.completion") | ending | self._prompt_fields(output))
+        return encode(self._head | ending | self._prompt_fields(output))
 
     def events(self, _: int, output: RequestOutput) -> Pieces:
-        head, options = self._head("chat.completion.chunk"), self._body.stream_options
+        head, options = self._head, self._body.stream_options
         pieces = [piece for choice in output.outputs for piece in self._stream_choices(choice)]
         counted = {"usage": self._usage(output)} if options.continuous_usage_stats else {}
         events = [{**head, "choices": [piece], **counted} for piece in pieces]
@@ -163,15 +158,14 @@ class Writer:
         call: Json = {"function": {"arguments": delta.text}}
         if delta.kind == "call":
             self._calls[index] += 1
-            function = {"name": delta.text, "arguments": ""}
-            call = {"id": delta.call_id, "type": "function", "function": function}
+            call = tool_call(delta.call_id, delta.text, "")
         return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
     def _token_fields(self, choice: CompletionOutput) -> Json:
         fields: Json = {"stop_reason": choice.stop_reason} if choice.finish_reason else {}
         if choice.logprobs is not None:
             fields["logprobs"] = logprobs.chat_logprobs(
-                choice.token_ids, choice.logprobs, self._body.top_logprobs, self._speller
+                choice.token_ids, choice.logprobs, self._body.top_logprobs, self._namer
             )
         if self._body.return_token_ids:
             fields["token_ids"] = choice.token_ids
@@ -184,9 +178,6 @@ class Writer:
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = Array(output.prompt_token_ids)
         return fields
-
-    def _head(self, kind: str) -> Json:
-        return {"id": self._id, "object": kind, "created": self._created, "model": self._model}
 
     def _usage(self, output: RequestOutput) -> Json:
         generated = sum(reply.tokens for reply in self._replies)

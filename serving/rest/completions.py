@@ -2,8 +2,6 @@
 
 import codecs
 import copy
-import time
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
@@ -112,15 +110,8 @@ class Writer:
 
     def __init__(self, body: Body, service: Service, prompts: int) -> None:
         self._body, self._tokenizer = body, service.tokenizer
-        self._speller = logprobs.TokenNamer(
-            service.tokenizer, as_ids=body.return_tokens_as_token_ids
-        )
-        self._head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": service.name,
-        }
+        self._namer = logprobs.TokenNamer(service.tokenizer, body.return_tokens_as_token_ids)
+        self._head = answers.head("cmpl", "text_completion", service.name)
         self._openings: dict[int, Opening] = {}  # by prompt
         self._offsets: dict[int, Offsets] = {}  # by choice, once it has begun
         self._unfinished = prompts
@@ -203,6 +194,6 @@ class Writer:
         offsets: Offsets,
         skip_special_tokens: bool,
     ) -> dict[str, Array]:
-        spellings = (self._speller.spelling(token, skip_special_tokens) for token in tokens)
+        spellings = (self._namer.spelling(token, skip_special_tokens) for token in tokens)
         starts = {"text_offset": Array(map(offsets.take, spellings))}
-        return logprobs.completion_logprobs(tokens, positions, self._speller) | starts
+        return logprobs.completion_logprobs(tokens, positions, self._namer) | starts

@@ -15,7 +15,7 @@ IMPOSSIBLE = -9999.0  # JSON has no -inf, and this is what OpenAI sends
 class TokenNamer:
     """Gives different tokens different names, since names are the keys of `top_logprobs`."""
 
-    def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
         self._names: dict[int, str] = {}
 
@@ -37,35 +37,33 @@ class TokenNamer:
 
 
 def completion_logprobs(
-    tokens: Sequence[int], positions: Sequence[Logprobs | None], speller: TokenNamer
+    tokens: Sequence[int], positions: Sequence[Logprobs | None], namer: TokenNamer
 ) -> dict[str, Array]:
     """Returns a completion's `logprobs`, apart from `text_offset`.
 
     Each token is always among its own `top_logprobs`.
     """
     return {
-        "tokens": Array(map(speller.name, tokens)),
+        "tokens": Array(map(namer.name, tokens)),
         "token_logprobs": Array(
             _value(position[token]) if position else None
             for token, position in zip(tokens, positions, strict=True)
         ),
         "top_logprobs": Array(
-            {speller.name(token): _value(logprob) for token, logprob in position.items()}
-            if position
-            else None
+            {namer.name(token): _value(it) for token, it in position.items()} if position else None
             for position in positions
         ),
     }
 
 
 def chat_logprobs(
-    tokens: Sequence[int], positions: Sequence[Logprobs], top: int, speller: TokenNamer
+    tokens: Sequence[int], positions: Sequence[Logprobs], top: int, namer: TokenNamer
 ) -> Json:
     """Returns a chat's `logprobs` for every token, those of reasoning and tool calls too."""
 
     def entry(token: int, logprob: Logprob) -> Json:
-        spelt = list(speller.spelling(token))
-        return {"token": speller.name(token), "logprob": _value(logprob), "bytes": spelt}
+        spelt = list(namer.spelling(token))
+        return {"token": namer.name(token), "logprob": _value(logprob), "bytes": spelt}
 
     content = Array(
         entry(token, position[token])
@@ -77,17 +75,12 @@ def chat_logprobs(
 
 def prompt_logprobs(positions: Iterable[Logprobs | None]) -> Array:
     """Returns a prompt's log-probabilities keyed by token id, as vLLM has them."""
+
+    def entry(it: Logprob) -> Json:
+        return {"logprob": _value(it), "rank": it.rank, "decoded_token": it.decoded_token}
+
     return Array(
-        {
-            str(token): {
-                "logprob": _value(logprob),
-                "rank": logprob.rank,
-                "decoded_token": logprob.decoded_token,
-            }
-            for token, logprob in position.items()
-        }
-        if position
-        else None
+        {str(token): entry(logprob) for token, logprob in position.items()} if position else None
         for position in positions
     )
 

@@ -1,15 +1,39 @@
-"""Binds the HTTP port, and runs the application on it."""
+"""Serves HTTP on a port: the routes, the API key check, CORS and error responses."""
 
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from http import HTTPStatus
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
+from serving.calls import ID_HEADER, current
+from serving.errors import ApiError, explain
 from serving.options import Options, address
-from serving.rest.app import make_app
+from serving.rest import chat_completions, completions, cors, messages, responses, status, tokens
+from serving.rest.answers import error_body, small
 from serving.service import Service
 
+ROUTES = [
+    (web.post, "/v1/completions", completions.complete),
+    (web.post, "/v1/chat/completions", chat_completions.complete),
+    (web.post, "/v1/responses", responses.respond),
+    (web.post, "/v1/messages", messages.respond),
+    (web.post, "/v1/messages/count_tokens", messages.count_tokens),
+    (web.post, "/tokenize", tokens.tokenize),
+    (web.post, "/detokenize", tokens.detokenize),
+    (web.get, "/tokenizer_info", tokens.tokenizer_info),
+    (web.get, "/v1/models", status.models),
+    (web.get, "/v1/models/{name:.+}", status.model),
+    (web.get, "/version", status.version),
+    (web.get, "/health", status.health),
+    (web.get, "/ping", status.health),
+    (web.get, "/metrics", status.metrics),
+]
+WITHOUT_KEY = "/health", "/ping", "/metrics"
 BACKLOG = 2048
 
 
@@ -31,7 +55,7 @@ class HttpPort:
     async def open(self, service: Service, grace: float) -> None:
         # A handler is cancelled when its client leaves, and that aborts its request.
         self._runner = web.AppRunner(
-            make_app(service), handler_cancellation=True, access_log=None, shutdown_timeout=grace
+            _make_app(service), handler_cancellation=True, access_log=None, shutdown_timeout=grace
         )
         await self._runner.setup()
         site = web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=BACKLOG)
@@ -47,3 +71,52 @@ class HttpPort:
             yield
         except OSError as error:
             raise ValueError(f"--host and --port: {self._wanted} cannot be had: {error}") from error
+
+
+def _make_app(service: Service) -> web.Application:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        offered_id = request.headers.get(ID_HEADER)
+        with service.calls.open(request.method, request.path, offered_id) as call:
+            try:
+                if cors.is_preflight(service.options, request):
+                    response: web.StreamResponse = cors.preflight(service.options, request)
+                else:
+                    if request.path not in WITHOUT_KEY:
+                        service.calls.identify(call, request.headers)
+                    response = await handler(request)
+            except ConnectionError:  # the client has gone
+                return web.Response()
+            except Exception as error:
+                response = _refuse(_explain(request, error))
+            call.status = str(response.status)
+            response.headers[ID_HEADER] = call.id
+            return response
+
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        if call := current.get(None):  # a stream's headers leave while its call is open
+            response.headers[ID_HEADER] = call.id
+        response.headers.update(cors.headers(service.options, request))
+
+    app = web.Application(middlewares=[guard])
+    app.on_response_prepare.append(add_headers)
+    app.add_routes(route(path, partial(handler, service)) for route, path, handler in ROUTES)
+    return app
+
+
+def _explain(request: web.Request, error: Exception) -> ApiError:
+    if isinstance(error, web.HTTPException):
+        return ApiError(HTTPStatus(error.status), f"{request.method} {request.path}: {error.text}")
+    if isinstance(error, web.RequestPayloadError | HttpProcessingError):
+        return ApiError(HTTPStatus.BAD_REQUEST, f"The body cannot be read: {error}")
+    return explain(error)
+
+
+def _refuse(refusal: ApiError) -> web.Response:
+    current.get().cause = refusal.message
+    response = small(error_body(refusal), refusal.status)
+    if refusal.status is HTTPStatus.TOO_MANY_REQUESTS:
+        response.headers["Retry-After"] = "1"
+    elif refusal.status is HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,10 +1,10 @@
 """Implements `dsv4.v1.Inference`, whose methods are described in dsv4_jax/client/dsv4.proto."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, Score
+from dsv4_jax import RequestOutput, SamplingParams, Score
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
 from dsv4_jax.text import bounded_json
@@ -31,15 +31,7 @@ class Inference:
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:
         self._service.check_room()
         batch, replies = await self._service.prepare(self._prepare_chat, request)
-        calls = [0] * len(replies)
-
-        def parse(choice: CompletionOutput) -> pb.Message:
-            deltas = replies[choice.index].push(choice)
-            piece = wire.pack_deltas(deltas, calls[choice.index])
-            calls[choice.index] += sum(delta.kind == "call" for delta in deltas)
-            return piece
-
-        await self._generate(batch, request.stream, context, parse)
+        await self._generate(batch, request.stream, context, replies)
 
     async def Score(self, request: pb.ScoreRequest, _: Context) -> bytes:
         self._service.check_room()
@@ -49,11 +41,8 @@ class Inference:
     async def Tokenize(self, request: pb.TokenizeRequest, _: Context) -> bytes:
         def tokenize() -> bytes:
             tokens = self._service.llm.get_tokenizer().encode(request.text)
-            starts = range(0, len(tokens), IDS_A_PIECE)
-            return _joined(
-                pb.TokenizeResponse(token_ids=tokens[start : start + IDS_A_PIECE])
-                for start in starts
-            )
+            runs = (tokens[at : at + IDS_A_PIECE] for at in range(0, len(tokens), IDS_A_PIECE))
+            return _joined(pb.TokenizeResponse(token_ids=run) for run in runs)
 
         return await self._service.prepare(tokenize)
 
@@ -69,9 +58,7 @@ class Inference:
         self._service.check_admin()
         if not request.checkpoint:
             raise ValueError("checkpoint is empty.")
-        limits.check_at_most(
-            "The length of checkpoint", len(request.checkpoint), limits.LABEL_CHARACTERS
-        )
+        limits.check_label("checkpoint", request.checkpoint)
         try:
             with logs.stage(f"Updating the weights from {logs.quoted(request.checkpoint)}"):
                 await self._service.llm.update_weights(request.checkpoint)
@@ -87,12 +74,9 @@ class Inference:
         return pb.ResetPrefixCacheResponse()
 
     async def _generate(
-        self,
-        batch: Batch,
-        streams: bool,
-        context: Context,
-        parse: Callable[[CompletionOutput], pb.Message] | None = None,
+        self, batch: Batch, streams: bool, context: Context, replies: Sequence[Reply] = ()
     ) -> None:
+        """Writes a batch's outputs to `context`. A chat has `replies`, which parse its choices."""
         is_first = True
 
         def write(_: int, output: RequestOutput) -> bytes:
@@ -100,9 +84,12 @@ class Inference:
             prompt = wire.pack_opening(output) if is_first else ()
             is_first = False
             packed = wire.pack_output(output)
-            if parse:
+            if replies:
                 for choice, packed_choice in zip(output.outputs, packed.choices, strict=True):
-                    packed_choice.message.CopyFrom(parse(choice))
+                    reply = replies[choice.index]
+                    calls_before = reply.calls
+                    deltas = reply.push(choice)
+                    packed_choice.message.CopyFrom(wire.pack_deltas(deltas, calls_before))
             return _joined(itertools.chain(prompt, [packed]))
 
         async with self._service.generating(batch, streams=streams) as job:
@@ -125,20 +112,18 @@ class Inference:
         fields = wire.given_fields(request)
         budget = bounded_json.Budget()
         tools = [wire.unpack_tool(tool, budget) for tool in request.tools]
-        variables = bounded_json.parse(
-            "template_variables", request.template_variables or "{}", budget
-        )
+        written = request.template_variables or "{}"
+        variables = bounded_json.parse("template_variables", written, budget)
         if not isinstance(variables, dict):
             raise ValueError("template_variables must be a JSON object.")
         limits.check_lists({"chat_template_kwargs": variables})
         effort = fields.get("reasoning_effort")
         effort = int(effort) if effort and effort.isdecimal() else effort
+        named = request.tool_name and {"function": {"name": request.tool_name}}
         conversation = read_conversation(
             [wire.unpack_message(message) for message in request.messages],
             tools,
-            {"function": {"name": request.tool_name}}
-            if request.tool_name
-            else fields.get("tool_choice"),
+            named or fields.get("tool_choice"),
             add_generation_prompt=fields.get("add_generation_prompt", True),
             thinking=Thinking(fields.get("thinking"), effort, variables),
         )

@@ -108,9 +108,8 @@ class VllmEngine:
         for start in range(0, len(archive), ARCHIVE_CHUNK):
             end = start + ARCHIVE_CHUNK
             digest = hashlib.sha256(archive).hexdigest() if end >= len(archive) else None
-            await context.write(
-                common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest)
-            )
+            chunk = common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=digest)
+            await context.write(chunk)
 
     async def FlushCache(self, request: Any, _: Context) -> Any:
         self._service.check_admin()
@@ -125,8 +124,7 @@ class VllmEngine:
         return common_pb2.FlushCacheResponse(success=True)
 
     def _prepare(self, request: Any) -> Batch:
-        name = request.request_id
-        limits.check_at_most("The length of request_id", len(name), limits.LABEL_CHARACTERS)
+        limits.check_label("request_id", request.request_id)
         prompt = vllm_wire.read_prompt(request)
         return self._service.batch([prompt], vllm_wire.read_params(request.sampling_params))
 

@@ -13,13 +13,7 @@ from dsv4_jax.text.workers import check_cancelled
 from serving import limits
 
 REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
-CONSTRAINTS = {
-    "json_schema": "json",
-    "regex": "regex",
-    "grammar": "grammar",
-    "choice": "choice",
-    "json_object": "json_object",
-}
+CONSTRAINTS = "json_schema", "regex", "grammar", "choice", "json_object"
 
 
 def read_prompt(request: Any) -> dict[str, Any]:
@@ -45,10 +39,9 @@ def read_params(message: Any) -> SamplingParams:
     after_reasoning = not fields.pop("grammar_from_first_token", False)
     kind = message.WhichOneof("constraint")
     if kind in CONSTRAINTS and (value := fields.pop(kind)) is not False:
-        structure: Any = {CONSTRAINTS[kind]: list(value.choices) if kind == "choice" else value}
-        fields["structured_outputs"] = StructuredOutputsParams(
-            **structure, after_reasoning=after_reasoning
-        )
+        structure: Any = {"after_reasoning": after_reasoning}
+        structure[kind.removesuffix("_schema")] = list(value.choices) if kind == "choice" else value
+        fields["structured_outputs"] = StructuredOutputsParams(**structure)
     _refuse(fields.keys() - SamplingParams.__annotations__.keys())
     return SamplingParams(**fields, detokenize="stop" in fields)  # no text is sent
 
@@ -82,9 +75,8 @@ class Writer:
 
 
 def _chunk(output: RequestOutput, delta: CompletionOutput, params: SamplingParams) -> bytes:
-    piece = pb.GenerateStreamChunk(
-        token_ids=delta.token_ids, **_shared_fields(output, delta, params)
-    )
+    shared = _shared_fields(output, delta, params)
+    piece = pb.GenerateStreamChunk(token_ids=delta.token_ids, **shared)
     return pb.GenerateResponse(chunk=piece).SerializeToString()
 
 

@@ -111,9 +111,7 @@ _TABLE = {
         "follow`."
     ),
     "device_ids=...": refused("Set CUDA_VISIBLE_DEVICES."),
-    """
-    kv_offloading_backend= kv_offloading_size= kv_transfer_config= kv_events_config=
-    """: refused(
+    "kv_offloading_backend= kv_offloading_size= kv_transfer_config= kv_events_config=": refused(
         "Use kv_tiers, such as host:8GiB or valkey://HOST:PORT, to keep and share cached pages."
     ),
     """
@@ -245,9 +243,7 @@ _TABLE = {
     sse_keep_alive_interval=
     """: TAKEN,
     # vLLM's engine has these. Here they are flags of `dsv4 serve`, and mean nothing elsewhere.
-    """
-    served_model_name=... max_logprobs= max_num_queued_reqs= shutdown_timeout=
-    """: TAKEN,
+    "served_model_name=... max_logprobs= max_num_queued_reqs= shutdown_timeout=": TAKEN,
 }
 _VALUES = {"": "0", "=": "1", "=...": "+"}
 

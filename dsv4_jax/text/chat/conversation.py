@@ -128,6 +128,11 @@ class Delta(NamedTuple):
     call_id: str = ""  # with "call"
 
 
+def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    """Returns a tool call in the form of Chat Completions."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def with_results_in_call_order(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
     """Puts results straight after their calls, for prompts that pair the two by position alone.
 

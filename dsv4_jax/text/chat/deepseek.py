@@ -140,10 +140,7 @@ class V41(V4):
 
 @dataclass(frozen=True)
 class V32:
-    """Writes V3.2's prompts, in which tool results continue the assistant's turn.
-
-    It has no reasoning efforts.
-    """
+    """Writes V3.2's prompts: tool results continue the assistant's turn, and no effort is named."""
 
     markup: Dsml
     variables: ClassVar = frozenset[str]()
@@ -152,9 +149,8 @@ class V32:
         """Returns the prompt, with what the messages say marked by `quote`."""
         messages = list(with_results_in_call_order(conversation.messages))
         roles = [message.role for message in messages]
-        last_query = max(
-            (i for i, role in enumerate(roles) if role in ("user", "developer")), default=-1
-        )
+        queries = [i for i, role in enumerate(roles) if role in ("user", "developer")]
+        last_query = max(queries, default=-1)
         pieces = [BOS, _preamble(conversation, V32_TOOLS, quote)]
         for index, message in enumerate(messages):
             thinks = bool(conversation.thinking.on) and index >= last_query
@@ -165,9 +161,8 @@ class V32:
                 joined = replace(message, parts=[text])
                 pieces.append(_assistant(joined, self.markup, quote, thinks, is_open))
             elif message.role == "tool":
-                pieces.append(
-                    "" if index and roles[index - 1] == "tool" else "\n\n<function_results>"
-                )
+                if not index or roles[index - 1] != "tool":
+                    pieces.append("\n\n<function_results>")
                 result = quote(inside(text, ("result", "function_results")))
                 pieces.append(f"\n<result>{result}</result>")
                 if following != "tool":

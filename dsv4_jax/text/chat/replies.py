@@ -14,7 +14,7 @@ from typing import Any
 from dsv4_jax.text.chat import tool_grammar as glm
 from dsv4_jax.text.chat.arguments import Function
 from dsv4_jax.text.chat.calls import CallWriter
-from dsv4_jax.text.chat.conversation import Delta
+from dsv4_jax.text.chat.conversation import Delta, tool_call
 from dsv4_jax.text.chat.tool_grammar import Dsml, Markup
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT, TOOL_MARK
 
@@ -221,12 +221,6 @@ def as_message(deltas: Sequence[Delta]) -> dict[str, Any]:
     if texts["reasoning"]:
         message["reasoning_content"] = "".join(texts["reasoning"])
     if calls:
-        message["tool_calls"] = [
-            {
-                "id": call.call_id,
-                "type": "function",
-                "function": {"name": call.text, "arguments": "".join(pieces)},
-            }
-            for call, pieces in calls
-        ]
+        joined = (tool_call(call.call_id, call.text, "".join(pieces)) for call, pieces in calls)
+        message["tool_calls"] = list(joined)
     return message

@@ -19,6 +19,7 @@ from dsv4_jax.text.chat.conversation import (
     SWITCHES,
     ChatMessage,
     Conversation,
+    tool_call,
     with_results_in_call_order,
 )
 from dsv4_jax.text.chat.literal import Quoter, inside, unmarked
@@ -72,21 +73,18 @@ class ChatTemplate:
         variables = {name: value for name, value in switches.items() if value is not None}
         variables |= quote(plain_json(dict(thinking.variables)))
         variables |= {"messages": messages, "tools": quote(tools) or None}
+        variables["add_generation_prompt"] = conversation.ending != "closed"
         try:
-            prompt = self._run(
-                variables | {"add_generation_prompt": conversation.ending != "closed"}
-            )
+            prompt = self._run(variables)
         except ValueError as error:
             cause = unmarked(str(error))
             raise ValueError(f"The chat template fails on these messages: {cause}") from error
         return prompt + _continuation(unfinished, prompt) if unfinished else prompt
 
     def _run(self, variables: dict[str, Any]) -> str:
-        source = self._sources.get(
-            "tool_use" if variables["tools"] else "", self._sources["default"]
-        )
+        name = "tool_use" if variables["tools"] and "tool_use" in self._sources else "default"
         variables = self._named_tokens | variables | {"documents": None}
-        return self._renderer.render(source, variables)
+        return self._renderer.render(self._sources[name], variables)
 
     @cached_property
     def _separator(self) -> str:
@@ -109,15 +107,11 @@ class ChatTemplate:
             role = "system"
         content = self._separator.join(parts) if len(parts) > 1 else "".join(parts)
         content = inside(content, self._wrappers) if role == "tool" else content
-        calls = [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for id_, name, arguments in message.calls
-        ]
         optional = {
             "name": message.name,
             "reasoning": message.reasoning,
             "reasoning_content": message.reasoning,
-            "tool_calls": calls,
+            "tool_calls": [tool_call(*call) for call in message.calls],
             "tool_call_id": message.call_id,
         }
         quoted = self._quote_reply(content) if role == "assistant" else quote(content)
