@@ -1,6 +1,7 @@
 """Defines `AsyncLLM`, the asynchronous API, which shares one engine among many coroutines."""
 
 import asyncio
+import operator
 import os
 import uuid
 import weakref
@@ -10,7 +11,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from dsv4_jax.engine import limits
 from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.engine.job import Job
@@ -18,17 +18,9 @@ from dsv4_jax.engine.metrics import Gauge, Metric
 from dsv4_jax.engine.request import Request
 from dsv4_jax.engine.thread import EngineThread, IdleCall
 from dsv4_jax.llm import LLM
-from dsv4_jax.outputs import (
-    ReplayArg,
-    RequestOutput,
-    Score,
-    TraceLevel,
-    extend,
-    replays_for,
-    snapshot,
-)
+from dsv4_jax.outputs import ReplayArg, RequestOutput, Score, TraceLevel, extend, snapshot
 from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.text.prompts import PromptType, read_pairs, read_prompt
+from dsv4_jax.text.prompts import PromptType
 from dsv4_jax.text.workers import Workers
 
 T = TypeVar("T")
@@ -94,15 +86,8 @@ class AsyncLLM:
         caller: Hashable = None,
     ) -> list[Score]:
         """Returns the log-probabilities of each continuation, as `LLM.score` does."""
-        engine = self._llm.engine
-
-        def prepare() -> list[Request]:
-            checked = partial(limits.scored_length, capacity=engine.capacity)
-            prompts = read_pairs(contexts, continuations, self.get_tokenizer, checked)
-            replays = replays_for(replay, len(prompts))
-            return engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
-
-        preparing = partial(self._preparers.run, prepare)
+        arguments = contexts, continuations, top_logprobs, trace, replay
+        preparing = partial(self._preparers.run, partial(self._llm.prepare_scoring, *arguments))
         async with self._job(preparing, None, caller, streams=False) as job:
             await job.outputs()
             return await self._preparers.run(job.scores, job.caller)
@@ -119,9 +104,7 @@ class AsyncLLM:
         return await self._preparers.run(partial(function, *args), caller, PREPARATION_SECONDS)
 
     def get_metrics(self) -> list[Metric]:
-        running, waiting = map(
-            sum, zip(self._preparers.counts, self._compilers.counts, strict=True)
-        )
+        running, waiting = map(operator.add, self._preparers.counts, self._compilers.counts)
         return [
             *self._llm.get_metrics(),
             Gauge("dsv4:preparations_running", value=running),
@@ -164,23 +147,16 @@ class AsyncLLM:
         caller: Hashable = None,
     ) -> AbstractAsyncContextManager[Job]:
         """Returns a context that queues all of `prompts` or none, and aborts the rest on exit."""
-        engine = self._llm.engine
+        compile_params = partial(self._llm.engine.compile, params)
 
         def prepare(compiled: CompiledParams | None) -> list[Request]:
-            compiled = compiled or engine.compile(params)
-            kept_length = partial(
-                limits.kept_length, params=compiled.params, capacity=engine.capacity
-            )
-            tokenized = (
-                read_prompt(prompt, self.get_tokenizer, kept_length=kept_length)
-                for prompt in prompts
-            )
-            return engine.prepare_all(tokenized, [compiled] * len(prompts))
+            all_compiled = [compiled or compile_params()] * len(prompts)
+            return self._llm.prepare_generation(prompts, all_compiled)
 
         async def preparing(caller: Hashable) -> list[Request]:
             compiled = None
             if params.structured_outputs:
-                compiled = await self._compilers.run(partial(engine.compile, params), caller)
+                compiled = await self._compilers.run(compile_params, caller)
             return await self._preparers.run(partial(prepare, compiled), caller)
 
         return self._job(preparing, request_id, caller, streams=streams)

@@ -4,16 +4,17 @@ import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from rich import progress
 from rich.console import Console
 
-from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
+from dsv4_jax.engine import limits
+from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.metrics import Metric
 from dsv4_jax.engine.request import Request
@@ -24,7 +25,6 @@ from dsv4_jax.runtime.hosts import Hosts, Leader
 from dsv4_jax.runtime.runner import Runner
 from dsv4_jax.runtime.startup import free_dropped_engines, load_worker, open_model
 from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.text.chat import Message, Thinking, Tool
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.chat.replies import as_message
@@ -45,30 +45,29 @@ class LLM:
     _engine: Engine | None  # None once it is closed
 
     def __init__(self, model: str | os.PathLike[str] = "nano", **keywords: Any) -> None:
-        self.settings = settings = Settings(**translate({"model": model, **keywords}))
+        settings = Settings(**translate({"model": model, **keywords}))
         checkpoint = open_model(settings)
         tokenizer = find_tokenizer(settings.tokenizer, checkpoint.folder)
-        self.default_sampling = checkpoint.default_sampling  # keywords of `SamplingParams`
-        self._chat_format = release_format(checkpoint.config.family, checkpoint.config_json)
-        self._chat_template = settings.read_chat_template()
+        chat_format = release_format(checkpoint.config.family, checkpoint.config_json)
+        self._configure(settings, chat_format, checkpoint.default_sampling)
         tiers = [Tier.open(spec) for spec in settings.kv_tiers or ()]
 
-        hosts, capacity = _start_hosts(settings, checkpoint)
-        runner = Runner(hosts, capacity)
+        if settings.nnodes > 1:
+            leader = Leader(settings, checkpoint)
+            runner = Runner(leader, capacity := leader.capacity)
+        else:
+            worker, capacity = load_worker(settings, checkpoint)
+            runner = Runner(Hosts(worker), capacity)
         self.engine = Engine(runner, capacity, self._keyed(tiers, runner), tokenizer, settings.seed)
 
     @classmethod
     def from_engine(
-        cls,
-        engine: Engine,
-        settings: Settings,
-        chat_format: ChatFormat,
-        default_sampling: dict[str, Any],
+        cls, engine: Engine, settings: Settings, chat_format: ChatFormat, sampling: dict[str, Any]
     ) -> Self:
         """Wraps an existing engine, which may run on any `Device`."""
         llm = cls.__new__(cls)
-        llm.engine, llm.settings, llm.default_sampling = engine, settings, default_sampling
-        llm._chat_format, llm._chat_template = chat_format, settings.read_chat_template()
+        llm._configure(settings, chat_format, sampling)
+        llm.engine = engine
         return llm
 
     def __enter__(self) -> Self:
@@ -129,9 +128,7 @@ class LLM:
         A single context serves every continuation. `replay` has a trace for each continuation,
         whose experts and picks replace the model's own.
         """
-        prompts = read_pairs(contexts, continuations, self.get_tokenizer)
-        replays = replays_for(replay, len(prompts))
-        requests = self.engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
+        requests = self.prepare_scoring(contexts, continuations, top_logprobs, trace, replay)
         self._complete(requests, "Scoring", use_tqdm)
         return [request.score() for request in requests]
 
@@ -155,9 +152,7 @@ class LLM:
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
         conversations: Any = messages if several else [messages]
         options = tools, tool_choice, chat_template_kwargs, add_generation_prompt
-        chats = [
-            self._chat_prompt(turns, *options, continue_final_message) for turns in conversations
-        ]
+        chats = [self._chat_prompt(c, *options, continue_final_message) for c in conversations]
         all_params = self._each_params(sampling_params, len(chats))
         outputs = self.generate(
             [chat.as_prompt(cache_salt) | {"prompt": chat.text} for chat in chats],
@@ -244,6 +239,31 @@ class LLM:
     def chat_encoder_for(self, tokenizer: Tokenizer) -> ChatEncoder:
         return self._chat_format.encoder(tokenizer, self._chat_template)
 
+    def prepare_generation(
+        self, prompts: Iterable[PromptType], all_compiled: Iterable[CompiledParams]
+    ) -> list[Request]:
+        """Tokenises and checks prompts, and returns their requests. Any thread may call it."""
+        engine, requests = self.engine, []
+        for prompt, compiled in zip(prompts, all_compiled, strict=True):
+            kept = partial(limits.kept_length, params=compiled.params, capacity=engine.capacity)
+            tokenized = read_prompt(prompt, self.get_tokenizer, kept_length=kept)
+            requests.append(engine.prepare(tokenized, compiled))
+        return requests
+
+    def prepare_scoring(
+        self, contexts: Any, continuations: Any, top_logprobs: int, trace: TraceLevel, replay: Any
+    ) -> list[Request]:
+        """Returns the requests for the arguments of `score`. Any thread may call it."""
+        checked_length = partial(limits.scored_length, capacity=self.engine.capacity)
+        prompts = read_pairs(contexts, continuations, self.get_tokenizer, checked_length)
+        replays = replays_for(replay, len(prompts))
+        return self.engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
+
+    def _configure(self, settings: Settings, chat: ChatFormat, sampling: dict[str, Any]) -> None:
+        self.settings = settings
+        self.default_sampling = sampling  # keywords of `SamplingParams`
+        self._chat_format, self._chat_template = chat, settings.read_chat_template()
+
     def _chat_prompt(
         self,
         messages: Sequence[Message],
@@ -274,8 +294,9 @@ class LLM:
 
     def _prepare(self, prompts: list[PromptType], sampling_params: ParamsArg) -> list[Request]:
         all_params = self._each_params(sampling_params, len(prompts))
-        tokenized = (read_prompt(prompt, self.get_tokenizer) for prompt in prompts)
-        return self.engine.prepare_all(tokenized, all_params)
+        distinct = {id(params): params for params in all_params}
+        compiled = {key: self.engine.compile(params) for key, params in distinct.items()}
+        return self.prepare_generation(prompts, [compiled[id(params)] for params in all_params])
 
     def _complete(self, requests: list[Request], task_name: str, show_progress: bool) -> None:
         columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
@@ -296,11 +317,3 @@ def _chat_output(chat: ChatPrompt, output: RequestOutput) -> ChatOutput:
         for choice in output.outputs
     ]
     return ChatOutput(**vars(output), messages=messages)
-
-
-def _start_hosts(settings: Settings, checkpoint: Checkpoint) -> tuple[Hosts, Capacity]:
-    if settings.nnodes > 1:
-        leader = Leader(settings, checkpoint)
-        return leader, leader.capacity
-    worker, capacity = load_worker(settings, checkpoint)
-    return Hosts(worker), capacity

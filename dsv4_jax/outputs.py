@@ -25,9 +25,9 @@ class VocabularyLogprobs(Logprobs):
     `array` [V] holds the float32 values.
     """
 
-    def __init__(self, array: np.ndarray, spell: Callable[[int], str | None]) -> None:
+    def __init__(self, array: np.ndarray, decode: Callable[[int], str | None]) -> None:
         self.array = array
-        self._spell = spell
+        self._decode = decode
 
     @cached_property
     def _ranks(self) -> np.ndarray:
@@ -38,7 +38,7 @@ class VocabularyLogprobs(Logprobs):
     def __getitem__(self, token: int) -> Logprob:
         if not isinstance(token, Integral) or not 0 <= token < len(self):
             raise KeyError(token)
-        return Logprob(float(self.array[token]), int(self._ranks[token]), self._spell(token))
+        return Logprob(float(self.array[token]), int(self._ranks[token]), self._decode(token))
 
     def __iter__(self) -> Iterator[int]:
         return iter(np.argsort(-self.array, kind="stable").tolist())

@@ -134,7 +134,7 @@ def _skipping_upper_layers(cut: str, llm: LLM) -> Iterator[Result]:
     """Times prefill with the upper layers run on only the end of the prompt, and on all of it."""
     workload, name = Workload(llm, TAIL_CONTEXT), f"{cut}, prefill, 32K"
     short = workload.prefill_seconds()
-    resize(llm, tail=0)
+    resize(llm, snapshot_tokens=0)
     whole = workload.prefill_seconds()
     yield Result(f"{name}: whole", TAIL_CONTEXT / whole, "tokens/s")
     yield Result(f"{name}: with the tail", TAIL_CONTEXT / short, "tokens/s")

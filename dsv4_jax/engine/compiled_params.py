@@ -1,15 +1,16 @@
 """Does, once for a whole call, the work that `SamplingParams` need before any token is drawn."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine import limits
+from dsv4_jax.sampling.controls import TokenLists, token_lists
 from dsv4_jax.sampling.masks import free_mask, without
 from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.sampling.token_lists import TokenLists, token_lists
 from dsv4_jax.text.bad_words import BadWords
 from dsv4_jax.text.grammar import Grammar, compile_grammar
 from dsv4_jax.text.tokenizer import Tokenizer
@@ -19,6 +20,8 @@ class CompiledParams(NamedTuple):
     """Holds the read-only form of `SamplingParams` that a call's prompts and choices share."""
 
     params: SamplingParams
+    tokenizer: Tokenizer | None  # None if the output is not to be detokenised
+    decode_token: Callable[[int], str | None]  # gives `Logprob.decoded_token`
     end_ids: frozenset[int]  # the model's end-of-sequence tokens; empty with `ignore_eos`
     stop_ids: frozenset[int]  # `end_ids` and `stop_token_ids`
     lists: TokenLists | None  # None if the sampler needs no rules
@@ -28,7 +31,10 @@ class CompiledParams(NamedTuple):
 
 
 def compile_params(
-    params: SamplingParams, tokenizer: Tokenizer | None, config: ModelConfig
+    params: SamplingParams,
+    tokenizer: Tokenizer | None,
+    decode_token: Callable[[int], str | None],
+    config: ModelConfig,
 ) -> CompiledParams:
     """Checks and compiles `params`. Raises ValueError for options that the model cannot follow."""
     params = dataclasses.replace(params)  # checked again, and safe from later changes
@@ -50,6 +56,8 @@ def compile_params(
     end_ids = frozenset(() if params.ignore_eos else config.eos_token_ids)
     return CompiledParams(
         params=params,
+        tokenizer=tokenizer if params.detokenize else None,
+        decode_token=decode_token if params.detokenize else lambda token: None,
         end_ids=end_ids,
         stop_ids=end_ids.union(params.stop_token_ids or ()),
         lists=token_lists(params, config.eos_token_ids, banned),

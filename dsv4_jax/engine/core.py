@@ -21,14 +21,14 @@ from dsv4_jax.engine.compiled_params import CompiledParams, compile_params
 from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
 from dsv4_jax.engine.request import Choice, Request
-from dsv4_jax.outputs import Trace, TraceLevel
-from dsv4_jax.runtime.device import ChunkResult, Device, LaunchedStep
-from dsv4_jax.runtime.recording import recordings_of, start_recording
+from dsv4_jax.outputs import Trace, TraceLevel, check_trace_level
+from dsv4_jax.runtime.device import Batch, ChunkResult, Device, LaunchedStep
+from dsv4_jax.runtime.recording import blank_trace, checked_replay
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.sampling.sampler import FAILED
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.scheduler import Scheduler
-from dsv4_jax.scheduler.sequence import Chunk, Hit, Recording, Sequence
+from dsv4_jax.scheduler.sequence import Hit, Sequence
 from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.workers import check_cancelled
@@ -60,7 +60,7 @@ class Engine:
         self._decode_token = functools.cache(
             lambda token: tokenizer.decode([token]) if tokenizer else None
         )
-        self._request_ids = itertools.count()
+        self._request_ids = map(str, itertools.count())
         self._seeds = random.Random(int(seed))
         self.forget()
 
@@ -68,31 +68,19 @@ class Engine:
     def idle(self) -> bool:
         return not self._choices
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
-        """Checks a request, and raises ValueError if it is bad. Nothing is queued yet."""
-        return self.prepare_all([prompt], [params])[0]
-
-    def prepare_all(
-        self, prompts: Iterable[Prompt], all_params: Iterable[SamplingParams | CompiledParams]
-    ) -> list[Request]:
-        """Prepares a request for each prompt. Options that several share are compiled once."""
-        requests, all_params, compiled = [], list(all_params), dict[int, CompiledParams]()
-        for prompt, options in zip(prompts, all_params, strict=True):
-            check_cancelled()
-            if id(options) not in compiled:
-                compiled[id(options)] = (
-                    self.compile(options) if isinstance(options, SamplingParams) else options
-                )
-            params, length = compiled[id(options)].params, len(prompt.tokens)
-            if (kept_length := limits.kept_length(length, params, self.capacity)) < length:
-                prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept_length:], text=None)
-            max_length = limits.final_length(kept_length, params, self.capacity)
-            chain = self._check_and_hash(prompt.tokens, prompt.salt)
-            requests.append(self._make_request(prompt, compiled[id(options)], max_length, chain))
-        return requests
-
     def compile(self, params: SamplingParams) -> CompiledParams:
-        return compile_params(params, self.tokenizer, self.config)
+        return compile_params(params, self.tokenizer, self._decode_token, self.config)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | CompiledParams) -> Request:
+        """Checks a request, and raises ValueError if it is bad. Nothing is queued yet."""
+        compiled = self.compile(params) if isinstance(params, SamplingParams) else params
+        kept_length = limits.kept_length(len(prompt.tokens), compiled.params, self.capacity)
+        if kept_length < len(prompt.tokens):
+            prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept_length:], text=None)
+        max_length = limits.final_length(kept_length, compiled.params, self.capacity)
+        hashes = self._check_and_hash(prompt.tokens, prompt.salt)
+        seed = self._seeds.getrandbits(64) if compiled.params.seed is None else compiled.params.seed
+        return Request(next(self._request_ids), prompt, compiled, seed, max_length, hashes)
 
     def prepare_scoring(
         self,
@@ -114,22 +102,25 @@ class Engine:
         """Prepares prompts to be scored. A shared context is checked and hashed only once."""
         check_integer("top_logprobs", top_logprobs, least=WHOLE_VOCABULARY)
         lengths = [limits.scored_length(len(prompt.tokens), self.capacity) for prompt in prompts]
-        params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False, seed=0)
-        requests, compiled, chains = [], self.compile(params), {}
+        params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False)
+        requests, compiled, hashes = [], self.compile(params), {}
         for prompt, length, replay in zip(prompts, lengths, replays, strict=True):
             check_cancelled()
             context = prompt.tokens
             if isinstance(context, Joined):
                 limits.check_prompt(context.tail, self.config)
                 context = context.head
-            if (key := (id(context), prompt.salt)) not in chains:
-                chains[key] = self._check_and_hash(context, prompt.salt)
-            recording = start_recording(self.config, length - 1, trace, replay)
-            if recording and not self.capacity.traces:
+            if (key := (id(context), prompt.salt)) not in hashes:
+                hashes[key] = self._check_and_hash(context, prompt.salt)
+            check_trace_level(trace)
+            forced = None if replay is None else checked_replay(self.config, length - 1, replay)
+            if (trace or forced) and not self.capacity.traces:
                 raise ValueError(
                     "Traces and replay need a model that was loaded with enable_traces."
                 )
-            requests.append(self._make_request(prompt, compiled, length, chains[key], recording))
+            blank = blank_trace(self.config, length - 1, trace is True) if trace else None
+            name = next(self._request_ids)
+            requests.append(Request(name, prompt, compiled, 0, length, hashes[key], forced, blank))
         return requests
 
     def add(self, request: Request, caller: Hashable = None) -> None:
@@ -152,12 +143,12 @@ class Engine:
         requests that have new output.
         """
         updated = list(self._collect_masks()) if self._masks.pending else []
-        previous = self._launched
-        chunks = self._schedule()
-        self._launched = self._launch(chunks) if any(chunks) else None
-        if previous:
-            updated += self._process_results(previous)
-        elif not self._launched:
+        previous_step = self._launched
+        batch = self._schedule()
+        self._launched = self._launch(batch) if batch else None
+        if previous_step:
+            updated += self._process_results(previous_step)
+        elif not batch:
             self._wait_for_work()
         return list(dict.fromkeys(updated))
 
@@ -197,38 +188,35 @@ class Engine:
     def _check_and_hash(self, tokens: abc.Sequence[int], salt: str | None) -> tuple[bytes, ...]:
         """Checks a prompt's ids and hashes its pages, so that the stepping thread need not."""
         limits.check_prompt(tokens, self.config)
-        chain: list[bytes] = []
+        hashes: list[bytes] = []
         if self.capacity.caches_prefixes:
-            extend_page_hashes(chain, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt)
-        return tuple(chain)
+            extend_page_hashes(hashes, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt)
+        return tuple(hashes)
 
-    def _make_request(
-        self,
-        prompt: Prompt,
-        compiled: CompiledParams,
-        max_length: int,
-        chain: tuple[bytes, ...],
-        recording: Recording | None = None,
-    ) -> Request:
-        seed = compiled.params.seed
-        return Request(
-            str(next(self._request_ids)),
-            prompt,
-            compiled,
-            seed=self._seeds.getrandbits(64) if seed is None else seed,
-            max_length=max_length,
-            tokenizer=self.tokenizer,
-            spell=self._decode_token,
-            shared_page_hashes=chain,
-            recording=recording,
-        )
-
-    def _schedule(self) -> list[list[Chunk]]:
+    def _schedule(self) -> Batch | None:
+        """Returns the next step's batch, or None if no sequence can run now."""
         chunks = self.scheduler.schedule()
         for replica in self.scheduler.replicas:
             self.metrics.preemptions.value += replica.preemptions
             replica.preemptions = 0
-        return chunks
+        if not any(chunks):
+            return None
+        inputs = {c.sequence: self._choices[c.sequence].inputs for c in itertools.chain(*chunks)}
+        if any(sequence.traced for sequence in inputs):
+            return Batch(chunks, self.capacity.traced_bucket, inputs)
+        rows = max(sum(len(chunk.tokens) for chunk in of_replica) for of_replica in chunks)
+        return Batch(chunks, next(size for size in self.capacity.buckets if size >= rows), inputs)
+
+    def _launch(self, batch: Batch) -> LaunchedStep:
+        chunks = list(itertools.chain(*batch.chunks))
+        self.metrics.steps[batch.bucket].value += 1
+        self.metrics.step_tokens.observe(sum(len(chunk.tokens) for chunk in chunks))
+        for chunk in chunks:
+            if chunk.floor:
+                self.metrics.skipped.value += chunk.skipped
+            if chunk.admitted:
+                self._count_admission(self._choices[chunk.sequence], chunk.start, chunk.admitted)
+        return self.runner.launch(batch)
 
     def _wait_for_work(self) -> None:
         """Waits briefly for a tier or a mask, which are all that can unblock a waiting sequence."""
@@ -246,20 +234,6 @@ class Engine:
                 self._process_chunk(choice, result)
                 yield choice.request
 
-    def _launch(self, chunks: list[list[Chunk]]) -> LaunchedStep:
-        rows = [sum(len(chunk.tokens) for chunk in replica_chunks) for replica_chunks in chunks]
-        bucket = next(bucket for bucket in self.capacity.buckets if bucket >= max(rows))
-        if recordings_of(chunks):
-            bucket = self.capacity.traced_bucket
-        self.metrics.steps[bucket].value += 1
-        self.metrics.step_tokens.observe(sum(rows))
-        for chunk in itertools.chain(*chunks):
-            if chunk.floor:
-                self.metrics.skipped.value += chunk.skipped
-            if chunk.admitted:
-                self._count_admission(self._choices[chunk.sequence], chunk.start, chunk.admitted)
-        return self.runner.launch(chunks, bucket)
-
     def _count_admission(self, choice: Choice, cached: int, hit: Hit) -> None:
         """Records queue time and cache hits, on a sequence's first admission only.
 
@@ -269,7 +243,7 @@ class Engine:
             return
         choice.admission_time = time.monotonic()
         self.metrics.in_queue.observe(choice.admission_time - choice.request.arrival_time)
-        if not self.capacity.caches_prefixes or choice.sequence.recording:
+        if not self.capacity.caches_prefixes or choice.sequence.traced:
             return
         if choice.request.cached_tokens is None:
             choice.request.cached_tokens = cached
@@ -315,14 +289,17 @@ class Engine:
             self._masks.start(choice.sequence, choice.constraint, choice.request)
 
     def _collect_masks(self) -> Iterator[Request]:
-        """Collects finished masks, and yields the request of each choice whose grammar failed."""
-        for sequence, fault in self._masks.collect():
+        """Hands out finished masks, and yields the request of each choice whose grammar failed."""
+        for sequence, task in self._masks.collect().items():
             choice = self._choices[sequence]
-            logging.warning("Request %r failed in its grammar: %r", choice.request.id, fault)
-            choice.constraint_error = str(fault) if isinstance(fault, ValueError) else None
-            choice.finish("error")
-            self._retire(choice)
-            yield choice.request
+            if fault := task.exception():
+                logging.warning("Request %r failed in its grammar: %r", choice.request.id, fault)
+                choice.constraint_error = str(fault) if isinstance(fault, ValueError) else None
+                choice.finish("error")
+                self._retire(choice)
+                yield choice.request
+            else:
+                choice.inputs.mask, sequence.mask_ready = task.result(), True
 
     def _fail(self, choice: Choice) -> None:
         logging.error("Request %s failed: the model gave NaN or infinity.", choice.request.id)

@@ -2,7 +2,7 @@
 
 import time
 from collections import abc
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
@@ -80,22 +80,18 @@ class MaskMaker:
     def start(self, sequence: Sequence, constraint: Constraint, request: Hashable) -> None:
         """Starts making a sequence's next mask. The sequence sits out steps until it is ready."""
         workers = self._slow if constraint.seconds > SLOW_SECONDS else self._quick
-        sequence.mask = None
+        sequence.mask_ready = False
         task = workers.submit(partial(constraint.next_mask, sequence.output), request)
         self.pending[sequence] = task
         if workers is self._quick:
             self._new.append(task)
 
-    def collect(self) -> Iterator[tuple[Sequence, BaseException]]:
-        """Gives sequences the masks that are ready, and yields those whose grammar has failed."""
+    def collect(self) -> dict[Sequence, Task[np.ndarray]]:
+        """Hands over the tasks that have ended, each with a mask or with its grammar's error."""
         futures.wait([task for task in self._new if not task.done()], GRACE_SECONDS)
         self._new.clear()
-        for sequence in [sequence for sequence, task in self.pending.items() if task.done()]:
-            task = self.pending.pop(sequence)
-            if fault := task.exception():
-                yield sequence, fault
-            else:
-                sequence.mask = task.result()
+        done = [sequence for sequence, task in self.pending.items() if task.done()]
+        return {sequence: self.pending.pop(sequence) for sequence in done}
 
     def cancel(self, sequence: Sequence) -> None:
         if task := self.pending.pop(sequence, None):

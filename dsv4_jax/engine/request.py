@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -15,15 +14,15 @@ from dsv4_jax.outputs import (
     Logprobs,
     RequestOutput,
     Score,
+    Trace,
     VocabularyLogprobs,
     best_as_arrays,
 )
-from dsv4_jax.runtime.scoring import RowScore
+from dsv4_jax.runtime.device import RowScore, SequenceInputs
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
-from dsv4_jax.scheduler.sequence import Recording, Sequence
+from dsv4_jax.scheduler.sequence import Sequence
 from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.stream import TextStream
-from dsv4_jax.text.tokenizer import Tokenizer
 
 
 class Request:
@@ -34,20 +33,16 @@ class Request:
         request_id: str,
         prompt: Prompt,
         compiled: CompiledParams,
-        *,
         seed: int,
         max_length: int,
-        tokenizer: Tokenizer | None,
-        spell: Callable[[int], str | None],
-        shared_page_hashes: tuple[bytes, ...],
-        recording: Recording | None = None,
+        prompt_hashes: tuple[bytes, ...],
+        replay: Trace | None = None,
+        trace: Trace | None = None,
     ) -> None:
         self.id, self.prompt, self.params = request_id, prompt, (params := compiled.params)
-        self.end_ids, self.stop_ids = compiled.end_ids, compiled.stop_ids
-        self.tokenizer = tokenizer if params.detokenize else None
+        self.compiled = compiled
         self.arrival_time = time.monotonic()
         self.cached_tokens: int | None = None  # None until the request is first admitted
-        self._decode_token = spell if self.tokenizer else lambda token: None
         self._reported = False
         self._prompt_logprobs: list[Logprobs] = []  # from `prompt.first_scored` on
         length = len(prompt.tokens)
@@ -63,18 +58,16 @@ class Request:
                 prompt_length=length,
                 max_length=max_length,
                 unscored=scored if index == 0 else range(0),  # the choices share one prompt
-                params=params,
-                seed=seed,
-                choice=index,
-                lists=compiled.lists,
-                mask=constraint.base_mask if constraint else None,
                 masked=constraint is not None,
+                traced=bool(replay or trace),
                 priority=params.priority,
-                recording=recording,
                 salt=prompt.salt,
-                shared_page_hashes=shared_page_hashes,
+                prompt_hashes=prompt_hashes,
             )
-            self.choices.append(Choice(self, sequence, constraint))
+            mask = constraint.base_mask if constraint else None
+            inputs = SequenceInputs(params, seed, index, compiled.lists, mask, replay, trace)
+            self.choices.append(choice := Choice(self, sequence, inputs))
+            choice.constraint = constraint
 
     @property
     def finished(self) -> bool:
@@ -90,12 +83,10 @@ class Request:
 
     def describe(self, token: int, score: RowScore, top_count: int | None) -> Logprobs:
         """Returns one position's log-probabilities: that of `token`, then the `top_count` best."""
-        decode = self._decode_token
+        decode = self.compiled.decode_token
         if score.whole_row is None:
-            ranked = enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), start=1)
-            best = (
-                (top_id, Logprob(value, rank, decode(top_id))) for rank, (top_id, value) in ranked
-            )
+            ranked = zip(score.top_tokens, score.top_logprobs, itertools.count(1), strict=False)
+            best = ((top, Logprob(value, rank, decode(top))) for top, value, rank in ranked)
         else:
             vocabulary = VocabularyLogprobs(score.whole_row, decode)
             if top_count == WHOLE_VOCABULARY:
@@ -133,12 +124,11 @@ class Request:
             logprobs=np.array([entry.logprob for entry in chosen], np.float32),
             ranks=np.array([entry.rank for entry in chosen], np.int32),
             num_cached_tokens=self.cached_tokens or 0,
+            trace=self.choices[0].inputs.trace,
         )
         if count := self.params.prompt_logprobs:
             best = zip(*(best_as_arrays(row, count) for row in rows), strict=True)
             score.top_token_ids, score.top_logprobs = map(np.stack, best)
-        if recording := self.choices[0].sequence.recording:
-            score.trace = recording.kept
         return score
 
     def _output(self, choices: list[CompletionOutput], *, opening: bool) -> RequestOutput:
@@ -159,8 +149,9 @@ class Request:
 class Choice:
     """Holds one of a request's `n` outputs: its sequence, text, log-probabilities and timings."""
 
-    def __init__(self, request: Request, sequence: Sequence, constraint: Constraint | None) -> None:
-        self.request, self.sequence, self.constraint = request, sequence, constraint
+    def __init__(self, request: Request, sequence: Sequence, inputs: SequenceInputs) -> None:
+        self.request, self.sequence, self.inputs = request, sequence, inputs
+        self.constraint: Constraint | None = None
         self.finish_reason: str | None = None
         self.last_token_time = request.arrival_time
         self.admission_time = self.first_token_time = 0.0  # 0 until each has happened
@@ -178,23 +169,21 @@ class Choice:
 
     def add_token(self, token: int, score: RowScore | None) -> None:
         """Appends a sampled token, and finishes the choice at a stop or at its length limit."""
-        request, params = self.request, self.request.params
+        compiled, params = self.request.compiled, self.request.params
         self.sequence.output.append(token)
         if score:
-            self._logprobs.append(request.describe(token, score, params.logprobs))
+            self._logprobs.append(self.request.describe(token, score, params.logprobs))
             self._cumulative_logprob += score.logprob
 
-        stops = token in request.stop_ids
-        stop_string = None
-        if request.tokenizer and (params.include_stop_str_in_output or not stops):
-            token_bytes = request.tokenizer.token_bytes(token, params.skip_special_tokens)
-            stop_string = self._stream.push(
-                token_bytes, may_stop=self.generated > params.min_tokens
-            )
+        stops, stop_string = token in compiled.stop_ids, None
+        if compiled.tokenizer and (params.include_stop_str_in_output or not stops):
+            token_bytes = compiled.tokenizer.token_bytes(token, params.skip_special_tokens)
+            may_stop = self.generated > params.min_tokens
+            stop_string = self._stream.push(token_bytes, may_stop=may_stop)
         if stop_string:
             self.finish("stop", stop_string)
         elif stops:
-            self.finish("stop", None if token in request.end_ids else token)
+            self.finish("stop", None if token in compiled.end_ids else token)
         elif self.sequence.prompt_length + self.generated == self.sequence.max_length:
             self.finish("length")
 
@@ -212,7 +201,7 @@ class Choice:
     def output(self, first_token: int = 0, first_character: int = 0) -> CompletionOutput:
         scored = self.request.params.logprobs is not None
         return CompletionOutput(
-            index=self.sequence.choice,
+            index=self.inputs.choice,
             text=self._stream.text[first_character:],
             token_ids=self.sequence.output[first_token:],
             cumulative_logprob=self._cumulative_logprob if scored else None,

@@ -1,13 +1,57 @@
 """Defines what the engine needs of the devices that run its steps."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.runtime.scoring import RowScore
-from dsv4_jax.scheduler.sequence import Chunk
+from dsv4_jax.outputs import Trace
+from dsv4_jax.sampling.controls import TokenLists
+from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.scheduler.sequence import Chunk, Sequence
 from dsv4_jax.tiers.transfers import PageCopier
+
+
+@dataclass
+class SequenceInputs:
+    """Holds what the device needs of a sequence, and the scheduler does not."""
+
+    params: SamplingParams
+    seed: int
+    choice: int  # its index in the request
+    lists: TokenLists | None  # None if the sampler needs no rules
+    mask: np.ndarray | None  # for its next token, if it needs one
+    replay: Trace | None  # the experts and picks to force
+    trace: Trace | None  # the trace to return, filled in as steps come back
+
+
+class Batch(NamedTuple):
+    """Describes one step: the scheduler's chunks, and the inputs of their sequences."""
+
+    chunks: list[list[Chunk]]  # by replica
+    bucket: int  # the rows to which each replica's chunks are padded
+    inputs: Mapping[Sequence, SequenceInputs]
+
+    def spans(self) -> Iterator[tuple[int, int, Chunk, SequenceInputs]]:
+        """Yields each chunk's replica, its first row there, the chunk, and its inputs."""
+        for replica, chunks in enumerate(self.chunks):
+            row = 0
+            for chunk in chunks:
+                yield replica, row, chunk, self.inputs[chunk.sequence]
+                row += len(chunk.tokens)
+
+
+class RowScore(NamedTuple):
+    """Holds one row of a `Ranking`, on the host."""
+
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+    whole_row: np.ndarray | None  # [V], if the top tokens are too few
 
 
 class ChunkResult(NamedTuple):
@@ -39,10 +83,10 @@ class Device(PageCopier, Protocol):
     def config(self) -> ModelConfig:
         """Returns the model's architecture."""
 
-    def launch(self, chunks: list[list[Chunk]], bucket: int) -> LaunchedStep:
-        """Starts a step of `bucket` rows on each replica's chunks, and does not wait for it."""
+    def launch(self, batch: Batch) -> LaunchedStep:
+        """Starts a step, and does not wait for it."""
 
-    def compile_steps(self, buckets: Sequence[int]) -> None:
+    def compile_steps(self, buckets: Iterable[int]) -> None:
         """Compiles these buckets' steps in parallel, ahead of their first use."""
 
     def compile_everything(self) -> None:

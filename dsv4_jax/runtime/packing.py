@@ -1,19 +1,34 @@
-"""Checks a step's chunks, and packs them into the plan that the device reads."""
+"""Checks a step's chunks, and packs them into the arrays that the device reads."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from dsv4_jax.runtime.device import Batch
 from dsv4_jax.sampling.controls import pack_controls
 from dsv4_jax.sampling.noise import noise_key
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.scheduler.sequence import LAST_SAMPLED, Chunk, Hit
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Hit
 from dsv4_jax.step.plan import UNUSED, plan_words, unpack_plan
 
+BEFORE_START = -1  # in an n-gram, for a position before the first token
 
-def pack_plan(chunks: list[Chunk], bucket: int, capacity: Capacity, vocab_size: int) -> np.ndarray:
+
+class HostOutput(NamedTuple):
+    """Holds a step's `StepOutput` once it has reached the host."""
+
+    tokens: list[list[list[int]]]  # by replica and slot, padded with NO_TOKEN
+    drafts: list[list[list[int]]]  # by replica and slot
+    expert_counts: list[int]
+
+
+def pack_plan(batch: Batch, replica: int, capacity: Capacity, vocab_size: int) -> np.ndarray:
     """Checks one replica's chunks, and packs them into its plan.
 
     The array is new each time, since the device may still be reading the last one.
     """
+    chunks, bucket = batch.chunks[replica], batch.bucket
     packed = np.full(plan_words(bucket, capacity.slots, capacity.drafts), UNUSED, np.int32)
     if not chunks:  # an idle replica runs the step too
         return packed
@@ -44,9 +59,9 @@ def pack_plan(chunks: list[Chunk], bucket: int, capacity: Capacity, vocab_size: 
     plan.new_pages[: len(pages)] = pages
     for index, chunk in enumerate(chunks):
         if chunk.admitted:
-            sequence = chunk.sequence
-            key = noise_key(sequence.seed, sequence.choice)
-            controls = pack_controls(sequence.params, key, sequence.prompt_length)
+            sequence, inputs = chunk.sequence, batch.inputs[chunk.sequence]
+            key = noise_key(inputs.seed, inputs.choice)
+            controls = pack_controls(inputs.params, key, sequence.prompt_length)
             plan.admissions[index] = chunk.slot, chunk.start, sequence.max_length - 1, *controls
     return packed
 
@@ -60,6 +75,28 @@ def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
     _check("window page", window, 0, capacity.window_pages)
     _check_shards(np.arange(len(hit.entry_pages)), np.array(hit.entry_pages), capacity)
     return tables
+
+
+def pack_ngrams(batch: Batch, longest: int, previous: Callable[[], HostOutput]) -> np.ndarray:
+    """Returns int32 [replicas * bucket, longest] for Engram: each row's token, then earlier ones.
+
+    `previous` waits for the step in flight, which only a step that decodes has to do.
+    """
+    ngrams = np.full((len(batch.chunks), batch.bucket, longest), BEFORE_START, np.int32)
+    for replica, chunks in enumerate(batch.chunks):
+        tokens, rows = list[int](), list[int]()
+        for chunk in chunks:
+            known = slice(max(0, chunk.start - longest), chunk.end - chunk.drafts)
+            tokens += [*[BEFORE_START] * longest, *chunk.sequence.tokens[known]]
+            if chunk.tokens[0] == LAST_SAMPLED:
+                sampled = previous().tokens[replica][chunk.slot]
+                tokens += [max(token, 0) for token in sampled if token != NO_TOKEN]
+            if chunk.drafts:
+                tokens += previous().drafts[replica][chunk.slot][: chunk.drafts]
+            rows += range(len(tokens) - len(chunk.tokens), len(tokens))
+        indices = np.array(rows, int)[:, None] - np.arange(longest)
+        ngrams[replica, : len(rows)] = np.array(tokens, np.int32)[indices]
+    return ngrams.reshape(-1, longest)
 
 
 def _check_shards(page_indices: np.ndarray, pages: np.ndarray, capacity: Capacity) -> None:

@@ -1,31 +1,24 @@
 """Packs the forced choices that go into a traced step, and records what comes out."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.replay import checked_experts, checked_picks, choice_widths
 from dsv4_jax.model.step import Choices
-from dsv4_jax.outputs import Trace, TraceLevel, check_trace_level
-from dsv4_jax.scheduler.sequence import Chunk, Recording
+from dsv4_jax.outputs import Trace, TraceLevel
+from dsv4_jax.runtime.device import Batch, SequenceInputs
 
 # Each layer's choices and streams. The streams are left out unless a request wants them.
 TracedOutputs = tuple[list[Choices], list[np.ndarray]]
 
 
-def start_recording(
-    config: ModelConfig, rows: int, level: TraceLevel, replay: Trace | None
-) -> Recording | None:
-    """Checks `replay` and returns a new recording, or None if ordinary steps will do."""
-    check_trace_level(level)
-    if not level and replay is None:
-        return None
-    replayed = replay or Trace()
-    forced = Trace(
-        checked_experts(config, rows, replayed.experts), checked_picks(config, rows, replayed.picks)
-    )
-    return Recording(forced, blank_trace(config, rows, level is True) if level else None)
+def checked_replay(config: ModelConfig, rows: int, replay: Trace) -> Trace:
+    """Returns the experts and picks of `replay`, or raises ValueError if they cannot be forced."""
+    experts = checked_experts(config, rows, replay.experts)
+    return Trace(experts, checked_picks(config, rows, replay.picks))
 
 
 def blank_trace(config: ModelConfig, rows: int, hidden_states: bool) -> Trace:
@@ -47,35 +40,32 @@ def trace_bytes(config: ModelConfig, rows: int, level: TraceLevel) -> int:
     return rows * sum(x.nbytes for kind in one_row for x in kind.values()) if level else 0
 
 
-def recordings_of(chunks: list[list[Chunk]]) -> list[Recording]:
-    return [
-        chunk.sequence.recording
-        for replica_chunks in chunks
-        for chunk in replica_chunks
-        if chunk.sequence.recording
-    ]
-
-
-def pack_forced(config: ModelConfig, chunks: list[list[Chunk]], bucket: int) -> list[Choices]:
-    """Returns each layer's forced choices, `bucket` rows for each replica and -1 where free."""
-    step = blank_trace(config, len(chunks) * bucket, hidden_states=False)
-    for recording, positions, rows in _spans(chunks, bucket):
-        for layer, experts in recording.forced.experts.items():
-            step.experts[layer][rows] = experts[positions]
-        for layer, picks in recording.forced.picks.items():
-            step.picks[layer][rows] = picks[positions]
-    layers = range(len(config.layers))
+def free_choices(config: ModelConfig, rows: int) -> list[Choices]:
+    """Returns each layer's choices for a step of `rows` rows that forces none: all are -1."""
+    step, layers = blank_trace(config, rows, hidden_states=False), range(len(config.layers))
     return [Choices._make([step.experts.get(layer), step.picks.get(layer)]) for layer in layers]
 
 
-def record(chunks: list[list[Chunk]], bucket: int, outputs: TracedOutputs) -> None:
+def pack_forced(config: ModelConfig, batch: Batch) -> list[Choices]:
+    """Returns each layer's forced choices, a bucket of rows for each replica and -1 where free."""
+    forced: list[Any] = free_choices(config, len(batch.chunks) * batch.bucket)
+    for inputs, positions, rows in _spans(batch):
+        if replay := inputs.replay:
+            for layer, experts in replay.experts.items():
+                forced[layer].experts[rows] = experts[positions]
+            for layer, picks in replay.picks.items():
+                forced[layer].picks[rows] = picks[positions]
+    return forced
+
+
+def record(batch: Batch, outputs: TracedOutputs) -> None:
     """Copies a step's choices and streams into its sequences' traces.
 
     They are stored by position, so a sequence that was preempted only writes the same rows again.
     """
     choices, streams = outputs
-    for recording, positions, rows in _spans(chunks, bucket):
-        if not (trace := recording.kept):
+    for inputs, positions, rows in _spans(batch):
+        if not (trace := inputs.trace):
             continue
         for layer, (experts, picks) in enumerate(choices):
             if experts is not None:
@@ -86,11 +76,8 @@ def record(chunks: list[list[Chunk]], bucket: int, outputs: TracedOutputs) -> No
             hidden[positions] = streams[layer][rows]
 
 
-def _spans(chunks: list[list[Chunk]], bucket: int) -> Iterator[tuple[Recording, slice, slice]]:
-    """Yields each recorded chunk's recording, positions in its sequence and rows in the step."""
-    for replica, replica_chunks in enumerate(chunks):
-        row = replica * bucket
-        for chunk in replica_chunks:
-            rows = slice(row, row := row + len(chunk.tokens))
-            if chunk.sequence.recording:
-                yield chunk.sequence.recording, slice(chunk.start, chunk.end), rows
+def _spans(batch: Batch) -> Iterator[tuple[SequenceInputs, slice, slice]]:
+    """Yields each chunk's inputs, its positions in its sequence, and its rows in the whole step."""
+    for replica, row, chunk, inputs in batch.spans():
+        first = replica * batch.bucket + row
+        yield inputs, slice(chunk.start, chunk.end), slice(first, first + len(chunk.tokens))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +13,15 @@ from dsv4_jax.cache.pages import PAGED, TILE_PAGES, Lifetime
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.checkpoint.arrays import to_numpy
 from dsv4_jax.runtime import jax_setup
-from dsv4_jax.runtime.device import ChunkResult, Device
+from dsv4_jax.runtime.device import Batch, ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts
-from dsv4_jax.runtime.ngrams import InFlight, pack_ngrams
-from dsv4_jax.runtime.packing import pack_plan, pack_tables
-from dsv4_jax.runtime.recording import TracedOutputs, pack_forced, record, recordings_of
+from dsv4_jax.runtime.packing import HostOutput, pack_ngrams, pack_plan, pack_tables
+from dsv4_jax.runtime.recording import TracedOutputs, pack_forced, record
 from dsv4_jax.runtime.scoring import RowsToScore, Tile, pack_rows_to_score, rows_by_tile
 from dsv4_jax.runtime.worker import StepOutput, Worker
 from dsv4_jax.sampling.controls import token_rules
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.scheduler.sequence import NO_TOKEN, Chunk
+from dsv4_jax.scheduler.sequence import NO_TOKEN
 
 MASK_TILE = 16  # masks in one transfer
 
@@ -30,34 +29,25 @@ MASK_TILE = 16  # masks in one transfer
 class Launched(NamedTuple):
     """Stands for a step that may still be running, and implements `LaunchedStep`."""
 
-    chunks: list[list[Chunk]]  # by replica
-    bucket: int
-    tokens: InFlight
-    read_counts: Callable[[], list[int]]
+    batch: Batch
+    read_output: Callable[[], HostOutput]
+    read_traced: Callable[[], TracedOutputs] | None
     tiles: list[Tile]
-    seen: Callable[[], TracedOutputs] | None = None  # waits for a traced step's outputs
 
     def expert_counts(self) -> list[int]:
-        return self.read_counts()
+        return self.read_output().expert_counts
 
     def results(self) -> Iterator[ChunkResult]:
         """Waits for the device, records any traces, and yields each chunk's result."""
-        tokens, _ = self.tokens()
+        tokens = self.read_output().tokens
         scores = {key: score for tile in self.tiles for key, score in tile.scores()}
-        if self.seen:
-            record(self.chunks, self.bucket, self.seen())
-        for replica, chunks in enumerate(self.chunks):
-            row = 0
-            for chunk in chunks:
-                prompt_scores = [
-                    scores[replica, row + position - chunk.start] for position in chunk.scored
-                ]
-                sampled_scores = [
-                    scores.get((replica, row + offset)) for offset in chunk.sampled_rows
-                ]
-                new_tokens = [token for token in tokens[replica][chunk.slot] if token != NO_TOKEN]
-                yield ChunkResult(chunk, new_tokens, prompt_scores, sampled_scores)
-                row += len(chunk.tokens)
+        if self.read_traced:
+            record(self.batch, self.read_traced())
+        for replica, row, chunk, _ in self.batch.spans():
+            new_tokens = [token for token in tokens[replica][chunk.slot] if token != NO_TOKEN]
+            prompt_scores = [scores[replica, row + at - chunk.start] for at in chunk.scored]
+            sampled_scores = [scores.get((replica, row + at)) for at in chunk.sampled_rows]
+            yield ChunkResult(chunk, new_tokens, prompt_scores, sampled_scores)
 
 
 class Runner:
@@ -66,33 +56,27 @@ class Runner:
     @jax_setup.explain_out_of_memory()
     def __init__(self, hosts: Hosts, capacity: Capacity) -> None:
         self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
-        specs = self.model.pools
         self.config, self.window = self.model.config, self.model.config.window
-        self.page_bytes = {lifetime: unit_bytes(specs, lifetime) for lifetime in PAGED}
-        self._in_flight: InFlight = lambda: ([], [])
+        self.page_bytes = {lifetime: unit_bytes(self.model.pools, lifetime) for lifetime in PAGED}
+        self._read_latest: Callable[[], HostOutput] = lambda: HostOutput([], [], [])
         hosts.run(Worker.allocate, dataclasses.asdict(capacity))
 
-    def compile_steps(self, buckets: Sequence[int]) -> None:
+    def compile_steps(self, buckets: Iterable[int]) -> None:
         self.hosts.ask(Worker.compile_steps, list(buckets))
 
     def compile_everything(self) -> None:
         self.hosts.ask(Worker.compile_everything)
 
     @jax_setup.explain_out_of_memory()
-    def launch(self, chunks: list[list[Chunk]], bucket: int) -> Launched:
-        vocab_size = self.model.config.vocab_size
-        plans = [
-            pack_plan(replica_chunks, bucket, self._capacity, vocab_size)
-            for replica_chunks in chunks
-        ]
-        every_chunk = [chunk for replica_chunks in chunks for chunk in replica_chunks]
-        for chunk in every_chunk:
-            self._admit(chunk)
-        self._send_masks(every_chunk)
-        output, read_traced = self._step(chunks, np.concatenate(plans), bucket)
-        self._in_flight, counts = self._read(output)
-        tiles = [self._score(to_score) for to_score in rows_by_tile(chunks)]
-        return Launched(chunks, bucket, self._in_flight, counts, tiles, read_traced)
+    def launch(self, batch: Batch) -> Launched:
+        replicas, vocab_size = range(len(batch.chunks)), self.config.vocab_size
+        plans = [pack_plan(batch, replica, self._capacity, vocab_size) for replica in replicas]
+        self._admit(batch)
+        self._send_masks(batch)
+        output, read_traced = self._step(batch, np.concatenate(plans))
+        self._read_latest = self._read(output)
+        tiles = [self._score(to_score) for to_score in rows_by_tile(batch)]
+        return Launched(batch, self._read_latest, read_traced, tiles)
 
     def read_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int]
@@ -137,68 +121,60 @@ class Runner:
         self.hosts.close()
 
     def _step(
-        self, chunks: list[list[Chunk]], plans: np.ndarray, bucket: int
+        self, batch: Batch, plans: np.ndarray
     ) -> tuple[StepOutput, Callable[[], TracedOutputs] | None]:
         """Launches a step. If it is traced, also returns what waits for its traced outputs."""
-        hosts, engram = self.hosts, self.model.config.engram
-        ngrams = pack_ngrams(chunks, bucket, engram.longest, self._in_flight) if engram else None
-        if not (recordings := recordings_of(chunks)):
-            upper_rows = self._upper_rows(chunks, bucket)
-            return hosts.run(Worker.step, plans, ngrams, bucket, upper_rows), None
-        forced = pack_forced(self.model.config, chunks, bucket)
+        hosts, engram, bucket = self.hosts, self.config.engram, batch.bucket
+        ngrams = pack_ngrams(batch, engram.longest, self._read_latest) if engram else None
+        if not any(sequence.traced for sequence in batch.inputs):
+            return hosts.run(Worker.step, plans, ngrams, bucket, self._upper_rows(batch)), None
+        forced = pack_forced(self.config, batch)
         output, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
-        wants_streams = any(
-            recording.kept and recording.kept.hidden_states for recording in recordings
-        )
+        traces = (inputs.trace for inputs in batch.inputs.values())
+        wants_streams = any(trace and trace.hidden_states for trace in traces)
         return output, hosts.to_host((choices, streams if wants_streams else []))
 
-    def _upper_rows(self, chunks: list[list[Chunk]], bucket: int) -> int | None:
+    def _upper_rows(self, batch: Batch) -> int | None:
         """Returns the smallest upper-layer bucket that holds the rows, or None for all rows."""
+        if not (sizes := list(filter(None, self._capacity.upper_row_counts(batch.bucket)))):
+            return None
+        needed = max(sum(len(c.tokens) - c.skipped for c in chunks) for chunks in batch.chunks)
+        return next((rows for rows in sizes if rows >= needed), None)
 
-        def holds_all(rows: int) -> bool:
-            return all(
-                sum(len(c.tokens) - c.skipped for c in replica_chunks) <= rows
-                for replica_chunks in chunks
-            )
-
-        return next(
-            rows for rows in self._capacity.upper_row_counts(bucket) if not rows or holds_all(rows)
-        )
-
-    def _read(self, output: StepOutput) -> tuple[InFlight, Callable[[], list[int]]]:
-        """Starts to copy a step's output. Returns waiters for its tokens and expert counts."""
-        wait = functools.cache(jax_setup.explain_out_of_memory()(self.hosts.to_host(output)))
-        shape = self._capacity.replicas, self._capacity.slots, -1
+    def _read(self, output: StepOutput) -> Callable[[], HostOutput]:
+        """Starts to copy a step's output, and returns a function that waits for it."""
+        wait = self.hosts.to_host(output)
+        by_slot = self._capacity.replicas, self._capacity.slots, -1
 
         @functools.cache
-        def by_slot() -> tuple[Any, Any]:
-            tokens, drafts, _ = wait()
-            drafted = [] if drafts is None else drafts.reshape(shape).tolist()
-            return tokens.reshape(shape).tolist(), drafted
+        @jax_setup.explain_out_of_memory()
+        def read() -> HostOutput:
+            tokens, drafts, counts = wait()
+            return HostOutput(
+                tokens.reshape(by_slot).tolist(),
+                [] if drafts is None else drafts.reshape(by_slot).tolist(),
+                [0, 0] if counts is None else counts[0].tolist(),
+            )
 
-        def counts() -> list[int]:
-            return [0, 0] if output.expert_counts is None else wait().expert_counts[0].tolist()
+        return read
 
-        return by_slot, counts
+    def _admit(self, batch: Batch) -> None:
+        """Sends each newly admitted sequence's cached pages and token rules to its slot."""
+        for replica, _, chunk, inputs in batch.spans():
+            if chunk.admitted and chunk.start:
+                tables = pack_tables(chunk.admitted, self._capacity)
+                self.hosts.run(Worker.resume, replica, chunk.slot, tables, chunk.start)
+            if chunk.admitted and inputs.lists:
+                sequence, vocab_size = chunk.sequence, self.config.vocab_size
+                prompt = sequence.tokens[: sequence.prompt_length]
+                rules: Any = token_rules(inputs.lists, prompt, sequence.output, vocab_size)
+                self.hosts.run(Worker.set_rules, replica, chunk.slot, *rules)
 
-    def _admit(self, chunk: Chunk) -> None:
-        """Sends a newly admitted sequence's cached pages and token rules to its slot."""
-        if not chunk.admitted:
-            return
-        sequence, vocab_size = chunk.sequence, self.model.config.vocab_size
-        if chunk.start:
-            tables = pack_tables(chunk.admitted, self._capacity)
-            self.hosts.run(Worker.resume, sequence.replica, chunk.slot, tables, chunk.start)
-        if sequence.lists:
-            prompt = sequence.tokens.head
-            rules: Any = token_rules(sequence.lists, prompt, sequence.output, vocab_size)
-            self.hosts.run(Worker.set_rules, sequence.replica, chunk.slot, *rules)
-
-    def _send_masks(self, chunks: list[Chunk]) -> None:
+    def _send_masks(self, batch: Batch) -> None:
         guided = [
-            ((chunk.sequence.replica, chunk.slot), chunk.sequence.mask)
-            for chunk in chunks
-            if chunk.samples and chunk.sequence.masked
+            ((replica, chunk.slot), inputs.mask)
+            for replica, _, chunk, inputs in batch.spans()
+            if chunk.samples and inputs.mask is not None
         ]
         for start in range(0, len(guided), MASK_TILE):
             targets, masks = zip(*guided[start : start + MASK_TILE], strict=True)

@@ -1,24 +1,16 @@
 """Asks the device for a step's log-probabilities, a tile of rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from dsv4_jax.runtime.device import Batch, RowScore
 from dsv4_jax.sampling.logprobs import TOP_TOKENS, Ranking
 from dsv4_jax.sampling.params import PROCESSED, WHOLE_VOCABULARY
-from dsv4_jax.scheduler.sequence import LAST_SAMPLED, Chunk
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED
 from dsv4_jax.step.plan import SCORE_ROWS
-
-
-class RowScore(NamedTuple):
-    """Holds one row of a `Ranking`, on the host."""
-
-    logprob: float
-    rank: int
-    top_tokens: list[int]
-    top_logprobs: list[float]
-    whole_row: np.ndarray | None  # [V], if the top tokens are too few
 
 
 class RowToScore(NamedTuple):
@@ -61,20 +53,15 @@ class Tile:
             yield (row.replica, row.row), score
 
 
-def rows_by_tile(chunks: list[list[Chunk]]) -> Iterator[RowsToScore]:
+def rows_by_tile(batch: Batch) -> Iterable[RowsToScore]:
     """Groups a step's rows to score into tiles, each either all raw or all processed."""
-    by_replica = [
-        list(_rows_to_score(replica, replica_chunks))
-        for replica, replica_chunks in enumerate(chunks)
-    ]
-    for processed in (False, True):
-        alike = [[row for row in to_score if row.processed == processed] for to_score in by_replica]
-        for start in range(0, max(map(len, alike)), SCORE_ROWS):
-            yield {
-                row.replica * SCORE_ROWS + index: row
-                for to_score in alike
-                for index, row in enumerate(to_score[start : start + SCORE_ROWS])
-            }
+    tiles: dict[tuple[bool, int], RowsToScore] = {}
+    placed = Counter[tuple[bool, int]]()
+    for row in _rows_to_score(batch):
+        number, index = divmod(placed[row.processed, row.replica], SCORE_ROWS)
+        placed[row.processed, row.replica] += 1
+        tiles.setdefault((row.processed, number), {})[row.replica * SCORE_ROWS + index] = row
+    return tiles.values()
 
 
 def pack_rows_to_score(to_score: RowsToScore, replicas: int) -> np.ndarray:
@@ -84,19 +71,13 @@ def pack_rows_to_score(to_score: RowsToScore, replicas: int) -> np.ndarray:
     return packed
 
 
-def _rows_to_score(replica: int, chunks: list[Chunk]) -> Iterator[RowToScore]:
-    first_row = 0
-    for chunk in chunks:
-        tokens, params = chunk.sequence.tokens, chunk.sequence.params
+def _rows_to_score(batch: Batch) -> Iterator[RowToScore]:
+    for replica, first, chunk, inputs in batch.spans():
+        params = inputs.params
         for position in chunk.scored:
-            row = first_row + position - chunk.start
-            yield RowToScore(
-                replica, row, chunk.slot, tokens[position + 1], params.prompt_logprobs or 0
-            )
+            row, token = first + position - chunk.start, chunk.sequence.tokens[position + 1]
+            yield RowToScore(replica, row, chunk.slot, token, params.prompt_logprobs or 0)
         if params.logprobs is not None:
             options = params.logprobs, params.logprobs_mode == PROCESSED
             for depth, row in enumerate(chunk.sampled_rows):
-                yield RowToScore(
-                    replica, first_row + row, chunk.slot, LAST_SAMPLED - depth, *options
-                )
-        first_row += len(chunk.tokens)
+                yield RowToScore(replica, first + row, chunk.slot, LAST_SAMPLED - depth, *options)

@@ -1,6 +1,6 @@
 """Turns `SamplingParams` into arrays, so that one compiled sampler serves every request."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from dsv4_jax.sampling.masks import free_mask
 from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.sampling.token_lists import TokenLists, needs_rules
 from pallas_kernels.cutoff.reference import NO_GOAL
 
 INTEGER_WORDS, FLOAT_WORDS = 6, 6
@@ -42,6 +41,23 @@ class TokenRules(NamedTuple):
     mask: Array  # [..., V / MASK_BITS] uint32: what a grammar and `bad_words` allow next
 
 
+class TokenLists(NamedTuple):
+    """Holds a call's token lists as arrays, from which each admission builds its `TokenRules`."""
+
+    biased: np.ndarray
+    biases: np.ndarray  # float32, one for each of `biased`
+    allowed: np.ndarray  # empty if every token is allowed
+    stops: np.ndarray  # what `min_tokens` forbids
+    penalizes_prompt: bool
+
+
+def needs_rules(params: SamplingParams) -> bool:
+    """Returns whether `params` set any option for which the sampler needs `TokenRules`."""
+    penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty != 1
+    bans = params.allowed_token_ids, params.bad_words, params.min_tokens, params.structured_outputs
+    return any((*penalties, *bans, params.logit_bias))
+
+
 def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -> np.ndarray:
     """Packs one choice's options into int32 [CONTROL_WORDS], in the order of `Controls`."""
     integers = [
@@ -68,6 +84,22 @@ def unpack_controls(words: Array) -> Controls:
     greedy, has_rules, top_k, stops_from = words[:, 2:INTEGER_WORDS].T
     floats = lax.bitcast_convert_type(words[:, INTEGER_WORDS:], jnp.float32)
     return Controls(key, greedy != 0, has_rules != 0, top_k, stops_from, *floats.T)
+
+
+def token_lists(
+    params: SamplingParams, eos_ids: Collection[int], banned: Collection[int] = ()
+) -> TokenLists | None:
+    """Returns the lists, or None if `params` need no rules. `banned` are one-token bad words."""
+    if not needs_rules(params):
+        return None
+    biases = (params.logit_bias or {}) | dict.fromkeys(banned, -np.inf)
+    return TokenLists(
+        biased=np.fromiter(biases, np.int32),
+        biases=np.fromiter(biases.values(), np.float32),
+        allowed=np.array(params.allowed_token_ids or (), np.int32),
+        stops=np.array([*eos_ids, *(params.stop_token_ids or ())], np.int32),
+        penalizes_prompt=params.repetition_penalty != 1,
+    )
 
 
 def token_rules(

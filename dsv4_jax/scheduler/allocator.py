@@ -7,7 +7,7 @@ from collections.abc import Iterable
 class Allocator:
     """Counts the references to each page, and evicts cached pages that have none.
 
-    A page that is cached under its hash (its "name") can be found until it is allocated again.
+    A page that is cached under its hash can be found until it is allocated again.
     Uncached pages are allocated first, then cached ones, then prioritised ones, each in LRU order.
     A page may be released as soon as its last use is planned: the device runs steps in order.
 
@@ -16,7 +16,7 @@ class Allocator:
 
     def __init__(self, size: int, shards: int = 1) -> None:
         self.size, self._shards = size, shards
-        self.named: dict[bytes, int] = {}  # the cached pages, by hash
+        self.cached: dict[bytes, int] = {}  # pages, by hash
         self.ref_counts: Counter[int] = Counter()  # reference counts of the pages in use
         self._digests: dict[int, bytes] = {}
         self._prioritized: set[bytes] = set()
@@ -35,19 +35,19 @@ class Allocator:
         wanted = Counter(index % self._shards for index in page_indices)
         return all(count <= sum(map(len, self._idle[shard])) for shard, count in wanted.items())
 
-    def take(self, page_index: int = 0) -> int:
+    def allocate(self, page_index: int = 0) -> int:
         """Allocates a page on the shard of `page_index`, and evicts whatever it had cached."""
         queues = self._idle[page_index % self._shards]
         page, _ = next(queue for queue in queues if queue).popitem(last=False)
         if digest := self._digests.pop(page, None):
-            del self.named[digest]
+            del self.cached[digest]
             self._prioritized.discard(digest)
         self.ref_counts[page] = 1
         return page
 
     def share(self, digest: bytes) -> int:
         """Adds a reference to the page that is cached under `digest`, and returns the page."""
-        page = self.named[digest]
+        page = self.cached[digest]
         self._idle_queue(page).pop(page, None)
         self.ref_counts[page] += 1
         return page
@@ -59,20 +59,20 @@ class Allocator:
             else:
                 self._idle_queue(page)[page] = None
 
-    def name(self, page: int, digest: bytes) -> bool:
+    def cache(self, page: int, digest: bytes) -> bool:
         """Caches a held page under `digest`, replacing any duplicate. Returns whether it is new."""
-        duplicate = self.named.get(digest)
+        duplicate = self.cached.get(digest)
         if duplicate is not None and duplicate != page:
             if duplicate not in self.ref_counts:
                 del self._idle_queue(duplicate)[duplicate]
                 self._idle[duplicate % self._shards][0][duplicate] = None
             del self._digests[duplicate]
-        self.named[digest], self._digests[page] = page, digest
+        self.cached[digest], self._digests[page] = page, digest
         return duplicate is None
 
     def prioritize(self, page: int, digest: bytes) -> bool:
         """Caches a held page, to be evicted last. Returns whether it was not prioritised before."""
-        self.name(page, digest)
+        self.cache(page, digest)
         new = digest not in self._prioritized
         self._prioritized.add(digest)
         return new

@@ -27,7 +27,7 @@ class Capacity:
     # The largest bucket has extra programs, in which the upper layers compute only this many rows.
     upper_buckets: tuple[int, ...] = ()
     # How many tokens before a page boundary must pass the upper layers to leave a snapshot there.
-    tail: int = 0  # 0 if the upper layers are never skipped
+    snapshot_tokens: int = 0  # 0 if the upper layers are never skipped
     offloaded: int = 0  # how many of a device's routed experts per backbone layer are on its host
     # Whether to shorten steps that callers share. On a CPU, a step's time grows with its rows.
     short_shared_steps: bool = False

@@ -92,10 +92,8 @@ class Rotation:
         # The last to be served had only the rows that the others left, so it keeps its turn.
         served = dict.fromkeys(self._served[:-1] or self._served)
         ahead = dict.fromkeys(caller for caller in (*self._order, *wanting) if caller not in served)
-        self._order, self._served = (
-            [caller for caller in (*ahead, *served) if caller in wanting],
-            [],
-        )
+        self._order = [caller for caller in (*ahead, *served) if caller in wanting]
+        self._served = []
         return self._order
 
     def note_served(self, caller: Hashable) -> None:

@@ -8,11 +8,11 @@ are prioritised: they are evicted last, and only they are saved to the tiers.
 A long prompt may skip the upper layers between its anchors, and leaves no snapshot where it does.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from concurrent.futures import Future
 from itertools import pairwise
 
-from dsv4_jax.cache.keys import Match, PageKey, extend_page_hashes, longest_match
+from dsv4_jax.cache.keys import Match, PageKey, longest_match
 from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, snapshot_pages
 from dsv4_jax.scheduler.allocator import Allocator
 from dsv4_jax.scheduler.capacity import Capacity
@@ -32,7 +32,7 @@ class PrefixCache:
     ) -> None:
         self._pools = {Lifetime.ENTRIES: entries, Lifetime.WINDOW: windows}
         self._window, self._tiers, self._enabled = window, tiers, capacity.caches_prefixes
-        self._snapshot_tokens, self._min_skip = capacity.tail, capacity.step_tokens
+        self._snapshot_tokens, self._min_skip = capacity.snapshot_tokens, capacity.step_tokens
         self._producers: dict[bytes, Sequence] = {}  # who is computing each prompt page, by hash
         self._awaited: dict[Sequence, bytes] = {}  # the hash of the page that each waits for
         self._fetches: dict[Sequence, Future[Fetched]] = {}
@@ -46,71 +46,64 @@ class PrefixCache:
         fetch = self._fetches.get(sequence)
         if self._awaited.get(sequence) in self._producers or (fetch and not fetch.done()):
             return None
-        chain, fetched = self._reusable(sequence), self._fetched(sequence)
-        match = longest_match(
-            chain, self._window, lambda k: self._on_device(k) or k in fetched.values
-        )
-        for pages in range(len(chain), match.pages, -1):
-            if (producer := self._producers.get(chain[pages - 1])) and self._has_snapshot(
-                producer, pages
-            ):
+        hashes, fetched = self._reusable(sequence), self._fetched(sequence)
+        match = self._match(hashes, fetched.values)
+        for pages in range(len(hashes), match.pages, -1):
+            producer = self._producers.get(hashes[pages - 1])
+            if producer and self._has_snapshot(producer, pages):
                 producer.anchors.add(pages)
-                self._awaited[sequence] = chain[pages - 1]
+                self._awaited[sequence] = hashes[pages - 1]
                 return None
         if fetch and match.pages < fetched.pages:  # the device has evicted pages since the fetch
-            self._fetches[sequence] = self._tiers.fetch(chain, held=set())
-        elif self._tiers and not fetch and match.pages < len(chain):
-            keys = (PageKey(lifetime, digest) for lifetime in PAGED for digest in chain)
-            self._fetches[sequence] = self._tiers.fetch(
-                chain, held=set(filter(self._on_device, keys))
-            )
+            self._fetches[sequence] = self._tiers.fetch(hashes, held=set())
+        elif self._tiers and not fetch and match.pages < len(hashes):
+            keys = (PageKey(lifetime, digest) for lifetime in PAGED for digest in hashes)
+            self._fetches[sequence] = self._tiers.fetch(hashes, set(filter(self._on_device, keys)))
         else:
-            return match._replace(seen=max(match.seen, fetched.seen))
+            return match._replace(entry_pages=max(match.entry_pages, fetched.entry_pages))
         return None
 
     def cached_pages(self, sequence: Sequence) -> int:
         """Returns how many pages of `sequence` the device has cached, without asking the tiers."""
-        return longest_match(self._reusable(sequence), self._window, self._on_device).pages
+        return self._match(self._reusable(sequence)).pages
 
     def unheld_page_indices(self, match: Match) -> list[int]:
         """Returns the page indices of the matched entries that would each use up a free page.
 
         A page that another sequence holds is shared at no cost.
         """
-        pool, cached = self._pools[Lifetime.ENTRIES], enumerate(match.keys[: match.pages])
-        return [index for index, key in cached if pool.named.get(key.digest) not in pool.ref_counts]
+        pool, keys = self._pools[Lifetime.ENTRIES], enumerate(match.keys[: match.pages])
+        return [index for index, key in keys if pool.cached.get(key.digest) not in pool.ref_counts]
 
     def attach(self, sequence: Sequence, match: Match, waiting: Iterable[Sequence]) -> Hit:
         """Gives `sequence` the pages of `match`, loading fetched ones, and sets its anchors."""
-        on_device = longest_match(sequence.chain[: match.pages], self._window, self._on_device)
+        on_device = self._match(sequence.page_hashes[: match.pages])
         # Share the cached pages first, or allocating the others could evict one of them.
-        shared = {
-            k: self._pools[k.lifetime].share(k.digest) for k in match.keys if self._on_device(k)
-        }
-        page_indices = [*range(match.pages), *self.snapshot_page_indices(match.pages)]
+        cached = filter(self._on_device, match.keys)
+        pages = {key: self._pools[key.lifetime].share(key.digest) for key in cached}
+        snapshot = self.snapshot_page_indices(match.pages)
         loaded = {
-            key: self._pools[key.lifetime].take(index)
-            for key, index in zip(match.keys, page_indices, strict=True)
-            if key not in shared
+            key: self._pools[key.lifetime].allocate(index)
+            for key, index in zip(match.keys, [*range(match.pages), *snapshot], strict=True)
+            if key not in pages
         }
         self._tiers.load(sequence.replica, loaded, self._fetched(sequence))
         for key, page in loaded.items():
             pool = self._pools[key.lifetime]
-            (pool.prioritize if key.lifetime is Lifetime.WINDOW else pool.name)(page, key.digest)
-        matched = [shared[key] if key in shared else loaded[key] for key in match.keys]
+            (pool.prioritize if key.lifetime is Lifetime.WINDOW else pool.cache)(page, key.digest)
+        pages |= loaded
+        matched = [pages[key] for key in match.keys]
         sequence.entry_pages = matched[: match.pages]
-        sequence.window_pages = dict(
-            zip(self.snapshot_page_indices(match.pages), matched[match.pages :], strict=True)
-        )
+        sequence.window_pages = dict(zip(snapshot, matched[match.pages :], strict=True))
         sequence.planned = sequence.committed = match.pages * PAGE_TOKENS
         self._prioritize_snapshot(sequence, match.pages)
 
         # The anchors are where the prompt diverges from the cached entries, where its scoring
         # starts, and where a repeat of it would resume.
         repeat_hit = (sequence.rows - 1) // PAGE_TOKENS
-        sequence.anchors = {match.seen, len(self._reusable(sequence)), repeat_hit}
+        sequence.anchors = {match.entry_pages, len(self._reusable(sequence)), repeat_hit}
         self._plan_skips(sequence, match.pages, waiting)
-        for digest in sequence.chain[match.pages :]:
+        for digest in sequence.page_hashes[match.pages :]:
             self._producers.setdefault(digest, sequence)
         self.stop_waiting(sequence)
         fetched_tokens = (match.pages - on_device.pages) * PAGE_TOKENS
@@ -120,14 +113,14 @@ class PrefixCache:
         """Caches pages under their hashes, once the step that completed them has come back."""
         if not self._uses_cache(sequence):
             return
-        extend_page_hashes(sequence.chain, sequence.tokens, page_indices.stop, sequence.salt)
+        sequence.hash_pages(page_indices.stop)
         new = {}
         for index in page_indices:
-            digest, page = sequence.chain[index], sequence.entry_pages[index]
+            digest, page = sequence.page_hashes[index], sequence.entry_pages[index]
             self._producers.pop(digest, None)
             if self._window and self._has_snapshot(sequence, index + snapshot_pages(self._window)):
-                self._pools[Lifetime.WINDOW].name(sequence.window_pages[index], digest)
-            if self._pools[Lifetime.ENTRIES].name(page, digest):
+                self._pools[Lifetime.WINDOW].cache(sequence.window_pages[index], digest)
+            if self._pools[Lifetime.ENTRIES].cache(page, digest):
                 new[PageKey(Lifetime.ENTRIES, digest)] = page
         self._tiers.save(sequence.replica, new)
         for index in page_indices:
@@ -139,11 +132,11 @@ class PrefixCache:
         pages = sequence.committed // PAGE_TOKENS
         # A conversation's next turn resumes here, and so does this sequence if it was preempted.
         self._prioritize_snapshot(sequence, pages)
-        # Duplicate pages may have taken over these hashes. Take them back, so that the whole chain
-        # ages together.
-        for digest, page in zip(sequence.chain[:pages], sequence.entry_pages, strict=False):
-            self._pools[Lifetime.ENTRIES].name(page, digest)
-        for digest in sequence.chain[pages:]:
+        # Duplicate pages may have taken over these hashes. Take them back, so that the whole
+        # prefix ages together.
+        for digest, page in zip(sequence.page_hashes[:pages], sequence.entry_pages, strict=False):
+            self._pools[Lifetime.ENTRIES].cache(page, digest)
+        for digest in sequence.page_hashes[pages:]:
             if self._producers.get(digest) is sequence:
                 del self._producers[digest]
 
@@ -163,24 +156,20 @@ class PrefixCache:
     def _plan_skips(self, sequence: Sequence, cached: int, waiting: Iterable[Sequence]) -> None:
         """Chooses the stretches of the prompt that skip the upper layers.
 
-        Each runs from one anchor to `Capacity.tail` tokens before the next, so that every anchor
+        Each runs from one anchor to `snapshot_tokens` before the next, so that every anchor
         still gets its snapshot. A prefix shared with a waiting sequence becomes an anchor too. A
         stretch shorter than a step is not skipped: it would save too little for the lost snapshots.
         """
-        if not self._snapshot_tokens or sequence.recording:
+        if not self._snapshot_tokens or sequence.traced:
             return
         needed = sequence.first_needed // PAGE_TOKENS
         if (needed - cached) * PAGE_TOKENS - self._snapshot_tokens < self._min_skip:
             return
-        digests = set(sequence.chain)  # a hash covers all earlier pages, so only a prefix can match
+        digests = set(sequence.page_hashes)  # each covers all earlier pages, so only prefixes match
         sequence.anchors |= {len(digests.intersection(self._reusable(other))) for other in waiting}
-        ends = sorted(
-            {cached, needed, *(anchor for anchor in sequence.anchors if cached < anchor < needed)}
-        )
-        gaps = (
-            range(a * PAGE_TOKENS, b * PAGE_TOKENS - self._snapshot_tokens)
-            for a, b in pairwise(ends)
-        )
+        between = sorted(anchor for anchor in sequence.anchors if cached < anchor < needed)
+        ends = (pages * PAGE_TOKENS for pages in (cached, *between, needed))
+        gaps = (range(start, end - self._snapshot_tokens) for start, end in pairwise(ends))
         sequence.skips = [gap for gap in gaps if len(gap) >= self._min_skip]
 
     def _has_snapshot(self, sequence: Sequence, pages: int) -> bool:
@@ -194,32 +183,32 @@ class PrefixCache:
             return
         new = {}
         for index in self.snapshot_page_indices(pages):
-            digest, page = sequence.chain[index], sequence.window_pages[index]
+            digest, page = sequence.page_hashes[index], sequence.window_pages[index]
             if self._pools[Lifetime.WINDOW].prioritize(page, digest):
                 new[PageKey(Lifetime.WINDOW, digest)] = page
         if new or not self._window:
             self._tiers.save(sequence.replica, new)
-            self._tiers.refresh(sequence.chain[:pages])
+            self._tiers.refresh(sequence.page_hashes[:pages])
 
     def _reusable(self, sequence: Sequence) -> list[bytes]:
         """Returns the hashes of the whole pages before the first row whose logits are needed."""
         if not self._uses_cache(sequence):
             return []
-        sequence.chain = sequence.chain or list(sequence.shared_page_hashes)
-        extend_page_hashes(
-            sequence.chain, sequence.tokens, sequence.rows // PAGE_TOKENS, sequence.salt
-        )
-        return sequence.chain[: sequence.first_needed // PAGE_TOKENS]
+        sequence.hash_pages(sequence.rows // PAGE_TOKENS)
+        return sequence.page_hashes[: sequence.first_needed // PAGE_TOKENS]
 
     def _uses_cache(self, sequence: Sequence) -> bool:
         """Returns whether `sequence` may read and fill the cache.
 
         A trace needs every row computed, and a replay's pages are not what its tokens would give.
         """
-        return self._enabled and not sequence.recording
+        return self._enabled and not sequence.traced
+
+    def _match(self, hashes: list[bytes], fetched: Container[PageKey] = ()) -> Match:
+        return longest_match(hashes, self._window, lambda k: self._on_device(k) or k in fetched)
 
     def _on_device(self, key: PageKey) -> bool:
-        return key.digest in self._pools[key.lifetime].named
+        return key.digest in self._pools[key.lifetime].cached
 
     def _fetched(self, sequence: Sequence) -> Fetched:
         fetch = self._fetches.get(sequence)

@@ -22,9 +22,7 @@ class Blocked(NamedTuple):
     """Records that a caller's next sequence cannot start for lack of pages."""
 
     pages: int  # how many the sequence needs
-    running_before: frozenset[
-        Sequence
-    ]  # the sequences that were running when the caller was first blocked
+    running_before: frozenset[Sequence]  # what was running when the caller was first blocked
 
 
 class Replica:
@@ -63,9 +61,6 @@ class Replica:
         """Returns the total tokens of the running and waiting sequences."""
         return sum(sequence.length for sequence in (*self.running, *self.waiting))
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
-
     def remove(self, sequence: Sequence) -> None:
         """Removes a sequence, whether it is waiting, running or finishing."""
         if sequence.entry_pages:
@@ -98,7 +93,7 @@ class Replica:
         while index < len(self.running):
             sequence = self.running[index]
             takes_turns = contended and sequence.caller not in owed_a_decode
-            if sequence.masked and sequence.awaits_mask:
+            if sequence.awaits_mask:
                 pass
             elif takes_turns or not budget or sequence.rows - sequence.planned > 1:
                 rotating.append(sequence)
@@ -197,9 +192,8 @@ class Replica:
             # A preempted sequence can resume only once all its tokens have reached the host.
             if not budget or sequence.in_flight or len(reserved) >= max(1, self.entry_pages.free):
                 break
-            if hit_pages > MAX_HIT_PAGES_PER_STEP and any(
-                s.caller != sequence.caller for s in self.running
-            ):
+            other_callers = (other.caller != sequence.caller for other in self.running)
+            if hit_pages > MAX_HIT_PAGES_PER_STEP and any(other_callers):
                 break
             if not self._may_pass_blocked(sequence):
                 self._block(sequence)
@@ -209,19 +203,15 @@ class Replica:
                 continue
             count = min(budget, rows := sequence.rows - match.pages * PAGE_TOKENS)
             # Two prompts that each take several steps must not count on the same pages.
-            promised = (
-                index
-                for other in prefilling
-                if count < rows
-                for index in self._missing_pages(other, other.rows)
-            )
-            if not self._can_admit(sequence, match, count, [*reserved, *promised]):
+            rivals = prefilling if count < rows else []
+            promised = [i for other in rivals for i in self._missing_pages(other, other.rows)]
+            if not self._can_admit(sequence, match, count, reserved + promised):
                 self._block(sequence)
                 break
             self._blocked.pop(sequence.caller, None)
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            sequence.slot = self.slots.take()
+            sequence.slot = self.slots.allocate()
             hit = self.prefixes.attach(sequence, match, self.waiting)
             chunks.append(self._advance(sequence, count, admitted=hit))
             budget, hit_pages = budget - count, hit_pages + match.pages
@@ -242,10 +232,8 @@ class Replica:
             return True
         if self._pages_needed(sequence) > self.entry_pages.free:
             return False
-        passing = (
-            other for other in (*self.running, sequence) if other not in blocked.running_before
-        )
-        return sum(map(self._pages_needed, passing)) + blocked.pages <= self.entry_pages.size
+        passing = {*self.running, sequence} - blocked.running_before
+        return self._pages_needed(*passing) + blocked.pages <= self.entry_pages.size
 
     def _rebalance_pages(self) -> set[Hashable]:
         """Makes room for a blocked caller by preempting those with more pages than it would have.
@@ -255,10 +243,8 @@ class Replica:
         groups, losers = by_caller(self.running), set[Hashable]()
         if len(groups) == len(self.running):  # no caller loses its only sequence
             return losers
-        held = {caller: sum(map(self._pages_needed, group)) for caller, group in groups.items()}
-        wanted = {
-            caller: held.get(caller, 0) + blocked.pages for caller, blocked in self._blocked.items()
-        }
+        held = {caller: self._pages_needed(*group) for caller, group in groups.items()}
+        wanted = {c: held.get(c, 0) + blocked.pages for c, blocked in self._blocked.items()}
         needy = min(wanted, key=wanted.__getitem__)
         while not self.entry_pages.has_room(range(self._blocked[needy].pages)):
             rich = [c for c in groups if len(groups[c]) > 1 and held[c] > wanted[needy]]
@@ -278,11 +264,7 @@ class Replica:
         or else the newest of all.
         """
         groups = by_caller(self.running).items()
-        held = {
-            caller: sum(map(self._pages_needed, group))
-            for caller, group in groups
-            if len(group) > 1
-        }
+        held = {caller: self._pages_needed(*group) for caller, group in groups if len(group) > 1}
         return max(reversed(candidates), key=lambda sequence: held.get(sequence.caller, 0))
 
     def _fits(self, sequence: Sequence, count: int) -> bool:
@@ -295,15 +277,13 @@ class Replica:
         # Starting what cannot be prefilled to its end would only lead to its preemption.
         new = range(match.pages, self._pages_needed(sequence))
         entries = [*self.prefixes.unheld_page_indices(match), *new, *reserved]
-        first_chunk_pages = (
-            self._pages_up_to(sequence, match.pages * PAGE_TOKENS + count) - match.pages
-        )
-        windows = len(self.prefixes.snapshot_page_indices(match.pages)) + first_chunk_pages
+        chunk_pages = self._pages_up_to(sequence, match.pages * PAGE_TOKENS + count) - match.pages
+        windows = len(self.prefixes.snapshot_page_indices(match.pages)) + chunk_pages
         return self.entry_pages.has_room(entries) and windows <= self.window_pages.free
 
-    def _pages_needed(self, sequence: Sequence) -> int:
-        """Returns how many pages a sequence needs for all the tokens that it has so far."""
-        return self._pages_up_to(sequence, sequence.rows)
+    def _pages_needed(self, *sequences: Sequence) -> int:
+        """Returns how many pages the sequences need for all the tokens that they have so far."""
+        return sum(self._pages_up_to(sequence, sequence.rows) for sequence in sequences)
 
     def _missing_pages(self, sequence: Sequence, end: int) -> range:
         """Returns the page indices that need a page before a chunk up to `end` can run."""
@@ -323,14 +303,14 @@ class Replica:
         assert sequence.slot is not None
         start, end = sequence.planned, sequence.planned + count
         new_pages = [
-            NewPage(index, self.entry_pages.take(index), self.window_pages.take())
+            NewPage(index, self.entry_pages.allocate(index), self.window_pages.allocate())
             for index in self._missing_pages(sequence, end)
         ]
         for page in new_pages:
             sequence.entry_pages.append(page.entries)
-            sequence.window_pages[page.place] = page.window
+            sequence.window_pages[page.page_index] = page.window
         on_host = start < sequence.prompt_length + len(sequence.output)
-        tokens: list[int] = sequence.tokens[start:end] if on_host else [LAST_SAMPLED]
+        tokens = list(sequence.tokens[start:end]) if on_host else [LAST_SAMPLED]
         drafts = min(self._drafts * sequence.has_drafts, spare, sequence.max_length - 1 - end)
         tokens += range(LAST_SAMPLED - 1, LAST_SAMPLED - 1 - drafts, -1)
         samples = end == sequence.length

@@ -23,7 +23,7 @@ class Scheduler:
         self.replicas = [Replica(capacity, window, tiers) for _ in range(capacity.replicas)]
         self._unplaced = FairQueue()
         self._arrivals = itertools.count()
-        self._recorded: set[Sequence] = set()
+        self._traced: set[Sequence] = set()
         self._capacity = capacity
 
     @property
@@ -39,16 +39,16 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         self._unplaced.add(sequence)
-        if sequence.recording:
-            self._recorded.add(sequence)
+        if sequence.traced:
+            self._traced.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Removes a sequence, whether or not it has been assigned to a replica."""
-        self._recorded.discard(sequence)
+        self._traced.discard(sequence)
         if sequence not in self._unplaced:
             self.replica_of(sequence).remove(sequence)
         self._unplaced.remove(sequence)
-        sequence.chain = []  # frees the hashes, since the request may be kept for long
+        sequence.page_hashes = []  # frees the hashes, since the request may be kept for long
 
     def schedule(self) -> list[list[Chunk]]:
         """Returns each replica's next chunks. The step before last must have been committed."""
@@ -65,7 +65,7 @@ class Scheduler:
             self._unplaced.add(surplus)
             self._assign(self._unplaced.take(needy), replica)
         budget = self._capacity.step_tokens
-        if self._recorded:
+        if self._traced:
             budget = min(budget, self._capacity.traced_bucket)
         if self._capacity.short_shared_steps and len(self._unplaced.claims) > 1:
             budget = min(budget, self._short_step())
@@ -86,7 +86,7 @@ class Scheduler:
 
     def _assign(self, sequence: Sequence, replica: Replica) -> None:
         sequence.replica = self.replicas.index(replica)
-        replica.add(sequence)
+        replica.waiting.append(sequence)
 
     def _surplus(self) -> Sequence | None:
         """Returns the sequence that must yield its slot to the neediest caller, if any must."""
@@ -95,15 +95,9 @@ class Scheduler:
         if most < 2 or most < claims[self._unplaced.neediest()] + 2:
             return None
         richest = max(claims, key=claims.__getitem__)
-        placed = (
-            sequence
-            for replica in self.replicas
-            for sequence in (*replica.running, *replica.waiting)
-        )
+        placed = (s for replica in self.replicas for s in (*replica.running, *replica.waiting))
         held = (sequence for sequence in placed if sequence.caller == richest)
-        return max(
-            held, key=lambda sequence: (sequence.slot is None, sequence.priority, sequence.arrival)
-        )
+        return max(held, key=lambda s: (s.slot is None, s.priority, s.arrival))
 
 
 def _best_replica(sequence: Sequence, replicas: list[Replica]) -> Replica:

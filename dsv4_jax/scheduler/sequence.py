@@ -1,15 +1,10 @@
 """Defines a sequence, the scheduler's view of a choice, and the chunks that steps compute of it."""
 
-from collections.abc import Hashable
+from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from dsv4_jax.outputs import Trace
-from dsv4_jax.sampling.params import SamplingParams
-from dsv4_jax.sampling.token_lists import TokenLists
-from dsv4_jax.text.prompts import Joined
+from dsv4_jax.cache.keys import extend_page_hashes
 
 # Stands in a chunk for the newest token, which only the device knows yet. The drafts after that
 # token are LAST_SAMPLED - 1, LAST_SAMPLED - 2 and so on.
@@ -17,41 +12,26 @@ LAST_SAMPLED = -1
 NO_TOKEN = -2  # pads a step's new tokens where none was produced
 
 
-class Recording(NamedTuple):
-    """Marks a sequence that only traced steps may compute, and that bypasses the prefix cache."""
-
-    forced: Trace  # the experts and picks to replay
-    kept: Trace | None  # the trace to return, filled in as steps come back
-
-
 @dataclass(eq=False)
 class Sequence:
     """Holds the tokens, progress, slot and pages of one of a request's `n` choices."""
 
-    tokens: Joined  # the prompt, which it shares with other choices, and then `output`
+    tokens: abc.Sequence[int]  # the prompt, which it shares with other choices, and then `output`
     output: list[int]  # the tokens that have come back
     prompt_length: int
     max_length: int  # prompt plus output; the prompt's length if it is only scored
     unscored: range  # positions whose next prompt token still needs its log-probability
 
-    # For the sampler. The scheduler reads none of these.
-    params: SamplingParams
-    seed: int
-    choice: int  # its index in the request
-    lists: TokenLists | None
-    mask: np.ndarray | None = None  # for its next token; None while that is being made
-
     masked: bool = False  # a grammar or a bad word makes each token need a mask
-    caller: Hashable = None  # sequences of one caller have one share of the engine
+    mask_ready: bool = True  # False while the mask for its next token is being made
+    traced: bool = False  # only traced steps may compute it, and it bypasses the prefix cache
+    caller: abc.Hashable = None  # sequences of one caller have one share of the engine
     priority: int = 0
     arrival: int = 0  # its number in the order of arrival
 
-    recording: Recording | None = None
     salt: str | None = None
-    chain: list[bytes] = field(default_factory=list)  # the hash of each whole page
-    shared_page_hashes: tuple[
-        bytes, ...
-    ] = ()  # the start of `chain`, hashed once during preparation
+    page_hashes: list[bytes] = field(default_factory=list)  # of its whole pages, in order
+    prompt_hashes: tuple[bytes, ...] = ()  # the first of those, which other sequences share
 
     replica: int = 0  # the data replica that its slot and pages belong to
     slot: int | None = None
@@ -73,7 +53,7 @@ class Sequence:
     @property
     def awaits_mask(self) -> bool:
         """Returns whether the next mask, or the token that it depends on, is still to come."""
-        return self.masked and (self.in_flight > 0 or self.mask is None)
+        return self.masked and (self.in_flight > 0 or not self.mask_ready)
 
     @property
     def first_needed(self) -> int:
@@ -85,11 +65,16 @@ class Sequence:
         """Returns how many positions can be computed so far. The final token never needs a row."""
         return min(self.length, self.max_length - 1)
 
+    def hash_pages(self, pages: int) -> None:
+        """Extends `page_hashes` to cover at least `pages` pages."""
+        self.page_hashes = self.page_hashes or list(self.prompt_hashes)
+        extend_page_hashes(self.page_hashes, self.tokens, pages, self.salt)
+
 
 class NewPage(NamedTuple):
-    """Adds a page of entries and a window page to a slot's page tables, at page index `place`."""
+    """Adds a page of entries and a window page to a slot's page tables."""
 
-    place: int
+    page_index: int
     entries: int
     window: int
 

@@ -37,7 +37,7 @@ class PageCopier(Protocol):
 class Fetched(NamedTuple):
     """Holds the pages that a fetch has read, and the length of the prefix that they complete."""
 
-    seen: int  # as in `Match`, over the device and the tiers together
+    entry_pages: int  # as in `Match`, over the device and the tiers together
     pages: int  # as in `Match`
     values: dict[PageKey, bytes]
 
@@ -65,22 +65,22 @@ class Tiers:
             for tier in self.tiers:
                 tier.put(values.result, len(keys), len(keys) * self._device.page_bytes[lifetime])
 
-    def refresh(self, chain: Sequence[bytes]) -> None:
+    def refresh(self, hashes: Sequence[bytes]) -> None:
         """Marks a prefix that is in use on the device as recently used in the tiers.
 
         Its first page is marked last, so that the tiers evict the prefix from its end.
         """
         if self:
-            names = [self._name(PageKey(Lifetime.ENTRIES, digest)) for digest in reversed(chain)]
+            names = [self._name(PageKey(Lifetime.ENTRIES, digest)) for digest in reversed(hashes)]
             for tier in self.tiers:
                 tier.refresh(names)
 
-    def fetch(self, chain: Sequence[bytes], held: Set[PageKey]) -> Future[Fetched]:
-        """Starts reading the pages with which a sequence can resume furthest along `chain`.
+    def fetch(self, hashes: Sequence[bytes], held: Set[PageKey]) -> Future[Fetched]:
+        """Starts reading the pages with which a sequence of these page hashes resumes furthest.
 
-        `chain` is its page hashes, and `held` is the pages that the device already has.
+        `held` is the pages that the device already has.
         """
-        return self._fetcher.submit(self._fetch, chain, held)
+        return self._fetcher.submit(self._fetch, hashes, held)
 
     def load(self, replica: int, pages: Mapping[PageKey, int], fetched: Fetched) -> None:
         """Writes fetched values into the device's `pages`."""
@@ -96,11 +96,10 @@ class Tiers:
         rows = zip(map(self._name, keys), words(), strict=False)
         return {name: encode(name, row) for name, row in rows}
 
-    def _fetch(self, chain: Sequence[bytes], held: Set[PageKey]) -> Fetched:
-        lifetimes = PAGED if self._device.window else [Lifetime.ENTRIES]
-        all_keys = (
-            PageKey(lifetime, digest) for digest in reversed(chain) for lifetime in lifetimes
-        )
+    def _fetch(self, hashes: Sequence[bytes], held: Set[PageKey]) -> Fetched:
+        window = self._device.window
+        lifetimes = PAGED if window else [Lifetime.ENTRIES]
+        all_keys = (PageKey(lifetime, digest) for digest in hashes[::-1] for lifetime in lifetimes)
         names = {key: self._name(key) for key in all_keys if key not in held}
         sources: dict[PageKey, list[Tier]] = {key: [] for key in names}
         counted = [key.lifetime is Lifetime.ENTRIES for key in names]
@@ -110,9 +109,7 @@ class Tiers:
 
         values: dict[PageKey, bytes] = {}
         while True:  # a bad value rules out its tier for that key, which may shorten the match
-            match = longest_match(
-                chain, self._device.window, lambda k: k in held or bool(sources[k])
-            )
+            match = longest_match(hashes, window, lambda key: key in held or bool(sources[key]))
             missing = [key for key in match.keys if key not in held and key not in values]
             if not missing:
                 break
@@ -129,7 +126,7 @@ class Tiers:
             for _, keys in _tiles([key for key in reversed(values) if tier not in sources[key]]):
                 lacking = {names[key]: values[key] for key in keys}
                 tier.put(lacking.copy, len(lacking), sum(map(len, lacking.values())))
-        return Fetched(match.seen, match.pages, values)
+        return Fetched(match.entry_pages, match.pages, values)
 
     def _name(self, key: PageKey) -> str:
         return store_key(self._numerics, key)

@@ -8,9 +8,8 @@ import numpy as np
 from dsv4_jax import SamplingParams
 from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, pages_for, snapshot_pages
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.runtime.device import ChunkResult
+from dsv4_jax.runtime.device import ChunkResult, RowScore
 from dsv4_jax.runtime.packing import pack_plan, pack_tables
-from dsv4_jax.runtime.scoring import RowScore
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED
 from dsv4_jax.text.prompts import Prompt
@@ -60,9 +59,9 @@ class Mesh:
     def write_pages(self, replica, lifetime, pages, words):
         self.devices[replica].pools[lifetime][pages] = words
 
-    def launch(self, chunks, bucket):
-        pairs = zip(self.devices, chunks, strict=True)
-        results = [result for device, own in pairs for result in device.step(own, bucket)]
+    def launch(self, batch):
+        devices = enumerate(self.devices)
+        results = [result for replica, device in devices for result in device.step(batch, replica)]
         return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
 
 
@@ -77,15 +76,16 @@ class ReplicaDevice:
         self.tables = np.zeros((sizes.slots, 2, sizes.table_width), int)
         self.lengths, self.last, self.rows = {}, {}, 0
 
-    def step(self, chunks, bucket):
-        pack_plan(chunks, bucket, self.sizes, VOCABULARY)
+    def step(self, batch, replica):
+        pack_plan(batch, replica, self.sizes, VOCABULARY)
+        chunks = batch.chunks[replica]
         for chunk in chunks:
             if chunk.admitted:
                 self.tables[chunk.slot] = pack_tables(chunk.admitted, self.sizes)
                 self.tables[chunk.slot, :, len(chunk.admitted.entry_pages) :] = NO_PAGE
                 self.lengths[chunk.slot], self.last[chunk.slot] = chunk.start, []
-            for place, *pages in chunk.new_pages:
-                self.tables[chunk.slot, :, place] = pages
+            for index, *pages in chunk.new_pages:
+                self.tables[chunk.slot, :, index] = pages
         states = [self._write(chunk) for chunk in chunks]
         return [self._read(*each) for each in zip(chunks, states, strict=True)]
 
@@ -141,6 +141,19 @@ def simulated(*stores, window=128, **sizes):
 def submit(engine, tokens, outputs=1, *, salt=None, **options):
     params = SamplingParams(**{"max_tokens": outputs, "ignore_eos": True} | options)
     return engine.prepare(Prompt(list(tokens), salt=salt), params)
+
+
+def first_batch(**sizes):
+    """The first step of a short prompt."""
+    engine = simulated(**sizes)
+    engine.add(submit(engine, range(5)))
+    return engine._schedule()
+
+
+def plan_with(batch, sizes, **changes):
+    """Packs the one chunk of `batch`, after `changes` to it."""
+    ((chunk,),) = batch.chunks
+    return pack_plan(batch._replace(chunks=[[chunk._replace(**changes)]]), 0, sizes, VOCABULARY)
 
 
 def cached(engine, *prompts, outputs=1, **options):

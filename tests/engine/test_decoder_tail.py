@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
+from dsv4_jax.runtime.device import Batch
 from dsv4_jax.runtime.fit.capacity import choose_upper_buckets
-from dsv4_jax.runtime.ngrams import pack_ngrams
+from dsv4_jax.runtime.packing import HostOutput, pack_ngrams
 from dsv4_jax.sampling.sampler import FAILED
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Chunk
 from dsv4_jax.text.prompts import Prompt
@@ -21,11 +22,11 @@ X = list(range(10, 910)) * 2
 
 def skipping(**sizes):
     """An engine whose device fails if a wanted row, or a hit, rests on a row that was skipped."""
-    engine = simulated(**{"pages": 48, "snapshots": 48, "tail": TAIL} | sizes)
+    engine = simulated(**{"pages": 48, "snapshots": 48, "snapshot_tokens": TAIL} | sizes)
     launch, sound = engine.runner.launch, {}
 
-    def checked(chunks, bucket):
-        for chunk in chunks[0]:
+    def checked(batch):
+        for chunk in batch.chunks[0]:
             exact_from = chunk.floor and chunk.floor + REACH
             if chunk.admitted:
                 assert all(sound[page] for page in chunk.admitted.window_pages.values())
@@ -34,7 +35,7 @@ def skipping(**sizes):
                 sound[chunk.sequence.window_pages[position // PAGE_TOKENS]] = False
             wanted = [*chunk.scored[:1], *[chunk.end - 1] * chunk.samples]
             assert all(position - 127 >= exact_from for position in wanted if exact_from)
-        return launch(chunks, bucket)
+        return launch(batch)
 
     engine.runner.launch = checked
     return engine
@@ -103,7 +104,7 @@ def test_ngrams_take_in_tokens_and_drafts_that_only_the_device_knew():
     chunks = [[prefill, chunk([1, 2], 1, 2, verifying, 1)], [chunk([9], 0, 1, [LAST_SAMPLED])]]
     in_flight = [[[], [3, 4, NO_TOKEN]], [[FAILED, NO_TOKEN, NO_TOKEN]]], [[[], [11, 12]], []]
     np.testing.assert_array_equal(
-        pack_ngrams(chunks, 4, 3, lambda: in_flight),
+        pack_ngrams(Batch(chunks, 4, {}), 3, lambda: HostOutput(*in_flight, [0, 0])),
         [[6, 5, -1], [7, 6, 5], [4, 3, 2], [11, 4, 3], [0, 9, -1], *[[-1] * 3] * 3],
     )
-    assert pack_ngrams([[prefill]], 2, 2, in_flight=pytest.fail).tolist() == [[6, 5], [7, 6]]
+    assert pack_ngrams(Batch([[prefill]], 2, {}), 2, pytest.fail).tolist() == [[6, 5], [7, 6]]

@@ -56,9 +56,7 @@ def alone(model, tokens, params):
 def watch(llm):
     """The chunks of each step that `llm` launches from now on."""
     launches, launch = [], llm.engine.runner.launch
-    llm.engine.runner.launch = lambda chunks, bucket: (
-        launches.append(chunks[0]) or launch(chunks, bucket)
-    )
+    llm.engine.runner.launch = lambda batch: launches.append(batch.chunks[0]) or launch(batch)
     return launches
 
 

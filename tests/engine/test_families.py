@@ -218,7 +218,7 @@ def test_the_draft_head_s_rows_after_a_hit_are_those_of_a_cold_run():
     def third_page(*prompts):
         llm = on_a_mesh("glm")
         *_, output = (generate(llm, [each], hitting(max_tokens=1))[0] for each in prompts)
-        *_, page = llm.engine.scheduler.replicas[0].entry_pages.named.values()
+        *_, page = llm.engine.scheduler.replicas[0].entry_pages.cached.values()
         words = llm.engine.runner.read_pages(0, Lifetime.ENTRIES, [page])()[0]
         return output.num_cached_tokens, words
 
@@ -232,7 +232,9 @@ def test_the_draft_head_s_rows_after_a_hit_are_those_of_a_cold_run():
 def test_the_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
     """In the larger steps, the decoder's own few rows are a neighbour's decodes."""
     prompts, params = [prompt(3, 1), prompt(530)], hitting(max_tokens=12)
-    whole = generate(fresh_llm("v41", step_tokens=support.WHOLE, tail=0), prompts, params)
+    whole = generate(
+        fresh_llm("v41", step_tokens=support.WHOLE, snapshot_tokens=0), prompts, params
+    )
     llm = fresh_llm("v41", step_tokens=step_tokens, speculative=DRAFTS["v41"])
     own, upper_row_counts = support.worker(llm), set()
     step = own.programs.step

@@ -26,7 +26,7 @@ def test_offloaded_experts_give_the_resident_bits_and_tier_keys(model, gib, keyw
     keywords = keywords | limits | {"num_gpu_blocks_override": 32, "precompile": False}
     llm, resident = both = [LLM(model, cpu_offload_gb=size, **keywords) for size in (gib, 0)]
     for each in both:
-        resize(each, buckets=BUCKETS, upper_buckets=(), tail=0)
+        resize(each, buckets=BUCKETS, upper_buckets=(), snapshot_tokens=0)
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda each: each.engine.runner.compile_steps(BUCKETS), both))
 

@@ -94,9 +94,9 @@ def test_a_preempted_request_resumes_from_its_own_pages():
     llm = fresh_llm(step_tokens=WHOLE, entry_pages=6)
     starts, launch = [], llm.engine.runner.launch
 
-    def watched(chunks, bucket):
-        starts.extend(chunk.start for chunk in chunks[0] if chunk.admitted)
-        return launch(chunks, bucket)
+    def watched(batch):
+        starts.extend(chunk.start for chunk in batch.chunks[0] if chunk.admitted)
+        return launch(batch)
 
     llm.engine.runner.launch = watched
     _, resumed = generate(llm, prompts, [hitting(max_tokens=260), params])

@@ -135,7 +135,7 @@ def test_a_call_compiles_its_options_once_and_beside_the_loop(served, monkeypatc
 
     async def run():
         async with served.generating([[5]] * 20, params, None, streams=False) as job:
-            return {id(it.sequence.lists) for each in job.requests for it in each.choices}
+            return {id(it.inputs.lists) for each in job.requests for it in each.choices}
 
     assert len(asyncio.run(run())) == 1
     assert threads == ["dsv4-grammar"]

@@ -7,11 +7,20 @@ import numpy as np
 import pytest
 
 from dsv4_jax.cache.pages import PAGE_TOKENS, pages_for
-from dsv4_jax.runtime.packing import pack_plan, pack_tables
+from dsv4_jax.runtime.packing import pack_tables
 from dsv4_jax.scheduler.allocator import Allocator
 from dsv4_jax.scheduler.sequence import Hit, NewPage
 from dsv4_jax.tiers.stores import open_store
-from tests.engine.simulated import VOCABULARY, capacity, hashes, plain_output, simulated, submit
+from tests.engine.simulated import (
+    VOCABULARY,
+    capacity,
+    first_batch,
+    hashes,
+    plain_output,
+    plan_with,
+    simulated,
+    submit,
+)
 from tests.engine.support import prompt, random_prompts
 
 
@@ -25,7 +34,7 @@ def assert_books_balance(replica):
         assert pool.ref_counts == Counter(pages)
         idle = [page for shard in pool._idle for queue in shard for page in queue]
         assert sorted([*idle, *pool.ref_counts]) == list(range(pool.size))
-        assert len(set(pool.named.values())) == len(pool.named)
+        assert len(set(pool.cached.values())) == len(pool.cached)
 
 
 @pytest.mark.parametrize("mode", ["uncached", "cached", "tiered"])
@@ -89,7 +98,7 @@ def test_random_arrivals_aborts_and_evictions_change_no_output(
 def launches(engine, requests):
     """The chunks of each step."""
     seen, launch = [], engine.runner.launch
-    engine.runner.launch = lambda chunks, bucket: seen.append(chunks[0]) or launch(chunks, bucket)
+    engine.runner.launch = lambda batch: seen.append(batch.chunks[0]) or launch(batch)
     list(engine.run(requests))
     return seen
 
@@ -125,15 +134,9 @@ def test_a_sequence_waits_for_a_finishing_one_s_pages_and_is_not_preempted():
 
 def test_a_page_cannot_be_given_back_twice():
     allocator = Allocator(2)
-    page = allocator.take()
+    page = allocator.allocate()
     with pytest.raises(KeyError):
         allocator.release([page, page])
-
-
-def first_chunk():
-    engine = simulated()
-    engine.add(submit(engine, prompt(5)))
-    return engine.scheduler.schedule()[0][0]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +154,7 @@ def first_chunk():
 )
 def test_a_plan_with_a_bad_index_never_reaches_the_device(damage, named):
     with pytest.raises(IndexError, match=named):
-        pack_plan([first_chunk()._replace(**damage)], 64, capacity(), VOCABULARY)
+        plan_with(first_batch(), capacity(), **damage)
 
 
 @pytest.mark.parametrize("hit", [Hit([6], {0: 0}, 0), Hit([0], {0: -1}, 0)])
@@ -161,9 +164,9 @@ def test_a_hit_with_a_bad_page_never_reaches_the_device(hit):
 
 
 def test_a_plan_that_was_handed_over_is_never_written_again():
-    chunk = first_chunk()
-    first = pack_plan([chunk], 64, capacity(), VOCABULARY)
+    batch = first_batch()
+    first = plan_with(batch, capacity())
     kept = first.copy()
-    second = pack_plan([chunk._replace(slot=1)], 64, capacity(), VOCABULARY)
+    second = plan_with(batch, capacity(), slot=1)
     np.testing.assert_array_equal(first, kept)
     assert not np.shares_memory(first, second)

@@ -76,9 +76,11 @@ def test_every_replica_traces_the_golden_s_choices_and_replays_them_to_the_bit()
 def replicas_used(llm):
     used, launch = [], llm.engine.runner.launch
 
-    def watched(chunks, bucket):
-        used.extend(chunk.sequence.replica for own in chunks for chunk in own if chunk.admitted)
-        return launch(chunks, bucket)
+    def watched(batch):
+        used.extend(
+            chunk.sequence.replica for own in batch.chunks for chunk in own if chunk.admitted
+        )
+        return launch(batch)
 
     llm.engine.runner.launch = watched
     return used

@@ -2,10 +2,10 @@
 
 import pytest
 
-from dsv4_jax.runtime.packing import pack_plan, pack_tables
+from dsv4_jax.runtime.packing import pack_tables
 from dsv4_jax.scheduler.allocator import Allocator
 from dsv4_jax.scheduler.sequence import Hit, NewPage
-from tests.engine.simulated import VOCABULARY, capacity, simulated, submit
+from tests.engine.simulated import capacity, first_batch, plan_with, simulated, submit
 from tests.engine.support import prompt
 
 
@@ -38,8 +38,8 @@ def test_a_popular_prefix_leaves_no_replica_idle():
 def test_every_replica_gets_a_plan_for_one_bucket():
     engine, seen = simulated(replicas=3, buckets=(8, 64)), []
     launch = engine.runner.launch
-    engine.runner.launch = lambda chunks, bucket: (
-        seen.append(([len(own) for own in chunks], bucket)) or launch(chunks, bucket)
+    engine.runner.launch = lambda batch: (
+        seen.append(([len(own) for own in batch.chunks], batch.bucket)) or launch(batch)
     )
     placed(engine, prompt(1), prompt(70, 1))
     assert seen == [([1, 1, 0], 64), ([0, 1, 0], 8)]
@@ -48,15 +48,13 @@ def test_every_replica_gets_a_plan_for_one_bucket():
 def test_each_shard_has_its_own_free_pages():
     pages = Allocator(5, shards=2)
     assert pages.has_room(range(5))
-    assert [pages.take(place) % 2 for place in (0, 2, 4, 7)] == [0, 0, 0, 1]
+    assert [pages.allocate(index) % 2 for index in (0, 2, 4, 7)] == [0, 0, 0, 1]
     assert (pages.free, pages.has_room([0]), pages.has_room([1])) == (1, False, True)
 
 
 def test_a_page_on_the_wrong_shard_never_reaches_the_device():
-    engine, sizes = simulated(shards=2), capacity(shards=2)
-    engine.add(submit(engine, prompt(5)))
-    ((chunk,),) = engine.scheduler.schedule()
+    batch, sizes = first_batch(shards=2), capacity(shards=2)
     with pytest.raises(IndexError, match="another shard"):
-        pack_plan([chunk._replace(new_pages=[NewPage(0, 1, 0)])], 64, sizes, VOCABULARY)
+        plan_with(batch, sizes, new_pages=[NewPage(0, 1, 0)])
     with pytest.raises(IndexError, match="another shard"):
         pack_tables(Hit([0, 2], {1: 0}, 0), sizes)

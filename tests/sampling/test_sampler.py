@@ -6,11 +6,10 @@ import pytest
 
 from dsv4_jax import SamplingParams
 from dsv4_jax.sampling import sums
-from dsv4_jax.sampling.controls import pack_controls, token_rules, unpack_controls
+from dsv4_jax.sampling.controls import pack_controls, token_lists, token_rules, unpack_controls
 from dsv4_jax.sampling.logprobs import TOP_TOKENS, log_softmax, rank_tokens
 from dsv4_jax.sampling.noise import exponential_noise, noise_key
 from dsv4_jax.sampling.sampler import FAILED, sample
-from dsv4_jax.sampling.token_lists import token_lists
 from pallas_kernels.ops import Ops
 
 VOCABULARY, RELEASED_VOCABULARY = 24, 129_280

@@ -24,9 +24,9 @@ from tests.text.guided import GOLDENS
 class Actor(Mesh):
     """Answers with `lines`, or with what that function makes of the prompt. Keeps the last one."""
 
-    def launch(self, chunks, bucket):
+    def launch(self, batch):
         results = []
-        for chunk in chunks[0]:
+        for chunk in batch.chunks[0]:
             self.prompt = chunk.sequence.tokens[: chunk.sequence.prompt_length]
             tokens = []
             if chunk.samples:

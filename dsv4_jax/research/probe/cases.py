@@ -29,7 +29,7 @@ def within_one_process(rig: Rig, tiers: Sequence[str]) -> Iterator[Finding]:
     if rig.capacity.replicas > 1:
         yield on_every_replica(rig)
     yield from decoding_against_prefill(rig)
-    if rig.capacity.tail:
+    if rig.capacity.snapshot_tokens:
         yield skipping_upper_layers(rig)
     yield from hits(rig, tiers)
     yield preempted(rig, caching=False)
@@ -109,7 +109,7 @@ def skipping_upper_layers(rig: Rig) -> Finding:
     The steps are the largest in which the longest prompt can skip them, and also hold the other
     prompts' decodes.
     """
-    skippable = reusable_tokens(len(rig.prompts[-1])) - rig.capacity.tail
+    skippable = reusable_tokens(len(rig.prompts[-1])) - rig.capacity.snapshot_tokens
     engine = rig.engine(step_tokens=max(1, min(skippable, rig.capacity.step_tokens)))
     readings = rig.read(engine, rig.prompts, allow_hits=True)
     reached = engine.metrics.skipped.value > 0

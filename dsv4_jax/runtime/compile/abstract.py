@@ -15,7 +15,7 @@ from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import on_mesh
 from dsv4_jax.runtime.compile.programs import programs, state_specs
-from dsv4_jax.runtime.recording import pack_forced
+from dsv4_jax.runtime.recording import free_choices
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import blank_plans
 from dsv4_jax.step.state import State
@@ -85,7 +85,7 @@ def abstract_step(
     arrays = abstract_inputs(model, capacity, mesh, storages, pinned=pinned)
     plans = blank_plans(bucket, capacity, model.config)
     if recording:
-        forced = pack_forced(model.config, [[]] * capacity.replicas, bucket)
+        forced = free_choices(model.config, capacity.replicas * bucket)
         return programs(model, mesh).traced_step.trace(*arrays, plans, forced, bucket=bucket)
     return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket, upper_rows=upper_rows)
 

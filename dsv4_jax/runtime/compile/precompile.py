@@ -20,7 +20,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
 from dsv4_jax.runtime.compile.programs import Programs
-from dsv4_jax.runtime.recording import pack_forced
+from dsv4_jax.runtime.recording import free_choices
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import SCORE_ROWS, blank_plans
 from dsv4_jax.step.state import State
@@ -50,7 +50,7 @@ class Signatures(NamedTuple):
         yield from self.steps(reversed(capacity.buckets))
         if capacity.traces and not self.model.layout.ffn:
             bucket = capacity.traced_bucket
-            forced = pack_forced(self.model.config, [[]] * capacity.replicas, bucket)
+            forced = free_choices(self.model.config, capacity.replicas * bucket)
             yield self._step(self.programs.traced_step, bucket, forced)
         yield from self._scoring()
 

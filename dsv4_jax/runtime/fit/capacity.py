@@ -167,7 +167,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         lookahead=config.draft.lookahead if config.draft else 0,
         traces=settings.enable_traces,
         upper_buckets=upper_buckets,
-        tail=prompt_end if upper_buckets else 0,
+        snapshot_tokens=prompt_end if upper_buckets else 0,
         short_shared_steps=defaults is CPU,
     )
 
