@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.layers import ModelConfig
-from dsv4_jax.model import layers, sequence
+from dsv4_jax.model import embedding, sequence
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.replay import choice_widths
 from dsv4_jax.model.rounding import EXACT, Rounding
@@ -115,17 +115,10 @@ def forward(
     params = _with_routing(params, jax.tree.map(jnp.asarray, model._hashing))
     inner = sequence.sequence_model(config, rounding)
     with jax.default_matmul_precision("highest"):
-        streams = rounding.of_activation(layers.embed(inner, params, ids))
-        streams, traces = sequence.forward(
-            inner,
-            params,
-            streams,
-            ids,
-            engram_rows=_engram_rows(model, ids),
-            rounding=rounding,
-            **forced,
-        )
-        logits = layers.logits(inner, params, streams)
+        streams = rounding.of_activation(embedding.embed(inner, params, ids))
+        lookups = _engram_rows(model, ids)
+        streams, traces = sequence.forward(inner, params, streams, ids, lookups, **forced)
+        logits = embedding.logits(inner, params, streams)
     # JAX clamps a bad id and cannot raise under jit, so logits are NaN from the first bad id on.
     valid = jnp.cumsum((ids < 0) | (ids >= config.vocab_size)) == 0
     widths = top_k | {layer: max(top_k[layer], x.shape[1]) for layer, x in forced["picks"].items()}

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 from absl import logging
 
-from dsv4_jax.config.layers import Mlp, ModelConfig
+from dsv4_jax.config.layers import Latent, Mlp, ModelConfig
 from dsv4_jax.model.model import Backend, Model, Scratch
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from pallas_kernels.ops import Ops
@@ -53,11 +53,11 @@ def _kernel_limits(config: ModelConfig) -> Iterator[tuple[str, str, int, Contain
     stream_ops = "pass_streams read_streams add_engram sum_streams weigh_streams write_streams"
     yield "cutoff", "a vocabulary", config.vocab_size, eights
     yield f"{stream_ops} rms_norm", "a hidden size", config.hidden_size, one_block
-    yield "norm_for_linears", "a query rank", config.query_rank, one_block
-    if config.latent:
-        yield head_ops, "a latent rank", config.latent.rank, (512,)
+    yield "norm_for_linears", "a query rank", config.attention.query_rank, one_block
+    if isinstance(config.attention, Latent):
+        yield head_ops, "a latent rank", config.attention.rank, (512,)
     else:
-        yield head_ops, "a head size", config.head_dim, (128, 256, 512)
+        yield head_ops, "a head size", config.attention.head_dim, (128, 256, 512)
     for layer in {*config.layers, *(config.draft.blocks if config.draft else ())}:
         yield f"{head_ops} pack_queries", "a rotary size", layer.rotary.channels, (64,)
         if layer.residual:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
-from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.layers import Latent, ModelConfig
 from dsv4_jax.model.model import Model
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.formats.tpu import arranged
@@ -87,7 +87,9 @@ def _product_trials(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:
     yield "linear", (x, draw.bf16_weight(2, width, width), 1), {}
     if release.dense == "fp8":
         yield "linear", (x, draw.fp8_weight(2, width, width, block=block), 1), {}
-    weight = draw.tiled_weight(16 if config.latent else 8, 2, 2, width, width // 2, block=block)
+    weight = draw.tiled_weight(
+        16 if isinstance(config.attention, Latent) else 8, 2, 2, width, width // 2, block=block
+    )
     yield "grouped_linear", (x, weight, 1), {}
     bits, powers = {"bf16": 16, "fp8": 8}.get(release.experts, 4), release.experts != "nvfp4"
     stack = partial(draw.tiled_weight, bits, 2, 3, block=block, power_scales=powers)
@@ -114,9 +116,13 @@ def _attention_trials(model: Model, draw: Synthetic) -> Iterator[Trial]:
             size = selection.candidates.size
             blocks = draw.distinct(3, 128 // size, 256 // size)
             yield "index_scores", (*index_operands, jnp.full(3, 128), blocks), {"block_size": size}
-    queries = draw.normal(3, config.heads // model.layout.tensor, config.head_dim)
-    values = config.latent.rank if config.latent else None
-    sinks = None if config.latent else draw.floats(2, queries.shape[1], scale=4)
+    queries = draw.normal(
+        3, config.attention.heads // model.layout.tensor, config.attention.head_dim
+    )
+    values = config.attention.rank if isinstance(config.attention, Latent) else None
+    sinks = (
+        None if isinstance(config.attention, Latent) else draw.floats(2, queries.shape[1], scale=4)
+    )
     yield "attention", (queries, slot, lists, sinks, 1), {"values": values}
     if model.layout.context > 1:
         yield "attention_part", (queries, slot, lists), {"values": values}

@@ -9,7 +9,7 @@ from typing import Any
 from absl import logging
 
 from dsv4_jax.bench.results import Result
-from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import PRESETS
 
 EXPERTS, TIMED_STEPS = 16, 4  # one in four steps makes a compressed entry
 CONTEXTS = range(8192, 0, -1024)  # its attention holds a score for every pair of tokens

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 import jax
 
 from dsv4_jax.bench import hugging_face, startup
+from dsv4_jax.bench.cuts import CUTS, FLASH_CUTS
 from dsv4_jax.bench.parts import Parts, in_subprocess, require_hopper_for_others, run_all
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import busy_seconds, by_kernel, copy_bandwidth, record
 from dsv4_jax.bench.workload import CONTEXT, PROFILED_STEPS, Workload, compile_for, load_cut, resize
 from dsv4_jax.cache.pages import pages_for
-from dsv4_jax.families.presets import CUTS, FLASH_CUTS, PRESETS
-from dsv4_jax.families.registry import parse_config
+from dsv4_jax.families.registry import PRESETS, parse_config
 from dsv4_jax.llm import LLM
 from dsv4_jax.planning.floor import decode_bytes
 from dsv4_jax.runtime.runner import worker_of

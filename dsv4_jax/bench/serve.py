@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from dsv4_jax.bench import streams
+from dsv4_jax.bench.cuts import FLASH_CUTS
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.streams import Run, drive
 from dsv4_jax.bench.workload import dummy_settings, room_for
@@ -16,7 +17,6 @@ from dsv4_jax.config.checks import check_integer
 from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.engine.metrics import Histogram
 from dsv4_jax.engine.warmup import warm_up
-from dsv4_jax.families.presets import FLASH_CUTS
 from dsv4_jax.llm import LLM
 from dsv4_jax.sampling.params import SamplingParams
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from dsv4_jax.bench.cuts import CUTS
 from dsv4_jax.bench.results import Result
 from dsv4_jax.bench.streams import drive, over_dsv4, over_http
-from dsv4_jax.families.presets import CUTS
 from dsv4_jax.runtime.startup import LOADED
 
 TARGETS = {"cold": 90, "with the compile cache": 20}  # seconds; the first start fills the cache

@@ -17,8 +17,13 @@ import numpy as np
 from dsv4_jax.checkpoint.dummy import fp4_exponent, fp8_codes, fp8_exponent
 from dsv4_jax.checkpoint.files import CONFIG_FILE
 from dsv4_jax.checkpoint.writer import safetensors_header, shard_name, write_index, write_json
-from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import describe_params, overridden, parse_config, released_tensors
+from dsv4_jax.families.registry import (
+    PRESETS,
+    describe_params,
+    overridden,
+    parse_config,
+    released_tensors,
+)
 from dsv4_jax.families.tensors.dtypes import DTYPES, TensorType
 from dsv4_jax.families.tensors.naming import layer_of
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Storage, specs_of

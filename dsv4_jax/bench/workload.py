@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from dsv4_jax.bench.cuts import CUTS
 from dsv4_jax.bench.timing import Activity, record
 from dsv4_jax.cache.pages import pages_for
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.engine.request import Request
-from dsv4_jax.families.presets import CUTS
 from dsv4_jax.llm import LLM
 from dsv4_jax.runtime.runner import worker_of
 from dsv4_jax.sampling.params import SamplingParams

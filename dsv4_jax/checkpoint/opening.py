@@ -15,8 +15,7 @@ from dsv4_jax.checkpoint.files import CONFIG_FILE, QUANTIZATION_FILE, read_json
 from dsv4_jax.checkpoint.generation import read_generation
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import naming_of, overridden, parse_config
+from dsv4_jax.families.registry import PRESETS, naming_of, overridden, parse_config
 
 NANO_FOLDER = Path(__file__).parents[1] / "nano"
 LOAD_FORMATS = ("auto", "safetensors", "orbax", "dummy")

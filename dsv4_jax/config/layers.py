@@ -150,6 +150,24 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class MultiQuery:
+    """Describes the attention of V4 and V4.1: one cached row is every head's key and value."""
+
+    heads: int
+    head_dim: int  # the channels of a cached row, and of a query
+    query_rank: int  # the width between the query's down and up projections
+    output_groups: int  # the output projection first reduces each of these groups of heads apart
+    output_rank: int  # the channels to which it reduces a group
+    normalizes_queries: bool = False  # each head's query is RMS-normalised
+    quantizes_heads: bool = False  # the heads' outputs are quantised for the output projection
+
+    @property
+    def query_dim(self) -> int:
+        """Returns the channels of one head's query, as the up projection makes it."""
+        return self.head_dim
+
+
+@dataclass(frozen=True)
 class Latent:
     """Describes multi-head latent attention (MLA).
 
@@ -157,9 +175,25 @@ class Latent:
     the latent into its key and its value.
     """
 
+    heads: int
+    head_dim: (
+        int  # the channels of a cached row, and of a query once it has absorbed the key matrix
+    )
+    query_rank: int  # the width between the query's down and up projections
     rank: int  # the channels of the latent
     key_dim: int  # the channels of a head's key, apart from the rotary ones
+    value_dim: int
     scale: float  # multiplies the attention scores before the softmax
+
+    @property
+    def query_dim(self) -> int:
+        """Returns the channels of one head's query, as the up projection makes it."""
+        return self.key_dim + self.head_dim - self.rank
+
+    @property
+    def output_groups(self) -> int:
+        """Returns the groups of heads that tensor parallelism may deal out: each head is one."""
+        return self.heads
 
 
 @dataclass(frozen=True)
@@ -211,6 +245,8 @@ class Release:
     dense: str = "fp8"  # or "bf16"
     experts: str = "fp4"  # or "nvfp4", "fp8", "bf16"
     block: tuple[int, int] = (128, 128)  # rows and columns that share an FP8 scale
+    # Converted folders hold the queries' scales in whole blocks, so no block may be cut by heads.
+    whole_query_blocks: bool = False
 
 
 @dataclass(frozen=True)
@@ -269,20 +305,13 @@ class ModelConfig:
     family: str  # the `model_type`, which chooses tensor names and chat formats
     vocab_size: int
     hidden_size: int
-    heads: int  # query heads, which all attend to the same cached rows
-    head_dim: int  # the channels of a cached row, and so of a query as it is scored against one
-    query_rank: int  # the width between the query's down and up projections
-    output_groups: int  # the output projection first reduces each of these groups of heads apart
-    output_rank: int  # the channels to which it reduces a group
+    attention: MultiQuery | Latent  # one kind for all layers, whose weights share stacks
     norm_eps: float
     max_positions: int
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
     layers: tuple[Layer, ...]
     formats: RowFormats
-    latent: Latent | None = None  # with MLA, each head is an output group and has no attention sink
-    normalizes_queries: bool = False  # each head's query is RMS-normalised
-    quantizes_heads: bool = False  # the heads' outputs are quantised for the output projection
     engram: Engram | None = None
     release: Release = Release()
     draft: Mtp | DSpark | None = None  # the draft head, only if speculative decoding uses it
@@ -321,12 +350,6 @@ class ModelConfig:
     def streams(self) -> int:
         residual = self.layers[0].residual
         return residual.streams if residual else 1
-
-    @property
-    def query_dim(self) -> int:
-        """Returns the channels of one head's query, as the up projection makes it."""
-        latent = self.latent
-        return latent.key_dim + self.head_dim - latent.rank if latent else self.head_dim
 
     @property
     def mixtures(self) -> dict[int, Mixture]:

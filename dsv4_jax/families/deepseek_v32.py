@@ -34,14 +34,20 @@ def parse_model(fields: Fields) -> ModelConfig:
     rotary, sharpening = _rotary(fields)
     rank, key_dim = fields.integer("kv_lora_rank"), fields.integer("qk_nope_head_dim")
     layers, rows = _layers(fields, rotary), Fp8Rows(rank + rotary.channels, rotary.channels)
+    attention = Latent(
+        heads=fields.integer("num_attention_heads"),
+        head_dim=rows.width,
+        query_rank=fields.integer("q_lora_rank"),
+        rank=rank,
+        key_dim=key_dim,
+        value_dim=fields.integer("v_head_dim"),
+        scale=(key_dim + rotary.channels) ** -0.5 * sharpening,
+    )
     return parsing.model(
         fields,
-        layers,
+        layers=layers,
+        attention=attention,
         formats=RowFormats(rows, rows, Fp8Rows(fields.integer("index_head_dim"), group=128)),
-        head_dim=rows.width,
-        output_groups=fields.integer("num_attention_heads"),
-        output_rank=fields.integer("v_head_dim"),
-        latent=Latent(rank, key_dim, (key_dim + rotary.channels) ** -0.5 * sharpening),
         release=parsing.release(fields),
     )
 
@@ -142,6 +148,51 @@ def _rotary(fields: Fields) -> tuple[Rotary, float]:
     return Rotary(channels, theta, replace(yarn, magnitude=magnitude)), (1 + slope * all_dim) ** 2
 
 
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+# What the releases of V3.2 and GLM-5.2 have in common, in the hub's spelling.
+RELEASED = {
+    "first_k_dense_replace": 3,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "routed_scaling_factor": 2.5,
+}
+_RELEASE = {
+    **RELEASED,
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "quantization_config": FP8,
+    "vocab_size": 129280,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "max_position_embeddings": 163840,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "index_n_heads": 64,
+    "n_group": 8,
+    "topk_group": 4,
+}
+
 FAMILY = Family(
     model_type="deepseek_v32",
     architecture="DeepseekV32ForCausalLM",
@@ -150,4 +201,5 @@ FAMILY = Family(
     describe_params=transformers_names.describe,
     naming=transformers_names.naming,
     chat_format=lambda _: CHAT,
+    presets={"deepseek-v3.2": _RELEASE},
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dsv4_jax.config.fields import Fields
@@ -39,11 +40,12 @@ CHAT = ChatFormat(_CALLS, V4(_CALLS, dict.fromkeys(HIGH_EFFORTS, "high") | {"max
 def parse_model(fields: Fields) -> ModelConfig:
     layers = _layers(fields)
     rows = Fp8Rows(fields.integer("head_dim"), layers[0].rotary.channels)
-    formats = RowFormats(rows, rows, Fp4Rows(fields.integer("index_head_dim")))
-    return replace(
-        parsing.windowed_model(fields, layers, formats),
-        normalizes_queries=True,
-        release=Release(block=parsing.release(fields).block),
+    return parsing.model(
+        fields,
+        layers=layers,
+        attention=replace(parsing.multi_query(fields), normalizes_queries=True),
+        formats=RowFormats(rows, rows, Fp4Rows(fields.integer("index_head_dim"))),
+        release=Release(block=parsing.release(fields).block, whole_query_blocks=True),
     )
 
 
@@ -129,13 +131,81 @@ def _chat_format(config_json: Mapping[str, Any] | None) -> ChatFormat:
     return CHAT if config_json is None or "dspark_block_size" in config_json else APRIL_CHAT
 
 
+# What the releases' configs have in common, in the hub's spelling.
+RELEASED = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "vocab_size": 129280,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "max_position_embeddings": 1048576,
+    "rms_norm_eps": 1e-6,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "head_dim": 512,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 65536,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "num_experts_per_tok": 6,
+    "num_hash_layers": 3,
+    "swiglu_limit": 10.0,
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 128799,
+}
+
+PRESETS = {
+    "deepseek-v4-flash": {
+        **RELEASED,
+        "num_hidden_layers": 43,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+        "hidden_size": 4096,
+        "num_attention_heads": 64,
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "index_topk": 512,
+        "n_routed_experts": 256,
+        "moe_intermediate_size": 2048,
+        "routed_scaling_factor": 1.5,
+        "dspark_target_layer_ids": [40, 41, 42],
+        "dspark_markov_rank": 256,
+    },
+    "deepseek-v4-pro": {
+        **RELEASED,
+        "num_hidden_layers": 61,
+        "compress_ratios": [128, 128, *[4, 128] * 29, 4],
+        "hidden_size": 7168,
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "o_groups": 16,
+        "index_topk": 1024,
+        "n_routed_experts": 384,
+        "moe_intermediate_size": 3072,
+        "routed_scaling_factor": 2.5,
+        "dspark_target_layer_ids": [58, 59, 60],
+        "dspark_markov_rank": 512,
+    },
+}
+
 FAMILY = Family(
     model_type="deepseek_v4",
     architecture="DeepseekV4ForCausalLM",
     parse_model=parse_model,
     parse_draft=parse_draft,
-    describe_params=deepseek_names.describe,
+    describe_params=partial(deepseek_names.describe, markov_names=("markov_w1", "markov_w2")),
     naming=lambda _: deepseek_names.NAMING,
     chat_format=_chat_format,
+    presets=PRESETS,
     identifying_token=REMINDER,
 )

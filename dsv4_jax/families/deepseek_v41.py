@@ -1,6 +1,7 @@
 """Defines the text model of DeepSeek-V4.1."""
 
 from dataclasses import replace
+from functools import partial
 
 from dsv4_jax.config.fields import Fields
 from dsv4_jax.config.layers import (
@@ -16,7 +17,7 @@ from dsv4_jax.config.layers import (
     RowFormats,
 )
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families import parsing
+from dsv4_jax.families import deepseek_v4, parsing
 from dsv4_jax.families.family import Family
 from dsv4_jax.families.tensors import deepseek_names
 from dsv4_jax.text.chat.deepseek import HIGH_EFFORTS, SYSTEM, V41
@@ -35,14 +36,13 @@ CHAT = ChatFormat(_CALLS, V41(_CALLS, _EFFORTS))
 def parse_model(fields: Fields) -> ModelConfig:
     layers = _layers(fields)
     quantized = "quantization_config" in fields
-    width, keys = (
-        fields.integer("head_dim"),
-        Fp4Rows(fields.integer("index_head_dim"), hadamard=False),
-    )
-    formats = RowFormats(Fp8Rows(width, group=32), Nvfp4Rows(width), keys)
-    return replace(
-        parsing.windowed_model(fields, layers, formats),
-        quantizes_heads=True,
+    width, keys = fields.integer("head_dim"), fields.integer("index_head_dim")
+    rows = Fp8Rows(width, group=32), Nvfp4Rows(width), Fp4Rows(keys, hadamard=False)
+    return parsing.model(
+        fields,
+        layers=layers,
+        attention=replace(parsing.multi_query(fields), quantizes_heads=True),
+        formats=RowFormats(*rows),
         engram=_engram(fields, sum(layer.engram for layer in layers)),
         release=Release(block=parsing.release(fields).block if quantized else (32, 32)),
     )
@@ -137,13 +137,52 @@ def _engram(fields: Fields, layers: int) -> Engram | None:
     )
 
 
+_FLASH = {
+    **{key: value for key, value in deepseek_v4.RELEASED.items() if key != "num_hash_layers"},
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "image_token_id": 129264,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    "rms_norm_eps": 1e-20,
+    "num_hidden_layers": 40,
+    "compress_ratios": [0, 0, *[2] * 18, *[1] * 20],
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "hidden_size": 5120,
+    "num_attention_heads": 64,
+    "q_lora_rank": 1280,
+    "o_groups": 8,
+    "index_n_heads": 32,
+    "index_topk": 512,
+    "candidate_source_layer_id": 20,
+    "candidate_topk_blocks": 2048,
+    "candidate_block_size": 8,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 2304,
+    "routed_scaling_factor": 1.5,
+    "engram_layer_ids": [1, 14],
+    "engram_num_embeddings": [384006168, 384016682],
+    "engram_max_ngram_size": 4,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_vocab_size": 16000000,
+    "engram_compressed_vocab_size": 99092,
+    "engram_pad_token_id": 2,
+    "num_nextn_predict_layers": 3,
+    "dspark_target_layer_ids": [37, 38, 39],
+    "dspark_markov_rank": 256,
+    "dspark_n_routed_experts": 128,
+    "dspark_num_experts_per_tok": 3,
+}
+
 FAMILY = Family(
     model_type="deepseek_v41",
     architecture="DeepseekV41ForCausalLM",
     parse_model=parse_model,
     parse_draft=parse_draft,
-    describe_params=deepseek_names.describe,
+    describe_params=partial(deepseek_names.describe, markov_names=("embed", "head")),
     naming=lambda _: deepseek_names.NAMING,
     chat_format=lambda _: CHAT,
+    presets={"deepseek-v4.1-flash": _FLASH},
     identifying_token=SYSTEM,
 )

@@ -28,4 +28,5 @@ class Family:
     naming: Callable[[int], Naming]  # takes the number of layers in the files
 
     chat_format: Callable[[Mapping[str, Any] | None], ChatFormat]  # takes `config.json`, if any
+    presets: Mapping[str, Mapping[str, Any]]  # each release's `config.json`, for dummy weights
     identifying_token: str | None = None  # a token that no family earlier in the registry has

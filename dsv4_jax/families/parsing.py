@@ -9,9 +9,9 @@ from dsv4_jax.config.layers import (
     Layer,
     Mixture,
     ModelConfig,
+    MultiQuery,
     Release,
     Rotary,
-    RowFormats,
     Selection,
     Yarn,
 )
@@ -28,8 +28,8 @@ _FIXED = {
 }
 
 
-def model(fields: Fields, layers: tuple[Layer, ...], **attention: Any) -> ModelConfig:
-    """Builds a `ModelConfig` from the keys that all families share, plus `attention`'s fields."""
+def model(fields: Fields, **particular: Any) -> ModelConfig:
+    """Builds a `ModelConfig` from the keys that all families share, and the `particular` fields."""
     for key, value in _FIXED.items():
         fields.only(key, value)
     bos = token_ids(fields, "bos_token_id")
@@ -37,27 +37,22 @@ def model(fields: Fields, layers: tuple[Layer, ...], **attention: Any) -> ModelC
         family=fields.values["model_type"],
         vocab_size=fields.integer("vocab_size"),
         hidden_size=fields.integer("hidden_size"),
-        heads=fields.integer("num_attention_heads"),
-        query_rank=fields.integer("q_lora_rank"),
         norm_eps=fields.number("rms_norm_eps", 1e-6),
         max_positions=fields.integer("max_position_embeddings"),
         bos_token_id=bos[0] if bos else None,
         eos_token_ids=token_ids(fields, "eos_token_id"),
-        layers=layers,
-        **attention,
+        **particular,
     )
 
 
-def windowed_model(fields: Fields, layers: tuple[Layer, ...], formats: RowFormats) -> ModelConfig:
-    """Builds the `ModelConfig` of V4 or V4.1, with one KV head and a grouped output projection."""
+def multi_query(fields: Fields) -> MultiQuery:
+    """Parses the attention of V4 or V4.1, with one KV head and a grouped output projection."""
     fields.only("num_key_value_heads", 1)
     heads, groups = fields.integer("num_attention_heads"), fields.integer("o_groups")
     if heads % groups:
         raise fields.error("o_groups", f"a divisor of the {heads} attention heads")
-    head_dim, rank = fields.integer("head_dim"), fields.integer("o_lora_rank")
-    return model(
-        fields, layers, formats=formats, head_dim=head_dim, output_groups=groups, output_rank=rank
-    )
+    head_dim, query_rank = fields.integer("head_dim"), fields.integer("q_lora_rank")
+    return MultiQuery(heads, head_dim, query_rank, groups, fields.integer("o_lora_rank"))
 
 
 def release(fields: Fields) -> Release:

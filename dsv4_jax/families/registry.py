@@ -29,6 +29,9 @@ FAMILIES = {
     module.FAMILY.model_type: module.FAMILY
     for module in (deepseek_v4, deepseek_v41, deepseek_v32, glm)
 }
+PRESETS: dict[str, dict[str, Any]] = {
+    name: dict(values) for family in FAMILIES.values() for name, values in family.presets.items()
+}
 
 
 def parse_config(

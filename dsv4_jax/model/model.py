@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from dsv4_jax.cache.pools import PoolSpec, describe_pools
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
+from dsv4_jax.model.rounding import EXACT, Rounding
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from pallas_kernels.ops import Ops
 
@@ -73,6 +74,7 @@ class Model:
     ops: Ops
     layout: Layout = ONE_DEVICE
     backend: Backend = REFERENCE
+    rounding: Rounding = EXACT  # what the functional model simulates in float32
 
     @property
     def pools(self) -> dict[str, PoolSpec]:

@@ -17,14 +17,10 @@ from jax.typing import DTypeLike
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model import streams
 from dsv4_jax.model.attention.masked import Indexing, Made, masked_attention
-from dsv4_jax.model.attention.metadata import layer_indices
-from dsv4_jax.model.engram import apply_engram
-from dsv4_jax.model.ffn import feed_forward
+from dsv4_jax.model.layer import Carry, Rows, bind, run_layer, settled
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.rounding import EXACT, Rounding
-from dsv4_jax.model.streams import Streams
-from pallas_kernels.formats.activations import plain
 from pallas_kernels.formats.weights import Dense, Grouped, Index
 from pallas_kernels.ops import Ops
 from pallas_kernels.swiglu.reference import activate
@@ -54,7 +50,7 @@ class Trace(NamedTuple):
 
 
 def sequence_model(config: ModelConfig, rounding: Rounding = EXACT) -> Model:
-    """Returns the `Model` for `forward`, and for `layers.embed` and `layers.logits`."""
+    """Returns the `Model` for `forward`, and for `embed` and `logits`."""
     ops: dict[str, Any] = {
         name: partial(getattr(Ops(), name), over=all_at_once)
         for name in (*UNROUNDED_OPS, *ROUNDED_OPS)
@@ -64,7 +60,13 @@ def sequence_model(config: ModelConfig, rounding: Rounding = EXACT) -> Model:
         "experts": partial(_experts, rounding),
     }
     ops = {name: op if name in UNROUNDED_OPS else rounding.of_op(op) for name, op in ops.items()}
-    return Model(config, jnp.float32, Ops(linear=partial(_linear, rounding), **ops))
+
+    def pass_streams(values: Array, y: Array, mixing: Array, *reader: Any, **options: float) -> Any:
+        values = ops["write_streams"](values, y, mixing)
+        return values, *ops["read_streams"](values, *reader, **options)
+
+    ops |= {"linear": partial(_linear, rounding), "pass_streams": pass_streams}
+    return Model(config, jnp.float32, Ops(**ops), rounding=rounding)
 
 
 def forward(
@@ -72,40 +74,23 @@ def forward(
     params: Params,
     embedded: Array,
     tokens: Array,
-    *,
-    experts: Mapping[int, Array] | None = None,  # by layer, [T, k]; a row of -1 is not forced
-    picks: Mapping[int, Array] | None = None,  # by layer, [T, any width]; -1 as for experts
     engram_rows: Array | None = None,  # uint32 [T, *Engram.shape], from its tables
-    rounding: Rounding = EXACT,  # the same as was given to `sequence_model`
+    *,
+    experts: Mapping[int, Array] = {},  # by layer, [T, k]; a row of -1 is not forced
+    picks: Mapping[int, Array] = {},  # by layer, [T, any width]; -1 as for experts
 ) -> tuple[Array, list[Trace]]:
     """Runs all layers on the streams [T, n, D] of `tokens` [T], which start at position 0.
 
     Returns the streams that the head reads, and each layer's trace.
     """
-
-    def write(state: Streams, y: Array) -> Streams:
-        state = streams.write(model, state, y)  # a single stream's sum has no op to round it
-        return state._replace(values=rounding.of_activation(state.values))
-
-    traces, experts, picks = [], experts or {}, picks or {}
-    state, made = streams.start(model, embedded), Made()
-    for layer, spec in enumerate(model.config.layers):
-        indices = layer_indices(model.config, layer)
-        if spec.engram:
-            assert params.recall
-            assert engram_rows is not None
-            state = apply_engram(model, params.recall, indices.engram, state, engram_rows)
-        x, state = streams.read(model, params.attention_connection, layer, state)
-        y, made, indexing = masked_attention(
-            model, spec, params, indices, plain(x), made, picks.get(layer), rounding
-        )
-        x, state = streams.read(model, params.ffn_connection, layer, write(state, y))
-        y, chosen, _ = feed_forward(
-            model, spec.ffn, params, indices.ffn, x, tokens, experts.get(layer)
-        )
-        state = write(state, y)
-        traces.append(Trace(chosen, indexing, state.values))
-    return streams.end(model, state), traces
+    rows = Rows(tokens, jnp.zeros_like(tokens), jnp.arange(len(tokens)), engram_rows=engram_rows)
+    carry, traces = Carry({}, streams.start(model, embedded), Made()), []
+    for number in range(len(model.config.layers)):
+        layer, attend = bind(model, params, number), partial(masked_attention, picks.get(number))
+        carry, choices = run_layer(layer, rows, carry, attend, experts.get(number))
+        carry = settled(model, carry)
+        traces.append(Trace(*choices, carry.streams.values))
+    return streams.end(model, carry.streams), traces
 
 
 def _linear(

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from dsv4_jax.model.layers import connection_constants, read_connection
 from dsv4_jax.model.model import Model
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.activations import Operand
@@ -50,19 +49,31 @@ def read(
     """Returns a sublayer's normalised input [T, D], and the streams that await its output."""
     ops, (values, weights, mixing, pending) = model.ops, streams
     if pending is not None:
-        constants = connection_constants(model)
-        values, x, mixing = ops.pass_streams(
-            values, pending, mixing, connection, layer, **constants
-        )
+        written = values, pending, mixing
+        values, x, mixing = ops.pass_streams(*written, connection, layer, **_constants(model))
     elif weights is None:
         x, mixing = read_connection(model, connection, layer, values)
     else:
         assert isinstance(connection, Connection)
         x = ops.sum_streams(values, weights, connection.gain, layer, eps=model.config.norm_eps)
-        weights, mixing = ops.weigh_streams(
-            values, connection, layer, **connection_constants(model)
-        )
+        weights, mixing = ops.weigh_streams(values, connection, layer, **_constants(model))
     return x, Streams(values, weights, mixing)
+
+
+def read_connection(
+    model: Model, connection: Connection | Array, layer: Index, values: Array
+) -> tuple[Array, Array | None]:
+    """Reads streams [T, n, D] that await nothing. Returns the input [T, D] and any mixing."""
+    if not isinstance(connection, Connection):
+        return model.ops.rms_norm(values[:, 0], connection, layer, eps=model.config.norm_eps), None
+    return model.ops.read_streams(values, connection, layer, **_constants(model))
+
+
+def _constants(model: Model) -> dict[str, float]:
+    """Returns the keyword arguments that the hyper-connection ops take."""
+    residual, norm_eps = model.config.layers[0].residual, model.config.norm_eps
+    assert residual
+    return {"rounds": residual.sinkhorn_rounds, "eps": residual.eps, "norm_eps": norm_eps}
 
 
 def write(model: Model, streams: Streams, y: Array) -> Streams:
@@ -71,7 +82,7 @@ def write(model: Model, streams: Streams, y: Array) -> Streams:
     if model.config.layers[0].residual:
         return Streams(model.ops.write_streams(values, y, mixing), weights)
     total = numbers.widen(values) + numbers.widen(y)[:, None]
-    return Streams(numbers.narrow(total, values.dtype), None)
+    return Streams(model.rounding.of_activation(numbers.narrow(total, values.dtype)), None)
 
 
 def defer(model: Model, streams: Streams, y: Array) -> Streams:

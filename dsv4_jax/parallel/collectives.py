@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dsv4_jax.parallel.layout import TENSOR
+
 Axes = tuple[str, ...]
 
 
@@ -30,6 +32,11 @@ def from_holder(words: Array, holder: Array, axes: Axes) -> Array:
 def gather(x: Any, axes: Axes, axis: int = 0) -> Any:
     """Returns every shard's `x`, joined along `axis` in rank order."""
     return lax.all_gather(x, axes, axis=axis, tiled=True) if axes else x
+
+
+def gather_outputs(y: Array, width: int) -> Array:
+    """Returns a projection's whole output [T, width], gathering it if tensor parallelism cut it."""
+    return y if y.shape[1] == width else gather(y, (TENSOR,), axis=1)
 
 
 def all_to_all_rows(x: Array, axes: Axes) -> Array:

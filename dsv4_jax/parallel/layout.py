@@ -73,16 +73,15 @@ class Layout:
 
     def check(self, config: ModelConfig) -> None:
         """Raises ValueError unless the mesh divides the model."""
-        tensor = f"tensor_parallel_size={self.tensor}"
+        tensor, attention = f"tensor_parallel_size={self.tensor}", config.attention
         for count, things in [
-            (config.output_groups, "groups of heads"),
+            (attention.output_groups, "groups of heads"),
             (config.vocab_size, "token ids"),
         ]:
             if count % self.tensor:
                 raise ValueError(f"{tensor} does not divide the model's {count} {things}.")
-        block, width = config.release.block[0], config.heads * config.query_dim // self.tensor
-        # The other families can hold their scales by head. V4's are a stored format.
-        if self.tensor > 1 and config.family == "deepseek_v4" and width % block:
+        block, width = config.release.block[0], attention.heads * attention.query_dim // self.tensor
+        if self.tensor > 1 and config.release.whole_query_blocks and width % block:
             raise ValueError(
                 f"{tensor} leaves a device {width} query channels, which is no multiple of the "
                 f"{block} that share a scale."

@@ -14,7 +14,7 @@ from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, pages_for
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.config.cards import TPUS, Card, Slice
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import Layout

@@ -71,7 +71,7 @@ def filling(settings: Settings, config: ModelConfig, tpus: Slice) -> Settings:
         return settings
     if mesh_devices > 1:
         raise ValueError(f"The mesh has {mesh_devices} devices, but {tpus} has {tpus.devices}.")
-    tensor = math.gcd(HOST_CHIPS, tpus.devices, config.output_groups, config.vocab_size)
+    tensor = math.gcd(HOST_CHIPS, tpus.devices, config.attention.output_groups, config.vocab_size)
     sizes: Any = {"tensor_parallel_size": tensor, "data_parallel_size": tpus.devices // tensor}
     settings = replace(settings, enable_expert_parallel=True, **sizes)
     Layout.of(settings).check(config)

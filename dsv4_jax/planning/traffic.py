@@ -14,7 +14,7 @@ from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state, a
 from dsv4_jax.runtime.ffn_split import programs
 from dsv4_jax.runtime.ffn_split.stages import Ffns, microbatch_rows
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import blank_plans
+from dsv4_jax.step.plan import blank_inputs
 
 
 @dataclass
@@ -82,18 +82,16 @@ def _split_traffic(model: Model, capacity: Capacity, bucket: int) -> tuple[Traff
     run_ffn = programs.ffn_programs(programs.ffn_model(model), ffn_mesh).answer
     all_params, state = abstract_params(model), abstract_state(model, capacity)
     params, ffns = mesh_part(all_params, layout), Ffns(all_params.moe, all_params.mlp)
-    index = layers[0].layer_indices
+    index = layers[0].indices
 
-    plans = blank_plans(bucket, capacity, model.config)
-    _, *begun = attention_side.run(
-        1, attention.begin, params, state, plans, bucket=bucket, sizes=sizes
-    )
+    inputs = params, state, blank_inputs(bucket, capacity, model.config)
+    _, *begun = attention_side.run(1, attention.begin, *inputs, bucket=bucket, sizes=sizes)
     attention_side.run(1, attention.end, params, state, *begun)
     arrays = params, state.pools, state.tables, index, begun[1][0], None
     for (spec, is_upper, ffn), count in Counter(layer[:3] for layer in layers).items():
         times = count * len(sizes)
         _, carry, ffn_input, _ = attention_side.run(
-            times, attention.attend, *arrays, spec=spec, decoding=is_upper
+            times, attention.attend, *arrays, spec=spec, is_upper=is_upper
         )
         lanes = [attention_side.send(times, ffn_input, layout.ffn)] * (layout.devices // layout.ffn)
         _, ffn_outputs = ffn_side.run(times, run_ffn, ffns, None, index, lanes, spec=ffn)

@@ -1,15 +1,15 @@
 """Packs the forced choices that go into a traced step, and records what comes out."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.model.layer import Choices
 from dsv4_jax.model.replay import checked_experts, checked_picks, choice_widths
-from dsv4_jax.model.step import Choices
 from dsv4_jax.outputs import Trace, TraceLevel
 from dsv4_jax.runtime.device import Batch, SequenceInputs
+from dsv4_jax.step.plan import nothing_forced
 
 # Each layer's choices and streams. The streams are left out unless a request wants them.
 TracedOutputs = tuple[list[Choices], list[np.ndarray]]
@@ -40,15 +40,9 @@ def trace_bytes(config: ModelConfig, rows: int, level: TraceLevel) -> int:
     return rows * sum(x.nbytes for kind in one_row for x in kind.values()) if level else 0
 
 
-def free_choices(config: ModelConfig, rows: int) -> list[Choices]:
-    """Returns each layer's choices for a step of `rows` rows that forces none: all are -1."""
-    step, layers = blank_trace(config, rows, hidden_states=False), range(len(config.layers))
-    return [Choices._make([step.experts.get(layer), step.picks.get(layer)]) for layer in layers]
-
-
 def pack_forced(config: ModelConfig, batch: Batch) -> list[Choices]:
     """Returns each layer's forced choices, a bucket of rows for each replica and -1 where free."""
-    forced: list[Any] = free_choices(config, len(batch.chunks) * batch.bucket)
+    forced = nothing_forced(config, len(batch.chunks) * batch.bucket)
     for inputs, positions, rows in _spans(batch):
         if replay := inputs.replay:
             for layer, experts in replay.experts.items():

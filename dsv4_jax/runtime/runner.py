@@ -127,9 +127,9 @@ class Runner:
         hosts, engram, bucket = self.hosts, self.config.engram, batch.bucket
         ngrams = pack_ngrams(batch, engram.longest, self._read_latest) if engram else None
         if not any(sequence.traced for sequence in batch.inputs):
-            return hosts.run(Worker.step, plans, ngrams, bucket, self._upper_rows(batch)), None
+            return hosts.run(Worker.step, plans, ngrams, None, bucket, self._upper_rows(batch))
         forced = pack_forced(self.config, batch)
-        output, (choices, streams) = hosts.run(Worker.traced_step, plans, ngrams, bucket, forced)
+        output, (choices, streams) = hosts.run(Worker.step, plans, ngrams, forced, bucket, None)
         traces = (inputs.trace for inputs in batch.inputs.values())
         wants_streams = any(trace and trace.hidden_states for trace in traces)
         return output, hosts.to_host((choices, streams if wants_streams else []))

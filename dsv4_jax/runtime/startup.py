@@ -21,7 +21,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime import fit, jax_setup
-from dsv4_jax.runtime.compile.abstract import abstract_inputs, abstract_params
+from dsv4_jax.runtime.compile.abstract import abstract_arrays, abstract_params
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import programs
 from dsv4_jax.runtime.ffn_split import FfnSplitWorker
@@ -86,7 +86,7 @@ def load_worker(
 
     jitted, lowerings = programs(model, mesh), []
     if settings.precompile and device.platform != "cpu":
-        inputs = abstract_inputs(model, capacity, mesh, storages, pinned=_pins(mesh))
+        inputs = abstract_arrays(model, capacity, mesh, storages, pinned=_pins(mesh))
         lowerings = [*Signatures(jitted, model, mesh, capacity, *inputs).everything()]
     with compiling(lowerings, progress=True):
         start = time.perf_counter()

@@ -21,9 +21,9 @@ from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.token_ids import check_same_tokenizer
 from dsv4_jax.checkpoint.update import Swap, stage_tables, stage_update
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.model.layer import Choices
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.step import Choices
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.compile.precompile import Lowering, Signatures, compiling
@@ -33,7 +33,7 @@ from dsv4_jax.runtime.numerics import installation_digest, numerics_digest
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import Plans
+from dsv4_jax.step.plan import StepInputs
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult
 
@@ -112,21 +112,21 @@ class Worker:
             self.state = self.programs.blank_state(capacity=self._capacity)
 
     def step(
-        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, upper_rows: int | None
-    ) -> StepOutput:
-        """Launches a step, and returns its results without waiting for them."""
-        plans = self._plans(packed, ngrams)
-        return self._shielded(lambda: self._step(plans, bucket, upper_rows))
-
-    def traced_step(
-        self, packed: np.ndarray, ngrams: np.ndarray | None, bucket: int, forced: list[Any]
+        self,
+        packed: np.ndarray,
+        ngrams: np.ndarray | None,
+        forced: list[Any] | None,  # from `pack_forced`, for a traced step
+        bucket: int,
+        upper_rows: int | None,
     ) -> tuple[StepOutput, Any]:
-        """Launches a traced step, which also returns each layer's choices and streams.
-
-        `forced` is from `pack_forced`.
-        """
-        plans, choices = self._plans(packed, ngrams), [Choices(*layer) for layer in forced]
-        return self._shielded(lambda: self._traced_step(plans, bucket, choices))
+        """Launches a step. Returns its output and `StepResult.layers`, without waiting for them."""
+        tables, choices = self.engram_tables, forced and [Choices(*layer) for layer in forced]
+        lookups = tables.rows(ngrams) if tables and ngrams is not None else None
+        self._result = None  # so that two steps' streams are never held at once
+        inputs = StepInputs(packed, lookups, choices or None)
+        result = self._shielded(lambda: self._step(inputs, bucket, upper_rows))
+        self._result = result._replace(expert_counts=None, layers=None)
+        return StepOutput(result.tokens, result.drafts, result.expert_counts), result.layers
 
     def score(
         self, rows_to_score: np.ndarray, processed: bool, whole_rows: bool
@@ -214,22 +214,13 @@ class Worker:
         arrays = self.params, self._state_with_bank
         return Signatures(self.programs, self.model, self.mesh, self._capacity, *arrays)
 
-    def _step(self, plans: Plans, bucket: int, upper_rows: int | None) -> StepOutput:
-        return self._advance(self.programs.step, plans, bucket=bucket, upper_rows=upper_rows)[0]
-
-    def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
-        return self._advance(self.programs.traced_step, plans, forced, bucket=bucket)
-
-    def _advance(self, program: Any, *arrays: Any, **static: Any) -> tuple[Any, ...]:
-        """Runs a step's program and keeps the new state. Returns its output, then any extras."""
-        self._result = None  # so that two steps' streams are never held at once
-        state, result, *more = self._run(
-            program, self.params, self._state_with_bank, *arrays, **static
-        )
+    def _step(self, inputs: StepInputs, bucket: int, upper_rows: int | None) -> StepResult:
+        arrays = self.params, self._state_with_bank, inputs
+        state, result = self._run(self.programs.step, *arrays, bucket=bucket, upper_rows=upper_rows)
         if self.experts:
             self.experts.bank = state.bank
-        self.state, self._result = state.replace(bank=None), result._replace(expert_counts=None)
-        return StepOutput(result.tokens, result.drafts, result.expert_counts), *more
+        self.state = state.replace(bank=None)
+        return result
 
     def _shielded(self, launch: Callable[[], R]) -> R:
         """Calls `launch` so that Ctrl-C cannot fall between donating the bank and its return.
@@ -241,16 +232,13 @@ class Worker:
             return self._launcher.submit(launch).result()
         return launch()
 
-    def _plans(self, packed: np.ndarray, ngrams: np.ndarray | None) -> Plans:
-        tables = self.engram_tables
-        return Plans(packed, tables.rows(ngrams) if tables and ngrams is not None else None)
-
     def _run(self, program: Any, *arrays: Any, **static: Any) -> Any:
         """Runs a program that has collectives. On several hosts, all compile it first."""
         if not self.compile_together:
             return program(*arrays, **static)
         # The first collective fails if a host is 30 s late.
-        if (key := (program, *static.values())) not in self._compiled:
+        shapes = tuple(getattr(array, "shape", ()) for array in jax.tree.leaves(arrays))
+        if (key := (program, shapes, *static.values())) not in self._compiled:
             self.compile_together(lambda: program.lower(*arrays, **static).compile())
             self._compiled.add(key)
         result = program(*arrays, **static)

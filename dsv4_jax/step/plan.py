@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsv4_jax.cache.pages import (
-    PAGE_TOKENS,
-)
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.model.layer import Choices
+from dsv4_jax.model.replay import choice_widths
 from dsv4_jax.sampling.controls import CONTROL_WORDS
 from dsv4_jax.scheduler.capacity import Capacity
 
@@ -29,11 +29,12 @@ class Plan(NamedTuple):
     admissions: Any  # [C, 3 + CONTROL_WORDS]: slot, cached length, limit, sampling controls
 
 
-class Plans(NamedTuple):
+class StepInputs(NamedTuple):
     """Holds a step's inputs for all the replicas, one replica after another."""
 
     packed: Any  # int32 [replicas * words]
     engram_rows: Any = None  # uint32 [replicas * T, *Engram.shape]
+    forced: list[Choices] | None = None  # by layer; -1 where free. With these, the step is traced
 
 
 def _shapes(bucket: int, slots: int, drafts: int) -> list[tuple[int, ...]]:
@@ -48,13 +49,26 @@ def plan_words(bucket: int, slots: int, drafts: int) -> int:
     return sum(math.prod(shape) for shape in _shapes(bucket, slots, drafts))
 
 
-def blank_plans(bucket: int, capacity: Capacity, config: ModelConfig) -> Plans:
-    """Returns zeroed plans of the right shapes, with which to compile a step."""
-    words, engram = plan_words(bucket, capacity.slots, capacity.drafts), config.engram
-    engram_rows = (
-        np.zeros((capacity.replicas * bucket, *engram.shape), np.uint32) if engram else None
+def blank_inputs(
+    bucket: int, capacity: Capacity, config: ModelConfig, *, traced: bool = False
+) -> StepInputs:
+    """Returns zeroed inputs of the right shapes, with which to compile a step."""
+    words, rows = plan_words(bucket, capacity.slots, capacity.drafts), capacity.replicas * bucket
+    return StepInputs(
+        np.zeros(capacity.replicas * words, np.int32),
+        np.zeros((rows, *config.engram.shape), np.uint32) if config.engram else None,
+        nothing_forced(config, rows) if traced else None,
     )
-    return Plans(np.zeros(capacity.replicas * words, np.int32), engram_rows)
+
+
+def nothing_forced(config: ModelConfig, rows: int) -> list[Any]:
+    """Returns a `Choices` for each layer that leaves all `rows` to its router and its indexer."""
+
+    def free(width: int | None) -> Any:
+        return width and np.full((rows, width), -1, np.int32)
+
+    (experts, picks), layers = choice_widths(config), range(len(config.layers))
+    return [Choices(free(experts.get(layer)), free(picks.get(layer))) for layer in layers]
 
 
 def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from dsv4_jax.cache.pools import PageTables
-from dsv4_jax.model import layers
+from dsv4_jax.model import embedding
 from dsv4_jax.model.drafters import DraftInputs
+from dsv4_jax.model.layer import Choices, Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.step import Choices, Forward, Rows, forward
+from dsv4_jax.model.step import forward
 from dsv4_jax.parallel.collectives import gather, has_rank
 from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA
 from dsv4_jax.sampling.controls import TokenRules, unpack_controls
@@ -19,7 +20,7 @@ from dsv4_jax.sampling.logprobs import Ranking, log_softmax, rank_tokens
 from dsv4_jax.sampling.sampler import FAILED, processed_logits
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN
 from dsv4_jax.step import speculation
-from dsv4_jax.step.plan import UNUSED, Plan, Plans, unpack_plan
+from dsv4_jax.step.plan import UNUSED, Plan, StepInputs, unpack_plan
 from dsv4_jax.step.state import State, count_tokens
 from pallas_kernels.expert_bank.reference import ExpertBank
 
@@ -31,13 +32,16 @@ class StepResult(NamedTuple):
     streams: Array  # [T, n, D]: for scoring
     drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
     expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices
+    layers: tuple[list[Choices], list[Array]] | None = (
+        None  # each one's choices and streams, if traced
+    )
 
 
 def step(
     model: Model,
     params: Params,
     state: State,
-    plans: Plans,
+    inputs: StepInputs,
     *,
     bucket: int,
     upper_rows: int | None = None,
@@ -46,38 +50,14 @@ def step(
 
     With `upper_rows`, the upper layers have room for only that many of the rows.
     """
-    return _step(model, params, state, plans, None, bucket, upper_rows)[:2]
-
-
-def traced_step(
-    model: Model,
-    params: Params,
-    state: State,
-    plans: Plans,
-    forced: list[Choices],
-    *,
-    bucket: int,
-) -> tuple[State, StepResult, tuple[list[Choices], list[Array]]]:
-    """Runs a step with the `forced` choices, and also returns each layer's choices and streams."""
-    state, result, out = _step(model, params, state, plans, forced, bucket, None)
-    return state, result, from_replicas(model, (out.choices, out.hidden_states))
-
-
-def _step(
-    model: Model,
-    params: Params,
-    state: State,
-    plans: Plans,
-    forced: list[Choices] | None,
-    bucket: int,
-    upper_rows: int | None,
-) -> tuple[State, StepResult, Forward]:
-    state, plan, rows = open_step(model, state, plans, bucket)
-    out = forward(model, params, state.pools, state.tables, rows, forced, upper_rows, state.bank)
+    state, plan, rows = open_step(model, state, inputs, bucket)
+    cache = state.pools, state.tables
+    out = forward(model, params, *cache, rows, inputs.forced, upper_rows, state.bank)
     bank, counts = take_expert_counts(model, out.bank) if out.bank else (None, None)
     state = state.replace(pools=out.pools, bank=bank)
     state, result = close_step(model, params, state, plan, rows, out.streams, out.taps)
-    return state, result._replace(expert_counts=counts), out
+    layers = from_replicas(model, (out.choices, out.hidden_states)) if inputs.forced else None
+    return state, result._replace(expert_counts=counts, layers=layers)
 
 
 def take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Array]:
@@ -86,18 +66,20 @@ def take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Arra
     return bank.replace(counts=jnp.zeros_like(bank.counts)), counts
 
 
-def open_step(model: Model, state: State, plans: Plans, bucket: int) -> tuple[State, Plan, Rows]:
+def open_step(
+    model: Model, state: State, inputs: StepInputs, bucket: int
+) -> tuple[State, Plan, Rows]:
     """Applies the plan's changes to the slots, and builds the rows that the model takes.
 
     Only the device knows a row's position, and its token if that was just sampled or drafted.
     """
-    plan = unpack_plan(plans.packed, bucket, len(state.lengths), model.config.drafts)
+    plan = unpack_plan(inputs.packed, bucket, len(state.lengths), model.config.drafts)
     state = _apply_changes(model, state, plan)
     slot, offset, token, floor = plan.rows.T
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
     slot = jnp.where(position < state.limits[slot], slot, UNUSED)
-    return state, plan, Rows(token, slot, position, floor, plans.engram_rows)
+    return state, plan, Rows(token, slot, position, floor, inputs.engram_rows)
 
 
 def close_step(
@@ -118,7 +100,7 @@ def close_step(
         history = jnp.where(
             jnp.arange(drafts.shape[1]) < depth[row, None], drafts[sampled_slot], NO_TOKEN
         )
-        logits = layers.logits(model, params, streams[row])
+        logits = embedding.logits(model, params, streams[row])
         drawn = state.sample(model.ops, logits, sampled_slot, position[row] + 1, history)
     samples = jnp.full_like(state.last_tokens, NO_TOKEN)
     samples = samples.at[state.target(sampled_slot), depth[row]].set(drawn, mode="drop")
@@ -220,7 +202,7 @@ def take_tile(model: Model, result: StepResult, rows_to_score: Array) -> tuple[A
 
 def score(model: Model, params: Params, streams: Array, tokens: Array) -> tuple[Ranking, Array]:
     """Returns how `tokens` [R] rank after `streams` [R, n, D], and all log-probabilities [R, V]."""
-    logprobs = log_softmax(layers.logits(model, params, streams))
+    logprobs = log_softmax(embedding.logits(model, params, streams))
     return from_replicas(model, rank_tokens(logprobs, tokens)), logprobs
 
 
@@ -240,7 +222,7 @@ def score_processed(
     counted = jnp.where(since, new_tokens[slot], NO_TOKEN)
     logits = processed_logits(
         model.ops,
-        layers.logits(model, params, streams),
+        embedding.logits(model, params, streams),
         unpack_controls(state.controls[slot]),
         state.rules_of(slot, counted, -1),
         state.lengths[slot] + 1 - (counted != NO_TOKEN).sum(1),

@@ -11,7 +11,7 @@ from jax import Array
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Storage
-from dsv4_jax.model import layers, sequence
+from dsv4_jax.model import embedding, sequence
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.sequence import Trace
@@ -107,9 +107,9 @@ def predict(config: ModelConfig, network: Network, tokens: Array) -> list[Predic
     the last pass feeds the block's streams back in, at every other position.
     """
     model = sequence.sequence_model(config)
-    embedded = layers.embed(model, network.backbone, tokens)
+    embedded = embedding.embed(model, network.backbone, tokens)
     streams, traces = sequence.forward(model, network.backbone, embedded, tokens)
-    backbone = Prediction(layers.logits(model, network.backbone, streams), traces)
+    backbone = Prediction(embedding.logits(model, network.backbone, streams), traces)
 
     block_model, following = sequence.sequence_model(block_config(config)), jnp.roll(tokens, -1)
     drafted, first = draft(block_model, network, streams, following)
@@ -133,4 +133,4 @@ def draft(
     joined = project(network.from_streams, streams.reshape(-1, streams.shape[-1]))
     joined = joined.reshape(streams.shape) + token[:, None]
     streams, traces = sequence.forward(model, block, joined, following)
-    return streams, Prediction(layers.logits(model, block, streams), traces)
+    return streams, Prediction(embedding.logits(model, block, streams), traces)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import track
 
+from dsv4_jax.bench.cuts import CUTS, FLASH_CUTS, WHOLE_FLASH
 from dsv4_jax.config.checks import check_integer, check_number
 from dsv4_jax.config.saving import check_writable
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.families.presets import CUTS, FLASH_CUTS, WHOLE_FLASH
 from serving.cli.flags import flag
 
 if TYPE_CHECKING:  # the benchmarks import JAX, which `--help` should not wait for

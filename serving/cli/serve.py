@@ -12,7 +12,6 @@ import dsv4_jax
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.text_files import decode_text
-from dsv4_jax.families.presets import PRESETS
 from dsv4_jax.text.chat import Thinking
 from serving import logs
 from serving.cli import flags
@@ -107,6 +106,8 @@ def options_from(args: argparse.Namespace) -> Options:
 
 
 def _names_a_model(word: str) -> bool:
+    from dsv4_jax.families.registry import PRESETS  # imports JAX
+
     is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", word)
     return bool(word in ("nano", *PRESETS) or is_hub_id or os.path.isdir(word))
 

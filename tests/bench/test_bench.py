@@ -7,11 +7,11 @@ import pytest
 
 from dsv4_jax.backends.selection import is_hopper
 from dsv4_jax.bench import parts, startup, tier, workload
+from dsv4_jax.bench.cuts import FLASH_CUTS
 from dsv4_jax.bench.results import Result, save
 from dsv4_jax.bench.timing import Activity, busy_seconds
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families.presets import FLASH_CUTS
 from dsv4_jax.planning.floor import decode_bytes, drafting_bytes
 from dsv4_jax.runtime.startup import LOADED
 from dsv4_jax.tiers.stores import open_store

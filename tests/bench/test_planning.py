@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from dsv4_jax.bench.cuts import FLASH_CUTS
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.cards import CARDS
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.families.presets import FLASH_CUTS, PRESETS
+from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.planning.estimate import plan
 from dsv4_jax.planning.floor import cache_bytes, decode_bytes
 from serving.cli import main

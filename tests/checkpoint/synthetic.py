@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import parse_config, released_tensors
+from dsv4_jax.families.registry import PRESETS, parse_config, released_tensors
 from dsv4_jax.families.tensors.dtypes import DTYPES, TensorType
 
 # Every kind of layer, with hashed and with scored routing.

@@ -6,8 +6,7 @@ import pytest
 from dsv4_jax.checkpoint.files import read_header
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import describe_params, parse_config, released_tensors
+from dsv4_jax.families.registry import PRESETS, describe_params, parse_config, released_tensors
 from dsv4_jax.families.tensors.dtypes import TensorType
 from dsv4_jax.families.tensors.spec import Placement, by_name, specs_of
 from tests.model.driver import GOLDENS

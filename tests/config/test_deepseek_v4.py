@@ -4,8 +4,7 @@ import pytest
 
 from dsv4_jax.config.fields import ConfigError
 from dsv4_jax.config.layers import Compression, Rotary, Selection, Yarn
-from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import parse_config
+from dsv4_jax.families.registry import PRESETS, parse_config
 
 FLASH, PRO = PRESETS["deepseek-v4-flash"], PRESETS["deepseek-v4-pro"]
 SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"

@@ -10,8 +10,7 @@ from dsv4_jax.cache.pools import describe_pools, unit_bytes
 from dsv4_jax.config.fields import ConfigError
 from dsv4_jax.config.layers import Makes
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import overridden, parse_config
+from dsv4_jax.families.registry import PRESETS, overridden, parse_config
 
 V41, GLM, V32 = (PRESETS[name] for name in ("deepseek-v4.1-flash", "glm-5.2", "deepseek-v3.2"))
 
@@ -54,9 +53,9 @@ def test_glm_s_indexers(changes, full):
 
 
 def test_softmax_scales():
-    assert parse_config(GLM).latent.scale == 1 / 16
+    assert parse_config(GLM).attention.scale == 1 / 16
     config = parse_config(V32)
-    assert config.latent.scale == pytest.approx(192**-0.5 * (1 + 0.1 * math.log(40)) ** 2)
+    assert config.attention.scale == pytest.approx(192**-0.5 * (1 + 0.1 * math.log(40)) ** 2)
     assert config.layers[0].rotary.yarn.magnitude == 1
 
 

@@ -1,8 +1,7 @@
 import pytest
 
 from dsv4_jax.config.layers import cut_into_runs
-from dsv4_jax.families.presets import PRESETS
-from dsv4_jax.families.registry import parse_config
+from dsv4_jax.families.registry import PRESETS, parse_config
 
 
 @pytest.mark.parametrize(

@@ -175,11 +175,11 @@ def after_each_step(edit, kind=Worker):
 
     @functools.wraps(step)
     def edited(self, *arguments):
-        output, state = step(self, *arguments), self.state
+        (output, layers), state = step(self, *arguments), self.state
         last = np.array(state.last_tokens)
         edit(self, np.array(state.lengths), last)
         self.state = state.replace(last_tokens=jax.device_put(last, state.last_tokens.sharding))
-        return output._replace(drafts=None if output.drafts is None else last[:, 1:])
+        return output._replace(drafts=None if output.drafts is None else last[:, 1:]), layers
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kind, "step", edited)

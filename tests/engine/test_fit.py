@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import pytest
 
 from dsv4_jax.backends.hopper import HOPPER
+from dsv4_jax.bench.cuts import CUTS
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.families.presets import CUTS, PRESETS
+from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.compile.abstract import abstract_state
 from dsv4_jax.runtime.fit import (

@@ -13,9 +13,10 @@ from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
 from dsv4_jax.cache.pools import PageTables, describe_pools, pool_shapes
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.model.layers import logits
+from dsv4_jax.model.embedding import logits
+from dsv4_jax.model.layer import Rows
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.step import Rows, forward
+from dsv4_jax.model.step import forward
 from dsv4_jax.research.probe import cases
 from dsv4_jax.research.probe.rig import Rig
 from pallas_kernels.ops import Ops

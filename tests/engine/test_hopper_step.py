@@ -10,7 +10,7 @@ from dsv4_jax import LLM
 from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import PRESETS
 from pallas_kernels.ops import Ops
 from tests.engine.support import assert_same, generate, prompt, steps, traced
 from tests.pallas_kernels.cases import needs_mosaic

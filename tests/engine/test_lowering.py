@@ -12,9 +12,9 @@ from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.compile import lowering
-from dsv4_jax.runtime.compile.abstract import abstract_inputs
+from dsv4_jax.runtime.compile.abstract import abstract_arrays
 from dsv4_jax.runtime.fit.capacity import plan_capacity
-from dsv4_jax.step.plan import blank_plans
+from dsv4_jax.step.plan import blank_inputs
 from tests.engine.support import (
     GOLDENS,
     SMALL,
@@ -41,7 +41,7 @@ def kept(llm):
 
 def lower(llm):
     own, capacity = worker(llm), llm.engine.capacity
-    plans = blank_plans(SMALL, capacity, own.model.config)
+    plans = blank_inputs(SMALL, capacity, own.model.config)
     kept(llm).lower(own.params, own.state, plans, bucket=SMALL)
 
 
@@ -87,8 +87,8 @@ def test_a_kept_step_holds_the_kernels_streams_experts_and_says_which_ops_fell_b
     config, layout = open_checkpoint("nano", hf_overrides=one_layer).config, Layout(tensor=2)
     model = HOPPER.model(config, layout)
     capacity = dataclasses.replace(plan_capacity(Settings(), model, free_bytes=None), offloaded=2)
-    arrays, rows = abstract_inputs(model, capacity, pinned=True), capacity.buckets[-1]
-    plans = blank_plans(rows, capacity, model.config)
+    arrays, rows = abstract_arrays(model, capacity, pinned=True), capacity.buckets[-1]
+    plans = blank_inputs(rows, capacity, model.config)
     for _ in ("lowered", "read from the cache"):
         lowering._warn_once.cache_clear()
         caplog.clear()

@@ -20,7 +20,7 @@ from dsv4_jax.engine.core import Engine
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from dsv4_jax.runtime import worker as worker_module
-from dsv4_jax.runtime.compile.abstract import abstract_inputs
+from dsv4_jax.runtime.compile.abstract import abstract_arrays
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.fit.weights import Weights
 from dsv4_jax.tiers import Tier
@@ -243,7 +243,7 @@ def test_programs_compiled_before_there_are_weights_are_the_ones_that_run():
     storages = open_checkpoint(FOLDER, speculation=llm.settings.speculation).storages(
         own.model.dtype
     )
-    inputs = abstract_inputs(own.model, capacity, own.mesh, storages)
+    inputs = abstract_arrays(own.model, capacity, own.mesh, storages)
     with compiling(Signatures(own.programs, own.model, own.mesh, capacity, *inputs).everything()):
         pass
     with compilations() as compiled:

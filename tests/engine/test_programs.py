@@ -44,7 +44,7 @@ def test_scratch_stays_in_its_budget_with_the_longest_context_and_the_largest_st
 @pytest.mark.lowering
 @needs_mosaic
 @pytest.mark.parametrize(
-    ("preset", "bucket", "speculation", "recording"),
+    ("preset", "bucket", "speculation", "traced"),
     [
         *itertools.product(["deepseek-v4-flash", "deepseek-v4-pro"], [8, 8192], [None], [False]),
         ("deepseek-v4.1-flash", 8192, Speculation("dspark", 5), False),
@@ -56,7 +56,7 @@ def test_scratch_stays_in_its_budget_with_the_longest_context_and_the_largest_st
     ],
 )
 def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
-    preset, bucket, speculation, recording
+    preset, bucket, speculation, traced
 ):
     config = open_checkpoint(preset, load_format="dummy", speculation=speculation).config
     model = HOPPER.model(config)
@@ -64,9 +64,7 @@ def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
     assert capacity.max_model_len == config.max_positions
     upper_rows = capacity.upper_row_counts(bucket)[0]
     capacity = dataclasses.replace(capacity, offloaded=64 if speculation else 0)  # both kinds
-    step = abstract_step(
-        model, capacity, bucket, upper_rows=upper_rows, recording=recording, pinned=True
-    )
+    step = abstract_step(model, capacity, bucket, upper_rows=upper_rows, traced=traced, pinned=True)
     _, result, *_ = step.out_info
     streams = jax.ShapeDtypeStruct((SCORE_ROWS, *result.streams.shape[1:]), model.dtype)
     score = programs(model, model.layout.abstract_mesh()).score.trace(

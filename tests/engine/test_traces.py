@@ -140,16 +140,22 @@ def test_a_trace_survives_a_crowd_and_a_preemption():
 
 
 def test_the_traced_step_runs_only_for_a_request_that_asks():
-    llm = tracing()
-    worker(llm).programs = worker(llm).programs._replace(traced_step=None)
+    llm, traced_steps = tracing(), []
+    programs = worker(llm).programs
+
+    def step(params, state, inputs, **static):
+        traced_steps.append(inputs.forced is not None)
+        return programs.step(params, state, inputs, **static)
+
+    worker(llm).programs = programs._replace(step=step)
     assert score(llm, TOKENS[:9]).trace is None
-    with pytest.raises(TypeError, match="not callable"):
-        score(llm, TOKENS[:9], trace=True)
+    score(llm, TOKENS[:9], trace=True)
+    assert traced_steps == [False, True]
 
 
 def test_warming_up_compiles_the_traced_step():
     llm = tracing(buckets=(SMALL,))
-    worker(llm).programs.traced_step.clear_cache()
+    worker(llm).programs.step.clear_cache()
     warm_up(llm.engine)
     with compilations() as compiled:
         score(llm, TOKENS[:20], trace=True, top_logprobs=-1)

@@ -8,7 +8,7 @@ import pytest
 
 from dsv4_jax import functional
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.model import layers, sequence
+from dsv4_jax.model import embedding, sequence
 from tests.compiling import quick_jit
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
@@ -25,9 +25,9 @@ def load(name):
 def run(model, params, tokens):
     with jax.default_matmul_precision("highest"):
         streams, traces = sequence.forward(
-            model, params, layers.embed(model, params, tokens), tokens
+            model, params, embedding.embed(model, params, tokens), tokens
         )
-        return layers.logits(model, params, streams), traces
+        return embedding.logits(model, params, streams), traces
 
 
 @pytest.mark.parametrize("name", ["mtp", "dspark"])

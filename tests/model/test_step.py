@@ -14,8 +14,8 @@ from dsv4_jax.checkpoint.dummy import make_params
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.model.attention import selection
 from dsv4_jax.model.attention.metadata import attention_metadata
+from dsv4_jax.model.layer import Rows
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.step import Rows
 from pallas_kernels.formats.rows import Float32Rows, PagedRows
 from pallas_kernels.ops import Ops
 from tests.model.driver import PREFILL_ROWS, Driver, golden, golden_tokens, join, step
@@ -76,7 +76,7 @@ def test_scoring_the_index_a_few_rows_at_a_time_picks_the_same(monkeypatch):
     )
     queries, weights, position = normal((37, 4, 128)), normal((37, 4)), jnp.arange(300, 337)
     spec = model.config.layers[1]
-    places = attention_metadata(model.layout, spec, 0 * position, position)
+    places = attention_metadata(model.layout, spec, None, 0 * position, position)
 
     def picks():
         select = functools.partial(selection.select, model, spec, queries, weights, keys, places)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.families.presets import PRESETS
+from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.formats.activations import Quantized, plain

@@ -9,9 +9,10 @@ from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.checkpoint.loading.shards import weight_specs
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.families.registry import describe_params
-from dsv4_jax.model.layers import logits
+from dsv4_jax.model.embedding import logits
+from dsv4_jax.model.layer import Rows
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.step import Rows, forward
+from dsv4_jax.model.step import forward
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import WHOLE
 from dsv4_jax.runtime.compile.programs import compiler_options, programs, state_specs

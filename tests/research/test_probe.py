@@ -97,11 +97,12 @@ def test_a_traced_step_passes_unless_it_moves_a_bit(dtype):
     own = rig.engine().runner.hosts.worker
     programs = own.programs
 
-    def traced_step(*arrays, bucket):
-        state, result, seen = programs.traced_step(*arrays, bucket=bucket)
-        return state, result._replace(streams=jnp.nextafter(result.streams, jnp.inf)), seen
+    def step(*arrays, **static):
+        state, result = programs.step(*arrays, **static)
+        moved = jnp.nextafter(result.streams, jnp.inf) if result.layers else result.streams
+        return state, result._replace(streams=moved)
 
-    own.programs = programs._replace(traced_step=traced_step)
+    own.programs = programs._replace(step=step)
     assert [finding.verdict for finding in cases.with_traces(rig)] == ["FAIL"] * 3
 
 

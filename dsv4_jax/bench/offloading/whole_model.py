@@ -11,6 +11,7 @@ import jax
 
 from dsv4_jax.backends.selection import build_model
 from dsv4_jax.bench import loading, startup
+from dsv4_jax.bench.cuts import WHOLE_FLASH
 from dsv4_jax.bench.offloading import link
 from dsv4_jax.bench.offloading.link import FETCH, STREAM
 from dsv4_jax.bench.offloading.skew import Skew
@@ -30,7 +31,6 @@ from dsv4_jax.bench.workload import (
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB
 from dsv4_jax.engine.metrics import Counter
-from dsv4_jax.families.presets import WHOLE_FLASH
 from dsv4_jax.llm import LLM
 from dsv4_jax.runtime.fit import fit, measure_room
 from dsv4_jax.runtime.fit.weights import Weights

@@ -44,10 +44,11 @@ def query_scale_groups(config: ModelConfig) -> int:
     """Returns how many groups of query rows must have separate FP8 scales, so as to be sharded.
 
     Kernels need whole scale blocks, so the result is 1 if each of eight devices would get whole
-    blocks. It is always 1 for V4, whose converted folders hold whole blocks.
+    blocks, or if the release's blocks must stay whole.
     """
-    whole = config.heads * config.query_dim % (8 * config.release.block[0]) == 0
-    return 1 if whole or config.family == "deepseek_v4" else config.output_groups
+    attention, release = config.attention, config.release
+    whole = attention.heads * attention.query_dim % (8 * release.block[0]) == 0
+    return 1 if whole or release.whole_query_blocks else attention.output_groups
 
 
 def scaled(description: Params, scaling: Scaling) -> Params:
@@ -79,12 +80,10 @@ def indexer(
     `layers` are the name prefixes of each layer's attention. `keys` has the `compressor` or the
     `projection` that makes the index keys.
     """
-    selection, prefixes = (
-        compression.selection,
-        makers(config, compression, Makes.PICKS, layers, "indexer."),
-    )
+    selection = compression.selection
     assert selection
-    queries = selection.heads * selection.head_dim, config.query_rank
+    prefixes = makers(config, compression, Makes.PICKS, layers, "indexer.")
+    queries = selection.heads * selection.head_dim, config.attention.query_rank
     weights = selection.heads, config.hidden_size
     owner = f"{compression.name}.indexer"
     return Indexer(

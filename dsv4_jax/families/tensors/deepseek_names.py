@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from dsv4_jax.config.layers import Compression, Keys, Makes, ModelConfig, Mtp
+from dsv4_jax.config.layers import Compression, Keys, Makes, ModelConfig, Mtp, MultiQuery
 from dsv4_jax.families.tensors import common
 from dsv4_jax.families.tensors.common import ABSENT, bf16, embedding, floats, gains, makers
 from dsv4_jax.families.tensors.dtypes import TensorType
@@ -41,14 +41,15 @@ _groups: Any = partial(ParamSpec, Form.GROUPS, Storage.FP8)
 _split: Any = partial(ParamSpec, Form.SPLIT, Storage.F32)
 
 
-def describe(config: ModelConfig) -> Params:
+def describe(config: ModelConfig, markov_names: tuple[str, str]) -> Params:
+    """Describes the model. `markov_names` name DSpark's Markov embedding and Markov head."""
     layers = [f"layers.{index}." for index in range(len(config.layers))]
     vocabulary = config.vocab_size, config.hidden_size
     description = _layers(config, layers, head="").replace(
         embedding=embedding("embed", [""], {"embed.weight": vocabulary}),
         head=bf16("head", [""], {"head.weight": vocabulary}, cut=Cut.TENSOR),
         recall=_engram(config, layers),
-        draft=common.as_draft(_draft(config)) if config.draft else None,
+        draft=common.as_draft(_draft(config, *markov_names)) if config.draft else None,
     )
     return common.scaled(description, Scaling(config.release.block))
 
@@ -69,7 +70,7 @@ def table_tensors(config: ModelConfig) -> dict[str, TensorType]:
     return tensors
 
 
-def _draft(config: ModelConfig) -> MtpHead | DSparkHead:
+def _draft(config: ModelConfig, lookup: str, head: str) -> MtpHead | DSparkHead:
     draft, hidden = config.draft, config.hidden_size
     assert draft
     prefixes = [f"mtp.{index}." for index in range(len(draft.blocks))]
@@ -84,9 +85,6 @@ def _draft(config: ModelConfig) -> MtpHead | DSparkHead:
         from_streams = projection("hnorm", "h_proj", hidden)
         return MtpHead(blocks, from_streams, projection("enorm", "e_proj", hidden))
     markov = config.vocab_size, draft.markov_rank
-    lookup, head = (
-        ("markov_w1", "markov_w2") if config.family == "deepseek_v4" else ("embed", "head")
-    )
     confidence = {"confidence_head.proj.weight": (1, hidden + draft.markov_rank)}
     return DSparkHead(
         blocks=blocks,
@@ -130,9 +128,11 @@ def _connection(config: ModelConfig, layers: list[str], name: str, norm: str) ->
 
 
 def _attention(config: ModelConfig, layers: list[str]) -> Attention:
-    hidden, rank, width = config.hidden_size, config.query_rank, config.head_dim
-    groups, heads = config.output_groups, config.heads * width
-    low_rank = groups * config.output_rank
+    spec = config.attention
+    assert isinstance(spec, MultiQuery)
+    hidden, rank, width = config.hidden_size, spec.query_rank, spec.head_dim
+    groups, heads = spec.output_groups, spec.heads * width
+    low_rank = groups * spec.output_rank
     down = {"wq_a.weight": (rank, hidden), "wkv.weight": (width, hidden)}
     up = {"wq_b.weight": (heads, rank)}
     output_down = {"wo_a.weight": (low_rank, heads // groups)}
@@ -144,7 +144,7 @@ def _attention(config: ModelConfig, layers: list[str]) -> Attention:
         query_up=_fp8(
             "attn.wq_b", layers, up, count=common.query_scale_groups(config), cut=Cut.TENSOR
         ),
-        sinks=floats("attn.attn_sink", layers, {"attn_sink": (config.heads,)}, cut=Cut.TENSOR),
+        sinks=floats("attn.attn_sink", layers, {"attn_sink": (spec.heads,)}, cut=Cut.TENSOR),
         output_down=_groups("attn.wo_a", layers, output_down, count=groups, cut=Cut.TENSOR),
         output_up=_fp8(
             "attn.wo_b", layers, output_up, spread=common.ATTENTION_SPREAD, cut=Cut.TENSOR_BY_BLOCKS
@@ -155,7 +155,7 @@ def _attention(config: ModelConfig, layers: list[str]) -> Attention:
 def _compressor(
     config: ModelConfig, compression: Compression, attn: list[str], made: Makes
 ) -> Compressor:
-    owner, width = "compressor.", config.head_dim
+    owner, width = "compressor.", config.attention.head_dim
     if made is Makes.KEYS and compression.selection:
         owner, width = "indexer.compressor.", compression.selection.head_dim
     layers, raw = makers(config, compression, made, attn, owner), width * (1 + compression.overlap)
@@ -178,7 +178,7 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
     layers, width = makers(config, compression, Makes.KEYS, attn, "indexer."), selection.head_dim
     owner = f"{compression.name}.indexer"
     projection = KeyProjection(
-        matrix=bf16(f"{owner}.wk", layers, {"wk.weight": (width, config.head_dim)}),
+        matrix=bf16(f"{owner}.wk", layers, {"wk.weight": (width, config.attention.head_dim)}),
         gain=gains(f"{owner}.k_norm", layers, {"k_norm.weight": (width,)}),
         bias=None,
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from dsv4_jax.config.layers import Compression, Makes, ModelConfig, Mtp
+from dsv4_jax.config.layers import Compression, Latent, Makes, ModelConfig, Mtp
 from dsv4_jax.families.tensors import common
 from dsv4_jax.families.tensors.common import ABSENT, bf16, embedding, gains, stored
 from dsv4_jax.families.tensors.naming import Naming
@@ -79,17 +79,18 @@ def _layers(config: ModelConfig, layers: list[str], head: str) -> Params:
 
 
 def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
-    latent, hidden, rank, heads = config.latent, config.hidden_size, config.query_rank, config.heads
-    assert latent
-    dense, head_rows = stored(config, Form.DENSE), latent.key_dim + config.output_rank
+    latent = config.attention
+    assert isinstance(latent, Latent)
+    hidden, rank, heads = config.hidden_size, latent.query_rank, latent.heads
+    dense, head_rows = stored(config, Form.DENSE), latent.key_dim + latent.value_dim
     kv_up = {"kv_b_proj.weight": (heads * head_rows, latent.rank)}
     by_head = partial(stored(config, Form.GROUPS), count=heads, cut=Cut.TENSOR)
     down = {
         "q_a_proj.weight": (rank, hidden),
-        "kv_a_proj_with_mqa.weight": (config.head_dim, hidden),
+        "kv_a_proj_with_mqa.weight": (latent.head_dim, hidden),
     }
-    up = {"q_b_proj.weight": (heads * config.query_dim, rank)}
-    output = {"o_proj.weight": (hidden, heads * config.output_rank)}
+    up = {"q_b_proj.weight": (heads * latent.query_dim, rank)}
+    output = {"o_proj.weight": (hidden, heads * latent.value_dim)}
     return LatentAttention(
         query_kv=dense("attn.wq_a_wkv", layers, down),
         query_gain=gains("attn.q_norm", layers, {"q_a_layernorm.weight": (rank,)}),

@@ -1,20 +1,22 @@
 """Computes the attention sublayer over one whole sequence by masks, like `paged_attention`."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dsv4_jax.config.layers import Candidates, Compression, Keys, Latent, Layer, Makes
-from dsv4_jax.model.attention import projections
-from dsv4_jax.model.attention.metadata import LayerIndices
+from dsv4_jax.config.layers import Candidates, Compression, Keys, Makes
+from dsv4_jax.model.attention.indexer import gate_bias, index_keys, index_queries
+from dsv4_jax.model.attention.kinds import attention_of
 from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
+from dsv4_jax.model.attention.sublayer import Softmax
+from dsv4_jax.model.layer import BoundLayer, Carry
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import Attention, Compressor, Params
-from dsv4_jax.model.rounding import Rounding
+from dsv4_jax.model.params import Compressor
 from pallas_kernels.compress.reference import pool
+from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.index_scores.reference import scale_head_weights
 from pallas_kernels.rotary.reference import rotate
@@ -40,81 +42,59 @@ class Made(NamedTuple):
 
 
 def masked_attention(
-    model: Model,
-    spec: Layer,
-    params: Params,
-    indices: LayerIndices,
-    x: Array,  # [T, D]
-    made: Made,
     forced: Array | None,  # [T, any width] picks; a row of -1 is left to the indexer
-    rounding: Rounding,
-) -> tuple[Array, Made, Indexing | None]:
-    """Returns the sublayer's output [T, D], the updated `made`, and any indexer's results."""
-    config, weights, position = model.config, params.attention, jnp.arange(len(x))
+    layer: BoundLayer,
+    x: Operand,  # [T, D]
+    carry: Carry,
+) -> tuple[Array, Carry, Indexing | None]:
+    """Implements `Attend`, once its first argument is given. Its picks are an `Indexing`."""
+    (model, spec, params, indices), (kind, sublayer) = layer, attention_of(layer)
+    x, softmax = plain(x), kind.softmax(sublayer)
+    made: Any = carry.borrowed  # a `Made`, with every field that the layer table says is there
+    position = jnp.arange(len(x))
     cos_sin = rope_cos_sin(spec.rotary, position)
-    latent, kv = projections.attention_inputs(model, weights, indices.layer, x)
-    queries = projections.attention_queries(model, weights, indices.layer, latent, cos_sin)
-    rows = _normalised(model, kv, weights.kv_gain, indices.layer)
-    if isinstance(weights, Attention):
-        window = rounding.of_rows(rotate(rows, cos_sin), config.formats.window)
-        attend = partial(
-            _attend_with_window, queries, weights.sinks[indices.layer], window, spec.window
-        )
+    latent, kv = kind.inputs(sublayer, x)
+    queries = kind.queries(sublayer, latent, cos_sin)
+    rows = _normalised(model, kv, params.attention.kv_gain, indices.layer)
+    if softmax.sinks is None:
+        attend = partial(_attend_to_entries, queries, softmax)
     else:
-        assert config.latent
-        attend = partial(_attend_to_latents, queries, config.latent)
+        window = model.rounding.of_rows(rotate(rows, cos_sin), model.config.formats.window)
+        sinks = softmax.sinks[indices.layer]
+        attend = partial(_attend_with_window, queries, sinks, window, spec.window)
 
     entries, picked, indexing = rows[:0], jnp.zeros((len(x), 0), bool), None
     if compression := spec.compression:
-        if Makes.ENTRIES in spec.makes:
-            made = _make_entries(model, spec, params, indices, x, rows, made, rounding)
-        assert made.entries is not None
+        made = _make_entries(layer, x, rows, made) if Makes.ENTRIES in spec.makes else made
         entries, entry_count = made.entries, (position[:, None] + 1) // compression.ratio
         picked = visible = jnp.arange(len(entries)) < entry_count
         if (selection := compression.selection) and Makes.PICKS in spec.makes:
-            indexer, inputs = params.indexers[compression.name], lax.stop_gradient((x, latent))
-            index_inputs = projections.indexer_inputs(
-                model, selection, indexer, indices.picks, *inputs
-            )
-            scores = _index_scores(model, *index_inputs, cos_sin, made.keys, rounding)
+            index_inputs = index_queries(layer, *lax.stop_gradient((x, latent)))
+            scores = _index_scores(model, *index_inputs, cos_sin, made.keys)
             if selection.candidates and Makes.CANDIDATES in spec.makes:
                 made = made._replace(candidates=_candidates(scores, visible, selection.candidates))
-            candidates = made.candidates if spec.confined else None
-            eligible = visible if candidates is None else visible & candidates
+            eligible = visible & made.candidates if spec.confined else visible
             picked = _top_k_mask(scores, eligible, selection.top_k)
             if forced is not None:
-                picked = jnp.where(
-                    (forced >= 0).any(1)[:, None], _picks_to_mask(forced, visible), picked
-                )
+                is_forced = (forced >= 0).any(1)[:, None]
+                picked = jnp.where(is_forced, _picks_to_mask(forced, visible), picked)
             _, probs = attend(entries, eligible)
             indexing = Indexing(eligible, picked, scores, lax.stop_gradient(probs.mean(1)))
             made = made._replace(picked=picked)
         elif selection:
-            assert made.picked is not None
             picked = made.picked
     heads, _ = attend(entries, picked)
-    return (
-        projections.attention_output(model, weights, indices.layer, heads, reverse(cos_sin)),
-        made,
-        indexing,
-    )
+    return kind.output(sublayer, heads, reverse(cos_sin)), carry._replace(borrowed=made), indexing
 
 
-def _make_entries(
-    model: Model,
-    spec: Layer,
-    params: Params,
-    indices: LayerIndices,
-    x: Array,
-    rows: Array,  # [T, d], normalised: under latent attention, these are the entries
-    made: Made,
-    rounding: Rounding,
-) -> Made:
+def _make_entries(layer: BoundLayer, x: Array, rows: Array, made: Made) -> Made:
     """Returns `made` with this layer's entries, and its index keys if it makes them.
 
-    An entry that pools an unfinished group is visible to no query.
+    In a layer with no compressor, the entries are the normalised KV `rows` [T, d]. An entry that
+    pools an unfinished group is visible to no query.
     """
-    compression, formats = spec.compression, model.config.formats
+    model, spec, params, indices = layer
+    compression, formats, rounding = spec.compression, model.config.formats, model.rounding
     assert compression
     if compressor := params.compressors.get(compression.name):
         rows = _compress(model, compression, compressor, indices.entries, x)
@@ -122,12 +102,11 @@ def _make_entries(
     made = made._replace(entries=rounding.of_rows(rotate(rows, cos_sin), formats.entries))
     if not (selection := compression.selection) or Makes.KEYS not in spec.makes:
         return made
-    indexer = params.indexers[compression.name]
     source = lax.stop_gradient(rows if selection.keys is Keys.ENTRIES else x)
-    if indexer.compressor:
-        keys = _compress(model, compression, indexer.compressor, indices.keys, source)
+    if compressor := params.indexers[compression.name].compressor:
+        keys = _compress(model, compression, compressor, indices.keys, source)
     else:
-        keys = projections.index_keys(model, selection, indexer, indices.keys, source)
+        keys = index_keys(layer, source)
     return made._replace(keys=rounding.of_index(rotate(keys, cos_sin), formats.keys))
 
 
@@ -141,7 +120,7 @@ def _compress(
         exists = jnp.ones(raw.shape[:2], bool)
         if compression.overlap:
             raw, exists = _with_previous(raw), _with_previous(exists)
-        rows = pool(raw, projections.gate_bias(compression, weights)[layer], exists)
+        rows = pool(raw, gate_bias(compression, weights)[layer], exists)
     return _normalised(model, rows, weights.gain, layer)
 
 
@@ -180,16 +159,17 @@ def _attend_with_window(
     return lax.collapse(heads, 0, 2)[:length], lax.collapse(entry_probs, 0, 2)[:length]
 
 
-def _attend_to_latents(
-    queries: Array, latent: Latent, entries: Array, picked: Array
+def _attend_to_entries(
+    queries: Array, softmax: Softmax, entries: Array, picked: Array
 ) -> tuple[Array, Array]:
     """Attends to the picked entries alone, with no window and no sink.
 
-    Returns the outputs [T, H, latent rank] and the softmax probabilities [T, H, N].
+    Returns the outputs [T, H, value channels] and the softmax probabilities [T, H, N].
     """
-    logits = jnp.einsum("thd,nd->thn", queries * latent.scale, entries)
+    scale = softmax.scale or queries.shape[-1] ** -0.5
+    logits = jnp.einsum("thd,nd->thn", queries * scale, entries)
     probs = jax.nn.softmax(logits, where=picked[:, None])
-    return jnp.einsum("thn,nd->thd", probs, entries[:, : latent.rank]), probs
+    return jnp.einsum("thn,nd->thd", probs, entries[:, : softmax.values]), probs
 
 
 def _index_scores(
@@ -197,12 +177,11 @@ def _index_scores(
     queries: Array,  # [T, heads, index head dim]
     head_weights: Array,  # [T, heads]
     cos_sin: Array,
-    keys: Array | None,  # [N, index head dim]
-    rounding: Rounding,
+    keys: Array,  # [N, index head dim]
 ) -> Array:
     """Returns the indexer's score [T, N] of every entry for every token."""
-    assert keys is not None
-    queries = rounding.of_index(model.ops.rotate_heads(queries, cos_sin), model.config.formats.keys)
+    queries = model.ops.rotate_heads(queries, cos_sin)
+    queries = model.rounding.of_index(queries, model.config.formats.keys)
     dots = jnp.einsum("thc,nc->thn", queries, keys)
     head_weights = scale_head_weights(head_weights, keys.shape[1])
     return (head_weights[..., None] * jax.nn.relu(dots)).sum(1)

@@ -1,54 +1,17 @@
-"""Computes where a layer finds its weights, and where a step's rows lie in its pools."""
+"""Computes where a step's rows lie in a layer's pools."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
-from dsv4_jax.config.layers import Layer, Makes, ModelConfig
+from dsv4_jax.cache.pools import PageTables
+from dsv4_jax.config.layers import Layer
 from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
 from dsv4_jax.parallel.collectives import rank
 from dsv4_jax.parallel.layout import CONTEXT, Layout
 from dsv4_jax.parallel.stripes import Stripe
-from pallas_kernels.formats.weights import Index
-
-
-class LayerIndices(NamedTuple):
-    """Holds a layer's index into each kind of stacked weights or pools.
-
-    A layer that is not in a stack gets the index of the nearest layer below it that is.
-    """
-
-    layer: Index
-    entries: Index
-    keys: Index
-    picks: Index
-    ffn: Index
-    engram: Index
-
-
-def layer_indices(config: ModelConfig, layer: int) -> LayerIndices:
-    """Returns the indices of layer number `layer` into the stacks."""
-    spec = config.layers[layer]
-
-    def stack_index(in_stack: Callable[[Layer], bool]) -> int:
-        return sum(map(in_stack, config.layers[: layer + 1])) - 1
-
-    def maker_index(made: Makes) -> int:
-        return stack_index(
-            lambda other: other.compression == spec.compression and made in other.makes
-        )
-
-    return LayerIndices(
-        layer=layer,
-        entries=maker_index(Makes.ENTRIES),
-        keys=maker_index(Makes.KEYS),
-        picks=maker_index(Makes.PICKS),
-        ffn=stack_index(lambda other: type(other.ffn) is type(spec.ffn)),
-        engram=stack_index(lambda other: other.engram),
-    )
 
 
 class AttentionMetadata(NamedTuple):
@@ -57,6 +20,7 @@ class AttentionMetadata(NamedTuple):
     Entries are counted and numbered locally, among those that this context shard holds.
     """
 
+    tables: PageTables
     slot: Array
     position: Array  # -1 for padding
     cos_sin: Array
@@ -73,7 +37,12 @@ class AttentionMetadata(NamedTuple):
 
 
 def attention_metadata(
-    layout: Layout, spec: Layer, slot: Array, position: Array, floor: Array | None = None
+    layout: Layout,
+    spec: Layer,
+    tables: PageTables,
+    slot: Array,  # [T]
+    position: Array,  # [T]
+    floor: Array | None = None,  # [T]
 ) -> AttentionMetadata:
     """Builds the attention metadata for a step's rows.
 
@@ -89,6 +58,7 @@ def attention_metadata(
     page, offset = jnp.divmod(position, PAGE_TOKENS)
     ends_page = (position >= 0) & (offset >= PAGE_TOKENS - ratio)
     return AttentionMetadata(
+        tables=tables,
         slot=slot,
         position=position,
         cos_sin=cos_sin,

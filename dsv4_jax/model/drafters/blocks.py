@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,14 +11,14 @@ from jax import Array, lax
 from dsv4_jax.cache.pools import DRAFT, PageTables, Pools
 from dsv4_jax.config.layers import Layer
 from dsv4_jax.model import streams
-from dsv4_jax.model.attention import projections
-from dsv4_jax.model.attention.metadata import AttentionMetadata, LayerIndices, attention_metadata
-from dsv4_jax.model.attention.paged import store_entries, store_window
+from dsv4_jax.model.attention.kinds import attention_of
+from dsv4_jax.model.attention.metadata import AttentionMetadata, attention_metadata
+from dsv4_jax.model.attention.paged import paged_attention, store_entries, store_window
 from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
 from dsv4_jax.model.attention.selection import Selected
+from dsv4_jax.model.layer import BoundLayer, Carry, LayerIndices, Rows, run_layer
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, Projection
-from dsv4_jax.model.step import Carry, Rows, run_layer
 from pallas_kernels.formats.weights import Index
 
 NO_DRAFT = -1
@@ -79,56 +80,45 @@ def with_draft_pools(pools: Pools, block_pools: Pools) -> Pools:
     return pools | {DRAFT + name: pool for name, pool in block_pools.items()}
 
 
-def place(block: Model, slot: Array, stored_at: Array, position: Array) -> AttentionMetadata:
+def block_metadata(
+    block: Model, tables: PageTables, slot: Array, stored_at: Array, position: Array
+) -> AttentionMetadata:
     """Builds metadata for rows stored at `stored_at` (-1 for padding) but rotated by `position`."""
     spec = block.config.layers[0]
     cos_sin = rope_cos_sin(spec.rotary, position)
-    metadata = attention_metadata(block.layout, spec, slot, stored_at)
-    return metadata._replace(
+    return attention_metadata(block.layout, spec, tables, slot, stored_at)._replace(
         cos_sin=cos_sin, inverse_cos_sin=reverse(cos_sin), entry_cos_sin=cos_sin
     )
 
 
-def store_context(
-    block: Model,
-    params: Params,
-    pools: Pools,
-    tables: PageTables,
-    index: Index,
-    x: Array,  # [T, D]
-    metadata: AttentionMetadata,
-) -> Pools:
-    """Writes one block's cache rows for x, without running its attention or experts."""
-    layer = block, block.config.layers[0], params, _layer_indices(index)
-    _, kv = projections.attention_inputs(block, params.attention, index, x)
-    pools = store_window(*layer, kv, metadata, tables, pools)
-    return store_entries(*layer, x, kv, metadata, tables, pools)
+def bind_block(block: Model, spec: Layer, params: Params, index: Index) -> BoundLayer:
+    """Returns a draft block, whose index is the same in every stack since all blocks are alike."""
+    return BoundLayer(block, spec, params, LayerIndices._make([index] * len(LayerIndices._fields)))
+
+
+def store_context(layer: BoundLayer, x: Array, metadata: AttentionMetadata, pools: Pools) -> Pools:
+    """Writes one block's cache rows for x [T, D], without running its attention or experts."""
+    kind, sublayer = attention_of(layer)
+    _, kv = kind.inputs(sublayer, x)
+    return store_entries(layer, x, kv, metadata, store_window(layer, kv, metadata, pools))
 
 
 def run_blocks(
     block: Model,
     spec: Layer,
     params: Params,
-    tables: PageTables,
     metadata: AttentionMetadata,
     inputs: tuple[Array, Pools, Selected],
 ) -> tuple[Array, Pools, Selected]:
     """Runs all draft blocks on streams [T, n, D]. Returns the final streams, pools and picks."""
     values, pools, selected = inputs
     # Draft blocks route by score, not by token id, so the tokens only have to mark padding.
-    tokens = jnp.where(metadata.position >= 0, 0, -1)
-    rows = Rows(tokens, metadata.slot, metadata.position)
+    rows = Rows(jnp.where(metadata.position >= 0, 0, -1), metadata.slot, metadata.position)
+    attend = partial(paged_attention, metadata, None)
 
     def run(carry: Carry, index: Array) -> tuple[Carry, None]:
-        return run_layer(block, spec, params, _layer_indices(index), rows, metadata, tables, carry)[
-            0
-        ], None
+        return run_layer(bind_block(block, spec, params, index), rows, carry, attend)[0], None
 
     carry = Carry(pools, streams.start_loop(block, values), selected)
     carry, _ = lax.scan(run, carry, jnp.arange(len(block.config.layers)))
-    return streams.end(block, carry.streams), carry.pools, carry.selected
-
-
-def _layer_indices(index: Index) -> LayerIndices:
-    """Returns a block's indices, which are the same in every stack since all blocks are alike."""
-    return LayerIndices._make([index] * len(LayerIndices._fields))
+    return streams.end(block, carry.streams), carry.pools, carry.borrowed

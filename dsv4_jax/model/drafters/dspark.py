@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import DSpark
-from dsv4_jax.model import layers
+from dsv4_jax.model import embedding
 from dsv4_jax.model.attention.selection import Selected
 from dsv4_jax.model.drafters import blocks
 from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, DraftInputs, Proposal
@@ -28,16 +28,14 @@ def observe(
     joined = model.ops.linear(inputs.taps.reshape(len(inputs.taps), -1), head.from_taps.matrix, 0)
     context = blocks.normalize(model, head.from_taps, joined)
     block, block_params = blocks.as_model(model, params)
-    metadata = blocks.place(block, inputs.slot, inputs.position, inputs.position)
+    metadata = blocks.block_metadata(block, tables, inputs.slot, inputs.position, inputs.position)
 
     def store(pools: Pools, index: Array) -> tuple[Pools, None]:
-        return blocks.store_context(
-            block, block_params, pools, tables, index, context, metadata
-        ), None
+        layer = blocks.bind_block(block, specs[0], block_params, index)
+        return blocks.store_context(layer, context, metadata, pools), None
 
-    stored, _ = lax.scan(
-        store, blocks.draft_pools(block, pools), jnp.arange(len(block.config.layers))
-    )
+    specs = block.config.layers
+    stored, _ = lax.scan(store, blocks.draft_pools(block, pools), jnp.arange(len(specs)))
     return blocks.with_draft_pools(pools, stored)
 
 
@@ -57,19 +55,18 @@ def propose(
     offset = jnp.tile(jnp.arange(size), requests)
     position, start = length + offset, jnp.maximum(length - block.config.window, 0)
     real = position < limit
-    metadata = blocks.place(block, slot, jnp.where(real, position, -1), position)._replace(
+    stored_at = jnp.where(real, position, -1)
+    metadata = blocks.block_metadata(block, tables, slot, stored_at, position)._replace(
         window_start=start,  # each row sees the whole draft
         window_count=jnp.where(real, jnp.minimum(length + size, limit) - start, 0),
         window_limit=block.config.window + size,
     )
-    streams = layers.embed(model, params, jnp.where(offset == 0, token, spec.noise_token))
+    streams = embedding.embed(model, params, jnp.where(offset == 0, token, spec.noise_token))
     inputs = streams, blocks.draft_pools(block, pools), Selected()
-    streams, stored, _ = blocks.run_blocks(
-        block, spec.blocks[0], block_params, tables, metadata, inputs
-    )
+    streams, stored, _ = blocks.run_blocks(block, spec.blocks[0], block_params, metadata, inputs)
     pools = blocks.with_draft_pools(pools, stored)
     streams = streams[(size * jnp.arange(requests) + jnp.arange(spec.tokens)[:, None]).ravel()]
-    base = layers.logits(block, block_params, streams).reshape(spec.tokens, requests, -1)
+    base = embedding.logits(block, block_params, streams).reshape(spec.tokens, requests, -1)
 
     def draft(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], tuple]:
         token, drafts = carry

@@ -16,13 +16,14 @@ from dsv4_jax.cache import pools as names
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.cache.pools import DRAFT_INPUTS, PageTables, Pools
 from dsv4_jax.config.layers import Layer, Makes, Mtp
-from dsv4_jax.model import layers
+from dsv4_jax.model import embedding
 from dsv4_jax.model.attention.paged import paged
 from dsv4_jax.model.attention.selection import nothing_selected
 from dsv4_jax.model.drafters import blocks
 from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, DraftInputs, Proposal
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import JoinedMtpHead, MtpHead, Params
+from dsv4_jax.model.streams import read_connection
 from pallas_kernels.formats.numbers import narrow, widen
 
 TAILS, OVERLAPS = names.tails_pool(DRAFT_INPUTS), names.overlaps_pool(DRAFT_INPUTS)
@@ -39,11 +40,11 @@ def observe(
     previous = jnp.where(follows[:, None, None], jnp.roll(streams, 1, axis=0), waiting)
     block, block_params = blocks.as_model(model, params)
     joined = _join(model, params, previous, inputs.token)
-    x, _ = layers.read_connection(block, block_params.attention_connection, 0, joined)
-    metadata = blocks.place(block, slot, jnp.where(position > 0, position, -1), position - 1)
-    stored = blocks.store_context(
-        block, block_params, blocks.draft_pools(block, pools), tables, 0, x, metadata
-    )
+    x, _ = read_connection(block, block_params.attention_connection, 0, joined)
+    stored_at = jnp.where(position > 0, position, -1)
+    metadata = blocks.block_metadata(block, tables, slot, stored_at, position - 1)
+    layer = blocks.bind_block(block, block.config.layers[0], block_params, 0)
+    stored = blocks.store_context(layer, x, metadata, blocks.draft_pools(block, pools))
 
     rows = widen(streams).reshape(len(slot), -1)
     last = jnp.where(real & ~jnp.roll(follows, -1), slot, pools[TAILS].shape[1])
@@ -68,16 +69,15 @@ def propose(
         streams, token, drafts, stored, selected = carry
         index = cursor.length + i
         real, count = index < cursor.limit, jnp.minimum(index, spec.window)
-        metadata = blocks.place(block, cursor.slot, jnp.where(real, index, -1), index - 1)._replace(
+        positions = jnp.where(real, index, -1), index - 1
+        metadata = blocks.block_metadata(block, tables, cursor.slot, *positions)._replace(
             window_start=index + 1 - count,
             window_count=jnp.where(real, count, 0),
             skips_first_entry=True,
         )
         inputs = _join(model, params, streams, token), stored, selected
-        streams, stored, selected = blocks.run_blocks(
-            block, spec, block_params, tables, metadata, inputs
-        )
-        logits = layers.logits(block, block_params, streams)
+        streams, stored, selected = blocks.run_blocks(block, spec, block_params, metadata, inputs)
+        logits = embedding.logits(block, block_params, streams)
         token = choose(logits, drafts, i)
         streams = _draft_input(model, params, block_params, streams)
         return (streams, token, drafts.at[:, i].set(token), stored, selected), logits
@@ -114,12 +114,12 @@ def _draft_input(model: Model, params: Params, producer: Params, streams: Array)
     """
     if isinstance(params.draft, MtpHead):
         return streams
-    return layers.read_connection(model, producer.head_connection, 0, streams)[0][:, None]
+    return read_connection(model, producer.head_connection, 0, streams)[0][:, None]
 
 
 def _join(model: Model, params: Params, streams: Array, token: Array) -> Array:
     """Returns the block's input [T, n, D], from streams and the tokens [T] that follow them."""
-    head, embedded = params.draft, layers.embed(model, params, token)[:, 0]
+    head, embedded = params.draft, embedding.embed(model, params, token)[:, 0]
     if isinstance(head, JoinedMtpHead):
         norm = partial(model.ops.rms_norm, eps=model.config.norm_eps)
         both = [norm(embedded, head.token_gain, 0), norm(streams[:, 0], head.hidden_gain, 0)]

@@ -15,9 +15,8 @@ from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import on_mesh
 from dsv4_jax.runtime.compile.programs import programs, state_specs
-from dsv4_jax.runtime.recording import free_choices
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import blank_plans
+from dsv4_jax.step.plan import blank_inputs
 from dsv4_jax.step.state import State
 
 
@@ -53,7 +52,7 @@ def abstract_state(model: Model, capacity: Capacity, mesh: AnyMesh | None = None
     return placed(state, state_specs(model), mesh)
 
 
-def abstract_inputs(
+def abstract_arrays(
     model: Model,
     capacity: Capacity,
     mesh: AnyMesh | None = None,
@@ -76,18 +75,15 @@ def abstract_step(
     mesh: AnyMesh | None = None,
     *,
     upper_rows: int | None = None,
-    recording: bool = False,
+    traced: bool = False,
     storages: Mapping[str, Storage] | None = None,
     pinned: bool = False,
 ) -> jax.stages.Traced:
-    """Returns JAX's tracing of a step on abstract inputs. `recording` selects the traced step."""
+    """Returns JAX's tracing of a step on abstract inputs."""
     mesh = mesh or model.layout.abstract_mesh()
-    arrays = abstract_inputs(model, capacity, mesh, storages, pinned=pinned)
-    plans = blank_plans(bucket, capacity, model.config)
-    if recording:
-        forced = free_choices(model.config, capacity.replicas * bucket)
-        return programs(model, mesh).traced_step.trace(*arrays, plans, forced, bucket=bucket)
-    return programs(model, mesh).step.trace(*arrays, plans, bucket=bucket, upper_rows=upper_rows)
+    arrays = abstract_arrays(model, capacity, mesh, storages, pinned=pinned)
+    inputs = blank_inputs(bucket, capacity, model.config, traced=traced)
+    return programs(model, mesh).step.trace(*arrays, inputs, bucket=bucket, upper_rows=upper_rows)
 
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:

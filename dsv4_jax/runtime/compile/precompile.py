@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,9 +20,8 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
 from dsv4_jax.runtime.compile.programs import Programs
-from dsv4_jax.runtime.recording import free_choices
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import SCORE_ROWS, blank_plans
+from dsv4_jax.step.plan import SCORE_ROWS, blank_inputs
 from dsv4_jax.step.state import State
 
 Lowering = Callable[[], jax.stages.Lowered]
@@ -42,21 +41,20 @@ class Signatures(NamedTuple):
         """Yields the steps of those buckets. The stages of a split step compile at first use."""
         for bucket in () if self.model.layout.ffn else buckets:
             for upper_rows in self.capacity.upper_row_counts(bucket):
-                yield self._step(self.programs.step, bucket, upper_rows=upper_rows)
+                yield self._step(bucket, upper_rows)
 
     def everything(self) -> Iterator[Lowering]:
         """Yields every step, largest first since that takes longest, and the scoring programs."""
         capacity = self.capacity
         yield from self.steps(reversed(capacity.buckets))
         if capacity.traces and not self.model.layout.ffn:
-            bucket = capacity.traced_bucket
-            forced = free_choices(self.model.config, capacity.replicas * bucket)
-            yield self._step(self.programs.traced_step, bucket, forced)
+            yield self._step(capacity.traced_bucket, None, traced=True)
         yield from self._scoring()
 
-    def _step(self, program: Any, bucket: int, *more: Any, **static: Any) -> Lowering:
-        arrays = self.params, self.state, blank_plans(bucket, self.capacity, self.model.config)
-        return partial(program.lower, *arrays, *more, bucket=bucket, **static)
+    def _step(self, bucket: int, upper_rows: int | None, *, traced: bool = False) -> Lowering:
+        inputs = blank_inputs(bucket, self.capacity, self.model.config, traced=traced)
+        arrays = self.params, self.state, inputs
+        return partial(self.programs.step.lower, *arrays, bucket=bucket, upper_rows=upper_rows)
 
     def _scoring(self) -> Iterator[Lowering]:
         config, rows = self.model.config, self.capacity.replicas * SCORE_ROWS

@@ -19,6 +19,8 @@ from dsv4_jax.step import page_copies, step
 from dsv4_jax.step.state import State, blank_state
 from dsv4_jax.step.step import StepResult
 
+RESULT_SPECS = StepResult._make([WHOLE, BY_REPLICA, WHOLE, WHOLE, WHOLE])
+
 
 class Programs(NamedTuple):
     """Holds the jitted programs.
@@ -28,7 +30,6 @@ class Programs(NamedTuple):
 
     blank_state: Any
     step: Any
-    traced_step: Any
     set_rules: Any
     set_masks: Any
     take_tile: Any
@@ -50,7 +51,7 @@ def state_specs(model: Model) -> Any:
 
 
 def step_specs(model: Model) -> tuple[Any, ...]:
-    """Returns the partition specs of the weights, the state and the plans."""
+    """Returns the partition specs of the weights, the state and a step's inputs."""
     weights = weight_specs(describe_params(model.config), model.layout)
     return weights, state_specs(model), BY_REPLICA
 
@@ -95,7 +96,6 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
     """Makes new jitted functions, so that whatever is compiled for them is freed when they are."""
     program = functools.partial(on_every_device, model, mesh)
     (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
-    result: Any = WHOLE, BY_REPLICA, WHOLE, WHOLE
     read_pages, write_pages, moves = {}, {}, (page_copies.read_pages, page_copies.write_pages)
     for lifetime in PAGED:
         specs = model.pools.items()
@@ -104,26 +104,23 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         read_pages[lifetime] = program(read, (pools, WHOLE, WHOLE), WHOLE)
         write_pages[lifetime] = program(write, (pools, *[WHOLE] * 3), pools, donate_argnums=0)
 
-    stepped = state, StepResult(*result)
+    stepped = state, RESULT_SPECS
     options: dict[str, Any] = {"static_argnames": ("bucket", "upper_rows"), "donate_argnums": 1}
     if _platform(mesh) == "gpu":
         # A decode step is many short kernels, so those that are independent should overlap.
         # Collectives must not: devices that start them in different orders would wait for ever.
         overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-        plain_step = jax.jit(
+        step_program = jax.jit(
             lowering.cached_step(model, jax.export.default_export_platform()),
             out_shardings=on_mesh(stepped, mesh),
             compiler_options=compiler_options(mesh) | (overlap if mesh.size == 1 else {}),
             **options,
         )
     else:
-        plain_step = program(step.step, (weights, state, rows), stepped, **options)
+        step_program = program(step.step, (weights, state, rows), stepped, **options)
     return Programs(
         blank_state=program(blank_state, (), state, static_argnames="capacity"),
-        step=plain_step,
-        traced_step=program(
-            step.traced_step, (weights, state, rows, rows), (*stepped, WHOLE), **options
-        ),
+        step=step_program,
         set_rules=program(step.set_rules, (rows, *[WHOLE] * 3), rows, donate_argnums=0),
         set_masks=program(step.set_masks, (rows, WHOLE, WHOLE), rows, donate_argnums=0),
         take_tile=program(step.take_tile, rows, rows),

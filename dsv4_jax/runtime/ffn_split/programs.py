@@ -9,14 +9,14 @@ import numpy as np
 from dsv4_jax.checkpoint.loading.shards import weight_specs
 from dsv4_jax.config.layers import Layer, Mixture, Mlp, ModelConfig
 from dsv4_jax.families.registry import describe_params
-from dsv4_jax.model.attention.metadata import layer_indices
+from dsv4_jax.model.layer import layer_indices
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.step import upper_layers
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import BANKS, BY_DEVICE, WHOLE
-from dsv4_jax.runtime.compile.programs import on_every_device, step_specs
+from dsv4_jax.runtime.compile.programs import RESULT_SPECS, on_every_device, step_specs
 from dsv4_jax.runtime.ffn_split import stages
-from dsv4_jax.step.step import StepResult, from_replicas, take_expert_counts
+from dsv4_jax.step.step import from_replicas, take_expert_counts
 
 
 class AttentionPrograms(NamedTuple):
@@ -41,9 +41,9 @@ class LayerArguments(NamedTuple):
     """Holds the arguments that select the programs and weights of a layer's attention and FFN."""
 
     attention: Layer
-    decoding: bool  # it is an upper layer
+    is_upper: bool
     ffn: Mixture | Mlp
-    layer_indices: np.ndarray
+    indices: np.ndarray
 
 
 def layer_arguments(config: ModelConfig) -> list[LayerArguments]:
@@ -51,17 +51,16 @@ def layer_arguments(config: ModelConfig) -> list[LayerArguments]:
 
     Attention's argument does not depend on the FFN, nor the reverse, nor either on hash routing.
     """
-    first = len(config.layers) if config.first_upper_layer is None else config.first_upper_layer
-    specs = config.layers[:first] + (
-        () if config.first_upper_layer is None else upper_layers(config)
-    )
+    first = config.first_upper_layer
+    lower = config.layers[:first]
+    specs = lower if first is None else lower + upper_layers(config)
     kinds = {type(spec.ffn): spec.ffn for spec in specs}
     return [
         LayerArguments(
             attention=replace(spec, ffn=specs[0].ffn),
-            decoding=layer >= first,
+            is_upper=layer >= len(lower),
             ffn=kinds[type(spec.ffn)],
-            layer_indices=np.array(layer_indices(config, layer), np.int32),
+            indices=np.array(layer_indices(config, layer), np.int32),
         )
         for layer, spec in enumerate(specs)
     ]
@@ -71,7 +70,6 @@ def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
     program = functools.partial(on_every_device, model, mesh)
     weights, state, rows = step_specs(model)
     cached, by_device = (weights, state.pools, state.tables), BY_DEVICE
-    result: Any = WHOLE, rows, WHOLE, WHOLE
     return AttentionPrograms(
         begin=program(
             stages.begin,
@@ -84,7 +82,7 @@ def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
             stages.attend,
             (*cached, WHOLE, by_device, rows),
             (state.pools, by_device, by_device, by_device),
-            static_argnames=("spec", "decoding"),
+            static_argnames=("spec", "is_upper"),
             donate_argnums=1,
         ),
         absorb=program(stages.absorb, (by_device, by_device), by_device),
@@ -97,7 +95,7 @@ def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
         end=program(
             stages.end,
             (weights, state, rows, by_device),
-            (state, StepResult(*result)),
+            (state, RESULT_SPECS),
             donate_argnums=1,
         ),
         from_replicas=program(from_replicas, by_device, WHOLE),

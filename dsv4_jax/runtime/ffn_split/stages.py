@@ -4,6 +4,7 @@ A step of T rows becomes microbatches of M. A layer's index is a run-time argume
 same kind share programs.
 """
 
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,15 +14,25 @@ from jax import Array
 
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Mixture, Mlp
-from dsv4_jax.model import step, streams
-from dsv4_jax.model.attention.metadata import LayerIndices, attention_metadata
+from dsv4_jax.model import step
+from dsv4_jax.model.attention.metadata import attention_metadata
+from dsv4_jax.model.attention.paged import paged_attention
 from dsv4_jax.model.ffn import feed_forward
+from dsv4_jax.model.layer import (
+    BoundLayer,
+    Carry,
+    Choices,
+    LayerIndices,
+    Rows,
+    add_output,
+    settled,
+    up_to_ffn,
+)
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Feedforward, Moe, Params
-from dsv4_jax.model.step import Carry, Choices, Rows
 from dsv4_jax.parallel.collectives import gather, own_rows, pad_rows
 from dsv4_jax.parallel.layout import CONTEXT, TENSOR
-from dsv4_jax.step.plan import UNUSED, Plan, Plans
+from dsv4_jax.step.plan import UNUSED, Plan, StepInputs
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult, close_step, open_step
 from pallas_kernels.expert_bank.reference import ExpertBank
@@ -70,13 +81,19 @@ def microbatch_rows(bucket: int) -> tuple[int, ...]:
 
 
 def begin(
-    model: Model, params: Params, state: State, plans: Plans, *, bucket: int, sizes: tuple[int, ...]
+    model: Model,
+    params: Params,
+    state: State,
+    inputs: StepInputs,
+    *,
+    bucket: int,
+    sizes: tuple[int, ...],
 ) -> tuple[State, tuple[Plan, Rows], list[Microbatch]]:
     """Opens the step, and divides its planned rows among microbatches of `sizes`.
 
     The rows stay in order, so to the pools a cut through a chunk is like one between two chunks.
     """
-    state, plan, rows = open_step(model, state, plans, bucket)
+    state, plan, rows = open_step(model, state, inputs, bucket)
     planned = (plan.rows[:, 0] != UNUSED).sum()
     share = -(-planned // len(sizes))
 
@@ -86,7 +103,7 @@ def begin(
         batch_rows = jax.tree.map(itemgetter(origins), rows)
         batch_rows = batch_rows._replace(slot=jnp.where(real, batch_rows.slot, UNUSED))
         batch_rows, carry = step.start(model, params, {}, batch_rows)
-        return Microbatch(jnp.where(real, origins, bucket), batch_rows, _settled(model, carry))
+        return Microbatch(jnp.where(real, origins, bucket), batch_rows, settled(model, carry))
 
     return state, (plan, rows), [microbatch(i * share, size) for i, size in enumerate(sizes)]
 
@@ -101,16 +118,15 @@ def attend(
     forced: Choices | None,
     *,
     spec: Layer,
-    decoding: bool,  # it is an upper layer, whose windows reach back only to the floor
+    is_upper: bool,  # an upper layer's windows reach back only to the floor
 ) -> tuple[Pools, Carry, FfnInput, Array | None]:
     """Runs a layer up to its FFN, and returns the FFN's input and, if traced, any picks."""
     rows, carry = batch.rows, batch.carry._replace(pools=pools)
     experts, picks = forced or (None, None)
-    floor = rows.floor if decoding else None
-    metadata = attention_metadata(model.layout, spec, rows.slot, rows.position, floor)
-    carry, x, picks = step.up_to_ffn(
-        model, spec, params, LayerIndices(*index), rows, metadata, tables, carry, picks
-    )
+    floor = rows.floor if is_upper else None
+    metadata = attention_metadata(model.layout, spec, tables, rows.slot, rows.position, floor)
+    layer = BoundLayer(model, spec, params, LayerIndices(*index))
+    carry, x, picks = up_to_ffn(layer, rows, carry, partial(paged_attention, metadata, picks))
 
     def own_share(array: Array) -> Array:
         padded = pad_rows(array, model.layout.size(*PEERS), fill=-1)
@@ -146,12 +162,7 @@ def absorb(model: Model, carry: Carry, share: FfnOutput) -> tuple[Carry, Array |
     """Finishes a layer from its FFN's output. A traced step also gets any top-k experts."""
     whole = gather(share, model.layout.split(*PEERS))
     y, experts = jax.tree.map(itemgetter(slice(len(carry.streams.values))), whole)
-    return _settled(model, step.after_ffn(model, carry, y)), experts
-
-
-def _settled(model: Model, carry: Carry) -> Carry:
-    """Does any deferred write to the streams, since a traced step records them between layers."""
-    return carry._replace(streams=streams.settle(model, carry.streams))
+    return settled(model, add_output(model, carry, y)), experts
 
 
 def enter_upper_layers(

@@ -17,16 +17,18 @@ from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.loading.shards import from_host
 from dsv4_jax.config.layers import Mixture, Mlp
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.model.layer import Choices
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.step import Choices, LayerOutputs
+from dsv4_jax.model.step import LayerOutputs
 from dsv4_jax.parallel.sharding import WHOLE
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.ffn_split import programs as stage_programs
 from dsv4_jax.runtime.ffn_split.bridge import Bridge
 from dsv4_jax.runtime.ffn_split.stages import Ffns, Microbatch, microbatch_rows
-from dsv4_jax.runtime.worker import StepOutput, Worker
-from dsv4_jax.step.plan import Plans
+from dsv4_jax.runtime.worker import Worker
+from dsv4_jax.step.plan import StepInputs
+from dsv4_jax.step.step import StepResult
 
 
 class FfnSplitWorker(Worker):
@@ -51,74 +53,52 @@ class FfnSplitWorker(Worker):
         self.attention = stage_programs.attention_programs(model, mesh)
         self.ffn = stage_programs.ffn_programs(stage_programs.ffn_model(model), self.ffn_mesh)
         self._layers = stage_programs.layer_arguments(model.config)
-        self._indices = [
-            [
-                from_host(layer.layer_indices, NamedSharding(side, WHOLE))
-                for side in (mesh, self.ffn_mesh)
-            ]
-            for layer in self._layers
-        ]
-        self._known_steps: set[tuple[int, bool]] = set()
-        self._compiling = True
+        whole = [NamedSharding(side, WHOLE) for side in (mesh, self.ffn_mesh)]
+        self._indices = [[from_host(x.indices, side) for side in whole] for x in self._layers]
 
-    def _step(self, plans: Plans, bucket: int, upper_rows: int | None) -> StepOutput:
-        """Runs a step, ignoring `upper_rows`: rows that skip the upper layers become padding."""
-        return self._stages(plans, bucket, microbatch_rows(bucket), None)[0]
+    def _step(self, inputs: StepInputs, bucket: int, upper_rows: int | None) -> StepResult:
+        """Launches every stage of a step, alternating between the microbatches at each layer.
 
-    def _traced_step(self, plans: Plans, bucket: int, forced: list[Choices]) -> Any:
-        """Runs a traced step, which is never split into microbatches."""
-        output, layer_outputs = self._stages(plans, bucket, (bucket,), forced)
-        by_kind = tuple(map(list, zip(*layer_outputs, strict=True)))
-        return output, self._launch(self.attention.from_replicas, by_kind)
-
-    def _stages(
-        self, plans: Plans, bucket: int, sizes: tuple[int, ...], forced: list[Choices] | None
-    ) -> tuple[StepOutput, LayerOutputs]:
-        """Launches every stage of a step, alternating between the microbatches at each layer."""
-        self._result, params, layer_outputs = None, self._mesh_params, LayerOutputs()
-        self._compiling = (kind := (bucket, bool(forced))) not in self._known_steps
-        self.state, opened, batches = self._launch(
-            self.attention.begin, params, self.state, plans, bucket=bucket, sizes=sizes
+        `upper_rows` is ignored: rows that skip the upper layers become padding. A traced step is
+        never split into microbatches.
+        """
+        attention, params, forced = self.attention, self._mesh_params, inputs.forced
+        sizes, outputs = (bucket,) if forced else microbatch_rows(bucket), LayerOutputs()
+        arrays = params, self.state, inputs._replace(forced=None)
+        self.state, opened, batches = self._run(
+            attention.begin, *arrays, bucket=bucket, sizes=sizes
         )
-        walks = [self._walk(batch, forced, layer_outputs) for batch in batches]
+        walks = [self._walk(batch, forced, outputs) for batch in batches]
         (batches,) = deque(zip(*walks, strict=True), maxlen=1)
-        self.state, result = self._launch(self.attention.end, params, self.state, opened, batches)
-        self._result, output = result, StepOutput(result.tokens, result.drafts, self._counts())
-        self._known_steps.add(kind)
-        return output, layer_outputs
+        self.state, result = self._run(attention.end, params, self.state, opened, batches)
+        by_kind = tuple(map(list, zip(*outputs, strict=True)))
+        layers = self._run(attention.from_replicas, by_kind) if forced else None
+        return result._replace(expert_counts=self._counts(), layers=layers)
 
     def _walk(
-        self, batch: Microbatch, forced: list[Choices] | None, layer_outputs: LayerOutputs
+        self, batch: Microbatch, forced: list[Choices] | None, outputs: LayerOutputs
     ) -> Iterator[Microbatch]:
         """Takes a microbatch through the layers, yielding whenever it is on the FFN side."""
-        attention = self.attention
-        for number, (layer, (attention_index, ffn_index)) in enumerate(
-            zip(self._layers, self._indices, strict=True)
-        ):
+        attention, bridge = self.attention, self.bridge
+        for number, (spec, is_upper, ffn, _) in enumerate(self._layers):
             if number == self.model.config.first_upper_layer:
                 (batch,) = self._with_pools(attention.enter_upper_layers, batch)
-            layer_forced = forced[number] if forced else None
+            indices, ffn_indices = self._indices[number]
+            arrays = indices, batch, forced[number] if forced else None
             carry, ffn_input, picks = self._with_pools(
-                attention.attend,
-                attention_index,
-                batch,
-                layer_forced,
-                spec=layer.attention,
-                decoding=layer.decoding,
+                attention.attend, *arrays, spec=spec, is_upper=is_upper
             )
-            ffn_output = self.bridge.receive(
-                self._run_ffn(ffn_index, self.bridge.send(ffn_input), layer.ffn)
-            )
+            ffn_output = bridge.receive(self._run_ffn(ffn_indices, bridge.send(ffn_input), ffn))
             yield batch
-            carry, experts = self._launch(attention.absorb, carry, ffn_output)
+            carry, experts = self._run(attention.absorb, carry, ffn_output)
             batch = batch._replace(carry=carry)
             if forced:
-                layer_outputs.append((Choices(experts, picks), carry.streams.values))
+                outputs.append((Choices(experts, picks), carry.streams.values))
         yield batch
 
     def _run_ffn(self, index: Array, ffn_inputs: list[Any], spec: Mixture | Mlp) -> list[Any]:
         bank = self.experts and self.experts.bank
-        bank, ffn_outputs = self._launch(
+        bank, ffn_outputs = self._run(
             self.ffn.answer, self._ffns, bank, index, ffn_inputs, spec=spec
         )
         if self.experts:
@@ -129,9 +109,9 @@ class FfnSplitWorker(Worker):
         """Brings the bank's hits and misses to the attention side, where the leader is."""
         if not self.experts:
             return None
-        self.experts.bank, counts = self._launch(self.ffn.take_expert_counts, self.experts.bank)
+        self.experts.bank, counts = self._run(self.ffn.take_expert_counts, self.experts.bank)
         received = self.bridge.receive([counts] * (self.mesh.size // self.ffn_mesh.size))
-        return self._launch(self.attention.from_replicas, received)
+        return self._run(self.attention.from_replicas, received)
 
     def _with_pools(self, program: Any, *arrays: Any, **static: Any) -> list[Any]:
         """Launches a program that updates the pools, and returns its other results.
@@ -139,14 +119,9 @@ class FfnSplitWorker(Worker):
         The pools stay in the state, where `recover` finds them after an interruption.
         """
         cached = self._mesh_params, self.state.pools, self.state.tables
-        pools, *results = self._launch(program, *cached, *arrays, **static)
+        pools, *results = self._run(program, *cached, *arrays, **static)
         self.state = self.state.replace(pools=pools)
         return results
-
-    def _launch(self, program: Any, *arrays: Any, **static: Any) -> Any:
-        if self._compiling:  # its shapes may be new, which `_run` cannot tell
-            self._compiled.discard((program, *static.values()))
-        return self._run(program, *arrays, **static)
 
     @property
     def _ffns(self) -> Ffns:

@@ -22,13 +22,19 @@ from typing import Any, NamedTuple
 import jax
 from absl import logging
 
+from dsv4_jax.model.layer import Choices
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.runtime.source_digest import source_digest
-from dsv4_jax.step.plan import Plans
+from dsv4_jax.step.plan import StepInputs
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult
 from pallas_kernels.ops import Ops
+
+for _result_type in (StepResult, Choices):
+    jax.export.register_namedtuple_serialization(
+        _result_type, serialized_name=_result_type.__name__
+    )
 
 
 class Job(NamedTuple):
@@ -48,16 +54,21 @@ def cached_step(model: Model, platform: str) -> Callable[..., tuple[State, StepR
     named, source = dataclasses.replace(model, ops=Ops(**names)), source_digest()
 
     def step(
-        params: Params, state: State, plans: Plans, *, bucket: int, upper_rows: int | None = None
+        params: Params,
+        state: State,
+        inputs: StepInputs,
+        *,
+        bucket: int,
+        upper_rows: int | None = None,
     ) -> Any:
-        arrays = params, state, plans
+        arrays = params, state, inputs
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
         lowered = _find_or_lower(Job(named, shapes, bucket, upper_rows, platform, source))
         warnings, _, exported = lowered.partition(b"\n")
         for warning in json.loads(warnings):
             _warn_once(warning)
         leaves, result = jax.export.deserialize(exported).call(*jax.tree.leaves(arrays))
-        return jax.tree.unflatten(jax.tree.structure(state), leaves), StepResult(*result)
+        return jax.tree.unflatten(jax.tree.structure(state), leaves), result
 
     return step
 

@@ -36,7 +36,7 @@ def lower(job: Job) -> bytes:
         state, result = programs(model, mesh).step(
             *arrays, bucket=job.bucket, upper_rows=job.upper_rows
         )
-        return jax.tree.leaves(state), tuple(result)
+        return jax.tree.leaves(state), result
 
     logged = logging.handlers.BufferingHandler(sys.maxsize)
     get_absl_logger().addHandler(logged)
