@@ -59,6 +59,7 @@ class LLM:
             worker, capacity = load_worker(settings, checkpoint)
             runner = Runner(Hosts(worker), capacity)
         self.engine = Engine(runner, capacity, self._keyed(tiers, runner), tokenizer, settings.seed)
+        self.engine.metrics.loading_seconds = runner.hosts.worker.loading_seconds
 
     @classmethod
     def from_engine(

@@ -81,6 +81,7 @@ class Metrics:
         self.longest_output = counts("vllm:request_max_num_generation_tokens")
         self.choices = counts("vllm:request_params_n")
         self.step_tokens = counts("vllm:iteration_tokens_total")
+        self.loading_seconds = 0.0  # how long the weights took to load
         self.held = 0  # sequences not yet in the scheduler, such as those behind a weight update
         names = "drafts", "draft_tokens", "accepted_tokens"
         self.drafting = [counter(f"vllm:spec_decode_num_{name}") for name in names if drafts]
@@ -140,6 +141,7 @@ class Metrics:
             Gauge("vllm:num_requests_running", value=running),
             Gauge("vllm:num_requests_waiting", value=waiting + self.held),
             Gauge("vllm:kv_cache_usage_perc", value=usage),
+            Gauge("dsv4:weight_loading_seconds", value=self.loading_seconds),
             *copy.deepcopy(self._counters),
             *(counter for tier in tiers for counter in _tier_counters(tier)),
             *map(_read_histogram, self._histograms.collect()),

@@ -28,8 +28,6 @@ from dsv4_jax.runtime.ffn_split import FfnSplitWorker
 from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.scheduler.capacity import Capacity
 
-LOADED = "The weights were loaded in %s s."
-
 # Maps this host's room to the least of all hosts' rooms, so that all choose the same capacity.
 Agree = Callable[[fit.Room], fit.Room]
 
@@ -91,9 +89,12 @@ def load_worker(
     with compiling(lowerings, progress=True):
         start = time.perf_counter()
         params, experts = load_weights(checkpoint, model, capacity.offloaded, mesh, ffn_mesh)
-        logging.info(LOADED, round(time.perf_counter() - start, 2))
+        seconds = time.perf_counter() - start
+        logging.info("The weights were loaded in %.2f s.", seconds)
     worker_class = FfnSplitWorker if layout.ffn else Worker
-    return worker_class(settings, model, mesh, jitted, params, tables, experts), capacity
+    worker = worker_class(settings, model, mesh, jitted, params, tables, experts)
+    worker.loading_seconds = seconds
+    return worker, capacity
 
 
 def free_dropped_engines() -> None:

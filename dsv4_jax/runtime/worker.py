@@ -52,6 +52,7 @@ class Worker:
     """Runs the programs on this process's devices, and keeps the state between them."""
 
     state: State  # set by `allocate`
+    loading_seconds = 0.0  # how long the weights took to load; set by `load_worker`
 
     def __init__(
         self,

@@ -1,10 +1,12 @@
 import json
 import sys
+import time
 from types import SimpleNamespace
 
 import jax
 import pytest
 
+from dsv4_jax import LLM
 from dsv4_jax.backends.selection import is_hopper
 from dsv4_jax.bench import parts, startup, tier, workload
 from dsv4_jax.bench.cuts import FLASH_CUTS
@@ -13,10 +15,9 @@ from dsv4_jax.bench.timing import Activity, busy_seconds
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.planning.floor import decode_bytes, drafting_bytes
-from dsv4_jax.runtime.startup import LOADED
 from dsv4_jax.tiers.stores import open_store
 from serving.cli import main
-from tests.engine.support import SMALL, WHOLE, fresh_llm
+from tests.engine.support import SMALL, WHOLE, fresh_llm, metric
 
 EXPERT_BYTES = 3 * 2048 * 4096 * 17 // 32  # three FP4 matrices, and a scale byte for each 32 values
 
@@ -119,13 +120,24 @@ def test_a_part_that_fails_keeps_no_other_from_running():
 
 
 def test_a_start_reports_the_weights_share_or_why_it_failed(tmp_path):
-    def server(*lines):
-        return sys.executable, "-c", f"import os; print(*{lines}, sep=os.linesep)"
+    server = (
+        "import prometheus_client as prometheus, time\n"
+        "prometheus.Gauge('dsv4:weight_loading_seconds', '').set(0.25)\n"
+        "port = prometheus.start_http_server(0, '127.0.0.1')[0].server_port\n"
+        "print(f'Ready: HTTP at http://127.0.0.1:{port} and gRPC at there', flush=True)\n"
+        "time.sleep(60)"
+    )
+    with startup.running([sys.executable, "-c", server], str(tmp_path)) as started:
+        assert (started.loading, started.address) == (0.25, "there")
+    failing = startup.running([sys.executable, "-c", "print('out of memory')"], str(tmp_path))
+    with pytest.raises(RuntimeError, match="ended before it was ready:\nout of memory"), failing:
+        pass
 
-    lines = LOADED % 0.25, "Ready: on a port"
-    assert startup.time_start(server(*lines), str(tmp_path))[1] == 0.25
-    with pytest.raises(RuntimeError, match="ended before it was ready:\nout of memory"):
-        startup.time_start(server("out of memory"), str(tmp_path))
+
+def test_an_engine_reports_how_long_its_weights_took_to_load():
+    start = time.perf_counter()
+    with LLM() as llm:
+        assert 0 < metric(llm, "dsv4:weight_loading_seconds") < time.perf_counter() - start
 
 
 def test_the_tier_benchmark_refuses_to_time_a_miss():
