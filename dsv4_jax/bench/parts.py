@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -44,9 +43,7 @@ def in_subprocess(part: Callable[..., Iterable[Result]], *args: Any) -> Iterator
     """Runs `part` in a new process, since JAX neither frees GPU memory nor forgets its peak."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(
-        target=_send, args=(partial(part, *args), sender, logging.get_verbosity())
-    )
+    process = context.Process(target=_send, args=(part, args, sender, logging.get_verbosity()))
     with receiver:
         with sender:
             process.start()
@@ -61,7 +58,9 @@ def in_subprocess(part: Callable[..., Iterable[Result]], *args: Any) -> Iterator
         raise RuntimeError(f"The part's process ended with status {process.exitcode}.")
 
 
-def _send(part: Callable[[], Iterable[Result]], sender: Connection, verbosity: int) -> None:
+def _send(
+    part: Callable[..., Iterable[Result]], args: Any, sender: Connection, verbosity: int
+) -> None:
     logging.set_verbosity(verbosity)
-    for result in part():
+    for result in part(*args):
         sender.send(result)

@@ -100,7 +100,7 @@ class Decoding:
         return record(lambda: self.seconds_for(PROFILED_STEPS))
 
     def _take(self, steps: int) -> float:
-        """Runs that many steps, and returns the seconds until the last was launched."""
+        """Runs that many steps, and returns their seconds. The device may not have finished."""
         start = time.perf_counter()
         for _ in range(steps):
             if len(next(self._steps, ())) != self._batch:

@@ -119,6 +119,10 @@ def test_a_part_that_fails_keeps_no_other_from_running():
     assert results == ["before", "after"]
 
 
+def test_a_part_in_a_subprocess_gets_its_arguments_and_sends_its_results():
+    assert list(parts.in_subprocess(range, 2, 5)) == [2, 3, 4]
+
+
 def test_a_start_reports_the_weights_share_or_why_it_failed(tmp_path):
     server = (
         "import prometheus_client as prometheus, time\n"
