@@ -4,20 +4,20 @@
 
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from dsv4_jax.config.checks import check_address, check_integer, check_number
+from dsv4_jax.config.checks import check, check_address, check_number
 from dsv4_jax.config.speculation import Speculation, read_speculation
 from dsv4_jax.config.text_files import decode_text
 
 _QUANTIZATIONS = "fp8", "deepseek_v4_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed"
 
 
-def _setting(default: Any, meaning: str, *, choices: tuple[str, ...] | None = None) -> Any:
-    return field(default=default, metadata={"help": meaning, "choices": choices})
+def _setting(default: Any, meaning: str, *, choices: Any = None, least: int = 1) -> Any:
+    """Declares a setting. `least` is the smallest value that an integer may have."""
+    return field(default=default, metadata={"help": meaning, "choices": choices, "least": least})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class Settings:
         None, "as in vLLM, but only that of the checkpoint: nothing is quantised as it loads"
     )
     kernels: str = _setting("auto", "xla uses the reference ops", choices=("auto", "xla"))
-    seed: int = _setting(0, "seeds dummy weights, and requests that bring no seed")
+    seed: int = _setting(0, "seeds dummy weights, and requests that bring no seed", least=0)
 
     max_model_len: int | None = _setting(None, "the most tokens in a prompt plus its output")
     max_num_seqs: int | None = _setting(None, "the most sequences that run at once")
@@ -79,7 +79,7 @@ class Settings:
         1, "devices that share out each request's context; it multiplies the devices"
     )
     enable_expert_parallel: bool = _setting(False, "deal the experts out to all the devices")
-    ffn_parallel_size: int = _setting(0, "further devices, which hold the FFNs and nothing else")
+    ffn_parallel_size: int = _setting(0, "further devices, which hold only the FFNs", least=0)
     nnodes: int = _setting(1, "hosts that share the mesh; the others run `dsv4 follow`")
     master_addr: str = _setting("127.0.0.1", "where the first host listens for the others")
     master_port: int = _setting(29501, "its port")
@@ -97,19 +97,16 @@ class Settings:
     enable_traces: bool = _setting(False, "let scoring return and replay each layer's choices")
 
     def __post_init__(self) -> None:
+        read_speculation(self.speculative_config)
         for setting in fields(self):
             name, value = setting.name, getattr(self, setting.name)
-            if setting.type is str or (setting.type == str | None and value is not None):
-                if not isinstance(value, str | os.PathLike):
-                    raise ValueError(f"{name} must be a string, got {value!r}.")
-                object.__setattr__(self, name, os.fspath(value))
+            if isinstance(value, os.PathLike):
+                object.__setattr__(self, name, value := os.fspath(value))
             choices = setting.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
-            if setting.type == int | None and value is not None:
-                check_integer(name, value, least=1)
-            if setting.type is bool and not isinstance(value, bool):
-                raise ValueError(f"{name} must be True or False, got {value!r}.")
+            least = setting.metadata["least"] if setting.type in (int, int | None) else None
+            check(name, value, setting.type, ge=least)
         if self.quantization not in (None, *_QUANTIZATIONS):
             raise ValueError(
                 f"quantization={self.quantization!r} is not supported. Leave it out: FP8, FP4 and "
@@ -117,17 +114,15 @@ class Settings:
             )
         if self.tokenizer == self.model:  # fetched separately, it might come from another commit
             object.__setattr__(self, "tokenizer", None)
-        if not isinstance(overrides := self.override_generation_config, Mapping | None):
-            raise ValueError(f"override_generation_config must be a dict, got {overrides!r}.")
-        check_integer("seed", self.seed, least=0)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, "(]")
         if self.cpu_offload_gb is not None:
             check_number("cpu_offload_gb", self.cpu_offload_gb, 0, math.inf, "[)")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("Give kv_cache_memory_bytes or num_gpu_blocks_override, not both.")
-        self._check_caching()
+        if self.kv_tiers and not self.caches_prefixes:
+            raise ValueError("kv_tiers hold cached prefixes, so they need enable_prefix_caching.")
+        check_address(self.master_addr, self.master_port)
         self._check_mesh()
-        read_speculation(self.speculative_config)
 
     @property
     def speculation(self) -> Speculation | None:
@@ -152,10 +147,7 @@ class Settings:
 
     def _check_mesh(self) -> None:
         axes = "data_parallel_size", "tensor_parallel_size", "decode_context_parallel_size"
-        for name in (*axes, "nnodes", "distributed_timeout_seconds"):
-            check_integer(name, getattr(self, name), least=1)
-        check_address(self.master_addr, self.master_port)
-        check_integer("ffn_parallel_size", ffn := self.ffn_parallel_size, least=0)
+        ffn = self.ffn_parallel_size
         devices, product = math.prod(getattr(self, name) for name in axes), " x ".join(axes)
         if ffn and devices % ffn:
             raise ValueError(
@@ -172,13 +164,3 @@ class Settings:
                 f"nnodes={self.nnodes} gives a host {per_host} devices, which does not divide "
                 f"ffn_parallel_size={ffn}. Each host must serve only attention or only FFNs."
             )
-
-    def _check_caching(self) -> None:
-        if not isinstance(self.enable_prefix_caching, bool | None):
-            value = self.enable_prefix_caching
-            raise ValueError(f"enable_prefix_caching must be True or False, got {value!r}.")
-        tiers = [] if self.kv_tiers is None else self.kv_tiers
-        if not isinstance(tiers, list | tuple) or not all(isinstance(tier, str) for tier in tiers):
-            raise ValueError('kv_tiers must be a list of strings, such as ["host:8GiB"].')
-        if tiers and not self.caches_prefixes:
-            raise ValueError("kv_tiers hold cached prefixes, so they need enable_prefix_caching.")

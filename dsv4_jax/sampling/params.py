@@ -189,5 +189,6 @@ def _token_ids(name: str, values: Any) -> list[int]:
     if set(map(type, tokens)) <= {int} and min(tokens, default=0) >= 0:
         return tokens  # fast path: no check for each token
     for token in tokens:
-        check_integer(f"A token id in {name}", token, least=0)
+        if type(token) is not int or token < 0:
+            check_integer(f"A token id in {name}", token, least=0)
     return [int(token) for token in tokens]
