@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 
-from dsv4_jax.checkpoint.loading.buffers import bound_freed_memory, release_freed_memory
+from dsv4_jax.checkpoint.loading.host_memory import bound_freed_memory, release_freed_memory
 from dsv4_jax.engine.metrics import Gauge
 from serving import logs
 from serving.options import Options

@@ -10,32 +10,16 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from dsv4_jax.checkpoint import hub
+from dsv4_jax.checkpoint import engram, hub, inventory
 from dsv4_jax.checkpoint.converted.manifest import DRAFT_FILE, ENGRAM_FILE, Manifest
 from dsv4_jax.checkpoint.converted.packed_params import ConvertedSource
 from dsv4_jax.checkpoint.dummy import DummySource, dummy_params
-from dsv4_jax.checkpoint.engram import (
-    EngramTables,
-    checked_tables,
-    dummy_tables,
-    find_token_map,
-    stored_tables,
-)
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, TOKENIZER_FILE, Tensor, read_header
-from dsv4_jax.checkpoint.inventory import (
-    NO_DRAFT_HEAD,
-    Ignored,
-    Inventory,
-    check_index,
-    expected_names,
-    needed_shards,
-    read_inventory,
-)
-from dsv4_jax.checkpoint.loading.loader import ExpertSink, load_params
+from dsv4_jax.checkpoint.inventory import NO_DRAFT_HEAD, Ignored, Inventory
+from dsv4_jax.checkpoint.loading.loader import ExpertSink, Source, TensorSource, load_params
 from dsv4_jax.checkpoint.loading.pieces import held_as
 from dsv4_jax.checkpoint.loading.shards import weight_shardings
-from dsv4_jax.checkpoint.loading.source import Source, TensorSource
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.deepseek_names import table_tensors
@@ -80,9 +64,15 @@ class Checkpoint:
         With `offload`, the backbone's routed experts are None in the result. They are handed to it
         in pieces instead, on this thread, after all else and in the order of their numbers.
         """
-        description = describe_params(self.config, offload=offload is not None)
         mesh = mesh or layout.mesh([*jax.device_put(0).devices()])
-        shardings = weight_shardings(description, layout, mesh, ffn_mesh)
+        shardings = weight_shardings(describe_params(self.config), layout, mesh, ffn_mesh)
+        return self.load_sharded(dtype, shardings, progress=progress, offload=offload)
+
+    def load_sharded(
+        self, dtype: DTypeLike, shardings: Params, *, progress: bool, offload: ExpertSink | None
+    ) -> Params:
+        """Works like `load`, given a sharding for each parameter."""
+        description = describe_params(self.config, offload=offload is not None)
 
         def stream(part: Any, targets: Any) -> Any:
             known = self.storages(dtype), self.sources()
@@ -143,12 +133,12 @@ class Checkpoint:
         if self.manifest:
             needed = list(self.manifest.files)
         else:
-            needed = needed_shards(self.folder, self.naming, self._is_unused)
+            needed = inventory.needed_shards(self.folder, self.naming, self._is_unused)
         return [name for name in needed if not (self.folder / name).exists()]
 
     def engram_tables(
-        self, tokenizer: str | None = None, loaded: EngramTables | None = None
-    ) -> EngramTables | None:
+        self, tokenizer: str | None = None, loaded: engram.EngramTables | None = None
+    ) -> engram.EngramTables | None:
         """Returns Engram's tables, or None if the model has none.
 
         A folder without a tokenizer takes the token map of `loaded`, or else of `tokenizer`.
@@ -156,14 +146,17 @@ class Checkpoint:
         if not self.config.engram:
             return None
         if self.dummy_seed is not None:
-            return dummy_tables(self.config, self.dummy_seed)
-        if self.manifest:
-            return self._converted_tables(self.manifest)
+            return engram.dummy_tables(self.config, self.dummy_seed)
+        if self.manifest:  # which vouches for the file, so that no type is checked
+            self._fetch([ENGRAM_FILE])
+            self.manifest.check_files([ENGRAM_FILE])
+            stored = read_header(self.manifest.folder / ENGRAM_FILE)
+            return engram.EngramTables(self.config, {x.name: x.mapped() for x in stored})
         assert self.folder
         wanted = table_tensors(self.config)
-        inventory = self._inventory(lambda name: name not in wanted)
-        token_map = find_token_map(self.config, self.folder, tokenizer, loaded)
-        return checked_tables(self.config, inventory, token_map)
+        tensors = self._inventory(lambda name: name not in wanted)
+        token_map = engram.find_token_map(self.config, self.folder, tokenizer, loaded)
+        return engram.checked_tables(self.config, tensors, token_map)
 
     def engram_tensors(self) -> list[Tensor]:
         """Returns the stored tensors of Engram's tables, for reading them without mapping them."""
@@ -173,8 +166,8 @@ class Checkpoint:
         if self.manifest:
             self._fetch([ENGRAM_FILE])
             return [x for x in read_header(self.manifest.folder / ENGRAM_FILE) if x.name in wanted]
-        inventory = self._inventory(lambda name: name not in wanted)
-        return [replace(inventory[name], name=name) for name in wanted]
+        tensors = self._inventory(lambda name: name not in wanted)
+        return [replace(tensors[name], name=name) for name in wanted]
 
     def draft_tensors(self) -> list[Tensor]:
         """Returns the tensors of the draft heads, as they were released."""
@@ -182,7 +175,10 @@ class Checkpoint:
             return []
         if self.manifest:
             self._fetch(list(self.manifest.files))
-            return self.manifest.draft_tensors()
+            if DRAFT_FILE not in self.manifest.files:
+                return []
+            self.manifest.check_files([DRAFT_FILE])
+            return [*read_header(self.manifest.folder / DRAFT_FILE)]
         return list(self._inventory(lambda name: not self.naming.is_draft(name)).tensors.values())
 
     @cached_property
@@ -200,24 +196,19 @@ class Checkpoint:
     @cached_property
     def _released(self) -> Inventory:
         """Holds the tensors that fill parameters: of a converted folder, only a draft head's."""
-        return self._converted_draft() if self.manifest else self._inventory(self._ignores)
+        if not self.manifest:
+            return self._inventory(self._ignores)
 
-    def _inventory(self, ignored: Ignored) -> Inventory:
-        assert self.folder
-        self._fetch(needed_shards(self.folder, self.naming, ignored))
-        return read_inventory(self.folder, self.naming, ignored)
-
-    def _converted_draft(self) -> Inventory:
         def why_missing(name: str) -> str:
             return f"{self.folder}: tensor {name} is missing. {NO_DRAFT_HEAD}"
 
         tensors = self.draft_tensors() if self.config.draft else []
         return Inventory(tensors, self.naming, lambda _: False, why_missing)
 
-    def _converted_tables(self, manifest: Manifest) -> EngramTables:
-        self._fetch([ENGRAM_FILE])
-        manifest.check_files([ENGRAM_FILE])
-        return stored_tables(self.config, manifest.folder / ENGRAM_FILE)
+    def _inventory(self, ignored: Ignored) -> Inventory:
+        assert self.folder
+        self._fetch(inventory.needed_shards(self.folder, self.naming, ignored))
+        return inventory.read_inventory(self.folder, self.naming, ignored)
 
     def _fetch(self, names: list[str]) -> None:
         if self.folder and self.repo and not all((self.folder / x).exists() for x in names):
@@ -231,11 +222,10 @@ class Checkpoint:
                 raise CheckpointError(f"{folder} has no {DRAFT_FILE}. {NO_DRAFT_HEAD}")
             return
         if (folder / INDEX_FILE).exists():
-            expected = expected_names(specs_of(describe_params(self.config)))
-            expected |= dict.fromkeys(table_tensors(self.config), ())
-            check_index(folder, self.naming, self._is_unused, expected)
+            expected = specs_of(describe_params(self.config)), table_tensors(self.config)
+            inventory.check_index(folder, self.naming, self._is_unused, *expected)
         if self.config.engram and (folder / TOKENIZER_FILE).exists():
-            find_token_map(self.config, folder, tokenizer=None, loaded=None)
+            engram.find_token_map(self.config, folder, tokenizer=None, loaded=None)
 
     def _is_unused(self, name: str) -> bool:
         if self.naming.is_draft(name):

@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from dsv4_jax.checkpoint.hashing import mix
-from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.host_memory import loading_jit
+from dsv4_jax.checkpoint.loading.loader import Source
 from dsv4_jax.checkpoint.loading.pieces import Piece, box_of, cut_stack, held_as, packed_type
-from dsv4_jax.checkpoint.loading.source import Source
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Shape, Storage, specs_of

@@ -1,7 +1,12 @@
 """Keeps the expert bank between steps, and reads and writes its experts wherever they now lie."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+import math
+import mmap
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
@@ -15,12 +20,14 @@ from jax.sharding import NamedSharding
 
 from dsv4_jax.checkpoint.hashing import hash_experts
 from dsv4_jax.checkpoint.loading import pieces, shards
-from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.host_memory import loading_jit
 from dsv4_jax.checkpoint.loading.loader import ExpertSink
-from dsv4_jax.checkpoint.loading.pinned import PinnedArray
 from dsv4_jax.parallel.sharding import BANKS
 from pallas_kernels.expert_bank.reference import STAGING_BUFFERS, ExpertBank, Matrices
 from pallas_kernels.formats.weights import Grouped
+from pallas_kernels.hopper import driver
+
+_TOUCHED_AT_ONCE, _TOUCHING_THREADS = 256 << 20, 8
 
 
 def abstract_bank(matrices: Matrices, offloaded: int, *, pinned: bool) -> ExpertBank:
@@ -164,9 +171,8 @@ class DeviceExperts:
             first = self.bank.slot_of(layer, 0) if resident else 0
 
             def in_order(slots: np.ndarray, rows: np.ndarray) -> np.ndarray:
-                return np.concatenate([slots[0, first : first + resident], rows[0]])[
-                    self.places[layer]
-                ]
+                by_place = np.concatenate([slots[0, first : first + resident], rows[0]])
+                return by_place[self.places[layer]]
 
             on_host = jax.device_put(self._offloaded(matrix, layer), self.bank.places.device)
             return jax.tree.map(in_order, in_slots, hash_experts(on_host))
@@ -182,9 +188,8 @@ class DeviceExperts:
     def _copy(
         self, field: str, matrix: int, index: tuple[int, int], packed: Any, rows: range
     ) -> None:
-        matrices = list(
-            jax.block_until_ready(getattr(self.bank, field))
-        )  # so that pieces cannot pile up
+        # Waiting keeps pieces from piling up.
+        matrices = list(jax.block_until_ready(getattr(self.bank, field)))
         matrices[matrix] = _copy_experts(matrices[matrix], index, packed, rows.start, rows.stop)
         self.bank = self.bank.replace(**{field: tuple(matrices)})
 
@@ -207,3 +212,43 @@ def _take(source: Any, index: tuple[Array, Array]) -> Any:
         return lax.dynamic_slice(x, index + (0,) * (x.ndim - 2), (1, 1, *x.shape[2:]))
 
     return jax.tree.map(take, source)
+
+
+class PinnedArray:
+    """Holds a host array that a GPU reads and writes in place. It is pinned in the background."""
+
+    def __init__(self, shape: Sequence[int], dtype: Any, device: jax.Device) -> None:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_DONTFORK)  # a child process would get a copy of every locked page
+        with contextlib.suppress(OSError):  # huge pages halve the time, but a kernel may lack them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.values = np.frombuffer(memory, dtype).reshape(shape)
+        self.address = self.values.ctypes.data
+        self._context = driver.device_context(device.local_hardware_id)
+        pinning = ThreadPoolExecutor(1, "dsv4-pinning")
+        self._pinned = pinning.submit(self._pin, memory)
+        pinning.shutdown(wait=False)
+
+    def write(self, index: tuple[int, ...], source: jax.Array, rows: range) -> None:
+        """Copies `source[0, rows]` from the GPU to the rows from `values[index]` on."""
+        self._pinned.result()
+        target = self.values[index]
+        start = source.block_until_ready().unsafe_buffer_pointer() + rows.start * target.nbytes
+        with driver.using(self._context):
+            driver.copy(target.ctypes.data, start, len(rows) * target.nbytes)
+
+    def _pin(self, memory: mmap.mmap) -> None:
+        # The driver would fault the pages in itself, but on one thread and holding its lock.
+        pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
+        parts = np.array_split(pages, -(-len(memory) // _TOUCHED_AT_ONCE))
+        with ThreadPoolExecutor(_TOUCHING_THREADS) as pool:
+            list(pool.map(lambda part: np.copyto(part, 0), parts))
+        with driver.using(self._context):
+            driver.pin(self.address, len(memory))
+        weakref.finalize(self, _unpin, self._context, self.values).atexit = False
+
+
+def _unpin(context: driver.Context, values: np.ndarray) -> None:
+    with driver.using(context):
+        driver.unpin(values.ctypes.data)

@@ -28,7 +28,6 @@ TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEXT_FILES = TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, GENERATION_FILE, "chat_template.jinja"
 QUANTIZATION_FILE = "hf_quant_config.json"  # NVIDIA's, which config.json need not repeat
 
-
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_HEADER = 100_000_000  # the limit of the safetensors format
 
@@ -38,11 +37,7 @@ class Tensor(TensorType, ABC):
     """Describes a named tensor whose values are read on demand."""
 
     name: str  # as its source spells it
-
-    @property
-    @abstractmethod
-    def source(self) -> str:
-        """Returns where the tensor is, for error messages."""
+    source: Path | str  # where it is, for error messages
 
     @abstractmethod
     def read_into(self, out: np.ndarray, first_row: int = 0) -> None:
@@ -65,25 +60,21 @@ class Tensor(TensorType, ABC):
 class StoredTensor(Tensor):
     """Describes a tensor in a safetensors file."""
 
-    file: Path
+    source: Path
     offset: int  # from the start of the file
-
-    @property
-    def source(self) -> str:
-        return str(self.file)
 
     def read_into(self, out: np.ndarray, first_row: int = 0) -> None:
         stored = DTYPES[self.dtype]
         buffer = out if out.dtype == stored else np.empty(out.shape, stored)
         data = buffer.reshape(-1).view(np.uint8)
         start = self.offset + first_row * math.prod(self.shape[1:]) * stored.itemsize
-        if _read_at(self.file, start, data.data) < len(data):
+        if _read_at(self.source, start, data.data) < len(data):
             raise self.error("was cut short while it was being loaded")
         if buffer is not out:
             cast_into(out, buffer)
 
     def mapped(self) -> np.ndarray:
-        with open_file(self.file) as stream:
+        with open_file(self.source) as stream:
             return np.asarray(np.memmap(stream, DTYPES[self.dtype], "r", self.offset, self.shape))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.host_memory import loading_jit
 from dsv4_jax.model.params import Params
 from pallas_kernels.formats.weights import Grouped
 

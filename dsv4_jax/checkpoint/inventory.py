@@ -1,7 +1,7 @@
 """Finds tensors and checks them against the model, by their names, dtypes and shapes alone."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,8 +14,7 @@ from dsv4_jax.families.tensors.spec import Form, ParamSpec, Shape, Storage, nvfp
 
 # Says which tensors to skip, by their released names.
 Ignored = Callable[[str], bool]
-# The names of the tensors that a model needs, each with those of the scales that it may have.
-Expected = dict[str, tuple[str, ...]]
+_NamedShapes = Iterator[tuple[str, Shape]]
 
 _INTERNAL_NAME = re.compile(r"^layers\.\d+\.self_attn\.|\.experts\.gate_up_proj")
 _IS_INTERNAL = "has transformers' internal name. Save with save_original_format=True"
@@ -68,8 +67,12 @@ def read_inventory(folder: Path, naming: Naming, ignored: Ignored) -> "Inventory
     return Inventory(tensors, naming, ignored, partial(_why_missing, folder, naming))
 
 
-def check_index(folder: Path, naming: Naming, ignored: Ignored, expected: Expected) -> None:
-    """Refuses, by the names in the index alone, shards that could not fill the model."""
+def check_index(
+    folder: Path, naming: Naming, ignored: Ignored, specs: list[ParamSpec], tables: Iterable[str]
+) -> None:
+    """Refuses, by the index alone, shards that could not fill `specs` and Engram's `tables`."""
+    expected = {name: _scale_names(spec, name) for spec in specs for name, _ in spec.tensors()}
+    expected |= dict.fromkeys(tables, ())
     index, listed = folder / INDEX_FILE, {}
     for stored_name in files.read_index(index):
         if name := _wanted(stored_name, naming, ignored):
@@ -82,10 +85,6 @@ def check_index(folder: Path, naming: Naming, ignored: Ignored, expected: Expect
     known = {*expected, *chain.from_iterable(expected.values())}
     if extra := [stored_name for name, stored_name in listed.items() if name not in known]:
         raise CheckpointError(f"{index}: tensor {extra[0]} {_is_extra(len(extra) - 1)}.")
-
-
-def expected_names(specs: Iterable[ParamSpec]) -> Expected:
-    return {name: _scale_names(spec, name) for spec in specs for name, _ in spec.tensors()}
 
 
 def _scale_names(spec: ParamSpec, name: str) -> tuple[str, ...]:
@@ -145,25 +144,39 @@ class Inventory:
 
     def check(self, specs: Sequence[ParamSpec]) -> dict[ParamSpec, Storage]:
         """Checks that no tensor is missing or extra, and returns each parameter's storage."""
-        unused = dict(self.tensors)
-        storages = {}
-        for spec in specs:
-            examples = self._take(spec, spec.tensors(), unused)
-            storages[spec] = _common_storage(spec, examples)
-        _refuse_extra(unused)
-        return storages
+        checked = self._check(specs, ParamSpec.tensors)
+        return {spec: _common_storage(spec, examples) for spec, examples in checked}
 
     def check_some(self, specs: Sequence[ParamSpec]) -> dict[ParamSpec, dict[Storage, Tensor]]:
         """Checks a partial update, in which tensors may be missing but none may be extra.
 
         Returns, for each parameter, one example tensor of each storage that it is given in.
         """
-        unused = dict(self.tensors)
-        examples = {spec: self._take(spec, self._given(spec), unused) for spec in specs}
-        _refuse_extra(unused)
-        return examples
+        return dict(self._check(specs, self._given))
 
-    def _given(self, spec: ParamSpec) -> Iterator[tuple[str, Shape]]:
+    def _check(
+        self, specs: Sequence[ParamSpec], expected: Callable[[ParamSpec], _NamedShapes]
+    ) -> Iterator[tuple[ParamSpec, dict[Storage, Tensor]]]:
+        """Checks each spec's `expected` tensors and yields examples. Then refuses any others."""
+        unused = dict(self.tensors)
+        for spec in specs:
+            examples: dict[Storage, Tensor] = {}
+            for name, shape in expected(spec):
+                storage = self._check_values(spec.form, name, shape)
+                scales = spec.scales(name, shape, storage)
+                for scale, usual in scales.items():
+                    dtypes = [usual.dtype] if storage is Storage.NVFP4 else ["F8_E8M0", "F32"]
+                    check_type(self[scale], dtypes, usual.shape)
+                for checked in (name, *scales):
+                    unused.pop(checked, None)  # a tensor may fill two stacks
+                taken_as = Storage.F32 if _is_expanded(spec, storage) else storage
+                examples.setdefault(taken_as, self[name])
+            yield spec, examples
+        if unused:
+            first, *others = unused.values()
+            raise first.error(_is_extra(len(others)))
+
+    def _given(self, spec: ParamSpec) -> _NamedShapes:
         """Yields the spec's tensors that are present.
 
         A tensor whose scales alone are present is yielded too, so that it is reported as missing.
@@ -171,22 +184,6 @@ class Inventory:
         for name, shape in spec.tensors():
             if any(x in self.tensors for x in (name, *_scale_names(spec, name))):
                 yield name, shape
-
-    def _take(
-        self, spec: ParamSpec, expected: Iterable[tuple[str, Shape]], unused: dict[str, Tensor]
-    ) -> dict[Storage, Tensor]:
-        """Checks the `expected` tensors and their scales, and removes them from `unused`."""
-        examples: dict[Storage, Tensor] = {}
-        for name, shape in expected:
-            storage = self._check_values(spec.form, name, shape)
-            scales = spec.scales(name, shape, storage)
-            for scale, usual in scales.items():
-                dtypes = [usual.dtype] if storage is Storage.NVFP4 else ["F8_E8M0", "F32"]
-                check_type(self[scale], dtypes, usual.shape)
-            for checked in (name, *scales):
-                unused.pop(checked, None)  # a tensor may fill two stacks
-            examples.setdefault(Storage.F32 if _is_expanded(spec, storage) else storage, self[name])
-        return examples
 
     def _check_values(self, form: Form, name: str, shape: Shape) -> Storage:
         tensor, storage, allowed = self[name], self.storage(name), _STORAGES_OF_FORM[form]
@@ -202,12 +199,6 @@ def _is_expanded(spec: ParamSpec, storage: Storage) -> bool:
     if storage is Storage.NVFP4:
         return spec.form is not Form.EXPERTS
     return storage.quantized and spec.band is not None
-
-
-def _refuse_extra(unused: Mapping[str, Tensor]) -> None:
-    if unused:
-        first, *others = unused.values()
-        raise first.error(_is_extra(len(others)))
 
 
 def _is_extra(others: int) -> str:

@@ -1,8 +1,10 @@
 """Replaces loaded weights in two steps: staging, which may fail, and swapping, which should not."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -12,22 +14,21 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from dsv4_jax.checkpoint.arrays import inventory_of
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
-from dsv4_jax.checkpoint.dummy import dummy_params
 from dsv4_jax.checkpoint.engram import EngramTables, updated_tables
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.files import Tensor, cast_into
 from dsv4_jax.checkpoint.finite import NOT_FINITE, is_finite, is_packed_finite
-from dsv4_jax.checkpoint.inventory import Inventory
+from dsv4_jax.checkpoint.inventory import Ignored, Inventory
 from dsv4_jax.checkpoint.loading import pieces, shards
-from dsv4_jax.checkpoint.loading.loader import load_params
 from dsv4_jax.checkpoint.loading.pieces import Piece
 from dsv4_jax.checkpoint.loading.repacking import repack_piece
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.sizes import format_size
 from dsv4_jax.families.registry import describe_params, naming_of
 from dsv4_jax.families.tensors.deepseek_names import table_names, table_tensors
+from dsv4_jax.families.tensors.dtypes import DTYPE_NAMES
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Storage, by_name, specs_of
 from dsv4_jax.model.params import Params, without_routed_experts
 from pallas_kernels.formats.tpu import Lanewise
@@ -36,6 +37,7 @@ Swap = Callable[[Params], Params]
 
 _STAGING_MARGIN = 1.1  # for the pieces that are being read and packed
 _SAME_FORM = "Another form would recompile the model; load it afresh instead"
+_SOURCE = "The update"
 
 
 class _Patch(NamedTuple):
@@ -59,18 +61,14 @@ def stage_update(
     The function returned consumes the parameters that it is given, and writes into `experts`. Its
     result differs from them only in its values, so nothing that takes them is compiled again.
     """
-    if experts and params.moe:  # their abstract arrays say how they are held
-        gate_up, down = experts.matrices
-        params = params.replace(moe=params.moe.replace(gate_up=gate_up, down=down))
+    params = _with_bank(params, experts)
     if isinstance(source, Checkpoint):
         return _stage_checkpoint(source, config, params, dtype, experts, host_bytes)
-    naming, tables = naming_of(config), table_tensors(config)
-    inventory = inventory_of(
-        source, naming, lambda name: naming.is_draft(name) and not config.draft
-    )
+    is_draft = naming_of(config).is_draft
+    inventory = _inventory_of(source, config, lambda name: is_draft(name) and not config.draft)
     if not inventory.tensors:
         raise CheckpointError("The update is empty, or has only draft heads, which are not loaded.")
-    for name in tables:  # they are for `stage_tables`
+    for name in table_tensors(config):  # they are for `stage_tables`
         inventory.tensors.pop(name, None)
     return _stage_tensors(inventory, config, params, dtype, experts)
 
@@ -85,8 +83,8 @@ def stage_tables(
         origin, staged = str(source.folder), source.engram_tables(loaded=tables)
     else:
         wanted = table_tensors(config)
-        inventory = inventory_of(source, naming_of(config), lambda name: name not in wanted)
-        origin, staged = "The update", updated_tables(tables, inventory)
+        inventory = _inventory_of(source, config, lambda name: name not in wanted)
+        origin, staged = _SOURCE, updated_tables(tables, inventory)
     assert staged
     # Rows past those that an n-gram can reach are padding, and may hold anything.
     for names, rows in zip(table_names(config), staged.addresses.table_rows, strict=True):
@@ -172,16 +170,20 @@ def _replace_with_dummy(
     source: Checkpoint, dtype: DTypeLike, experts: ExpertStore | None, params: Params
 ) -> Params:
     """Swaps in dummy weights. One program makes them all, so all the old ones are freed first."""
-    assert source.dummy_seed is not None
     for old in jax.tree.leaves(params):
         old.delete()
-    if experts and (moe := describe_params(source.config, offload=True).moe):
-        known = source.storages(dtype), source.sources()
-        shardings = tuple(map(_sharding, experts.matrices))
-        with experts.filling() as sink:
-            load_params((moe.gate_up, moe.down), *known, shardings, progress=False, offload=sink)
-    shardings = jax.tree.map(_sharding, params, is_leaf=_is_repacked)
-    return dummy_params(source.config, source.dummy_seed, shardings)
+    description, loaded = describe_params(source.config), _with_bank(params, experts)
+    shardings = jax.tree.map(lambda _, param: _sharding(param), description, loaded)
+    with experts.filling() if experts else nullcontext() as sink:
+        return source.load_sharded(dtype, shardings, progress=False, offload=sink)
+
+
+def _with_bank(params: Params, experts: ExpertStore | None) -> Params:
+    """Adds the abstract arrays of any offloaded experts, which say how those are held."""
+    if not (experts and params.moe):
+        return params
+    gate_up, down = experts.matrices
+    return params.replace(moe=params.moe.replace(gate_up=gate_up, down=down))
 
 
 def _stage_tensors(
@@ -206,9 +208,8 @@ def _stage_tensors(
         for spec, param in loaded_as.items():
             for shard, devices in shards.local_shards(spec, _sharding(param)).items():
                 shard_patches = list(_patches(shard, storages[spec], inventory))
-                shard_patches = (
-                    list(map(_repacked, shard_patches)) if _is_repacked(param) else shard_patches
-                )
+                if _is_repacked(param):
+                    shard_patches = list(map(_repacked, shard_patches))
                 patches[spec] |= dict.fromkeys(devices, shard_patches)
 
     def patch(leaf: ParamSpec | np.ndarray, param: Any) -> Any:
@@ -262,7 +263,7 @@ def _patches(spec: ParamSpec, held: Storage, inventory: Inventory) -> Iterator[_
         packed = jax.device_get(pieces.pack_piece(spec, held, arrays))
         if not is_packed_finite(packed):
             joined = " or ".join(inventory[name].name for name in compress(names, present))
-            raise CheckpointError(f"The update: tensor {joined} {NOT_FINITE}.")
+            raise CheckpointError(f"{_SOURCE}: tensor {joined} {NOT_FINITE}.")
         yield _Patch(packed, pieces.start_of(spec, piece), masks.get(present))
 
 
@@ -276,3 +277,59 @@ def _smallest_pieces(spec: ParamSpec, held: Storage) -> Iterator[tuple[Piece, li
         else:
             for piece in pieces.cut_layer(spec, held, layer):
                 yield piece, spec.names(layer)
+
+
+@dataclass(frozen=True)
+class ArrayTensor(Tensor):
+    """Presents an array of an update as a tensor, so that it is checked and packed as a file is."""
+
+    values: np.ndarray
+
+    def read_into(self, out: np.ndarray, first_row: int = 0) -> None:
+        cast_into(out, self.values[first_row : first_row + len(out)] if out.ndim else self.values)
+
+    def mapped(self) -> np.ndarray:
+        return self.values.copy()  # the caller may change its array later
+
+
+def _inventory_of(arrays: Mapping[str, Any], config: ModelConfig, ignored: Ignored) -> Inventory:
+    """Returns an inventory of NumPy, JAX or PyTorch arrays, which are given by tensor name."""
+    named = to_numpy(arrays).items()
+    tensors = (ArrayTensor(DTYPE_NAMES[x.dtype], x.shape, name, _SOURCE, x) for name, x in named)
+    return Inventory(tensors, naming_of(config), ignored, _why_missing)
+
+
+def to_numpy(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not isinstance(arrays, Mapping):
+        kind = type(arrays).__name__
+        raise CheckpointError(
+            f"An update is a checkpoint or a mapping of names to arrays, not a {kind}."
+        )
+    return {name: _checked(name, array) for name, array in arrays.items()}
+
+
+def _why_missing(name: str) -> str:
+    return f"{_SOURCE}: tensor {name} is missing; quantised values and scales come together."
+
+
+def _checked(name: Any, array: Any) -> np.ndarray:
+    if not isinstance(name, str):
+        raise CheckpointError(f"{_SOURCE}: {name!r} is not the name of a tensor.")
+    try:
+        values = _values(array)
+    except (TypeError, RuntimeError) as error:  # a deleted array raises RuntimeError
+        raise CheckpointError(f"{_SOURCE}: tensor {name} cannot be read: {error}") from error
+    if values.dtype not in DTYPE_NAMES:
+        raise CheckpointError(f"{_SOURCE}: tensor {name} has the unsupported dtype {values.dtype}.")
+    return values
+
+
+def _values(array: Any) -> np.ndarray:
+    if isinstance(array, np.ndarray | jax.Array):
+        return np.asarray(array)
+    torch = sys.modules.get("torch")  # whoever has one of its tensors has imported it
+    if not (torch and isinstance(array, torch.Tensor)):
+        raise TypeError(f"it is a {type(array).__name__}, not an array.")
+    # As bytes, since PyTorch does not hand bfloat16 or FP8 to NumPy.
+    data = array.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return data.view(str(array.dtype).removeprefix("torch.")).reshape(array.shape)

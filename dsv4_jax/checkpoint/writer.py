@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,9 @@ def write_checkpoint(
         stale.unlink()
     written: dict[Path, list[str]] = {}
     total = 0
-    for shard in _shards(tensors.items() if isinstance(tensors, Mapping) else tensors):
+    named = tensors.items() if isinstance(tensors, Mapping) else tensors
+    for _, block in groupby(named, lambda pair: _BLOCK.findall(pair[0])):
+        shard = {name: np.asarray(tensor) for name, tensor in block}
         partial = folder / f"shard-{len(written)}.partial"  # its name needs the number of shards
         write_safetensors(partial, shard)
         written[partial] = list(shard)
@@ -56,7 +59,10 @@ def write_json(file: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_safetensors(file: Path, tensors: Mapping[str, np.ndarray | Tensor]) -> None:
-    """Writes one file. A `Tensor` is copied a few rows at a time, so it may be of any size."""
+    """Writes one file. A `Tensor` is copied a few rows at a time, so it may be of any size.
+
+    The safetensors library would need every tensor whole in memory, Engram's tables too.
+    """
     header, starts = safetensors_header({name: _type_of(name, x) for name, x in tensors.items()})
     with file.open("wb") as stream:
         stream.write(header)
@@ -100,15 +106,3 @@ def _parts(tensor: np.ndarray | Tensor) -> Iterator[np.ndarray]:
             part = np.empty((min(step, rows - first), *rest), DTYPES[tensor.dtype])
             tensor.read_into(part, first)
             yield part
-
-
-def _shards(tensors: NamedTensors) -> Iterator[dict[str, np.ndarray]]:
-    shard: dict[str, np.ndarray] = {}
-    last_block = None
-    for name, tensor in tensors:
-        block = _BLOCK.findall(name)
-        if shard and block != last_block:
-            yield shard
-            shard = {}
-        shard[name], last_block = np.asarray(tensor), block
-    yield shard

@@ -11,7 +11,7 @@ import numpy as np
 
 from dsv4_jax.cache.pages import PAGED, TILE_PAGES, Lifetime
 from dsv4_jax.cache.pools import unit_bytes
-from dsv4_jax.checkpoint.arrays import to_numpy
+from dsv4_jax.checkpoint.update import to_numpy
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts

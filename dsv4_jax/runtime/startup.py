@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from dsv4_jax.backends.selection import build_model
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.expert_store import ExpertStore
-from dsv4_jax.checkpoint.loading.jitting import free_loading_programs
+from dsv4_jax.checkpoint.hub import folder_digest
+from dsv4_jax.checkpoint.loading.host_memory import free_loading_programs
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.checkpoint.token_ids import folder_digest
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params

@@ -17,8 +17,8 @@ from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import Pools
 from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.hub import check_same_tokenizer
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.checkpoint.token_ids import check_same_tokenizer
 from dsv4_jax.checkpoint.update import Swap, stage_tables, stage_update
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.layer import Choices

@@ -11,8 +11,8 @@ from dsv4_jax.checkpoint import finite
 from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import read_json
+from dsv4_jax.checkpoint.hub import check_same_tokenizer, folder_digest
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.checkpoint.token_ids import check_same_tokenizer, folder_digest
 from dsv4_jax.checkpoint.update import stage_tables, stage_update
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families.tensors.dtypes import DTYPES

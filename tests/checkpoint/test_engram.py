@@ -15,9 +15,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.converted.manifest import ENGRAM_FILE
-from dsv4_jax.checkpoint.engram import EngramTables
-from dsv4_jax.checkpoint.engram.tables import TOKEN_MAP
-from dsv4_jax.checkpoint.engram.vocabulary import find_token_map
+from dsv4_jax.checkpoint.engram import TOKEN_MAP, EngramTables, find_token_map
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, StoredTensor, read_index
 from dsv4_jax.checkpoint.opening import open_checkpoint

@@ -1,6 +1,7 @@
 """Routed experts that are handed over in pieces are those that a plain load holds."""
 
 import threading
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,12 @@ import pytest
 
 from dsv4_jax.checkpoint import dummy
 from dsv4_jax.checkpoint.converted.conversion import convert
+from dsv4_jax.checkpoint.expert_store import ExpertStore
+from dsv4_jax.checkpoint.hashing import hash_experts
 from dsv4_jax.checkpoint.loading import pieces
 from dsv4_jax.checkpoint.loading.shards import by_device
 from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.checkpoint.update import stage_update
 from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
@@ -86,3 +90,18 @@ def test_ffn_devices_get_the_experts_and_even_small_stacks_come_by_layer(checkpo
 def test_a_draft_head_keeps_its_experts():
     options = {"hf_overrides": {"num_hidden_layers": 1}, "speculation": Speculation("mtp", None)}
     assert_handed_over(open_checkpoint("nano", **options))
+
+
+def test_an_update_with_dummy_weights_reaches_the_bank(checkpoints):
+    new, whole = checkpoints["dummy"], checkpoints["dummy"].load(jnp.bfloat16)
+    matrices = whole.moe.gate_up, whole.moe.down
+    experts = ExpertStore(matrices, offloaded=4, pinned=False)
+    with experts.filling() as sink:
+        old = replace(new, dummy_seed=4).load(jnp.bfloat16, offload=sink)
+    params = stage_update(new, new.config, old, jnp.bfloat16, experts)(old)
+    without = whole.replace(moe=whole.moe.replace(gate_up=None, down=None))
+    assert not differing(bits(params), bits(without))
+    with experts.by_device() as held:
+        (bank,) = held.values()
+        for matrix, expected in enumerate(matrices):
+            assert not differing(bits(bank.hashes(matrix)), bits(hash_experts(expected)))

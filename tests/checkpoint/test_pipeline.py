@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from dsv4_jax.checkpoint.loading.buffers import Buffers
+from dsv4_jax.checkpoint.loading.host_memory import Buffers
 from dsv4_jax.checkpoint.loading.pipeline import Job, run_jobs
 
 GIB = 1 << 30

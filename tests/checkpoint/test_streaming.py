@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from dsv4_jax.bench.synthetic import write_random_checkpoint
-from dsv4_jax.checkpoint.converted import orbax_io, packed_params
+from dsv4_jax.checkpoint.converted import packed_params
 from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.converted.manifest import PARAMS_FOLDER, write_manifest
 from dsv4_jax.checkpoint.files import INDEX_FILE, read_index, read_json
@@ -30,7 +30,7 @@ LARGE = 300 << 20
 
 PEAK_OF_CONVERTING = """
 import re, sys, jax, orbax.checkpoint
-from dsv4_jax.checkpoint.converted import orbax_io
+from dsv4_jax.checkpoint.converted import packed_params
 from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.loading import pieces, pipeline
 from dsv4_jax.checkpoint.opening import open_checkpoint
@@ -38,7 +38,7 @@ from dsv4_jax.checkpoint.opening import open_checkpoint
 def resident(kind):
     return 1024 * int(re.search(kind + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 
-pieces.PIECE_BYTES = orbax_io._COMMIT_BYTES = pipeline._MOST_BYTES = 4 << 20
+pieces.PIECE_BYTES = packed_params._COMMIT_BYTES = pipeline._MOST_BYTES = 4 << 20
 jax.numpy.zeros(1).block_until_ready()
 before = resident("VmRSS")
 convert(open_checkpoint(sys.argv[1]), sys.argv[2])
@@ -60,8 +60,8 @@ def restore_with_orbax(folder):
 def test_orbax_restores_what_was_written_in_pieces(source, tmp_path, monkeypatch):
     whole = source.load(jnp.float32)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 90_000)  # at which the last experts overlap
-    monkeypatch.setattr(orbax_io, "_CHUNK_BYTES", 30_000)
-    monkeypatch.setattr(orbax_io, "_COMMIT_BYTES", 500_000)
+    monkeypatch.setattr(packed_params, "_CHUNK_BYTES", 30_000)
+    monkeypatch.setattr(packed_params, "_COMMIT_BYTES", 500_000)
     convert(source, folder := tmp_path / "converted")
     tree = restore_with_orbax(folder)
     np.testing.assert_array_equal(tree["ffn.experts.w1_w3"]["words"], whole.moe.gate_up.words)
@@ -80,11 +80,11 @@ def test_chunks_that_span_many_pieces_are_not_read_for_each(source, tmp_path, mo
 
     monkeypatch.setattr(pieces, "PIECE_BYTES", 70_000)
     monkeypatch.setattr(packed_params, "_SHARED_SLAB_BYTES", 0)
-    boxes, read = [], orbax_io.TreeReader.read
-    monkeypatch.setattr(orbax_io.TreeReader, "read", lambda *x: boxes.append(x[1:]) or read(*x))
+    boxes, read = [], packed_params._read
+    monkeypatch.setattr(packed_params, "_read", lambda *x: boxes.append(x) or read(*x))
     assert not differing(bits(open_checkpoint(folder).load(jnp.float32)), bits(whole))
     # For 15 pieces. The first piece of each parameter is read ahead of the rest.
-    assert sum(key == ("ffn.experts.w1_w3", "words") for key, _ in boxes) <= 3
+    assert 0 < sum(x.kvstore.path == "ffn.experts.w1_w3.words/" for x, _ in boxes) <= 3
     monkeypatch.setattr(
         packed_params, "_LARGEST_SLAB_BYTES", 700_000
     )  # two layers of those experts

@@ -1,6 +1,6 @@
 import hashlib
 
-from dsv4_jax.checkpoint.engram.vocabulary import _read_token_map
+from dsv4_jax.checkpoint.engram import _read_token_map
 from tests.text.released import released_tokenizer
 
 SHA256 = "26b9be2936d236a124ba318a998c417bc7032e3e92a3107fe98deee49f1dc496"

@@ -15,7 +15,7 @@ import pytest
 
 from dsv4_jax import research
 from dsv4_jax.bench import results
-from dsv4_jax.checkpoint.converted import orbax_io
+from dsv4_jax.checkpoint.converted import packed_params
 from dsv4_jax.config.saving import write_lines
 from dsv4_jax.tiers.daemons import DaemonExecutor
 from serving.cli import main
@@ -125,11 +125,11 @@ def test_an_interrupted_conversion_lets_orbax_finish_before_it_cleans_up(tmp_pat
         raise KeyboardInterrupt
 
     monkeypatch.setattr(
-        orbax_io, "_save_placeholders", lambda *_: saved.append(interrupted.wait(9))
+        packed_params, "_save_placeholders", lambda *_: saved.append(interrupted.wait(9))
     )
     monkeypatch.setattr("concurrent.futures.Future.result", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        orbax_io.TreeWriter(tmp_path, {})
+        packed_params.TreeWriter(tmp_path, {})
     assert saved == [True]
 
 

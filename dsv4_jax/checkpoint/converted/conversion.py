@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
-from dsv4_jax.checkpoint.converted.manifest import DRAFT_FILE, ENGRAM_FILE
+from dsv4_jax.checkpoint.converted.manifest import DRAFT_FILE, ENGRAM_FILE, write_manifest
 from dsv4_jax.checkpoint.converted.packed_params import save_params
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, TEXT_FILES, TOKENIZER_FILE
@@ -67,3 +67,4 @@ def _write(source: Checkpoint, folder: Path, tokenizer: Path | None) -> None:
     (device,) = {host_device()} if source.dummy_seed is None else jax.device_put(0).devices()
     storages = source.storages(jnp.float32)  # float32, so that nothing is rounded
     save_params(folder, source.config.backbone, storages, source.sources(), device)
+    write_manifest(folder, source.config.backbone, storages)

@@ -1,5 +1,6 @@
 """Streams parameters from their source to the devices that hold them, a piece at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +13,12 @@ from jax.sharding import NamedSharding
 from rich import progress as bars
 from rich.console import Console
 
+from dsv4_jax.checkpoint.errors import CheckpointError
+from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.loading import pieces, shards
-from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.host_memory import Buffers, loading_jit
 from dsv4_jax.checkpoint.loading.pieces import Piece
 from dsv4_jax.checkpoint.loading.pipeline import Job, run_jobs
-from dsv4_jax.checkpoint.loading.source import Source
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Storage, by_name, specs_of
 from pallas_kernels.formats.weights import Grouped
 
@@ -26,6 +28,38 @@ Tree = Any  # `Params`, or a part of them
 # and 1 for down, `layer` counts the layers that have experts, and `first_expert` counts within the
 # shard of `device`. `packed` is on that device, with the leading axes [1, experts].
 ExpertSink = Callable[[int, jax.Device, int, int, Grouped], None]
+
+
+class Source(ABC):
+    """Gives parameters, or their shards, as packed pieces. Many threads may read at once.
+
+    `held` is the format that a parameter has on the device, which may differ from the files'.
+    """
+
+    @abstractmethod
+    def read(self, spec: ParamSpec, held: Storage, piece: Piece) -> Any:
+        """Returns the piece in the parameter's own type, on this thread's default device."""
+
+    def cut(self, spec: ParamSpec, held: Storage) -> list[Piece]:
+        """Returns pieces of one shape that cover `spec`, in the order that is best to read."""
+        return pieces.cut_stack(spec, held, pieces.PIECE_BYTES)
+
+    def error(self, spec: ParamSpec, cause: str) -> CheckpointError:
+        return CheckpointError(f"Parameter {spec.name} {cause}.")
+
+
+class TensorSource(Source):
+    """Reads and packs the tensors of an inventory that has been checked."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory, self._buffers = inventory, Buffers()
+
+    def read(self, spec: ParamSpec, held: Storage, piece: Piece) -> Any:
+        arrays = pieces.read_piece(spec, held, piece, self._inventory, self._buffers.empty)
+        return pieces.pack_piece(spec, held, arrays)
+
+    def error(self, spec: ParamSpec, cause: str) -> CheckpointError:
+        return self._inventory[spec.names(0)[0]].error(cause)
 
 
 @dataclass(eq=False)

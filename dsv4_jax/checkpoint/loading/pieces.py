@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from dsv4_jax.checkpoint.files import Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.loading import scales
-from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.host_memory import loading_jit
 from dsv4_jax.families.tensors.dtypes import DTYPES
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Placement, Shape, Storage
 from pallas_kernels.formats.tpu import Lanewise
@@ -293,10 +293,10 @@ def _arranged(
         values = values.astype(np.int32)
     elif held is not Storage.F32:
         values = values.view(f"uint{8 * values.itemsize}")
-    return [_arrange(spec, x) for x in (values, *scale_arrays)]
+    return [_with_spec_axes(spec, x) for x in (values, *scale_arrays)]
 
 
-def _arrange(spec: ParamSpec, x: np.ndarray) -> np.ndarray:
+def _with_spec_axes(spec: ParamSpec, x: np.ndarray) -> np.ndarray:
     """Rearranges [layers, experts or 1, rows, ...] into the axes of `spec.shape`."""
     match spec.form:
         case Form.EXPERTS:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from dsv4_jax.checkpoint.loading import pieces, shards
-from dsv4_jax.checkpoint.loading.jitting import loading_jit
+from dsv4_jax.checkpoint.loading.host_memory import loading_jit
 from dsv4_jax.model.params import Params
 from pallas_kernels.formats.tpu import Lanewise, arranged
 from pallas_kernels.formats.weights import Fp8, Tiled

@@ -26,7 +26,7 @@ def download_bytes(checkpoint: Checkpoint, model: Model) -> int:
     if not (missing := checkpoint.files_to_fetch()):
         return 0
     if checkpoint.manifest:
-        return sum(checkpoint.manifest.files[name]["bytes"] for name in missing)
+        return sum(checkpoint.manifest.files[name].bytes for name in missing)
     assert checkpoint.folder
     packed = replace(model, dtype=jnp.bfloat16, backend=REFERENCE)  # as large as in the files
     weights = Weights.of(packed, checkpoint.expected_storages(packed.dtype)).whole

@@ -1,14 +1,19 @@
-"""Manages the host memory that pieces pass through."""
+"""Bounds the host memory that loading takes: its buffers, its programs, and what glibc keeps."""
 
 import ctypes
 import math
 import weakref
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
 _SMALLEST_BYTES = 8 << 20  # below this, the C library recycles memory by itself
 _ALIGNMENT = 64  # XLA on a CPU takes an array so aligned without copying it
+
+_PROGRAMS: list[Any] = []
 
 
 class Buffers:
@@ -50,3 +55,19 @@ def bound_freed_memory() -> None:
     trim_threshold = -1  # `M_TRIM_THRESHOLD` in malloc.h
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(trim_threshold, 1 << 20)
+
+
+def loading_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """Works like `jax.jit` for a module's top-level function, and lets its programs be freed."""
+    _PROGRAMS.append(program := jax.jit(function, **options))
+    return program
+
+
+def free_loading_programs() -> None:
+    """Drops the small programs that pack and place weights. Each compiles again when needed.
+
+    They are compiled for each shape of each model. On a CPU, every program holds memory mappings,
+    and a process that runs out of those crashes.
+    """
+    for program in _PROGRAMS:
+        program.clear_cache()
