@@ -21,7 +21,8 @@ from dsv4_jax.engine.request import Request
 from dsv4_jax.families.registry import release_format
 from dsv4_jax.outputs import ChatOutput, ReplayArg, RequestOutput, Score, TraceLevel, replays_for
 from dsv4_jax.runtime.device import Device
-from dsv4_jax.runtime.hosts import Hosts, Leader
+from dsv4_jax.runtime.hosts import Hosts
+from dsv4_jax.runtime.hosts.leader import Leader
 from dsv4_jax.runtime.runner import Runner
 from dsv4_jax.runtime.startup import free_dropped_engines, load_worker, open_model
 from dsv4_jax.sampling.params import SamplingParams

@@ -1,7 +1,6 @@
 """Runs the engine's loop, which launches the next step and then processes the one before it."""
 
 import dataclasses
-import functools
 import itertools
 import math
 import random
@@ -9,6 +8,7 @@ import time
 from collections import abc
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from concurrent import futures
+from functools import cache
 from typing import Any
 
 from absl import logging
@@ -57,9 +57,7 @@ class Engine:
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: LaunchedStep | None = None
         self._masks = MaskMaker()
-        self._decode_token = functools.cache(
-            lambda token: tokenizer.decode([token]) if tokenizer else None
-        )
+        self._decode_token = cache(lambda token: tokenizer.decode([token]) if tokenizer else None)
         self._request_ids = map(str, itertools.count())
         self._seeds = random.Random(int(seed))
         self.forget()
@@ -83,14 +81,10 @@ class Engine:
         return Request(next(self._request_ids), prompt, compiled, seed, max_length, hashes)
 
     def prepare_scoring(
-        self,
-        prompt: Prompt,
-        top_logprobs: int = 0,
-        trace: TraceLevel = False,
-        replay: Trace | None = None,
+        self, prompt: Prompt, *, trace: TraceLevel = False, replay: Trace | None = None
     ) -> Request:
         """Prepares a prompt from which nothing is generated."""
-        return self.prepare_all_scoring([prompt], top_logprobs, trace, [replay])[0]
+        return self.prepare_all_scoring([prompt], 0, trace, [replay])[0]
 
     def prepare_all_scoring(
         self,

@@ -70,5 +70,4 @@ def _stand_in(engine: Engine, *, tiered: bool = False, **changes: tuple[int, ...
 
 
 def _run(engine: Engine, length: int, params: SamplingParams) -> None:
-    for _ in engine.run([engine.prepare(Prompt([0] * length), params)]):
-        pass
+    list(engine.run([engine.prepare(Prompt([0] * length), params)]))

@@ -1,9 +1,12 @@
-"""Sets up JAX for the whole process: its compilation cache, devices and share of memory."""
+"""Sets up JAX for the whole process: its compilation cache, devices and share of memory.
+
+This is the only module that imports what is private to JAX.
+"""
 
 import os
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from absl import logging
+from jax._src import distributed
 from jax._src.xla_bridge import backends_are_initialized
 from jax.sharding import Mesh
 
@@ -20,6 +24,8 @@ from dsv4_jax.parallel.layout import Layout
 # JAX reads its share of a GPU from one of these, once, as the backend starts.
 SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 JAX_DEFAULT_SHARE = 0.75
+START_SECONDS = 300  # for all the hosts to appear
+SHUTDOWN_SECONDS = 5
 GAP_BYTES = 8 << 20  # less than the scratch of a released model's smallest step
 
 
@@ -78,13 +84,38 @@ def start_meshes(settings: Settings) -> tuple[Mesh, Mesh | None]:
     return layout.mesh(devices[: layout.devices]), ffn_mesh
 
 
-def poll_until_ready(arrays: Any) -> Any:
-    """Waits for `arrays` by polling, for use where they may never be ready.
+def join_hosts(address: str, port: int, hosts: int, rank: int) -> Any:
+    """Connects this process to the other hosts, and returns the key-value store that they share."""
+    if rank == 0:
+        _check_free(address, port)
+    if jax.distributed.is_initialized() or backends_are_initialized():
+        raise ValueError(
+            "With nnodes above 1, the model must be the first use of JAX in its process."
+        )
+    # Without this, a lost follower would abort the leader.
+    jax.config.update("jax_enable_recoverability", True)
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    jax.distributed.initialize(
+        endpoint,
+        hosts,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=endpoint,  # by default it listens on every interface
+        initialization_timeout=START_SECONDS,
+        shutdown_timeout_seconds=SHUTDOWN_SECONDS,
+    )
+    return distributed.global_state.client
+
+
+def poll_until_ready(arrays: Any, check: Callable[[], None] = lambda: None) -> Any:
+    """Waits for `arrays` by polling, where they may never be ready. `check` may raise meanwhile.
 
     A thread that is left blocked inside JAX would abort the process as it exits.
     """
     start = time.monotonic()
     while not all(array.is_ready() for array in jax.tree.leaves(arrays)):
+        check()
         time.sleep(min(0.1, 1e-4 + (time.monotonic() - start) / 20))
     return jax.block_until_ready(arrays)
 
@@ -105,17 +136,14 @@ def explain_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-def least(free: Iterable[int | None]) -> int | None:
-    """Returns the smallest of several results of `free_bytes`, or None if all are None."""
-    return min((size for size in free if size is not None), default=None)
-
-
 def leave_a_gap(device: jax.Device) -> jax.Array | None:
     """Leaves a hole in a GPU's memory for short-lived small arrays, while the result is held.
 
     Those arrays would otherwise shift a step's scratch, and XLA updates its CUDA graphs whenever
     that moves.
     """
+    # Updating a graph takes the host's time in a launch, which `python -m scripts.time_launches`
+    # prints. This can go once no bucket's figure rises on a GPU when it returns None.
     if device.platform != "gpu":
         return None
     gap, wall = (jax.device_put(np.zeros(GAP_BYTES, np.uint8), device) for _ in range(2))
@@ -137,6 +165,17 @@ def free_bytes(device: jax.Device, utilization: float) -> int | None:
             utilization,
         )
     return int(stats["bytes_limit"] * min(1, utilization / share)) - stats["bytes_in_use"]
+
+
+def _check_free(address: str, port: int) -> None:
+    """Raises ValueError if the port cannot be bound, where JAX's coordinator would crash."""
+    try:
+        family, *_, endpoint = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(endpoint, family=family).close()
+    except OSError as error:
+        raise ValueError(
+            f"Cannot listen on master_addr={address} and master_port={port}: {error.strerror}."
+        ) from error
 
 
 def _accept_transfers(master_addr: str, master_port: int) -> None:

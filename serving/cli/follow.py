@@ -16,7 +16,7 @@ def add_follow(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from dsv4_jax.runtime.hosts import follow
+    from dsv4_jax.runtime.hosts.follower import follow
 
     # Python's own handler would never run: a follower mostly waits inside JAX.
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)

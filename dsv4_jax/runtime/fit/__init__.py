@@ -8,7 +8,7 @@ from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.families.tensors.spec import Storage
 from dsv4_jax.model.model import Model
-from dsv4_jax.runtime.fit.disk import check_disk
+from dsv4_jax.runtime.fit.needs import check_disk
 from dsv4_jax.runtime.fit.notices import offloading_notice, slow_device_warning
 from dsv4_jax.runtime.fit.remedies import find_remedies
 from dsv4_jax.runtime.fit.room import Room, can_offload, measure_room
@@ -39,9 +39,8 @@ def fit(
         remedies = ", or ".join(map(str, find_remedies(settings, model, storages, room, offloads)))
         advice = f" It would fit with {remedies}." if remedies else ""
         raise ValueError(f"{shortage}{advice}") from None
-    check_disk(checkpoint, model, room)
+    check_disk(checkpoint, model, room.disk)
     if capacity.limited_by_memory:
-        logging.info(
-            "max_model_len is lowered to the %d that the pool holds.", capacity.max_model_len
-        )
+        length = capacity.max_model_len
+        logging.info("max_model_len is lowered to the %d that the pool holds.", length)
     return capacity

@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass
 
-from dsv4_jax.cache.pages import (
-    PAGE_TOKENS,
-    Lifetime,
-    pages_for,
-    snapshot_pages,
-)
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, pages_for, snapshot_pages
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import format_size
@@ -100,8 +95,7 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
 
     `free_bytes` is what the weights have left of each accelerator's share, or None on a CPU.
     """
-    config, specs = model.config, model.pools
-    layout = model.layout
+    config, layout = model.config, model.layout
     defaults = CPU if free_bytes is None else ACCELERATOR
     wanted_len = settings.max_model_len or config.max_positions
     step_tokens = settings.max_num_batched_tokens or defaults.step_tokens_for(layout)
@@ -113,45 +107,43 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
     if budget is None and free_bytes is not None:
         budget = int(free_bytes * USABLE_SHARE) - working_bytes(settings, model, rows, slots)
     if settings.num_gpu_blocks_override or budget is None:
-        pages = settings.num_gpu_blocks_override or max(
-            CPU_PAGES, pages_for(settings.max_model_len or 0)
-        )
+        cpu_pages = max(CPU_PAGES, pages_for(settings.max_model_len or 0))
+        pages = settings.num_gpu_blocks_override or cpu_pages
         snapshots = max(CPU_PAGES, pages // 32)
     else:
-        while (
-            not settings.max_num_seqs and slots > 1 and slot_bytes(model, slots, rows) > budget // 2
-        ):
+        fewest_slots = settings.max_num_seqs or 1
+        while slots > fewest_slots and slot_bytes(model, slots, rows) > budget // 2:
             slots //= 2
-        page_bytes = max(1, unit_bytes(specs, Lifetime.ENTRIES))  # a model may keep no entries
-        running = slot_bytes(model, slots, rows)
-        left, wanted_units = budget - running, -(-pages_for(wanted_len) // layout.context)
+        page_bytes = max(1, unit_bytes(model.pools, Lifetime.ENTRIES))  # it may keep no entries
+        left = budget - slot_bytes(model, slots, rows)
+        wanted_units = -(-pages_for(wanted_len) // layout.context)
         # Snapshots get only memory that a request of the full length does not need.
         spare = min(left * SNAPSHOT_SHARE, left - wanted_units * page_bytes)
-        window_bytes = unit_bytes(specs, Lifetime.WINDOW)  # a model may keep no windows
+        window_bytes = unit_bytes(model.pools, Lifetime.WINDOW)  # it may keep no windows
         snapshots = int(max(0, spare) // window_bytes * caching) if window_bytes else 0
-        pages = (left - snapshots * window_bytes) // page_bytes
-        pages *= layout.context
+        pages = (left - snapshots * window_bytes) // page_bytes * layout.context
         if pages < 1:
-            cause = (
-                "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else "a step's scratch"
-            )
+            given = settings.kv_cache_memory_bytes
+            cause = "kv_cache_memory_bytes" if given else "a step's scratch"
             raise ValueError(
                 f"The pools have {format_size(max(budget, 0))}, because of {cause}. With "
                 f"max_num_seqs={slots} they need {format_size(page_bytes - left)} more."
             )
 
-    max_model_len = _fit_length(settings, wanted_len, pages)
+    # The longest sequence must fit in the pool alone, so that preemption cannot go on for ever.
+    max_model_len = min(wanted_len, held := pages * PAGE_TOKENS)
+    if settings.max_model_len and held < wanted_len:
+        raise ValueError(
+            f"max_model_len is {wanted_len}, but the pool's {pages} pages hold only {held} tokens."
+        )
     if not settings.num_gpu_blocks_override:
         # Every sequence starts on the first shard, so that one fills first.
         useful = slots * -(-pages_for(max_model_len) // layout.context) * layout.context
         pages = min(pages, max(useful, CACHE_PAGES * caching * layout.context))
     prompt_end = config.upper_reach + snapshot_pages(config.window) * PAGE_TOKENS
-    decodes = slots * (1 + config.drafts)
-    upper_buckets = (
-        ()
-        if config.first_upper_layer is None
-        else choose_upper_buckets(buckets, decodes, prompt_end)
-    )
+    upper_buckets: tuple[int, ...] = ()
+    if config.first_upper_layer is not None:
+        upper_buckets = choose_upper_buckets(buckets, slots * (1 + config.drafts), prompt_end)
     return Capacity(
         max_model_len=max_model_len,
         limited_by_memory=max_model_len < wanted_len,
@@ -170,18 +162,3 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         snapshot_tokens=prompt_end if upper_buckets else 0,
         short_shared_steps=defaults is CPU,
     )
-
-
-def _fit_length(settings: Settings, wanted: int, pages: int) -> int:
-    """Returns the longest sequence to allow, or raises if the user's max_model_len is too long.
-
-    The longest sequence must fit in the pool alone, so that preemption cannot go on for ever.
-    """
-    held = pages * PAGE_TOKENS
-    if wanted <= held:
-        return wanted
-    if settings.max_model_len:
-        raise ValueError(
-            f"max_model_len is {wanted}, but the pool's {pages} pages hold only {held} tokens."
-        )
-    return held

@@ -1,8 +1,13 @@
-"""Adds up what a capacity needs of each device and host, and refuses one that needs too much."""
+"""Adds up what a model needs of each device, host and disk, and refuses too much."""
 
+from dataclasses import replace
+
+import jax.numpy as jnp
+
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB, format_size, parse_size
-from dsv4_jax.model.model import Model
+from dsv4_jax.model.model import REFERENCE, Model
 from dsv4_jax.runtime.fit.capacity import pool_bytes
 from dsv4_jax.runtime.fit.scratch import ffn_scratch_bytes, working_bytes
 from dsv4_jax.runtime.fit.weights import Weights, table_bytes
@@ -63,3 +68,26 @@ def check_needs(holder: str, needs: Needs, usable: int) -> None:
             f"{holder} needs {format_size(needed)} of memory ({parts}), which is "
             f"{format_size(needed - usable)} more than the {format_size(usable)} that are usable."
         )
+
+
+def check_disk(checkpoint: Checkpoint, model: Model, free: int) -> None:
+    """Raises ValueError unless the rest of the download fits in `free` bytes of disk."""
+    if (needed := _download_bytes(checkpoint, model)) > free:
+        raise ValueError(
+            f"{format_size(needed)} of {checkpoint.repo} are still to be fetched, and the disk "
+            f"that holds {checkpoint.folder} has {format_size(free)} free. Free "
+            f"{format_size(needed - free)} more, or set HF_HOME to a folder on a larger disk."
+        )
+
+
+def _download_bytes(checkpoint: Checkpoint, model: Model) -> int:
+    """Estimates the size of the files that the checkpoint needs, less those that are cached."""
+    if not (missing := checkpoint.files_to_fetch()):
+        return 0
+    if checkpoint.manifest:
+        return sum(checkpoint.manifest.files[name].bytes for name in missing)
+    assert checkpoint.folder
+    packed = replace(model, dtype=jnp.bfloat16, backend=REFERENCE)  # as large as in the files
+    weights = Weights.of(packed, checkpoint.expected_storages(packed.dtype)).whole
+    cached = sum(file.stat().st_size for file in checkpoint.folder.glob("*.safetensors"))
+    return max(0, weights + table_bytes(model.config) - cached)

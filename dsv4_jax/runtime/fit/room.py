@@ -25,7 +25,7 @@ class Room(NamedTuple):
     def least(cls, rooms: Iterable[Sequence[Any]]) -> "Room":
         """Returns the room that all of several hosts have."""
         device, host, disk = zip(*rooms, strict=True)
-        return cls(jax_setup.least(device), min(host), min(disk))
+        return cls(_least(device), min(host), min(disk))
 
 
 class _CgroupFiles(NamedTuple):
@@ -59,7 +59,7 @@ def can_offload(device: jax.Device) -> bool:
 def measure_room(settings: Settings, checkpoint: Checkpoint, devices: Iterable[jax.Device]) -> Room:
     """Measures this machine's room. `devices` are the local ones that the model will use."""
     share = settings.gpu_memory_utilization
-    usable = jax_setup.least(jax_setup.free_bytes(device, share) for device in devices)
+    usable = _least(jax_setup.free_bytes(device, share) for device in devices)
     return Room(usable, available_host_bytes(), free_disk_bytes(checkpoint))
 
 
@@ -83,6 +83,10 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
             for group in (cgroup, *cgroup.parents):
                 if (left := _headroom(root / files.mount / group, files)) is not None:
                     yield left
+
+
+def _least(free: Iterable[int | None]) -> int | None:
+    return min((size for size in free if size is not None), default=None)
 
 
 def _headroom(group: Path, files: _CgroupFiles) -> int | None:

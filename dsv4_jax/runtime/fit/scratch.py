@@ -5,10 +5,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 
-from dsv4_jax.cache.pages import (
-    STAGED_TILES,
-    TILE_PAGES,
-)
+from dsv4_jax.cache.pages import STAGED_TILES, TILE_PAGES
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.attention.selection import INDEX_SCORE_BYTES
@@ -23,13 +20,9 @@ RULE_BYTES = 11  # of those, the rules
 def ffn_row_bytes(model: Model) -> int:
     """Estimates the FFNs' scratch for each of a device's own rows."""
     config, layout = model.config, model.layout
-    experts = 4 * max(
-        [
-            ffn.experts_per_token * (config.hidden_size + 2 * ffn.width)
-            for ffn in config.mixtures.values()
-        ]
-        + [3 * ffn.width for ffn in config.mlps.values()]
-    )
+    mixtures = config.mixtures.values()
+    routed = [ffn.experts_per_token * (config.hidden_size + 2 * ffn.width) for ffn in mixtures]
+    experts = 4 * max(routed + [3 * ffn.width for ffn in config.mlps.values()])
     if layout.expert_axes:  # any device may get every row, and sends a part back for each
         experts = layout.pooled_replicas * (experts + 3 * config.hidden_size * 4)
     return experts
@@ -92,8 +85,6 @@ def working_bytes(settings: Settings, model: Model, rows: int, slots: int) -> in
     """Estimates all that a device needs beside weights and pools, for steps of up to `rows`."""
     working = scratch_bytes(model, rows, slots) + traced_step_bytes(model) * settings.enable_traces
     if settings.kv_tiers:
-        tiles = (
-            pages * unit_bytes(model.pools, lifetime) for lifetime, pages in TILE_PAGES.items()
-        )
+        tiles = (pages * unit_bytes(model.pools, kind) for kind, pages in TILE_PAGES.items())
         working += STAGED_TILES * max(tiles)
     return working

@@ -56,7 +56,7 @@ def split_memory(
         if not offloads:
             raise ValueError(f"{shortage} {NO_OFFLOADING}") from None
         return _with_offloading(room, settings, model, weights)
-    _check_host(room, settings, model, weights, capacity)
+    check_needs("The host", host_needs(settings, model, weights, capacity, on_cpu=False), room.host)
     return capacity
 
 
@@ -67,18 +67,15 @@ def _with_offloading(room: Room, settings: Settings, model: Model, weights: Weig
     fits. A larger step needs more scratch, which sends more experts to the host.
     """
     assert room.device is not None
-    default_tokens, offload_gb = ACCELERATOR.step_tokens_for(model.layout), settings.cpu_offload_gb
-    user_tokens = settings.max_num_batched_tokens
-    settings = replace(settings, max_num_seqs=settings.max_num_seqs or OFFLOADING_SLOTS)
-    capacity = None
-    for step_tokens in (
-        [user_tokens] if user_tokens else [default_tokens * factor for factor in CHUNK_FACTORS]
-    ):
-        trial = replace(settings, max_num_batched_tokens=step_tokens)
-        needed = _fewest_offloaded(room.device, trial, model, weights)
-        offloaded = (
-            weights.offloaded_for(offload_gb) if offload_gb else min(needed, weights.experts)
-        )
+    offload_gb, user_tokens = settings.cpu_offload_gb, settings.max_num_batched_tokens
+    defaults = [ACCELERATOR.step_tokens_for(model.layout) * factor for factor in CHUNK_FACTORS]
+    slots, capacity = settings.max_num_seqs or OFFLOADING_SLOTS, None
+    for step_tokens in [user_tokens] if user_tokens else defaults:
+        trial = replace(settings, max_num_seqs=slots, max_num_batched_tokens=step_tokens)
+        rows = choose_buckets(step_tokens, slots, ACCELERATOR)[-1]
+        needed = _fewest_offloaded(room.device, trial, model, weights, slots, rows)
+        least = min(needed, weights.experts)
+        offloaded = weights.offloaded_for(offload_gb) if offload_gb else least
         if capacity and offloaded < needed:
             break
         try:
@@ -94,15 +91,13 @@ def _with_offloading(room: Room, settings: Settings, model: Model, weights: Weig
     return capacity
 
 
-def _fewest_offloaded(usable: int, settings: Settings, model: Model, weights: Weights) -> int:
+def _fewest_offloaded(
+    usable: int, settings: Settings, model: Model, weights: Weights, slots: int, rows: int
+) -> int:
     """Counts the experts of each layer that must be offloaded to make room for modest pools.
 
     If even offloading them all is not enough, it returns one more than a device holds.
     """
-    assert settings.max_num_seqs
-    assert settings.max_num_batched_tokens
-    slots = settings.max_num_seqs
-    rows = choose_buckets(settings.max_num_batched_tokens, slots, ACCELERATOR)[-1]
     if model.layout.ffn:
         other_bytes = ffn_needs(model, weights, 0, rows)["scratch"]
     else:
@@ -137,7 +132,8 @@ def _checked_capacity(
         capacity = replace(plan_capacity(settings, model, None), offloaded=offloaded)
     else:
         capacity = _on_devices(room.device, settings, model, weights, offloaded)
-    _check_host(room, settings, model, weights, capacity)
+    needs = host_needs(settings, model, weights, capacity, on_cpu=room.device is None)
+    check_needs("The host", needs, room.host)
     return capacity
 
 
@@ -162,10 +158,3 @@ def _on_devices(
         needs = ffn_needs(model, weights, offloaded, capacity.buckets[-1])
         check_needs("Each FFN device", needs, usable)
     return capacity
-
-
-def _check_host(
-    room: Room, settings: Settings, model: Model, weights: Weights, capacity: Capacity
-) -> None:
-    needs = host_needs(settings, model, weights, capacity, on_cpu=room.device is None)
-    check_needs("The host", needs, room.host)

@@ -82,9 +82,7 @@ def table_bytes(config: ModelConfig) -> int:
 
 
 def _active_parameters(config: ModelConfig) -> float:
-    chosen = max(
-        (ffn.experts_per_token / ffn.experts for ffn in config.mixtures.values()), default=0
-    )
-    shares = {Form.EXPERTS: chosen, Form.EMBEDDING: 0, Form.EXPERT_IDS: 0}
+    used = (ffn.experts_per_token / ffn.experts for ffn in config.mixtures.values())
+    shares = {Form.EXPERTS: max(used, default=0), Form.EMBEDDING: 0, Form.EXPERT_IDS: 0}
     specs = specs_of(describe_params(config.backbone))
     return sum(math.prod(spec.shape) * shares.get(spec.form, 1) for spec in specs)

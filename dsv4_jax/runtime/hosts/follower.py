@@ -1,9 +1,9 @@
 """Runs a follower: any process but the first, which repeats the leader's worker calls."""
 
 import itertools
-import threading
 from collections.abc import Callable
 from functools import partial
+from threading import Event, Thread
 from typing import Any
 
 from dsv4_jax.config.checks import check_address, check_integer
@@ -21,10 +21,8 @@ def follow(nnodes: int, node_rank: int, master_addr: str, master_port: int) -> N
     check_address(master_addr, master_port)
     if not 0 < node_rank < nnodes:
         raise ValueError(f"node_rank must be from 1 to {nnodes - 1}; host 0 is the leader.")
-    link, done = Link(master_addr, master_port, nnodes, node_rank), threading.Event()
-    pulse = threading.Thread(
-        target=_send_heartbeats, args=(link, done), name="dsv4-pulse", daemon=True
-    )
+    link, done = Link(master_addr, master_port, nnodes, node_rank), Event()
+    pulse = Thread(target=_send_heartbeats, args=(link, done), name="dsv4-pulse", daemon=True)
     pulse.start()
     try:
         _serve_leader(link, nnodes)
@@ -44,7 +42,7 @@ def answer(call: Callable[[], Any]) -> tuple[Any, str | None]:
         return None, str(error)
 
 
-def _send_heartbeats(link: Link, done: threading.Event) -> None:
+def _send_heartbeats(link: Link, done: Event) -> None:
     beats = itertools.count()
     while not done.wait(HEARTBEAT_SECONDS):
         link.post("pulse", str(next(beats)))
@@ -58,7 +56,7 @@ def _serve_leader(link: Link, nnodes: int) -> None:
         link.meet()
 
     def agree_on_room(local_room: Room) -> Room:
-        link.send(local_room, 0)
+        link.send(local_room)
         return Room(*link.receive(0))
 
     settings = Settings(**link.receive(0))
@@ -71,6 +69,6 @@ def _serve_leader(link: Link, nnodes: int) -> None:
         name, args, keywords, wants_reply = message
         call = partial(getattr(worker, name), *args, **keywords)
         if wants_reply:
-            link.send(answer(call), 0)
+            link.send(answer(call))
         else:
             call()

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,9 @@ from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.fit import Room
+from dsv4_jax.runtime.hosts import Hosts, Method, P, R
 from dsv4_jax.runtime.hosts.follower import answer
 from dsv4_jax.runtime.hosts.link import Link
-from dsv4_jax.runtime.hosts.single import Hosts, Method, P, R
 from dsv4_jax.runtime.hosts.watchdog import Watchdog
 from dsv4_jax.runtime.startup import load_worker
 from dsv4_jax.runtime.worker import Worker
@@ -25,13 +24,11 @@ class Leader(Hosts):
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self._link = link = Link(settings.master_addr, settings.master_port, settings.nnodes, 0)
         self._watchdog = Watchdog(link, settings.distributed_timeout_seconds)
-        # A call that Ctrl-C left running must end before the next one starts.
-        self._call_lock = threading.Lock()
         atexit.register(self._dismiss)
         # Tiers are the leader's alone, and their URLs may hold passwords.
         shared = dataclasses.asdict(settings) | {"kv_tiers": None}
         # Pin the commit, since a branch may move between the starts of two hosts.
-        link.send(shared | {"revision": checkpoint.commit}, *link.followers)
+        link.send(shared | {"revision": checkpoint.commit})
         worker, self.capacity = load_worker(settings, checkpoint, self._agree_on_room)
         super().__init__(worker)
         self.worker.compile_together = self._compile_together
@@ -44,20 +41,17 @@ class Leader(Hosts):
 
     def run(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> R:
         def everywhere() -> R:
-            with self._call_lock:
-                self._link.send([method.__name__, args, keywords, False], *self._link.followers)
-                return self._bound(method)(*args, **keywords)
+            self._link.send([method.__name__, args, keywords, False])
+            return self._bound(method)(*args, **keywords)
 
         return self._watchdog.guard(everywhere)
 
     def ask(self, method: Method[P, R], *args: P.args, **keywords: P.kwargs) -> list[R]:
-        def everywhere() -> list[Any]:
-            with self._watchdog.patience(), self._call_lock:
-                self._link.send([method.__name__, args, keywords, True], *self._link.followers)
-                local_answer = answer(lambda: self._bound(method)(*args, **keywords))
-                return [local_answer, *map(self._link.receive, self._link.followers)]
+        def everywhere() -> tuple[Any, str | None]:
+            self._link.send([method.__name__, args, keywords, True])
+            return answer(lambda: self._bound(method)(*args, **keywords))
 
-        answers = self._watchdog.guard(everywhere)
+        answers = self._gather(everywhere)
         for rank, (_, refusal) in enumerate(answers):
             if refusal is not None:
                 raise ValueError(f"On host {rank}: {refusal}")
@@ -67,10 +61,11 @@ class Leader(Hosts):
         read = super().to_host(arrays)
 
         def wait() -> Any:
-            jax_setup.poll_until_ready(arrays)
-            return read()
+            with self._watchdog.timed():
+                jax_setup.poll_until_ready(arrays, self.check)
+                return read()
 
-        return lambda: self._watchdog.guard(wait)
+        return wait
 
     def check(self) -> None:
         self._watchdog.check()
@@ -81,13 +76,18 @@ class Leader(Hosts):
         self._dismiss()
         super().close()
 
-    def _agree_on_room(self, local_room: Room) -> Room:
-        def collect() -> list[Any]:
-            with self._watchdog.patience():
-                return [local_room, *map(self._link.receive, self._link.followers)]
+    def _gather(self, local_reply: Callable[[], Any]) -> list[Any]:
+        """Returns this host's reply and then each follower's, however long they take."""
 
-        room = Room.least(self._watchdog.guard(collect))
-        self._link.send(room, *self._link.followers)
+        def gather() -> list[Any]:
+            with self._watchdog.patience():
+                return [local_reply(), *map(self._link.receive, self._link.followers)]
+
+        return self._watchdog.guard(gather)
+
+    def _agree_on_room(self, local_room: Room) -> Room:
+        room = Room.least(self._gather(lambda: local_room))
+        self._link.send(room)
         return room
 
     def _compile_together(self, compile_program: Callable[[], object]) -> None:
@@ -100,7 +100,7 @@ class Leader(Hosts):
 
         JAX aborts a follower that is still connected when the leader goes.
         """
-        self._link.send(None, *self._link.followers)
+        self._link.send(None)
         with contextlib.suppress(ConnectionError):
             self._watchdog.guard(self._link.wait_for_disconnects)
         self._watchdog.stop()

@@ -1,17 +1,14 @@
 """Carries messages between hosts, through the key-value store of `jax.distributed`."""
 
 import itertools
-import socket
 from collections import Counter
 from typing import Any
 
-import jax
 from flax import serialization
-from jax._src import distributed, xla_bridge
 
-START_SECONDS = 300  # for all the hosts to appear
+from dsv4_jax.runtime import jax_setup
+
 HEARTBEAT_SECONDS = 0.25  # between a follower's heartbeats
-_SHUTDOWN_SECONDS = 5
 _FOR_EVER_MS = 1000 * 60 * 60 * 24 * 365 * 10
 
 
@@ -19,37 +16,18 @@ class Link:
     """Gives the leader and each follower an ordered channel each way, and carries heartbeats."""
 
     def __init__(self, address: str, port: int, hosts: int, rank: int) -> None:
-        if rank == 0:
-            _check_free(address, port)
-        if jax.distributed.is_initialized() or xla_bridge.backends_are_initialized():
-            raise ValueError(
-                "With nnodes above 1, the model must be the first use of JAX in its process."
-            )
-        # Without this, a lost follower would abort the leader.
-        jax.config.update("jax_enable_recoverability", True)
-        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-        endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-        jax.distributed.initialize(
-            endpoint,
-            hosts,
-            rank,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=endpoint,  # by default it listens on every interface
-            initialization_timeout=START_SECONDS,
-            shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
-        )
+        self._store = jax_setup.join_hosts(address, port, hosts, rank)
         self.rank, self.followers = rank, range(1, hosts)
-        self._store: Any = distributed.global_state.client
         self._messages: Counter[tuple[int, int]] = Counter()
         self._barriers = itertools.count()
 
-    def send(self, message: Any, *ranks: int) -> None:
-        """Sends each of `ranks` a `message` of dicts, lists, scalars and NumPy arrays.
+    def send(self, message: Any) -> None:
+        """Sends a message from the leader to every follower, or from a follower to the leader.
 
-        Nothing is pickled.
+        It may hold dicts, lists, scalars and NumPy arrays. Nothing is pickled.
         """
         packed = serialization.msgpack_serialize(_as_lists(message), in_place=True)
-        for rank in ranks:
+        for rank in self.followers if self.rank == 0 else [0]:
             self._store.key_value_set_bytes(self._next_key(self.rank, rank), packed)
 
     def receive(self, rank: int) -> Any:
@@ -79,17 +57,6 @@ class Link:
     def _next_key(self, sender: int, receiver: int) -> str:
         self._messages[sender, receiver] += 1
         return f"dsv4/message/{sender}/{receiver}/{self._messages[sender, receiver]}"
-
-
-def _check_free(address: str, port: int) -> None:
-    """Raises ValueError if the port cannot be bound, where JAX's coordinator would crash."""
-    try:
-        family, *_, endpoint = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(endpoint, family=family).close()
-    except OSError as error:
-        raise ValueError(
-            f"Cannot listen on master_addr={address} and master_port={port}: {error.strerror}."
-        ) from error
 
 
 def _as_lists(message: Any) -> Any:

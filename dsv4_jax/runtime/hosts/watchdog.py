@@ -13,6 +13,7 @@ from typing import TypeVar
 from absl import logging
 
 from dsv4_jax.runtime.hosts.link import HEARTBEAT_SECONDS, Link
+from dsv4_jax.tiers.daemons import DaemonExecutor
 
 R = TypeVar("R")
 
@@ -28,38 +29,37 @@ class Watchdog:
         self._failure: futures.Future[str] = futures.Future()
         self._stopped = threading.Event()
         self._deadlines: dict[threading.Thread, float] = {}
+        # One thread, so that a call which Ctrl-C left running ends before the next one starts.
+        self._calls = DaemonExecutor(1, "dsv4-guarded")
         self._thread = threading.Thread(target=self._watch, name="dsv4-watchdog", daemon=True)
         self._thread.start()
 
-    @property
-    def failed(self) -> bool:
-        return self._failure.done()
-
     def check(self) -> None:
         """Raises ConnectionError if the mesh has failed."""
-        if self.failed:
+        if self._failure.done():
             raise ConnectionError(f"{self._failure.result()} Restart every host.")
 
     def guard(self, call: Callable[[], R]) -> R:
-        """Runs `call` on a thread that is abandoned if it times out or the mesh fails."""
+        """Runs a call that may block for ever, on a thread that is left behind on a failure."""
         self.check()
-        outcome: futures.Future[R] = futures.Future()
-
-        def attempt() -> None:
-            thread = threading.current_thread()
-            self._deadlines[thread] = time.monotonic() + self._timeout
-            try:
-                outcome.set_result(call())
-            except Exception as error:
-                self._fail(f"The mesh has failed, as it does when a host is lost: {error}.")
-            finally:
-                del self._deadlines[thread]
-
-        threading.Thread(target=attempt, name="dsv4-guarded", daemon=True).start()
-        either: list[futures.Future] = [outcome, self._failure]
-        futures.wait(either, return_when=futures.FIRST_COMPLETED)
+        outcome = self._calls.submit(self.timed()(call))
+        futures.wait([outcome, self._failure], return_when=futures.FIRST_COMPLETED)
         self.check()
         return outcome.result()
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """Fails the mesh if the block raises, or outlasts the timeout."""
+        self.check()
+        thread = threading.current_thread()
+        self._deadlines[thread] = time.monotonic() + self._timeout
+        try:
+            yield
+        except Exception as error:
+            self._fail(f"The mesh has failed, as it does when a host is lost: {error}.")
+        finally:
+            del self._deadlines[thread]
+        self.check()
 
     @contextlib.contextmanager
     def patience(self) -> Iterator[None]:
@@ -77,7 +77,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         heard = dict.fromkeys(self._link.followers, ("", time.monotonic()))
-        while not self._stopped.wait(HEARTBEAT_SECONDS) and not self.failed:
+        while not self._stopped.wait(HEARTBEAT_SECONDS) and not self._failure.done():
             pulses, now = self._link.posts("pulse"), time.monotonic()
             for rank, error in self._link.posts("error").items():
                 self._fail(f"Host {rank} has failed: {error}")
