@@ -2,11 +2,15 @@
 
 All inexact arithmetic happens inside an op, and every op gives a row the same bits whatever else
 is in its batch. The dtype of the activations sets the rounding: bfloat16 rounds as the publisher
-does, float32 rounds nothing. The defaults are the reference ops, which define each op.
+does, float32 rounds nothing. The defaults are the reference ops, which define each op. An
+op's kernel is the function of the same name in `gpu.py` or `tpu.py`, beside its `reference.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Literal, TypeVar
 
 from jax import Array
 
@@ -35,11 +39,16 @@ from pallas_kernels.store.reference import pack_queries, store_rows
 from pallas_kernels.swiglu.reference import swiglu
 from pallas_kernels.top_k.reference import top_k
 
+Platform = Literal["gpu", "tpu"]
+Limit = Container[int] | Callable[[Any], bool]  # the values that a size may have, or a test of one
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
 
 @dataclass(frozen=True)
 class Ops:
     """Holds one implementation of each op. A backend replaces references with its kernels."""
 
+    add_engram: Callable[..., Array] = add_engram
     attention: Callable[..., Array] = attention
     attention_part: Callable[..., tuple[Array, Array]] = attention_part
     block_scores: Callable[..., Array] = block_scores
@@ -56,7 +65,6 @@ class Ops:
     pack_queries: Callable[..., Array] = pack_queries
     pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = pass_streams
     read_streams: Callable[..., tuple[Array, Array | None]] = read_streams
-    add_engram: Callable[..., Array] = add_engram
     rms_norm: Callable[..., Array] = rms_norm
     rotate_heads: Callable[..., Array] = rotate_heads
     route: Callable[..., tuple[Array, Array]] = route
@@ -66,3 +74,31 @@ class Ops:
     top_k: Callable[..., Array] = top_k
     weigh_streams: Callable[..., tuple[Array, Array]] = weigh_streams
     write_streams: Callable[..., Array] = write_streams
+
+    @property
+    def kernels(self) -> dict[str, Any]:
+        """Returns, by name, the ops that are not their reference."""
+        return {name: op for name, op in vars(self).items() if op is not getattr(Ops, name)}
+
+
+def all_kernels(platform: Platform) -> Ops:
+    """Imports a platform's kernels, which take bfloat16 activations. Other ops stay references."""
+    homes = {name: op.__module__.replace("reference", platform) for name, op in vars(Ops()).items()}
+    return Ops(**{op: getattr(import_module(at), op) for op, at in homes.items() if find_spec(at)})
+
+
+def supports(**limits: Limit) -> Callable[[Kernel], Kernel]:
+    """Records, as a kernel's `limits`, which of a model's sizes it takes.
+
+    The sizes are named in `dsv4_jax/backends/limits.py`. Matrix products check each weight instead.
+    """
+
+    def record(kernel: Kernel) -> Kernel:
+        vars(kernel)["limits"] = limits
+        return kernel
+
+    return record
+
+
+def multiples(of: int, up_to: int = 2**31) -> range:
+    return range(of, up_to + 1, of)

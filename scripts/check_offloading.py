@@ -50,9 +50,9 @@ def check_whole(folder: Path) -> None:
                 found = np.asarray(held.read(matrix, layer, expert).words)[0, 0]
                 np.testing.assert_array_equal(found, pack(codes, scales).words)
                 assert found.any() == ((layer, expert) in written)
-        places = np.array([held.places[each] for each in written])
-        moved = (places != [expert for _, expert in written]).sum()
-        on_host = (places >= held.bank.resident).sum()
+        locations = np.array([held.expert_map[each] for each in written])
+        moved = (locations != [expert for _, expert in written]).sum()
+        on_host = (locations >= held.bank.resident).sum()
     assert moved
     assert 0 < on_host < len(written)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -28,7 +28,7 @@ Trial = tuple[str, tuple[Any, ...], dict[str, Any]]  # an op, its operands and i
 def check_kernels(model: Model, device: jax.Device, host: jax.Device) -> None:
     """Runs each kernel on `device` and its reference on `host`. Raises unless they agree."""
     for op, operands, options in _trials(model, host):
-        if op not in kernel_ops(model.ops):
+        if op not in model.ops.kernels:
             continue
         with jax.default_device(host):
             expected = jax.jit(partial(getattr(Ops, op), **options))(*operands)
@@ -40,11 +40,6 @@ def check_kernels(model: Model, device: jax.Device, host: jax.Device) -> None:
             raise _refusal(op, device, "failed to run") from error
         if not all(map(_agrees, jax.tree.leaves(got), jax.tree.leaves(expected))):
             raise _refusal(op, device, "does not match its reference")
-
-
-def kernel_ops(ops: Ops) -> list[str]:
-    """Returns the names of the ops that use a kernel instead of their reference."""
-    return [name for name, op in vars(ops).items() if op is not getattr(Ops, name)]
 
 
 def _refusal(op: str, device: jax.Device, fault: str) -> RuntimeError:
@@ -76,9 +71,8 @@ def _trials(model: Model, host: jax.Device) -> list[Trial]:
 
     with jax.default_device(host):
         drawn = jax.jit(operands)(0)
-    return [
-        (op, arrays, options) for (op, options), arrays in zip(ops_and_options, drawn, strict=True)
-    ]
+    pairs = zip(ops_and_options, drawn, strict=True)
+    return [(op, arrays, options) for (op, options), arrays in pairs]
 
 
 def _product_trials(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:

@@ -53,7 +53,7 @@ def abstract_bank(matrices: Matrices, offloaded: int, *, pinned: bool) -> Expert
     return kind(
         slots=jax.tree.map(partial(array, 1, slots), matrices),
         host=host,
-        places=array(layers, experts),
+        expert_map=array(layers, experts),
         ages=array(layers, experts),
         counts=array(1, 2),
         offloaded=offloaded,
@@ -107,9 +107,9 @@ class ExpertStore:
             return jnp.zeros(self._sharding.shard_shape(x.shape), x.dtype, device=device)
 
         bank = jax.tree.map(zeros, abstract)
-        layers, experts = bank.places.shape
+        layers, experts = bank.expert_map.shape
         in_order = np.tile(np.arange(experts, dtype=np.int32), (layers, 1))
-        bank = bank.replace(places=jax.device_put(in_order, device))
+        bank = bank.replace(expert_map=jax.device_put(in_order, device))
         if not pinned:
             return bank
 
@@ -129,24 +129,25 @@ class DeviceExperts:
 
     def __init__(self, bank: ExpertBank, pinned: Any) -> None:
         self.bank, self._pinned = bank, pinned  # `Matrices` of `PinnedArray`, or None
-        self.places = np.array(bank.places)
+        self.expert_map = np.array(bank.expert_map)
 
     def write(self, matrix: int, layer: int, first: int, packed: Grouped) -> None:
         """Stores the experts of `packed` [1, n, ...], from `first` on."""
-        packed = jax.device_put(packed, self.bank.places.device)
-        places, resident = self.places[layer, first : first + packed.shape[1]], self.bank.resident
+        packed = jax.device_put(packed, self.bank.expert_map.device)
+        locations = self.expert_map[layer, first : first + packed.shape[1]]
+        resident = self.bank.resident
         # Consecutive experts that are also adjacent in memory are copied together.
-        cuts = 1 + np.flatnonzero((np.diff(places) != 1) | (places[1:] == resident))
-        for start, stop in itertools.pairwise([0, *cuts.tolist(), len(places)]):
-            place, rows = int(places[start]), range(start, stop)
-            if place < resident:
-                self._copy("slots", matrix, (0, self.bank.slot_of(layer, place)), packed, rows)
+        cuts = 1 + np.flatnonzero((np.diff(locations) != 1) | (locations[1:] == resident))
+        for start, stop in itertools.pairwise([0, *cuts.tolist(), len(locations)]):
+            location, rows = int(locations[start]), range(start, stop)
+            if location < resident:
+                self._copy("slots", matrix, (0, self.bank.slot_of(layer, location)), packed, rows)
             elif self._pinned:
                 leaves = map(jax.tree.leaves, (self._pinned[matrix], packed))
                 for array, source in zip(*leaves, strict=True):
-                    array.write((layer, place - resident), source, rows)
+                    array.write((layer, location - resident), source, rows)
             else:
-                self._copy("host", matrix, (layer, place - resident), packed, rows)
+                self._copy("host", matrix, (layer, location - resident), packed, rows)
 
     def patch(self, matrix: int, layer: int, expert: int, packed: Grouped, mask: Any) -> None:
         """Stores one expert or, if there is a `mask`, only those bits of it that are set there."""
@@ -156,12 +157,12 @@ class DeviceExperts:
 
     def read(self, matrix: int, layer: int, expert: int) -> Grouped:
         """Returns a copy [1, 1, ...] of one expert, on the device."""
-        place, resident = int(self.places[layer, expert]), self.bank.resident
-        if place < resident:
-            return _take(self.bank.slots[matrix], (0, self.bank.slot_of(layer, place)))
-        row = slice(place - resident, place - resident + 1)
+        location, resident = int(self.expert_map[layer, expert]), self.bank.resident
+        if location < resident:
+            return _take(self.bank.slots[matrix], (0, self.bank.slot_of(layer, location)))
+        row = slice(location - resident, location - resident + 1)
         on_host = jax.tree.map(itemgetter((slice(None), row)), self._offloaded(matrix, layer))
-        return jax.block_until_ready(jax.device_put(on_host, self.bank.places.device))
+        return jax.block_until_ready(jax.device_put(on_host, self.bank.expert_map.device))
 
     def hashes(self, matrix: int) -> Any:
         """Returns what `hash_experts` would for the matrix [layers, E, ...], were it resident."""
@@ -171,13 +172,13 @@ class DeviceExperts:
             first = self.bank.slot_of(layer, 0) if resident else 0
 
             def in_order(slots: np.ndarray, rows: np.ndarray) -> np.ndarray:
-                by_place = np.concatenate([slots[0, first : first + resident], rows[0]])
-                return by_place[self.places[layer]]
+                by_location = np.concatenate([slots[0, first : first + resident], rows[0]])
+                return by_location[self.expert_map[layer]]
 
-            on_host = jax.device_put(self._offloaded(matrix, layer), self.bank.places.device)
+            on_host = jax.device_put(self._offloaded(matrix, layer), self.bank.expert_map.device)
             return jax.tree.map(in_order, in_slots, hash_experts(on_host))
 
-        return jax.tree.map(lambda *x: np.stack(x), *map(of_layer, range(len(self.places))))
+        return jax.tree.map(lambda *x: np.stack(x), *map(of_layer, range(len(self.expert_map))))
 
     def _offloaded(self, matrix: int, layer: int) -> Grouped:
         """Returns the layer's rows of host memory [1, offloaded, ...], which may be a view."""

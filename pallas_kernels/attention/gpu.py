@@ -4,59 +4,47 @@ Many queries take a block each (`gpu_fused`), and a few are spread over the GPU 
 do the arithmetic of `gpu_softmax` in the same order, so they give the same bits.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.attention import gpu_fused, gpu_split
-from pallas_kernels.attention.gpu_gather import Listed
+from pallas_kernels.attention.gpu_gather import Call, Listed
 from pallas_kernels.attention.gpu_softmax import HEADS, KEY_ONLY, Sinks
-from pallas_kernels.attention.reference import KEY_TILE, RowList
+from pallas_kernels.attention.reference import KEY_TILE, Lists
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper.launch import like, scalar
+from pallas_kernels.hopper.rowwise import HEAD_SIZES
+from pallas_kernels.ops import supports
 
 
-@partial(jax.jit, static_argnames=("scale", "values"))
+@supports(**HEAD_SIZES)
+@jax.jit(static_argnames=("scale", "values"))
 def attention(
-    queries: Array,
-    slot: Array,
-    lists: Sequence[RowList],
-    sinks: Array | None,
-    layer: Index,
-    *,
-    scale: float | None = None,
-    values: int | None = None,
+    queries: Array, slot: Array, lists: Lists, sinks: Array | None, layer: Index, **options: Any
 ) -> Array:
     """Attends to the rows of all the lists and any sink in one softmax. Returns [T, H, values]."""
     layer_sinks = None if sinks is None else (sinks, scalar(layer))
-    return _attend(queries, slot, lists, layer_sinks, scale, values, logs=False)[0]
+    return _attend(queries, slot, lists, layer_sinks, logs=False, **options)[0]
 
 
-@partial(jax.jit, static_argnames=("scale", "values"))
-def attention_part(
-    queries: Array,
-    slot: Array,
-    lists: Sequence[RowList],
-    *,
-    scale: float | None = None,
-    values: int | None = None,
-) -> tuple[Array, Array]:
+@supports(**HEAD_SIZES)
+@jax.jit(static_argnames=("scale", "values"))
+def attention_part(queries: Array, slot: Array, lists: Lists, **options: Any) -> Any:
     """Attends without a sink, and also returns each softmax's log-sum-exp [T, H]."""
-    part, logs = _attend(queries, slot, lists, None, scale, values, logs=True)
-    return part, logs
+    return tuple(_attend(queries, slot, lists, None, logs=True, **options))
 
 
 def _attend(
     queries: Array,
     slot: Array,
-    lists: Sequence[RowList],
+    lists: Lists,
     sinks: Sinks,
-    scale: float | None,
-    values: int | None,
     logs: bool,
+    scale: float | None = None,
+    values: int | None = None,
 ) -> list[Array]:
     _, heads, width = queries.shape
     scale, values = width**-0.5 if scale is None else scale, values or width
@@ -67,8 +55,7 @@ def _attend(
     out = [like((*queries.shape[:2], values), queries.dtype)]
     out += [like(queries.shape[:2], jnp.float32)] * logs
     tiles = sum(-(-row_list.longest // KEY_TILE) for row_list in lists)
-    if gpu_split.suits(queries, tiles):
-        results = gpu_split.attend(queries, slot, listed, sinks, scale, out, tiles)
-    else:
-        results = gpu_fused.attend(queries, slot, listed, sinks, scale, out)
+    call = Call(queries, slot, listed, sinks, scale, out)
+    is_few = gpu_split.suits(queries, tiles)
+    results = gpu_split.attend(call, tiles) if is_few else gpu_fused.attend(call)
     return [result[:, :heads] for result in results]

@@ -15,20 +15,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import gpu_softmax as softmax
-from pallas_kernels.attention.gpu_gather import Listed, gather
-from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Sinks, Softmax, Tiles
+from pallas_kernels.attention.gpu_gather import Call, Listed, gather
+from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Softmax, Tiles
 from pallas_kernels.attention.reference import KEY_TILE
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import proxy_fence, sync_group
-from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, tile_buffer
-from pallas_kernels.hopper.thread import GROUP, Ref
+from pallas_kernels.hopper.launch import launch, tile_buffer
+from pallas_kernels.hopper.thread import GROUP, MULTIPROCESSORS, Ref
 
 SLOTS, MIXERS = 2, HALVES
 WIDEST = 128  # channels of one `wgmma`, which must fit the registers that a block starts with
@@ -91,12 +90,7 @@ def _gather(work: WorkItem, lists: list[Listed], slot: Array, smem: Shared) -> N
         step += tiles
 
 
-def _score(
-    work: WorkItem,
-    scale: float,
-    finish: Callable[[Softmax], Array],
-    smem: Shared,
-) -> None:
+def _score(work: WorkItem, scale: float, finish: Callable[[Softmax], Array], smem: Shared) -> None:
     """Runs the scorer for one item: publishes each tile's P and rescale factors."""
     tiles = sum(work.tiles)
     plgpu.barrier_wait(smem.query_ready)
@@ -161,15 +155,9 @@ def _mix(work: WorkItem, out: Ref, smem: Shared) -> None:
     plgpu.barrier_arrive(smem.drained.at[stage])
 
 
-def attend(
-    queries: Array,
-    slot: Array,
-    lists: list[Listed],
-    sinks: Sinks,
-    scale: float,
-    out: list[jax.ShapeDtypeStruct],
-) -> list[Array]:
-    """Launches the kernel. `out` describes the result and, if wanted, the log-sum-exp."""
+def attend(call: Call) -> list[Array]:
+    """Launches the kernel, and returns the arrays that `call.out` describes."""
+    queries, slot, lists, sinks, scale, out = call
     tokens, heads, width = queries.shape
     items, values = tokens * heads // HEADS, out[0].shape[2]
     grid, query = min(items, MULTIPROCESSORS), Tiles.scratch(1, width, values)

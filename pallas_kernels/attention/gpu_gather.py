@@ -17,7 +17,7 @@ from flax import struct
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.gpu_softmax import Tiles
+from pallas_kernels.attention.gpu_softmax import Sinks, Tiles
 from pallas_kernels.attention.reference import KEY_TILE, RowList
 from pallas_kernels.formats.rows import Fp8Rows, Nvfp4Rows
 from pallas_kernels.hopper import codes, thread
@@ -34,6 +34,7 @@ PASSES = KEY_TILE // PASS_ROWS
 # The largest E8M0 scale that one multiply in bfloat16 can apply: that of values up to 57,344.
 LARGEST_SCALE = 254 - codes.FP8_SHORTFALL
 
+Format = Fp8Rows | Nvfp4Rows
 Words = list[list[Array]]  # a thread's part of a row: the scales, then its piece of each tile
 
 
@@ -51,13 +52,24 @@ class Listed(struct.PyTreeNode):
     pages: Pages
     indices: Any
     count: Any
-    format: Fp8Rows | Nvfp4Rows = struct.field(pytree_node=False)
+    format: Format = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, listed: RowList) -> "Listed":
         rows = listed.rows
-        assert isinstance(rows.format, Fp8Rows | Nvfp4Rows)
+        assert isinstance(rows.format, Format)
         return cls(rows.pool, Pages.of(rows), listed.indices, listed.count, rows.format)
+
+
+class Call(NamedTuple):
+    """Holds the arguments of one attention, as the kernels take them."""
+
+    queries: Array  # [T, H, d], padded to whole tiles of heads
+    slot: Array
+    lists: list[Listed]
+    sinks: Sinks
+    scale: float
+    out: list[Any]  # the shapes of the result and, if it is wanted, of the log-sum-exp
 
 
 def _from_peer(x: Array, piece: Scalar) -> Array:
@@ -65,7 +77,7 @@ def _from_peer(x: Array, piece: Scalar) -> Array:
     return from_lane(x, (thread.index() & -PIECES) + piece)
 
 
-def _runs(row_format: Fp8Rows | Nvfp4Rows, piece: Array) -> list[tuple[Scalar, int]]:
+def _runs(row_format: Format, piece: Array) -> list[tuple[Scalar, int]]:
     """Returns the first word and the length of each run of `Words`."""
     n = PIECE // (4 if isinstance(row_format, Fp8Rows) else 8)
     runs: list[tuple[Scalar, int]] = [(row_format.scale_word, -(-row_format.groups // 4))]
@@ -75,13 +87,11 @@ def _runs(row_format: Fp8Rows | Nvfp4Rows, piece: Array) -> list[tuple[Scalar, i
     return runs
 
 
-def _coded_tiles(row_format: Fp8Rows | Nvfp4Rows) -> int:
+def _coded_tiles(row_format: Format) -> int:
     return row_format.groups * row_format.group // COLUMNS
 
 
-def _scale_bytes(
-    row_format: Fp8Rows | Nvfp4Rows, piece: Array, scales: list[Array]
-) -> Iterator[Array]:
+def _scale_bytes(row_format: Format, piece: Array, scales: list[Array]) -> Iterator[Array]:
     """Yields the scale of this thread's piece of each coded tile."""
     across = COLUMNS // row_format.group
     group = 0 if across == 1 else thread.divide(piece * PIECE, row_format.group)[0]
@@ -97,7 +107,7 @@ def _has_large_scale(scales: list[Array]) -> Array:
     return large & ~seven_bits != 0
 
 
-def _widen(row_format: Fp8Rows | Nvfp4Rows, piece: Array, words: Words) -> list[list[Array]]:
+def _widen(row_format: Format, piece: Array, words: Words) -> list[list[Array]]:
     """Widens this thread's piece of each column tile to bfloat16 pairs."""
     scales, *pieces = words
     for tile, byte in enumerate(_scale_bytes(row_format, piece, scales)):
@@ -173,11 +183,9 @@ def gather(
 
     def read_index(tile: Array | int) -> Array:
         offset = position(tile)
-        return (
-            thread.read(listed.indices, token, offset, when=offset < count)
-            if start is None
-            else start + offset
-        )
+        if start is not None:
+            return start + offset
+        return thread.read(listed.indices, token, offset, when=offset < count)
 
     def find_page(tile: Array | int, index: Array) -> Any:
         return listed.pages.find(listed.pool, slot, index, position(tile) < count)[1:]

@@ -9,25 +9,16 @@ warpgroup that only fetches replaces those three.
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import gpu_softmax as softmax
-from pallas_kernels.attention.gpu_softmax import HEADS, PER_HEAD, WGMMA, Item, Sinks, Softmax
-from pallas_kernels.attention.gpu_weigh import (
-    LOGITS,
-    WEIGHED,
-    Weighed,
-    count_all_tiles,
-    read_max,
-    read_registers,
-    register_shape,
-    store_registers,
-    weigh_into_words,
-)
+from pallas_kernels.attention import gpu_weigh
+from pallas_kernels.attention.gpu_gather import Call
+from pallas_kernels.attention.gpu_softmax import HEADS, PER_HEAD, WGMMA, Item, Softmax
+from pallas_kernels.attention.gpu_weigh import LOGITS, WEIGHED, Weighed, read_max, read_registers
 from pallas_kernels.attention.reference import KEY_TILE
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import sync_warp
@@ -70,8 +61,8 @@ def _weigh(tile: Array, words: list[Array], smem: Shared) -> None:
 
     # Reading the maximum back keeps the compiler from moving this work ahead of the hand-over.
     sync_warp()
-    words = weigh_into_words(logits, old_max, _max_before(tile + 1, smem))
-    store_registers(smem.weighed, (stage,), words)
+    words = gpu_weigh.weigh_into_words(logits, old_max, _max_before(tile + 1, smem))
+    gpu_weigh.store_registers(smem.weighed, (stage,), words)
     plgpu.barrier_arrive(smem.filled.at[stage])
 
 
@@ -92,25 +83,16 @@ def _mix(tiles: Array, smem: Shared) -> tuple[Array, Array]:
 
         acc = pl.run_state(multiply)(plgpu.ACC.init(softmax.scale_heads(acc, rescale)))
         plgpu.barrier_arrive(smem.drained.at[stage])
-        return (
-            jnp.where(stage == smem.rows.shape[0] - 1, 0, stage + 1),
-            total * rescale + sum_p,
-            acc,
-        )
+        next_stage = jnp.where(stage == smem.rows.shape[0] - 1, 0, stage + 1)
+        return next_stage, total * rescale + sum_p, acc
 
     zeros = plgpu.layout_cast(jnp.zeros((HEADS, CHANNELS), jnp.float32), WGMMA)
     return lax.fori_loop(0, tiles, add, (jnp.int32(0), Softmax.empty().total, zeros))[1:]
 
 
-def mix(
-    rows: Array,
-    scored: Array | Weighed,
-    counts: list[Array],
-    sinks: Sinks,
-    out: list[jax.ShapeDtypeStruct],
-) -> list[Array]:
+def mix(rows: Array, scored: Array | Weighed, counts: list[Array], call: Call) -> list[Array]:
     """Launches the kernel on widened `rows` [items, tiles, 64, values] and their logits or P."""
-    (_, heads, width), most_tiles = out[0].shape, rows.shape[1]
+    (_, heads, width), most_tiles = call.out[0].shape, rows.shape[1]
     precomputed = isinstance(scored, Weighed)
     producers, stages = (1, FETCHED_STAGES) if precomputed else (WEIGHERS, STAGES)
 
@@ -119,7 +101,7 @@ def mix(
         smem, role = Shared(*refs[-len(Shared._fields) :]), lax.axis_index("group")
         item = Item.at(number, heads)
         channels = pl.ds(pl.multiple_of(part * CHANNELS, CHANNELS), CHANNELS)
-        tiles = count_all_tiles(counts, item)
+        tiles = gpu_weigh.count_all_tiles(counts, item)
 
         def fetch(tile: Array) -> None:
             stage = thread.divide(tile, stages)[1]
@@ -166,14 +148,14 @@ def mix(
     return launch(
         "attention_mix",
         kernel,
-        *(rows, scored, counts, sinks),
+        *(rows, scored, counts, call.sinks),
         grid=(len(rows), width // CHANNELS),
         groups=producers + 1,
         approx_math=True,
-        out=out,
+        out=call.out,
         scratch=Shared(
             rows=tile_buffer((stages, KEY_TILE, CHANNELS), jnp.bfloat16),
-            weighed=plgpu.SMEM((stages, *register_shape(WEIGHED)), jnp.float32),
+            weighed=plgpu.SMEM((stages, *gpu_weigh.register_shape(WEIGHED)), jnp.float32),
             peaks=plgpu.SMEM((WEIGHERS, HEADS), jnp.float32),
             peaked=plgpu.Barrier(num_barriers=WEIGHERS),
             filled=plgpu.Barrier(num_arrivals=2, num_barriers=stages),

@@ -8,28 +8,22 @@ channels.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import gpu_softmax as softmax
-from pallas_kernels.attention.gpu_gather import Listed, gather
+from pallas_kernels.attention import gpu_weigh
+from pallas_kernels.attention.gpu_gather import Call, Listed, gather
 from pallas_kernels.attention.gpu_mix import mix
-from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Sinks, Tiles
-from pallas_kernels.attention.gpu_weigh import (
-    LOGITS,
-    WEIGHED,
-    register_shape,
-    store_registers,
-    weigh_ahead,
-)
+from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Tiles
+from pallas_kernels.attention.gpu_weigh import LOGITS, WEIGHED, register_shape, store_registers
 from pallas_kernels.attention.reference import KEY_TILE
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import across_warp, from_lane, warp_prefix
-from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
-from pallas_kernels.hopper.thread import GROUP, WARP
+from pallas_kernels.hopper.launch import launch, like
+from pallas_kernels.hopper.thread import GROUP, MULTIPROCESSORS, WARP
 
 MOST_ITEMS, SCRATCH_BYTES = 16, 256 << 20
 SHORT_TILES = 24  # with more tiles, a separate softmax kernel repays its launch
@@ -43,30 +37,21 @@ def suits(queries: Array, tiles: int) -> bool:
     return items <= MOST_ITEMS and items * tiles * tile_bytes <= SCRATCH_BYTES
 
 
-def attend(
-    queries: Array,
-    slot: Array,
-    lists: list[Listed],
-    sinks: Sinks,
-    scale: float,
-    out: list[jax.ShapeDtypeStruct],
-    tiles: int,
-) -> list[Array]:
-    """Launches the kernels. `out` describes the result and, if wanted, the log-sum-exp."""
-    rows, logits, tile_max = _score(queries, slot, lists, scale, out[0].shape[2], tiles)
-    counts = [listed.count for listed in lists]
-    scored = logits if tile_max is None else weigh_ahead(logits, tile_max, counts, queries.shape[1])
-    return mix(rows, scored, counts, sinks, out)
+def attend(call: Call, tiles: int) -> list[Array]:
+    """Launches the kernels for lists of up to `tiles` tiles in all."""
+    rows, logits, tile_max = _score(call, tiles)
+    counts, heads = [listed.count for listed in call.lists], call.queries.shape[1]
+    scored = logits if tile_max is None else gpu_weigh.weigh_ahead(logits, tile_max, counts, heads)
+    return mix(rows, scored, counts, call)
 
 
-def _score(
-    queries: Array, slot: Array, lists: list[Listed], scale: float, values: int, most_tiles: int
-) -> list[Array]:
+def _score(call: Call, most_tiles: int) -> list[Array]:
     """Returns widened rows [items, tiles, 64, values] and their logits [items, tiles, ...].
 
     The third result is each tile's maximum logit [items * tiles, 64] for a long list, else None.
     """
-    tokens, heads, width = queries.shape
+    queries, slot, lists, _, scale, out = call
+    (tokens, heads, width), values = queries.shape, out[0].shape[2]
     items, half = tokens * heads // HEADS, values // HALVES
     grid, buffer = min(items * most_tiles, MULTIPROCESSORS), Tiles.scratch(1, width, values)
 

@@ -54,10 +54,7 @@ def read_registers(
     ref: Ref, indices: tuple[Scalar, ...], count: int, when: Array | bool = True
 ) -> list[Array]:
     """Loads `count` registers that `store_registers` has stored."""
-    runs = (
-        thread.read_run(ref, *indices, *coordinate, n=4, when=when)
-        for coordinate in _coordinates(count)
-    )
+    runs = (thread.read_run(ref, *indices, *at, n=4, when=when) for at in _coordinates(count))
     return [word for run in runs for word in run]
 
 
@@ -111,17 +108,7 @@ def weigh_ahead(logits: Array, tile_max: Array, counts: list[Array], heads: int)
             weighed = weigh_into_words(tile_logits, old_max, new_max)
             store_registers(out.words, (number, tile), weighed)
 
-    out = Weighed(
-        like((items, tiles, *register_shape(WEIGHED)), jnp.float32),
-        like(tile_max.shape, jnp.float32),
-    )
-    return launch(
-        "attention_weights",
-        kernel,
-        logits,
-        tile_max,
-        counts,
-        grid=(items, tiles),
-        approx_math=True,
-        out=[out],
-    )[0]
+    words = like((items, tiles, *register_shape(WEIGHED)), jnp.float32)
+    grid, out = (items, tiles), [Weighed(words, like(tile_max.shape, jnp.float32))]
+    operands = logits, tile_max, counts
+    return launch("attention_weights", kernel, *operands, grid=grid, approx_math=True, out=out)[0]

@@ -32,11 +32,14 @@ class RowList(struct.PyTreeNode):
         return self.indices.shape[1] if self.indices.ndim == 2 else self.limit or self.rows.capacity
 
 
-@partial(jax.jit, static_argnames=("scale", "values"))
+Lists = Sequence[RowList]
+
+
+@jax.jit(static_argnames=("scale", "values"))
 def attention(
     queries: Array,  # [T, H, d]
     slot: Array,  # [T] int32
-    lists: Sequence[RowList],
+    lists: Lists,
     sinks: Array | None,  # [layers, H] float32: a logit that has no value
     layer: Index,
     *,
@@ -56,11 +59,11 @@ def attention(
     return _softmax(queries, slot, lists, scale, values, finish)
 
 
-@partial(jax.jit, static_argnames=("scale", "values"))
+@jax.jit(static_argnames=("scale", "values"))
 def attention_part(
     queries: Array,
     slot: Array,
-    lists: Sequence[RowList],
+    lists: Lists,
     *,
     scale: float | None = None,
     values: int | None = None,
@@ -81,7 +84,7 @@ def attention_part(
 def _softmax(
     queries: Array,
     slot: Array,
-    lists: Sequence[RowList],
+    lists: Lists,
     scale: float | None,
     values: int | None,
     finish: Callable[..., Any],
@@ -114,6 +117,5 @@ def _softmax(
             state = lax.fori_loop(0, -(-count.max() // KEY_TILE), step, state)
         return finish(*state)
 
-    return in_fixed_tiles(
-        rows, queries, slot, [(row_list.indices, row_list.count) for row_list in lists]
-    )
+    selections = [(row_list.indices, row_list.count) for row_list in lists]
+    return in_fixed_tiles(rows, queries, slot, selections)

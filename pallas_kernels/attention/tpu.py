@@ -5,7 +5,6 @@ copied row by row, and a run page by page, into one buffer while the other's til
 A run's tiles are aligned to its sequence's pages, so they depend on the query's position alone.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,21 +13,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.attention.reference import NO_LOGIT, RowList, Softmax
+from pallas_kernels.attention.reference import NO_LOGIT, Lists, RowList, Softmax
 from pallas_kernels.formats.tpu import WHOLE_LINES, LinedRows, padded
 from pallas_kernels.formats.weights import Index
-from pallas_kernels.tpu.codes import unpack_rows
-from pallas_kernels.tpu.gather import TILE, Gather
-from pallas_kernels.tpu.launch import (
-    IN_HBM,
-    Ref,
-    dot,
-    double_buffered,
-    iota,
-    launch,
-    start_first_copies,
-    turned,
-)
+from pallas_kernels.ops import supports
+from pallas_kernels.tpu.codes import has_whole_groups, unpack_rows
+from pallas_kernels.tpu.gather import TILE, Gather, double_buffered, start_first_copies
+from pallas_kernels.tpu.launch import IN_HBM, Ref, dot, iota, launch, turned
 
 
 class _Source(NamedTuple):
@@ -40,39 +31,27 @@ class _Source(NamedTuple):
     pick_tiles: Any = None  # [T, K / 128, 128], for the vector unit
 
 
+@supports(row_format=has_whole_groups)
 def attention(
-    queries: Array,
-    slot: Array,
-    lists: Sequence[RowList],
-    sinks: Array | None,
-    layer: Index,
-    *,
-    scale: float | None = None,
-    values: int | None = None,
+    queries: Array, slot: Array, lists: Lists, sinks: Array | None, layer: Index, **options: Any
 ) -> Array:
     sink = None if sinks is None else sinks[layer][:, None]
-    return _attend(queries, slot, lists, sink, scale, values)[0]
+    return _attend(queries, slot, lists, sink, **options)[0]
 
 
-def attention_part(
-    queries: Array,
-    slot: Array,
-    lists: Sequence[RowList],
-    *,
-    scale: float | None = None,
-    values: int | None = None,
-) -> tuple[Array, Array]:
-    mixed, logs = _attend(queries, slot, lists, None, scale, values)
+@supports(row_format=has_whole_groups)
+def attention_part(queries: Array, slot: Array, lists: Lists, **options: Any) -> Any:
+    mixed, logs = _attend(queries, slot, lists, None, **options)
     return mixed, logs[:, 0]
 
 
 def _attend(
     queries: Array,
     slot: Array,
-    lists: Sequence[RowList],
+    lists: Lists,
     sink: Array | None,
-    scale: float | None,
-    values: int | None,
+    scale: float | None = None,
+    values: int | None = None,
 ) -> tuple[Array, Array]:
     tokens, heads, width = queries.shape
     scale, values = width**-0.5 if scale is None else scale, values or width
@@ -81,9 +60,8 @@ def _attend(
     def kernel(scalars: Any, inputs: Any, outputs: Any, buffers: Any) -> None:
         (queries, sink, sources), (mixed_out, logs_out) = inputs, outputs
         list_scalars = [scalars[1 + 3 * i : 4 + 3 * i] for i in range(len(walks))]
-        bound = [
-            w.bind(*refs) for w, *refs in zip(walks, list_scalars, sources, buffers, strict=True)
-        ]
+        parts = zip(walks, list_scalars, sources, buffers, strict=True)
+        bound = [walk.bind(*refs) for walk, *refs in parts]
         for copies, _, first, end in bound:
             start_first_copies(copies, first, end)
         zeros = jnp.zeros((heads, 1), jnp.float32)

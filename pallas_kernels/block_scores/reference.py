@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +5,7 @@ from jax import Array, lax
 BLOCK_TILE = 512
 
 
-@partial(jax.jit, static_argnames="size")
+@jax.jit(static_argnames="size")
 def block_scores(
     scores: Array,  # [T, N] float32
     count: Array,  # [T] int32: scores from here on are ignored

@@ -8,7 +8,6 @@ arithmetic either way. A second kernel then copies each sequence's last rows int
 
 import operator
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,9 @@ from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import Combine, across_lanes, across_warp, fold
 from pallas_kernels.hopper.launch import launch, like, scalar
+from pallas_kernels.hopper.rowwise import HEAD_SIZES
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
+from pallas_kernels.ops import supports
 
 RUN, MEMBERS = 4, 4  # the channels, and the tokens of a group, that a thread takes
 
@@ -40,9 +41,8 @@ def _pool(
     span, channels = ratio * (1 + overlap), width // (1 + overlap)
     lanes = min(WARP, pl.next_power_of_2(-(-span // MEMBERS)))
 
-    def kernel(
-        stripe: Array, part: Array, raw: Ref, bias: Ref, tails: Ref, rows: Ref, out: Ref
-    ) -> None:
+    def kernel(stripe: Array, part: Array, *refs: Ref) -> None:
+        raw, bias, tails, rows, out = refs
         (layers, slots, positions), first = rows, stripe * lanes
         run, lane = thread.divide(part * GROUP + thread.index(), lanes)
         layer, channel = thread.read(layers, 0), jnp.minimum(RUN * run, channels - RUN)
@@ -110,7 +110,8 @@ def _keep_tails(raw: Array, tails: Array, rows: tuple[Array, ...], pooled: Array
     return jax.freeze(new_tails)
 
 
-@partial(jax.jit, static_argnames=("overlap", "dtype"))
+@supports(**HEAD_SIZES, index_head_size=[128])
+@jax.jit(static_argnames=("overlap", "dtype"))
 def compress(
     raw: Array,
     bias: Array,

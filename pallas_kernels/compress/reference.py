@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -35,7 +33,7 @@ def pool(raw: Array, bias: Array, exists: Array) -> Array:
     return (probs * jnp.where(exists[..., None], values, 0)).sum(-2)
 
 
-@partial(jax.jit, static_argnames=("overlap", "dtype"))
+@jax.jit(static_argnames=("overlap", "dtype"))
 def compress(
     raw: Array,  # [T, 2w] float32: values, then gates
     bias: Array,  # [layers, ratio, w] float32

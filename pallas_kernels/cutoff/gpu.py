@@ -16,11 +16,13 @@ from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, fold, sync_block
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+from pallas_kernels.ops import multiples, supports
 
 DIGITS, THREADS = 256, 1024
 RUNS = 4  # of four keys, whose loads are in flight together
 
 
+@supports(vocabulary=multiples(8))
 @jax.jit
 def cutoff(keys: Array, weights: Array | None, goal: Array) -> Array:
     """Returns the least key [R] at which the weight of all keys up to it reaches `goal`."""
@@ -36,9 +38,8 @@ def cutoff(keys: Array, weights: Array | None, goal: Array) -> Array:
             key_weights = [jnp.where(real, 1, 0)] * 4
             if weights is not None:
                 key_weights = thread.read_run(weights, row, offset, n=4, when=real)
-            return list(
-                zip(thread.read_run(keys, row, offset, n=4, when=real), key_weights, strict=True)
-            )
+            run = thread.read_run(keys, row, offset, n=4, when=real)
+            return list(zip(run, key_weights, strict=True))
 
         def add_byte(known_bytes: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             (prefix, goal), shift = state, jnp.uint32(24 - 8 * known_bytes)
@@ -60,23 +61,17 @@ def cutoff(keys: Array, weights: Array | None, goal: Array) -> Array:
 
             sync_block()
             columns = [tid * WARP + (lane ^ column) for column in range(WARP)]
-            bin_total = fold(
-                [thread.read(histogram, offset, when=tid < DIGITS) for offset in columns]
-            )
+            bin_total = fold([thread.read(histogram, at, when=tid < DIGITS) for at in columns])
             before = block_prefix(bin_total, sums, THREADS)[0]
-            reaches = (
-                (tid < DIGITS)
-                & (before < goal)
-                & ((before + bin_total >= goal) | (tid == DIGITS - 1))
-            )
+            not_yet = (tid < DIGITS) & (before < goal)
+            reaches = not_yet & ((before + bin_total >= goal) | (tid == DIGITS - 1))
             thread.store(chosen, 0, value=thread.join([tid, before]), when=reaches)
             sync_block()
             digit, before = thread.read_run(chosen, 0, n=2)
             return prefix | (jnp.uint32(digit) << shift), goal - before
 
-        prefix, _ = lax.fori_loop(
-            0, jnp.where(goal == NO_GOAL, 0, 4), add_byte, (jnp.uint32(0), goal)
-        )
+        passes = jnp.where(goal == NO_GOAL, 0, 4)
+        prefix, _ = lax.fori_loop(0, passes, add_byte, (jnp.uint32(0), goal))
         thread.store(out, row, value=jnp.where(goal == NO_GOAL, ~prefix, prefix), when=tid == 0)
 
     return launch(

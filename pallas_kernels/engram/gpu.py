@@ -13,18 +13,19 @@ from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import RUN, load_floats, to_bf16
 from pallas_kernels.hopper.collectives import inverse_rms
-from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.rowwise import row_groups
+from pallas_kernels.hopper.launch import like, scalar
+from pallas_kernels.hopper.rowwise import ROW_WIDTHS, launch_by_row, row_sum
 from pallas_kernels.hopper.thread import Ref
-from pallas_kernels.norm.gpu import SUM_SCRATCH, row_sum
+from pallas_kernels.ops import supports
 
 
-@partial(jax.jit, static_argnames="eps")
+@supports(hidden_size=ROW_WIDTHS, stream_count=[4])
+@jax.jit(static_argnames="eps")
 def add_engram(
     streams: Array, keys_value: Array, gains: Array, layer: Index, *, eps: float
 ) -> Array:
     """Adds the value to each stream, gated by how well the stream matches its key."""
-    tokens, n, width = streams.shape
+    _, n, width = streams.shape
 
     def kernel(token: Array, stream: Array, *refs: Ref) -> None:
         streams, keys_value, gains, layer, out, *scratch = refs
@@ -40,12 +41,5 @@ def add_engram(
         new = to_bf16(old + gate(match * width**-0.5) * value)
         thread.store(out, token, stream, column, value=new, when=column < width)
 
-    return launch(
-        "add_engram",
-        kernel,
-        *(streams, keys_value, gains, scalar(layer)),
-        grid=(tokens, n),
-        groups=row_groups(width),
-        out=[like(streams.shape, streams.dtype)],
-        scratch=[SUM_SCRATCH] * 3,
-    )[0]
+    operands, out = (streams, keys_value, gains, scalar(layer)), like(streams.shape, streams.dtype)
+    return launch_by_row("add_engram", kernel, *operands, out=[out], sums=3)[0]

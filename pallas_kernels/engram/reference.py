@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -15,7 +13,7 @@ def gate(match: Array) -> Array:
     return jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
 
 
-@partial(jax.jit, static_argnames=("eps", "over"))
+@jax.jit(static_argnames=("eps", "over"))
 def add_engram(
     streams: Array,  # [T, n, D]
     keys_value: Array,  # [T, (n + 1) * D]: a key for each stream, then one value

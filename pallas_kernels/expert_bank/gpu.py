@@ -52,13 +52,13 @@ def _assign(bank: ExpertBank, chosen: Array, layer: Index) -> tuple[ExpertBank, 
     experts, resident = bank.experts, bank.resident
     groups = -(-experts // GROUP)
     threads = groups * GROUP
-    places, ages, counts = map(jax.new_ref, (bank.places, bank.ages, bank.counts))
+    locations, ages, counts = map(jax.new_ref, (bank.expert_map, bank.ages, bank.counts))
 
     def kernel(_: Array, chosen: Ref, layer: Ref, *refs: Ref) -> None:
         slots, used, rows, targets, flags, keys, vacated, freed, sums = refs
         tid, layer = thread.index(), thread.read(layer, 0)
         real = tid < experts
-        location, age = (thread.read(table, layer, tid, when=real) for table in (places, ages))
+        location, age = (thread.read(table, layer, tid, when=real) for table in (locations, ages))
         counted = thread.read(counts, 0, tid, when=tid < 2)
         thread.store(flags, tid, value=jnp.int32(0))
         sync_block()
@@ -95,12 +95,11 @@ def _assign(bank: ExpertBank, chosen: Array, layer: Index) -> tuple[ExpertBank, 
         thread.store(rows, order, value=location - resident, when=missed)
         thread.store(targets, order, value=slot, when=missed)
         thread.store(used, 0, value=misses, when=tid == 0)
-        thread.store(places, layer, tid, value=moved, when=real)
+        thread.store(locations, layer, tid, value=moved, when=real)
         older = jnp.minimum(age + 1, OLDEST)
         thread.store(ages, layer, tid, value=jnp.where(needed, 0, older), when=real)
-        thread.store(
-            counts, 0, tid, value=counted + jnp.where(tid == 0, hits, misses), when=tid < 2
-        )
+        counted += jnp.where(tid == 0, hits, misses)
+        thread.store(counts, 0, tid, value=counted, when=tid < 2)
 
     sizes = experts, 1, bank.offloaded, bank.offloaded
     slots, *moves = launch(
@@ -113,7 +112,7 @@ def _assign(bank: ExpertBank, chosen: Array, layer: Index) -> tuple[ExpertBank, 
         out=[like((size,), jnp.int32) for size in sizes],
         scratch=[plgpu.SMEM((size,), jnp.int32) for size in (*[threads] * 4, WARP)],
     )
-    tables = {"places": places, "ages": ages, "counts": counts}
+    tables = {"expert_map": locations, "ages": ages, "counts": counts}
     return bank.replace(**jax.tree.map(jax.freeze, tables)), Moves(*moves), slots
 
 
@@ -127,7 +126,7 @@ def _move(bank: ExpertBank, moves: Moves, layer: Index) -> ExpertBank:
         def _(move: Array) -> None:
             row = thread.read(layer, 0) * bank.offloaded + thread.read(moves.rows, move)
             slot = thread.read(moves.slots, move)
-            swaps = slot < len(bank.places) * bank.resident
+            swaps = slot < bank.layers * bank.resident
             for number, ref in enumerate(refs):
                 address = thread.read_run(addresses, number, 0, n=2)
                 _exchange(block, ref, slot, address, row, swaps)
@@ -146,17 +145,14 @@ def _exchange(
     words = math.prod(slots.shape[2:])
     run = math.gcd(words, 4)  # the words that a thread moves at once
     start: tuple[Scalar, ...] = 0, slot, *[0] * (len(slots.shape) - 3)
+    step = BLOCKS * LOADS_IN_FLIGHT * GROUP * run
     on_host = partial(_access_host, address, row, words)
 
-    @pl.loop(
-        block * LOADS_IN_FLIGHT * GROUP * run, words, step=BLOCKS * LOADS_IN_FLIGHT * GROUP * run
-    )
+    @pl.loop(block * LOADS_IN_FLIGHT * GROUP * run, words, step=step)
     def _(first: Array) -> None:
         offsets = [first + (i * GROUP + thread.index()) * run for i in range(LOADS_IN_FLIGHT)]
         incoming = [on_host(offset, offset < words, run) for offset in offsets]
-        outgoing = [
-            thread.read_run(slots, *start, offset, n=run, when=offset < words) for offset in offsets
-        ]
+        outgoing = [thread.read_run(slots, *start, at, n=run, when=at < words) for at in offsets]
         for offset, new, old in zip(offsets, incoming, outgoing, strict=True):
             thread.store(slots, *start, offset, value=thread.join(new), when=offset < words)
             on_host(offset, swaps & (offset < words), run, old)

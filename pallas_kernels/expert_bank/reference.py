@@ -34,37 +34,41 @@ class ExpertBank(struct.PyTreeNode):
 
     slots: Matrices  # [1, layers * resident + STAGING_BUFFERS * offloaded, ...]
     host: Any  # `Matrices` [layers, offloaded, ...]
-    # [layers, E] int32, a permutation for each layer: below `resident`, the expert's number among
-    # the layer's slots. From there on, `resident` plus its row in host memory.
-    places: Array
+    # [layers, E] int32, each expert's location, a permutation for each layer: below `resident`,
+    # its number among the layer's slots. From there on, `resident` plus its row on the host.
+    expert_map: Array
     ages: Array  # [layers, E] int32: the fetches since each was last needed
     counts: Array  # [1, 2] int32: needed experts that were resident, and that were not
     offloaded: int = struct.field(pytree_node=False)
     streaming: bool = struct.field(pytree_node=False, default=False)
 
     @property
+    def layers(self) -> int:
+        return len(self.expert_map)
+
+    @property
     def experts(self) -> int:
-        return self.places.shape[1]
+        return self.expert_map.shape[1]
 
     @property
     def resident(self) -> int:
         return self.experts - self.offloaded
 
-    def slot_of(self, layer: Any, place: Any) -> Any:
-        """Returns the slot for a value of `places`: a staging slot if the expert is offloaded."""
-        staging = len(self.places) * self.resident + (layer % STAGING_BUFFERS) * self.offloaded
-        is_offloaded = place >= self.resident
+    def slot_of(self, layer: Any, location: Any) -> Any:
+        """Returns the slot of a location in `expert_map`: a staging slot, if it is on the host."""
+        staging = self.layers * self.resident + (layer % STAGING_BUFFERS) * self.offloaded
+        is_offloaded = location >= self.resident
         first_resident = layer * self.resident
-        return place + first_resident + is_offloaded * (staging - self.resident - first_resident)
+        return location + first_resident + is_offloaded * (staging - self.resident - first_resident)
 
     def gather(self, chosen: Array, layer: Index) -> tuple[Self, Array]:
         """Brings the experts in `chosen` [T, k] to the device, and returns each one's slot [E]."""
         if not self.streaming:
             bank, moves, slots = self.assign(chosen, layer)
             return bank.move(moves, layer), slots
-        places = self.places[layer]
-        bank = self._count(self._needed(chosen), places).await_layer(chosen, layer)
-        return bank, self.slot_of(layer, places)
+        locations = self.expert_map[layer]
+        bank = self._count(self._needed(chosen), locations).await_layer(chosen, layer)
+        return bank, self.slot_of(layer, locations)
 
     def start_streaming(self, layers: range) -> Self:
         """Makes `gather` stage whole layers and leave the cache alone, until `stop_streaming`.
@@ -90,27 +94,28 @@ class ExpertBank(struct.PyTreeNode):
 
         Misses are served in order of expert id. Victims are taken oldest first, then by id.
         """
-        places, ages, needed = self.places[layer], self.ages[layer], self._needed(chosen)
-        missed, spare = needed & (places >= self.resident), ~needed & (places < self.resident)
+        locations, ages, needed = self.expert_map[layer], self.ages[layer], self._needed(chosen)
+        missed, spare = needed & (locations >= self.resident), ~needed & (locations < self.resident)
         misses = jnp.argsort(~missed)[: self.offloaded]
         victims = jnp.argsort(jnp.where(spare, -ages, 1))[: self.offloaded]
         swaps = missed[misses] & spare[victims]
         sources = jnp.concatenate([misses, victims])
-        targets = jnp.where(jnp.tile(swaps, 2), jnp.concatenate([victims, misses]), len(places))
-        moved = places.at[targets].set(places[sources], mode="drop")
+        targets = jnp.where(jnp.tile(swaps, 2), jnp.concatenate([victims, misses]), len(locations))
+        moved = locations.at[targets].set(locations[sources], mode="drop")
         slots = self.slot_of(layer, moved)
-        bank = self._count(needed, places).replace(
-            places=self.places.at[layer].set(moved),
+        bank = self._count(needed, locations).replace(
+            expert_map=self.expert_map.at[layer].set(moved),
             ages=self.ages.at[layer].set(jnp.where(needed, 0, jnp.minimum(ages + 1, OLDEST))),
         )
-        return bank, Moves(missed.sum()[None], places[misses] - self.resident, slots[misses]), slots
+        used, rows = missed.sum()[None], locations[misses] - self.resident
+        return bank, Moves(used, rows, slots[misses]), slots
 
     def move(self, moves: Moves, layer: Index) -> Self:
         """Copies the experts' weights, as `assign` has decided."""
 
         def move_one(i: Array, bank: Self) -> Self:
             row, slot = moves.rows[i], moves.slots[i]
-            swaps = slot < len(self.places) * self.resident
+            swaps = slot < self.layers * self.resident
 
             def fetch(slots: Array, host: Array) -> Array:
                 return slots.at[0, slot].set(host[layer, row])
@@ -126,6 +131,6 @@ class ExpertBank(struct.PyTreeNode):
     def _needed(self, chosen: Array) -> Array:
         return (chosen.reshape(-1, 1) == jnp.arange(self.experts)).any(0)
 
-    def _count(self, needed: Array, places: Array) -> Self:
-        hits = (needed & (places < self.resident)).sum()
+    def _count(self, needed: Array, locations: Array) -> Self:
+        hits = (needed & (locations < self.resident)).sum()
         return self.replace(counts=self.counts + jnp.stack([hits, needed.sum() - hits]))

@@ -14,36 +14,29 @@ and any other in bfloat16.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.experts import reference
-from pallas_kernels.experts.gpu_few import ExpertSet
-from pallas_kernels.experts.gpu_grouping import Grouping, InSlots, group_rows
+from pallas_kernels.experts.gpu_grouping import ExpertSet, Grouping, InSlots, group_rows
 from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index, Tiled
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, quantize_fp8, round_bf16, through_fp8, to_bf16
 from pallas_kernels.hopper.fallback import warn_of_fallback
-from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like
-from pallas_kernels.hopper.matmul import (
-    FEWEST_TOKENS,
-    MOST_TOKENS,
-    Schedule,
-    Tiles,
-    matmul,
-    step_count,
-)
+from pallas_kernels.hopper.launch import launch, like
+from pallas_kernels.hopper.matmul import FEWEST_TOKENS, Schedule, Tiles, matmul, step_count
 from pallas_kernels.hopper.matmul_fp4 import Fp4Weights
 from pallas_kernels.hopper.matmul_tiling import choose_tiles, token_tile
 from pallas_kernels.hopper.matmul_widening import TiledWeights
-from pallas_kernels.hopper.quantized import codes_and_scales, store_fp8
-from pallas_kernels.hopper.rowwise import Place, run_blocks, run_index
-from pallas_kernels.hopper.thread import Ref, Vector
+from pallas_kernels.hopper.rowwise import Place, codes_and_scales, run_blocks, run_index, store_fp8
+from pallas_kernels.hopper.thread import MULTIPROCESSORS, Ref, Vector
 from pallas_kernels.linear import gpu as linear
+from pallas_kernels.ops import supports
 from pallas_kernels.swiglu.gpu import activate_run
 
 Inputs = Sequence[Array]  # a product's rows in bfloat16, or their FP8 codes and scales
@@ -73,7 +66,7 @@ def _scatter(x: Array, grouping: Grouping, weight: Tiled) -> Inputs:
             store(Place(row, column, real & (row >= 0)))
 
     out = _inputs_like(grouping.rows, weight)
-    return launch("scatter_rows", kernel, x, grouping.places, grid=run_blocks(*x.shape), out=out)
+    return launch("scatter_rows", kernel, x, grouping.row_of, grid=run_blocks(*x.shape), out=out)
 
 
 def _one_tile(x: Operand, weight: Tiled) -> Inputs:
@@ -91,9 +84,8 @@ def _activate(
     """Applies SwiGLU and the routing weights, and writes the second product's grouped inputs."""
     (tokens, k), shape = chosen.shape, (chosen.size, projected.shape[1] // 2)
 
-    def kernel(
-        block: Array, projected: Ref, chosen: Ref, routing: Ref, row_of: Ref, *out: Ref
-    ) -> None:
+    def kernel(block: Array, *refs: Ref) -> None:
+        projected, chosen, routing, row_of, *out = refs
         pair, column, real = run_index(block, *shape)
         source = row = thread.read(row_of, pair)
         if tokens <= FEWEST_TOKENS:
@@ -103,7 +95,7 @@ def _activate(
         run = round_bf16(thread.read(routing, pair) * run)
         _input_storer(out, run, down)(Place(row, column, real & (row >= 0)))
 
-    by_pair = chosen.ravel(), routing.ravel(), grouping.places.ravel()
+    by_pair = chosen.ravel(), routing.ravel(), grouping.row_of.ravel()
     grid, out = run_blocks(*shape), _inputs_like(grouping.rows, down)
     return launch("activate_rows", kernel, projected, *by_pair, grid=grid, out=out)
 
@@ -151,7 +143,7 @@ def _tiles_for_few(weights: TiledWeights, tokens: int, k: int) -> Tiles:
 
 
 def _tiles(weights: TiledWeights, grouping: Grouping) -> Tiles:
-    (tokens, k), tile, depth = grouping.places.shape, grouping.tile, _depth(weights)
+    (tokens, k), tile, depth = grouping.row_of.shape, grouping.tile, _depth(weights)
     if tokens <= FEWEST_TOKENS:
         return _tiles_for_few(weights, tile, k)
     if weights.rows % (4 * TILE_OUT) == 0:
@@ -160,7 +152,7 @@ def _tiles(weights: TiledWeights, grouping: Grouping) -> Tiles:
             return Tiles(tile, consumers=4, depth=depth)
         if weights.weight.is_w4a8 and tile > FEWEST_TOKENS:
             # A warpgroup stalls on each `wgmma`, so use as many warpgroups as the registers allow.
-            consumers = 2 if tile == MOST_TOKENS else 4
+            consumers = 2 if tile == 128 else 4
             return Tiles(tile, consumers, depth=1 if tile == 64 else math.gcd(depth, 2))
     return choose_tiles(tile, min(tokens * k, grouping.experts), weights, jnp.bfloat16)
 
@@ -191,13 +183,13 @@ def gate_and_up(
     else:
         rows = _one_tile(x, weight)
         as_set = partial(ExpertSet.read, experts=count)
-        first = grouping._replace(
-            schedule=Schedule(min(chosen.size, count), chosen.ravel(), as_set)
-        )
+        schedule = Schedule(min(chosen.size, count), chosen.ravel(), as_set)
+        first = grouping._replace(schedule=schedule)
     return _multiply("experts_up", rows, weight, layer, first, slots), grouping
 
 
-@partial(jax.jit, static_argnames="limit")
+@supports(expert_count=range(1024 + 1))
+@jax.jit(static_argnames="limit")
 def experts(
     x: Operand,
     chosen: Array,
@@ -221,19 +213,10 @@ def experts(
     projected, grouping = gate_and_up(x, chosen, gate_up, layer, slots)
     hidden = _activate(projected, chosen, weights, grouping, down, limit)
     outputs = _multiply("experts_down", hidden, down, layer, grouping, slots)
-    return _combine(outputs, grouping.places, shared)
+    return _combine(outputs, grouping.row_of, shared)
 
 
-def experts_part(
-    x: Operand,
-    chosen: Array,
-    weights: Array,
-    gate_up: Tiled,
-    down: Tiled,
-    layer: Index,
-    *,
-    limit: float,
-    slots: Array | None = None,
-) -> Array:
+@supports(expert_count=range(1024 + 1))
+def experts_part(x: Operand, chosen: Array, weights: Array, *rest: Any, **options: Any) -> Array:
     """Sums the routed experts alone, in float32, for adding to other devices' parts."""
-    return experts(x, chosen, weights, None, gate_up, down, layer, limit=limit, slots=slots)
+    return experts(x, chosen, weights, None, *rest, **options)

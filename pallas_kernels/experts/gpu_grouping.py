@@ -1,6 +1,7 @@
 """Groups the rows that chose each expert into tiles, and lists those tiles for `hopper.matmul`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,12 +10,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import block_prefix, fetch_and_add, sync_block
-from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.matmul import (
-    Assignment,
-    Schedule,
+from pallas_kernels.hopper.collectives import (
+    across_warp,
+    block_prefix,
+    fetch_and_add,
+    fold,
+    sync_block,
 )
+from pallas_kernels.hopper.launch import launch, like
+from pallas_kernels.hopper.matmul import Assignment, Schedule
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
 
 
@@ -31,6 +35,47 @@ class TileList(NamedTuple):
 
     def filled(self, tile: Array) -> Array:
         return thread.read(self.entries, 2 + 2 * tile)
+
+
+class ExpertSet(NamedTuple):
+    """Holds the experts that a few tokens chose, as a bit set that each warp builds for itself.
+
+    As an `Assignment`, it has a tile for each, by id, and so needs no grouping kernel.
+    """
+
+    choices: list[Array]  # the chosen ids, or -1; each lane holds every 32nd
+    words: list[Array]  # a bit for each expert
+
+    @classmethod
+    def read(cls, chosen: Ref, experts: int) -> "ExpertSet":
+        """Builds the set from the flattened top-k experts, in which -1 chooses nothing."""
+        (count,), lane = chosen.shape, thread.index() & (WARP - 1)
+        indices = [jnp.minimum(start + lane, count - 1) for start in range(0, count, WARP)]
+        choices = [thread.read(chosen, i) for i in indices]
+
+        def word(number: int) -> Array:
+            bits = [jnp.where(expert >> 5 == number, 1 << (expert & 31), 0) for expert in choices]
+            return across_warp(fold(bits, jnp.bitwise_or), "or")
+
+        return cls(choices, [word(number) for number in range(-(-experts // WARP))])
+
+    def rank(self, expert: Array) -> Array:
+        """Returns how many members of the set have a lower id than `expert`."""
+        code = """{ .reg .b32 below;
+            bmsk.clamp.b32 below, 0, $2;  and.b32 below, below, $1;  popc.b32 $0, below; }"""
+        count = partial(thread.ptx, code, returns=[jnp.int32], pure=True)
+        words = enumerate(self.words)
+        return fold([count(word, jnp.maximum(expert - WARP * i, 0))[0] for i, word in words])
+
+    def used(self) -> Array:
+        return self.rank(jnp.int32(WARP * len(self.words)))
+
+    def matrix(self, tile: Array) -> Array:
+        matches = [jnp.where(self.rank(expert) == tile, expert, -1) for expert in self.choices]
+        return across_warp(fold(matches, jnp.maximum), "max")
+
+    def filled(self, tile: Array) -> None:
+        """Returns None, since every tile holds all the tokens."""
 
 
 class InSlots(NamedTuple):
@@ -56,7 +101,7 @@ class InSlots(NamedTuple):
 class Grouping(NamedTuple):
     """Says which row of which tile each (token, expert) pair occupies."""
 
-    places: Array  # [T, k]: each pair's row among the tiles, or -1
+    row_of: Array  # [T, k]: each pair's row among the tiles, or -1
     schedule: Schedule
     tile: int  # rows in a tile
     experts: int
@@ -77,7 +122,7 @@ def group_rows(chosen: Array, experts: int, tile: int) -> Grouping:
     groups = min(8, -(-max(experts, pairs) // GROUP))
     threads = groups * GROUP
 
-    def kernel(_: Array, chosen: Ref, places: Ref, schedule: Ref, counts: Ref, sums: Ref) -> None:
+    def kernel(_: Array, chosen: Ref, row_of: Ref, schedule: Ref, counts: Ref, sums: Ref) -> None:
         tid = thread.index()
         thread.store(counts, tid, value=jnp.int32(0))
         sync_block()
@@ -105,9 +150,9 @@ def group_rows(chosen: Array, experts: int, tile: int) -> Grouping:
         def _assign_row(pair: Array) -> None:
             expert = thread.read(chosen, pair)
             row = fetch_and_add(counts, jnp.maximum(expert, 0), jnp.int32(expert >= 0))
-            thread.store(places, pair, value=jnp.where(expert < 0, -1, row))
+            thread.store(row_of, pair, value=jnp.where(expert < 0, -1, row))
 
-    places, schedule = launch(
+    row_of, schedule = launch(
         "group_rows",
         kernel,
         chosen.ravel(),
@@ -116,6 +161,5 @@ def group_rows(chosen: Array, experts: int, tile: int) -> Grouping:
         out=[like((pairs,), jnp.int32), like((1 + 2 * tiles,), jnp.int32)],
         scratch=[plgpu.SMEM((threads,), jnp.int32), plgpu.SMEM((WARP,), jnp.int32)],
     )
-    return Grouping(
-        places.reshape(chosen.shape), Schedule(tiles, schedule, TileList), tile, experts
-    )
+    row_of = row_of.reshape(chosen.shape)
+    return Grouping(row_of, Schedule(tiles, schedule, TileList), tile, experts)

@@ -1,4 +1,4 @@
-from functools import partial, reduce
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from pallas_kernels.swiglu.reference import activate
 from pallas_kernels.tiling import TILE_ROWS
 
 
-@partial(jax.jit, static_argnames="limit")
+@jax.jit(static_argnames="limit")
 def experts(
     x: Operand,  # [T, D]
     chosen: Array,  # [T, k] int32; -1 chooses nothing
@@ -30,7 +30,7 @@ def experts(
     return narrow(routed + widen(shared), plain(x).dtype)
 
 
-@partial(jax.jit, static_argnames="limit")
+@jax.jit(static_argnames="limit")
 def experts_part(
     operand: Operand,
     chosen: Array,
@@ -54,9 +54,8 @@ def experts_part(
         first, outputs = carry
         expert = sorted_experts[first]
         end = jnp.sum(sorted_experts <= expert)
-        gate_up_matrix, down_matrix = (
-            rounded(w.expand(layer, expert), dtype) for w in (gate_up, down)
-        )
+        gate_up_matrix = rounded(gate_up.expand(layer, expert), dtype)
+        down_matrix = rounded(down.expand(layer, expert), dtype)
 
         def run_tile(tile: Array, outputs: Array) -> Array:
             index = first + tile * TILE_ROWS + jnp.arange(TILE_ROWS)

@@ -4,6 +4,8 @@ Only the experts that some token chose are read. There is room for every choice 
 device, but the tiles go through in rounds, and only as many rounds run as are filled.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,17 +21,9 @@ TOKENS_PER_EXPERT_ROW = 32  # about one token in so many chooses a given expert 
 
 
 def experts(
-    x: Array,
-    chosen: Array,
-    weights: Array,
-    shared: Array,
-    gate_up: Lanewise,
-    down: Lanewise,
-    layer: Index,
-    *,
-    limit: float,
+    x: Array, chosen: Array, weights: Array, shared: Array, *rest: Any, limit: float
 ) -> Array:
-    routed = experts_part(x, chosen, weights, gate_up, down, layer, limit=limit)
+    routed = experts_part(x, chosen, weights, *rest, limit=limit)
     return narrow(routed + widen(shared), x.dtype)
 
 
@@ -54,9 +48,8 @@ def experts_part(
     is_expert = chosen == jnp.arange(local_experts)[:, None]
     tiles = -(-is_expert.sum(1) // tile)
     ends = tiles.cumsum()
-    tiled_rows = jnp.where(
-        is_expert, (ends - tiles)[:, None] * tile + is_expert.cumsum(1) - 1, 0
-    ).sum(0)
+    by_expert = (ends - tiles)[:, None] * tile + is_expert.cumsum(1) - 1
+    tiled_rows = jnp.where(is_expert, by_expert, 0).sum(0)
     # A tile's unused rows repeat the first choice, and nothing reads their outputs.
     targets = jnp.where(chosen < 0, room, tiled_rows)
     choices = jnp.zeros(room, jnp.int32).at[targets].set(jnp.arange(chosen.size), mode="drop")

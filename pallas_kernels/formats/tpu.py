@@ -124,9 +124,8 @@ class Lines:
     @property
     def span(self) -> int:
         """Returns the most lines that a row touches."""
-        return max(
-            -(-(row * self.stride % LANES + self.stride) // LANES) for row in range(self.rows)
-        )
+        offsets = (row * self.stride % LANES for row in range(self.rows))
+        return -(-(max(offsets) + self.stride) // LANES)
 
     @property
     def offsets(self) -> list[int]:

@@ -34,10 +34,6 @@ class Plain(struct.PyTreeNode):
         return self.values.shape
 
     @property
-    def quantized(self) -> bool:
-        return False
-
-    @property
     def input_group(self) -> int | None:
         return None
 
@@ -55,10 +51,6 @@ class Fp8(struct.PyTreeNode):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
-
-    @property
-    def quantized(self) -> bool:
-        return True
 
     @property
     def input_group(self) -> int | None:
@@ -137,10 +129,6 @@ class Tiled(struct.PyTreeNode):
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.words.shape[:-3], *self.matrix_shape)
-
-    @property
-    def quantized(self) -> bool:
-        return self.bits < 16
 
     @property
     def is_w4a8(self) -> bool:
@@ -297,9 +285,8 @@ def _w4a8_codes(words: Array) -> Array:
     """Unpacks tiles [..., words a tile] in the order of `_w4a8_words` to codes [..., 64, 128]."""
     threads = words.reshape(-1, 2, 128, 4).swapaxes(1, 2)
     groups = jnp.einsum("twrcgh->twhrgc", threads.reshape(-1, 4, 8, 4, 4, 2)).reshape(-1, 4)
-    whole = [
-        (groups >> 4 * i) & 7 | ((groups >> sign) & 1) << 3 for i, sign in enumerate(W4A8_SIGN_BITS)
-    ]
+    signs = enumerate(W4A8_SIGN_BITS)
+    whole = [(groups >> 4 * i) & 7 | ((groups >> sign) & 1) << 3 for i, sign in signs]
     # Codes that lie 16 columns apart move as one, which keeps a CPU's vectors full.
     pairs = jnp.stack([whole[i] | whole[i + 4] << 16 for i in range(4)], axis=-1)
     codes = pairs.reshape(-1, 1, 16) >> np.array([[0], [16]], np.uint32)

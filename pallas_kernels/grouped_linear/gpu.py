@@ -1,7 +1,5 @@
 """Runs the block-diagonal projection on `hopper.matmul`, widening the weight in registers."""
 
-from functools import partial
-
 import jax
 from jax import Array
 
@@ -13,7 +11,7 @@ from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.linear.gpu import through_fp8
 
 
-@partial(jax.jit, static_argnames="quantize")
+@jax.jit(static_argnames="quantize")
 def grouped_linear(x: Array, weight: Tiled, layer: Index, *, quantize: bool = False) -> Array:
     """Multiplies each of the G slices of x [T, G * in] by its matrix. Returns [T, G * out]."""
     if not TiledWeights.takes(weight):

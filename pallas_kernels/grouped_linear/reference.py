@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +8,7 @@ from pallas_kernels.linear.reference import as_input
 from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
 
-@partial(jax.jit, static_argnames=("quantize", "over"))
+@jax.jit(static_argnames=("quantize", "over"))
 def grouped_linear(
     x: Array,  # [T, G * in]
     weight: Grouped,  # [layers, G, out, in]

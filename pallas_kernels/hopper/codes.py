@@ -69,11 +69,9 @@ def fp8_scale_pairs(word: Array, power: int) -> list[Array]:
     """Returns, for each of four e4m3 scales, a bfloat16 pair of scale * 2 ** `power`."""
     code = "mul.rn.bf16x2 $0, $1, $2;"
     restore, lift = (bf16_power_pair(jnp.int32(127 + n)) for n in (FP8_SHORTFALL, power))
-    return [
-        pair
-        for two in widen_fp8(word, restore)
-        for pair in _duplicate_halves(*thread.ptx(code, two, lift, returns=[jnp.uint32], pure=True))
-    ]
+    twos = widen_fp8(word, restore)
+    lifted = (thread.ptx(code, two, lift, returns=[jnp.uint32], pure=True)[0] for two in twos)
+    return [pair for two in lifted for pair in _duplicate_halves(two)]
 
 
 def power_scale_pairs(word: Array, half: int, power: int) -> list[Array]:
@@ -125,11 +123,9 @@ def widen_nibbles(word: Array, scale_pair: Array) -> list[Array]:
     code = """{ .reg .b32 a, b;
         prmt.b32 a, $2, $3, 0x5140;  prmt.b32 b, $2, $3, 0x7362;
         mul.rn.bf16x2 $0, a, $4;     mul.rn.bf16x2 $1, b, $4; }"""
-    return [
-        pair
-        for four in zip(lower, upper, strict=True)
-        for pair in thread.ptx(code, *four, scale_pair, returns=[jnp.uint32] * 2, pure=True)
-    ]
+    fours = zip(lower, upper, strict=True)
+    twos = (thread.ptx(code, *x, scale_pair, returns=[jnp.uint32] * 2, pure=True) for x in fours)
+    return [pair for two in twos for pair in two]
 
 
 def bf16_pair_of_fp8(byte: Array) -> Array:

@@ -71,19 +71,16 @@ def custom_call(handler: Handler) -> str:
     @CFUNCTYPE(c_void_p, POINTER(_Frame))
     def entry(pointer: Any) -> int | None:
         frame = pointer.contents
-        if frame.extensions and (extension := _Extension.from_address(frame.extensions)).type == (
-            _ASKS_FOR_METADATA
-        ):
+        extension = frame.extensions and _Extension.from_address(frame.extensions)
+        if extension and extension.type == _ASKS_FOR_METADATA:
             extension.metadata[0].version = _Version(ctypes.sizeof(_Version), None, *API_VERSION)
             extension.metadata[0].traits = 0  # so it is never recorded in a CUDA graph
             return None
         try:
             return _run(handler, frame)
         except BaseException as error:  # ctypes would print it, and let the program go on
-            failure = _NewError(
-                ctypes.sizeof(_NewError), None, repr(error).encode(), _INTERNAL_ERROR
-            )
-            return frame.api[0].new_error(failure)
+            size, message = ctypes.sizeof(_NewError), repr(error).encode()
+            return frame.api[0].new_error(_NewError(size, None, message, _INTERNAL_ERROR))
 
     name = f"dsv4{handler.__name__}"
     REGISTERED[name] = entry

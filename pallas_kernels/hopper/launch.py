@@ -16,8 +16,6 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import Index
 
-MULTIPROCESSORS = 132  # H100 SXM and H200. On another GPU it affects only speed
-
 
 def swizzled(dtype: DTypeLike) -> tuple[Any, ...]:
     """Returns the transforms for tiles of 8 rows x 128 bytes, swizzled against bank conflicts."""

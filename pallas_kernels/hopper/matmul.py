@@ -26,15 +26,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import sync_group
-from pallas_kernels.hopper.launch import (
-    MULTIPROCESSORS,
-    launch,
-    like,
-    scalar,
-    swizzled,
-    tile_buffer,
-)
-from pallas_kernels.hopper.thread import Ref
+from pallas_kernels.hopper.launch import launch, like, scalar, swizzled, tile_buffer
+from pallas_kernels.hopper.thread import MULTIPROCESSORS, Ref
 
 FEWEST_TOKENS, MOST_TOKENS = 8, 128  # in a tile
 UNSTAGED = 32  # up to this many tokens, results go from registers straight to memory
@@ -58,8 +51,11 @@ class Tiles:
 
 
 class Work(NamedTuple):
-    """Locates one output tile."""
+    """Locates one output tile, and the weights that it is computed from."""
 
+    tiles: Tiles
+    refs: Any  # `Weights.operands`, inside the kernel
+    buffers: Any  # the shared memory that `Weights.buffers` describes
     layer: Array
     matrix: Array  # the group or expert
     row: Array  # within that matrix
@@ -67,11 +63,11 @@ class Work(NamedTuple):
     slab: Array  # this warpgroup's first slab within the tile
     filled: Array | None  # the tokens from the tile's first to its matrix's last, if scheduled
 
-    def on_filled(self, tiles: Tiles, body: Callable[[int], Any]) -> Any:
+    def on_filled(self, body: Callable[[int], Any]) -> Any:
         """Calls `body` with how many tokens to process: 8 for a half-empty tile of 16, else all."""
-        if self.filled is None or tiles.tokens != 2 * FEWEST_TOKENS:
-            return body(tiles.tokens)
-        short, whole = (partial(body, tokens) for tokens in (FEWEST_TOKENS, tiles.tokens))
+        if self.filled is None or self.tiles.tokens != 2 * FEWEST_TOKENS:
+            return body(self.tiles.tokens)
+        short, whole = (partial(body, tokens) for tokens in (FEWEST_TOKENS, self.tiles.tokens))
         return lax.cond(self.filled <= FEWEST_TOKENS, short, whole)
 
 
@@ -80,13 +76,9 @@ ForEachStage = Callable[[Callable[[Array, Array, Any], Any], Any], Any]
 
 
 class Weights(Protocol):
-    """Fetches and multiplies one weight format.
+    """Fetches and multiplies one weight format."""
 
-    `operands` are its arrays, `refs` are those arrays inside the kernel, and the argument `buffers`
-    is the shared memory that the method `buffers` describes.
-    """
-
-    operands: Any
+    operands: Any  # its arrays
     input_dtype: DTypeLike
     matrices: int
     rows: int  # of one matrix
@@ -103,15 +95,11 @@ class Weights(Protocol):
 
     def buffers(self, tiles: Tiles, stages: int) -> Any: ...
 
-    def fetch(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None:
+    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
         """Starts the copies of one stage, from `step` on. They arrive on the barrier `full`."""
         ...
 
-    def multiply(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
+    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         """Returns this warpgroup's slabs of the product, float32 [64, tokens] each."""
         ...
 
@@ -240,9 +228,8 @@ def matmul(
                 x_column, filled = matrix * weights.columns, None
                 if assignment is not None:
                     matrix, filled = assignment.matrix(tile), assignment.filled(tile)
-                work = Work(
-                    layer, matrix, tile_row * tiles.rows, tile * tiles.tokens, first_slab, filled
-                )
+                start = tile_row * tiles.rows, tile * tiles.tokens, first_slab
+                work = Work(tiles, weight_refs, buffers, layer, matrix, *start, filled)
                 body(work, x_column, row_block * tiles.rows, count * iterations)
 
         def ring_loop(elapsed: Array, body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
@@ -258,7 +245,7 @@ def matmul(
             def fill(slot: Array, iteration: Array, _: None) -> None:
                 pl.when(elapsed + iteration >= stages)(lambda: plgpu.barrier_wait(empty.at[slot]))
                 step = iteration * tiles.depth
-                weights.fetch(tiles, weight_refs, buffers, work, slot, step, full.at[slot])
+                weights.fetch(work, slot, step, full.at[slot])
                 start = pl.multiple_of(x_column + step * TILE_IN, alignment)
                 columns = pl.ds(start, stage_columns)
                 first = pl.multiple_of(work.token, 8) if len(x) > tiles.tokens else 0
@@ -267,7 +254,7 @@ def matmul(
                     source = x_ref.at[pl.ds(first, tokens), columns]
                     plgpu.copy_gmem_to_smem(source, x_smem.at[slot, :tokens], full.at[slot])
 
-                work.on_filled(tiles, fetch_inputs)
+                work.on_filled(fetch_inputs)
 
             ring_loop(elapsed, fill, None)
 
@@ -281,7 +268,7 @@ def matmul(
 
                 return ring_loop(elapsed, run, first)
 
-            slabs = weights.multiply(tiles, weight_refs, buffers, work, x_smem, for_each_stage)
+            slabs = weights.multiply(work, x_smem, for_each_stage)
             store([slab.astype(dtype) for slab in slabs], work, out_column + group * width)
 
         def store(slabs: list[Array], work: Work, column: Array) -> None:
@@ -314,13 +301,10 @@ def matmul(
             for_each_tile(consume)
             plgpu.wait_smem_to_gmem(0)
 
-    (out,) = launch(
+    return launch(
         name,
         kernel,
-        x,
-        weights.operands,
-        scalar(layer),
-        schedule and schedule.operand,
+        *(x, weights.operands, scalar(layer), schedule and schedule.operand),
         grid=(grid,),
         groups=tiles.consumers + 1,
         out=[like((token_tiles * tiles.tokens, row_blocks * tiles.rows), dtype)],
@@ -331,5 +315,4 @@ def matmul(
             plgpu.Barrier(num_arrivals=1 + weights.copies(tiles), num_barriers=stages),
             plgpu.Barrier(num_arrivals=tiles.consumers, num_barriers=stages),
         ],
-    )
-    return out
+    )[0]

@@ -19,8 +19,6 @@ from pallas_kernels.hopper.thread import WARP, Ref, own_rows
 WGMMA = plgpu.Layout.WGMMA
 SCALE_TOKENS = 32  # the fewest activation scales that one copy can move
 
-RowScales = Callable[[Array], list[Array]]  # from a step to the scales of a warpgroup's blocks
-
 
 def channels(x: Ref, slot: Array, step: int, width: int = TILE_IN) -> Ref:
     """Returns step `step` of a stage's tokens, as the right operand [width, tokens]."""
@@ -35,6 +33,18 @@ def products(count: int, width: int, issue: Callable[[list[Ref]], None]) -> list
         return [accumulator[...] for accumulator in accumulators]
 
     return pl.run_scoped(scoped, *[plgpu.ACC((TILE_OUT, width), jnp.float32)] * count)
+
+
+def token_scale_buffer(tiles: Tiles, stages: int) -> Any:
+    """Describes the shared memory for the scales of FP8 activations."""
+    return plgpu.SMEM((stages, tiles.depth, max(tiles.tokens, SCALE_TOKENS)), jnp.float32)
+
+
+def fetch_token_scales(work: Work, first: Array | int, slot: Array, step: Array, full: Ref) -> None:
+    """Copies the activations' scales, which are the last operand, into the last buffer."""
+    scales, staged = work.refs[-1], work.buffers[-1]
+    source = scales.at[pl.ds(step, work.tiles.depth), pl.ds(first, staged.shape[2])]
+    plgpu.copy_gmem_to_smem(source, staged.at[slot], full)
 
 
 class RowMajor:
@@ -59,22 +69,18 @@ class RowMajor:
         shape = stages * tiles.rows + TILE_OUT - tiles.height, tiles.depth * TILE_IN
         return plgpu.RefUnion(tile_buffer(shape, self.stored), tile_buffer(shape, self.input_dtype))
 
-    def _fetch_rows(
-        self, tiles: Tiles, ref: Ref, views: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None:
+    def _fetch_rows(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
+        """Fetches the first operand into the first buffer, which is a union of views."""
+        tiles, ref, (stored, _) = work.tiles, work.refs[0], work.buffers[0]
         count = min(tiles.rows, self.rows)
-        rows, target = (
-            pl.ds(pl.multiple_of(row, 8), count) for row in (work.row, slot * tiles.rows)
-        )
+        starts = work.row, slot * tiles.rows
+        rows, target = (pl.ds(pl.multiple_of(row, 8), count) for row in starts)
         columns = pl.ds(pl.multiple_of(step * TILE_IN, TILE_IN), tiles.depth * TILE_IN)
-        stored, _ = views
         fetch_weights(tiles, ref.at[work.layer, rows, columns], stored.at[target], full)
 
-    def _slabs(
-        self, tiles: Tiles, views: Any, slot: Array, slab: Array, step: int, count: int = 1
-    ) -> Ref:
-        first = pl.multiple_of(slot * tiles.rows + slab * TILE_OUT, 8)
-        _, typed = views
+    def _slabs(self, work: Work, slot: Array, slab: Array, step: int, count: int = 1) -> Ref:
+        first = pl.multiple_of(slot * work.tiles.rows + slab * TILE_OUT, 8)
+        _, typed = work.buffers[0]
         return typed.at[pl.ds(first, count * TILE_OUT), pl.ds(step * TILE_IN, TILE_IN)]
 
 
@@ -85,33 +91,29 @@ class Bf16Weights(RowMajor):
 
     def __init__(self, values: Array) -> None:
         super().__init__(values)
-        self.operands = values
+        self.operands = [values]
 
     def copies(self, tiles: Tiles) -> int:
         return 1
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
-        return self._views(tiles, stages)
+        return [self._views(tiles, stages)]
 
-    def fetch(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None:
-        self._fetch_rows(tiles, refs, buffers, work, slot, step, full)
+    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
+        self._fetch_rows(work, slot, step, full)
 
-    def multiply(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
+    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         def issue(totals: list[Ref]) -> None:
             def stage(slot: Array, _step: Array, _carry: None) -> None:
-                for step in range(tiles.depth):
+                for step in range(work.tiles.depth):
                     for slab, total in enumerate(totals):
-                        weight = self._slabs(tiles, buffers, slot, work.slab + slab, step)
+                        weight = self._slabs(work, slot, work.slab + slab, step)
                         plgpu.wgmma(total, weight, channels(x, slot, step))
                 plgpu.wgmma_wait(0)
 
             for_each(stage, None)
 
-        return products(tiles.slabs, tiles.tokens, issue)
+        return products(work.tiles.slabs, work.tiles.tokens, issue)
 
 
 class Fp8Weights(RowMajor):
@@ -133,21 +135,20 @@ class Fp8Weights(RowMajor):
         return super().stage_bytes(tiles) + 4 * tiles.depth * max(tiles.tokens, SCALE_TOKENS)
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
-        token_scales = stages, tiles.depth, max(tiles.tokens, SCALE_TOKENS)
-        return self._views(tiles, stages), plgpu.SMEM(token_scales, jnp.float32)
+        return self._views(tiles, stages), token_scale_buffer(tiles, stages)
 
-    def fetch(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None:
-        (values, _, token_scales), (views, staged) = refs, buffers
-        self._fetch_rows(tiles, values, views, work, slot, step, full)
-        source = token_scales.at[pl.ds(step, tiles.depth), pl.ds(work.token, staged.shape[2])]
-        plgpu.copy_gmem_to_smem(source, staged.at[slot], full)
+    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
+        self._fetch_rows(work, slot, step, full)
+        fetch_token_scales(work, work.token, slot, step, full)
 
-    def _row_scales(self, tiles: Tiles, scales: Ref, work: Work) -> RowScales:
-        """Preloads the weight's block scales. Each lane holds those of every 32nd step."""
+    def _row_scales(self, work: Work) -> Callable[[Array], list[Array]]:
+        """Returns a function from a step to the scales of this warpgroup's blocks of weights.
+
+        The scales are preloaded: each lane holds those of every 32nd step.
+        """
+        _, scales, _ = work.refs
         (_, blocks, steps), lane, preloaded = scales.shape, thread.index() & (WARP - 1), []
-        for row in range(0, tiles.slabs * TILE_OUT, self.block_rows):
+        for row in range(0, work.tiles.slabs * TILE_OUT, self.block_rows):
             block = thread.divide(work.row + work.slab * TILE_OUT + row, self.block_rows)[0]
             block_row = scales, work.layer, jnp.minimum(block, blocks - 1)
             lane_steps = [jnp.minimum(start + lane, steps - 1) for start in range(0, steps, WARP)]
@@ -161,30 +162,20 @@ class Fp8Weights(RowMajor):
 
         return lambda step: [select(lane_scales, step) for lane_scales in preloaded]
 
-    def multiply(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
-        product = self._by_row if tiles.tokens < TILE_OUT else self._by_token
-        return product(tiles, self._row_scales(tiles, refs[1], work), buffers, work, x, for_each)
+    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+        product = self._by_row if work.tiles.tokens < TILE_OUT else self._by_token
+        return product(work, x, for_each)
 
-    def _by_row(
-        self,
-        tiles: Tiles,
-        row_scales: RowScales,
-        buffers: Any,
-        work: Work,
-        x: Ref,
-        for_each: ForEachStage,
-    ) -> list[Array]:
+    def _by_row(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         """Multiplies with weights as the 64-row operand, for fewer than 64 tokens."""
-        views, token_scales = buffers
+        tiles, (_, token_scales), row_scales = work.tiles, work.buffers, self._row_scales(work)
         lane_tokens = [token + 2 * (thread.index() & 3) for token in range(0, tiles.tokens, 8)]
 
         def stage(slot: Array, first: Array, totals: list[Array]) -> list[Array]:
             def add(slab: int, total: Array) -> Array:
                 def issue(partials: list[Ref]) -> None:
                     for step, partial in enumerate(partials):
-                        weight = self._slabs(tiles, views, slot, work.slab + slab, step)
+                        weight = self._slabs(work, slot, work.slab + slab, step)
                         plgpu.wgmma(partial, weight, channels(x, slot, step))
 
                 for step, partial in enumerate(products(tiles.depth, tiles.tokens, issue)):
@@ -201,27 +192,19 @@ class Fp8Weights(RowMajor):
 
         return for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)
 
-    def _by_token(
-        self,
-        tiles: Tiles,
-        row_scales: RowScales,
-        buffers: Any,
-        work: Work,
-        x: Ref,
-        for_each: ForEachStage,
-    ) -> list[Array]:
+    def _by_token(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         """Computes the sums of `_by_row` with tokens as the 64-row operand.
 
         A thread then holds two tokens instead of dozens, and loads only their scales. That matters
         because with many tokens the kernel is bound by shared memory.
         """
-        views, token_scales = buffers
+        tiles, (_, token_scales), row_scales = work.tiles, work.buffers, self._row_scales(work)
         starts, width = range(0, tiles.tokens, TILE_OUT), tiles.slabs * TILE_OUT
 
         def add(total: Array, slot: Array, first: Array, step: int, start: int) -> Array:
             def scaled(partial: Ref) -> Array:
                 tokens = x.at[slot, pl.ds(start, TILE_OUT), pl.ds(step * TILE_IN, TILE_IN)]
-                weight = self._slabs(tiles, views, slot, work.slab, step, tiles.slabs)
+                weight = self._slabs(work, slot, work.slab, step, tiles.slabs)
                 plgpu.wgmma(partial, tokens, weight.transpose((1, 0)))
                 pair = [thread.read(token_scales, slot, step, start + row) for row in own_rows()]
                 scales, spread = row_scales(first + step), []

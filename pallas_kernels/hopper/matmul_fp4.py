@@ -11,16 +11,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import FP4_GROUP, TILE_IN, TILE_OUT, Tiled
 from pallas_kernels.hopper import codes, thread
+from pallas_kernels.hopper import matmul_formats as formats
 from pallas_kernels.hopper.collectives import finish_first, fold, proxy_fence
 from pallas_kernels.hopper.launch import swizzled
 from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
-from pallas_kernels.hopper.matmul_formats import SCALE_TOKENS, WGMMA, zeros
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 
@@ -60,25 +58,19 @@ class Fp4Weights(TiledWeights):
         return super().copies(tiles) + 1
 
     def stage_bytes(self, tiles: Tiles) -> int:
-        return super().stage_bytes(tiles) + 4 * tiles.depth * max(tiles.tokens, SCALE_TOKENS)
+        return super().stage_bytes(tiles) + 4 * tiles.depth * max(
+            tiles.tokens, formats.SCALE_TOKENS
+        )
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
-        token_scales = stages, tiles.depth, max(tiles.tokens, SCALE_TOKENS)
-        return super().buffers(tiles, stages), plgpu.SMEM(token_scales, jnp.float32)
+        return *super().buffers(tiles, stages), formats.token_scale_buffer(tiles, stages)
 
-    def fetch(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None:
-        (_, token_scales), (words, staged) = refs, buffers
-        super().fetch(tiles, refs, words, work, slot, step, full)
-        tokens = pl.ds(0 if self.one_tile else work.token, staged.shape[2])
-        source = token_scales.at[pl.ds(step, tiles.depth), tokens]
-        plgpu.copy_gmem_to_smem(source, staged.at[slot], full)
+    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
+        super().fetch(work, slot, step, full)
+        formats.fetch_token_scales(work, 0 if self.one_tile else work.token, slot, step, full)
 
-    def multiply(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
-        (staged, token_scales), tid = buffers, thread.index()
+    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+        tiles, (staged, token_scales), tid = work.tiles, work.buffers, thread.index()
         order = list(itertools.product(range(tiles.depth), range(tiles.slabs)))
         # Loads are started early, to hide their latency, only where there are registers to spare.
         reads_ahead = tiles.consumers * tiles.blocks <= 2 and tiles.slabs == 1
@@ -108,7 +100,7 @@ class Fp4Weights(TiledWeights):
             proxy_fence()  # keeps the next copy from overtaking the scales' loads
             return totals
 
-        totals = for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)
+        totals = for_each(stage, [formats.zeros(tiles.tokens)] * tiles.slabs)
         return [total * 2.0 ** (USUAL_BASE - 127 + UNIT_OFFSET) for total in totals]
 
 
@@ -197,4 +189,4 @@ def _conversion(word: str, offsets: str, group: int, first: str, second: str) ->
 
 def _as_sums(values: list[Array]) -> Array:
     """Joins a float32 for each of this thread's sums into an array [64, tokens]."""
-    return thread.join(values, shape=(TILE_OUT, 2 * len(values)), layout=WGMMA)
+    return thread.join(values, shape=(TILE_OUT, 2 * len(values)), layout=formats.WGMMA)

@@ -7,24 +7,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.weights import TILE_OUT, Index
-from pallas_kernels.hopper.launch import MULTIPROCESSORS
-from pallas_kernels.hopper.matmul import (
-    FEWEST_TOKENS,
-    MOST_TOKENS,
-    UNSTAGED,
-    Tiles,
-    Weights,
-    matmul,
-    stage_count,
-    step_count,
-)
+from pallas_kernels.hopper import matmul
+from pallas_kernels.hopper.matmul import FEWEST_TOKENS, Tiles, Weights, stage_count, step_count
+from pallas_kernels.hopper.thread import MULTIPROCESSORS
 
 SHORT_BYTES = 20 << 20  # half of the GPU reads a weight this small nearly as fast as all of it
 
 
 def token_tile(tokens: int) -> int:
     """Rounds `tokens` up to a tile size: a power of two from 8 to 128."""
-    return min(MOST_TOKENS, max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
+    return min(matmul.MOST_TOKENS, max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
 
 
 def choose_tiles(
@@ -53,7 +45,7 @@ def choose_tiles(
     depth = 4 if blocks == 1 and tokens <= deep_limit else 2 if tokens * blocks <= 64 else 1
     # One multiprocessor's bandwidth is limited, so a weight with few rows is spread over more.
     height = TILE_OUT
-    while height > max(weights.least_height, tokens // 2) and tokens <= UNSTAGED:
+    while height > max(weights.least_height, tokens // 2) and tokens <= matmul.UNSTAGED:
         if products * -(-2 * weights.rows // height) > room:
             break
         height //= 2
@@ -72,4 +64,4 @@ def dense_matmul(name: str, x: Array, weights: Weights, layer: Index, dtype: DTy
         tile //= 2  # a short weight would leave most of the GPU idle
     padded = jnp.pad(x, ((0, -len(x) % tile), (0, 0)))
     tiles = choose_tiles(tile, len(padded) // tile * weights.matrices, weights, dtype, room)
-    return matmul(name, padded, weights, layer, tiles, dtype)[: len(x)]
+    return matmul.matmul(name, padded, weights, layer, tiles, dtype)[: len(x)]

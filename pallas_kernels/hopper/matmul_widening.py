@@ -35,11 +35,9 @@ def _bf16_pair(scale: Array) -> Array:
 
 def _from_fp8(words: Words, scales: Words, power_scales: bool = True) -> Words:
     """Widens FP8 words to bfloat16 pairs. Each float32 scale covers an equal run of the words."""
-    pairs, run = [], len(words) // len(scales)
+    pairs, run, lift = [], len(words) // len(scales), 2.0 ** (codes.FP8_SHORTFALL - HEADROOM)
     for i, bits in enumerate(scales):
-        scale = lax.bitcast_convert_type(bits, jnp.float32) * 2.0 ** (
-            codes.FP8_SHORTFALL - HEADROOM
-        )
+        scale = lax.bitcast_convert_type(bits, jnp.float32) * lift
         terms = [scale] if power_scales else [scale, scale - codes.round_bf16(scale)]
         factors = [_bf16_pair(term) for term in terms]
         for word in words[i * run : (i + 1) * run]:
@@ -72,23 +70,19 @@ class _Widened(ABC):
     def _widen(self, words: Words, scales: Words, side: int) -> Words:
         """Widens the result of `_load` to 16 pairs of bfloat16, by column and then by row."""
 
-    def _sums(
-        self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
+    def _sums(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         """Returns this warpgroup's slabs of the product, without undoing `HEADROOM`."""
-        if tiles.tokens > BY_WARP:
-            return self._sums_by_group(tiles, buffers, work, x, for_each)
-        sums = functools.partial(self._sums_by_warp, tiles, buffers, work, x, for_each)
-        totals = work.on_filled(tiles, sums)
-        return [thread.join(regs, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) for regs in totals]
+        if (tokens := work.tiles.tokens) > BY_WARP:
+            return self._sums_by_group(work, x, for_each)
+        totals = work.on_filled(functools.partial(self._sums_by_warp, work, x, for_each))
+        return [thread.join(regs, shape=(TILE_OUT, tokens), layout=WGMMA) for regs in totals]
 
-    def _sums_by_warp(
-        self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage, tokens: int
-    ) -> list[Words]:
+    def _sums_by_warp(self, work: Work, x: Ref, for_each: ForEachStage, tokens: int) -> list[Words]:
         """Multiplies the first `tokens` by `mma`. Returns this thread's registers of each slab."""
+        tiles = work.tiles
 
         def add(total: Words, tile: TilePlace, side: int, inputs: list[Words]) -> Words:
-            pairs = self._widen(*self._load(buffers, tile, side), side)
+            pairs = self._widen(*self._load(work.buffers, tile, side), side)
             return mma.add_products(total, pairs, inputs)
 
         def stage(slot: Array, _step: Array, totals: list[Words]) -> list[Words]:
@@ -103,10 +97,9 @@ class _Widened(ABC):
 
         return for_each(stage, [[jnp.float32(0)] * (tiles.tokens // 2)] * tiles.slabs)
 
-    def _sums_by_group(
-        self, tiles: Tiles, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
+    def _sums_by_group(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         """Multiplies by `wgmma`, widening each half tile while the one before is multiplied."""
+        tiles = work.tiles
         halves = list(itertools.product(range(tiles.depth), range(2), range(tiles.slabs)))
         # Alone on its multiprocessor, a warpgroup must prefetch to hide its loads' latency.
         lookahead = tiles.consumers * tiles.blocks == 1
@@ -115,7 +108,7 @@ class _Widened(ABC):
             def stage(slot: Array, _step: Array, _carry: None) -> None:
                 @functools.cache
                 def load(step: int, side: int, slab: int) -> tuple[Words, Words]:
-                    return self._load(buffers, (slot, work.slab + slab, step), side)
+                    return self._load(work.buffers, (slot, work.slab + slab, step), side)
 
                 for i, (step, side, slab) in enumerate(halves):
                     loaded, *_ = (load(*half) for half in halves[i : i + 1 + lookahead])
@@ -162,30 +155,28 @@ class TiledWeights(_Widened):
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
         shape = stages, tiles.rows // TILE_OUT, tiles.depth, self.tile_words
-        return plgpu.SMEM(shape, jnp.uint32)
+        return [plgpu.SMEM(shape, jnp.uint32)]
 
-    def fetch(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None:
-        (words, _), first = refs, thread.divide(work.row, TILE_OUT)[0]
+    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
+        tiles, words, first = work.tiles, work.refs[0], thread.divide(work.row, TILE_OUT)[0]
+        in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
         for slab in range(tiles.rows // TILE_OUT):
-            fetch_weights(
-                tiles,
-                words.at[work.layer, work.matrix, first + slab, pl.ds(step, tiles.depth)],
-                buffers.at[slot, slab],
-                full,
-                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
-            )
+            source = words.at[work.layer, work.matrix, first + slab, pl.ds(step, tiles.depth)]
+            fetch_weights(tiles, source, work.buffers[0].at[slot, slab], full, oob_mode=in_bounds)
 
     def _load(self, buffers: Any, tile: TilePlace, side: int) -> tuple[Words, Words]:
-        lane, half = thread.divide(thread.index(), GROUP)[1], self.code_words // 2
+        (staged,), lane, half = (
+            buffers,
+            thread.divide(thread.index(), GROUP)[1],
+            self.code_words // 2,
+        )
         words = [
             word
             for piece in range(side * half, (side + 1) * half, 4 * GROUP)
-            for word in thread.read_run(buffers, *tile, piece + 4 * lane, n=4)
+            for word in thread.read_run(staged, *tile, piece + 4 * lane, n=4)
         ]
         offsets = self._scale_offsets(side)
-        return words, [thread.read(buffers, *tile, self.code_words + offset) for offset in offsets]
+        return words, [thread.read(staged, *tile, self.code_words + offset) for offset in offsets]
 
     def _scale_offsets(self, side: int) -> Sequence[Array | int]:
         """Returns which of a tile's scale words this thread needs.
@@ -193,11 +184,8 @@ class TiledWeights(_Widened):
         FP4 has a word for each of the thread's rows, and FP8 one for each block that it touches.
         """
         if self.weight.bits == 4:
-            return (
-                own_rows()
-                if self.weight.row_scales is None
-                else [2 * row + side for row in own_rows()]
-            )
+            is_nvfp4 = self.weight.row_scales is not None
+            return [2 * row + side for row in own_rows()] if is_nvfp4 else own_rows()
         if self.weight.bits == 16:
             return []
         down, across = self.weight.block
@@ -216,10 +204,8 @@ class TiledWeights(_Widened):
         # Stored by (group, row, pair); `wgmma` wants (group, pair, row).
         return [pairs[8 * g + 4 * r + p] for g in range(2) for p in range(4) for r in range(2)]
 
-    def multiply(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
-        _, row_scales = refs
+    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+        tiles, (_, row_scales) = work.tiles, work.refs
 
         def rescale(slab: int) -> Array | float:
             if row_scales is None:
@@ -230,7 +216,7 @@ class TiledWeights(_Widened):
             return thread.join(spread, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) * 2.0**HEADROOM
 
         factors = [rescale(slab) for slab in range(tiles.slabs)]  # early, to hide the loads
-        totals = self._sums(tiles, buffers, work, x, for_each)
+        totals = self._sums(work, x, for_each)
         if self.weight.bits == 16:
             return totals
         return [total * factor for total, factor in zip(totals, factors, strict=True)]
@@ -272,11 +258,9 @@ class FineFp8Weights(RowMajor, _Widened):
         scales = plgpu.SMEM((stages, tiles.rows // FINE_BLOCK, self.STAGED_SCALES), jnp.float32)
         return plgpu.RefUnion(swizzled, words), scales
 
-    def fetch(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, slot: Array, step: Array, full: Ref
-    ) -> None:
-        (values, scales), (views, staged) = refs, buffers
-        self._fetch_rows(tiles, values, views, work, slot, step, full)
+    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
+        (_, scales), (_, staged) = work.refs, work.buffers
+        self._fetch_rows(work, slot, step, full)
         rows = pl.ds(thread.divide(work.row, FINE_BLOCK)[0], staged.shape[1])
         columns = pl.ds(pl.multiple_of(step * (TILE_IN // FINE_BLOCK), 4), self.STAGED_SCALES)
         plgpu.copy_gmem_to_smem(scales.at[work.layer, rows, columns], staged.at[slot], full)
@@ -295,8 +279,5 @@ class FineFp8Weights(RowMajor, _Widened):
         pairs = _from_fp8(words, scales)
         return [pairs[8 * row + column] for column in range(8) for row in range(2)]
 
-    def multiply(
-        self, tiles: Tiles, refs: Any, buffers: Any, work: Work, x: Ref, for_each: ForEachStage
-    ) -> list[Array]:
-        totals = self._sums(tiles, buffers, work, x, for_each)
-        return [total * 2.0**HEADROOM for total in totals]
+    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+        return [total * 2.0**HEADROOM for total in self._sums(work, x, for_each)]

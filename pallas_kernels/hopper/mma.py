@@ -46,10 +46,7 @@ def load_tokens(x: Ref, slot: Array, tokens: int, column: int) -> list[list[Arra
 
     def load(offset: int) -> list[Array]:
         code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
-        return [
-            word
-            for address in addresses
-            for word in thread.ptx(code, address, returns=[jnp.uint32] * 4)
-        ]
+        fours = (thread.ptx(code, address, returns=[jnp.uint32] * 4) for address in addresses)
+        return [word for four in fours for word in four]
 
     return [load(2 * (first * columns + EIGHT * column)) for first in range(0, tokens, EIGHT)]

@@ -3,15 +3,26 @@
 Each thread takes a run: `RUN` consecutive values of one row.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper import thread
+from pallas_kernels.formats.numbers import ACTIVATION_GROUP
+from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.codes import RUN, load_floats
-from pallas_kernels.hopper.collectives import across_lanes, fold
+from pallas_kernels.hopper.collectives import across_lanes, block_sum, fold, inverse_rms
+from pallas_kernels.hopper.launch import launch, like
+from pallas_kernels.hopper.matmul import MOST_TOKENS
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
+from pallas_kernels.ops import multiples
+
+# The limits of the kernels that give a row one block, and of those that take attention's heads.
+ROW_WIDTHS = multiples(128, up_to=8192)
+HEAD_SIZES = {"head_size": [128, 256, 512], "latent_rank": [512], "rotary_size": [64]}
 
 
 class Place(NamedTuple):
@@ -36,6 +47,26 @@ def run_index(block: Array, rows: int, width: int) -> Place:
 def row_groups(width: int) -> int:
     """Returns how many warpgroups a block needs to give each run of one row a thread."""
     return -(-width // (RUN * GROUP))
+
+
+def launch_by_row(
+    name: str, body: Callable[..., None], *operands: Any, out: Sequence[Any], sums: int = 1
+) -> Any:
+    """Launches a block for each row of `out[0]`, with scratch for `sums` calls of `row_sum`."""
+    *grid, width = out[0].shape
+    groups, scratch = row_groups(width), [plgpu.SMEM((WARP,), jnp.float32)] * sums
+    return launch(name, body, *operands, grid=tuple(grid), groups=groups, out=out, scratch=scratch)
+
+
+def row_sum(x: Vector, width: int, scratch: Ref) -> Array:
+    """Sums a row that is spread over the block. Threads past its end must hold zeros."""
+    return block_sum(fold(x), scratch, row_groups(width) * GROUP)
+
+
+def normalize_row(x: Vector, gain: Vector, width: int, eps: float, scratch: Ref) -> Vector:
+    """RMS-normalises a row that is spread over the block. Returns this thread's run in bfloat16."""
+    squares = row_sum(x * x, width, scratch)
+    return codes.to_bf16(gain * (x * inverse_rms(squares, width, eps)))
 
 
 def head_lanes(width: int) -> int:
@@ -63,12 +94,29 @@ def head_sum(runs: list[Vector], width: int) -> Array:
 def rotate_run(x: Vector, column: Array, width: int, cos_sin: Ref, token: Array) -> Vector:
     """Applies RoPE to a run of a head, if the run lies in the head's rotary channels."""
     offset = column - (width - cos_sin.shape[1])
-    values, angles = (
-        thread.split(x),
-        thread.split(load_floats(cos_sin, token, jnp.maximum(offset, 0))),
-    )
+    values = thread.split(x)
+    angles = thread.split(load_floats(cos_sin, token, jnp.maximum(offset, 0)))
     rotated = []
     for i in range(0, RUN, 2):
         (u, v), (cos, sin) = values[i : i + 2], angles[i : i + 2]
         rotated += [u * cos - v * sin, u * sin + v * cos]
     return thread.join([jnp.where(offset < 0, *pair) for pair in zip(values, rotated, strict=True)])
+
+
+def codes_and_scales(tokens: int, width: int) -> list[jax.ShapeDtypeStruct]:
+    """Describes FP8 outputs: codes [T, width], and scales [width / 128, T rounded up]."""
+    scales = width // ACTIVATION_GROUP, tokens + -tokens % MOST_TOKENS
+    return [like((tokens, width), jnp.float8_e4m3fn), like(scales, jnp.float32)]
+
+
+def store_quantized(refs: Sequence[Ref], loc: Place, run: Vector) -> None:
+    """Quantises and stores a run. Neighbouring lanes hold the rest of its group."""
+    store_fp8(refs, codes.quantize_fp8(run, ACTIVATION_GROUP), loc)
+
+
+def store_fp8(refs: Sequence[Ref], run: tuple[Vector, Array], loc: Place) -> None:
+    """Stores the codes and the scale that `quantize_fp8` has made of a run."""
+    (row, column, real), (group, within) = loc, thread.divide(loc.column, ACTIVATION_GROUP)
+    (out, scales), (values, exponent) = refs, run
+    thread.store(out, row, column, value=values, when=real)
+    thread.store(scales, group, row, value=codes.power_of_two(exponent), when=real & (within == 0))

@@ -26,6 +26,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm, scf, vector
 
 WARP, GROUP = 32, 128  # threads in a warp and in a warpgroup
+MULTIPROCESSORS = 132  # H100 SXM and H200. On another GPU it affects only speed
 
 Ref = Any
 Scalar = Array | int
@@ -65,9 +66,8 @@ def _inline(
             for position in np.ndindex(registers.shape):
                 registers[position] = mgpu.utils.bitcast(next(produced), kind)
             signed = mgpu.utils.is_signed(result.dtype)
-            arrays.append(
-                mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
-            )
+            array = mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
+            arrays.append(array)
         return arrays
 
     return plgpu.inline_mgpu(arg_types=tuple(layouts), return_type=list(results))(lower)(*args)
@@ -210,9 +210,8 @@ def _load(
             scf.yield_([llvm.mlir_zero(kind)])
         return _cut(branch.results[0], count)
 
-    return _inline(
-        body, [ref, when, *indices], [plgpu.RefType()] + [_SCALAR] * (1 + len(indices)), results
-    )
+    layouts = [plgpu.RefType()] + [_SCALAR] * (1 + len(indices))
+    return _inline(body, [ref, when, *indices], layouts, results)
 
 
 def read(ref: Ref, *indices: Scalar, when: Array | bool = True) -> Array:
@@ -242,9 +241,8 @@ def store(
     def body(ref: ir.Value, *scalars: list[ir.Value]) -> list[ir.Value]:
         registers, (predicate,), offset, *indices = scalars
         words = _concatenate(_cut(_concatenate(registers), -(-size // 4)))
-        pointer = mgpu.utils.getelementptr(
-            _pointer(ref, indices), offset, ir.IntegerType.get_signless(8)
-        )
+        i8 = ir.IntegerType.get_signless(8)
+        pointer = mgpu.utils.getelementptr(_pointer(ref, indices), offset, i8)
         with mgpu.when(predicate):
             llvm.store(words, pointer, alignment=min(size & -size, 16))
         return []
@@ -278,12 +276,8 @@ def prefetch(ref: Ref, *indices: Scalar, when: Array) -> None:
         mgpu.utils.inline_ptx(code, source, *predicate, has_side_effects=True)
         return []
 
-    _inline(
-        body,
-        [ref, jnp.int32(when), *indices],
-        [plgpu.RefType()] + [_SCALAR] * (1 + len(indices)),
-        [],
-    )
+    layouts = [plgpu.RefType()] + [_SCALAR] * (1 + len(indices))
+    _inline(body, [ref, jnp.int32(when), *indices], layouts, [])
 
 
 def await_copies() -> None:

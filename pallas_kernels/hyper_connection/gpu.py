@@ -14,26 +14,19 @@ from jax import Array, lax
 
 from pallas_kernels.formats.activations import Quantized
 from pallas_kernels.formats.weights import Index, Split
-from pallas_kernels.hopper import thread
+from pallas_kernels.hopper import rowwise, thread
 from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16, to_bf16
 from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, inverse_rms, reciprocal
 from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
-from pallas_kernels.hopper.rowwise import Place, row_groups, run_blocks, run_index
+from pallas_kernels.hopper.rowwise import Place, codes_and_scales, normalize_row, store_quantized
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
-from pallas_kernels.hyper_connection.gpu_project import (
-    FIRST_DOT,
-    PIECE,
-    SQUARES,
-    STREAMS,
-    Loaded,
-    Pending,
-    project,
-)
+from pallas_kernels.hyper_connection import gpu_project
+from pallas_kernels.hyper_connection.gpu_project import FIRST_DOT, PIECE, SQUARES, STREAMS, Pending
 from pallas_kernels.hyper_connection.reference import Connection
-from pallas_kernels.norm.gpu import SUM_SCRATCH, normalize_row
+from pallas_kernels.ops import supports
 
-with_constants = partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps"))
+with_limits = supports(hidden_size=rowwise.ROW_WIDTHS, stream_count=[STREAMS])
+with_constants = jax.jit(static_argnames=("rounds", "eps", "norm_eps"))
 
 
 class Projected(NamedTuple):
@@ -96,13 +89,9 @@ def _weigh(
         mix = _sinkhorn(mix, rounds, eps)
         thread.store(mixing, token, 1 + source, target, value=mix, when=index < tokens)
 
-    return launch(
-        "sinkhorn",
-        kernel,
-        *(projected, scalar(layer)),
-        grid=(-(-tokens * n * n // GROUP),),
-        out=[like((tokens, n), jnp.float32), like((tokens, 1 + n, n), jnp.float32)],
-    )
+    grid = (-(-tokens * n * n // GROUP),)
+    out = [like((tokens, n), jnp.float32), like((tokens, 1 + n, n), jnp.float32)]
+    return launch("sinkhorn", kernel, projected, scalar(layer), grid=grid, out=out)
 
 
 def _collapse(
@@ -139,26 +128,21 @@ def _collapse(
         if quantizes:
             store_quantized(quantized, Place(token, column, real), x.astype(jnp.float32))
 
-    return launch(
-        "sum_streams",
-        kernel,
-        *(streams, weights, gains, scalar(layer)),
-        grid=(tokens,),
-        groups=row_groups(width),
-        out=[like((tokens, width), streams.dtype), *(codes_and_scales(tokens, width) * quantizes)],
-        scratch=[SUM_SCRATCH],
-    )
+    out = [like((tokens, width), streams.dtype), *(codes_and_scales(tokens, width) * quantizes)]
+    operands = streams, weights, gains, scalar(layer)
+    return rowwise.launch_by_row("sum_streams", kernel, *operands, out=out)
 
 
 def _project(
     streams: Array, pending: Pending | None, connection: Connection, layer: Index
 ) -> tuple[Array, Projected]:
     assert isinstance(connection.projection, Split)
-    written, sums = project(streams, pending, connection.projection, layer)
+    written, sums = gpu_project.project(streams, pending, connection.projection, layer)
     projected = Projected(sums, connection.scale, connection.base)
     return streams if written is None else written, projected
 
 
+@with_limits
 @with_constants
 def read_streams(
     streams: Array, connection: Connection, layer: Index, *, rounds: int, **eps: Any
@@ -170,23 +154,19 @@ def read_streams(
     return x, _weigh(projected, layer, rounds=rounds, **eps)[1] if writes else None
 
 
+@with_limits
 @with_constants
 def pass_streams(
-    streams: Array,
-    y: Array,
-    mixing: Array,
-    connection: Connection,
-    layer: Index,
-    *,
-    rounds: int,
-    **eps: Any,
+    streams: Array, y: Array, mixing: Array, connection: Connection, layer: Index, **constants: Any
 ) -> tuple[Array, Quantized, Array]:
     """Fuses `write_streams` and `read_streams`. Returns the streams, then the read's results."""
     streams, projected = _project(streams, Pending(y, mixing), connection, layer)
+    eps = {name: constants[name] for name in ("eps", "norm_eps")}
     x = _collapse(streams, projected, connection.gain, layer, quantizes=True, **eps)
-    return streams, Quantized(*x), _weigh(projected, layer, rounds=rounds, **eps)[1]
+    return streams, Quantized(*x), _weigh(projected, layer, **constants)[1]
 
 
+@with_limits
 @with_constants
 def weigh_streams(
     streams: Array, connection: Connection, layer: Index, **constants: Any
@@ -195,7 +175,8 @@ def weigh_streams(
     return _weigh(_project(streams, None, connection, layer)[1], layer, **constants)
 
 
-@partial(jax.jit, static_argnames="eps")
+@with_limits
+@jax.jit(static_argnames="eps")
 def sum_streams(
     streams: Array, read: Array, gains: Array | None, layer: Index, *, eps: float
 ) -> Array:
@@ -203,13 +184,14 @@ def sum_streams(
     return _collapse(streams, read, gains, layer, norm_eps=eps)[0]
 
 
+@with_limits
 @jax.jit
 def write_streams(streams: Array, y: Array, mixing: Array) -> Array:
     """Returns the streams after mixing them with each other and with a sublayer's output `y`."""
 
     def kernel(block: Array, streams: Ref, pending: Pending, out: Ref) -> None:
-        location = run_index(block, *y.shape)
-        Loaded.at(streams, pending, *location).write(out, *location)
+        location = rowwise.run_index(block, *y.shape)
+        gpu_project.Loaded.at(streams, pending, *location).write(out, *location)
 
-    grid, out = run_blocks(*y.shape), [like(streams.shape, streams.dtype)]
+    grid, out = rowwise.run_blocks(*y.shape), [like(streams.shape, streams.dtype)]
     return launch("write_streams", kernel, streams, Pending(y, mixing), grid=grid, out=out)[0]

@@ -15,18 +15,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.formats.weights import Index, Split
-from pallas_kernels.hopper import thread
+from pallas_kernels.hopper import collectives, thread
 from pallas_kernels.hopper.codes import RUN, to_bf16
-from pallas_kernels.hopper.collectives import (
-    across_lanes,
-    fold,
-    from_lane,
-    scheduling_fence,
-    sync_group,
-)
-from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, scalar
+from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, scheduling_fence
+from pallas_kernels.hopper.launch import launch, like, scalar
 from pallas_kernels.hopper.mma import EIGHT, multiply_add
-from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar, Vector
+from pallas_kernels.hopper.thread import GROUP, MULTIPROCESSORS, WARP, Ref, Scalar, Vector
 
 STREAMS, PIECE = 4, 128
 QUAD = 4  # `mma` gives each of eight tokens four lanes
@@ -125,7 +119,7 @@ def _sum_in_group(tables: Ref, first_token: Array, piece: Array, out: Ref) -> No
     """Adds up `tables` [warp, token, sum] over the warps, into `out`. A thread takes two sums."""
     row, pair = thread.divide(thread.index() & (GROUP - 1), GROUP // EIGHT)
     token, real = first_token + row, 2 * pair < tables.shape[2]
-    sync_group()
+    collectives.sync_group()
     parts = [thread.load(tables, warp, row, 2 * pair, n=2, when=real) for warp in range(WARPS)]
     thread.store(out, token, piece, 2 * pair, value=fold(parts), when=real & (token < out.shape[0]))
 
@@ -173,10 +167,8 @@ def project(
             runs = loaded.write(written, *locate(round_))
             prefetched = Loaded.at(streams, pending, *locate(round_ + 1))
             scheduling_fence()
-            reloaded = [
-                thread.load(weight_smem, i, thread.index(), 0, n=RUN) for i in range(len(weights))
-            ]
-            add_up(round_, runs, reloaded)
+            reload = partial(thread.load, weight_smem, n=RUN)
+            add_up(round_, runs, [reload(i, thread.index(), 0) for i in range(len(weights))])
             return prefetched
 
     weight_smem = rows // EIGHT * STREAMS * TERMS, groups * GROUP, RUN

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -71,7 +69,7 @@ def collapse(
     return _weighted_sum(streams, read), u
 
 
-@partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps", "over"))
+@jax.jit(static_argnames=("rounds", "eps", "norm_eps", "over"))
 def read_streams(
     streams: Array,  # [T, n, D]
     connection: Connection,
@@ -98,7 +96,7 @@ def read_streams(
     return over(rows, streams)
 
 
-@partial(jax.jit, static_argnames=("rounds", "eps", "norm_eps", "over"))
+@jax.jit(static_argnames=("rounds", "eps", "norm_eps", "over"))
 def weigh_streams(
     streams: Array,  # [T, n, D]
     connection: Connection,
@@ -120,7 +118,7 @@ def weigh_streams(
     return over(rows, streams)
 
 
-@partial(jax.jit, static_argnames=("eps", "over"))
+@jax.jit(static_argnames=("eps", "over"))
 def sum_streams(
     streams: Array,  # [T, n, D]
     read: Array,  # [T, n] float32
@@ -139,7 +137,7 @@ def sum_streams(
     return over(rows, streams, read)
 
 
-@partial(jax.jit, static_argnames="over")
+@jax.jit(static_argnames="over")
 def write_streams(
     streams: Array,  # [T, n, D]
     y: Array,  # [T, D]

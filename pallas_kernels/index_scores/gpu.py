@@ -20,11 +20,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows, PagedRows
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.collectives import exchange, fold, sync_block
-from pallas_kernels.hopper.launch import MULTIPROCESSORS, launch, like, swizzled, tile_buffer
+from pallas_kernels.hopper.launch import launch, like, swizzled, tile_buffer
 from pallas_kernels.hopper.paging import Pages
-from pallas_kernels.hopper.thread import Ref, Scalar, divide_up
+from pallas_kernels.hopper.thread import MULTIPROCESSORS, Ref, Scalar, divide_up
 from pallas_kernels.index_scores.gpu_keys import STAGES, TILE, KeyStream
 from pallas_kernels.index_scores.gpu_shares import Share, by_count, by_run
+from pallas_kernels.ops import multiples, supports
 
 WIDTH, WAVES = 128, 4
 # Up to this many queries get two blocks of one warpgroup on each multiprocessor. More such blocks
@@ -108,9 +109,8 @@ def _stage_pair(pair: Array, *, job: Job, queries: Ref, head_weights: Ref) -> No
         staged.heads[pair, start : start + TILE] = tile
         for row, weight, scale in zip(thread.own_rows(), weights, scales, strict=True):
             weight = codes.round_bf16(jnp.float32(weight) * (WIDTH * heads) ** -0.5) * scale
-            thread.store(
-                staged.weights, pair, start + row, value=weight, when=thread.index() & 3 == 0
-            )
+            column, stores = start + row, thread.index() & 3 == 0
+            thread.store(staged.weights, pair, column, value=weight, when=stores)
 
 
 def _read_weights(staged: Staged, pair: Scalar, first: int, heads: int) -> list[Array]:
@@ -168,24 +168,16 @@ def _score_keys(
     Four lanes hold two keys of a tile. The upper two lanes finish the second tile or query.
     """
     (share, staged, heads, fp8), lane_rows, quarter = job, thread.own_rows(), thread.index() & 3
-    keys, scales = zip(
-        *(
-            _to_operand(
-                [_read_row(partial(read, tile * TILE + row), fp8) for row in lane_rows], fp8
-            )
-            for tile in range(tiles)
-        ),
-        strict=True,
-    )
+    starts = range(0, tiles * TILE, TILE)
+    rows = ([_read_row(partial(read, start + row), fp8) for row in lane_rows] for start in starts)
+    keys, scales = zip(*(_to_operand(pair, fp8) for pair in rows), strict=True)
     row, *scale = (jnp.where(quarter & 1 == 0, even, odd) for even, odd in (lane_rows, *scales))
     second = quarter >> 1
     factor = jnp.where(second == 0, scale[0], scale[-1]) / 2
 
     def store(sums: list[Array], query: Scalar, column: Array) -> None:
-        value, valid = (
-            _reduce_scatter(sums[0], sums[-1], 2) * factor,
-            (second < len(sums)) & (column < end),
-        )
+        value = _reduce_scatter(sums[0], sums[-1], 2) * factor
+        valid = (second < len(sums)) & (column < end)
         thread.store(out, share.first + query, column, value=value, when=valid)
 
     if tiles == 2:
@@ -202,7 +194,8 @@ def _score_keys(
         store(_score_pair(keys[0], staged, share.run >> 1, 1, heads), share.run - 1, first + row)
 
 
-@partial(jax.jit, static_argnames="block_size")
+@supports(index_head_size=[WIDTH], index_head_count=multiples(8, 64), candidate_block_size=[8])
+@jax.jit(static_argnames="block_size")
 def index_scores(
     queries: Array,
     head_weights: Array,
@@ -249,14 +242,11 @@ def index_scores(
 
         @pl.when(share.number < share.among)
         def _() -> None:
-            group_keys = (
-                divide_up(divide_up(share.visible, stage_keys), share.among * groups) * stage_keys
-            )
+            stages = divide_up(divide_up(share.visible, stage_keys), share.among * groups)
+            group_keys = stages * stage_keys
             start = (group * share.among + share.number) * group_keys
-            span = start, jnp.minimum(start + group_keys, share.visible)
-            stream = KeyStream(
-                pool, layer, pages, blocks, block_size, share, *span, rings.at[group]
-            )
+            end, ring = jnp.minimum(start + group_keys, share.visible), rings.at[group]
+            stream = KeyStream(pool, layer, pages, blocks, block_size, share, start, end, ring)
             stream.visit(stage_queries, partial(_score_keys, job=job, tiles=tiles, out=out))
 
     return launch(

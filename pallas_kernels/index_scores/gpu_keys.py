@@ -87,10 +87,7 @@ class KeyStream(NamedTuple):
             listed = thread.divide(position, self.block_size)[0]
             return thread.read(self.blocks, self.share.first, listed, when=position < self.end)
 
-        return [
-            None if self.blocks is None else block(position)
-            for position in self._positions(iteration)
-        ]
+        return [None if self.blocks is None else block(at) for at in self._positions(iteration)]
 
     def _find_pages(self, iteration: Scalar, listed: Listed) -> Found:
         def find(position: Array, block: Array | None) -> tuple[Scalar, ...]:
@@ -105,9 +102,8 @@ class KeyStream(NamedTuple):
         (_, step, words), bundle = self.ring.shape, self._bundle
         lane, n = thread.index() & (2 * bundle - 1), min(bundle, 4)
         stage = thread.shared_address(self.ring) + 4 * words * step * (iteration & (STAGES - 1))
-        for row, position, source in zip(
-            self._rows(), self._positions(iteration), found, strict=True
-        ):
+        rows, positions = self._rows(), self._positions(iteration)
+        for row, position, source in zip(rows, positions, found, strict=True):
             for word in (lane * n + i for i in range(0, bundle * words, 2 * bundle * n)):
                 to = stage + 4 * (row * words + word)
                 valid = (position < self.end) & (word < bundle * words)

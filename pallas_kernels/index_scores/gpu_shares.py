@@ -32,9 +32,8 @@ def by_count(block: Array, blocks: int, slots: Ref, counts: Ref, stage_keys: int
     tokens, lane = counts.shape[0], thread.index() & (WARP - 1)
     per_lane = -(-tokens // WARP)
     lane_tokens = [lane * per_lane + i for i in range(per_lane)]
-    slot, count = (
-        [thread.read(ref, t, when=t < tokens) for t in lane_tokens] for ref in (slots, counts)
-    )
+    slot = [thread.read(slots, t, when=t < tokens) for t in lane_tokens]
+    count = [thread.read(counts, t, when=t < tokens) for t in lane_tokens]
     iterations = [divide_up(keys, stage_keys) for keys in count]
     # Rounding up costs each query that has keys less than a block.
     spare = across_warp(fold([jnp.minimum(n, 1) for n in iterations]), "add")

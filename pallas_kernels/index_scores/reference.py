@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,7 +15,7 @@ def scale_head_weights(head_weights: Array, width: int) -> Array:
     return rounded(widen(head_weights) * factor, head_weights.dtype)
 
 
-@partial(jax.jit, static_argnames="block_size")
+@jax.jit(static_argnames="block_size")
 def index_scores(
     queries: Array,  # [T, H, words], packed like the keys
     head_weights: Array,  # [T, H]

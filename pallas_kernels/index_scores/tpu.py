@@ -12,15 +12,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.formats.tpu import SUBLANES, LinedRows, padded, round_up
+from pallas_kernels.formats.tpu import SUBLANES, WHOLE_LINES, LinedRows, padded, round_up
 from pallas_kernels.index_scores.reference import scale_head_weights
-from pallas_kernels.tpu.codes import unpack_rows
-from pallas_kernels.tpu.gather import TILE, Gather
-from pallas_kernels.tpu.launch import IN_HBM, Ref, dot, double_buffered, launch, turned
+from pallas_kernels.ops import supports
+from pallas_kernels.tpu.codes import has_whole_groups, unpack_rows
+from pallas_kernels.tpu.gather import TILE, Gather, double_buffered
+from pallas_kernels.tpu.launch import IN_HBM, Ref, dot, launch, turned
 
-QUERIES, PLACES, KEYS = 32, 4096, 512
+QUERIES, COLUMNS, KEYS = 32, 4096, 512
+UNITS = range(0, 2**31, WHOLE_LINES)  # the rows that one copy can take
 
 
+@supports(key_format=has_whole_groups, page_key_count=UNITS, candidate_block_size=UNITS)
 def index_scores(
     queries: Array,
     head_weights: Array,
@@ -40,10 +43,8 @@ def index_scores(
         unit, sources = block_size, keys.table[slot[:, None], page] * page_rows + row
         request = jnp.arange(tokens)  # each has blocks of its own
     columns, gather = sources.shape[1] * unit, Gather(keys.lines, unit)
-    rows, step_columns = (
-        min(QUERIES, round_up(tokens, SUBLANES)),
-        min(PLACES, round_up(columns, KEYS)),
-    )
+    rows = min(QUERIES, round_up(tokens, SUBLANES))
+    step_columns = min(COLUMNS, round_up(columns, KEYS))
     sources = padded(sources, rows, step_columns // unit)
     sources = sources.reshape(len(sources) // rows, rows, -1, step_columns // unit).swapaxes(1, 2)
 
@@ -60,13 +61,9 @@ def index_scores(
                 @pl.loop(0, pl.cdiv(jnp.minimum(left - step * KEYS, KEYS), unit))
                 def _copy(unit_index: Array) -> None:
                     first_row = sources[leader, step * (KEYS // unit) + unit_index]
-                    source = (
-                        pool.at[layer[0], lax.div(first_row, page_rows)],
-                        first_row & (page_rows - 1),
-                    )
-                    getattr(
-                        gather.copy(*source, buffers.at[side], unit_index, arrived.at[side]), action
-                    )()
+                    page = pool.at[layer[0], lax.div(first_row, page_rows)]
+                    args = first_row & (page_rows - 1), buffers.at[side], unit_index
+                    getattr(gather.copy(page, *args, arrived.at[side]), action)()
 
             def score(step: Array, side: Array, _: None) -> None:
                 words = [gather.words(buffers.at[side], tile) for tile in range(KEYS // TILE)]
@@ -75,9 +72,8 @@ def index_scores(
                 @pl.loop(leader, leader + sizes[first + leader])
                 def _query(query: Array) -> None:
                     terms = turned(weights[query]) * jnp.maximum(dot(queries[query], k), 0)
-                    out[pl.ds(query, 1), pl.ds(pl.multiple_of(step * KEYS, KEYS), KEYS)] = (
-                        terms.sum(0, keepdims=True)
-                    )
+                    total = terms.sum(0, keepdims=True)
+                    out[pl.ds(query, 1), pl.ds(pl.multiple_of(step * KEYS, KEYS), KEYS)] = total
 
             double_buffered(copies, 0, pl.cdiv(left, KEYS), score)
 

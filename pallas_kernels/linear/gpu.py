@@ -4,8 +4,6 @@ Weights with scale blocks 128 wide use the FP8 tensor cores. Blocks 32 wide woul
 scale after every instruction, so such weights are widened to bfloat16 instead.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -19,8 +17,7 @@ from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
 from pallas_kernels.hopper.matmul_tiling import dense_matmul
 from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
-from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
-from pallas_kernels.hopper.rowwise import run_blocks, run_index
+from pallas_kernels.hopper.rowwise import codes_and_scales, run_blocks, run_index, store_quantized
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.linear import reference
 
@@ -74,7 +71,7 @@ def takes(weight: Dense) -> bool:
     return known and rows % 8 == 0 and columns % TILE_IN == 0
 
 
-@partial(jax.jit, static_argnames="dtype")
+@jax.jit(static_argnames="dtype")
 def linear(
     operand: Operand, weight: Dense, layer: Index, *, dtype: DTypeLike | None = None
 ) -> Array:

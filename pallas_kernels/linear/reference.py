@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,7 +21,7 @@ def project(x: Array, matrix: Array, group: int | None = None) -> Array:
     return jnp.einsum("...i,oi->...o", as_input(x, group), matrix, precision=lax.Precision.HIGHEST)
 
 
-@partial(jax.jit, static_argnames=("dtype", "over"))
+@jax.jit(static_argnames=("dtype", "over"))
 def linear(
     x: Array,  # [T, in]
     weight: Dense,  # [layers, out, in]
@@ -33,7 +31,5 @@ def linear(
     over: RowMap = in_fixed_tiles,
 ) -> Array:
     """Projects x to [T, out] in `dtype`, by default x's. An FP8 weight has its input quantised."""
-    matrix = weight.expand(layer)
-    return over(
-        lambda x: numbers.narrow(project(x, matrix, weight.input_group), dtype or x.dtype), x
-    )
+    matrix, dtype = weight.expand(layer), dtype or x.dtype
+    return over(lambda x: numbers.narrow(project(x, matrix, weight.input_group), dtype), x)

@@ -10,11 +10,13 @@ from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, to_bf16
 from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.rowwise import run_blocks, run_index
+from pallas_kernels.hopper.rowwise import HEAD_SIZES, run_blocks, run_index
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.merge_attention.reference import weigh
+from pallas_kernels.ops import supports
 
 
+@supports(**HEAD_SIZES)
 @jax.jit
 def merge_attention(parts: Array, logs: Array, sinks: Array | None, layer: Index) -> Array:
     """Returns the attention [T, H, d] over the rows of all `parts` [S, T, H, d] and any sink."""

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +13,7 @@ def normalize(x: Array, eps: float) -> Array:
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
-@partial(jax.jit, static_argnames=("eps", "over"))
+@jax.jit(static_argnames=("eps", "over"))
 def rms_norm(
     x: Array,  # [T, C]
     gains: Array,  # [layers, C] float32
@@ -39,7 +37,7 @@ def norm_for_linears(
     return rms_norm(x[:, : gains.shape[1]], gains, layer, eps=eps, over=over)
 
 
-@partial(jax.jit, static_argnames=("eps", "over"))
+@jax.jit(static_argnames=("eps", "over"))
 def layer_norm(
     x: Array,  # [T, C]
     gains: Array,  # [layers, C] float32

@@ -4,23 +4,15 @@ With a norm, the lanes of at most one warp take a whole head. Without one, a thr
 rotary channels, in place, and the other channels are not touched.
 """
 
-from functools import partial
-
 import jax
 from jax import Array, lax
 
-from pallas_kernels.hopper import thread
+from pallas_kernels.hopper import rowwise, thread
 from pallas_kernels.hopper.codes import load_floats, round_bf16, to_bf16
 from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.rowwise import (
-    head_blocks,
-    head_runs,
-    head_sum,
-    rotate_run,
-    run_blocks,
-    run_index,
-)
+from pallas_kernels.hopper.rowwise import head_runs, head_sum, rotate_run, run_blocks, run_index
 from pallas_kernels.hopper.thread import Ref
+from pallas_kernels.ops import supports
 
 
 def _normalize_and_rotate(x: Array, cos_sin: Array, eps: float) -> Array:
@@ -37,7 +29,7 @@ def _normalize_and_rotate(x: Array, cos_sin: Array, eps: float) -> Array:
         for run, loc in zip(runs, locations, strict=True):
             thread.store(out, token, head, loc.column, value=to_bf16(run), when=loc.real)
 
-    grid = head_blocks(tokens * heads, width)
+    grid = rowwise.head_blocks(tokens * heads, width)
     return launch("normalize_heads", kernel, x, cos_sin, grid=grid, out=[like(x.shape, x.dtype)])[0]
 
 
@@ -54,11 +46,10 @@ def _rotate_in_place(x: Array, cos_sin: Array) -> Array:
     return jax.freeze(out)
 
 
-@partial(jax.jit, static_argnames="norm_eps")
+@supports(**rowwise.HEAD_SIZES)
+@jax.jit(static_argnames="norm_eps")
 def rotate_heads(x: Array, cos_sin: Array, *, norm_eps: float | None = None) -> Array:
     """Rotates the heads of x [T, H, d]. With `norm_eps`, RMS-normalises each head first."""
-    return (
-        _rotate_in_place(x, cos_sin)
-        if norm_eps is None
-        else _normalize_and_rotate(x, cos_sin, norm_eps)
-    )
+    if norm_eps is None:
+        return _rotate_in_place(x, cos_sin)
+    return _normalize_and_rotate(x, cos_sin, norm_eps)

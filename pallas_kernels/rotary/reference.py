@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,7 +17,7 @@ def rotate(x: Array, cos_sin: Array) -> Array:
     return jnp.concatenate([unrotated, rotated.reshape(rotary.shape)], axis=-1)
 
 
-@partial(jax.jit, static_argnames=("norm_eps", "over"))
+@jax.jit(static_argnames=("norm_eps", "over"))
 def rotate_heads(
     x: Array,  # [T, H, d]
     cos_sin: Array,  # [T, r] float32

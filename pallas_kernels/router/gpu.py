@@ -1,7 +1,5 @@
 """Routes tokens to experts. A warp takes a token, and finds its top-k by k rounds of argmax."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,8 +9,11 @@ from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import across_lanes, across_warp, fold, from_lane
 from pallas_kernels.hopper.launch import launch, like, scalar
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
+from pallas_kernels.ops import supports
 from pallas_kernels.router.reference import Routing
 from pallas_kernels.top_k.reference import ABSENT, rank
+
+BY_LANE = range(WARP + 1)  # a lane takes each of a token's experts, and each group
 
 
 def _root_softplus(logit: Array) -> Array:
@@ -57,17 +58,16 @@ def _within_best_groups(
 
     totals = [total(group) for group in range(groups)]
     lane_total = fold([jnp.where(lane == group, t, 0) for group, t in enumerate(totals)])
-    ahead = [
-        (t > lane_total) | ((t == lane_total) & (lane > group)) for group, t in enumerate(totals)
-    ]
+    others = enumerate(totals)
+    ahead = [(t > lane_total) | ((t == lane_total) & (lane > group)) for group, t in others]
     position = fold([jnp.int32(t) for t in ahead])
     pairs = zip(thread.split(biased), group_of, strict=True)
-    return thread.join(
-        [jnp.where(from_lane(position, g) < top_groups, x, -jnp.inf) for x, g in pairs]
-    )
+    kept = [jnp.where(from_lane(position, g) < top_groups, x, -jnp.inf) for x, g in pairs]
+    return thread.join(kept)
 
 
-@partial(jax.jit, static_argnames=("scale", "sigmoid", "groups"))
+@supports(expert_count=range(1024 + 1), expert_top_k=BY_LANE, expert_group_count=BY_LANE)
+@jax.jit(static_argnames=("scale", "sigmoid", "groups"))
 def route(
     logits: Array,
     tokens: Array,
@@ -84,9 +84,8 @@ def route(
     scores = _sigmoid if sigmoid else _root_softplus
     (count, experts), k = logits.shape, routing.tables.shape[-1]
 
-    def kernel(
-        block: Array, logits: Ref, tokens: Ref, routing: Ref, layer: Ref, chosen: Ref, weights: Ref
-    ) -> None:
+    def kernel(block: Array, *refs: Ref) -> None:
+        logits, tokens, routing, layer, chosen, weights = refs
         index, lane = thread.divide(block * GROUP + thread.index(), WARP)
         row, layer = jnp.minimum(index, count - 1), thread.read(layer, 0)
         token, table = thread.read(tokens, row), thread.read(routing.table_of_layer, layer)

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -27,7 +25,7 @@ def _within_best_groups(biased_scores: Array, groups: int, top_groups: int) -> A
     return jnp.where(is_kept[:, :, None], by_group, -jnp.inf).reshape(biased_scores.shape)
 
 
-@partial(jax.jit, static_argnames=("scale", "sigmoid", "groups", "over"))
+@jax.jit(static_argnames=("scale", "sigmoid", "groups", "over"))
 def route(
     logits: Array,  # [T, E] float32
     tokens: Array,  # [T] int32; negative for padding

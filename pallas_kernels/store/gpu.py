@@ -3,27 +3,19 @@
 The lanes of at most one warp take a row.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, PagedRows, RowFormat
-from pallas_kernels.hopper import codes, thread
+from pallas_kernels.hopper import codes, rowwise, thread
 from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16
 from pallas_kernels.hopper.collectives import exchange, inverse_rms
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.paging import Pages
-from pallas_kernels.hopper.rowwise import (
-    Place,
-    head_blocks,
-    head_lanes,
-    head_runs,
-    head_sum,
-    rotate_run,
-)
+from pallas_kernels.hopper.rowwise import Place, head_blocks, head_lanes, head_runs, rotate_run
 from pallas_kernels.hopper.thread import Ref, Scalar, Vector
+from pallas_kernels.ops import supports
 
 
 def _hadamard(run: Vector, width: int) -> Vector:
@@ -54,10 +46,8 @@ def _pack(
         for i, part in enumerate(parts):
             thread.store(out, *address, (column >> 2) + i, value=part, when=real & (rotary < 0))
         if row_format.tail:
-            rotary_word = row_format.rotary_word + (rotary >> 1)
-            thread.store(
-                out, *address, rotary_word, value=codes.to_bf16(run), when=real & (rotary >= 0)
-            )
+            word, bits = row_format.rotary_word + (rotary >> 1), codes.to_bf16(run)
+            thread.store(out, *address, word, value=bits, when=real & (rotary >= 0))
     else:
         if isinstance(row_format, Fp4Rows) and row_format.hadamard:
             run = round_bf16(_hadamard(run, row_format.width))
@@ -76,7 +66,7 @@ def _normalize(
     """RMS-normalises the leading channels that `gains` covers, which must be whole runs."""
     width = gains.shape[1]
     leading = runs[: width // (head_lanes(width) * RUN)]
-    factor = inverse_rms(head_sum([run * run for run in leading], width), width, eps)
+    factor = inverse_rms(rowwise.head_sum([run * run for run in leading], width), width, eps)
     normed = [
         round_bf16(load_floats(gains, layer, column) * (run * factor))
         for run, column in zip(leading, columns, strict=False)
@@ -84,7 +74,8 @@ def _normalize(
     return normed + runs[len(normed) :]
 
 
-@partial(jax.jit, static_argnames="eps")
+@supports(**rowwise.HEAD_SIZES, index_head_size=[128])
+@jax.jit(static_argnames="eps")
 def store_rows(
     x: Array,
     gains: Array | None,
@@ -98,9 +89,8 @@ def store_rows(
     """Returns the pool with x [T, C] written at `index`. A negative index stores nothing."""
     (tokens, width), pool = x.shape, jax.new_ref(rows.pool)
 
-    def kernel(
-        block: Array, x: Ref, gains: Ref, cos_sin: Ref, pages: Pages, slot: Ref, index: Ref
-    ) -> None:
+    def kernel(block: Array, *refs: Ref) -> None:
+        x, gains, cos_sin, pages, slot, index = refs
         locations = head_runs(block, tokens, width)
         token = locations[0].row
         columns = [jnp.minimum(loc.column, width - RUN) for loc in locations]
@@ -119,7 +109,8 @@ def store_rows(
     return jax.freeze(pool)
 
 
-@partial(jax.jit, static_argnames="row_format")
+@supports(rotary_size=[64], index_head_size=[128])
+@jax.jit(static_argnames="row_format")
 def pack_queries(queries: Array, cos_sin: Array, *, row_format: RowFormat) -> Array:
     """Rotates and packs the indexer's queries in the format of its keys: [T, H, words]."""
     tokens, heads, width = queries.shape

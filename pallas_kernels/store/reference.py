@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +26,7 @@ def _rotate_and_pack(x: Array, cos_sin: Array, row_format: RowFormat) -> Array:
     return row_format.pack(rows)
 
 
-@partial(jax.jit, static_argnames="eps")
+@jax.jit(static_argnames="eps")
 def store_rows(
     x: Array,  # [T, C]
     gains: Array | None,  # [layers, n] float32: for the first n channels; None skips the norm
@@ -50,7 +48,7 @@ def store_rows(
     return rows.write(slot, index, in_fixed_tiles(pack, x, cos_sin))
 
 
-@partial(jax.jit, static_argnames="row_format")
+@jax.jit(static_argnames="row_format")
 def pack_queries(
     queries: Array,  # [T, H, C]
     cos_sin: Array,  # [T, r] float32

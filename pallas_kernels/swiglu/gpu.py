@@ -1,7 +1,5 @@
 """Computes SwiGLU. A thread takes eight values."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,9 +9,9 @@ from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, to_bf16
 from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.quantized import codes_and_scales, store_quantized
-from pallas_kernels.hopper.rowwise import run_blocks, run_index
+from pallas_kernels.hopper.rowwise import codes_and_scales, run_blocks, run_index, store_quantized
 from pallas_kernels.hopper.thread import Ref, Vector
+from pallas_kernels.ops import multiples, supports
 from pallas_kernels.swiglu.reference import activate
 
 
@@ -23,7 +21,8 @@ def activate_run(gate_up: Ref, row: Array, column: Array, limit: float) -> Vecto
     return activate(gate, up, limit)
 
 
-@partial(jax.jit, static_argnames="limit")
+@supports(mlp_width=multiples(8))
+@jax.jit(static_argnames="limit")
 def swiglu(gate_up: Array, *, limit: float) -> Operand:
     """Returns SwiGLU of [T, 2F], with its FP8 codes and scales if F is a multiple of 128."""
     shape = len(gate_up), gate_up.shape[1] // 2

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +11,7 @@ def activate(gate: Array, up: Array, limit: float) -> Array:
     return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
 
 
-@partial(jax.jit, static_argnames=("limit", "over"))
+@jax.jit(static_argnames=("limit", "over"))
 def swiglu(gate_up: Array, *, limit: float, over: RowMap = in_fixed_tiles) -> Array:
     """Applies the activation to [T, 2F], whose first half is the gate, and returns [T, F]."""
 

@@ -15,16 +15,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import (
-    across_warp,
-    block_prefix,
-    fetch_and_add,
-    fold,
-    sync_block,
-)
+from pallas_kernels.hopper import collectives, thread
+from pallas_kernels.hopper.collectives import across_warp, block_prefix, fold, sync_block
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+from pallas_kernels.ops import multiples, supports
 from pallas_kernels.top_k.reference import ABSENT, rank
 
 SEGMENT = 16384
@@ -65,14 +60,13 @@ def _threshold(ranks: list[Array], count: Array, k: Array, tallies: Ref, ends: R
 
             @pl.when(tid & (WARP - 1) == 0)
             def _() -> None:
-                fetch_and_add(tallies, step, tally)
+                collectives.fetch_and_add(tallies, step, tally)
 
         sync_block()
         tally = thread.read(tallies, step)
         too_few, enough = (low, trial - 1, reaching), (trial, high, tally)
-        return step + 1, *(
-            jnp.where(tally < k, *pair) for pair in zip(too_few, enough, strict=True)
-        )
+        pairs = zip(too_few, enough, strict=True)
+        return step + 1, *(jnp.where(tally < k, *pair) for pair in pairs)
 
     start: tuple[Array, ...] = jnp.int32(0), *_bounds(ranks, count, k, ends), count
     return lax.while_loop(lambda state: (state[1] < state[2]) & (state[3] > k), halve, start)[1]
@@ -99,21 +93,15 @@ def _select(
         selected = jnp.minimum(count, k)
 
         def read(ref: Ref) -> list[Array]:
-            runs = [tid * per_thread + i for i in range(0, per_thread, 4)]
-            return [
-                value
-                for column in runs
-                for value in thread.read_run(ref, row, start + column, n=4, when=column < count)
-            ]
+            columns = [tid * per_thread + i for i in range(0, per_thread, 4)]
+            runs = (thread.read_run(ref, row, start + at, n=4, when=at < count) for at in columns)
+            return [value for run in runs for value in run]
 
         @pl.when(count > 0)
         def _() -> None:
             offsets = [tid * per_thread + i for i in range(per_thread)]
             ranks = [rank(value) if positions is None else value for value in read(values)]
-            ranks = [
-                jnp.where(column < count, x, ABSENT)
-                for column, x in zip(offsets, ranks, strict=True)
-            ]
+            ranks = [jnp.where(at < count, x, ABSENT) for at, x in zip(offsets, ranks, strict=True)]
             threshold = _threshold(ranks, count, selected, tallies, ends)
 
             # One scan counts both kinds: those above in the low half, ties in the high half.
@@ -153,9 +141,9 @@ def _select(
     return _select(ranks[0], positions, count, survivors, k)
 
 
-@partial(jax.jit, static_argnames="k")
+@supports(index_top_k=multiples(4, up_to=4096))
+@jax.jit(static_argnames="k")
 def top_k(scores: Array, count: Array, *, k: int) -> Array:
     """Returns the positions [T, k] of the best scores, ascending and padded with -1."""
-    return _select(
-        jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % 4))), None, count, lambda n: n, k
-    )
+    scores = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % 4)))
+    return _select(scores, None, count, lambda n: n, k)

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -27,7 +25,7 @@ def _top_k_indices(ranks: Array, k: int) -> Array:
     return lax.platform_dependent(ranks, cpu=as_floats, default=lambda x: lax.top_k(x, k)[1])
 
 
-@partial(jax.jit, static_argnames="k")
+@jax.jit(static_argnames="k")
 def top_k(
     scores: Array,  # [T, N] float32
     count: Array,  # [T] int32: scores from here on are ignored

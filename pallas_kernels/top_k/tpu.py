@@ -15,14 +15,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.formats.tpu import LANES, SUBLANES, padded, round_up
+from pallas_kernels.ops import supports
 from pallas_kernels.top_k.reference import ABSENT, rank
-from pallas_kernels.tpu.launch import IN_HBM, Ref, dot, double_buffered, iota, launch
+from pallas_kernels.tpu.gather import double_buffered
+from pallas_kernels.tpu.launch import IN_HBM, Ref, dot, iota, launch
 
 ROWS = SUBLANES
 PIECE = 32  # lines of each row in one copy
 SQUARE = LANES, LANES
 
 
+@supports(score_count=range(2**20 + 1))  # eight such rows stay in VMEM
 def top_k(scores: Array, count: Array, *, k: int) -> Array:
     rows, scores, count = len(scores), padded(scores, ROWS, LANES), padded(count, ROWS)
     steps, lines = len(scores) // ROWS, scores.shape[1] // LANES
@@ -49,10 +52,8 @@ def top_k(scores: Array, count: Array, *, k: int) -> Array:
 
         def count_above(bound: Array) -> Array:
             def add(i: Array, total: Array) -> Array:
-                part = ranks[pl.ds(pl.multiple_of(i * size, ROWS), size)].reshape(
-                    piece, ROWS, LANES
-                )
-                return total + _ones(part > bound).sum(0)
+                part = ranks[pl.ds(pl.multiple_of(i * size, ROWS), size)]
+                return total + _ones(part.reshape(piece, ROWS, LANES) > bound).sum(0)
 
             zeros = jnp.zeros((ROWS, LANES), jnp.float32)
             return zeros + lax.fori_loop(0, pieces, add, zeros).sum(1, keepdims=True)

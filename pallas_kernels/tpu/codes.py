@@ -33,9 +33,13 @@ def powers(words: Array) -> Array:
 def scaled(values: Array, scales: Array, group: int) -> Array:
     """Multiplies each `group` lines of `values` by one line of `scales`."""
     firsts = enumerate(range(0, len(values), group))
-    return jnp.concatenate(
-        [values[first : first + group] * scales[i : i + 1] for i, first in firsts]
-    )
+    groups = [values[first : first + group] * scales[i : i + 1] for i, first in firsts]
+    return jnp.concatenate(groups)
+
+
+def has_whole_groups(rows: RowFormat) -> bool:
+    """Says whether a row's codes fill their scale groups, as `unpack_rows` needs."""
+    return (rows.width - getattr(rows, "tail", 0)) % getattr(rows, "group", 1) == 0
 
 
 def unpack_rows(words: Array, row_format: RowFormat) -> Array:

@@ -1,11 +1,12 @@
-"""Copies tiles of 128 pool rows into VMEM, and transposes them so that each row has a lane."""
+"""Double-buffers copies into VMEM, and gathers tiles of 128 pool rows, each into a lane."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -56,15 +57,12 @@ class Gather:
         period = LANES // math.gcd(lines.stride, LANES)
         step, rows_a_load = period * lines.stride // LANES, TILE // period
         starts = [divmod(row * lines.stride, LANES) for row in range(period)]
-        row_lines = [
-            jnp.concatenate(
-                [
-                    buffer[pl.ds(first + min(line + i, step - 1), rows_a_load, step), :]
-                    for line, _ in starts
-                ]
-            )
-            for i in range(lines.span)
-        ]
+
+        def load(line: int) -> Array:
+            return buffer[pl.ds(first + min(line, step - 1), rows_a_load, step), :]
+
+        spanned = range(lines.span)
+        row_lines = [jnp.concatenate([load(line + i) for line, _ in starts]) for i in spanned]
         offset = (iota((1, TILE), 1) >> rows_a_load.bit_length() - 1) * lines.stride & (LANES - 1)
         words = self._align(row_lines, offset, [offset for _, offset in starts])
         row = iota(words.shape, 1)
@@ -78,3 +76,36 @@ class Gather:
         for start in offsets[1:]:
             aligned = jnp.where(offset == start, words[start : start + stride], aligned)
         return aligned
+
+
+def double_buffered(
+    copies: Callable[[Array, Array, str], None],
+    first: Array | int,
+    end: Array,
+    work: Callable[[Array, Array, Any], Any],
+    carry: Any = None,
+    *,
+    started: bool = False,
+) -> Any:
+    """Folds `work(step, side, carry)` over a range, while the next step's data is on its way.
+
+    `copies(step, side, action)` must "start" or "wait" for a step's copies into buffer `side`.
+    `started` says that the caller has already called `start_first_copies`.
+    """
+    if not started:
+        start_first_copies(copies, first, end)
+
+    def run(step: Array, carry: Any) -> Any:
+        side = step & 1
+        pl.when(step + 1 < end)(lambda: copies(step + 1, 1 - side, "start"))
+        copies(step, side, "wait")
+        return work(step, side, carry)
+
+    return lax.fori_loop(first, end, run, carry)
+
+
+def start_first_copies(
+    copies: Callable[[Any, Any, str], None], first: Array | int, end: Array
+) -> None:
+    """Starts the first step's copies for `double_buffered`, unless the range is empty."""
+    pl.when(first < end)(lambda: copies(first, first & 1, "start"))

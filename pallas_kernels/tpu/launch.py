@@ -33,39 +33,6 @@ def launch(
     return call([jnp.atleast_1d(x).astype(jnp.int32) for x in scalars], inputs[0])[0]
 
 
-def double_buffered(
-    copies: Callable[[Array, Array, str], None],
-    first: Array | int,
-    end: Array,
-    work: Callable[[Array, Array, Any], Any],
-    carry: Any = None,
-    *,
-    started: bool = False,
-) -> Any:
-    """Folds `work(step, side, carry)` over a range, while the next step's data is on its way.
-
-    `copies(step, side, action)` must "start" or "wait" for a step's copies into buffer `side`.
-    `started` says that the caller has already called `start_first_copies`.
-    """
-    if not started:
-        start_first_copies(copies, first, end)
-
-    def run(step: Array, carry: Any) -> Any:
-        side = step & 1
-        pl.when(step + 1 < end)(lambda: copies(step + 1, 1 - side, "start"))
-        copies(step, side, "wait")
-        return work(step, side, carry)
-
-    return lax.fori_loop(first, end, run, carry)
-
-
-def start_first_copies(
-    copies: Callable[[Any, Any, str], None], first: Array | int, end: Array
-) -> None:
-    """Starts the first step's copies for `double_buffered`, unless the range is empty."""
-    pl.when(first < end)(lambda: copies(first, first & 1, "start"))
-
-
 def iota(shape: tuple[int, ...], axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, axis)
 

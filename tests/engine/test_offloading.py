@@ -90,8 +90,8 @@ def offloading_llm(name="mtp", offloaded=5, layout=ONE_DEVICE, rows=STREAMED, st
     return llm
 
 
-def places(llm):
-    return np.asarray(worker(llm).experts.bank.places)
+def locations(llm):
+    return np.asarray(worker(llm).experts.bank.expert_map)
 
 
 def counts(llm):
@@ -109,10 +109,10 @@ def assert_as_resident(llm, resident):
 )
 def test_streamed_and_fetched_experts_give_the_resident_bits(name):
     llm, resident = offloading_llm(name), resident_llm(name)
-    before = places(llm)
+    before = locations(llm)
     assert_as_resident(llm, resident)
     assert min(steps(llm, SMALL), steps(llm, STREAMED), *counts(llm)) > 0
-    assert (places(llm) != before).any()
+    assert (locations(llm) != before).any()
     assert counts(resident) == [0, 0]
 
 
@@ -138,9 +138,9 @@ def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
 
 def test_a_streamed_step_leaves_the_cache_alone_and_traces_agree_with_the_counts():
     llm, tokens = offloading_llm(), prompt(STREAMED + 1)
-    before = places(llm)
+    before = locations(llm)
     (score,) = llm.score([tokens[:1]], [tokens[1:]], trace=True, use_tqdm=False)
-    np.testing.assert_array_equal(places(llm), before)
+    np.testing.assert_array_equal(locations(llm), before)
     needed = [np.unique(score.trace.experts[layer]) for layer in range(len(before))]
     hits = sum((own[ids] < 3).sum() for own, ids in zip(before, needed, strict=True))
     assert counts(llm) == [hits, sum(map(len, needed)) - hits]

@@ -43,7 +43,7 @@ def filled(matrices, offloaded, pinned):
     store = ExpertStore(abstract(matrices), offloaded, pinned=pinned)
     with store.by_device() as devices:
         (held,) = devices.values()
-        for matrix, layer in np.ndindex(2, len(held.places)):
+        for matrix, layer in np.ndindex(2, len(held.expert_map)):
             piece = jax.tree.map(lambda x, layer=layer: x[layer, None], matrices[matrix])
             held.write(matrix, layer, 0, piece)
     return store
@@ -93,13 +93,15 @@ def test_needed_experts_arrive_the_oldest_leave_and_none_is_lost(experts, offloa
         layer, place = np.nonzero(chosen >= 0)
         for got, whole in zip(*map(jax.tree.leaves, (found, matrices)), strict=True):
             assert np.array_equal(np.asarray(got)[layer, place], whole[layer, chosen[layer, place]])
-        for cache, own, places in zip(caches, chosen, np.asarray(store.bank.places), strict=True):
+        for cache, own, locations in zip(
+            caches, chosen, np.asarray(store.bank.expert_map), strict=True
+        ):
             needed = set(own[own >= 0].tolist())
             misses += len(cache.misses(needed))
             hits += len(needed) - len(cache.misses(needed))
             if not streamed:
                 cache.fetch(needed, time)
-            assert np.flatnonzero(places < resident).tolist() == sorted(cache.held)
+            assert np.flatnonzero(locations < resident).tolist() == sorted(cache.held)
     assert store.bank.counts.tolist() == [[hits, misses]]
     assert misses
 

@@ -13,7 +13,7 @@ from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.formats.activations import Quantized, plain
 from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.linear.reference import project
-from pallas_kernels.ops import Ops
+from pallas_kernels.ops import Ops, all_kernels
 from pallas_kernels.synthetic import Synthetic
 from tests.pallas_kernels import cases
 from tests.pallas_kernels.cases import needs_mosaic
@@ -24,9 +24,7 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def hopper_op(name):
-    from pallas_kernels.hopper_ops import HOPPER_OPS
-
-    return getattr(HOPPER_OPS, name)
+    return getattr(all_kernels("gpu"), name)
 
 
 def kernel(case):

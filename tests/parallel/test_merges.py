@@ -12,7 +12,7 @@ from dsv4_jax.parallel.stripes import Stripe
 from dsv4_jax.parallel.top_k import merge_top_k, own_picks
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
-from pallas_kernels.ops import Ops
+from pallas_kernels.ops import Ops, all_kernels
 from pallas_kernels.synthetic import Synthetic
 from tests.pallas_kernels.cases import MODELS, needs_mosaic
 
@@ -129,9 +129,7 @@ def test_shards_in_turn_attend_as_one_device_does():
 
 
 def at_a_million_tokens():
-    from pallas_kernels.hopper_ops import HOPPER_OPS
-
-    return in_shard_map(HOPPER_OPS, MODELS["flash"], pages=2**20 // 128)
+    return in_shard_map(all_kernels("gpu"), MODELS["flash"], pages=2**20 // 128)
 
 
 @pytest.mark.lowering

@@ -12,15 +12,13 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.formats.tpu import arranged
-from pallas_kernels.ops import Ops
-from pallas_kernels.tpu_ops import TPU_OPS
+from pallas_kernels.ops import Ops, all_kernels
 from tests.pallas_kernels import cases
 from tests.pallas_kernels.family_cases import FAMILY_CASES
 
+TPU_OPS = all_kernels("tpu")
 CASES = {
-    name: case
-    for name, case in (cases.CASES | FAMILY_CASES).items()
-    if getattr(TPU_OPS, case.op) is not getattr(Ops, case.op)
+    name: case for name, case in (cases.CASES | FAMILY_CASES).items() if case.op in TPU_OPS.kernels
 }
 WITHOUT_A_TPU = [pytest.mark.tpu_absent, pytest.mark.slow, cases.needs_mosaic]
 

@@ -18,9 +18,8 @@ from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.formats.tpu import Lanewise
 from pallas_kernels.ops import Ops
-from pallas_kernels.tpu_ops import TPU_OPS
 from tests.goldens import golden_folder
-from tests.tpu.support import WITHOUT_A_TPU, interpreted
+from tests.tpu.support import TPU_OPS, WITHOUT_A_TPU, interpreted
 
 pytestmark = WITHOUT_A_TPU
 
@@ -74,7 +73,7 @@ def test_a_size_that_a_kernel_does_not_take_falls_back_with_a_warning(caplog):
     model = TPU.model(open_checkpoint(golden_folder("glm")).config, ONE_DEVICE)
     assert model.ops.attention is Ops.attention
     assert model.ops.linear is not Ops.linear
-    assert "does not take a head size of 44" in caplog.text
+    assert "takes no row format of Fp8Rows(width=44," in caplog.text
 
 
 @pytest.mark.exhaustive

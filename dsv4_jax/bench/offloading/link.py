@@ -26,7 +26,7 @@ def measure(llm: LLM) -> Iterator[Result]:
     store = worker_of(llm.engine.runner).experts
     assert store
     bank = store.bank
-    misses, layers = min(MISSES, bank.offloaded, bank.resident), len(bank.places)
+    misses, layers = min(MISSES, bank.offloaded, bank.resident), bank.layers
     expert_bytes = sum(x.nbytes // x.shape[1] for x in jax.tree.leaves(bank.slots))
 
     def speed(name: str, experts: int, run: Callable[[ExpertBank], ExpertBank]) -> Result:
@@ -48,12 +48,12 @@ def _fetch(misses: int, first_place: int, bank: ExpertBank) -> ExpertBank:
         moves = Moves(jnp.array([misses]), rows, bank.slot_of(layer, first_place + rows))
         return bank.move(moves, layer)
 
-    return lax.fori_loop(0, len(bank.places), fetch, bank)
+    return lax.fori_loop(0, bank.layers, fetch, bank)
 
 
 def _stream(bank: ExpertBank) -> ExpertBank:
     def stage(layer: Array, bank: ExpertBank) -> ExpertBank:
         return bank.await_layer(layer, layer)
 
-    layers = len(bank.places)
+    layers = bank.layers
     return lax.fori_loop(0, layers, stage, bank.start_streaming(range(layers))).stop_streaming()
