@@ -57,9 +57,8 @@ class Throughput:
 
     def line(self, metrics: Iterable[Any], seconds: float) -> str | None:
         """Returns the log line for the last `seconds`, or None if the engine was idle."""
-        now = Counter(
-            {it.name.removeprefix("vllm:"): it.value for it in metrics if hasattr(it, "value")}
-        )
+        scalars = (it for it in metrics if hasattr(it, "value"))
+        now = Counter({it.name.removeprefix("vllm:"): it.value for it in scalars})
         gained, self._before = now - self._before, now
         running, waiting = now["num_requests_running"], now["num_requests_waiting"]
         if not (running or waiting or gained["prompt_tokens"] or gained["generation_tokens"]):

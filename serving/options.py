@@ -1,5 +1,7 @@
 """Defines the settings of a server, apart from those of its `LLM`."""
 
+# ruff: noqa: RUF009  (the calls among the defaults all return `dataclasses.field`)
+
 import hashlib
 import hmac
 import math
@@ -11,7 +13,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from dsv4_jax.config.checks import check_integer, check_number
+from dsv4_jax.config.checks import check_integer, check_number, error_context
 from dsv4_jax.text.chat import Thinking
 from serving.errors import ApiError
 
@@ -22,38 +24,45 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _flag(default: Any, meaning: str) -> Any:
+    """Declares an option that has a flag of the same name."""
+    return field(default=default, metadata={"help": meaning})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Holds and validates the server's settings, which the flags of `dsv4 serve` fill."""
 
-    host: str = "127.0.0.1"
-    port: int = 8000
-    grpc_port: int = 50051
+    host: str = _flag("127.0.0.1", "the address of both ports")
+    port: int = _flag(8000, "for HTTP; 0 takes a free one")
+    grpc_port: int = _flag(50051, "for gRPC; 0 takes a free one")
     served_model_name: str | None = None
     aliases: Sequence[str] = ()  # further names that a request may use
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     api_key: str | Sequence[str] | None = field(default=None, repr=False)
-    share_prefix_cache: bool = False  # among callers with different keys
-    ssl_certfile: Path | None = None
-    ssl_keyfile: Path | None = None
-    enable_admin: bool = False
+    share_prefix_cache: bool = _flag(False, "let callers with different keys share cached pages")
+    ssl_certfile: Path | None = _flag(None, "a PEM certificate, for TLS")
+    ssl_keyfile: Path | None = _flag(None, "its key")
+    enable_admin: bool = _flag(False, "allow weight updates and cache resets")
 
     # CORS. With no origins, a browser lets no other site's page call.
-    allowed_origins: Sequence[str] = ()
-    allowed_methods: Sequence[str] = ("*",)
-    allowed_headers: Sequence[str] = ("*",)
-    allow_credentials: bool = False
+    allowed_origins: Sequence[str] = _flag((), 'the origins of pages that may call, as in ["*"]')
+    allowed_methods: Sequence[str] = _flag(("*",), "the methods that they may use")
+    allowed_headers: Sequence[str] = _flag(("*",), "the headers that they may send")
+    allow_credentials: bool = _flag(False, "let them send cookies")
 
-    max_num_queued_reqs: int = 4096
-    max_logprobs: int = 20
-    step_timeout: float = 300
-    shutdown_timeout: float = 30
+    max_num_queued_reqs: int = _flag(4096, "the most that wait or run")
+    max_logprobs: int = _flag(20, "the most a position; -1 is no limit")
+    step_timeout: float = _flag(300, "a longer step fails the engine")
+    shutdown_timeout: float = _flag(30, "the longest that draining takes")
 
-    disable_log_stats: bool = False
-    disable_uvicorn_access_log: bool = False
-    disable_access_log_for_endpoints: Sequence[str] = ()
-    enable_log_requests: bool = False
+    disable_log_stats: bool = _flag(False, "log no throughput, queue or cache use")
+    disable_uvicorn_access_log: bool = _flag(False, "log no line for each call")
+    disable_access_log_for_endpoints: Sequence[str] = _flag(
+        (), "nor for these, as in /health,/metrics"
+    )
+    enable_log_requests: bool = _flag(False, "log each request's id and sampling parameters")
 
     def __post_init__(self) -> None:
         check_number("--port", self.port, 0, LAST_PORT)
@@ -107,11 +116,8 @@ class Options:
         if not self.ssl_certfile:
             return None
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        try:
+        files = f"{self.ssl_certfile} and {self.ssl_keyfile}"
+        fault = f"{files} are not a certificate and its unencrypted key, in PEM"
+        with error_context(fault, OSError):
             context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
-        except OSError as error:
-            raise ValueError(
-                f"{self.ssl_certfile} and {self.ssl_keyfile} are not a certificate and its "
-                f"unencrypted key, in PEM: {error}"
-            ) from error
         return context

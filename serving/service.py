@@ -39,8 +39,8 @@ class Batch(NamedTuple):
 class Scoring(NamedTuple):
     """Holds the arguments of `LLM.score`."""
 
-    contexts: list[Prompt]
-    continuations: list[Prompt]
+    contexts: Sequence[Prompt]
+    continuations: Sequence[Prompt]
     top_logprobs: int
     trace: TraceLevel
     replay: ReplayArg
@@ -203,11 +203,8 @@ class Service:
 
     def _salted(self, prompts: Sequence[Prompt]) -> list[Any]:
         """Adds the tenant to each prompt's cache salt, so that none hits another tenant's pages."""
-        tenant = calls.current.get().tenant
-        return [
-            {**prompt, "cache_salt": self.options.cache_salt(tenant, prompt.get("cache_salt"))}
-            for prompt in prompts
-        ]
+        salt = partial(self.options.cache_salt, calls.current.get().tenant)
+        return [{**prompt, "cache_salt": salt(prompt.get("cache_salt"))} for prompt in prompts]
 
     def _checked_scoring(self, scoring: Scoring) -> Scoring:
         limits.check_logprobs("top_logprobs", scoring.top_logprobs, self.options.max_logprobs)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import logging
-from jax import Array
 
 from dsv4_jax.bench import peers
 from dsv4_jax.bench.peers import HEADS, INDEX_WIDTH, WIDTH, Call
@@ -64,13 +63,10 @@ def _attention(queries: int, rows: int, peer: Callable[[np.ndarray, int], Call])
 def _index_scores(queries: int, keys: int, *, paged: bool) -> Pair:
     def make(draw: Synthetic) -> tuple[Any, ...]:
         packed = Fp4Rows(INDEX_WIDTH)
-        return (
-            packed.pack(draw.floats(queries, HEADS, INDEX_WIDTH)),
-            draw.normal(queries, HEADS),
-            draw.paged_rows(packed, queries if paged else 1, keys // PAGE_ROWS, PAGE_ROWS),
-            jnp.arange(queries) * paged,
-            jnp.full(queries, keys),
-        )
+        rows = packed.pack(draw.floats(queries, HEADS, INDEX_WIDTH))
+        weights = draw.normal(queries, HEADS)
+        pool = draw.paged_rows(packed, queries if paged else 1, keys // PAGE_ROWS, PAGE_ROWS)
+        return rows, weights, pool, jnp.arange(queries) * paged, jnp.full(queries, keys)
 
     peer = peers.index_paged if paged else peers.index_prefill
     return _call(index_scores, *_random(make)), partial(peer, queries, keys)
@@ -97,13 +93,11 @@ def _expert_weights() -> Tiled:
 
 
 def _fp4_experts(tokens: int) -> Pair:
-    def product(x: Array, chosen: Array, weight: Tiled, layer: Array) -> Array:
-        return gate_and_up(x, chosen, weight, layer)[0]
-
     affinity = np.random.default_rng(0).normal(size=(tokens, EXPERTS))
     chosen = jnp.asarray(np.argsort(affinity)[:, -CHOSEN:], jnp.int32)
     x = _random(lambda draw: draw.normal(tokens, HIDDEN))
-    ours = _call(product, x, chosen, _expert_weights(), jnp.int32(0))
+    operands = x, chosen, _expert_weights(), jnp.int32(0)
+    ours = _call(lambda *arrays: gate_and_up(*arrays)[0], *operands)
     return ours, partial(peers.fp4_experts, affinity, CHOSEN, HIDDEN, HIDDEN)
 
 

@@ -12,6 +12,7 @@ from dsv4_jax.bench.results import Result, require_hopper
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
+MakePart = Callable[..., Iterable[Result]]
 Parts = dict[str, Iterable[Result]]  # generators, so that each starts only when its turn comes
 
 
@@ -39,7 +40,7 @@ def run_all(parts: Parts) -> Iterator[Result]:
         raise RuntimeError(f"These parts failed: {', '.join(failed)}.")
 
 
-def in_subprocess(part: Callable[..., Iterable[Result]], *args: Any) -> Iterator[Result]:
+def in_subprocess(part: MakePart, *args: Any) -> Iterator[Result]:
     """Runs `part` in a new process, since JAX neither frees GPU memory nor forgets its peak."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -58,9 +59,7 @@ def in_subprocess(part: Callable[..., Iterable[Result]], *args: Any) -> Iterator
         raise RuntimeError(f"The part's process ended with status {process.exitcode}.")
 
 
-def _send(
-    part: Callable[..., Iterable[Result]], args: Any, sender: Connection, verbosity: int
-) -> None:
+def _send(part: MakePart, args: Any, sender: Connection, verbosity: int) -> None:
     logging.set_verbosity(verbosity)
     for result in part(*args):
         sender.send(result)

@@ -68,12 +68,9 @@ class Comparison:
         start = time.perf_counter()
         outputs = self.llm.generate(self._prompts, SamplingParams(**self._options), use_tqdm=False)
         seconds = time.perf_counter() - start
-        means = {
-            metric.name: metric.sum / metric.count
-            for metric in self.llm.get_metrics()
-            if isinstance(metric, Histogram) and metric.count
-        }
-        first_token, each_token = (means[name] for name in LATENCIES)
+        histograms = {it.name: it for it in self.llm.get_metrics() if isinstance(it, Histogram)}
+        latencies = (histograms[name] for name in LATENCIES)
+        first_token, each_token = (it.sum / it.count for it in latencies)
         return Run(seconds, first_token, each_token, [out.outputs[0].token_ids for out in outputs])
 
     def _results(self, protocol: str, run: Run) -> Iterator[Result]:

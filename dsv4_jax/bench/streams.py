@@ -17,6 +17,7 @@ from dsv4_jax.client.client import inference_stub
 
 Options = dict[str, Any]  # of `SamplingParams`
 Stream = Callable[[list[int], Options], AsyncIterator[Sequence[int]]]  # a prompt's new tokens
+Connect = Callable[[str], AbstractAsyncContextManager[Stream]]  # to an address, by one protocol
 
 
 class Run(NamedTuple):
@@ -70,12 +71,7 @@ async def over_dsv4(target: str) -> AsyncIterator[Stream]:
         yield stream
 
 
-def drive(
-    protocol: Callable[[str], AbstractAsyncContextManager[Stream]],
-    address: str,
-    prompts: list[list[int]],
-    options: Options,
-) -> Run:
+def drive(connect: Connect, address: str, prompts: list[list[int]], options: Options) -> Run:
     """Streams all of `prompts` at once from the server at `address`, and times them."""
 
     async def follow(deltas: AsyncIterator[Sequence[int]]) -> tuple[float, float, list[int]]:
@@ -86,14 +82,12 @@ def drive(
         return times[0], times[-1], tokens
 
     async def run() -> Run:
-        async with protocol(address) as stream:
+        async with connect(address) as stream:
             start = time.perf_counter()
             streams = await asyncio.gather(*(follow(stream(prompt, options)) for prompt in prompts))
-            return Run(
-                time.perf_counter() - start,
-                statistics.mean(first - start for first, _, _ in streams),
-                statistics.mean((last - first) / (len(ids) - 1) for first, last, ids in streams),
-                [tokens for _, _, tokens in streams],
-            )
+            seconds = time.perf_counter() - start
+        first_token = statistics.mean(first - start for first, _, _ in streams)
+        gap = statistics.mean((last - first) / (len(ids) - 1) for first, last, ids in streams)
+        return Run(seconds, first_token, gap, [tokens for _, _, tokens in streams])
 
     return asyncio.run(run())

@@ -13,17 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from dsv4_jax.checkpoint.dummy import fp4_exponent, fp8_codes, fp8_exponent
 from dsv4_jax.checkpoint.files import CONFIG_FILE
 from dsv4_jax.checkpoint.writer import safetensors_header, shard_name, write_index, write_json
-from dsv4_jax.families.registry import (
-    PRESETS,
-    describe_params,
-    overridden,
-    parse_config,
-    released_tensors,
-)
+from dsv4_jax.families import registry
 from dsv4_jax.families.tensors.dtypes import DTYPES, TensorType
 from dsv4_jax.families.tensors.naming import layer_of
 from dsv4_jax.families.tensors.spec import Form, ParamSpec, Storage, specs_of
@@ -55,12 +50,13 @@ def write_random_checkpoint(
     set of (layer, expert), all other routed experts are holes in the files, and read as zeros.
     Engram's tables always are. There is no draft head and no tokenizer.
     """
-    folder, config = Path(folder), parse_config(PRESETS[preset], preset, overrides)
+    folder, released = Path(folder), registry.PRESETS[preset]
+    config = registry.parse_config(released, preset, overrides)
     folder.mkdir(parents=True, exist_ok=True)
     fills: dict[str, _Fill] = {}
-    for number, spec in enumerate(specs_of(describe_params(config))):
+    for number, spec in enumerate(specs_of(registry.describe_params(config))):
         fills |= _fills(spec, experts, np.random.default_rng(number))
-    tensors = released_tensors(config)
+    tensors = registry.released_tensors(config)
     layers: dict[int, dict[str, TensorType]] = defaultdict(dict)
     for name, tensor in tensors.items():
         layers[layer_of(name)][name] = tensor
@@ -69,7 +65,7 @@ def write_random_checkpoint(
         list(pool.map(lambda name: _write_shard(folder / name, shards[name], fills), shards))
     weight_map = {name: shard for shard, group in shards.items() for name in group}
     write_index(folder, weight_map, sum(tensor.nbytes for tensor in tensors.values()))
-    write_json(folder / CONFIG_FILE, overridden(PRESETS[preset], overrides))
+    write_json(folder / CONFIG_FILE, registry.overridden(released, overrides))
 
 
 def _write_shard(file: Path, tensors: Mapping[str, TensorType], fills: Mapping[str, _Fill]) -> None:
@@ -88,7 +84,7 @@ def _blocks(fill: _Fill, size: int) -> Iterator[memoryview]:
         yield fill.run[start : start + min(_BLOCK, size - done)].view(np.uint8).data
 
 
-def _fills(spec: ParamSpec, experts: Experts | None, rng: np.random.Generator) -> dict[str, _Fill]:
+def _fills(spec: ParamSpec, experts: Experts | None, rng: Generator) -> dict[str, _Fill]:
     """Returns a fill for each of the parameter's tensors and scales that is not to be a hole."""
     runs: dict[TensorType, np.ndarray] = {}
     fills, blocks, by_expert = {}, 0, spec.form is Form.EXPERTS
@@ -109,9 +105,7 @@ def _fills(spec: ParamSpec, experts: Experts | None, rng: np.random.Generator) -
     return fills
 
 
-def _draw_values(
-    spec: ParamSpec, tensor: TensorType, count: int, rng: np.random.Generator
-) -> np.ndarray:
+def _draw_values(spec: ParamSpec, tensor: TensorType, count: int, rng: Generator) -> np.ndarray:
     if spec.form is Form.EXPERT_IDS:
         # The steps are small enough that no row wraps round to the same expert twice.
         return rng.integers(1, spec.count // spec.shape[-1] + 1, count).cumsum() % spec.count
@@ -122,9 +116,7 @@ def _draw_values(
     return spec.mean + _spread(spec) * rng.standard_normal(count, np.float32)
 
 
-def _draw_scales(
-    spec: ParamSpec, tensor: TensorType, count: int, rng: np.random.Generator
-) -> np.ndarray:
+def _draw_scales(spec: ParamSpec, tensor: TensorType, count: int, rng: Generator) -> np.ndarray:
     """Draws from two neighbouring powers of two, so that a scale in the wrong place shows."""
     exponent = (fp8_exponent if spec.released is Storage.FP8 else fp4_exponent)(_spread(spec))
     if spec.released is Storage.NVFP4 and tensor.shape:  # the matrix's own scale has the size

@@ -36,19 +36,13 @@ def record(run: Callable[[], Any]) -> list[Activity]:
             run()
         (file,) = Path(folder).rglob("*.xplane.pb")
         profile = jax.profiler.ProfileData.from_file(str(file))
-    return sorted(
-        Activity(
-            event.start_ns * 1e-9,
-            event.end_ns * 1e-9,
-            event.name,
-            str(dict(event.stats).get("hlo_module", "")),
-        )
-        for plane in profile.planes
-        if plane.name.startswith("/device:GPU")
-        for line in plane.lines
-        if line.name.startswith("Stream")
-        for event in line.events
-    )
+    gpus = (plane for plane in profile.planes if plane.name.startswith("/device:GPU"))
+    streams = (line for plane in gpus for line in plane.lines if line.name.startswith("Stream"))
+    activities = []
+    for event in (event for line in streams for event in line.events):
+        program = str(dict(event.stats).get("hlo_module", ""))
+        activities.append(Activity(event.start_ns * 1e-9, event.end_ns * 1e-9, event.name, program))
+    return sorted(activities)
 
 
 def busy_seconds(activities: Iterable[Activity]) -> dict[str, float]:

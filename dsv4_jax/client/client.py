@@ -3,10 +3,10 @@
 import json
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
@@ -19,6 +19,8 @@ from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Thinking, Tool
 from dsv4_jax.text.chat.messages import read_tool_choice, read_tools
 from dsv4_jax.text.prompts import PromptType, as_batch
+
+Messages = Sequence[Message]
 
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
@@ -34,7 +36,7 @@ def inference_stub(channel: grpc.Channel | grpc.aio.Channel) -> SimpleNamespace:
     return stub
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """Calls `dsv4 serve` over gRPC. Threads may share one client.
 
     Bad input raises ValueError, and other failures `grpc.RpcError`.
@@ -56,9 +58,6 @@ class Client:
         metadata = [("authorization", f"Bearer {api_key}")] if api_key else None
         self._options = {"metadata": metadata, "timeout": timeout}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -78,20 +77,14 @@ class Client:
         return self._generate(prompt, sampling_params, stream=True)
 
     def chat(
-        self,
-        messages: Sequence[Message],
-        sampling_params: SamplingParams | None = None,
-        **options: Any,
+        self, messages: Messages, sampling_params: SamplingParams | None = None, **options: Any
     ) -> ChatOutput:
         """Returns the model's reply. `options` are those of `LLM.chat`, from `tools` on."""
         (output,) = self._chat(messages, sampling_params, stream=False, **options)
         return output
 
     def stream_chat(
-        self,
-        messages: Sequence[Message],
-        sampling_params: SamplingParams | None = None,
-        **options: Any,
+        self, messages: Messages, sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[ChatOutput, None, None]:
         """Yields the reply to a conversation so far, whenever it grows."""
         return self._chat(messages, sampling_params, stream=True, **options)
@@ -147,7 +140,7 @@ class Client:
 
     def _chat(
         self,
-        messages: Sequence[Message],
+        messages: Messages,
         params: SamplingParams | None,
         *,
         stream: bool,

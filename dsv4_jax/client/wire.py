@@ -7,16 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dsv4_jax import CompletionOutput, Logprob, RequestOutput, Score
 from dsv4_jax.client import dsv4_pb2 as pb
-from dsv4_jax.outputs import (
-    CompletionOutput,
-    Logprob,
-    Logprobs,
-    RequestOutput,
-    Score,
-    Trace,
-    TraceLevel,
-)
+from dsv4_jax.outputs import Logprobs, Trace, TraceLevel
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Message
@@ -37,12 +30,11 @@ TRACE_LEVELS: dict[TraceLevel, pb.TraceLevel] = {
 
 def given_fields(message: Any) -> dict[str, Any]:
     """Returns the fields that are set, with lists and dicts in place of protobuf's containers."""
-    return {
-        field.name: (dict if isinstance(value, Mapping) else list)(value)
-        if field.is_repeated
-        else value
-        for field, value in message.ListFields()
-    }
+    fields = {}
+    for field, value in message.ListFields():
+        plain = dict if isinstance(value, Mapping) else list
+        fields[field.name] = plain(value) if field.is_repeated else value
+    return fields
 
 
 def pack_prompt(prompt: PromptType) -> pb.Prompt:

@@ -1,7 +1,8 @@
 """Checks single settings. Each function raises a ValueError that names the setting."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from numbers import Integral, Real
 from typing import Annotated, Any
@@ -50,6 +51,16 @@ def check_address(master_addr: Any, master_port: Any) -> None:
     if not isinstance(master_addr, str) or not master_addr:
         raise ValueError(f"master_addr must be a host's name or address, got {master_addr!r}.")
     check("master_port", master_port, int, ge=1, le=65535)
+
+
+@contextmanager
+def error_context(where: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns an error of `kinds`, by default a ValueError, into a ValueError led by `where`."""
+    caught = kinds or (ValueError,)
+    try:
+        yield
+    except caught as error:
+        raise ValueError(f"{where}: {error}") from error
 
 
 @cache

@@ -10,6 +10,7 @@ import jax
 from jax.experimental import topologies
 
 from dsv4_jax.config.cards import Slice
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.parallel.layout import Layout
@@ -53,10 +54,8 @@ def topology_devices(tpus: Slice) -> list[jax.Device]:
     if not importlib.util.find_spec("libtpu"):
         raise ValueError("--compile needs libtpu: on Python 3.12, install dsv4-jax[tpu].")
     os.environ.update(_OFFLINE)
-    try:
+    with error_context(f"libtpu does not know the slice {tpus}", RuntimeError):
         return topologies.get_topology_desc(str(tpus).replace("v7x", "tpu7x"), "tpu").devices
-    except RuntimeError as error:
-        raise ValueError(f"libtpu does not know the slice {tpus}: {error}") from error
 
 
 def filling(settings: Settings, config: ModelConfig, tpus: Slice) -> Settings:

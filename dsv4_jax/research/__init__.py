@@ -1,7 +1,8 @@
 """Scores tokens on any model or server, compares two runs, and marks answers."""
 
 from dsv4_jax.research.comparison import Comparison, compare
-from dsv4_jax.research.evaluation import Evaluation, Paired, evaluate
+from dsv4_jax.research.evaluation import evaluate
+from dsv4_jax.research.evaluation.results import Evaluation, Paired
 from dsv4_jax.research.runs import Run
 from dsv4_jax.research.scoring import score
 from dsv4_jax.research.sources.endpoint import Endpoint

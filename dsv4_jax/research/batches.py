@@ -8,7 +8,7 @@ from rich import progress
 from rich.console import Console
 from rich.markup import escape
 
-from dsv4_jax.research.records.record import error_context
+from dsv4_jax.config.checks import error_context
 
 T = TypeVar("T")
 

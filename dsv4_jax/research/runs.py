@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.outputs import Score, Trace
 from dsv4_jax.research.records.examples import token_ids
 from dsv4_jax.research.records.files import read_records, stored_fields
-from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.samples import Sample
 
 FORMAT, VERSION = "dsv4-scores", 1

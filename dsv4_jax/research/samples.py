@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.saving import File
 from dsv4_jax.research import tasks
 from dsv4_jax.research.records.chats import Chat, is_conversation
 from dsv4_jax.research.records.examples import Example, as_example, fields_of
 from dsv4_jax.research.records.files import records_of
-from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.text.prompts import as_batch
 

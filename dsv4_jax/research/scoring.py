@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from dsv4_jax.config.checks import check_integer
+from dsv4_jax.config.checks import check_integer, error_context
 from dsv4_jax.outputs import Score, Trace, TraceLevel, check_trace_level, replays_for
 from dsv4_jax.research.batches import in_batches
-from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.runs import Run, checked
 from dsv4_jax.research.samples import Prompts, Sample, read_samples
 from dsv4_jax.research.sources.names import as_source
-from dsv4_jax.research.sources.source import Source, scorer_of
+from dsv4_jax.research.sources.source import Source, is_llm
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 
 BATCH = 64
@@ -59,7 +58,8 @@ class Sender:
 
     def __init__(self, source: Source, opened: Any, samples: list[Sample], top: int) -> None:
         self._name, self._remote, self._samples = source.name, bool(source.server), samples
-        self._score = partial(scorer_of(opened), top_logprobs=top)
+        quiet = {"use_tqdm": False} if is_llm(opened) else {}
+        self._score = partial(opened.score, top_logprobs=top, **quiet)
 
     def run(
         self, repeats: int, trace: TraceLevel, replay: Sequence[Trace | None] | None = None

@@ -46,16 +46,13 @@ class Budget:
             self.containers += outside.count("[") + outside.count("{")
             self.values += outside.count(",")
             in_string ^= len(runs) % 2 == 0
-            self._check(name)
-
-    def _check(self, name: str) -> None:
-        for kind, count, limit in (
-            ("values", self.values, self.most_values),
-            ("arrays and objects", self.containers, CONTAINERS),
-            ("strings, booleans and nulls", self.words, WORDS),
-        ):
-            if count > limit:
-                raise TooLarge(f"{name} has more than {limit} {kind}, which is the limit.")
+            for kind, count, limit in (
+                ("values", self.values, self.most_values),
+                ("arrays and objects", self.containers, CONTAINERS),
+                ("strings, booleans and nulls", self.words, WORDS),
+            ):
+                if count > limit:
+                    raise TooLarge(f"{name} has more than {limit} {kind}, which is the limit.")
 
 
 def parse(name: str, text: str, budget: Budget | None = None) -> Any:

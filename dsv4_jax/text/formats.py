@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
@@ -114,13 +114,9 @@ class ChatEncoder:
         functions = conversation.callable_tools
         if functions:  # raises if the tokenizer lacks the markup's tokens, as no call would parse
             token_rules(markup.tokens, self._tokenizer)
-        return ChatPrompt(
-            text,
-            tokens,
-            self._structure(conversation, functions, opened),
-            end_of_thought,
-            lambda: ReplyParser(markup, functions, thinks, opened),
-        )
+        structure = self._structure(conversation, functions, opened)
+        parser = partial(ReplyParser, markup, functions, thinks, opened)
+        return ChatPrompt(text, tokens, structure, end_of_thought, parser)
 
     @cached_property
     def _writer(self) -> "V4 | V32 | ChatTemplate":

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.sampling.masks import free_mask, mask_words, without
 from dsv4_jax.sampling.params import StructuredOutputsParams
 from dsv4_jax.text import grammar_trial
@@ -109,12 +110,11 @@ def compile_grammar(
     if not tokenizer or not config.eos_token_ids:
         raise ValueError("structured_outputs needs a tokenizer, and a model with an EOS token.")
     kind, value = structure.constraint
-    try:
+    unusable = f"structured_outputs.{kind} cannot be used"
+    with error_context(unusable, TypeError, ValueError, RecursionError):
         model = tokenizer, config.vocab_size, config.eos_token_ids
         key = (*_source(kind, value), structure.after_reasoning, *model)
         grammar = _in_use[key] = _in_use.get(key) or _compile(*key)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from error
     return grammar
 
 

@@ -14,6 +14,9 @@ from dsv4_jax.text.workers import check_cancelled
 
 # Text, token ids, or a dict with "prompt" or "prompt_token_ids", and perhaps "cache_salt".
 PromptType = str | Sequence[int] | np.ndarray | Mapping[str, Any]
+Limit = Callable[[int], int]  # given a prompt's length, raises or returns how much of it to keep
+GetTokenizer = Callable[[], Tokenizer]  # called only for text, since a model may have none
+
 KEYS = "prompt", "prompt_token_ids", "cache_salt"
 
 
@@ -56,9 +59,7 @@ def as_batch(prompts: Any) -> list[Any]:
     return [batch] if batch and isinstance(batch[0], int | np.integer) else batch
 
 
-def prompt_parts(
-    prompt: Any, kept_length: Callable[[int], int] = int
-) -> tuple[Any, list[int] | None, str | None]:
+def prompt_parts(prompt: Any, kept_length: Limit = int) -> tuple[Any, list[int] | None, str | None]:
     """Returns a prompt's text, ids and salt. It has no ids only if it has text.
 
     `kept_length` is told how many ids there are before any is copied. It may raise, or say that
@@ -84,11 +85,7 @@ def prompt_parts(
 
 
 def read_prompt(
-    prompt: Any,
-    tokenizer: Callable[[], Tokenizer],
-    *,
-    opens: bool = True,
-    kept_length: Callable[[int], int] = int,
+    prompt: Any, tokenizer: GetTokenizer, *, opens: bool = True, kept_length: Limit = int
 ) -> Prompt:
     """Reads a prompt in any form. Only text that `opens` a sequence gains special tokens."""
     check_cancelled()
@@ -99,10 +96,7 @@ def read_prompt(
 
 
 def read_pairs(
-    contexts: Any,
-    continuations: Any,
-    tokenizer: Callable[[], Tokenizer],
-    checked_length: Callable[[int], int] = int,
+    contexts: Any, continuations: Any, tokenizer: GetTokenizer, checked_length: Limit = int
 ) -> list[Prompt]:
     """Joins each context to its continuation, for scoring. One context may serve them all."""
     read = functools.partial(read_prompt, tokenizer=tokenizer, kept_length=checked_length)

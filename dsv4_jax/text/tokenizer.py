@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.text_files import decode_text
 
 FILE_NAME = "tokenizer.json"
@@ -17,9 +18,8 @@ START_OF_THOUGHT, END_OF_THOUGHT, TOOL_MARK = "<think>", "</think>", "｜DSML｜
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(_OTHERS)
-}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(_OTHERS)}
 
 
 class Tokenizer:
@@ -27,13 +27,12 @@ class Tokenizer:
 
     def __init__(self, path: Path, *, added_tokens: bool = True) -> None:
         self.path = path
-        try:
+        # The library raises nothing narrower than Exception.
+        with error_context(f"{path} is not a readable tokenizer", Exception):
             description = decode_text(path.read_bytes(), path)
             if not added_tokens:
                 description = json.dumps(json.loads(description) | {"added_tokens": []})
             loaded: Any = tokenizers.Tokenizer.from_str(description)
-        except Exception as error:  # the library raises nothing narrower
-            raise ValueError(f"{path} is not a readable tokenizer: {error}") from error
         if not isinstance(loaded.decoder, tokenizers.decoders.ByteLevel):
             raise ValueError(f"{path} is not a byte-level tokenizer; no other kind is supported.")
         if hasattr(loaded, "compile"):  # tokenizers 1.0 and later

@@ -37,9 +37,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (summary, add_flags) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument(
-            "-v", "--verbose", action="store_true", help="log the kernels and limits chosen"
-        )
+        meaning = "log the kernels and limits chosen"
+        command.add_argument("-v", "--verbose", action="store_true", help=meaning)
         command.set_defaults(writes_files=name in WRITE_FILES)
         add_flags(command)
     return parser

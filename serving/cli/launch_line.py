@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.text_files import decode_text
-from dsv4_jax.config.vllm import check_argument
+from dsv4_jax.config.vllm import check_argument, parse_value
 from dsv4_jax.config.vllm.arguments import ARGUMENTS, SHORT_FLAGS
 from serving.cli.flags import flag
 
@@ -87,7 +88,7 @@ class Parser(argparse.ArgumentParser):
                 objects[name] = _with_key(objects.get(name), path, text)
                 value = json.dumps(objects[name])
             elif value is not None or rest:
-                objects[name] = _parsed(rest[0] if value is None else value)
+                objects[name] = parse_value(rest[0] if value is None else value)
             if spelling in actions:
                 yield spelling if value is None else f"{spelling}={value}"
             else:
@@ -99,9 +100,9 @@ def _check_flag(name: str, text: str | None, rest: deque[str]) -> None:
     positive = name.removeprefix("no_")
     values = ARGUMENTS[positive].values
     if values == "0" or name != positive:
-        value = name == positive if text is None else _parsed(text)
+        value = name == positive if text is None else parse_value(text)
     else:
-        value = _parsed(_next_value(flag(name), rest) if text is None else text)
+        value = parse_value(_next_value(flag(name), rest) if text is None else text)
         while values == "+" and text is None and rest and not _FLAG.fullmatch(rest[0]):
             value = [value, rest.popleft()]
     check_argument(positive, value, flag(name))
@@ -127,18 +128,10 @@ def _with_key(whole: Any, path: str, text: str) -> dict[str, Any]:
     if inner:
         return whole | {key: _with_key(whole.get(key), inner, text)}
     if not key.endswith("+"):
-        return whole | {key: _parsed(text)}
+        return whole | {key: parse_value(text)}
     earlier = whole.get(key[:-1])
-    items = map(_parsed, text.split(","))
+    items = map(parse_value, text.split(","))
     return whole | {key[:-1]: [*(earlier if isinstance(earlier, list) else ()), *items]}
-
-
-def _parsed(text: str) -> Any:
-    """Reads JSON, or Python's True and False. Anything else is a string."""
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except (ValueError, RecursionError):
-        return text
 
 
 def _as_text(value: Any) -> str:
@@ -148,10 +141,8 @@ def _as_text(value: Any) -> str:
 def _read_config(file: str) -> dict[str, Any]:
     import yaml
 
-    try:
+    with error_context(f"--config {file} cannot be read", OSError, yaml.YAMLError, RecursionError):
         values = yaml.safe_load(decode_text(Path(file).expanduser().read_bytes(), file))
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"--config {file} cannot be read: {error}") from None
     if not isinstance(values, dict | None):
         raise ValueError(f"--config {file} must map the names of flags to their values.")
     return {str(key).lstrip("-").replace("-", "_"): value for key, value in (values or {}).items()}

@@ -52,7 +52,7 @@ def _run(args: argparse.Namespace) -> None:
         else:
             ffn = f" + {estimate.ffn.devices}" if estimate.ffn else ""
             print(f"{settings.model} on {estimate.devices}{ffn} x {args.device.upper()}")
-        for name, value in (*_rows(estimate, *workload), *_ffn_rows(estimate, args.batch)):
+        for name, value in _rows(estimate, *workload):
             print(f"{name:<44}{value:>14}".rstrip())
         print(f"It does not fit. {estimate.problem}" if estimate.problem else "It fits.")
     if estimate.problem:
@@ -73,11 +73,10 @@ def _rows(plan: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
     yield from _memory_rows(plan, device, plan.usable_bytes)
     yield from _host_rows(plan)
     yield "Cache for each token", f"{plan.cache_bytes_per_token:,.0f} B"
-    if plan.decode_floor_seconds is None:
-        return
-    yield "Longest context", f"{plan.max_model_len:,}"
-    yield "Tokens in a step, at most", f"{plan.max_num_batched_tokens:,}"
-    yield f"Requests of {context:,} tokens that fit at once", f"{plan.requests_that_fit:,}"
+    if plan.decode_floor_seconds is not None:
+        yield "Longest context", f"{plan.max_model_len:,}"
+        yield "Tokens in a step, at most", f"{plan.max_num_batched_tokens:,}"
+        yield f"Requests of {context:,} tokens that fit at once", f"{plan.requests_that_fit:,}"
     yield from _step_rows(plan, device, batch)
     if plan.compiled:
         yield "Memory in all, by this estimate", _size(sum(plan.memory_bytes.values()))
@@ -87,6 +86,9 @@ def _rows(plan: "Plan", batch: int, context: int) -> Iterator[tuple[str, str]]:
         yield "    updated in place", _size(step.in_place)
         yield "  scratch", _size(step.scratch)
         yield "  code", _size(step.code)
+    if plan.ffn:
+        yield from _memory_rows(plan.ffn, "FFN device", plan.usable_bytes)
+        yield from _step_rows(plan.ffn, "FFN device", batch)
 
 
 def _host_rows(plan: "Plan") -> Iterator[tuple[str, str]]:
@@ -108,13 +110,6 @@ def _mesh_flags(plan: "Plan") -> str:
     return " ".join(words + ["--enable-expert-parallel"] * mesh.expert_parallel) or "one device"
 
 
-def _ffn_rows(plan: "Plan", batch: int) -> Iterator[tuple[str, str]]:
-    if plan.ffn:
-        yield from _memory_rows(plan.ffn, "FFN device", plan.usable_bytes)
-        if plan.ffn.decode_floor_seconds is not None:
-            yield from _step_rows(plan.ffn, "FFN device", batch)
-
-
 def _memory_rows(side: "MeshPlan", device: str, usable: int) -> Iterator[tuple[str, str]]:
     yield f"Usable memory of each {device}", _size(usable)
     for part, size in side.memory_bytes.items():
@@ -122,17 +117,17 @@ def _memory_rows(side: "MeshPlan", device: str, usable: int) -> Iterator[tuple[s
 
 
 def _step_rows(side: "MeshPlan", device: str, batch: int) -> Iterator[tuple[str, str]]:
-    def crossing(size: int | None) -> list[tuple[str, str]]:
-        return [] if size is None else [("  and to the other side", _size(size))]
-
-    assert side.decode_floor_seconds is not None
+    if side.decode_floor_seconds is None:  # it does not fit well enough to be worked out
+        return
     yield f"A decode step of {batch:,}, on each {device}", ""
     yield "  sends", _size(side.decode_collective_bytes)
-    yield from crossing(side.decode_link_bytes)
+    if side.decode_link_bytes is not None:
+        yield "  and to the other side", _size(side.decode_link_bytes)
     yield "  must read", _size(side.decode_floor_bytes)
     yield "  floor", f"{side.decode_floor_seconds * 1e3:.2f} ms"
     yield "The largest prefill step sends", _size(side.prefill_collective_bytes)
-    yield from crossing(side.prefill_link_bytes)
+    if side.prefill_link_bytes is not None:
+        yield "  and to the other side", _size(side.prefill_link_bytes)
 
 
 def _size(size: int | None) -> str:

@@ -4,6 +4,8 @@ import argparse
 import asyncio
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,40 +39,16 @@ def _strings(text: str) -> list[str]:
     return [each.strip() for each in values if each.strip()]
 
 
-_SWITCH = {"action": argparse.BooleanOptionalAction}
-_LIST = {"type": _strings, "metavar": "LIST"}
-
-SERVER_FLAGS: dict[str, dict[str, Any]] = {
-    "host": {"help": "the address of both ports"},
-    "port": {"type": int, "help": "for HTTP; 0 takes a free one"},
-    "grpc_port": {"type": int, "metavar": "PORT", "help": "for gRPC; 0 takes a free one"},
-    "served_model_name": {
-        "nargs": "+",
-        "metavar": "NAME",
-        "help": "the names that clients use in place of MODEL; replies carry the first",
-    },
-    "default_chat_template_kwargs": {
-        "type": flags.json_value,
-        "metavar": "JSON",
-        "help": 'for chats that do not say, as in {"thinking": true, "reasoning_effort": "low"}',
-    },
-    "share_prefix_cache": _SWITCH | {"help": "let callers with different keys share cached pages"},
-    "ssl_certfile": {"type": Path, "metavar": "FILE", "help": "a PEM certificate, for TLS"},
-    "ssl_keyfile": {"type": Path, "metavar": "FILE", "help": "its key"},
-    "enable_admin": _SWITCH | {"help": "allow weight updates and cache resets"},
-    "allowed_origins": _LIST | {"help": 'the origins of pages that may call, as in ["*"]'},
-    "allowed_methods": _LIST | {"help": "the methods that they may use"},
-    "allowed_headers": _LIST | {"help": "the headers that they may send"},
-    "allow_credentials": _SWITCH | {"help": "let them send cookies"},
-    "max_num_queued_reqs": {"type": int, "metavar": "N", "help": "the most that wait or run"},
-    "max_logprobs": {"type": int, "metavar": "N", "help": "the most a position; -1 is no limit"},
-    "step_timeout": {"type": float, "metavar": "S", "help": "a longer step fails the engine"},
-    "shutdown_timeout": {"type": float, "metavar": "S", "help": "the longest that draining takes"},
-    "disable_log_stats": _SWITCH | {"help": "log no throughput, queue or cache use"},
-    "disable_uvicorn_access_log": _SWITCH | {"help": "log no line for each call"},
-    "disable_access_log_for_endpoints": _LIST | {"help": "nor for these, as in /health,/metrics"},
-    "enable_log_requests": _SWITCH | {"help": "log each request's id and sampling parameters"},
+# The form of an option's flag, by its type.
+_FORMS: dict[Any, dict[str, Any]] = {
+    str: {},
+    int: {"type": int, "metavar": "N"},
+    float: {"type": float, "metavar": "S"},
+    bool: {"action": argparse.BooleanOptionalAction},
+    Path | None: {"type": Path, "metavar": "FILE"},
+    Sequence[str]: {"type": _strings, "metavar": "LIST"},
 }
+_FLAGGED = [option for option in fields(Options) if option.metadata]
 
 
 def add_serve(parser: argparse.ArgumentParser) -> None:
@@ -82,11 +60,16 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Adds MODEL, and a flag for each of the server's options."""
     parser.add_argument("name", nargs="?", metavar="MODEL", help="the same as --model")
-    group, defaults = parser.add_argument_group("server"), Options()
-    for name, form in SERVER_FLAGS.items():
-        default = getattr(defaults, name)
-        meaning = form["help"] + (" (default: %(default)s)" if default else "")
-        group.add_argument(flags.flag(name), **form | {"default": default, "help": meaning})
+    group = parser.add_argument_group("server")
+    add = group.add_argument
+    for option in _FLAGGED:
+        meaning = option.metadata["help"] + (" (default: %(default)s)" if option.default else "")
+        add(flags.flag(option.name), default=option.default, help=meaning, **_FORMS[option.type])
+    meaning = "the names that clients use in place of MODEL; replies carry the first"
+    add("--served-model-name", nargs="+", metavar="NAME", help=meaning)
+    meaning = 'for chats that do not say, as in {"thinking": true, "reasoning_effort": "low"}'
+    form: dict[str, Any] = {"type": flags.json_value, "metavar": "JSON", "default": {}}
+    add("--default-chat-template-kwargs", help=meaning, **form)
     add_key = partial(group.add_mutually_exclusive_group().add_argument, action="extend")
     add_key("--api-key", nargs="+", metavar="KEY", help="callers must present one")
     meaning = "the same, one a line, kept off the command line"
@@ -100,7 +83,8 @@ def options_from(args: argparse.Namespace) -> Options:
             if len(values := getattr(args, name) or []) > 1 and _names_a_model(values[-1]):
                 raise ValueError(f"{flags.flag(name)} takes several values. Put MODEL before it.")
     names: list[Any] = args.served_model_name or [None]
-    keywords = {name: getattr(args, name) for name in SERVER_FLAGS}
+    keywords = {option.name: getattr(args, option.name) for option in _FLAGGED}
+    keywords["default_chat_template_kwargs"] = args.default_chat_template_kwargs
     keywords |= {"served_model_name": names[0], "aliases": tuple(names[1:])}
     return Options(**keywords, api_key=args.api_key or args.api_key_file)
 

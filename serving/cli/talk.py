@@ -10,6 +10,7 @@ from typing import Any
 import dsv4_jax
 from dsv4_jax import SamplingParams
 from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.text.chat import Message
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT
 from serving.cli import flags
 
@@ -20,20 +21,17 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", help="a message to the model; - reads standard input")
     add("--raw", action="store_true", help="continue the text as it is, with no chat form")
-    _add_shared(parser)
+    add_chat(parser)
     parser.set_defaults(run=generate)
 
 
 def add_chat(parser: argparse.ArgumentParser) -> None:
-    _add_shared(parser)
-    parser.set_defaults(run=chat)
-
-
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags of `chat`, all of which `generate` has too."""
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--thinking", action="store_true", help="reason before answering")
     flags.add_sampling(parser)
     flags.add_settings(parser)
+    parser.set_defaults(run=chat)
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -54,7 +52,7 @@ def chat(args: argparse.Namespace) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         print("Ctrl-C stops a reply. Ctrl-D leaves.", file=sys.stderr)
-    history: list[dict[str, str]] = []
+    history: list[Message] = []
     for line in filter(None, map(str.strip, _lines(interactive))):
         messages = [*history, {"role": "user", "content": line}]
         try:
@@ -90,14 +88,12 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _render(
-    llm: "dsv4_jax.LLM", args: argparse.Namespace, messages: list[dict[str, str]]
-) -> dict[str, Any]:
+def _render(llm: "dsv4_jax.LLM", args: argparse.Namespace, turns: list[Message]) -> dict[str, Any]:
     system = [{"role": "system", "content": args.system}] if args.system else []
-    return llm.render_chat(system + messages, chat_template_kwargs={"thinking": args.thinking})
+    return llm.render_chat([*system, *turns], chat_template_kwargs={"thinking": args.thinking})
 
 
-def _assistant_message(reply: str, thinking: bool) -> dict[str, str]:
+def _assistant_message(reply: str, thinking: bool) -> Message:
     if not thinking:
         return {"role": "assistant", "content": reply}
     reasoning, _, answer = reply.partition(END_OF_THOUGHT)

@@ -31,11 +31,6 @@ async def prepared(
     service: Service, request: web.Request, prepare: Callable[[Service, bytes], T]
 ) -> T:
     """Reads the body, and runs all of a request's preparation off the event loop."""
-    chunks = await _read(service, request)
-    return await service.prepare(lambda: prepare(service, b"".join(chunks)))
-
-
-async def _read(service: Service, request: web.Request) -> list[bytes]:
     if (request.content_length or 0) > limits.BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, request.content_length or 0)
     service.calls.receive(0)
@@ -50,7 +45,7 @@ async def _read(service: Service, request: web.Request) -> list[bytes]:
     except TimeoutError:
         message = f"The body took more than {limits.BODY_SECONDS} s to arrive."
         raise ApiError(HTTPStatus.REQUEST_TIMEOUT, message) from None
-    return chunks
+    return await service.prepare(lambda: prepare(service, b"".join(chunks)))
 
 
 class Fields(BaseModel):
@@ -58,6 +53,8 @@ class Fields(BaseModel):
 
     Scalars are coerced as vLLM coerces them, so `100.0` and `"100"` are integers.
     """
+
+    generates: ClassVar[bool] = False  # if so, unknown fields that would change a reply are refused
 
     @model_validator(mode="before")
     @classmethod
@@ -68,13 +65,10 @@ class Fields(BaseModel):
         known, present = cls.model_fields, {k: v for k, v in raw.items() if v is not None}
         for name, value in present.items():
             if name not in known:
-                cls._check_unknown(name, value)
+                if cls.generates:
+                    fields.check_supported(name, value)
                 fields.screen(name, known)
         return present
-
-    @classmethod
-    def _check_unknown(cls, name: str, value: Any) -> None:
-        """Lets a subclass refuse more than misspellings."""
 
     def given(self, *names: str) -> Json:
         """Returns those of the named fields that the request set, with their values."""
@@ -134,15 +128,14 @@ class Structure(BaseModel, extra="forbid"):
         """Drops the null and false keys that come with a dump of vLLM's own class."""
         if not isinstance(raw, dict):
             return raw
-        return {
-            key: value
-            for key, value in raw.items()
-            if key == "after_reasoning" or not (value is None or value is False)
-        }
+        unset = {key for key, value in raw.items() if value is None or value is False}
+        return {key: it for key, it in raw.items() if key not in unset or key == "after_reasoning"}
 
 
 class Sampling(Body):
     """Holds the options of every protocol. `SamplingParams` has their defaults and ranges."""
+
+    generates = True
 
     stream: bool = False
     cache_salt: str | None = None
@@ -174,10 +167,6 @@ class Sampling(Body):
         if not isinstance(raw, dict) or not set(map(type, raw.values())) <= {int, float, str}:
             raise ValueError("it must map token ids to numbers")
         return {int(token): float(it) if type(it) is str else it for token, it in raw.items()}
-
-    @classmethod
-    def _check_unknown(cls, name: str, value: Any) -> None:
-        fields.check_supported(name, value)
 
     def params(self, service: Service, **overrides: Any) -> SamplingParams:
         """Returns the request's `SamplingParams`, over the model's defaults.

@@ -10,7 +10,6 @@ from aiohttp import web
 from pydantic import Field
 
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
-from dsv4_jax.outputs import Logprobs
 from serving import limits
 from serving.errors import raise_if_failed
 from serving.rest import answers, bodies, logprobs
@@ -188,12 +187,9 @@ class Writer:
         return written | opening.fields if opening else written
 
     def _logprobs(
-        self,
-        tokens: Sequence[int],
-        positions: Sequence[Logprobs | None],
-        offsets: Offsets,
-        skip_special_tokens: bool,
+        self, tokens: Sequence[int], positions: logprobs.Positions, offsets: Offsets, skips: bool
     ) -> dict[str, Array]:
-        spellings = (self._namer.spelling(token, skip_special_tokens) for token in tokens)
+        """Returns `logprobs`, and advances `offsets`. With `skips`, special tokens have no text."""
+        spellings = (self._namer.spelling(token, skips) for token in tokens)
         starts = {"text_offset": Array(map(offsets.take, spellings))}
         return logprobs.completion_logprobs(tokens, positions, self._namer) | starts

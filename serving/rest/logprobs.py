@@ -1,13 +1,15 @@
 """Writes log-probabilities in JSON, each as the double that equals the model's float32."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from dsv4_jax import Logprob
 from dsv4_jax.outputs import Logprobs, best_of
 from dsv4_jax.text.tokenizer import Tokenizer
 from serving.rest.bodies import Json
 from serving.rest.encoding import Array
+
+Positions = Sequence[Logprobs | None]  # a prompt's first token has none
 
 IMPOSSIBLE = -9999.0  # JSON has no -inf, and this is what OpenAI sends
 
@@ -37,7 +39,7 @@ class TokenNamer:
 
 
 def completion_logprobs(
-    tokens: Sequence[int], positions: Sequence[Logprobs | None], namer: TokenNamer
+    tokens: Sequence[int], positions: Positions, namer: TokenNamer
 ) -> dict[str, Array]:
     """Returns a completion's `logprobs`, apart from `text_offset`.
 
@@ -73,7 +75,7 @@ def chat_logprobs(
     return {"content": content, "refusal": None}
 
 
-def prompt_logprobs(positions: Iterable[Logprobs | None]) -> Array:
+def prompt_logprobs(positions: Positions) -> Array:
     """Returns a prompt's log-probabilities keyed by token id, as vLLM has them."""
 
     def entry(it: Logprob) -> Json:

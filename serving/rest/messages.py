@@ -17,7 +17,7 @@ from dsv4_jax.text.formats import ChatPrompt
 from serving.chat import Reply
 from serving.rest import answers, bodies, single
 from serving.rest.bodies import Json, Objects
-from serving.service import Batch, Service
+from serving.service import Service
 
 # The first line of Claude Code's system prompt. It differs each time, so would defeat the cache.
 BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n?")
@@ -71,16 +71,11 @@ class Body(Chat, bodies.Sampling):
     stop_sequences: bodies.Strings | None = None
 
 
-async def respond(service: Service, request: web.Request) -> web.StreamResponse:
-    service.check_room()
-    return await single.answer(service, request, *await bodies.prepared(service, request, _prepare))
-
-
 async def count_tokens(service: Service, request: web.Request) -> web.Response:
     return answers.small({"input_tokens": await bodies.prepared(service, request, _count)})
 
 
-def _prepare(service: Service, data: bytes) -> tuple[Batch, "Writer", bool]:
+def prepare(service: Service, data: bytes) -> single.Prepared:
     body = Body.parse(service, data)
     params = body.params(service, max_tokens=body.max_tokens, stop=body.stop_sequences)
     prompt, batch = service.chat_batch(body.conversation(), params, body.cache_salt)

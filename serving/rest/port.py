@@ -1,27 +1,28 @@
 """Serves HTTP on a port: the routes, the API key check, CORS and error responses."""
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from dsv4_jax.config.checks import error_context
 from serving.calls import ID_HEADER, current
 from serving.errors import ApiError, explain
 from serving.options import Options, address
 from serving.rest import chat_completions, completions, cors, messages, responses, status, tokens
 from serving.rest.answers import error_body, small
+from serving.rest.single import answer
 from serving.service import Service
 
-ROUTES = [
+ROUTES: list[tuple[Any, str, Any]] = [
     (web.post, "/v1/completions", completions.complete),
     (web.post, "/v1/chat/completions", chat_completions.complete),
-    (web.post, "/v1/responses", responses.respond),
-    (web.post, "/v1/messages", messages.respond),
+    (web.post, "/v1/responses", partial(answer, responses.prepare)),
+    (web.post, "/v1/messages", partial(answer, messages.prepare)),
     (web.post, "/v1/messages/count_tokens", messages.count_tokens),
     (web.post, "/tokenize", tokens.tokenize),
     (web.post, "/detokenize", tokens.detokenize),
@@ -42,8 +43,8 @@ class HttpPort:
 
     def __init__(self, options: Options) -> None:
         self._tls = options.tls_context()
-        self._wanted = address(options.host, options.port)
-        with self._explaining_bind_errors():
+        self._refusal = f"--host and --port: {address(options.host, options.port)} cannot be had"
+        with error_context(self._refusal, OSError):
             found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
             family, *_, socket_address = min(found)  # IPv4, if the name has both
             self._socket = socket.socket(family)
@@ -59,18 +60,11 @@ class HttpPort:
         )
         await self._runner.setup()
         site = web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=BACKLOG)
-        with self._explaining_bind_errors():
+        with error_context(self._refusal, OSError):
             await site.start()
 
     async def close(self) -> None:
         await self._runner.cleanup()
-
-    @contextmanager
-    def _explaining_bind_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ValueError(f"--host and --port: {self._wanted} cannot be had: {error}") from error
 
 
 def _make_app(service: Service) -> web.Application:

@@ -7,8 +7,6 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from aiohttp import web
-
 from dsv4_jax import RequestOutput, SamplingParams
 from dsv4_jax.sampling.params import WHAT_FITS
 from dsv4_jax.text.chat import Conversation
@@ -21,7 +19,7 @@ from serving.chat import Reply
 from serving.rest import bodies, single
 from serving.rest.bodies import Json, Objects
 from serving.rest.encoding import Array
-from serving.service import Batch, Service
+from serving.service import Service
 
 CUSTOM_INPUT = "input"  # a custom tool is shown as a function with this one string argument
 
@@ -99,26 +97,14 @@ class Body(bodies.Sampling):
             case {"type": "function" | "custom", "name": str()}:
                 return {"type": "function", "name": _called_name(choice)}
             case {"type": "allowed_tools", "mode": mode, "tools": list(allowed)}:
-                return {"allowed_tools": {"mode": mode, "tools": self._allowed(allowed)}}
+                names = {_called_name(it) for it in objects(allowed, "tool_choice: tools")} - {""}
+                tools = self.declared.items()  # which are named singly, or by their namespace
+                named = [tool.shown for name, tool in tools if {name, tool.namespace} & names]
+                return {"allowed_tools": {"mode": mode, "tools": named}}
         return choice
 
-    def _allowed(self, allowed: list[Any]) -> list[Json]:
-        """Finds the tools that `allowed` names, singly or by their namespace."""
-        listed = objects(allowed, "tool_choice: tools")
-        names = {_called_name(tool) for tool in listed}
-        return [
-            declared.shown
-            for name, declared in self.declared.items()
-            if {name, declared.namespace} & names - {""}
-        ]
 
-
-async def respond(service: Service, request: web.Request) -> web.StreamResponse:
-    service.check_room()
-    return await single.answer(service, request, *await bodies.prepared(service, request, _prepare))
-
-
-def _prepare(service: Service, data: bytes) -> tuple[Batch, "Writer", bool]:
+def prepare(service: Service, data: bytes) -> single.Prepared:
     body = Body.parse(service, data)
     if "message.output_text.logprobs" in body.include:
         raise ValueError("include: only Completions and Chat Completions give log-probabilities.")

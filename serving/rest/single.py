@@ -1,6 +1,6 @@
 """Sends one choice as named events or as one object, for both Responses and Messages."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from aiohttp import web
@@ -9,7 +9,7 @@ from dsv4_jax import RequestOutput
 from dsv4_jax.text.chat.conversation import Delta
 from serving.chat import Reply
 from serving.errors import raise_if_failed
-from serving.rest import answers
+from serving.rest import answers, bodies
 from serving.rest.bodies import Json
 from serving.rest.encoding import Pieces, encode
 from serving.service import Batch, Service
@@ -28,10 +28,15 @@ class Writer(Protocol):
     def end(self) -> Iterator[Json]: ...
 
 
+Prepared = tuple[Batch, Writer, bool]  # and whether to stream
+
+
 async def answer(
-    service: Service, request: web.Request, batch: Batch, writer: Writer, streams: bool
+    prepare: Callable[[Service, bytes], Prepared], service: Service, request: web.Request
 ) -> web.StreamResponse:
-    """Generates the choice, and sends what `writer` makes of it, streamed or whole."""
+    """Generates the choice that `prepare` reads from the body, and sends it streamed or whole."""
+    service.check_room()
+    batch, writer, streams = await bodies.prepared(service, request, prepare)
 
     def write(_: int, output: RequestOutput) -> Pieces:
         (choice,) = output.outputs

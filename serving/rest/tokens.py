@@ -35,9 +35,8 @@ async def tokenizer_info(service: Service, request: web.Request) -> web.Response
     """Returns the BOS and EOS tokens, so that lm-eval needs no tokenizer of its own."""
     tokenizer, config = service.llm.get_tokenizer(), service.config
     ids = {"bos_token": config.bos_token_id, "eos_token": next(iter(config.eos_token_ids), None)}
-    return answers.small(
-        {name: tokenizer.decode([token]) for name, token in ids.items() if token is not None}
-    )
+    texts = {name: tokenizer.decode([token]) for name, token in ids.items() if token is not None}
+    return answers.small(texts)
 
 
 def _tokenize(service: Service, data: bytes) -> encoding.Pieces:

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dsv4_jax import RequestOutput, SamplingParams, Score
+from dsv4_jax import RequestOutput, SamplingParams
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Thinking
 from dsv4_jax.text.chat.messages import read_conversation
@@ -36,7 +37,8 @@ class Inference:
     async def Score(self, request: pb.ScoreRequest, _: Context) -> bytes:
         self._service.check_room()
         scores = await self._service.score(await self._service.prepare(_scoring, request))
-        return await self._service.replies.build(_score_response, scores)
+        parts = (pb.ScoreResponse(scores=[wire.pack_score(score)]) for score in scores)
+        return await self._service.replies.build(_joined, parts)  # which also packs them
 
     async def Tokenize(self, request: pb.TokenizeRequest, _: Context) -> bytes:
         def tokenize() -> bytes:
@@ -59,11 +61,9 @@ class Inference:
         if not request.checkpoint:
             raise ValueError("checkpoint is empty.")
         limits.check_label("checkpoint", request.checkpoint)
-        try:
-            with logs.stage(f"Updating the weights from {logs.quoted(request.checkpoint)}"):
-                await self._service.llm.update_weights(request.checkpoint)
-        except OSError as error:
-            raise ValueError(f"checkpoint cannot be read: {error}") from error
+        stage = logs.stage(f"Updating the weights from {logs.quoted(request.checkpoint)}")
+        with error_context("checkpoint cannot be read", OSError), stage:
+            await self._service.llm.update_weights(request.checkpoint)
         return pb.UpdateWeightsResponse()
 
     async def ResetPrefixCache(
@@ -136,17 +136,10 @@ def _scoring(request: pb.ScoreRequest) -> Scoring:
     levels = {number: level for level, number in wire.TRACE_LEVELS.items()}
     if request.trace not in levels:
         raise ValueError(f"trace is {request.trace}, which is no TraceLevel.")
-    return Scoring(
-        [wire.unpack_prompt(each) for each in request.contexts],
-        [wire.unpack_prompt(each) for each in request.continuations],
-        request.top_logprobs,
-        levels[request.trace],
-        [wire.unpack_trace(each) for each in request.replay] or None,
-    )
-
-
-def _score_response(scores: list[Score]) -> bytes:
-    return _joined(pb.ScoreResponse(scores=[wire.pack_score(score)]) for score in scores)
+    contexts = [wire.unpack_prompt(each) for each in request.contexts]
+    continuations = [wire.unpack_prompt(each) for each in request.continuations]
+    replay = [wire.unpack_trace(each) for each in request.replay] or None
+    return Scoring(contexts, continuations, request.top_logprobs, levels[request.trace], replay)
 
 
 def _joined(parts: Iterable[Any]) -> bytes:

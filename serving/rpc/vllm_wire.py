@@ -67,17 +67,12 @@ class Writer:
             if self._streams and delta.token_ids:
                 shared = b"" if delta.index in self._begun else self._in_chunk
                 self._begun.add(delta.index)
-                messages.append([shared, _chunk(so_far, delta, self._params)])
+                chunk = {"token_ids": delta.token_ids} | _shared_fields(so_far, delta, self._params)
+                messages.append([shared, pb.GenerateResponse(chunk=chunk).SerializeToString()])
             if delta.finished():
                 whole = next(choice for choice in so_far.outputs if choice.index == delta.index)
                 messages.append([self._in_complete, _complete(so_far, whole, self._params)])
         return messages
-
-
-def _chunk(output: RequestOutput, delta: CompletionOutput, params: SamplingParams) -> bytes:
-    shared = _shared_fields(output, delta, params)
-    piece = pb.GenerateStreamChunk(token_ids=delta.token_ids, **shared)
-    return pb.GenerateResponse(chunk=piece).SerializeToString()
 
 
 def _complete(output: RequestOutput, choice: CompletionOutput, params: SamplingParams) -> bytes:
@@ -125,14 +120,10 @@ def _shared_fields(
 def _input_logprobs(output: RequestOutput, params: SamplingParams) -> Any:
     assert output.prompt_logprobs is not None
     tokens = output.prompt_token_ids[: len(output.prompt_logprobs)]  # fewer after an abort
-    return pb.InputLogProbs(
-        token_ids=tokens,
-        token_logprobs=[
-            pb.InputTokenLogProb(value=position[token].logprob if position else None)
-            for token, position in zip(tokens, output.prompt_logprobs, strict=True)
-        ],
-        top_logprobs=_tops(output.prompt_logprobs, params.prompt_logprobs),
-    )
+    scored = zip(tokens, output.prompt_logprobs, strict=True)
+    values = [pb.InputTokenLogProb(value=at[token].logprob if at else None) for token, at in scored]
+    tops = _tops(output.prompt_logprobs, params.prompt_logprobs)
+    return pb.InputLogProbs(token_ids=tokens, token_logprobs=values, top_logprobs=tops)
 
 
 def _tops(positions: Sequence[Logprobs | None], count: int | None) -> list[Any]:

@@ -67,7 +67,8 @@ def test_one_batch_is_timed_under_each_routing_and_the_routers_are_restored(monk
             for name, each in zip(names, (9, 1), strict=True)
         ],
     )
-    for name in ("TIMED_STEPS", "FEWEST_STEPS", "SETTLING_TOKENS", "COUNTED_TOKENS"):
+    monkeypatch.setattr("dsv4_jax.bench.workload.TIMED_STEPS", 1)
+    for name in ("FEWEST_STEPS", "SETTLING_TOKENS", "COUNTED_TOKENS"):
         monkeypatch.setattr(whole_model, name, 1)
     results = whole_model.decode(Workload(counted, context=8), 1, 2_000_000, profile=False)
     found = {each.name: each.value for each in results}

@@ -52,8 +52,6 @@ def _fetch(misses: int, first_place: int, bank: ExpertBank) -> ExpertBank:
 
 
 def _stream(bank: ExpertBank) -> ExpertBank:
-    def stage(layer: Array, bank: ExpertBank) -> ExpertBank:
-        return bank.await_layer(layer, layer)
-
-    layers = bank.layers
-    return lax.fori_loop(0, layers, stage, bank.start_streaming(range(layers))).stop_streaming()
+    bank = bank.start_streaming(range(bank.layers))
+    bank = lax.fori_loop(0, bank.layers, lambda layer, it: it.await_layer(layer, layer), bank)
+    return bank.stop_streaming()

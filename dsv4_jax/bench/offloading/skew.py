@@ -55,8 +55,6 @@ class Skew:
     def _install(self, bias: jax.typing.ArrayLike, tables: jax.typing.ArrayLike) -> None:
         params, even = self._worker.params, self._even
         assert params.moe
-        routing = even.replace(
-            bias=jax.device_put(bias, even.bias.sharding),
-            tables=jax.device_put(tables, even.tables.sharding),
-        )
+        bias, tables = jax.device_put((bias, tables), (even.bias.sharding, even.tables.sharding))
+        routing = even.replace(bias=bias, tables=tables)
         self._worker.params = params.replace(moe=params.moe.replace(routing=routing))

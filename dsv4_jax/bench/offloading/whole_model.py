@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from dsv4_jax.backends.selection import build_model
-from dsv4_jax.bench import loading, startup
+from dsv4_jax.bench import loading, startup, workload
 from dsv4_jax.bench.cuts import WHOLE_FLASH
 from dsv4_jax.bench.offloading import link
 from dsv4_jax.bench.offloading.link import FETCH, STREAM
@@ -18,16 +18,7 @@ from dsv4_jax.bench.offloading.skew import Skew
 from dsv4_jax.bench.parts import Parts, in_subprocess, require_hopper_for_others, run_all
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import by_kernel, record
-from dsv4_jax.bench.workload import (
-    PROFILED_STEPS,
-    SETTLING_STEPS,
-    TIMED_STEPS,
-    Decoding,
-    Workload,
-    compile_for,
-    dummy_settings,
-    load_dummy,
-)
+from dsv4_jax.bench.workload import Decoding, Workload, compile_for, dummy_settings, load_dummy
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB
 from dsv4_jax.engine.metrics import Counter
@@ -110,9 +101,9 @@ def against_targets(found: Mapping[str, float], batches: Sequence[int]) -> Itera
         yield Result(name, ratio, "x the longer of those", at_most=PREFILL_TARGET)
 
 
-def decode(workload: Workload, batch: int, expert_bytes: int, profile: bool) -> Iterator[Result]:
+def decode(load: Workload, batch: int, expert_bytes: int, profile: bool) -> Iterator[Result]:
     """Times one batch of requests under each routing in turn, so that it is prefilled only once."""
-    llm = workload.llm
+    llm = load.llm
     skew = Skew(worker_of(llm.engine.runner))
     ffn = next(iter(llm.engine.config.mixtures.values()))
     # The cache keeps room for the misses, so that they seldom evict a favoured expert.
@@ -126,7 +117,7 @@ def decode(workload: Workload, batch: int, expert_bytes: int, profile: bool) -> 
 
     def timed() -> Traffic:
         steps = int(TIMED_SECONDS * settling / decoding.seconds_for(settling))
-        return _traffic(llm, decoding, min(max(steps, FEWEST_STEPS), TIMED_STEPS))
+        return _traffic(llm, decoding, min(max(steps, FEWEST_STEPS), workload.TIMED_STEPS))
 
     def report(routing: str, traffic: Traffic) -> Iterator[Result]:
         name = f"{_decode_name(WHOLE_FLASH, batch)}, {routing}"
@@ -135,9 +126,9 @@ def decode(workload: Workload, batch: int, expert_bytes: int, profile: bool) -> 
         yield Result(f"{name}: step", traffic.seconds * 1e3, "ms")
         yield Result(f"{name}: speed", batch / traffic.seconds, "tokens/s")
         if profile and routing != EVEN:
-            yield from by_kernel(name, decoding.profile(), PROFILED_STEPS)
+            yield from by_kernel(name, decoding.profile(), workload.PROFILED_STEPS)
 
-    with workload.decoding(batch) as decoding:
+    with load.decoding(batch) as decoding:
         try:
             yield from report(EVEN, even := timed())
             skew.favour(favoured)
@@ -182,11 +173,11 @@ def _whole(
     yield Result(f"{WHOLE_FLASH}: resident experts", resident, "%")
     yield Result(CHUNK, capacity.step_tokens, "tokens")
     compile_for(llm, batches)
-    workload, cases = Workload(llm), Parts()
+    load, cases = Workload(llm), Parts()
     if prefill:
         cases["prefill"] = _prefill(WHOLE_FLASH, llm, profile)
     for batch in batches:
-        cases[f"batch {batch}"] = decode(workload, batch, weights.expert, profile)
+        cases[f"batch {batch}"] = decode(load, batch, weights.expert, profile)
     cases["link"] = link.measure(llm)
     cases["memory"] = _spare_memory()
     yield from run_all(cases)
@@ -203,16 +194,16 @@ def _capacity_of_whole(utilization: float) -> Capacity:
 
 def _prefill(cut: str, llm: LLM, profile: bool = False) -> Iterator[Result]:
     chunk = llm.engine.capacity.step_tokens
-    workload = Workload(llm, chunk)
-    yield Result(f"{cut}, prefill: speed", chunk / workload.prefill_seconds(), "tokens/s")
+    load = Workload(llm, chunk)
+    yield Result(f"{cut}, prefill: speed", chunk / load.prefill_seconds(), "tokens/s")
     if profile:
-        yield from by_kernel(f"{cut}, prefill", record(workload.prefill), 1)
+        yield from by_kernel(f"{cut}, prefill", record(load.prefill), 1)
 
 
-def _resident_decode(workload: Workload, batch: int) -> Iterator[Result]:
-    with workload.decoding(batch) as decoding:
-        decoding.seconds_for(SETTLING_STEPS)
-        step = decoding.seconds_for(TIMED_STEPS) / TIMED_STEPS
+def _resident_decode(load: Workload, batch: int) -> Iterator[Result]:
+    with load.decoding(batch) as decoding:
+        decoding.seconds_for(workload.SETTLING_STEPS)
+        step = decoding.seconds_for(workload.TIMED_STEPS) / workload.TIMED_STEPS
     yield Result(f"{_decode_name(BASELINE, batch)}: step", step * 1e3, "ms")
 
 

@@ -1,5 +1,6 @@
 """Reads keywords as a vLLM script or launch line gives them."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -55,6 +56,14 @@ def check_argument(name: str, value: Any, spelling: str) -> None:
     rule = ARGUMENTS[name].rule
     if value is not None and not rule.takes(value):
         raise ValueError(f"vLLM's {spelling} is not supported as it is given. {rule.advice}")
+
+
+def parse_value(text: str) -> Any:
+    """Reads JSON, or Python's True and False. Anything else is a string."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _our_value(name: str, value: Any) -> Any:

@@ -19,8 +19,6 @@ from dsv4_jax.research.sources.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["Comparison", "compare"]
-
 
 class Comparison(Result):
     """Presents a `Result`: it prints as a table, and can be plotted or saved as a report."""

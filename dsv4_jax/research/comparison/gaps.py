@@ -9,6 +9,8 @@ import numpy as np
 from dsv4_jax.outputs import Score, Trace
 from dsv4_jax.research.runs import Run
 
+Arrays = tuple[np.ndarray, np.ndarray]
+
 LEAST_REST = 1e-6  # the least unlisted probability that float32 log-probabilities can resolve
 CHOICES = "picks", "experts"  # in the order in which a layer makes them
 HIDDEN_TOLERANCE = 1e-4  # relative; sums in another order stay far below it in float32
@@ -24,10 +26,8 @@ class Gap:
 
     @classmethod
     def between(cls, pairs: Iterable[tuple[Score, Score]]) -> Self:
-        by_prompt = [
-            (b.logprobs.astype(float) - a.logprobs, _kl(a, b), _top1(a, b)) for a, b in pairs
-        ]
-        return cls(*map(np.concatenate, zip(*by_prompt, strict=True)))
+        parts = [(b.logprobs.astype(float) - a.logprobs, _kl(a, b), _top1(a, b)) for a, b in pairs]
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
     def sizes(self) -> np.ndarray:
@@ -127,7 +127,7 @@ def layer_gaps(a: Run, b: Run) -> list[LayerGap]:
         shares: dict[str, float] = {}
         first = rms = largest = None
         for kind in (kind for kind in CHOICES if layer in shared[kind]):
-            shares[kind], choice = _choices(layer, kind, list(_arrays(pairs, kind, layer)))
+            shares[kind], choice = _choices(layer, kind, _arrays(pairs, kind, layer))
             first = first or choice
         if layer in shared["hidden_states"]:
             errors = np.concatenate([_errors(*x) for x in _arrays(pairs, "hidden_states", layer)])
@@ -137,9 +137,7 @@ def layer_gaps(a: Run, b: Run) -> list[LayerGap]:
     return gaps
 
 
-def _arrays(
-    pairs: list[tuple[Trace, Trace]], kind: str, layer: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _arrays(pairs: list[tuple[Trace, Trace]], kind: str, layer: int) -> Iterator[Arrays]:
     for pair in pairs:
         a, b = (np.asarray(getattr(each, kind)[layer]) for each in pair)
         if kind == "hidden_states" and a.shape != b.shape:
@@ -147,9 +145,7 @@ def _arrays(
         yield a, b
 
 
-def _choices(
-    layer: int, kind: str, pairs: list[tuple[np.ndarray, np.ndarray]]
-) -> tuple[float, Choice | None]:
+def _choices(layer: int, kind: str, pairs: Iterable[Arrays]) -> tuple[float, Choice | None]:
     """Returns the share of rows whose choices differ, and the first such row.
 
     Choices are compared as sets, since their order changes only how a sum is rounded.
@@ -157,9 +153,8 @@ def _choices(
     first, differing = None, []
     for prompt, pair in enumerate(pairs):
         width = max(side.shape[1] for side in pair)
-        a, b = (
-            np.sort(np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=-1)) for x in pair
-        )
+        padded = (np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=-1) for x in pair)
+        a, b = map(np.sort, padded)
         differing.append((a != b).any(1))
         if not first and differing[-1].any():
             row = int(differing[-1].argmax())

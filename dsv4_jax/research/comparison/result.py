@@ -69,10 +69,8 @@ class Result:
     @cached_property
     def places(self) -> np.ndarray:
         """Returns [tokens, 2]: the prompt and the position of each value of a `Gap`."""
-        samples = enumerate(self.a.samples)
-        return np.array(
-            [(i, position) for i, x in samples for position in range(len(x.context), len(x))]
-        )
+        scored = (range(len(sample.context), len(sample)) for sample in self.a.samples)
+        return np.array([(i, position) for i, span in enumerate(scored) for position in span])
 
     def token(self, index: int) -> Token:
         """Returns the token at `index` in the arrays of a `Gap`."""

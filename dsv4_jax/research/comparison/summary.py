@@ -45,11 +45,10 @@ def gaps(comparison: Result) -> dict[str, Gap | None]:
 def tables(comparison: Result) -> Iterator[Table]:
     """Yields a table of the gaps and, if the runs were traced, one of the layers."""
     columns = gaps(comparison)
-    rows = (
-        [name, *(measure(gap) if gap else "-" for gap in columns.values())]
-        for name, measure in MEASURES.items()
-    )
-    yield [["", *columns], *rows]
+    table = [["", *columns]]
+    for name, measure in MEASURES.items():
+        table.append([name, *(measure(gap) if gap else "-" for gap in columns.values())])
+    yield table
     if comparison.layers:
         yield _layer_table(comparison)
 

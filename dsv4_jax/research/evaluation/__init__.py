@@ -9,14 +9,12 @@ from dsv4_jax.research.evaluation import answers
 from dsv4_jax.research.evaluation import lm_eval as harness
 from dsv4_jax.research.evaluation.exam import Exam
 from dsv4_jax.research.evaluation.problems import Problems
-from dsv4_jax.research.evaluation.results import Evaluation, Marked, Paired
+from dsv4_jax.research.evaluation.results import Evaluation, Marked
 from dsv4_jax.research.sources.names import as_source
 from dsv4_jax.research.sources.source import Reply, Source, completer_of
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.research.tasks import Problem
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT
-
-__all__ = ["Evaluation", "Paired", "evaluate"]
 
 BATCH = 256
 MAX_TOKENS, MAX_THINKING_TOKENS = 256, 16_384
@@ -36,9 +34,8 @@ def evaluate(
     tokenizer: Any = None,
 ) -> Evaluation:
     """Asks and marks `problems`: "sums", "recall", a file, or records of questions and answers."""
-    exam = Exam.of(
-        problems, fewshot, num_fewshot, limit, chat=chat, thinking=thinking, lm_eval=lm_eval
-    )
+    form = {"chat": chat, "thinking": thinking, "lm_eval": lm_eval}
+    exam = Exam.of(problems, fewshot, num_fewshot, limit, **form)
     resolved = as_source(source)
     return ask(exam, resolved, Vocabulary.of([resolved], tokenizer), max_tokens)
 

@@ -5,14 +5,15 @@ from itertools import takewhile
 from random import Random
 from typing import Any, Self
 
-from dsv4_jax.config.checks import check_integer
+from dsv4_jax.config.checks import check_integer, error_context
 from dsv4_jax.research import tasks
 from dsv4_jax.research.evaluation import lm_eval as harness
 from dsv4_jax.research.evaluation.problems import ProblemRecord, Problems, read_problems
 from dsv4_jax.research.records.chats import Chat
-from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.sources.vocabulary import Vocabulary
 from dsv4_jax.research.tasks import Problem
+
+Records = list[ProblemRecord]
 
 SHOTS, GENERATED, RECALL_TOKENS = 5, 100, 512
 NEXT_QUESTION = "Question:"
@@ -23,7 +24,7 @@ OPENERS = "<｜begin▁of▁sentence｜>", "[gMASK]", "<sop>"  # DeepSeek's, and
 class Exam:
     """Holds the problems to ask, their worked examples, and the form in which to ask them."""
 
-    posed: list[ProblemRecord]
+    posed: Records
     examples: list[list[Problem]]  # for each problem
     chat: bool
     thinking: bool
@@ -119,12 +120,7 @@ class Exam:
 
 
 def _examples(
-    selected: list[ProblemRecord],
-    pool: list[ProblemRecord],
-    shots: int | None,
-    *,
-    lm_eval: bool,
-    same_file: bool,
+    selected: Records, pool: Records, shots: int | None, *, lm_eval: bool, same_file: bool
 ) -> list[list[Problem]]:
     """Chooses each problem's examples, by default the first of the pool other than itself."""
     distinct = {each.problem.question: each.problem for each in pool}

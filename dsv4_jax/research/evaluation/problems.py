@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.saving import File
 from dsv4_jax.research.evaluation.answers import MARK
 from dsv4_jax.research.records import keys
 from dsv4_jax.research.records.chats import Chat, text_of
 from dsv4_jax.research.records.examples import as_example, fields_of
 from dsv4_jax.research.records.files import records_of
-from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.tasks import Problem
 
 Problems = File | Iterable[Problem | Mapping[str, Any]]  # or the name of a task

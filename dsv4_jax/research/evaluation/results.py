@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self, get_type_hints
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.research.records.files import read_records, stored_fields
-from dsv4_jax.research.records.record import error_context
 from dsv4_jax.research.tables import as_lines, share
 
 FORMAT, VERSION = "dsv4-eval", 1

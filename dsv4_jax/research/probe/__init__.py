@@ -13,8 +13,6 @@ from dsv4_jax.research.probe import cases
 from dsv4_jax.research.probe.rig import Finding, Reading, Rig
 from dsv4_jax.tiers import Tier
 
-__all__ = ["Finding", "probe"]
-
 
 def probe(
     keywords: dict[str, Any], longest: int | None, *, second_process: bool

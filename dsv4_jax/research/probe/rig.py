@@ -93,10 +93,8 @@ def edge_lengths(config: ModelConfig, capacity: Capacity, longest: int | None) -
     """Returns prompt lengths on both sides of each limit: window, page, entry, step and top-k."""
     room = capacity.max_model_len - OUTPUTS
     if (longest or 1) > room:
-        raise ValueError(
-            f"A prompt of {longest or 1} tokens and {OUTPUTS} outputs exceed max_model_len, "
-            f"{capacity.max_model_len}."
-        )
+        wanted = f"A prompt of {longest or 1} tokens and {OUTPUTS} outputs"
+        raise ValueError(f"{wanted} exceed max_model_len, {capacity.max_model_len}.")
     sizes = {config.window, PAGE_TOKENS, *(each.ratio for each in config.compressions)}
     lengths = {1, 2, 2 * PAGE_TOKENS + 1, capacity.step_tokens + 1}
     lengths |= {size + offset for size in sizes for offset in (-1, 0, 1)}

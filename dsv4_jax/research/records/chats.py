@@ -4,10 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from dsv4_jax.research.records import unique_keys
 from dsv4_jax.research.records.keys import TEMPLATE_KEYS, plain_key
-from dsv4_jax.research.records.record import unique_keys
-
-Message = Mapping[str, Any]
+from dsv4_jax.text.chat import Message
 
 SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),

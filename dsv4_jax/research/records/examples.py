@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsv4_jax.research.records import chats, keys
+from dsv4_jax.research.records import chats, keys, unique_keys
 from dsv4_jax.research.records.chats import Chat, Message, is_conversation, messages_of
-from dsv4_jax.research.records.record import unique_keys
 
 Fields = dict[str, Any]
 Ids = tuple[int, ...]
@@ -38,7 +37,7 @@ def fields_of(value: Any) -> Fields:
 
 def as_example(fields: Fields) -> Example:
     """Finds the prompt and the reply in the result of `fields_of`."""
-    if not any(key in fields for key in (*keys.PROMPT_KEYS, *keys.ID_KEYS)):
+    if fields.keys().isdisjoint(keys.PROMPT_KEYS + keys.ID_KEYS):
         wanted = ", ".join((*keys.PROMPT_KEYS, *keys.ID_KEYS))
         raise ValueError(f"A record needs one of the keys {wanted}; this has {[*fields]}.")
     for key, harmless in keys.UNSUPPORTED.items():

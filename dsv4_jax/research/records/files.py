@@ -13,15 +13,12 @@ from typing import Any
 
 from dsv4_jax.config.saving import File
 from dsv4_jax.config.text_files import decode_text
+from dsv4_jax.research.records import Record, unique_keys
 from dsv4_jax.research.records.chats import is_conversation
 from dsv4_jax.research.records.keys import MAIN_KEYS, plain_key
-from dsv4_jax.research.records.record import Record, unique_keys
 from dsv4_jax.research.records.spreadsheets import opens_with_header, table_records
 
-FORMATS_BY_SUFFIX = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-}
+SUFFIX_FORMS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
 UNREAD_SUFFIXES = ".parquet", ".arrow", ".xlsx", ".xls", ".zip", ".tar", ".zst", ".bz2", ".xz"
 MOST_UNZIPPED_BYTES = 256 << 20
 GZIP_MAGIC = b"\x1f\x8b"
@@ -38,7 +35,7 @@ def read_records(file: File, form: str = "auto") -> list[Record]:
         raise ValueError(f"{name}: {suffix} files are not read. Save it as JSON Lines or CSV.")
     text = decode_text(_read_bytes(file, name), name)
     if form == "auto":
-        form = FORMATS_BY_SUFFIX.get(suffix) or _form_of(name, text)
+        form = SUFFIX_FORMS.get(suffix) or _form_of(name, text)
     text = text.replace("\n\ufeff", "\n")  # files that were joined keep their byte-order marks
     readers = {"json": _json_records, "csv": table_records, "text": _line_records}
     if not (records := readers[form](name, text) if text.strip() else []):
@@ -50,8 +47,7 @@ def records_of(file_or_values: File | Iterable[Any], noun: str) -> list[Record]:
     """Reads a file, or numbers the values of a list. `noun` is what an error calls one of them."""
     if isinstance(file_or_values, str | os.PathLike):
         return read_records(file_or_values)
-    values = list(enumerate(file_or_values))
-    if not values:
+    if not (values := list(enumerate(file_or_values))):
         raise ValueError(f"There are no {noun}s.")
     return [x if isinstance(x, Record) else Record(f"{noun} {index}", x) for index, x in values]
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from dsv4_jax.research.records import keys
-from dsv4_jax.research.records.record import Record, error_context, unique_keys
+from dsv4_jax.config.checks import error_context
+from dsv4_jax.research.records import Record, keys, unique_keys
 
 SEPARATORS = ",", "\t", ";", "|"
 NO_SEPARATOR = "\0"  # for a single column, whose commas spreadsheets and people leave unquoted

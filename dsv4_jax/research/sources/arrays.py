@@ -1,12 +1,40 @@
 """Builds scores for the sources that compute whole distributions on this host."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
-from dsv4_jax.outputs import Score
+from dsv4_jax.outputs import ReplayArg, Score, Trace, TraceLevel, replays_for
+
+Forward = tuple[np.ndarray, Trace]  # logits [T, V], and what was recorded on the way
 
 ROWS_AT_ONCE = 256  # bounds the working copies, each as wide as the vocabulary
+
+
+class LogitsSource(ABC):
+    """Scores with a model that gives a whole sequence's logits."""
+
+    def score(
+        self,
+        contexts: Sequence[Sequence[int]],
+        continuations: Sequence[Sequence[int]],
+        *,
+        top_logprobs: int = 0,
+        trace: TraceLevel = False,
+        replay: ReplayArg = None,
+    ) -> list[Score]:
+        """Scores token ids as `LLM.score` does, one sequence at a time."""
+        scores, forced = [], replays_for(replay, len(continuations))
+        for context, continuation, choices in zip(contexts, continuations, forced, strict=True):
+            logits, recorded = self._run([*context, *continuation], len(context), trace, choices)
+            scores.append(score_of(logits, continuation, top_logprobs))
+            scores[-1].trace = recorded if trace else None
+        return scores
+
+    @abstractmethod
+    def _run(self, ids: list[int], start: int, level: TraceLevel, replay: Trace | None) -> Forward:
+        """Returns the logits that predict `ids[start:]`, with the choices of `replay` forced."""
 
 
 def check_ids(tokens: Sequence[int], vocab_size: int) -> None:

@@ -3,14 +3,15 @@
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dsv4_jax.outputs import ReplayArg, Score, Trace, TraceLevel, replays_for
-from dsv4_jax.research.sources.arrays import check_ids, score_of
+from dsv4_jax.config.checks import error_context
+from dsv4_jax.outputs import Trace, TraceLevel
+from dsv4_jax.research.sources.arrays import Forward, LogitsSource, check_ids
 from dsv4_jax.research.sources.source import Reply
 
 DTYPES = "float32", "bfloat16"
@@ -24,7 +25,7 @@ def model_folder(model: str) -> str:
     return str(NANO_FOLDER) if model == "nano" else os.path.expanduser(model)
 
 
-class Transformers:
+class Transformers(LogitsSource):
     """Runs a model in transformers. Weights are dequantised, so it rounds only to `dtype`."""
 
     def __init__(
@@ -35,36 +36,27 @@ class Transformers:
         self.check_installed()
         self.name = f"transformers:{model},dtype={dtype}"
         self.location = model_folder(os.fspath(model))
-        try:
+        faults = AssertionError, OSError, RuntimeError  # torch's, for a bad device
+        with error_context(f"transformers cannot load {model}", *faults):
             self.model = _load(self.location, dtype, device)
-        except (AssertionError, OSError, RuntimeError) as error:  # torch's, for a bad device
-            raise ValueError(f"transformers cannot load {model}: {error}") from error
 
     @staticmethod
     def check_installed() -> None:
         if not all(map(importlib.util.find_spec, ["accelerate", "torch", "transformers"])):
             raise ValueError('It needs an extra. In the checkout: pip install ".[transformers]"')
 
-    def score(
-        self,
-        contexts: Sequence[Sequence[int]],
-        continuations: Sequence[Sequence[int]],
-        *,
-        top_logprobs: int = 0,
-        trace: TraceLevel = False,
-        replay: ReplayArg = None,
-    ) -> list[Score]:
-        """Scores token ids as `LLM.score` does, one sequence at a time."""
+    def _run(self, ids: list[int], start: int, level: TraceLevel, replay: Trace | None) -> Forward:
         import torch
 
-        scores, forced = [], replays_for(replay, len(continuations))
-        for context, continuation, choices in zip(contexts, continuations, forced, strict=True):
-            ids = self._tensor([*context, *continuation])[:, :-1]
-            with torch.inference_mode(), self._hooked(ids.shape[1], trace, choices) as recorded:
-                logits = self.model(ids, use_cache=False).logits[0, len(context) - 1 :]
-            scores.append(score_of(_numpy(logits), continuation, top_logprobs))
-            scores[-1].trace = recorded if trace else None
-        return scores
+        inputs, recorded = self._tensor(ids)[:, :-1], Trace()
+        with torch.inference_mode(), ExitStack() as hooks:
+            if level or replay:
+                forced = self._checked(len(ids) - 1, replay or Trace())
+                for index, module, hook in self._hooks(level):
+                    bound = partial(hook, index, forced, recorded)
+                    hooks.enter_context(module.register_forward_hook(bound))
+            logits = self.model(inputs, use_cache=False).logits[0, start - 1 :]
+        return _numpy(logits), recorded
 
     def complete(self, prompts: list[list[int]], limit: int, stop: Sequence[str]) -> list[Reply]:
         """Decodes a reply of up to `limit` tokens to each prompt, greedily."""
@@ -99,26 +91,16 @@ class Transformers:
             raise ValueError(f"It has {len(tokens)} tokens, and the model {most} positions.")
         return torch.tensor([list(map(int, tokens))], device=self.model.device)
 
-    @contextmanager
-    def _hooked(self, rows: int, level: TraceLevel, replay: Trace | None) -> Iterator[Trace]:
-        """Installs hooks that force the choices in `replay`, and yields the trace they fill."""
-        recorded = Trace()
-        with ExitStack() as hooks:
-            if level or replay:
-                forced = self._checked(rows, replay or Trace())
-                for index, layer in enumerate(self.model.model.layers):
-                    hook_by_module: dict[Any, Any] = {}
-                    if router := getattr(layer.mlp, "gate", None):
-                        hook_by_module[router] = _on_router
-                    holder = getattr(layer.self_attn, "compressor", layer.self_attn)
-                    if indexer := getattr(holder, "indexer", None):
-                        hook_by_module[indexer] = _on_indexer
-                    if level is True:
-                        hook_by_module[layer] = _on_layer
-                    for module, hook in hook_by_module.items():
-                        bound = partial(hook, index, forced, recorded)
-                        hooks.enter_context(module.register_forward_hook(bound))
-            yield recorded
+    def _hooks(self, level: TraceLevel) -> Iterator[tuple[int, Any, Any]]:
+        """Yields the layer's index, the module and its hook, for each module that is traced."""
+        for index, layer in enumerate(self.model.model.layers):
+            if router := getattr(layer.mlp, "gate", None):
+                yield index, router, _on_router
+            holder = getattr(layer.self_attn, "compressor", layer.self_attn)
+            if indexer := getattr(holder, "indexer", None):
+                yield index, indexer, _on_indexer
+            if level is True:
+                yield index, layer, _on_layer
 
     def _checked(self, rows: int, replay: Trace) -> Trace:
         from dsv4_jax.checkpoint.opening import open_checkpoint

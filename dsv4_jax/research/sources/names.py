@@ -15,12 +15,11 @@ import grpc
 import dsv4_jax
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.client import Client
-from dsv4_jax.config.checks import check_number
+from dsv4_jax.config.checks import check_number, error_context
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.text_files import decode_text
-from dsv4_jax.config.vllm import translate
-from dsv4_jax.research.records.files import FORMATS_BY_SUFFIX
-from dsv4_jax.research.records.record import error_context
+from dsv4_jax.config.vllm import parse_value, translate
+from dsv4_jax.research.records.files import SUFFIX_FORMS
 from dsv4_jax.research.sources.endpoint import Endpoint
 from dsv4_jax.research.sources.hugging_face import Transformers, model_folder
 from dsv4_jax.research.sources.source import Source, is_llm
@@ -36,7 +35,7 @@ def is_saved(source: Any) -> bool:
     """Says whether `source` names a file, such as a saved run, and not a model or a server."""
     if not isinstance(source, str | os.PathLike) or "://" in (name := os.fspath(source)):
         return False
-    suffixed = name.removesuffix(".gz").endswith((*FORMATS_BY_SUFFIX,)) and not _OPTION.search(name)
+    suffixed = name.removesuffix(".gz").endswith((*SUFFIX_FORMS,)) and not _OPTION.search(name)
     return suffixed or os.path.isfile(os.path.expanduser(name))
 
 
@@ -69,14 +68,9 @@ def reserve_devices(sources: Iterable[Source]) -> None:
 def _parse(name: str) -> tuple[str, dict[str, Any]]:
     """Splits a name into its target and options. A value is JSON if it can be, or else text."""
     target, *rest = _OPTION.split(name)
-    options = {}
-    for key, text in zip((key.replace("-", "_") for key in rest[::2]), rest[1::2], strict=True):
-        try:
-            literal = text.lower() if text in ("True", "False") else text
-            options[key] = text if key in ("model", *KEY_OPTIONS) else json.loads(literal)
-        except json.JSONDecodeError:
-            options[key] = text
-    return target, options
+    texts = zip((key.replace("-", "_") for key in rest[::2]), rest[1::2], strict=True)
+    verbatim = "model", *KEY_OPTIONS
+    return target, {key: text if key in verbatim else parse_value(text) for key, text in texts}
 
 
 def _of_name(
@@ -118,13 +112,9 @@ def _local(name: str, settings: Settings) -> Source:
     def load(traces: bool) -> Any:
         return dsv4_jax.LLM(**vars(replace(settings, enable_traces=traces)))
 
-    return Source(
-        name,
-        load,
-        tokenizer=partial(find_tokenizer, settings.tokenizer, checkpoint.folder),
-        settings=settings,
-        chat_encoder=partial(chat_format.encoder, template=settings.read_chat_template()),
-    )
+    tokenizer = partial(find_tokenizer, settings.tokenizer, checkpoint.folder)
+    encoder = partial(chat_format.encoder, template=settings.read_chat_template())
+    return Source(name, load, tokenizer, settings=settings, chat_encoder=encoder)
 
 
 def _transformers_tokenizer(model: str) -> Tokenizer | None:
@@ -169,8 +159,6 @@ def _with_key(options: dict[str, Any]) -> dict[str, Any]:
     if "timeout" in options:
         check_number("timeout", options["timeout"], 0, math.inf, "()")
     if file := options.pop("api_key_file", None):
-        try:
+        with error_context("api_key_file cannot be read", OSError):
             options["api_key"] = decode_text(Path(file).expanduser().read_bytes(), file).strip()
-        except OSError as error:
-            raise ValueError(f"api_key_file cannot be read: {error}") from error
     return options

@@ -1,4 +1,4 @@
-"""Defines a source that is opened on demand, and how an open one scores and generates."""
+"""Defines a source that is opened on demand, and how an open one generates."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,6 @@ import grpc
 import dsv4_jax
 from dsv4_jax.client import Client
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.outputs import Score
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.formats import ChatEncoder
 from dsv4_jax.text.tokenizer import Tokenizer
@@ -63,11 +62,6 @@ def connection_errors(name: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise ConnectionError(f"{name}: {error.code().name}: {error.details()}") from error
-
-
-def scorer_of(opened: Any) -> Callable[..., list[Score]]:
-    """Returns an open source's `score` method, with no progress bar."""
-    return partial(opened.score, use_tqdm=False) if is_llm(opened) else opened.score
 
 
 def completer_of(opened: Any) -> Callable[[list[list[int]], int, Sequence[str]], list[Reply]]:

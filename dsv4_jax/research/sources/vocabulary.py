@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from dsv4_jax.checkpoint.hub import find_tokenizer
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.research.records.chats import Chat
 from dsv4_jax.research.sources.source import Source, concurrently, connection_errors
 from dsv4_jax.text.formats import ChatEncoder
@@ -43,11 +44,8 @@ class Vocabulary:
             raise ValueError(
                 "Text needs a tokenizer, and no source has one. Name one, or give ids."
             )
-        try:
-            with connection_errors(self._remote.name):
-                return self._remote.server.tokenize(text)
-        except ValueError as error:
-            raise ValueError(f"Name a tokenizer, or give ids: {error}") from error
+        with error_context("Name a tokenizer, or give ids"), connection_errors(self._remote.name):
+            return self._remote.server.tokenize(text)
 
     def special(self, spelling: str) -> list[int]:
         """Returns a list of the one token that is spelt so, or an empty list if there is none."""

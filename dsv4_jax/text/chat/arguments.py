@@ -22,11 +22,8 @@ TYPE_NAMES = {
     dict: "object",
 }
 # Names that hand-written schemas use for JSON's types.
-TYPE_ALIASES = {kind.__name__.lower(): name for kind, name in TYPE_NAMES.items()} | {
-    "text": "string",
-    "double": "number",
-    "none": "null",
-}
+TYPE_ALIASES = {kind.__name__.lower(): name for kind, name in TYPE_NAMES.items()}
+TYPE_ALIASES |= {"text": "string", "double": "number", "none": "null"}
 MOST_BRANCHES = 1000  # a schema may refer to itself
 MOST_MERGED = 100_000  # keys of a schema that are copied while its root is expanded
 COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}

@@ -133,7 +133,7 @@ def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def with_results_in_call_order(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+def order_tool_results(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
     """Puts results straight after their calls, for prompts that pair the two by position alone.
 
     A call that was not answered gets an empty result if a later one was.

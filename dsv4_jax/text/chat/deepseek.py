@@ -11,12 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from dsv4_jax.text.chat.conversation import (
-    Call,
-    ChatMessage,
-    Conversation,
-    with_results_in_call_order,
-)
+from dsv4_jax.text.chat.conversation import Call, ChatMessage, Conversation, order_tool_results
 from dsv4_jax.text.chat.literal import Quoter, inside
 from dsv4_jax.text.chat.tool_grammar import Dsml
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT, TOOL_MARK
@@ -147,7 +142,7 @@ class V32:
 
     def render(self, conversation: Conversation, quote: Quoter) -> str:
         """Returns the prompt, with what the messages say marked by `quote`."""
-        messages = list(with_results_in_call_order(conversation.messages))
+        messages = list(order_tool_results(conversation.messages))
         roles = [message.role for message in messages]
         queries = [i for i, role in enumerate(roles) if role in ("user", "developer")]
         last_query = max(queries, default=-1)

@@ -49,13 +49,12 @@ class PromptTokenizer:
             return self._tokenizer.encode(marked, add_special_tokens=False)
         tokens = []
         for index, piece in enumerate(self._added.split(marked)):
-            is_added = index % 2
-            tokens += [self.added[piece]] if is_added else self._plain(unmarked(piece))
+            if index % 2:  # an added token
+                tokens.append(self.added[piece])
+            else:
+                check_cancelled()
+                tokens += self._tokenizer.plain.encode(unmarked(piece), add_special_tokens=False)
         return tokens
-
-    def _plain(self, text: str) -> list[int]:
-        check_cancelled()
-        return self._tokenizer.plain.encode(text, add_special_tokens=False)
 
 
 def unmarked(text: str) -> str:

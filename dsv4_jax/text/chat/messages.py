@@ -12,18 +12,11 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.text.bounded_json import Budget
+from dsv4_jax.text.chat import Conversation, Message, Tool
 from dsv4_jax.text.chat.arguments import Function
-from dsv4_jax.text.chat.conversation import (
-    AnswerFormat,
-    Call,
-    ChatMessage,
-    Conversation,
-    Ending,
-    Message,
-    Tool,
-    ToolChoice,
-)
+from dsv4_jax.text.chat.conversation import AnswerFormat, Call, ChatMessage, Ending, ToolChoice
 from dsv4_jax.text.chat.unknown import warn_ignored
 from dsv4_jax.text.workers import check_cancelled
 
@@ -57,15 +50,13 @@ def read_messages(messages: Any) -> list[ChatMessage]:
     if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) for m in messages):
         raise ValueError('A conversation is a list of messages: {"role": ..., "content": ...}.')
     budget = Budget()  # for the arguments of all the calls
-    try:
+    with error_context("messages"):
         return [_message(message, budget) for message in messages]
-    except ValueError as error:
-        raise ValueError(f"messages: {error}") from error
 
 
 def read_tools(tools: Any) -> list[Function]:
     """Reads the function tools, leaving out those that a host would run, such as a web search."""
-    try:
+    with error_context("tools"):
         functions = []
         for tool in objects(plain_json(tools), "tools"):
             if tool.get("type") in (None, "function"):
@@ -75,8 +66,6 @@ def read_tools(tools: Any) -> list[Function]:
             else:
                 warn_ignored("hosted tool", text(tool["type"], "type"))
         return functions
-    except ValueError as error:
-        raise ValueError(f"tools: {error}") from error
 
 
 def read_tool_choice(choice: Any) -> ToolChoice:
@@ -127,11 +116,9 @@ def text_parts(content: Any, *, is_result: bool = False) -> Iterator[str]:
                 raise ValueError(f"The model reads only text, not {kind!r} content.")
             case {"type": kind} if kind in THOUGHTS:
                 pass
-            case (
-                {"text": value}
-                | {"refusal": value}
-                | {"type": "tool_reference", "tool_name": value}
-            ):
+            case {"text": value} | {"refusal": value}:
+                yield text(value, "text")
+            case {"type": "tool_reference", "tool_name": value}:
                 yield text(value, "text")
             case {"type": "json", "json": value}:
                 yield _as_json(value)

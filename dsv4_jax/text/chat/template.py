@@ -13,15 +13,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.text_files import decode_text
-from dsv4_jax.text.chat import sandbox
-from dsv4_jax.text.chat.conversation import (
-    SWITCHES,
-    ChatMessage,
-    Conversation,
-    tool_call,
-    with_results_in_call_order,
-)
+from dsv4_jax.text.chat import Conversation, sandbox
+from dsv4_jax.text.chat.conversation import SWITCHES, ChatMessage, order_tool_results, tool_call
 from dsv4_jax.text.chat.literal import Quoter, inside, unmarked
 from dsv4_jax.text.chat.messages import plain_json
 from dsv4_jax.text.chat.sandbox import CPU_SECONDS, MEMORY_BYTES, names_read
@@ -44,16 +39,13 @@ class ChatTemplate:
     ) -> None:
         settings = _read_settings(folder / SETTINGS_FILE)
         self._sources = {"default": source} if source else _read_sources(folder, settings)
-        try:
+        with error_context("The chat template is not valid", TemplateError, RecursionError):
             self.variables = set().union(*map(names_read, self._sources.values())) - SUPPLIED
-        except (TemplateError, RecursionError) as error:
-            raise ValueError(f"The chat template is not valid: {error}") from error
-        self._named_tokens = {
-            name: spelling
-            for name, token in settings.items()
-            if name.endswith("_token")
-            and isinstance(spelling := token.get("content") if type(token) is dict else token, str)
-        }
+        self._named_tokens = {}
+        for name, token in settings.items():
+            match token:
+                case str(spelling) | {"content": str(spelling)} if name.endswith("_token"):
+                    self._named_tokens[name] = spelling
         all_text = "".join(self._sources.values())
         self._knows_developer = bool(re.search("[\"']developer[\"']", all_text))
         # A wrapper that is a token cannot be closed by text.
@@ -64,7 +56,7 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, quote: Quoter) -> str:
         """Returns the prompt, with what the messages say marked by `quote`."""
-        thinking, ordered = conversation.thinking, with_results_in_call_order(conversation.messages)
+        thinking, ordered = conversation.thinking, order_tool_results(conversation.messages)
         messages = [self._message(message, quote) for message in ordered]
         unfinished = messages.pop() if conversation.ending == "continue" else None
         tools = [{"type": "function", "function": it.definition} for it in conversation.shown_tools]
@@ -173,17 +165,13 @@ def _kill(children: "list[subprocess.Popen[bytes]]") -> None:
 
 
 def _read(path: Path) -> str:
-    try:
+    with error_context(f"{path} cannot be read", OSError):
         return decode_text(path.read_bytes(), path)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error}") from error
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    try:
+    with error_context(f"{path} cannot be read", json.JSONDecodeError):
         settings = json.loads(_read(path)) if path.exists() else {}
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} cannot be read: {error}") from error
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold a JSON object.")
     return settings
@@ -194,13 +182,11 @@ def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     path = folder / TEMPLATE_FILE
     found = _read(path) if path.exists() else settings.get("chat_template")
     listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
-    sources = {
-        item["name"]: item["template"]
-        for item in listed
-        if isinstance(item, dict)
-        and item.get("name") in ("default", "tool_use")
-        and isinstance(item.get("template"), str)
-    }
+    sources = {}
+    for item in listed:
+        match item:
+            case {"name": "default" | "tool_use" as name, "template": str(source)}:
+                sources[name] = source
     if not sources.get("default"):
         raise ValueError(
             f"This model chats through a template, but {folder} has no {TEMPLATE_FILE}, and no "
