@@ -221,7 +221,9 @@ class Engine:
 
     def _process_results(self, launched: LaunchedStep) -> Iterator[Request]:
         """Waits for a step, and yields the request of each chunk that it has computed."""
-        self.metrics.count_experts(*launched.expert_counts())
+        hits, misses = launched.expert_counts()
+        self.metrics.expert_hits.value += hits
+        self.metrics.expert_misses.value += misses
         for result in launched.results():
             # A sequence that has ended may have had one more row planned. That row is dropped.
             if choice := self._choices.get(result.chunk.sequence):

@@ -1,12 +1,11 @@
 """Defines the engine's metrics, under vLLM's names where the meaning is the same."""
 
+import bisect
 import copy
+import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-
-import prometheus_client as prometheus
 
 from dsv4_jax.engine.request import Choice
 from dsv4_jax.scheduler.scheduler import Scheduler
@@ -40,14 +39,32 @@ class Histogram(Metric):
     buckets: dict[str, int] = field(default_factory=dict)  # how many values were at most each bound
 
 
+class Tally:
+    """Counts values by bucket, for one `Histogram` of one engine.
+
+    A histogram of prometheus_client would not do: if PROMETHEUS_MULTIPROC_DIR is set, it keeps its
+    values in a file that all histograms of that name in the process share.
+    """
+
+    def __init__(self, name: str, bounds: Sequence[float]) -> None:
+        self._name, self._bounds = name, bounds
+        self._counts, self._sum = [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def read(self) -> Histogram:
+        bounds = [*(f"{bound:.7g}" for bound in self._bounds), "+Inf"]
+        buckets = dict(zip(bounds, itertools.accumulate(self._counts), strict=True))
+        return Histogram(self._name, count=buckets["+Inf"], sum=self._sum, buckets=buckets)
+
+
 class Metrics:
-    """Holds an engine's counters, which are plain integers, and its registry of histograms."""
+    """Holds an engine's counters and histograms."""
 
     def __init__(self, buckets: tuple[int, ...], drafts: int) -> None:
         self._counters: list[Counter] = []
-        self._histograms = prometheus.CollectorRegistry()
-        histogram = partial(prometheus.Histogram, documentation="", registry=self._histograms)
-        seconds, counts = partial(histogram, buckets=SECONDS), partial(histogram, buckets=COUNTS)
 
         def counter(name: str, **labels: str) -> Counter:
             self._counters.append(Counter(name, labels))
@@ -68,19 +85,19 @@ class Metrics:
         self.skipped = counter("dsv4:decoder_skipped_tokens")
         self.expert_hits = counter("dsv4:expert_cache_hits")
         self.expert_misses = counter("dsv4:expert_cache_misses")
-        self.in_queue = seconds("vllm:request_queue_time_seconds")
-        self.in_prefill = seconds("vllm:request_prefill_time_seconds")
-        self.in_decode = seconds("vllm:request_decode_time_seconds")
-        self.first_token = seconds("vllm:time_to_first_token_seconds")
-        self.between_tokens = seconds("vllm:inter_token_latency_seconds")
-        self.whole_request = seconds("vllm:e2e_request_latency_seconds")
-        self.in_inference = seconds("vllm:request_inference_time_seconds")
-        self.per_token = seconds("vllm:request_time_per_output_token_seconds")
-        self.prompt_length = counts("vllm:request_prompt_tokens")
-        self.output_length = counts("vllm:request_generation_tokens")
-        self.longest_output = counts("vllm:request_max_num_generation_tokens")
-        self.choices = counts("vllm:request_params_n")
-        self.step_tokens = counts("vllm:iteration_tokens_total")
+        self.in_queue = Tally("vllm:request_queue_time_seconds", SECONDS)
+        self.in_prefill = Tally("vllm:request_prefill_time_seconds", SECONDS)
+        self.in_decode = Tally("vllm:request_decode_time_seconds", SECONDS)
+        self.first_token = Tally("vllm:time_to_first_token_seconds", SECONDS)
+        self.between_tokens = Tally("vllm:inter_token_latency_seconds", SECONDS)
+        self.whole_request = Tally("vllm:e2e_request_latency_seconds", SECONDS)
+        self.in_inference = Tally("vllm:request_inference_time_seconds", SECONDS)
+        self.per_token = Tally("vllm:request_time_per_output_token_seconds", SECONDS)
+        self.prompt_length = Tally("vllm:request_prompt_tokens", COUNTS)
+        self.output_length = Tally("vllm:request_generation_tokens", COUNTS)
+        self.longest_output = Tally("vllm:request_max_num_generation_tokens", COUNTS)
+        self.choices = Tally("vllm:request_params_n", COUNTS)
+        self.step_tokens = Tally("vllm:iteration_tokens_total", COUNTS)
         self.loading_seconds = 0.0  # how long the weights took to load
         self.held = 0  # sequences not yet in the scheduler, such as those behind a weight update
         names = "drafts", "draft_tokens", "accepted_tokens"
@@ -128,10 +145,6 @@ class Metrics:
         for counter in self.accepted_at[:accepted]:
             counter.value += 1
 
-    def count_experts(self, hits: int, misses: int) -> None:
-        self.expert_hits.value += hits
-        self.expert_misses.value += misses
-
     def snapshot(self, scheduler: Scheduler, tiers: Iterable[Tier]) -> list[Metric]:
         """Returns a copy of every metric, with gauges for the scheduler's present state."""
         pools = [replica.entry_pages for replica in scheduler.replicas]
@@ -144,19 +157,8 @@ class Metrics:
             Gauge("dsv4:weight_loading_seconds", value=self.loading_seconds),
             *copy.deepcopy(self._counters),
             *(counter for tier in tiers for counter in _tier_counters(tier)),
-            *map(_read_histogram, self._histograms.collect()),
+            *(tally.read() for tally in vars(self).values() if isinstance(tally, Tally)),
         ]
-
-
-def _read_histogram(family: prometheus.Metric) -> Histogram:
-    histogram = Histogram(family.name)
-    for sample in family.samples:
-        if bound := sample.labels.get("le"):
-            key = bound if bound == "+Inf" else f"{float(bound):.7g}"  # "1", and not "1.0"
-            histogram.buckets[key] = histogram.count = int(sample.value)  # the last holds them all
-        elif sample.name == f"{family.name}_sum":
-            histogram.sum = sample.value
-    return histogram
 
 
 def _tier_counters(tier: Tier) -> Iterator[Counter]:

@@ -2,6 +2,7 @@
 
 import grpc
 import pytest
+from prometheus_client import values
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
@@ -90,7 +91,11 @@ def test_every_series_of_the_dashboard_is_exported(server):
     assert {f"vllm:{name}" for name in DASHBOARD.split()} <= exported
 
 
-def test_a_histogram_counts_only_its_own_engine():
+@pytest.mark.parametrize("multiprocess", [False, True])
+def test_a_histogram_counts_only_its_own_engine(multiprocess, monkeypatch, tmp_path):
+    if multiprocess:
+        monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+        monkeypatch.setattr(values, "ValueClass", values.get_value_class())  # as at its import
     other = scripted_llm("glm", GLM)
     for length in 2, 3, 7:
         other.engine.metrics.prompt_length.observe(length)
@@ -100,6 +105,7 @@ def test_a_histogram_counts_only_its_own_engine():
     assert [lengths.buckets[it] for it in ("1", "2", "5", "1000000", "+Inf")] == [0, 1, 2, 3, 3]
     (fresh,) = [each for each in scripted_llm("glm", GLM).get_metrics() if each.name == name]
     assert fresh.count == 0
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_call_that_is_not_served_says_so(stub):
