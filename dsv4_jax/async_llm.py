@@ -24,6 +24,7 @@ from dsv4_jax.text.prompts import PromptType
 from dsv4_jax.text.workers import Workers
 
 T = TypeVar("T")
+Preparing = Callable[[Hashable], Awaitable[list[Request]]]  # makes a job's requests for its caller
 
 # How many preparations and grammar compilations run at once. As many again, which their callers
 # have abandoned, may still be stopping.
@@ -163,12 +164,7 @@ class AsyncLLM:
 
     @asynccontextmanager
     async def _job(
-        self,
-        preparing: Callable[[Hashable], Awaitable[list[Request]]],
-        name: str | None,
-        caller: Hashable,
-        *,
-        streams: bool,
+        self, preparing: Preparing, name: str | None, caller: Hashable, *, streams: bool
     ) -> AsyncIterator[Job]:
         self.thread.check()
         job = Job(name or uuid.uuid4().hex, streams=streams, caller=caller)

@@ -74,11 +74,7 @@ def load(
     """Loads a model and its float32 parameters. The arguments mean what they do for `LLM`."""
     jax_setup.use_compilation_cache()
     checkpoint = open_checkpoint(
-        os.fspath(model),
-        load_format=load_format,
-        hf_overrides=hf_overrides,
-        seed=seed,
-        revision=revision,
+        model, load_format=load_format, hf_overrides=hf_overrides, seed=seed, revision=revision
     )
     engram_tables = checkpoint.engram_tables(tokenizer)
     params = jax.jit(expand)(checkpoint.load(jnp.float32))
@@ -126,9 +122,7 @@ def forward(
     return Output(
         logits=jnp.where(valid[:, None], logits, jnp.nan),
         experts={layer: x.experts for layer, x in enumerate(traces) if x.experts is not None},
-        picks={
-            layer: _mask_to_indices(trace.picked, widths[layer]) for layer, trace in indexed.items()
-        },
+        picks={i: _mask_to_indices(x.picked, widths[i]) for i, x in indexed.items()},
         index_scores={i: jnp.where(x.visible, x.scores, -jnp.inf) for i, x in indexed.items()},
         hidden_states={layer: trace.streams for layer, trace in enumerate(traces)},
     )

@@ -153,8 +153,10 @@ class LLM:
         """
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
         conversations: Any = messages if several else [messages]
-        options = tools, tool_choice, chat_template_kwargs, add_generation_prompt
-        chats = [self._chat_prompt(c, *options, continue_final_message) for c in conversations]
+        ending = {"add_generation_prompt": add_generation_prompt}
+        ending["continue_final_message"] = continue_final_message
+        options = tools, tool_choice, chat_template_kwargs
+        chats = [self._chat_prompt(each, *options, **ending) for each in conversations]
         all_params = self._each_params(sampling_params, len(chats))
         outputs = self.generate(
             [chat.as_prompt(cache_salt) | {"prompt": chat.text} for chat in chats],
@@ -173,8 +175,9 @@ class LLM:
         continue_final_message: bool = False,
     ) -> dict[str, Any]:
         """Returns the prompt that `chat` sends, in the form that `generate` and `stream` take."""
-        options = tools, None, chat_template_kwargs, add_generation_prompt, continue_final_message
-        chat = self._chat_prompt(messages, *options)
+        ending = {"add_generation_prompt": add_generation_prompt}
+        ending["continue_final_message"] = continue_final_message
+        chat = self._chat_prompt(messages, tools, None, chat_template_kwargs, **ending)
         return {"prompt": chat.text, "prompt_token_ids": chat.tokens}
 
     def stream(
@@ -267,22 +270,11 @@ class LLM:
         self._chat_format, self._chat_template = chat, settings.read_chat_template()
 
     def _chat_prompt(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] | None,
-        tool_choice: Any,
-        chat_template_kwargs: Mapping[str, Any] | None,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
+        self, messages: Any, tools: Any, tool_choice: Any, template_kwargs: Any, **ending: bool
     ) -> ChatPrompt:
-        conversation = read_conversation(
-            messages,
-            tools,
-            tool_choice,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            thinking=Thinking.from_options(chat_template_kwargs or {}),
-        )
+        """Encodes one conversation. The arguments are those of `chat`."""
+        thinking = Thinking.from_options(template_kwargs or {})
+        conversation = read_conversation(messages, tools, tool_choice, thinking=thinking, **ending)
         return self.chat_encoder.prepare(conversation)
 
     def _each_params(self, sampling_params: ParamsArg, count: int) -> Sequence[SamplingParams]:
@@ -314,8 +306,5 @@ class LLM:
 
 
 def _chat_output(chat: ChatPrompt, output: RequestOutput) -> ChatOutput:
-    messages = [
-        as_message(chat.parser().push(choice.text, choice.finish_reason))
-        for choice in output.outputs
-    ]
-    return ChatOutput(**vars(output), messages=messages)
+    replies = (chat.parser().push(choice.text, choice.finish_reason) for choice in output.outputs)
+    return ChatOutput(**vars(output), messages=[as_message(reply) for reply in replies])

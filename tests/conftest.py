@@ -44,8 +44,8 @@ def share_programs():
     from dsv4_jax.runtime import startup
     from dsv4_jax.runtime.ffn_split import programs as stages
 
-    stages.attention_programs = functools.cache(stages.attention_programs)
-    stages.ffn_programs = functools.cache(stages.ffn_programs)
+    stages.AttentionPrograms = functools.cache(stages.AttentionPrograms)
+    stages.FfnPrograms = functools.cache(stages.FfnPrograms)
     startup.free_loading_programs = lambda: None
 
 

@@ -136,9 +136,7 @@ def _compressed_pools(
 def overlapping(specs: dict[str, PoolSpec]) -> dict[str, Lifetime]:
     """Maps each name that has a pool of overlaps to the lifetime of that pool."""
     suffix = overlaps_pool("")
-    return {
-        n.removesuffix(suffix): spec.lifetime for n, spec in specs.items() if n.endswith(suffix)
-    }
+    return {n.removesuffix(suffix): x.lifetime for n, x in specs.items() if n.endswith(suffix)}
 
 
 def unit_bytes(specs: dict[str, PoolSpec], lifetime: Lifetime) -> int:
@@ -150,10 +148,9 @@ def pool_shapes(
     specs: dict[str, PoolSpec], units: dict[Lifetime, int]
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns the shapes of `Pools`. Initial contents do not matter: no row is read unwritten."""
+    shapes = {}
     for name, spec in specs.items():
         if (rows := units[spec.lifetime] * spec.rows) >= 2**31:
             raise ValueError(f"The {name} pool would have {rows} rows; int32 cannot number them.")
-    return {
-        name: jax.ShapeDtypeStruct(spec.shape(units[spec.lifetime]), spec.format.dtype)
-        for name, spec in specs.items()
-    }
+        shapes[name] = jax.ShapeDtypeStruct(spec.shape(units[spec.lifetime]), spec.format.dtype)
+    return shapes

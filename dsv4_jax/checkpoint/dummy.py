@@ -30,7 +30,6 @@ _FP8_RANDOM, _FP8_SET = np.uint32(0x9F * _EACH_BYTE), np.uint32(0x40 * _EACH_BYT
 _FP8_ONES = np.uint32(0x38 * _EACH_BYTE)
 _FP8_RMS, _FP4_RMS = 13.5, 2.93  # of those codes, and of all sixteen FP4 codes
 
-
 # A dummy piece costs only its launch, so the expert bank's are larger than those read from files.
 _BANK_PIECE_BYTES = 256 << 20
 

@@ -210,14 +210,10 @@ def _normalized(texts: Sequence[str]) -> list[str]:
     each_byte = {f"<0x{byte:02X}>": byte for byte in range(256)}
     speller: Any = tokenizers.Tokenizer(tokenizers.models.BPE(each_byte, [], byte_fallback=True))
     folding = normalizers.NFKC, normalizers.NFD, normalizers.StripAccents, normalizers.Lowercase
-    speller.normalizer = normalizers.Sequence(
-        [
-            *(step() for step in folding),
-            normalizers.Replace(Regex(r"[ \t\r\n]+"), " "),
-            normalizers.Replace(Regex(r"\A \z"), _KEPT_SPACE),
-            normalizers.Strip(),
-        ]
-    )
+    steps: list[Any] = [step() for step in folding]
+    steps.append(normalizers.Replace(Regex(r"[ \t\r\n]+"), " "))
+    steps.append(normalizers.Replace(Regex(r"\A \z"), _KEPT_SPACE))
+    speller.normalizer = normalizers.Sequence([*steps, normalizers.Strip()])
     encode = _ready(speller).encode
     return [bytes(encode(text).ids).decode().replace(_KEPT_SPACE, " ") for text in texts]
 

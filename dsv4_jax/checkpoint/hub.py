@@ -21,10 +21,8 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> Pa
         folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=[*names])
     except Exception as error:  # the hub's errors and its HTTP client's have no common base
         pinned = f" at revision {revision}" if revision else ""
-        raise CheckpointError(
-            f"{repo} is not a folder, and cannot be fetched from the Hugging Face hub{pinned}: "
-            f"{error}"
-        ) from error
+        cause = f"is not a folder, and cannot be fetched from the Hugging Face hub{pinned}"
+        raise CheckpointError(f"{repo} {cause}: {error}") from error
     return Path(folder)
 
 

@@ -210,10 +210,8 @@ def check_type(tensor: Tensor, dtypes: Sequence[str], expected: Shape) -> None:
     if tensor.dtype not in dtypes:
         raise tensor.error(f"has dtype {tensor.dtype}; expected {' or '.join(dtypes)}")
     if tensor.shape not in (expected, expected or (1,)):  # a scalar is written either way
-        raise tensor.error(
-            f"has shape {list(tensor.shape)}, but config.json calls for {list(expected)} "
-            f"in {tensor.dtype}"
-        )
+        wanted = f"{list(expected)} in {tensor.dtype}"
+        raise tensor.error(f"has shape {list(tensor.shape)}, but config.json calls for {wanted}")
 
 
 def _common_storage(spec: ParamSpec, examples: dict[Storage, Tensor]) -> Storage:

@@ -168,9 +168,8 @@ def _end_token_of_tokenizer(folder: Path | None) -> tuple[int, ...]:
 
 
 def _sampling(values: Mapping[str, Any], source: object) -> dict[str, Any]:
-    keywords = {
-        name: values[key] for key, name in SAMPLING_KEYS.items() if values.get(key) is not None
-    }
+    given = [key for key in SAMPLING_KEYS if values.get(key) is not None]
+    keywords = {SAMPLING_KEYS[key]: values[key] for key in given}
     for name in keywords.keys() & {"top_k", "max_tokens"}:  # JSON writers may spell 20 as 20.0
         keywords[name] = int(keywords[name]) if is_whole(keywords[name]) else keywords[name]
     try:

@@ -38,6 +38,16 @@ Swap = Callable[[Params], Params]
 _STAGING_MARGIN = 1.1  # for the pieces that are being read and packed
 _SAME_FORM = "Another form would recompile the model; load it afresh instead"
 _SOURCE = "The update"
+_MISSING = _SOURCE + ": tensor {} is missing; quantised values and scales come together."
+
+
+class _Loaded(NamedTuple):
+    """Describes the model that is being updated."""
+
+    config: ModelConfig
+    params: Params  # with the abstract arrays of any offloaded experts
+    dtype: DTypeLike
+    experts: ExpertStore | None
 
 
 class _Patch(NamedTuple):
@@ -61,16 +71,16 @@ def stage_update(
     The function returned consumes the parameters that it is given, and writes into `experts`. Its
     result differs from them only in its values, so nothing that takes them is compiled again.
     """
-    params = _with_bank(params, experts)
+    model = _Loaded(config, _with_bank(params, experts), dtype, experts)
     if isinstance(source, Checkpoint):
-        return _stage_checkpoint(source, config, params, dtype, experts, host_bytes)
+        return _stage_checkpoint(source, model, host_bytes)
     is_draft = naming_of(config).is_draft
     inventory = _inventory_of(source, config, lambda name: is_draft(name) and not config.draft)
     if not inventory.tensors:
         raise CheckpointError("The update is empty, or has only draft heads, which are not loaded.")
     for name in table_tensors(config):  # they are for `stage_tables`
         inventory.tensors.pop(name, None)
-    return _stage_tensors(inventory, config, params, dtype, experts)
+    return _stage_tensors(inventory, model)
 
 
 def stage_tables(
@@ -95,14 +105,8 @@ def stage_tables(
     return staged
 
 
-def _stage_checkpoint(
-    source: Checkpoint,
-    config: ModelConfig,
-    params: Params,
-    dtype: DTypeLike,
-    experts: ExpertStore | None,
-    host_bytes: float,
-) -> Swap:
+def _stage_checkpoint(source: Checkpoint, model: _Loaded, host_bytes: float) -> Swap:
+    config, params, dtype, experts = model
     origin = source.folder or "The preset"
     new_config = source.config
     # As in vLLM, replies go on ending where they did, whatever further end tokens an update lists.
@@ -186,13 +190,8 @@ def _with_bank(params: Params, experts: ExpertStore | None) -> Params:
     return params.replace(moe=params.moe.replace(gate_up=gate_up, down=down))
 
 
-def _stage_tensors(
-    inventory: Inventory,
-    config: ModelConfig,
-    params: Params,
-    dtype: DTypeLike,
-    experts: ExpertStore | None,
-) -> Swap:
+def _stage_tensors(inventory: Inventory, model: _Loaded) -> Swap:
+    config, params, dtype, experts = model
     description = describe_params(config, offload=experts is not None)
     loaded_as = dict(zip(specs_of(description), by_name(description, params).values(), strict=True))
     storages = {spec: pieces.storage_of(param) for spec, param in loaded_as.items()}
@@ -200,9 +199,8 @@ def _stage_tensors(
         for storage, tensor in examples.items():
             new, loaded = pieces.held_as(spec, storage, dtype), storages[spec]
             if new is not loaded and (new, loaded) != (Storage.BF16, Storage.F32):
-                raise tensor.error(
-                    f"is {storage.name}, but the loaded one is {loaded.name}. {_SAME_FORM}"
-                )
+                cause = f"is {storage.name}, but the loaded one is {loaded.name}"
+                raise tensor.error(f"{cause}. {_SAME_FORM}")
     patches: dict[ParamSpec, dict[jax.Device, list[_Patch]]] = {spec: {} for spec in storages}
     with jax.default_device(pieces.host_device()):
         for spec, param in loaded_as.items():
@@ -296,20 +294,14 @@ def _inventory_of(arrays: Mapping[str, Any], config: ModelConfig, ignored: Ignor
     """Returns an inventory of NumPy, JAX or PyTorch arrays, which are given by tensor name."""
     named = to_numpy(arrays).items()
     tensors = (ArrayTensor(DTYPE_NAMES[x.dtype], x.shape, name, _SOURCE, x) for name, x in named)
-    return Inventory(tensors, naming_of(config), ignored, _why_missing)
+    return Inventory(tensors, naming_of(config), ignored, _MISSING.format)
 
 
 def to_numpy(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
     if not isinstance(arrays, Mapping):
-        kind = type(arrays).__name__
-        raise CheckpointError(
-            f"An update is a checkpoint or a mapping of names to arrays, not a {kind}."
-        )
+        expected = "a checkpoint or a mapping of names to arrays"
+        raise CheckpointError(f"An update is {expected}, not a {type(arrays).__name__}.")
     return {name: _checked(name, array) for name, array in arrays.items()}
-
-
-def _why_missing(name: str) -> str:
-    return f"{_SOURCE}: tensor {name} is missing; quantised values and scales come together."
 
 
 def _checked(name: Any, array: Any) -> np.ndarray:

@@ -141,9 +141,8 @@ class Settings:
         except OSError as error:
             if any(mark in source for mark in "{}\n"):
                 return source
-            raise ValueError(
-                f"chat_template {source!r} cannot be read: {error.strerror}."
-            ) from None
+            cause = error.strerror
+            raise ValueError(f"chat_template {source!r} cannot be read: {cause}.") from None
 
     def _check_mesh(self) -> None:
         axes = "data_parallel_size", "tensor_parallel_size", "decode_context_parallel_size"

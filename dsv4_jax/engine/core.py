@@ -109,9 +109,7 @@ class Engine:
             check_trace_level(trace)
             forced = None if replay is None else checked_replay(self.config, length - 1, replay)
             if (trace or forced) and not self.capacity.traces:
-                raise ValueError(
-                    "Traces and replay need a model that was loaded with enable_traces."
-                )
+                raise ValueError("Traces and replay need a model loaded with enable_traces.")
             blank = blank_trace(self.config, length - 1, trace is True) if trace else None
             name = next(self._request_ids)
             requests.append(Request(name, prompt, compiled, 0, length, hashes[key], forced, blank))

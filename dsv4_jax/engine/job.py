@@ -2,13 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
-from typing import TYPE_CHECKING
 
 from dsv4_jax.engine.errors import EngineError
+from dsv4_jax.engine.request import Request
 from dsv4_jax.outputs import RequestOutput, Score, extend
-
-if TYPE_CHECKING:
-    from dsv4_jax.engine.request import Request
 
 
 class Job:

@@ -59,13 +59,11 @@ class Constraint:
 
 def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Constraint | None]:
     """Returns a constraint for each choice of a prompt, or None for each if they need no masks."""
-    if not (compiled.grammar or compiled.bad_words):
-        return [None] * compiled.params.n
-    guide = compiled.grammar.start(prompt) if compiled.grammar else None
-    return [
-        Constraint(compiled.allowed, guide and guide.copy(), compiled.bad_words)
-        for _ in range(compiled.params.n)
-    ]
+    grammar, words, count = compiled.grammar, compiled.bad_words, compiled.params.n
+    if not (grammar or words):
+        return [None] * count
+    guide = grammar.start(prompt) if grammar else None
+    return [Constraint(compiled.allowed, guide and guide.copy(), words) for _ in range(count)]
 
 
 class MaskMaker:

@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from dsv4_jax.engine.request import Choice
 from dsv4_jax.scheduler.scheduler import Scheduler
@@ -77,10 +78,8 @@ class Metrics:
         self.device_hits = counter("vllm:prefix_cache_hits")
         self.tier_queries = counter("vllm:external_prefix_cache_queries")
         self.tier_hits = counter("vllm:external_prefix_cache_hits")
-        self.finished = {
-            reason: counter("vllm:request_success", finished_reason=reason)
-            for reason in FINISH_REASONS
-        }
+        finished = partial(counter, "vllm:request_success")
+        self.finished = {reason: finished(finished_reason=reason) for reason in FINISH_REASONS}
         self.steps = {bucket: counter("dsv4:steps", bucket=str(bucket)) for bucket in buckets}
         self.skipped = counter("dsv4:decoder_skipped_tokens")
         self.expert_hits = counter("dsv4:expert_cache_hits")
@@ -102,10 +101,8 @@ class Metrics:
         self.held = 0  # sequences not yet in the scheduler, such as those behind a weight update
         names = "drafts", "draft_tokens", "accepted_tokens"
         self.drafting = [counter(f"vllm:spec_decode_num_{name}") for name in names if drafts]
-        self.accepted_at = [
-            counter("vllm:spec_decode_num_accepted_tokens_per_pos", position=str(position))
-            for position in range(drafts)
-        ]
+        accepted_at = partial(counter, "vllm:spec_decode_num_accepted_tokens_per_pos")
+        self.accepted_at = [accepted_at(position=str(position)) for position in range(drafts)]
 
     def count_lookup(self, queried: int, on_device: int, fetched: int, tiered: bool) -> None:
         self.device_queries.value += queried

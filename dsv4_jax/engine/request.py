@@ -6,18 +6,10 @@ from typing import cast
 
 import numpy as np
 
+from dsv4_jax import outputs
 from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.masking import Constraint, constraints
-from dsv4_jax.outputs import (
-    CompletionOutput,
-    Logprob,
-    Logprobs,
-    RequestOutput,
-    Score,
-    Trace,
-    VocabularyLogprobs,
-    best_as_arrays,
-)
+from dsv4_jax.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, Score, Trace
 from dsv4_jax.runtime.device import RowScore, SequenceInputs
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 from dsv4_jax.scheduler.sequence import Sequence
@@ -88,7 +80,7 @@ class Request:
             ranked = zip(score.top_tokens, score.top_logprobs, itertools.count(1), strict=False)
             best = ((top, Logprob(value, rank, decode(top))) for top, value, rank in ranked)
         else:
-            vocabulary = VocabularyLogprobs(score.whole_row, decode)
+            vocabulary = outputs.VocabularyLogprobs(score.whole_row, decode)
             if top_count == WHOLE_VOCABULARY:
                 return vocabulary
             best = (item for item in vocabulary.items())
@@ -127,7 +119,7 @@ class Request:
             trace=self.choices[0].inputs.trace,
         )
         if count := self.params.prompt_logprobs:
-            best = zip(*(best_as_arrays(row, count) for row in rows), strict=True)
+            best = zip(*(outputs.best_as_arrays(row, count) for row in rows), strict=True)
             score.top_token_ids, score.top_logprobs = map(np.stack, best)
         return score
 

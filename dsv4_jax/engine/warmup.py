@@ -1,17 +1,14 @@
 """Compiles every program that a request can need, by running requests that need them."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.core import Engine
-from dsv4_jax.sampling.params import (
-    LOGPROBS_MODES,
-    WHOLE_VOCABULARY,
-    SamplingParams,
-    StructuredOutputsParams,
-)
+from dsv4_jax.sampling import params
+from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers import Tier, Tiers
 
@@ -29,15 +26,13 @@ def warm_up(engine: Engine) -> None:
     for bucket in capacity.buckets:
         padded = _stand_in(engine, buckets=(bucket,))
         # Run two steps, since the second starts from what the first returned.
-        _run(padded, 1, SamplingParams(max_tokens=min(2, capacity.max_model_len - 1), logprobs=0))
-    for mode in LOGPROBS_MODES:
-        with_rules = SamplingParams(
-            max_tokens=1, logprobs=WHOLE_VOCABULARY, logprobs_mode=mode, presence_penalty=1
-        )
-        _run(_stand_in(engine), 1, with_rules)
+        _run(padded, 1, max_tokens=min(2, capacity.max_model_len - 1), logprobs=0)
+    for mode in params.LOGPROBS_MODES:
+        scored = {"logprobs": params.WHOLE_VOCABULARY, "logprobs_mode": mode}
+        _run(_stand_in(engine), 1, max_tokens=1, presence_penalty=1, **scored)
     if engine.tokenizer and engine.config.eos_token_ids:
         guided = StructuredOutputsParams(json_object=True)
-        _run(_stand_in(engine), 1, SamplingParams(max_tokens=1, structured_outputs=guided))
+        _run(_stand_in(engine), 1, max_tokens=1, structured_outputs=guided)
     if capacity.traces:
         traced = _stand_in(engine)
         list(traced.run([traced.prepare_scoring(Prompt([0, 0]), trace=True)]))
@@ -46,7 +41,7 @@ def warm_up(engine: Engine) -> None:
         caching = _stand_in(engine, tiered=bool(engine.tiers))
         for _ in range(2):  # fills a page, then resumes from it
             length = min(PAGE_TOKENS + 1, capacity.max_model_len - 1)
-            _run(caching, length, SamplingParams(max_tokens=1))
+            _run(caching, length, max_tokens=1)
             if caching.tiers:
                 caching.forget()
 
@@ -69,5 +64,5 @@ def _stand_in(engine: Engine, *, tiered: bool = False, **changes: tuple[int, ...
     return Engine(engine.runner, capacity, tiers, engine.tokenizer, seed=0)
 
 
-def _run(engine: Engine, length: int, params: SamplingParams) -> None:
-    list(engine.run([engine.prepare(Prompt([0] * length), params)]))
+def _run(engine: Engine, length: int, **options: Any) -> None:
+    list(engine.run([engine.prepare(Prompt([0] * length), SamplingParams(**options))]))

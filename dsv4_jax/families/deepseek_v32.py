@@ -3,20 +3,9 @@
 import math
 from dataclasses import replace
 
+from dsv4_jax.config import layers as arch
 from dsv4_jax.config.fields import Fields
-from dsv4_jax.config.layers import (
-    Compression,
-    Keys,
-    Latent,
-    Layer,
-    Makes,
-    Mixture,
-    Mlp,
-    ModelConfig,
-    Mtp,
-    Rotary,
-    RowFormats,
-)
+from dsv4_jax.config.layers import Compression, Layer, Makes, ModelConfig, Mtp, Rotary
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families import parsing
 from dsv4_jax.families.family import Family
@@ -34,7 +23,7 @@ def parse_model(fields: Fields) -> ModelConfig:
     rotary, sharpening = _rotary(fields)
     rank, key_dim = fields.integer("kv_lora_rank"), fields.integer("qk_nope_head_dim")
     layers, rows = _layers(fields, rotary), Fp8Rows(rank + rotary.channels, rotary.channels)
-    attention = Latent(
+    attention = arch.Latent(
         heads=fields.integer("num_attention_heads"),
         head_dim=rows.width,
         query_rank=fields.integer("q_lora_rank"),
@@ -47,7 +36,7 @@ def parse_model(fields: Fields) -> ModelConfig:
         fields,
         layers=layers,
         attention=attention,
-        formats=RowFormats(rows, rows, Fp8Rows(fields.integer("index_head_dim"), group=128)),
+        formats=arch.RowFormats(rows, rows, Fp8Rows(fields.integer("index_head_dim"), group=128)),
         release=parsing.release(fields),
     )
 
@@ -59,26 +48,23 @@ def parse_draft(
         raise fields.error("model_type", 'a model with a DSpark head. Use the method "mtp"')
     block = replace(config.layers[-1], ffn=_mixture(fields), makes=Makes.ENTRIES | Makes.INDEX)
     keeps_picks = fields.flag("index_share_for_mtp_iteration", False)
-    return Mtp(
-        (block,), speculation.tokens or 1, original.integer("num_hidden_layers"), keeps_picks
-    )
+    stored_as_layer = original.integer("num_hidden_layers")
+    return Mtp((block,), speculation.tokens or 1, stored_as_layer, keeps_picks)
 
 
 def _layers(fields: Fields, rotary: Rotary) -> tuple[Layer, ...]:
     count = fields.integer("num_hidden_layers")
-    interleaved = fields.flag(
-        "indexer_rope_interleave", fields.values["model_type"] != "deepseek_v32"
-    )
-    selection = replace(
-        parsing.selection(fields, rotary.channels), keys=Keys.INPUT, pairs_halves=not interleaved
-    )
+    by_default = fields.values["model_type"] != "deepseek_v32"
+    interleaved = fields.flag("indexer_rope_interleave", by_default)
+    selection = parsing.selection(fields, rotary.channels)
+    selection = replace(selection, keys=arch.Keys.INPUT, pairs_halves=not interleaved)
     return tuple(
         Layer(
             window=0,
             rotary=rotary,
             compression=Compression(1, overlap=False, selection=selection, biased=False),
             residual=None,
-            ffn=Mlp(fields.integer("intermediate_size")) if dense else _mixture(fields),
+            ffn=arch.Mlp(fields.integer("intermediate_size")) if dense else _mixture(fields),
             makes=Makes.ENTRIES | Makes.INDEX if indexed else Makes.ENTRIES,
         )
         for dense, indexed in zip(_dense(fields, count), _indexed(fields, count), strict=True)
@@ -114,7 +100,7 @@ def _indexed(fields: Fields, layers: int) -> list[bool]:
     return full
 
 
-def _mixture(fields: Fields) -> Mixture:
+def _mixture(fields: Fields) -> arch.Mixture:
     fields.only("scoring_func", "sigmoid")
     ffn = replace(parsing.mixture(fields, math.inf), sigmoid=True)
     groups, top_groups = fields.integer("n_group", 1), fields.integer("topk_group", 1)
@@ -123,9 +109,8 @@ def _mixture(fields: Fields) -> Mixture:
     if ffn.experts % groups or ffn.experts < 2 * groups:
         raise fields.error("n_group", f"equal groups of at least two of the {ffn.experts} experts")
     if top_groups * ffn.experts // groups < ffn.experts_per_token:
-        raise fields.error(
-            "topk_group", f"enough groups to choose {ffn.experts_per_token} experts from"
-        )
+        expected = f"enough groups to choose {ffn.experts_per_token} experts from"
+        raise fields.error("topk_group", expected)
     return replace(ffn, groups=(groups, top_groups))
 
 
@@ -139,10 +124,8 @@ def _rotary(fields: Fields) -> tuple[Rotary, float]:
     if not (yarn := parsing.yarn(settings)):
         return Rotary(channels, theta), 1.0
     slope = 0.1 * math.log(max(yarn.factor, 1))
-    mscale, all_dim = (
-        settings.number(key) if settings.values.get(key) else 0
-        for key in ("mscale", "mscale_all_dim")
-    )
+    keys = "mscale", "mscale_all_dim"
+    mscale, all_dim = (settings.number(key) if settings.values.get(key) else 0 for key in keys)
     magnitude = (1 + slope * mscale) / (1 + slope * all_dim) if mscale and all_dim else 1 + slope
     magnitude = settings.number("attention_factor", magnitude)
     return Rotary(channels, theta, replace(yarn, magnitude=magnitude)), (1 + slope * all_dim) ** 2

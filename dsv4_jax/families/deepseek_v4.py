@@ -5,17 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from dsv4_jax.config import layers as arch
 from dsv4_jax.config.fields import Fields
-from dsv4_jax.config.layers import (
-    Compression,
-    DSpark,
-    Layer,
-    Makes,
-    ModelConfig,
-    Mtp,
-    Release,
-    RowFormats,
-)
+from dsv4_jax.config.layers import Compression, DSpark, Layer, Makes, ModelConfig, Mtp
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families import parsing
 from dsv4_jax.families.family import Family
@@ -44,22 +36,15 @@ def parse_model(fields: Fields) -> ModelConfig:
         fields,
         layers=layers,
         attention=replace(parsing.multi_query(fields), normalizes_queries=True),
-        formats=RowFormats(rows, rows, Fp4Rows(fields.integer("index_head_dim"))),
-        release=Release(block=parsing.release(fields).block, whole_query_blocks=True),
+        formats=arch.RowFormats(rows, rows, Fp4Rows(fields.integer("index_head_dim"))),
+        release=arch.Release(block=parsing.release(fields).block, whole_query_blocks=True),
     )
 
 
 def parse_draft(
     fields: Fields, config: ModelConfig, speculation: Speculation, original: Fields
 ) -> Mtp | DSpark:
-    plain, _ = parsing.rotaries(fields)
-    block = replace(
-        config.layers[-1],
-        rotary=plain,
-        compression=None,
-        ffn=parsing.clamped_mixture(fields),
-        makes=Makes.NOTHING,
-    )
+    block = parsing.draft_block(fields, config)
     if speculation.method == "mtp":
         return Mtp((block,), speculation.tokens or 1)
     if "dspark_block_size" not in fields:

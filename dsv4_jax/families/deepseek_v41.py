@@ -3,19 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+from dsv4_jax.config import layers as arch
 from dsv4_jax.config.fields import Fields
-from dsv4_jax.config.layers import (
-    Candidates,
-    Compression,
-    DSpark,
-    Engram,
-    Keys,
-    Layer,
-    Makes,
-    ModelConfig,
-    Release,
-    RowFormats,
-)
+from dsv4_jax.config.layers import Compression, DSpark, Engram, Layer, Makes, ModelConfig
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.families import deepseek_v4, parsing
 from dsv4_jax.families.family import Family
@@ -42,9 +32,9 @@ def parse_model(fields: Fields) -> ModelConfig:
         fields,
         layers=layers,
         attention=replace(parsing.multi_query(fields), quantizes_heads=True),
-        formats=RowFormats(*rows),
+        formats=arch.RowFormats(*rows),
         engram=_engram(fields, sum(layer.engram for layer in layers)),
-        release=Release(block=parsing.release(fields).block if quantized else (32, 32)),
+        release=arch.Release(block=parsing.release(fields).block if quantized else (32, 32)),
     )
 
 
@@ -53,9 +43,7 @@ def parse_draft(
 ) -> DSpark:
     if speculation.method != "dspark":
         raise fields.error("model_type", 'a model with an MTP head. Use the method "dspark"')
-    last, (plain, _) = config.layers[-1], parsing.rotaries(fields)
-    ffn = parsing.clamped_mixture(fields, "dspark_")
-    block = Layer(last.window, plain, None, last.residual, ffn)
+    block = parsing.draft_block(fields, config, "dspark_")
     blocks = (block,) * fields.integer("num_nextn_predict_layers")
     return parsing.dspark(fields, config, speculation, blocks, reads_outputs=False)
 
@@ -65,7 +53,7 @@ def _layers(fields: Fields) -> tuple[Layer, ...]:
     ratios = list(map(int, fields.each_layer("compress_ratios", _RATIOS, count)))
     makes = _makes(fields, ratios)
     plain, scaled = parsing.rotaries(fields)
-    selection = replace(parsing.selection(fields, plain.channels), keys=Keys.ENTRIES)
+    selection = replace(parsing.selection(fields, plain.channels), keys=arch.Keys.ENTRIES)
     selections = dict.fromkeys(ratios, selection)
     source = fields.integer("candidate_source_layer_id", -1, least=-(2**31))
     confined = [layer for layer in range(count) if 0 <= source < layer and makes[layer]]
@@ -113,12 +101,12 @@ def _makes(fields: Fields, ratios: list[int]) -> list[Makes]:
     return makes
 
 
-def _candidates(fields: Fields, top_k: int) -> Candidates:
+def _candidates(fields: Fields, top_k: int) -> arch.Candidates:
     size = int(fields.choice("candidate_block_size", _BLOCK_SIZES))
     blocks = fields.integer("candidate_topk_blocks")
     if (blocks - 1) * size + 1 < top_k:  # the newest block may hold a single entry
         raise fields.error("candidate_topk_blocks", f"enough blocks to pick {top_k} entries from")
-    return Candidates(blocks, size)
+    return arch.Candidates(blocks, size)
 
 
 def _engram(fields: Fields, layers: int) -> Engram | None:

@@ -2,19 +2,9 @@
 
 from typing import Any
 
+from dsv4_jax.config import layers as arch
 from dsv4_jax.config.fields import Fields, is_whole
-from dsv4_jax.config.layers import (
-    DSpark,
-    HyperConnections,
-    Layer,
-    Mixture,
-    ModelConfig,
-    MultiQuery,
-    Release,
-    Rotary,
-    Selection,
-    Yarn,
-)
+from dsv4_jax.config.layers import DSpark, Layer, Mixture, ModelConfig, Release, Rotary
 from dsv4_jax.config.speculation import MOST_DRAFTS, Speculation
 
 # Settings of which only one value is implemented.
@@ -45,14 +35,14 @@ def model(fields: Fields, **particular: Any) -> ModelConfig:
     )
 
 
-def multi_query(fields: Fields) -> MultiQuery:
+def multi_query(fields: Fields) -> arch.MultiQuery:
     """Parses the attention of V4 or V4.1, with one KV head and a grouped output projection."""
     fields.only("num_key_value_heads", 1)
     heads, groups = fields.integer("num_attention_heads"), fields.integer("o_groups")
     if heads % groups:
         raise fields.error("o_groups", f"a divisor of the {heads} attention heads")
     head_dim, query_rank = fields.integer("head_dim"), fields.integer("q_lora_rank")
-    return MultiQuery(heads, head_dim, query_rank, groups, fields.integer("o_lora_rank"))
+    return arch.MultiQuery(heads, head_dim, query_rank, groups, fields.integer("o_lora_rank"))
 
 
 def release(fields: Fields) -> Release:
@@ -93,16 +83,16 @@ def token_id(fields: Fields, key: str) -> int:
     return int(fields.get(key, "a token id", range(fields.integer("vocab_size")).__contains__))
 
 
-def hyper_connections(fields: Fields) -> HyperConnections:
-    return HyperConnections(
+def hyper_connections(fields: Fields) -> arch.HyperConnections:
+    return arch.HyperConnections(
         streams=fields.integer("hc_mult"),
         sinkhorn_rounds=fields.integer("hc_sinkhorn_iters"),
         eps=fields.number("hc_eps", 1e-6),
     )
 
 
-def selection(fields: Fields, rotary_channels: int) -> Selection:
-    return Selection(
+def selection(fields: Fields, rotary_channels: int) -> arch.Selection:
+    return arch.Selection(
         heads=fields.integer("index_n_heads"),
         head_dim=fields.integer("index_head_dim", least=rotary_channels),
         top_k=fields.integer("index_topk"),
@@ -128,6 +118,12 @@ def clamped_mixture(fields: Fields, prefix: str = "") -> Mixture:
     fields.only("scoring_func", "sqrtsoftplus")
     fields.only("n_shared_experts", 1)
     return mixture(fields, fields.number("swiglu_limit"), prefix)
+
+
+def draft_block(fields: Fields, config: ModelConfig, prefix: str = "") -> Layer:
+    """Parses a block of a draft head of V4 or V4.1, which attends only to its window."""
+    last, (plain, _) = config.layers[-1], rotaries(fields)
+    return Layer(last.window, plain, None, last.residual, clamped_mixture(fields, prefix))
 
 
 def dspark(
@@ -160,12 +156,12 @@ def rope_settings(fields: Fields) -> Fields:
     return fields.section("rope_parameters" if "rope_parameters" in fields else "rope_scaling")
 
 
-def yarn(fields: Fields) -> Yarn | None:
+def yarn(fields: Fields) -> arch.Yarn | None:
     key = "rope_type" if "rope_type" in fields else "type"
     if fields.choice(key, ["default", "yarn"], None if "factor" in fields else "default") != "yarn":
         return None
     fields.only("truncate", True)
-    return Yarn(
+    return arch.Yarn(
         factor=fields.number("factor"),
         original_length=fields.integer("original_max_position_embeddings"),
         beta_fast=fields.number("beta_fast", 32),
@@ -180,14 +176,10 @@ def rotaries(fields: Fields) -> tuple[Rotary, Rotary]:
         section.only("attention_factor", 1)
     if "main" in settings or "compress" in settings:
         main, compress = settings.section("main"), settings.section("compress")
-        return (
-            Rotary(channels, main.number("rope_theta"), yarn(main)),
-            Rotary(channels, compress.number("rope_theta"), yarn(compress)),
-        )
-    return (
-        Rotary(channels, fields.number("rope_theta")),
-        Rotary(channels, fields.number("compress_rope_theta"), yarn(settings)),
-    )
+        plain = Rotary(channels, main.number("rope_theta"), yarn(main))
+        return plain, Rotary(channels, compress.number("rope_theta"), yarn(compress))
+    plain = Rotary(channels, fields.number("rope_theta"))
+    return plain, Rotary(channels, fields.number("compress_rope_theta"), yarn(settings))
 
 
 def _rotary_channels(fields: Fields) -> int:

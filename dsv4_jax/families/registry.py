@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dsv4_jax.config.fields import ConfigError, Fields
@@ -13,10 +14,7 @@ from dsv4_jax.families import deepseek_v4, deepseek_v32, deepseek_v41, glm
 from dsv4_jax.families.tensors.deepseek_names import table_tensors
 from dsv4_jax.families.tensors.dtypes import TensorType
 from dsv4_jax.families.tensors.naming import Naming, layer_of
-from dsv4_jax.families.tensors.spec import (
-    Placement,
-    specs_of,
-)
+from dsv4_jax.families.tensors.spec import Placement, map_specs, specs_of
 from dsv4_jax.model.params import Params
 from dsv4_jax.text.formats import ChatFormat
 from dsv4_jax.text.tokenizer import Tokenizer
@@ -24,11 +22,8 @@ from dsv4_jax.text.tokenizer import Tokenizer
 TEXT = "text_config"  # the key under which a model with vision nests its text model's config
 PLACEHOLDERS = "image_token_id", "video_token_id", "audio_token_id"
 
-
-FAMILIES = {
-    module.FAMILY.model_type: module.FAMILY
-    for module in (deepseek_v4, deepseek_v41, deepseek_v32, glm)
-}
+_MODULES = deepseek_v4, deepseek_v41, deepseek_v32, glm
+FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
 PRESETS: dict[str, dict[str, Any]] = {
     name: dict(values) for family in FAMILIES.values() for name, values in family.presets.items()
 }
@@ -57,9 +52,8 @@ def parse_config(
     placeholders = tuple(fields.integer(key, least=0) for key in PLACEHOLDERS if key in fields)
     config = replace(parser.parse_model(fields), placeholder_ids=placeholders)
     if speculation:
-        config = replace(
-            config, draft=parser.parse_draft(fields, config, speculation, Fields(original, source))
-        )
+        draft = parser.parse_draft(fields, config, speculation, Fields(original, source))
+        config = replace(config, draft=draft)
     if unread := [key for key in overrides if key not in fields.read]:
         raise ConfigError(
             f"hf_overrides sets {unread[0]!r}, which has no effect on {source}. The keys that do "
@@ -101,9 +95,8 @@ def describe_params(config: ModelConfig, *, offload: bool = False) -> Params:
     description = FAMILIES[config.family].describe_params(config)
     if not (offload and (moe := description.moe)):
         return description
-    gate_up, down = (
-        replace(spec, placement=Placement.EXPERT_BANK) for spec in specs_of((moe.gate_up, moe.down))
-    )
+    in_bank = partial(replace, placement=Placement.EXPERT_BANK)
+    gate_up, down = map_specs(in_bank, (moe.gate_up, moe.down))
     return description.replace(moe=moe.replace(gate_up=gate_up, down=down))
 
 

@@ -77,9 +77,9 @@ def _split_traffic(model: Model, capacity: Capacity, bucket: int) -> tuple[Traff
     layout, sizes = model.layout, microbatch_rows(bucket)
     layers = programs.layer_arguments(model.config)
     attention_side, ffn_side = Traffic(layout), Traffic(layout.ffn_side)
-    attention = programs.attention_programs(model, layout.abstract_mesh())
+    attention = programs.AttentionPrograms(model, layout.abstract_mesh())
     ffn_mesh = ffn_side.layout.abstract_mesh()
-    run_ffn = programs.ffn_programs(programs.ffn_model(model), ffn_mesh).answer
+    run_ffn = programs.FfnPrograms(model, ffn_mesh).answer
     all_params, state = abstract_params(model), abstract_state(model, capacity)
     params, ffns = mesh_part(all_params, layout), Ffns(all_params.moe, all_params.mlp)
     index = layers[0].indices

@@ -158,12 +158,8 @@ def free_bytes(device: jax.Device, utilization: float) -> int | None:
         return None
     share = (_configured_share() or JAX_DEFAULT_SHARE) if device.platform == "gpu" else 1
     if share < utilization:
-        logging.warning(
-            "JAX had already been given %g of the GPU's memory, so gpu_memory_utilization=%g "
-            "is lowered to that.",
-            share,
-            utilization,
-        )
+        given = f"JAX had already been given {share:g} of the GPU's memory"
+        logging.warning("%s, so gpu_memory_utilization=%g is lowered to that.", given, utilization)
     return int(stats["bytes_limit"] * min(1, utilization / share)) - stats["bytes_in_use"]
 
 
@@ -173,9 +169,8 @@ def _check_free(address: str, port: int) -> None:
         family, *_, endpoint = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
         socket.create_server(endpoint, family=family).close()
     except OSError as error:
-        raise ValueError(
-            f"Cannot listen on master_addr={address} and master_port={port}: {error.strerror}."
-        ) from error
+        where = f"master_addr={address} and master_port={port}"
+        raise ValueError(f"Cannot listen on {where}: {error.strerror}.") from error
 
 
 def _accept_transfers(master_addr: str, master_port: int) -> None:

@@ -1,6 +1,6 @@
-"""Digests all that a cached page depends on, apart from its tokens."""
+"""Digests the code, the devices and the weights, to key the caches that outlive a process."""
 
-import dataclasses
+import functools
 import hashlib
 import os
 import platform
@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 
+import pallas_kernels
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.hashing import fingerprint, hash_experts
 from dsv4_jax.checkpoint.loading.shards import by_device
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, without_routed_experts
-from dsv4_jax.runtime.source_digest import source_digest
 
 HARMLESS_FLAGS = "--xla_dump", "--xla_force_host_platform_device_count"
 
@@ -51,7 +51,7 @@ def installation_digest(model: Model, device: jax.Device, kernels: str) -> bytes
         "config": model.config,
         "dtype": jnp.dtype(model.dtype).name,
         "kernels": kernels,
-        "ops": [getattr(model.ops, op.name).__module__ for op in dataclasses.fields(model.ops)],
+        "ops": [op.__module__ for op in vars(model.ops).values()],
         "device": _device_kind(device),
         "mesh": model.layout,
         "compiler": (jax.__version__, jaxlib.__version__, device.client.platform_version),
@@ -59,6 +59,16 @@ def installation_digest(model: Model, device: jax.Device, kernels: str) -> bytes
         "source": source_digest(),
     }
     return hashlib.sha256(repr(described).encode()).digest()
+
+
+@functools.cache  # an upgrade on disk does not change the code that this process runs
+def source_digest() -> str:
+    """Returns a digest of JAX's version and of every module of the library and the kernels."""
+    digest = hashlib.sha256(f"{jax.__version__} {jaxlib.__version__}".encode())
+    for package in (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent):
+        for file in sorted(package.rglob("*.py")):
+            digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def _device_kind(device: jax.Device) -> list[str]:

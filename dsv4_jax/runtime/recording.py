@@ -27,11 +27,9 @@ def blank_trace(config: ModelConfig, rows: int, hidden_states: bool) -> Trace:
         {layer: np.full((rows, width), -1, np.int32) for layer, width in widths.items()}
         for widths in choice_widths(config)
     )
-    streams = {
-        index: np.zeros((rows, config.streams, config.hidden_size), np.float32)
-        for index in range(len(config.layers) * hidden_states)
-    }
-    return Trace(experts, picks, streams)
+    layers = range(len(config.layers)) if hidden_states else ()
+    shape = rows, config.streams, config.hidden_size
+    return Trace(experts, picks, {layer: np.zeros(shape, np.float32) for layer in layers})
 
 
 def trace_bytes(config: ModelConfig, rows: int, level: TraceLevel) -> int:

@@ -39,11 +39,8 @@ class Tile:
         self, to_score: RowsToScore, ranking: Callable[[], Ranking], logprobs: np.ndarray | None
     ) -> None:
         self._rows_to_score, self._ranking = to_score, ranking
-        self._whole_rows = {
-            index: logprobs[index].copy()
-            for index, row in to_score.items()
-            if logprobs is not None and row.needs_whole_row
-        }
+        wanted = (index for index, row in to_score.items() if row.needs_whole_row)
+        self._whole_rows = {} if logprobs is None else {i: logprobs[i].copy() for i in wanted}
 
     def scores(self) -> Iterator[tuple[tuple[int, int], RowScore]]:
         """Waits for the device, and yields each score keyed by its replica and row."""

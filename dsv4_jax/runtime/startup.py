@@ -24,7 +24,7 @@ from dsv4_jax.runtime import fit, jax_setup
 from dsv4_jax.runtime.compile.abstract import abstract_arrays, abstract_params
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import programs
-from dsv4_jax.runtime.ffn_split import FfnSplitWorker
+from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.scheduler.capacity import Capacity
 
@@ -46,10 +46,8 @@ def open_model(settings: Settings) -> Checkpoint:
     )
     config = checkpoint.config
     if (settings.max_model_len or 0) > config.max_positions:
-        raise ValueError(
-            f"max_model_len is {settings.max_model_len}, but the model has only "
-            f"{config.max_positions} positions."
-        )
+        limit = f"the model has only {config.max_positions} positions"
+        raise ValueError(f"max_model_len is {settings.max_model_len}, but {limit}.")
     unquantized = checkpoint.folder and not checkpoint.config_json.get("quantization_config")
     if settings.quantization and unquantized:
         raise ValueError(
@@ -77,13 +75,11 @@ def load_worker(
     devices = [*mesh.local_devices, *(ffn_mesh.local_devices if ffn_mesh else ())]
     room = agree(fit.measure_room(settings, checkpoint, devices))
     capacity = _fit(settings, checkpoint, model, room, device)
-    tables, storages = (
-        checkpoint.engram_tables(settings.tokenizer),
-        checkpoint.storages(model.dtype),
-    )
+    tables = checkpoint.engram_tables(settings.tokenizer)
 
     jitted, lowerings = programs(model, mesh), []
     if settings.precompile and device.platform != "cpu":
+        storages = checkpoint.storages(model.dtype)
         inputs = abstract_arrays(model, capacity, mesh, storages, pinned=_pins(mesh))
         lowerings = [*Signatures(jitted, model, mesh, capacity, *inputs).everything()]
     with compiling(lowerings, progress=True):
@@ -92,9 +88,7 @@ def load_worker(
         seconds = time.perf_counter() - start
         logging.info("The weights were loaded in %.2f s.", seconds)
     worker_class = FfnSplitWorker if layout.ffn else Worker
-    worker = worker_class(settings, model, mesh, jitted, params, tables, experts)
-    worker.loading_seconds = seconds
-    return worker, capacity
+    return worker_class(settings, model, mesh, jitted, params, tables, experts, seconds), capacity
 
 
 def free_dropped_engines() -> None:

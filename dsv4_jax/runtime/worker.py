@@ -4,8 +4,9 @@ Every process of a mesh calls the same methods in the same order, so they take o
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -26,7 +27,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.runtime import jax_setup
-from dsv4_jax.runtime.compile.precompile import Lowering, Signatures, compiling
+from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.fit.room import available_host_bytes
 from dsv4_jax.runtime.numerics import installation_digest, numerics_digest
@@ -48,26 +49,23 @@ class StepOutput(NamedTuple):
     expert_counts: Array | None
 
 
+@dataclass(eq=False, repr=False)
 class Worker:
     """Runs the programs on this process's devices, and keeps the state between them."""
 
-    state: State  # set by `allocate`
-    loading_seconds = 0.0  # how long the weights took to load; set by `load_worker`
+    settings: Settings
+    model: Model
+    mesh: Mesh
+    programs: Programs
+    params: Params
+    engram_tables: EngramTables | None = None
+    experts: ExpertStore | None = None  # the routed experts, if they are offloaded
+    loading_seconds: float = 0.0  # how long the weights took to load
+    state: State = field(init=False)  # set by `allocate`
 
-    def __init__(
-        self,
-        settings: Settings,
-        model: Model,
-        mesh: Mesh,
-        programs: Programs,
-        params: Params,
-        tables: EngramTables | None = None,
-        experts: ExpertStore | None = None,  # the routed experts, if they are offloaded
-    ) -> None:
-        self.settings, self.model, self.mesh = settings, model, mesh
-        self.params = model.backend.repack(params)
-        self.engram_tables, self.programs = tables, programs
-        self.experts, self._launcher = experts, ThreadPoolExecutor(1, "dsv4-launcher")
+    def __post_init__(self) -> None:
+        self.params = self.model.backend.repack(self.params)
+        self._launcher = ThreadPoolExecutor(1, "dsv4-launcher")
         # On several hosts: calls a function that compiles, then waits until all have done so.
         self.compile_together: Callable[[Callable[[], object]], None] | None = None
         self._compiled: set[tuple[Any, ...]] = set()
@@ -80,10 +78,8 @@ class Worker:
 
     def numerics(self) -> bytes:
         """Returns a digest of all that this host's pages depend on, apart from their tokens."""
-        tables = self.engram_tables.digest() if self.engram_tables else b""
-        return (
-            numerics_digest(self.model, self.params, self.settings.kernels, self.experts) + tables
-        )
+        digest = numerics_digest(self.model, self.params, self.settings.kernels, self.experts)
+        return digest + (self.engram_tables.digest() if self.engram_tables else b"")
 
     def allocate(self, sizes: dict[str, Any]) -> None:
         """Allocates a blank state. `sizes` are the fields of a `Capacity`."""
@@ -94,11 +90,13 @@ class Worker:
 
     def compile_steps(self, buckets: list[int]) -> None:
         """Compiles steps in parallel, where each would otherwise compile at its first use."""
-        _compile(self._signatures().steps(buckets))
+        with compiling(self._signatures().steps(buckets)):
+            pass
 
     def compile_everything(self) -> None:
         """Compiles every step and the scoring programs in parallel."""
-        _compile(self._signatures().everything())
+        with compiling(self._signatures().everything()):
+            pass
 
     def recover(self) -> None:
         """Makes the state usable after a failure between donating it and getting it back."""
@@ -149,9 +147,8 @@ class Worker:
         ranking, logprobs = self._run(*scoring)
         return ranking, self._run(programs.from_replicas, logprobs) if whole_rows else None
 
-    def set_rules(self, replica: int, slot: int, *slot_rules: np.ndarray) -> None:
-        fields: Any = slot_rules
-        rules = self.programs.set_rules(self.state.rules, replica, slot, TokenRules(*fields))
+    def set_rules(self, replica: int, slot: int, *slot_rules: Any) -> None:
+        rules = self.programs.set_rules(self.state.rules, replica, slot, TokenRules(*slot_rules))
         self.state = self.state.replace(rules=rules)
 
     def set_masks(self, targets: np.ndarray, new_masks: np.ndarray) -> None:
@@ -161,11 +158,9 @@ class Worker:
 
     def resume(self, replica: int, slot: int, slot_tables: np.ndarray, length: int) -> None:
         """Starts a slot from the cached pages in `slot_tables`, which hold `length` tokens."""
-        state = self.state
-        pools, tables = self.programs.resume(
-            state.pools, state.tables, replica, slot, slot_tables, length
-        )
-        self.state = state.replace(pools=pools, tables=tables)
+        cache = self.state.pools, self.state.tables
+        pools, tables = self.programs.resume(*cache, replica, slot, slot_tables, length)
+        self.state = self.state.replace(pools=pools, tables=tables)
 
     def read_pages(self, replica: int, lifetime: str, pages: np.ndarray) -> Array:
         kind = Lifetime[lifetime]
@@ -200,8 +195,7 @@ class Worker:
         staged, self._staged = self._staged, None
         if staged and apply:
             swap, self.engram_tables = staged
-            params = swap(self.params)
-            self.params = self.model.backend.repack(params)
+            self.params = self.model.backend.repack(swap(self.params))
 
     @property
     def _mesh_params(self) -> Params:
@@ -250,8 +244,3 @@ class Worker:
     def _pools(self, lifetime: Lifetime) -> Pools:
         specs = self.model.pools
         return {name: x for name, x in self.state.pools.items() if specs[name].lifetime is lifetime}
-
-
-def _compile(lowerings: Iterable[Lowering]) -> None:
-    with compiling(lowerings):
-        pass

@@ -22,8 +22,7 @@ class Ranking(NamedTuple):
 def log_softmax(logits: Array) -> Array:
     """Returns the log-softmax of float32 [R, V].
 
-    A NaN or +inf makes its whole row NaN. That is set explicitly, as max and the sums would skip
-    it.
+    A NaN or +inf makes its whole row NaN. That is set here, as max and the sums would skip it.
     """
     shifted = logits - logits.max(1, keepdims=True)
     logprobs = shifted - jnp.log(sums.total(jnp.exp(shifted)))[:, None]

@@ -14,6 +14,11 @@ RAW, PROCESSED = LOGPROBS_MODES = "raw_logprobs", "processed_logprobs"
 LARGEST_FACTOR = 1e20  # for a bias or a penalty: beyond it, a logit could overflow float32
 CONSTRAINTS = "json", "regex", "choice", "grammar", "json_object"
 
+# The integer options, each with its least value if it has one. The optional ones may be None.
+_INTEGERS = {"n": 1, "top_k": -1, "min_tokens": 0, "priority": None}
+_OPTIONAL_INTEGERS = {"seed": None, "max_tokens": 1, "truncate_prompt_tokens": WHAT_FITS}
+_OPTIONAL_INTEGERS |= dict.fromkeys(("logprobs", "prompt_logprobs"), WHOLE_VOCABULARY)
+
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
@@ -89,9 +94,13 @@ class SamplingParams:
     def __post_init__(self) -> None:
         self.seed = None if self.seed == -1 else self.seed
         self._copy_collections()
+        for name, least in (_INTEGERS | _OPTIONAL_INTEGERS).items():
+            if (value := getattr(self, name)) is not None or name in _INTEGERS:
+                check_integer(name, value, least)
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("truncate_prompt_tokens must be -1, or at least 1, got 0.")
         self._check_sampling()
         self._check_output()
-        self._check_scheduling()
         self._check_structure()
 
     @property
@@ -112,21 +121,16 @@ class SamplingParams:
             self.logit_bias = dict(zip(tokens, self.logit_bias.values(), strict=True))
 
     def _check_sampling(self) -> None:
-        check_integer("n", self.n, least=1)
         check_number("temperature", self.temperature, 0, math.inf, "[)")
         check_number("top_p", self.top_p, 0, 1, "(]")
-        check_integer("top_k", self.top_k, least=-1)
         check_number("min_p", self.min_p, 0, 1)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        check_number(
-            "repetition_penalty", self.repetition_penalty, 1 / LARGEST_FACTOR, LARGEST_FACTOR
-        )
+        factors = 1 / LARGEST_FACTOR, LARGEST_FACTOR
+        check_number("repetition_penalty", self.repetition_penalty, *factors)
         for token, bias in (self.logit_bias or {}).items():
             if not (type(bias) is float and bias <= LARGEST_FACTOR):  # fast path for long lists
                 check_number(f"logit_bias[{token}]", bias, -math.inf, LARGEST_FACTOR)
-        if self.seed is not None:
-            check_integer("seed", self.seed)
         if self.allowed_token_ids == []:
             raise ValueError("allowed_token_ids is empty; use None to allow every token.")
         if not all(isinstance(word, str) and word.strip() for word in self.bad_words or ()):
@@ -135,31 +139,16 @@ class SamplingParams:
             raise ValueError(f"n must be 1 at temperature 0, got {self.n}.")
 
     def _check_output(self) -> None:
-        check_integer("min_tokens", self.min_tokens, least=0)
-        if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, least=1)
-            if self.min_tokens > self.max_tokens:
-                raise ValueError(
-                    f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})."
-                )
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(self, name)) is not None:
-                check_integer(name, count, least=WHOLE_VOCABULARY)
-        if self.logprobs_mode not in LOGPROBS_MODES:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
-                f"logprobs_mode must be {RAW} or {PROCESSED}, got {self.logprobs_mode!r}."
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})."
             )
+        if (mode := self.logprobs_mode) not in LOGPROBS_MODES:
+            raise ValueError(f"logprobs_mode must be {RAW} or {PROCESSED}, got {mode!r}.")
         if not all(isinstance(stop, str) and stop for stop in self.stop or ()):
             raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r}.")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True.")
-
-    def _check_scheduling(self) -> None:
-        check_integer("priority", self.priority)
-        if (limit := self.truncate_prompt_tokens) is not None:
-            check_integer("truncate_prompt_tokens", limit, least=WHAT_FITS)
-            if limit == 0:
-                raise ValueError("truncate_prompt_tokens must be -1, or at least 1, got 0.")
 
     def _check_structure(self) -> None:
         if self.structured_outputs is None:

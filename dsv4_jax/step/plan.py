@@ -13,6 +13,7 @@ from dsv4_jax.sampling.controls import CONTROL_WORDS
 from dsv4_jax.scheduler.capacity import Capacity
 
 UNUSED = -1  # fills every element of the plan that a step does not need
+SCORE_ROWS = 64  # the rows that each replica scores in one call of the scoring program
 
 
 class Plan(NamedTuple):
@@ -78,6 +79,3 @@ def unpack_plan(packed: Any, bucket: int, slots: int, drafts: int) -> Plan:
         views.append(packed[start : start + math.prod(shape)].reshape(shape))
         start += math.prod(shape)
     return Plan(*views)
-
-
-SCORE_ROWS = 64  # the rows that each replica scores in one call of the scoring program

@@ -54,9 +54,8 @@ class State(struct.PyTreeNode):
         """Samples at `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
         controls, idle = unpack_controls(self.controls[slot]), slot == UNUSED
         # A search for a cutoff takes as long for one row as for all, so padding asks for none.
-        controls = controls._replace(
-            top_k=jnp.where(idle, NO_GOAL, controls.top_k), top_p=jnp.where(idle, 1, controls.top_p)
-        )
+        top_k = jnp.where(idle, NO_GOAL, controls.top_k)
+        controls = controls._replace(top_k=top_k, top_p=jnp.where(idle, 1, controls.top_p))
         return sample(ops, logits, controls, self.rules_of(slot, uncounted, 1), position)
 
 
@@ -78,6 +77,8 @@ def blank_state(model: Model, *, capacity: Capacity) -> State:
     shapes = pool_shapes(model.pools, units)
     table = jnp.zeros((slots, capacity.table_width), jnp.int32)
     by_token = functools.partial(jnp.zeros, (slots, model.config.vocab_size))
+    rule_dtypes = jnp.float32, jnp.bool, jnp.bool, jnp.int32
+    masks = slots, mask_words(model.config.vocab_size)
     return State(
         pools={name: jnp.zeros(pool.shape, pool.dtype) for name, pool in shapes.items()},
         tables=PageTables(entries=table[:, ::shards], window=table),
@@ -85,10 +86,5 @@ def blank_state(model: Model, *, capacity: Capacity) -> State:
         limits=jnp.zeros(slots, jnp.int32),
         last_tokens=jnp.zeros((slots, 1 + model.config.drafts), jnp.int32),
         controls=jnp.zeros((slots, CONTROL_WORDS), jnp.int32),
-        rules=TokenRules._make(
-            [
-                *map(by_token, (jnp.float32, jnp.bool, jnp.bool, jnp.int32)),
-                jnp.zeros((slots, mask_words(model.config.vocab_size)), jnp.uint32),
-            ]
-        ),
+        rules=TokenRules._make([*map(by_token, rule_dtypes), jnp.zeros(masks, jnp.uint32)]),
     )

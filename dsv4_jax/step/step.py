@@ -32,9 +32,7 @@ class StepResult(NamedTuple):
     streams: Array  # [T, n, D]: for scoring
     drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
     expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices
-    layers: tuple[list[Choices], list[Array]] | None = (
-        None  # each one's choices and streams, if traced
-    )
+    layers: tuple[list[Choices], list[Array]] | None = None  # choices and streams, if traced
 
 
 def step(
@@ -97,9 +95,8 @@ def close_step(
     with jax.named_scope("sample"):
         row, drafts = plan.sampled_rows, state.last_tokens[:, 1:]
         sampled_slot = jnp.where(row == UNUSED, UNUSED, slot[row])
-        history = jnp.where(
-            jnp.arange(drafts.shape[1]) < depth[row, None], drafts[sampled_slot], NO_TOKEN
-        )
+        is_earlier = jnp.arange(drafts.shape[1]) < depth[row, None]
+        history = jnp.where(is_earlier, drafts[sampled_slot], NO_TOKEN)
         logits = embedding.logits(model, params, streams[row])
         drawn = state.sample(model.ops, logits, sampled_slot, position[row] + 1, history)
     samples = jnp.full_like(state.last_tokens, NO_TOKEN)
@@ -113,11 +110,9 @@ def close_step(
     state = _advance(state, jnp.where(accepted, slot, UNUSED), tokens)
     if model.config.draft:
         with jax.named_scope("draft"):
-            slot_and_position = (
-                jnp.maximum(slot, 0),
-                jnp.where(accepted & (position >= floor), position, -1),
-            )
-            draft_inputs = DraftInputs(rows.token, *slot_and_position, streams, taps)
+            safe_slot = jnp.maximum(slot, 0)
+            kept_position = jnp.where(accepted & (position >= floor), position, -1)
+            draft_inputs = DraftInputs(rows.token, safe_slot, kept_position, streams, taps)
             state = speculation.draft(model, params, state, draft_inputs, plan.drafting)
     host_drafts = state.last_tokens[:, 1:] if model.config.engram and model.config.draft else None
     tokens, host_drafts = from_replicas(model, (tokens, host_drafts))
@@ -139,9 +134,8 @@ def _apply_changes(model: Model, state: State, plan: Plan) -> State:
     admitted, shards = state.target(plan.admissions[:, 0]), model.layout.context
     slot, page_index, entries, window = plan.new_pages.T
     here = has_rank(page_index % shards, model.layout.split(CONTEXT))
-    entries_at = state.tables.entries.at[
-        state.target(jnp.where(here, slot, UNUSED)), page_index // shards
-    ]
+    slot_here = state.target(jnp.where(here, slot, UNUSED))
+    entries_at = state.tables.entries.at[slot_here, page_index // shards]
     return state.replace(
         lengths=state.lengths.at[admitted].set(plan.admissions[:, 1], mode="drop"),
         limits=state.limits.at[admitted].set(plan.admissions[:, 2], mode="drop"),
@@ -178,9 +172,7 @@ def set_rules(
     that has any.
     """
     slot = jnp.where(has_rank(replica, model.layout.split(DATA)), slot, len(rules.output_counts))
-    return jax.tree.map(
-        lambda by_slot, row: by_slot.at[slot].set(row, mode="drop"), rules, slot_rules
-    )
+    return jax.tree.map(lambda rule, row: rule.at[slot].set(row, mode="drop"), rules, slot_rules)
 
 
 def set_masks(model: Model, masks: Array, targets: Array, new_masks: Array) -> Array:

@@ -14,8 +14,8 @@ import pytest
 from dsv4_jax import LLM
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.runtime.ffn_split import FfnSplitWorker
 from dsv4_jax.runtime.ffn_split.stages import microbatch_rows
+from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers import Tier
 from dsv4_jax.tiers.stores import open_store

@@ -13,7 +13,7 @@ from dsv4_jax import LLM, SamplingParams
 from dsv4_jax.checkpoint.files import StoredTensor
 from dsv4_jax.checkpoint.loading.shards import from_host
 from dsv4_jax.parallel.sharding import BY_DEVICE
-from dsv4_jax.runtime.ffn_split import FfnSplitWorker
+from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from serving.cli import main
 
 bytes_read, read_into = Counter(), StoredTensor.read_into

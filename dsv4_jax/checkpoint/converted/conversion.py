@@ -28,7 +28,10 @@ def convert(
     """
     target = Path(os.path.realpath(os.path.expanduser(output)))
     try:
-        _check_free(target)
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise CheckpointError(f"{target} exists and is not an empty folder. Name a new one.")
+        if target.is_mount():
+            raise CheckpointError(f"{target} is a mount point. Name a new folder inside it.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f"{target.name}.", target.parent) as scratch:
             folder = Path(scratch, "checkpoint")  # unlike `scratch`, with the usual permissions
@@ -39,13 +42,6 @@ def convert(
             folder.rename(target)
     except OSError as error:
         raise CheckpointError(f"{target} cannot be written: {error}.") from error
-
-
-def _check_free(target: Path) -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise CheckpointError(f"{target} exists and is not an empty folder. Name a new one.")
-    if target.is_mount():
-        raise CheckpointError(f"{target} is a mount point. Name a new folder inside it.")
 
 
 def _write(source: Checkpoint, folder: Path, tokenizer: Path | None) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -19,7 +19,7 @@ from dsv4_jax.checkpoint.writer import write_json
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.naming import layer_of
-from dsv4_jax.families.tensors.spec import Storage, by_name
+from dsv4_jax.families.tensors.spec import Storage, Storages, by_name
 from pallas_kernels.formats.weights import FP8_BLOCK
 
 # Raise it with any change to what is stored, and go on reading every earlier version.
@@ -104,7 +104,7 @@ def is_converted(folder: Path) -> bool:
     return (folder / MANIFEST_FILE).exists() or ((folder / PARAMS_FOLDER).is_dir() and not released)
 
 
-def write_manifest(folder: Path, config: ModelConfig, storages: Mapping[str, Storage]) -> None:
+def write_manifest(folder: Path, config: ModelConfig, storages: Storages) -> None:
     """Lists the weights' files as they now are. The config and the tokenizer may be edited."""
     beside = folder / DRAFT_FILE, folder / ENGRAM_FILE
     paths = [x for x in (*sorted((folder / PARAMS_FOLDER).rglob("*")), *beside) if x.is_file()]
@@ -134,7 +134,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise CheckpointError(f"{file} is damaged: {cause}. {_REMEDY}") from None
 
 
-def _parameters(config: ModelConfig, storages: Mapping[str, Storage]) -> dict[str, _Parameter]:
+def _parameters(config: ModelConfig, storages: Storages) -> dict[str, _Parameter]:
     entries = {}
     for name, spec in by_name(describe_params(config)).items():
         storage = storages.get(name, spec.released)

@@ -29,7 +29,7 @@ from dsv4_jax.checkpoint.loading.pipeline import Job
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.dtypes import DTYPES
-from dsv4_jax.families.tensors.spec import ParamSpec, Storage, specs_of
+from dsv4_jax.families.tensors.spec import ParamSpec, Storage, Storages, specs_of
 from pallas_kernels.formats.weights import Fp8, Split, Tiled
 
 Key = tuple[str, str]  # the names of a parameter and of one of its arrays
@@ -53,7 +53,7 @@ _COMMIT_BYTES = 256 << 20
 def save_params(
     folder: Path,
     config: ModelConfig,
-    storages: Mapping[str, Storage],
+    storages: Storages,
     sources: Mapping[str, Source],
     device: jax.Device,
 ) -> None:
@@ -109,11 +109,9 @@ class ConvertedSource(Source):
 
     def read(self, spec: ParamSpec, held: Storage, piece: Piece) -> Any:
         stored = self._stored[spec.name]
+        wholes = _arrays({spec.name: stored}).items()
         with _our_errors(self._folder, "restored"):
-            arrays = [
-                self._read_box(key, pieces.box_of(spec, piece, whole.shape))
-                for key, whole in _arrays({spec.name: stored}).items()
-            ]
+            arrays = [self._read_box(key, pieces.box_of(spec, piece, x.shape)) for key, x in wholes]
         if held is self._manifest.storage(spec.name):
             packed = jax.device_put(jax.tree.unflatten(jax.tree.structure(stored), arrays))
             is_w4a8 = isinstance(packed, Tiled) and packed.is_w4a8

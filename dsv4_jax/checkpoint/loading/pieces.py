@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from dsv4_jax.checkpoint.files import Tensor
 from dsv4_jax.checkpoint.inventory import Inventory
 from dsv4_jax.checkpoint.loading import scales
 from dsv4_jax.checkpoint.loading.host_memory import loading_jit
@@ -255,14 +254,9 @@ def _read_part(
     else:
         tensor.read_into(values, first_row)
     if spec.form is Form.EXPERT_IDS:
-        _check_experts(tensor, values, spec.count)
-
-
-def _check_experts(tensor: Tensor, table: np.ndarray, experts: int) -> None:
-    for token, column in np.argwhere((table < 0) | (table >= experts))[:1]:
-        raise tensor.error(
-            f"sends token {token} to expert {table[token, column]}, but there are {experts} experts"
-        )
+        for token, column in np.argwhere((values < 0) | (values >= spec.count))[:1]:
+            sends = f"sends token {token} to expert {values[token, column]}"
+            raise tensor.error(f"{sends}, but there are {spec.count} experts")
 
 
 def _pack(spec: ParamSpec, held: Storage, *arrays: Any) -> Any:

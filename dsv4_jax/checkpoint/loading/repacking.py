@@ -58,4 +58,4 @@ def _take_to_host(array: jax.Array) -> np.ndarray:
 def _repacked_type(weight: Fp8 | Tiled, sharding: NamedSharding) -> Lanewise:
     specs: Any = {"in_specs": sharding.spec, "out_specs": sharding.spec}
     whole = jax.eval_shape(jax.shard_map(Lanewise.of, mesh=sharding.mesh, **specs), weight)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), whole)
+    return shards.abstract_on(sharding, whole)

@@ -1,6 +1,7 @@
 """Takes a parameter apart into the shards that this process holds, and puts it together."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -68,10 +69,13 @@ def join(shards: Mapping[jax.Device, Any], sharding: NamedSharding) -> Any:
 
 def elsewhere(abstract: Any, sharding: NamedSharding) -> Any:
     """Returns a parameter with no local shards, because only other processes hold it."""
-    return jax.tree.map(
-        lambda x: jax.make_array_from_single_device_arrays(x.shape, sharding, [], dtype=x.dtype),
-        abstract,
-    )
+    assemble = partial(jax.make_array_from_single_device_arrays, sharding=sharding, arrays=[])
+    return jax.tree.map(lambda x: assemble(x.shape, dtype=x.dtype), abstract)
+
+
+def abstract_on(sharding: NamedSharding, arrays: Any) -> Any:
+    """Returns abstract arrays with the shapes and dtypes of `arrays`, and with `sharding`."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
 
 
 def from_host(values: np.ndarray, sharding: NamedSharding) -> Array:

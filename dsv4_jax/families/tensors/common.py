@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from dsv4_jax.config.layers import Compression, Makes, ModelConfig
-from dsv4_jax.families.tensors.spec import Cut, Form, ParamSpec, Scaling, Shape, Storage
-from dsv4_jax.model.params import Indexer, Moe, Params
+from dsv4_jax.families.tensors.spec import Cut, Form, ParamSpec, Shape, Storage, map_specs
+from dsv4_jax.model.params import Indexer, Moe
 from pallas_kernels.router.reference import Routing
 
 # Each returns a `ParamSpec`, which takes the place of the parameter's own type in the pytree.
@@ -18,10 +17,12 @@ floats: Any = partial(ParamSpec, Form.FLOATS, Storage.F32)
 gains: Any = partial(ParamSpec, Form.FLOATS, Storage.BF16, mean=1.0, spread=0.1)
 embedding: Any = partial(ParamSpec, Form.EMBEDDING, Storage.BF16)
 bf16: Any = partial(ParamSpec, Form.DENSE, Storage.BF16)
+_expert_ids: Any = partial(ParamSpec, Form.EXPERT_IDS, Storage.INTEGER)
 ABSENT: Any = None
 
-# Random attention adds much the same to every token, which would skew dummy routing.
-ATTENTION_SPREAD = 0.25
+# The options of attention's last matrix. Its dummy values are small, since random attention adds
+# much the same to every token, which would skew routing.
+ATTENTION_OUTPUT = {"spread": 0.25, "cut": Cut.TENSOR_BY_BLOCKS}
 
 
 class FfnNames(NamedTuple):
@@ -40,29 +41,23 @@ def stored(config: ModelConfig, form: Form) -> Any:
     return partial(ParamSpec, form, Storage[storage.upper()])
 
 
-def query_scale_groups(config: ModelConfig) -> int:
-    """Returns how many groups of query rows must have separate FP8 scales, so as to be sharded.
+def query_up(config: ModelConfig, dense: Any, layers: list[str], name: str) -> Any:
+    """Describes the matrix `name` that makes the queries. `dense` is as `stored` returns it.
 
-    Kernels need whole scale blocks, so the result is 1 if each of eight devices would get whole
-    blocks, or if the release's blocks must stay whole.
+    Kernels need whole scale blocks. So that it can be sharded, each group of its rows has its own
+    FP8 scales, unless eight devices would each get whole blocks, or the release's must stay whole.
     """
     attention, release = config.attention, config.release
-    whole = attention.heads * attention.query_dim % (8 * release.block[0]) == 0
-    return 1 if whole or release.whole_query_blocks else attention.output_groups
-
-
-def scaled(description: Params, scaling: Scaling) -> Params:
-    """Returns `description` with `scaling` set on every spec."""
-    return jax.tree.map(
-        lambda x: replace(x, scaling=scaling) if isinstance(x, ParamSpec) else x, description
-    )
+    rows = attention.heads * attention.query_dim
+    whole = rows % (8 * release.block[0]) == 0
+    groups = 1 if whole or release.whole_query_blocks else attention.output_groups
+    parts = {name: (rows, attention.query_rank)}
+    return dense("attn.wq_b", layers, parts, count=groups, cut=Cut.TENSOR)
 
 
 def as_draft(head: Any) -> Any:
     """Prefixes a draft head's parameter names with "mtp.", to tell them from the backbone's."""
-    return jax.tree.map(
-        lambda x: replace(x, name=f"mtp.{x.name}") if isinstance(x, ParamSpec) else x, head
-    )
+    return map_specs(lambda spec: replace(spec, name=f"mtp.{spec.name}"), head)
 
 
 def makers(
@@ -112,14 +107,6 @@ def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | 
     with_bias = [None if prefix in with_table else prefix for prefix in layers]
     table_of_layer: Any = np.where(hashed, hashed.cumsum() - 1, -1).astype(np.int32)
     table: dict[str, Shape] = {"gate.tid2eid": (config.vocab_size, ffn.experts_per_token)}
-    ids: Any = ParamSpec(
-        Form.EXPERT_IDS,
-        Storage.INTEGER,
-        "ffn.gate.tid2eid",
-        with_table or [None],
-        table,
-        count=ffn.experts,
-    )
     bias = {f"gate.{names.router_bias}": (ffn.experts,)}
     dense = stored(config, Form.DENSE)
     experts = partial(stored(config, Form.EXPERTS), count=ffn.experts, cut=Cut.EXPERTS)
@@ -129,7 +116,7 @@ def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | 
         router=bf16("ffn.gate.weight", layers, {"gate.weight": (ffn.experts, hidden)}),
         routing=Routing(
             bias=floats("ffn.gate.bias", with_bias, bias, spread=0.005),
-            tables=ids,
+            tables=_expert_ids("ffn.gate.tid2eid", with_table or [None], table, count=ffn.experts),
             table_of_layer=table_of_layer,
         ),
         gate_up=experts("ffn.experts.w1_w3", layers, gate_up),

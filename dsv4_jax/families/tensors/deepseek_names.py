@@ -1,5 +1,6 @@
 """Describes the tensors of DeepSeek-V4 and V4.1, under DeepSeek's own names."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,18 +9,9 @@ from dsv4_jax.families.tensors import common
 from dsv4_jax.families.tensors.common import ABSENT, bf16, embedding, floats, gains, makers
 from dsv4_jax.families.tensors.dtypes import TensorType
 from dsv4_jax.families.tensors.naming import Naming
-from dsv4_jax.families.tensors.spec import Cut, Form, ParamSpec, Scaling, Storage
-from dsv4_jax.model.params import (
-    Attention,
-    Compressor,
-    DSparkHead,
-    EngramWeights,
-    Indexer,
-    KeyProjection,
-    MtpHead,
-    Params,
-    Projection,
-)
+from dsv4_jax.families.tensors.spec import Cut, Form, ParamSpec, Scaling, Storage, map_specs
+from dsv4_jax.model import params
+from dsv4_jax.model.params import Compressor, DSparkHead, Indexer, MtpHead, Params
 from pallas_kernels.hyper_connection.reference import Connection
 
 NAMING = Naming(
@@ -51,7 +43,7 @@ def describe(config: ModelConfig, markov_names: tuple[str, str]) -> Params:
         recall=_engram(config, layers),
         draft=common.as_draft(_draft(config, *markov_names)) if config.draft else None,
     )
-    return common.scaled(description, Scaling(config.release.block))
+    return map_specs(partial(replace, scaling=Scaling(config.release.block)), description)
 
 
 def table_names(config: ModelConfig) -> list[tuple[str, str]]:
@@ -77,9 +69,9 @@ def _draft(config: ModelConfig, lookup: str, head: str) -> MtpHead | DSparkHead:
     first, last = prefixes[:1], prefixes[-1:]
     blocks = _layers(config.draft_blocks, prefixes, head=prefixes[-1])
 
-    def projection(norm: str, matrix: str, inputs: int) -> Projection:
+    def projection(norm: str, matrix: str, inputs: int) -> params.Projection:
         gain = gains(f"{matrix}.norm", first, {f"{norm}.weight": (hidden,)})
-        return Projection(gain, _fp8(matrix, first, {f"{matrix}.weight": (hidden, inputs)}))
+        return params.Projection(gain, _fp8(matrix, first, {f"{matrix}.weight": (hidden, inputs)}))
 
     if isinstance(draft, Mtp):
         from_streams = projection("hnorm", "h_proj", hidden)
@@ -117,38 +109,32 @@ def _connection(config: ModelConfig, layers: list[str], name: str, norm: str) ->
     if name == "head" and residual and residual.shifted:  # the last sublayer gives the read weights
         return gain
     rows, scales = (n, 1) if name == "head" else (2 * n + n * n, 3)
+    scale = {f"hc_{name}_scale": (scales,)}
     return Connection(
         projection=_split(f"hc_{name}.fn", layers, {f"hc_{name}_fn": (rows, n * hidden)}),
-        scale=floats(
-            f"hc_{name}.scale", layers, {f"hc_{name}_scale": (scales,)}, mean=0.5, spread=0.1
-        ),
+        scale=floats(f"hc_{name}.scale", layers, scale, mean=0.5, spread=0.1),
         base=floats(f"hc_{name}.base", layers, {f"hc_{name}_base": (rows,)}, spread=0.5),
         gain=gain,
     )
 
 
-def _attention(config: ModelConfig, layers: list[str]) -> Attention:
+def _attention(config: ModelConfig, layers: list[str]) -> params.Attention:
     spec = config.attention
     assert isinstance(spec, MultiQuery)
     hidden, rank, width = config.hidden_size, spec.query_rank, spec.head_dim
     groups, heads = spec.output_groups, spec.heads * width
     low_rank = groups * spec.output_rank
     down = {"wq_a.weight": (rank, hidden), "wkv.weight": (width, hidden)}
-    up = {"wq_b.weight": (heads, rank)}
     output_down = {"wo_a.weight": (low_rank, heads // groups)}
     output_up = {"wo_b.weight": (hidden, low_rank)}
-    return Attention(
+    return params.Attention(
         query_kv=_fp8("attn.wq_a_wkv", layers, down),
         query_gain=gains("attn.q_norm", layers, {"q_norm.weight": (rank,)}),
         kv_gain=gains("attn.kv_norm", layers, {"kv_norm.weight": (width,)}),
-        query_up=_fp8(
-            "attn.wq_b", layers, up, count=common.query_scale_groups(config), cut=Cut.TENSOR
-        ),
+        query_up=common.query_up(config, _fp8, layers, "wq_b.weight"),
         sinks=floats("attn.attn_sink", layers, {"attn_sink": (spec.heads,)}, cut=Cut.TENSOR),
         output_down=_groups("attn.wo_a", layers, output_down, count=groups, cut=Cut.TENSOR),
-        output_up=_fp8(
-            "attn.wo_b", layers, output_up, spread=common.ATTENTION_SPREAD, cut=Cut.TENSOR_BY_BLOCKS
-        ),
+        output_up=_fp8("attn.wo_b", layers, output_up, **common.ATTENTION_OUTPUT),
     )
 
 
@@ -177,7 +163,7 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
         return common.indexer(config, compression, attn, compressor=compressor)
     layers, width = makers(config, compression, Makes.KEYS, attn, "indexer."), selection.head_dim
     owner = f"{compression.name}.indexer"
-    projection = KeyProjection(
+    projection = params.KeyProjection(
         matrix=bf16(f"{owner}.wk", layers, {"wk.weight": (width, config.attention.head_dim)}),
         gain=gains(f"{owner}.k_norm", layers, {"k_norm.weight": (width,)}),
         bias=None,
@@ -185,13 +171,13 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
     return common.indexer(config, compression, attn, projection=projection)
 
 
-def _engram(config: ModelConfig, layers: list[str]) -> EngramWeights | None:
+def _engram(config: ModelConfig, layers: list[str]) -> params.EngramWeights | None:
     if not (engram := config.engram):
         return None
     prefixes = [layers[index] + "engram." for index in config.engram_layers]
     n, hidden = config.streams, config.hidden_size
     keys_value = (n + 1) * hidden, engram.columns * engram.head_dim
-    return EngramWeights(
+    return params.EngramWeights(
         keys_value=_fp8("engram.wkv", prefixes, {"wkv.weight": keys_value}),
         gains=gains("engram.q_k", prefixes, {"q_weight": (n, hidden), "k_weight": (n, hidden)}),
     )

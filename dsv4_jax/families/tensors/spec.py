@@ -2,8 +2,8 @@
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -43,6 +43,9 @@ class Storage(enum.Enum):
     def scales_shape(self, shape: Shape, fp8_block: Block) -> Shape:
         (*stack, rows, columns), (down, across) = shape, self.block(fp8_block)
         return (*stack, -(-rows // down), -(-columns // across))
+
+
+Storages = Mapping[str, Storage]  # how each parameter is held, by its name
 
 
 class Scaling(NamedTuple):
@@ -98,18 +101,19 @@ class ParamSpec:
     name: str  # converted folders store it under this name, so it must never change
     prefixes: Sequence[str | None]  # one for each layer; None for a layer that holds zeros
     parts: dict[str, Shape]  # each tensor's shape; "{}" in a name stands for the expert's number
-    cut: Cut = field(default=Cut.NONE, kw_only=True)
-    placement: Placement = field(default=Placement.DEVICE, kw_only=True)
-    count: int = field(default=1, kw_only=True)  # how many experts, or groups of rows, it has
-    mean: float = field(default=0.0, kw_only=True)  # of dummy values
-    spread: float = field(default=1.0, kw_only=True)  # of dummy values, or a matrix's outputs
-    scaling: Scaling = field(default=Scaling(), kw_only=True)
-    band: range | None = field(default=None, kw_only=True)  # the rows that it keeps of each group
-    transposed: bool = field(default=False, kw_only=True)  # each group's matrix is transposed
+    _: KW_ONLY
+    cut: Cut = Cut.NONE
+    placement: Placement = Placement.DEVICE
+    count: int = 1  # how many experts, or groups of rows, it has
+    mean: float = 0.0  # of dummy values
+    spread: float = 1.0  # of dummy values, or a matrix's outputs
+    scaling: Scaling = field(default=Scaling())
+    band: range | None = None  # the rows that it keeps of each group
+    transposed: bool = False  # each group's matrix is transposed
     # These three are set in a shard: the spec that it was cut from, and where in that it starts.
-    whole: "ParamSpec | None" = field(default=None, kw_only=True)
-    first_expert: int = field(default=0, kw_only=True)
-    first_row: int = field(default=0, kw_only=True)  # in each of its tensors
+    whole: "ParamSpec | None" = None
+    first_expert: int = 0
+    first_row: int = 0  # in each of its tensors
 
     @property
     def joined(self) -> Shape:
@@ -211,6 +215,11 @@ def nvfp4_names(weight: str) -> tuple[str, str]:
 
 def specs_of(description: Any) -> list[ParamSpec]:
     return [leaf for leaf in jax.tree.leaves(description) if isinstance(leaf, ParamSpec)]
+
+
+def map_specs(function: Callable[[ParamSpec], Any], description: Any) -> Any:
+    """Returns `description` with `function` applied to each spec, and its other leaves kept."""
+    return jax.tree.map(lambda x: function(x) if isinstance(x, ParamSpec) else x, description)
 
 
 def by_name(description: Any, tree: Any = None) -> dict[str, Any]:

@@ -7,16 +7,9 @@ from dsv4_jax.config.layers import Compression, Latent, Makes, ModelConfig, Mtp
 from dsv4_jax.families.tensors import common
 from dsv4_jax.families.tensors.common import ABSENT, bf16, embedding, gains, stored
 from dsv4_jax.families.tensors.naming import Naming
-from dsv4_jax.families.tensors.spec import Cut, Form, Scaling
-from dsv4_jax.model.params import (
-    Feedforward,
-    HeadMatrices,
-    Indexer,
-    JoinedMtpHead,
-    KeyProjection,
-    LatentAttention,
-    Params,
-)
+from dsv4_jax.families.tensors.spec import Cut, Form, Scaling, map_specs
+from dsv4_jax.model import params
+from dsv4_jax.model.params import Indexer, JoinedMtpHead, LatentAttention, Params
 
 _FFN = common.FfnNames("gate_proj", "up_proj", "down_proj", "e_score_correction_bias")
 
@@ -39,7 +32,8 @@ def describe(config: ModelConfig) -> Params:
         head=bf16("head", [""], {"lm_head.weight": vocabulary}, cut=Cut.TENSOR),
         draft=common.as_draft(_draft(config)) if config.draft else None,
     )
-    return common.scaled(description, Scaling(config.release.block, "weight_scale_inv", "F32"))
+    scaling = Scaling(config.release.block, "weight_scale_inv", "F32")
+    return map_specs(partial(replace, scaling=scaling), description)
 
 
 def _prefix(layer: int) -> str:
@@ -85,26 +79,19 @@ def _attention(config: ModelConfig, layers: list[str]) -> LatentAttention:
     dense, head_rows = stored(config, Form.DENSE), latent.key_dim + latent.value_dim
     kv_up = {"kv_b_proj.weight": (heads * head_rows, latent.rank)}
     by_head = partial(stored(config, Form.GROUPS), count=heads, cut=Cut.TENSOR)
-    down = {
-        "q_a_proj.weight": (rank, hidden),
-        "kv_a_proj_with_mqa.weight": (latent.head_dim, hidden),
-    }
-    up = {"q_b_proj.weight": (heads * latent.query_dim, rank)}
+    kv_down = {"kv_a_proj_with_mqa.weight": (latent.head_dim, hidden)}
+    down = {"q_a_proj.weight": (rank, hidden), **kv_down}
     output = {"o_proj.weight": (hidden, heads * latent.value_dim)}
     return LatentAttention(
         query_kv=dense("attn.wq_a_wkv", layers, down),
         query_gain=gains("attn.q_norm", layers, {"q_a_layernorm.weight": (rank,)}),
         kv_gain=gains("attn.kv_norm", layers, {"kv_a_layernorm.weight": (latent.rank,)}),
-        query_up=dense(
-            "attn.wq_b", layers, up, count=common.query_scale_groups(config), cut=Cut.TENSOR
-        ),
-        heads=HeadMatrices(
+        query_up=common.query_up(config, dense, layers, "q_b_proj.weight"),
+        heads=params.HeadMatrices(
             keys=by_head("attn.wk_b", layers, kv_up, band=range(latent.key_dim), transposed=True),
             values=by_head("attn.wv_b", layers, kv_up, band=range(latent.key_dim, head_rows)),
         ),
-        output_up=dense(
-            "attn.wo_b", layers, output, spread=common.ATTENTION_SPREAD, cut=Cut.TENSOR_BY_BLOCKS
-        ),
+        output_up=dense("attn.wo_b", layers, output, **common.ATTENTION_OUTPUT),
     )
 
 
@@ -113,7 +100,7 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
     layers = common.makers(config, compression, Makes.KEYS, attn, "indexer.")
     owner, width = f"{compression.name}.indexer", compression.selection.head_dim
     dense = stored(config, Form.DENSE)
-    projection = KeyProjection(
+    projection = params.KeyProjection(
         matrix=dense(f"{owner}.wk", layers, {"wk.weight": (width, config.hidden_size)}),
         gain=gains(f"{owner}.k_norm", layers, {"k_norm.weight": (width,)}),
         bias=gains(f"{owner}.k_norm.bias", layers, {"k_norm.bias": (width,)}, mean=0.0),
@@ -121,10 +108,10 @@ def _indexer(config: ModelConfig, compression: Compression, attn: list[str]) -> 
     return common.indexer(config, compression, attn, projection=projection)
 
 
-def _feedforward(config: ModelConfig, prefixes: list[str]) -> Feedforward | None:
+def _feedforward(config: ModelConfig, prefixes: list[str]) -> params.Feedforward | None:
     if not (mlps := config.mlps):
         return None
     layers, width = [prefixes[index] for index in mlps], next(iter(mlps.values())).width
     dense = stored(config, Form.DENSE)
     gate_up, down = common.ffn_parts(_FFN, "", config.hidden_size, width)
-    return Feedforward(dense("ffn.w1_w3", layers, gate_up), dense("ffn.w2", layers, down))
+    return params.Feedforward(dense("ffn.w1_w3", layers, gate_up), dense("ffn.w2", layers, down))

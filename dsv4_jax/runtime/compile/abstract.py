@@ -1,15 +1,14 @@
 """Builds the engine's arrays and step from shapes alone, for a mesh that need not exist."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from dsv4_jax.checkpoint.expert_store import abstract_bank
 from dsv4_jax.checkpoint.loading.pieces import held_as, packed_type
-from dsv4_jax.checkpoint.loading.shards import weight_shardings
+from dsv4_jax.checkpoint.loading.shards import abstract_on, weight_shardings
 from dsv4_jax.families.registry import describe_params
-from dsv4_jax.families.tensors.spec import ParamSpec, Storage, specs_of
+from dsv4_jax.families.tensors.spec import ParamSpec, Storages, map_specs
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
@@ -23,26 +22,22 @@ from dsv4_jax.step.state import State
 def abstract_params(
     model: Model,
     mesh: AnyMesh | None = None,
-    storages: Mapping[str, Storage] | None = None,
+    storages: Storages | None = None,
     ffn_mesh: AnyMesh | None = None,
 ) -> Params:
     """Returns the shapes and shardings of the weights, as the backend holds them.
 
     `storages` is a checkpoint's. The default is that of a release with FP4 experts.
     """
-    description = describe_params(model.config)
-    held = {
-        spec: storages[spec.name] if storages else held_as(spec, spec.released, model.dtype)
-        for spec in specs_of(description)
-    }
-    params = jax.tree.map(
-        lambda leaf: packed_type(leaf, held[leaf]) if isinstance(leaf, ParamSpec) else leaf,
-        description,
-    )
-    layout = model.layout
+
+    def packed(spec: ParamSpec) -> Any:
+        held = storages[spec.name] if storages else held_as(spec, spec.released, model.dtype)
+        return packed_type(spec, held)
+
+    description, layout = describe_params(model.config), model.layout
     ffn_mesh = ffn_mesh or (layout.ffn_side.abstract_mesh() if layout.ffn else None)
-    meshes = mesh or layout.abstract_mesh(), ffn_mesh
-    params = _with_shardings(params, weight_shardings(description, layout, *meshes))
+    shardings = weight_shardings(description, layout, mesh or layout.abstract_mesh(), ffn_mesh)
+    params = jax.tree.map(abstract_on, shardings, map_specs(packed, description))
     return model.backend.repack(params)
 
 
@@ -56,7 +51,7 @@ def abstract_arrays(
     model: Model,
     capacity: Capacity,
     mesh: AnyMesh | None = None,
-    storages: Mapping[str, Storage] | None = None,
+    storages: Storages | None = None,
     *,
     pinned: bool = False,  # offloaded experts are held as on a GPU
 ) -> tuple[Params, State]:
@@ -76,7 +71,7 @@ def abstract_step(
     *,
     upper_rows: int | None = None,
     traced: bool = False,
-    storages: Mapping[str, Storage] | None = None,
+    storages: Storages | None = None,
     pinned: bool = False,
 ) -> jax.stages.Traced:
     """Returns JAX's tracing of a step on abstract inputs."""
@@ -88,13 +83,4 @@ def abstract_step(
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:
     """Returns abstract arrays of the same shapes as `arrays`, sharded by `specs` on `mesh`."""
-    return _with_shardings(arrays, on_mesh(specs, mesh))
-
-
-def _with_shardings(arrays: Any, shardings: Any) -> Any:
-    def place(sharding: jax.NamedSharding, part: Any) -> Any:
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), part
-        )
-
-    return jax.tree.map(place, shardings, arrays)
+    return jax.tree.map(abstract_on, on_mesh(specs, mesh), arrays)

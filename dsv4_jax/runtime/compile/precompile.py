@@ -59,11 +59,9 @@ class Signatures(NamedTuple):
     def _scoring(self) -> Iterator[Lowering]:
         config, rows = self.model.config, self.capacity.replicas * SCORE_ROWS
         by_replica, whole = (NamedSharding(self.mesh, spec) for spec in (BY_REPLICA, WHOLE))
-        like, streams = jax.ShapeDtypeStruct, (rows, config.streams, config.hidden_size)
-        tile = (
-            like(streams, self.model.dtype, sharding=by_replica),
-            like((rows,), np.int32, sharding=by_replica),
-        )
+        like, shape = jax.ShapeDtypeStruct, (rows, config.streams, config.hidden_size)
+        streams = like(shape, self.model.dtype, sharding=by_replica)
+        tile = streams, like((rows,), np.int32, sharding=by_replica)
         new_tokens = like(self.state.last_tokens.shape, np.int32, sharding=whole)
         arrays = self.state.replace(bank=None), *tile, new_tokens, np.zeros((rows, 3), np.int32)
         params = mesh_part(self.params, self.model.layout)
@@ -79,10 +77,8 @@ def compiling(lowerings: Iterable[Lowering], *, progress: bool = False) -> Itera
         jobs = [pool.submit(lambda lower: lower().compile(), lower) for lower in lowerings]
         yield
         columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
-        hidden = not (progress and jobs)
-        with bars.Progress(
-            "Compiling", *columns, console=Console(stderr=True), disable=hidden
-        ) as bar:
+        console, hidden = Console(stderr=True), not (progress and jobs)
+        with bars.Progress("Compiling", *columns, console=console, disable=hidden) as bar:
             for job in bar.track(as_completed(jobs), len(jobs)):
                 job.result()
     finally:

@@ -43,11 +43,10 @@ class Programs(NamedTuple):
 
 def state_specs(model: Model) -> Any:
     """Returns a `State` of partition specs."""
-    pools = model.pools
+    pools: Any = {name: spec.sharding for name, spec in model.pools.items()}
     tables: Any = STRIPED_TABLE, BY_REPLICA
     rest: Any = *[BY_REPLICA] * 5, BANKS
-    pool_specs: Any = {name: spec.sharding for name, spec in pools.items()}
-    return State(pool_specs, PageTables(*tables), *rest)
+    return State(pools, PageTables(*tables), *rest)
 
 
 def step_specs(model: Model) -> tuple[Any, ...]:
@@ -104,7 +103,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         read_pages[lifetime] = program(read, (pools, WHOLE, WHOLE), WHOLE)
         write_pages[lifetime] = program(write, (pools, *[WHOLE] * 3), pools, donate_argnums=0)
 
-    stepped = state, RESULT_SPECS
+    stepped, cache = (state, RESULT_SPECS), (state.pools, state.tables)
     options: dict[str, Any] = {"static_argnames": ("bucket", "upper_rows"), "donate_argnums": 1}
     if _platform(mesh) == "gpu":
         # A decode step is many short kernels, so those that are independent should overlap.
@@ -127,12 +126,7 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         score=program(step.score, (weights, rows, rows), scores),
         score_processed=program(step.score_processed, (weights, state, *[rows] * 4), scores),
         from_replicas=program(step.from_replicas, rows, WHOLE),
-        resume=program(
-            page_copies.resume,
-            (state.pools, state.tables, *[WHOLE] * 4),
-            (state.pools, state.tables),
-            donate_argnums=(0, 1),
-        ),
+        resume=program(page_copies.resume, (*cache, *[WHOLE] * 4), cache, donate_argnums=(0, 1)),
         read_pages=read_pages,
         write_pages=write_pages,
     )

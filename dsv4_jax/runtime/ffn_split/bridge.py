@@ -17,10 +17,8 @@ class Bridge:
     """
 
     def __init__(self, mesh: Mesh, ffn_mesh: Mesh) -> None:
-        self._attention, self._ffn = (
-            NamedSharding(mesh, BY_DEVICE),
-            NamedSharding(ffn_mesh, BY_DEVICE),
-        )
+        self._attention = NamedSharding(mesh, BY_DEVICE)
+        self._ffn = NamedSharding(ffn_mesh, BY_DEVICE)
         self._lanes = [
             NamedSharding(Mesh(devices, mesh.axis_names, mesh.axis_types), BY_DEVICE)
             for devices in mesh.devices.reshape(-1, *ffn_mesh.devices.shape)
@@ -39,8 +37,6 @@ class Bridge:
 def _view(sharding: NamedSharding, *arrays: Array) -> Array:
     """Joins the shards of `arrays` that lie on the sharding's devices, without copying them."""
     first, devices = arrays[0], sharding.device_set
-    shards = [
-        shard.data for x in arrays for shard in x.addressable_shards if shard.device in devices
-    ]
+    shards = [part.data for x in arrays for part in x.addressable_shards if part.device in devices]
     shape = len(first) // first.sharding.num_devices * len(devices), *first.shape[1:]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=first.dtype)

@@ -19,24 +19,6 @@ from dsv4_jax.runtime.ffn_split import stages
 from dsv4_jax.step.step import from_replicas, take_expert_counts
 
 
-class AttentionPrograms(NamedTuple):
-    """Holds the jitted stages that run on the attention devices."""
-
-    begin: Any
-    attend: Any
-    absorb: Any
-    enter_upper_layers: Any
-    end: Any
-    from_replicas: Any
-
-
-class FfnPrograms(NamedTuple):
-    """Holds the jitted stages that run on the FFN devices."""
-
-    answer: Any
-    take_expert_counts: Any
-
-
 class LayerArguments(NamedTuple):
     """Holds the arguments that select the programs and weights of a layer's attention and FFN."""
 
@@ -66,53 +48,34 @@ def layer_arguments(config: ModelConfig) -> list[LayerArguments]:
     ]
 
 
-def attention_programs(model: Model, mesh: AnyMesh) -> AttentionPrograms:
-    program = functools.partial(on_every_device, model, mesh)
-    weights, state, rows = step_specs(model)
-    cached, by_device = (weights, state.pools, state.tables), BY_DEVICE
-    return AttentionPrograms(
-        begin=program(
-            stages.begin,
-            (weights, state, rows),
-            (state, rows, by_device),
-            static_argnames=("bucket", "sizes"),
-            donate_argnums=1,
-        ),
-        attend=program(
-            stages.attend,
-            (*cached, WHOLE, by_device, rows),
-            (state.pools, by_device, by_device, by_device),
-            static_argnames=("spec", "is_upper"),
-            donate_argnums=1,
-        ),
-        absorb=program(stages.absorb, (by_device, by_device), by_device),
-        enter_upper_layers=program(
-            stages.enter_upper_layers,
-            (*cached, by_device),
-            (state.pools, by_device),
-            donate_argnums=1,
-        ),
-        end=program(
-            stages.end,
-            (weights, state, rows, by_device),
-            (state, RESULT_SPECS),
-            donate_argnums=1,
-        ),
-        from_replicas=program(from_replicas, by_device, WHOLE),
-    )
+class AttentionPrograms:
+    """Holds the jitted stages that run on the attention devices."""
+
+    def __init__(self, model: Model, mesh: AnyMesh) -> None:
+        program = functools.partial(on_every_device, model, mesh)
+        in_place = functools.partial(program, donate_argnums=1)  # on the state, or on its pools
+        weights, state, rows = step_specs(model)
+        pools, cached = state.pools, (weights, state.pools, state.tables)
+
+        specs: Any = (weights, state, rows), (state, rows, BY_DEVICE)  # of inputs and of outputs
+        self.begin = in_place(stages.begin, *specs, static_argnames=("bucket", "sizes"))
+        specs = (*cached, WHOLE, BY_DEVICE, rows), (pools, BY_DEVICE, BY_DEVICE, BY_DEVICE)
+        self.attend = in_place(stages.attend, *specs, static_argnames=("spec", "is_upper"))
+        self.absorb = program(stages.absorb, (BY_DEVICE, BY_DEVICE), BY_DEVICE)
+        specs = (*cached, BY_DEVICE), (pools, BY_DEVICE)
+        self.enter_upper_layers = in_place(stages.enter_upper_layers, *specs)
+        self.end = in_place(stages.end, (weights, state, rows, BY_DEVICE), (state, RESULT_SPECS))
+        self.from_replicas = program(from_replicas, BY_DEVICE, WHOLE)
 
 
-def ffn_model(model: Model) -> Model:
-    """Returns the model as the FFN devices see it: the backbone, in their layout."""
-    return replace(model, config=model.config.backbone, layout=model.layout.ffn_side)
+class FfnPrograms:
+    """Holds the jitted stages that run on the FFN devices, whose mesh is `mesh`."""
 
-
-def ffn_programs(model: Model, mesh: AnyMesh) -> FfnPrograms:
-    """Jits the stages of the FFN devices. `model` is from `ffn_model`."""
-    specs = weight_specs(describe_params(model.config), model.layout)
-    program, outputs = functools.partial(on_every_device, model, mesh), (BANKS, BY_DEVICE)
-    inputs = stages.Ffns(specs.moe, specs.mlp), BANKS, WHOLE, BY_DEVICE
-    return FfnPrograms(
-        answer=program(stages.answer, inputs, outputs, static_argnames="spec", donate_argnums=1),
-        take_expert_counts=program(take_expert_counts, (BANKS,), outputs, donate_argnums=0),
-    )
+    def __init__(self, model: Model, mesh: AnyMesh) -> None:
+        # These devices see only the backbone, in their own layout.
+        model = replace(model, config=model.config.backbone, layout=model.layout.ffn_side)
+        program = functools.partial(on_every_device, model, mesh, outputs=(BANKS, BY_DEVICE))
+        specs = weight_specs(describe_params(model.config), model.layout)
+        inputs = stages.Ffns(specs.moe, specs.mlp), BANKS, WHOLE, BY_DEVICE
+        self.answer = program(stages.answer, inputs, static_argnames="spec", donate_argnums=1)
+        self.take_expert_counts = program(take_expert_counts, (BANKS,), donate_argnums=0)

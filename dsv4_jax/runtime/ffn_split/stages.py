@@ -14,20 +14,11 @@ from jax import Array
 
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Mixture, Mlp
-from dsv4_jax.model import step
+from dsv4_jax.model import layer, step
 from dsv4_jax.model.attention.metadata import attention_metadata
 from dsv4_jax.model.attention.paged import paged_attention
 from dsv4_jax.model.ffn import feed_forward
-from dsv4_jax.model.layer import (
-    BoundLayer,
-    Carry,
-    Choices,
-    LayerIndices,
-    Rows,
-    add_output,
-    settled,
-    up_to_ffn,
-)
+from dsv4_jax.model.layer import BoundLayer, Carry, Choices, LayerIndices, Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Feedforward, Moe, Params
 from dsv4_jax.parallel.collectives import gather, own_rows, pad_rows
@@ -103,7 +94,7 @@ def begin(
         batch_rows = jax.tree.map(itemgetter(origins), rows)
         batch_rows = batch_rows._replace(slot=jnp.where(real, batch_rows.slot, UNUSED))
         batch_rows, carry = step.start(model, params, {}, batch_rows)
-        return Microbatch(jnp.where(real, origins, bucket), batch_rows, settled(model, carry))
+        return Microbatch(jnp.where(real, origins, bucket), batch_rows, layer.settled(model, carry))
 
     return state, (plan, rows), [microbatch(i * share, size) for i, size in enumerate(sizes)]
 
@@ -125,8 +116,9 @@ def attend(
     experts, picks = forced or (None, None)
     floor = rows.floor if is_upper else None
     metadata = attention_metadata(model.layout, spec, tables, rows.slot, rows.position, floor)
-    layer = BoundLayer(model, spec, params, LayerIndices(*index))
-    carry, x, picks = up_to_ffn(layer, rows, carry, partial(paged_attention, metadata, picks))
+    bound = BoundLayer(model, spec, params, LayerIndices(*index))
+    attention = partial(paged_attention, metadata, picks)
+    carry, x, picks = layer.up_to_ffn(bound, rows, carry, attention)
 
     def own_share(array: Array) -> Array:
         padded = pad_rows(array, model.layout.size(*PEERS), fill=-1)
@@ -150,9 +142,8 @@ def answer(
     `ffns` is an `Ffns`.
     """
     x, tokens, forced = jax.tree.map(lambda *parts: jnp.concatenate(parts), *ffn_inputs)
-    y, experts, bank = feed_forward(
-        model, spec, ffns, LayerIndices(*index).ffn, x, tokens, forced, bank
-    )
+    ffn_index = LayerIndices(*index).ffn
+    y, experts, bank = feed_forward(model, spec, ffns, ffn_index, x, tokens, forced, bank)
     output, rows = FfnOutput(y, None if forced is None else experts), len(x) // len(ffn_inputs)
     starts = range(0, len(x), rows)
     return bank, [jax.tree.map(itemgetter(slice(i, i + rows)), output) for i in starts]
@@ -162,7 +153,7 @@ def absorb(model: Model, carry: Carry, share: FfnOutput) -> tuple[Carry, Array |
     """Finishes a layer from its FFN's output. A traced step also gets any top-k experts."""
     whole = gather(share, model.layout.split(*PEERS))
     y, experts = jax.tree.map(itemgetter(slice(len(carry.streams.values))), whole)
-    return settled(model, add_output(model, carry, y)), experts
+    return layer.settled(model, layer.add_output(model, carry, y)), experts
 
 
 def enter_upper_layers(

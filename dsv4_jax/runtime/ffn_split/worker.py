@@ -12,17 +12,11 @@ import jax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from dsv4_jax.checkpoint.engram import EngramTables
-from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.loading.shards import from_host
 from dsv4_jax.config.layers import Mixture, Mlp
-from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.layer import Choices
-from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import LayerOutputs
 from dsv4_jax.parallel.sharding import WHOLE
-from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.ffn_split import programs as stage_programs
 from dsv4_jax.runtime.ffn_split.bridge import Bridge
 from dsv4_jax.runtime.ffn_split.stages import Ffns, Microbatch, microbatch_rows
@@ -37,21 +31,13 @@ class FfnSplitWorker(Worker):
     `mesh` is the attention side's. The FFNs among `params` lie on the FFN side's mesh.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        model: Model,
-        mesh: Mesh,
-        programs: Programs,
-        params: Params,
-        tables: EngramTables | None = None,
-        experts: ExpertStore | None = None,
-    ) -> None:
-        super().__init__(settings, model, mesh, programs, params, tables, experts)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        model, mesh = self.model, self.mesh
         self.ffn_mesh: Mesh = jax.tree.leaves(self._ffns)[0].sharding.mesh
         self.bridge = Bridge(mesh, self.ffn_mesh)
-        self.attention = stage_programs.attention_programs(model, mesh)
-        self.ffn = stage_programs.ffn_programs(stage_programs.ffn_model(model), self.ffn_mesh)
+        self.attention = stage_programs.AttentionPrograms(model, mesh)
+        self.ffn = stage_programs.FfnPrograms(model, self.ffn_mesh)
         self._layers = stage_programs.layer_arguments(model.config)
         whole = [NamedSharding(side, WHOLE) for side in (mesh, self.ffn_mesh)]
         self._indices = [[from_host(x.indices, side) for side in whole] for x in self._layers]
@@ -65,9 +51,8 @@ class FfnSplitWorker(Worker):
         attention, params, forced = self.attention, self._mesh_params, inputs.forced
         sizes, outputs = (bucket,) if forced else microbatch_rows(bucket), LayerOutputs()
         arrays = params, self.state, inputs._replace(forced=None)
-        self.state, opened, batches = self._run(
-            attention.begin, *arrays, bucket=bucket, sizes=sizes
-        )
+        begun = self._run(attention.begin, *arrays, bucket=bucket, sizes=sizes)
+        self.state, opened, batches = begun
         walks = [self._walk(batch, forced, outputs) for batch in batches]
         (batches,) = deque(zip(*walks, strict=True), maxlen=1)
         self.state, result = self._run(attention.end, params, self.state, opened, batches)
@@ -85,9 +70,8 @@ class FfnSplitWorker(Worker):
                 (batch,) = self._with_pools(attention.enter_upper_layers, batch)
             indices, ffn_indices = self._indices[number]
             arrays = indices, batch, forced[number] if forced else None
-            carry, ffn_input, picks = self._with_pools(
-                attention.attend, *arrays, spec=spec, is_upper=is_upper
-            )
+            attended = self._with_pools(attention.attend, *arrays, spec=spec, is_upper=is_upper)
+            carry, ffn_input, picks = attended
             ffn_output = bridge.receive(self._run_ffn(ffn_indices, bridge.send(ffn_input), ffn))
             yield batch
             carry, experts = self._run(attention.absorb, carry, ffn_output)
@@ -97,10 +81,8 @@ class FfnSplitWorker(Worker):
         yield batch
 
     def _run_ffn(self, index: Array, ffn_inputs: list[Any], spec: Mixture | Mlp) -> list[Any]:
-        bank = self.experts and self.experts.bank
-        bank, ffn_outputs = self._run(
-            self.ffn.answer, self._ffns, bank, index, ffn_inputs, spec=spec
-        )
+        arrays = self._ffns, self.experts and self.experts.bank, index, ffn_inputs
+        bank, ffn_outputs = self._run(self.ffn.answer, *arrays, spec=spec)
         if self.experts:
             self.experts.bank = bank
         return ffn_outputs

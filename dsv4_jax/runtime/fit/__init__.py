@@ -1,12 +1,10 @@
 """Fits a model to its machines, from the config alone and before any shard is fetched."""
 
-from collections.abc import Mapping
-
 from absl import logging
 
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.config.settings import Settings
-from dsv4_jax.families.tensors.spec import Storage
+from dsv4_jax.families.tensors.spec import Storages
 from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.fit.needs import check_disk
 from dsv4_jax.runtime.fit.notices import offloading_notice, slow_device_warning
@@ -24,14 +22,14 @@ def fit(
     checkpoint: Checkpoint,
     model: Model,
     room: Room,
-    storages: Mapping[str, Storage],
+    storages: Storages,
     *,
     offloads: bool,
 ) -> Capacity:
     """Chooses how many experts to offload, the size of a step, and the pools.
 
-    `storages` says how each weight is held, and `offloads` is `can_offload` of the device.
-    If the model does not fit, a ValueError gives the sizes, and the nearest flags that would.
+    `offloads` is `can_offload` of the device. If the model does not fit, a ValueError gives the
+    sizes, and the nearest flags that would.
     """
     try:
         capacity = split_memory(settings, model, Weights.of(model, storages), room, offloads)

@@ -90,7 +90,9 @@ def pool_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
     }
 
 
-def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> Capacity:
+def plan_capacity(
+    settings: Settings, model: Model, free_bytes: int | None, offloaded: int = 0
+) -> Capacity:
     """Chooses the slots, pages and buckets, or raises ValueError if the pools cannot fit.
 
     `free_bytes` is what the weights have left of each accelerator's share, or None on a CPU.
@@ -160,5 +162,6 @@ def plan_capacity(settings: Settings, model: Model, free_bytes: int | None) -> C
         traces=settings.enable_traces,
         upper_buckets=upper_buckets,
         snapshot_tokens=prompt_end if upper_buckets else 0,
+        offloaded=offloaded,
         short_shared_steps=defaults is CPU,
     )

@@ -1,13 +1,11 @@
 """Writes the start-up messages that tell a user where the model runs."""
 
-from collections.abc import Mapping
-
 import jax
 
 from dsv4_jax.backends.selection import OLDEST_JAX_FOR_KERNELS, has_tpu_kernels, is_hopper
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB, format_size
-from dsv4_jax.families.tensors.spec import Storage
+from dsv4_jax.families.tensors.spec import Storages
 from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.fit.capacity import pool_bytes
 from dsv4_jax.runtime.fit.weights import Weights
@@ -17,9 +15,7 @@ from pallas_kernels.ops import Ops
 RELEASED_BYTES = GIB  # of weights; a smaller model is a toy, which runs well enough on a CPU
 
 
-def offloading_notice(
-    model: Model, storages: Mapping[str, Storage], capacity: Capacity
-) -> str | None:
+def offloading_notice(model: Model, storages: Storages, capacity: Capacity) -> str | None:
     """Says in one line how each device's memory was split, if any expert is offloaded."""
     if not capacity.offloaded:
         return None
@@ -36,7 +32,7 @@ def offloading_notice(
 
 
 def slow_device_warning(
-    settings: Settings, model: Model, storages: Mapping[str, Storage], device: jax.Device
+    settings: Settings, model: Model, storages: Storages, device: jax.Device
 ) -> str | None:
     """Returns a warning if a full-size model would run on a CPU, or fall back to reference ops."""
     asked_for_reference = settings.dtype == "float32" or settings.kernels == "xla"

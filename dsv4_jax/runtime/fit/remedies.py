@@ -1,13 +1,13 @@
 """Finds the nearest flags with which a refused model would fit, by trying them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB
-from dsv4_jax.families.tensors.spec import Storage
+from dsv4_jax.families.tensors.spec import Storages
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.fit.capacity import ACCELERATOR
@@ -39,7 +39,7 @@ class Remedy(NamedTuple):
 
 
 def find_remedies(
-    settings: Settings, model: Model, storages: Mapping[str, Storage], room: Room, offloads: bool
+    settings: Settings, model: Model, storages: Storages, room: Room, offloads: bool
 ) -> Iterator[Remedy]:
     """Yields, for each setting that helps by itself, the nearest value that fits."""
     weights = Weights.of(model, storages)

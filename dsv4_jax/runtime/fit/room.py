@@ -31,23 +31,16 @@ class Room(NamedTuple):
 class _CgroupFiles(NamedTuple):
     """Names where one version of cgroups keeps its accounts of memory."""
 
-    mount: str
+    mount: str  # within /sys/fs/cgroup
     limit: str
     usage: str
-    reclaimable: tuple[str, ...]  # the lines of memory.stat that count the page cache
+    prefix: str  # of the lines in memory.stat that count the groups below it too
 
 
 # Keyed by the controller that /proc/self/cgroup lists, which is empty in version 2.
 _CGROUP_FILES = {
-    "": _CgroupFiles(
-        "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")
-    ),
-    "memory": _CgroupFiles(
-        "sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+    "": _CgroupFiles("", "memory.max", "memory.current", ""),
+    "memory": _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -79,9 +72,9 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, path = line.split(":", 2)
         for files in filter(None, map(_CGROUP_FILES.get, controllers.split(","))):
-            cgroup = Path(path.lstrip("/"))
+            mount, cgroup = root / "sys/fs/cgroup" / files.mount, Path(path.lstrip("/"))
             for group in (cgroup, *cgroup.parents):
-                if (left := _headroom(root / files.mount / group, files)) is not None:
+                if (left := _headroom(mount / group, files)) is not None:
                     yield left
 
 
@@ -95,4 +88,5 @@ def _headroom(group: Path, files: _CgroupFiles) -> int | None:
         stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     except (OSError, ValueError):  # a container hides the group, or its limit is "max"
         return None
-    return max(0, limit - usage + sum(int(stats.get(name, 0)) for name in files.reclaimable))
+    page_cache = (stats.get(files.prefix + name, 0) for name in ("active_file", "inactive_file"))
+    return max(0, limit - usage + sum(map(int, page_cache)))

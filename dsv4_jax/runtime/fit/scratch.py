@@ -38,13 +38,8 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     """Estimates the scratch of a step of `rows` rows, at any context length."""
     config, layout = model.config, model.layout
     copies = 4 if layout.context == 1 else 6  # context shards exchange partial results
-    queries = (
-        copies
-        * config.attention.heads
-        * config.attention.head_dim
-        * jnp.dtype(model.dtype).itemsize
-    )
-    queries //= layout.tensor
+    heads, itemsize = config.attention.heads, jnp.dtype(model.dtype).itemsize
+    queries = copies * heads * config.attention.head_dim * itemsize // layout.tensor
     # Where the FFNs have devices of their own, only a draft head's are here.
     experts = ffn_row_bytes(model) if config.draft or not layout.ffn else 0
     sampled = max(slots, min(rows, slots * (1 + config.drafts)))

@@ -8,14 +8,7 @@ from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import format_size
 from dsv4_jax.model.model import Model
-from dsv4_jax.runtime.fit.capacity import (
-    ACCELERATOR,
-    USABLE_SHARE,
-    choose_buckets,
-    plan_capacity,
-    pool_bytes,
-    slot_bytes,
-)
+from dsv4_jax.runtime.fit import capacity as sizing
 from dsv4_jax.runtime.fit.needs import check_needs, ffn_needs, host_needs, loading_bytes, mesh_needs
 from dsv4_jax.runtime.fit.room import Room
 from dsv4_jax.runtime.fit.scratch import working_bytes
@@ -68,11 +61,11 @@ def _with_offloading(room: Room, settings: Settings, model: Model, weights: Weig
     """
     assert room.device is not None
     offload_gb, user_tokens = settings.cpu_offload_gb, settings.max_num_batched_tokens
-    defaults = [ACCELERATOR.step_tokens_for(model.layout) * factor for factor in CHUNK_FACTORS]
+    usual = sizing.ACCELERATOR.step_tokens_for(model.layout)
     slots, capacity = settings.max_num_seqs or OFFLOADING_SLOTS, None
-    for step_tokens in [user_tokens] if user_tokens else defaults:
+    for step_tokens in [user_tokens] if user_tokens else [usual * n for n in CHUNK_FACTORS]:
         trial = replace(settings, max_num_seqs=slots, max_num_batched_tokens=step_tokens)
-        rows = choose_buckets(step_tokens, slots, ACCELERATOR)[-1]
+        rows = sizing.choose_buckets(step_tokens, slots, sizing.ACCELERATOR)[-1]
         needed = _fewest_offloaded(room.device, trial, model, weights, slots, rows)
         least = min(needed, weights.experts)
         offloaded = weights.offloaded_for(offload_gb) if offload_gb else least
@@ -102,7 +95,7 @@ def _fewest_offloaded(
         other_bytes = ffn_needs(model, weights, 0, rows)["scratch"]
     else:
         pools = _modest_pool_bytes(usable, settings, model, slots, rows)
-        running = (pools + working_bytes(settings, model, rows, slots) + 1) / USABLE_SHARE
+        running = (pools + working_bytes(settings, model, rows, slots) + 1) / sizing.USABLE_SHARE
         other_bytes = max(math.ceil(running), loading_bytes(weights.mesh))
     counts = range(weights.experts + 1)
     return next((n for n in counts if weights.on_holder(n) + other_bytes <= usable), len(counts))
@@ -111,7 +104,7 @@ def _fewest_offloaded(
 def _modest_pool_bytes(usable: int, settings: Settings, model: Model, slots: int, rows: int) -> int:
     """Sizes the pools for at most one request of the model's full length, unless the user has."""
     if settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override:
-        return sum(pool_bytes(model, plan_capacity(settings, model, usable)).values())
+        return sum(sizing.pool_bytes(model, sizing.plan_capacity(settings, model, usable)).values())
 
     def entry_bytes(tokens: int) -> int:
         units = -(-pages_for(tokens) // model.layout.context)
@@ -121,7 +114,7 @@ def _modest_pool_bytes(usable: int, settings: Settings, model: Model, slots: int
     useful = min(entry_bytes(full), min(slots, LONG_REQUESTS) * entry_bytes(max_model_len or full))
     entries = max(min(useful, ENTRIES_SHARE * usable), entry_bytes(max_model_len or 1))
     allowance = SNAPSHOT_ALLOWANCE * settings.caches_prefixes
-    return slot_bytes(model, slots, rows) + math.ceil(entries * (1 + allowance))
+    return sizing.slot_bytes(model, slots, rows) + math.ceil(entries * (1 + allowance))
 
 
 def _checked_capacity(
@@ -129,7 +122,7 @@ def _checked_capacity(
 ) -> Capacity:
     """Gives the pools what is left with that many experts offloaded, and checks the result."""
     if room.device is None:
-        capacity = replace(plan_capacity(settings, model, None), offloaded=offloaded)
+        capacity = sizing.plan_capacity(settings, model, None, offloaded)
     else:
         capacity = _on_devices(room.device, settings, model, weights, offloaded)
     needs = host_needs(settings, model, weights, capacity, on_cpu=room.device is None)
@@ -145,12 +138,10 @@ def _on_devices(
     aside = f" with {format_size(on_host)} of experts offloaded" if offloaded else ""
     taken = f"The weights take {format_size(held)} of each device{aside}"
     if held > usable:
-        raise ValueError(
-            f"{taken}, which is {format_size(held - usable)} more than the "
-            f"{format_size(usable)} that are usable."
-        )
+        excess = f"{format_size(held - usable)} more than the {format_size(usable)} that are usable"
+        raise ValueError(f"{taken}, which is {excess}.")
     try:
-        capacity = replace(plan_capacity(settings, model, usable - held), offloaded=offloaded)
+        capacity = sizing.plan_capacity(settings, model, usable - held, offloaded)
     except ValueError as error:
         raise ValueError(f"{taken}, and {format_size(usable)} are usable. {error}") from None
     check_needs("Each device", mesh_needs(settings, model, weights, capacity), usable)

@@ -1,7 +1,6 @@
 """Counts the bytes of a model's weights, wherever its experts are held."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.sizes import GIB
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.deepseek_names import table_tensors
-from dsv4_jax.families.tensors.spec import Form, Storage, specs_of
+from dsv4_jax.families.tensors.spec import Form, Storages, specs_of
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.runtime.compile.abstract import abstract_params
@@ -34,7 +33,7 @@ class Weights:
     active_parameters: float  # how many parameters each token is multiplied by
 
     @classmethod
-    def of(cls, model: Model, storages: Mapping[str, Storage] | None = None) -> Self:
+    def of(cls, model: Model, storages: Storages | None = None) -> Self:
         """Measures a model's weights as `storages` holds them, or by default as released."""
         config, layout = model.config, model.layout
         params = abstract_params(model, storages=storages)

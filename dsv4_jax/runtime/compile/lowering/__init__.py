@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import pickle
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -24,23 +25,19 @@ from absl import logging
 
 from dsv4_jax.model.layer import Choices
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import Params
-from dsv4_jax.runtime.source_digest import source_digest
-from dsv4_jax.step.plan import StepInputs
+from dsv4_jax.runtime.numerics import source_digest
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult
 from pallas_kernels.ops import Ops
 
-for _result_type in (StepResult, Choices):
-    jax.export.register_namedtuple_serialization(
-        _result_type, serialized_name=_result_type.__name__
-    )
+for _kind in (StepResult, Choices):
+    jax.export.register_namedtuple_serialization(_kind, serialized_name=_kind.__name__)
 
 
 class Job(NamedTuple):
     """Holds all that a lowered step depends on."""
 
-    model: Model  # its ops are "module:name", since jitted functions cannot be pickled
+    model: Model  # from `_with_op_names`
     arrays: Any  # the shapes of the step's arguments
     bucket: int
     upper_rows: int | None
@@ -48,20 +45,24 @@ class Job(NamedTuple):
     source: str
 
 
+def _with_op_names(model: Model) -> Model:
+    """Replaces each op with its "module:name", since jitted functions cannot be pickled."""
+    names: Any = {field: f"{op.__module__}:{op.__name__}" for field, op in vars(model.ops).items()}
+    return dataclasses.replace(model, ops=Ops(**names))
+
+
+def with_ops(model: Model) -> Model:
+    """Undoes `_with_op_names`, in the other process."""
+    ops = {field: pkgutil.resolve_name(name) for field, name in vars(model.ops).items()}
+    return dataclasses.replace(model, ops=Ops(**ops))
+
+
 def cached_step(model: Model, platform: str) -> Callable[..., tuple[State, StepResult]]:
     """Returns the whole mesh's step for `jax.jit`, which reads its lowering from disk if it can."""
-    names: Any = {field: f"{op.__module__}:{op.__name__}" for field, op in vars(model.ops).items()}
-    named, source = dataclasses.replace(model, ops=Ops(**names)), source_digest()
+    named, source = _with_op_names(model), source_digest()
 
-    def step(
-        params: Params,
-        state: State,
-        inputs: StepInputs,
-        *,
-        bucket: int,
-        upper_rows: int | None = None,
-    ) -> Any:
-        arrays = params, state, inputs
+    def step(*arrays: Any, bucket: int, upper_rows: int | None = None) -> Any:
+        _, state, _ = arrays  # the weights, the state and the inputs
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
         lowered = _find_or_lower(Job(named, shapes, bucket, upper_rows, platform, source))
         warnings, _, exported = lowered.partition(b"\n")

@@ -1,12 +1,10 @@
 """Reads a pickled `Job` from standard input, and writes its step to the file that is named."""
 
-import dataclasses
 import gc
 import json
 import logging.handlers
 import os
 import pickle
-import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,27 +13,23 @@ import jax
 from absl.logging import get_absl_logger
 
 from dsv4_jax.runtime.compile.abstract import placed
-from dsv4_jax.runtime.compile.lowering import Job
+from dsv4_jax.runtime.compile.lowering import Job, with_ops
 from dsv4_jax.runtime.compile.programs import programs, step_specs
-from dsv4_jax.runtime.source_digest import source_digest
+from dsv4_jax.runtime.numerics import source_digest
 from pallas_kernels.hopper import custom_calls
-from pallas_kernels.ops import Ops
 
 
 def lower(job: Job) -> bytes:
     """Returns a line of JSON with any warnings, and then the exported step."""
     if job.source != source_digest():
         sys.exit("dsv4-jax or JAX has changed on disk since the model was loaded. Start again.")
-    ops = Ops(**{field: pkgutil.resolve_name(name) for field, name in vars(job.model.ops).items()})
-    model = dataclasses.replace(job.model, ops=ops)
+    model = with_ops(job.model)
     mesh = model.layout.abstract_mesh()
     leaves, tree = jax.tree.flatten(placed(job.arrays, step_specs(model), mesh))
 
     def step(*leaves: Any) -> Any:
-        arrays = jax.tree.unflatten(tree, leaves)
-        state, result = programs(model, mesh).step(
-            *arrays, bucket=job.bucket, upper_rows=job.upper_rows
-        )
+        arrays, program = jax.tree.unflatten(tree, leaves), programs(model, mesh).step
+        state, result = program(*arrays, bucket=job.bucket, upper_rows=job.upper_rows)
         return jax.tree.leaves(state), result
 
     logged = logging.handlers.BufferingHandler(sys.maxsize)
@@ -44,9 +38,7 @@ def lower(job: Job) -> bytes:
     ours = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_calls.REGISTERED]
     export = jax.export.export(jax.jit(step), platforms=[job.platform], disabled_checks=ours)
     exported = export(*leaves).serialize()
-    warnings = [
-        record.getMessage() for record in logged.buffer if record.levelno >= logging.WARNING
-    ]
+    warnings = [x.getMessage() for x in logged.buffer if x.levelno >= logging.WARNING]
     return json.dumps(warnings).encode() + b"\n" + exported
 
 
