@@ -240,7 +240,7 @@ def test_an_edit_to_any_module_that_a_model_has_imported_changes_the_keys(monkey
     model, device = worker(fresh_llm()).model, jax.devices()[0]
     ours = [x for name, x in sys.modules.items() if name.startswith(("dsv4_jax", "pallas_kernels"))]
     files = {Path(module.__file__) for module in ours}
-    assert any(file.match("engram/addresses.py") for file in files)
+    assert any(file.match("checkpoint/engram.py") for file in files)
     read = functools.cache(Path.read_bytes)
 
     def key(edited):
