@@ -3,6 +3,7 @@
 import functools
 
 import jax
+from jax.interpreters import partial_eval
 
 # Machine code that is left unoptimised takes half as long to make. XLA's own passes are the same.
 UNOPTIMISED = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
@@ -17,6 +18,10 @@ def equations(jaxpr):
         if equation.primitive.name not in ("pallas_call", "mpmd_map", "core_map"):
             for inner in jax.extend.core.jaxprs_in_params(equation.params):
                 yield from equations(inner)
+
+
+def without_dead_code(jaxpr):
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def primitives(jaxpr):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes.util
 import functools
 import gc
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -24,7 +25,10 @@ def pytest_configure(config):
 
 
 def spend_less_time():
-    """None of this changes a program."""
+    """None of this changes a program of the engine's, which sets its own compiler options."""
+    # Thousands of small programs run once, so optimising their machine code would never pay.
+    if not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"])):  # a CPU's only
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     # Compiling is mostly small allocations. Tests that measure memory leave this out.
     if sys.platform == "linux" and (allocator := ctypes.util.find_library("tcmalloc_minimal")):
         os.environ.setdefault("LD_PRELOAD", allocator)
@@ -61,6 +65,8 @@ def has_hopper():
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if (mark := item.get_closest_marker("exhaustive")) and not mark.kwargs.get("reason"):
+            raise pytest.UsageError(f"{item.nodeid} must say why CI can do without it.")
         if item.get_closest_marker("gpu") and not has_hopper():
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU, and JAX sees none"))
 

@@ -12,6 +12,9 @@ import pytest
 from dsv4_jax import SamplingParams
 from tests.engine.support import fresh_llm, generate, prompt, worker
 
+MANY = pytest.mark.exhaustive(
+    reason="it takes 11 minutes, and a leak shows in the three that CI makes"
+)
 # In a process of its own, since the tests' engines share their programs.
 MAKE_MANY_ENGINES = """
 import sys, tempfile
@@ -54,7 +57,7 @@ def test_closing_frees_the_pools_and_ends_an_open_stream():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("engines", [3, pytest.param(101, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("engines", [3, pytest.param(101, marks=MANY)])
 def test_engines_of_ever_new_shapes_leave_no_memory_mappings_behind(engines):
     printed = subprocess.check_output(
         [sys.executable, "-c", MAKE_MANY_ENGINES, str(engines)],

@@ -13,9 +13,9 @@ from dsv4_jax.checkpoint.files import read_header, read_json
 from dsv4_jax.checkpoint.opening import NANO_FOLDER, open_checkpoint
 from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.tiers.stores import open_store
+from tests.engine.engines import WHOLE
 from tests.engine.support import (
     GOLDENS,
-    WHOLE,
     assert_same_outputs,
     compilations,
     fresh_llm,

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA, AnyMesh, Layout
 
-WHOLE = P()
+REPLICATED = P()
 BY_REPLICA = P(DATA)  # [slots, ...] or [rows, ...]
 BY_DEVICE = P(AXES)  # [rows, ...] that pass between programs, and may differ on every device
 BANKS = P(None, AXES)  # each array of an `ExpertBank`, which differs on every device

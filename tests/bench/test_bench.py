@@ -17,7 +17,8 @@ from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.planning.floor import decode_bytes, drafting_bytes
 from dsv4_jax.tiers.stores import open_store
 from serving.cli import main
-from tests.engine.support import SMALL, WHOLE, fresh_llm, metric
+from tests.engine.engines import SMALL, WHOLE
+from tests.engine.support import fresh_llm, metric
 
 EXPERT_BYTES = 3 * 2048 * 4096 * 17 // 32  # three FP4 matrices, and a scale byte for each 32 values
 

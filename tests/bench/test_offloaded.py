@@ -12,7 +12,8 @@ from dsv4_jax.bench.workload import Workload
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.engine.metrics import Counter
 from pallas_kernels.router.reference import route
-from tests.engine.support import SMALL, WHOLE, fresh_llm, steps, worker
+from tests.engine.engines import SMALL, WHOLE
+from tests.engine.support import fresh_llm, steps, worker
 
 EXPERTS, FAVOURED, RESIDENT = 64, 16, 24
 

@@ -1,8 +1,6 @@
-"""Engines on the golden checkpoints. All have one shape, so that they share compiled programs."""
+"""Helpers for tests that run the engines of `engines.py`."""
 
 import contextlib
-import copy
-import dataclasses
 import functools
 from pathlib import Path
 
@@ -12,50 +10,21 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM, RequestOutput, SamplingParams
-from dsv4_jax.engine.core import Engine
-from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from dsv4_jax.parallel.layout import ONE_DEVICE
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.runner import Runner
 from dsv4_jax.runtime.worker import Worker
-from dsv4_jax.tiers import Tier
-from tests.goldens import FAMILIES, golden_folder
+from tests.engine.engines import DRAFTS, SMALL, WHOLE, Setup, loaded, new_engine
+from tests.goldens import FAMILIES
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
-SMALL, WHOLE = 16, 656  # the buckets; the larger takes either golden in one step
-SLOTS, PAGES = 4, 6
-HEADS = {"mtp": "mtp", "dspark": "dspark", **FAMILIES}
-DRAFTS = {name: {"mtp": 3, "dspark": 5}[head] for name, head in HEADS.items()}
+LIKE_GLM = pytest.mark.exhaustive(reason="V3.2 has the layers and pools of GLM, which CI runs")
 # The first arguments of `fresh_llm` for the families beside V4.
 OTHER_MODELS = [
     pytest.param(("v41", "auto"), id="v41", marks=pytest.mark.slow),
     pytest.param(("glm", "auto"), id="glm", marks=pytest.mark.slow),
-    # Its pools and layers are GLM's kind.
-    pytest.param(("v32", "auto"), id="v32", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+    pytest.param(("v32", "auto"), id="v32", marks=[pytest.mark.slow, LIKE_GLM]),
 ]
-
-
-def keywords_for(layout: Layout) -> dict:
-    return {
-        "data_parallel_size": layout.data,
-        "decode_context_parallel_size": layout.context,
-        "tensor_parallel_size": layout.tensor,
-        "enable_expert_parallel": layout.expert_parallel,
-        "ffn_parallel_size": layout.ffn,
-    }
-
-
-@functools.cache
-def _loaded(name: str, dtype: str, layout: Layout, drafts: int) -> LLM:
-    speculation = {"method": HEADS[name], "num_speculative_tokens": drafts}
-    return LLM(
-        golden_folder(name),
-        dtype=dtype,
-        max_num_seqs=SLOTS,
-        max_num_batched_tokens=WHOLE,
-        num_gpu_blocks_override=PAGES,
-        speculative_config=speculation if drafts else None,
-        **keywords_for(layout),
-    )
 
 
 def worker(llm: LLM) -> Worker:
@@ -74,21 +43,18 @@ def fresh_llm(
     **changes,
 ) -> LLM:
     """A new engine, on weights that are already loaded. `changes` can only shrink its capacity."""
-    dtype = dtype or ("auto" if name in FAMILIES else "float32")
-    # The other families always load their draft head, so that one step serves either way.
-    rounded_family = name in FAMILIES and dtype == "auto"
-    llm = copy.copy(_loaded(name, dtype, layout, DRAFTS[name] if rounded_family else speculative))
-    engine = llm.engine
-    sizes = {"step_tokens": step_tokens, "buckets": (SMALL, WHOLE), "drafts": speculative}
-    old = worker(llm)
+    dtype = dtype or ("auto" if name in (*FAMILIES, "window") else "float32")
+    # These always load their draft head, so that one step serves with drafts and without.
+    drafts = (
+        DRAFTS.get(name, 3) if dtype == "auto" and name in (*FAMILIES, "window") else speculative
+    )
+    engine = loaded(setup := Setup(name, dtype, layout, drafts)).engine
+    old = engine.runner.hosts.worker
     params = edit_params(old.params) if edit_params else old.params
     params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, old.params))
     new = Worker(old.settings, old.model, old.mesh, old.programs, params, old.engram_tables)
-    runner = Runner(Hosts(new), engine.capacity)
-    capacity = dataclasses.replace(engine.capacity, **sizes | changes)
-    tiers = llm._keyed([Tier(store) for store in stores], runner)
-    llm.engine = Engine(runner, capacity, tiers, tokenizer=None, seed=0)
-    return llm
+    sizes = {"step_tokens": step_tokens, "buckets": (SMALL, WHOLE), "drafts": speculative}
+    return new_engine(setup, stores, Runner(Hosts(new), engine.capacity), **sizes | changes)
 
 
 @functools.cache

@@ -16,16 +16,8 @@ import pytest
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from dsv4_jax.runtime.compile.programs import programs
 from pallas_kernels.ops import Ops
-from tests.engine.support import (
-    DRAFTS,
-    all_ones,
-    fresh_llm,
-    generate,
-    hitting,
-    metric,
-    prompt,
-    worker,
-)
+from tests.engine.engines import DRAFTS
+from tests.engine.support import all_ones, fresh_llm, generate, hitting, metric, prompt, worker
 from tests.parallel.meshes import needs_eight
 
 

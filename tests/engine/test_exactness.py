@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED
+from tests.engine.engines import SLOTS, SMALL, WHOLE
 from tests.engine.support import (
     OTHER_MODELS,
-    SLOTS,
-    SMALL,
-    WHOLE,
     all_logprobs,
     all_ones,
     assert_idle,

@@ -10,16 +10,13 @@ import pytest
 from dsv4_jax import functional
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.model.drafters import Cursor, drafter_of
-from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
+from dsv4_jax.parallel.sharding import BY_REPLICA, REPLICATED, mesh_part
 from dsv4_jax.runtime.compile.programs import step_specs
 from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
 from tests.engine import support
+from tests.engine.engines import DRAFTS, MESHES, SLOTS, SMALL, WHOLE
 from tests.engine.support import (
-    DRAFTS,
-    SLOTS,
-    SMALL,
     after_each_step,
     all_logprobs,
     assert_idle,
@@ -38,11 +35,6 @@ from tests.parallel.meshes import needs_eight
 pytestmark = pytest.mark.slow
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
-MESHES = {
-    "v41": Layout(tensor=4, context=2),
-    "glm": Layout(context=4),
-    "v32": Layout(data=2, tensor=2, expert_parallel=True),
-}
 
 
 def log_softmax(logits):
@@ -103,7 +95,7 @@ def test_replayed_picks_reach_the_layers_that_borrow_them(name):
 
 
 def rounded_run(name):
-    llm = fresh_llm(name, "auto", step_tokens=support.WHOLE)
+    llm = fresh_llm(name, "auto", step_tokens=WHOLE)
     return all_logprobs(*generate(llm, [tokens_of(name)], traced(max_tokens=1)))
 
 
@@ -120,7 +112,7 @@ def test_v41_s_rounding_stays_within_the_bounds_that_its_reference_meets():
     assert (ours.argmax(1) == exact.argmax(1)).mean() >= 0.65
 
 
-@pytest.mark.parametrize("name", ["glm", pytest.param("v32", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("name", ["glm", pytest.param("v32", marks=support.LIKE_GLM)])
 def test_a_latent_model_s_rounding_moves_logits_no_further_than_its_simulation(name):
     """No outside reference rounds their caches. Changed picks matter most, from top-k on."""
     model, params = functional.load(golden_folder(name))
@@ -145,7 +137,7 @@ def proposer(model, mesh):
         drafter = drafter_of(model.config.draft)
         return drafter.propose(model, params, state.pools, state.tables, cursor, choose)[0]
 
-    specs = {"in_specs": (*step_specs(model)[:2], WHOLE, WHOLE), "out_specs": BY_REPLICA}
+    specs = {"in_specs": (*step_specs(model)[:2], REPLICATED, REPLICATED), "out_specs": BY_REPLICA}
     return quick_jit(jax.shard_map(propose, mesh=mesh, **specs, check_vma=False))
 
 
@@ -232,9 +224,7 @@ def test_the_draft_head_s_rows_after_a_hit_are_those_of_a_cold_run():
 def test_the_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
     """In the larger steps, the decoder's own few rows are a neighbour's decodes."""
     prompts, params = [prompt(3, 1), prompt(530)], hitting(max_tokens=12)
-    whole = generate(
-        fresh_llm("v41", step_tokens=support.WHOLE, snapshot_tokens=0), prompts, params
-    )
+    whole = generate(fresh_llm("v41", step_tokens=WHOLE, snapshot_tokens=0), prompts, params)
     llm = fresh_llm("v41", step_tokens=step_tokens, speculative=DRAFTS["v41"])
     own, upper_row_counts = support.worker(llm), set()
     step = own.programs.step

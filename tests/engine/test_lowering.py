@@ -15,16 +15,8 @@ from dsv4_jax.runtime.compile import lowering
 from dsv4_jax.runtime.compile.abstract import abstract_arrays
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.step.plan import blank_inputs
-from tests.engine.support import (
-    GOLDENS,
-    SMALL,
-    assert_same,
-    fresh_llm,
-    generate,
-    prompt,
-    traced,
-    worker,
-)
+from tests.engine.engines import SMALL
+from tests.engine.support import GOLDENS, assert_same, fresh_llm, generate, prompt, traced, worker
 from tests.pallas_kernels.cases import needs_mosaic
 
 

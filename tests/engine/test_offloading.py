@@ -1,92 +1,53 @@
 """Experts in host memory give the bits of resident ones, whatever else the engine is doing."""
 
-import copy
-import dataclasses
-import functools
 import signal
 import threading
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax import LLM
 from dsv4_jax.checkpoint.errors import CheckpointError
-from dsv4_jax.checkpoint.files import read_header, read_json
+from dsv4_jax.checkpoint.files import read_json
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.writer import write_checkpoint
-from dsv4_jax.engine.core import Engine
-from dsv4_jax.model.model import Model
-from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from dsv4_jax.runtime import worker as worker_module
 from dsv4_jax.runtime.compile.abstract import abstract_arrays
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
-from dsv4_jax.runtime.fit.weights import Weights
-from dsv4_jax.tiers import Tier
 from dsv4_jax.tiers.stores import open_store
-from pallas_kernels.ops import Ops
+from tests.engine.engines import BANKS, SMALL, STREAMED, Setup, new_engine
 from tests.engine.support import (
-    DRAFTS,
-    SLOTS,
-    SMALL,
     assert_same,
     assert_same_outputs,
     compilations,
     fresh_llm,
     generate,
     hitting,
-    keywords_for,
     metric,
     prompt,
     steps,
     traced,
     worker,
 )
-from tests.goldens import golden_folder
+from tests.goldens import golden_folder, tensors_of
 from tests.parallel.meshes import needs_eight
 
-STREAMED = 64  # rows, which are enough for a golden's eight experts
+# `STREAMED` rows are enough for a golden's eight experts.
 PROMPTS = [prompt(133), prompt(5, seed=1)]  # two streamed steps, and then small ones
-FOLDER = golden_folder("mtp")
+V4 = "window"  # where the experts lie has no bearing on attention
+FOLDER = golden_folder(V4)
 
 
-def resident_llm(name="mtp", **options):
+def resident_llm(name=V4, **options):
     return fresh_llm(name, "auto", **options)
 
 
-def gib_for(name, experts):
-    """The `cpu_offload_gb` that sends so many experts of each layer to the host."""
-    checkpoint = open_checkpoint(golden_folder(name))
-    model = Model(checkpoint.config, jnp.bfloat16, Ops())
-    weights = Weights.of(model, checkpoint.storages(model.dtype))
-    return weights.on_host(experts) / 2**30
-
-
-@functools.cache
-def _loaded(name, offloaded, layout, rows, drafts):
-    llm = LLM(
-        golden_folder(name),
-        cpu_offload_gb=gib_for(name, offloaded),
-        max_num_seqs=SLOTS,
-        max_num_batched_tokens=rows,
-        num_gpu_blocks_override=6,
-        speculative_config={"method": "mtp", "num_speculative_tokens": drafts} if drafts else None,
-        enable_traces=True,
-        **keywords_for(layout),
+def offloading_llm(name=V4, stores=()):
+    """A new engine on a bank that earlier tests have shuffled. V4's alone drafts."""
+    llm = new_engine(
+        Setup(name, "auto", drafts=3 * (name == V4), rows=STREAMED, offloaded=5), stores
     )
-    assert llm.engine.capacity.offloaded == offloaded
     assert worker(llm).params.moe.down is None
-    return llm
-
-
-def offloading_llm(name="mtp", offloaded=5, layout=ONE_DEVICE, rows=STREAMED, stores=()):
-    """A new engine on a bank that earlier tests have shuffled. V4's alone drafts, on one device."""
-    drafts = DRAFTS[name] if (name, layout) == ("mtp", ONE_DEVICE) else 0
-    llm = copy.copy(_loaded(name, offloaded, layout, rows, drafts))
-    runner, capacity = llm.engine.runner, llm.engine.capacity
-    tiers = llm._keyed([Tier(store) for store in stores], runner)
-    llm.engine = Engine(runner, capacity, tiers, tokenizer=None, seed=0)
     return llm
 
 
@@ -105,7 +66,7 @@ def assert_as_resident(llm, resident):
 
 
 @pytest.mark.parametrize(
-    "name", ["mtp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("v41", "glm"))]
+    "name", [V4, *(pytest.param(name, marks=pytest.mark.slow) for name in ("v41", "glm"))]
 )
 def test_streamed_and_fetched_experts_give_the_resident_bits(name):
     llm, resident = offloading_llm(name), resident_llm(name)
@@ -118,12 +79,9 @@ def test_streamed_and_fetched_experts_give_the_resident_bits(name):
 
 @needs_eight
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "layout", [Layout(data=2, tensor=2), Layout(tensor=2, ffn=2)], ids=["replicas", "ffn"]
-)
+@pytest.mark.parametrize("layout", BANKS.values(), ids=BANKS)
 def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
-    llm = offloading_llm(offloaded=3, layout=layout, rows=SMALL)
-    resident = LLM(**dataclasses.asdict(llm.settings) | {"cpu_offload_gb": 0})
+    llm, resident = (new_engine(Setup(V4, "auto", layout, rows=SMALL, offloaded=n)) for n in (3, 0))
     assert_as_resident(llm, resident)
     assert min(counts(llm)) > 0
     assert worker(llm).numerics() == worker(resident).numerics()
@@ -150,17 +108,12 @@ def test_a_streamed_step_leaves_the_cache_alone_and_traces_agree_with_the_counts
 
 def test_a_tier_serves_resident_and_offloading_engines_alike():
     store = open_store("host:1GiB", 1)
-    resident = resident_llm(speculative=DRAFTS["mtp"], stores=[store])
+    resident = resident_llm(speculative=3, stores=[store])
     (plain,) = generate(resident, PROMPTS[:1], hitting())
     generate(offloading_llm(), PROMPTS[1:], hitting())  # which moves experts about
     (found,) = generate(offloading_llm(stores=[store]), PROMPTS[:1], hitting())
     assert found.num_cached_tokens == 128
     assert_same_outputs(found, plain)
-
-
-def tensors_of(folder):
-    stored = (tensor for file in folder.glob("*.safetensors") for tensor in read_header(file))
-    return {tensor.name: tensor.read() for tensor in stored}
 
 
 @pytest.mark.parametrize("by_name", [False, True])

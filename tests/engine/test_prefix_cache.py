@@ -14,10 +14,10 @@ from dsv4_jax import LLM
 from dsv4_jax.runtime import numerics
 from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers.stores import open_store
+from tests.engine.engines import WHOLE
 from tests.engine.support import (
     GOLDENS,
     OTHER_MODELS,
-    WHOLE,
     assert_idle,
     assert_same,
     assert_same_outputs,

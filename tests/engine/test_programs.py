@@ -18,10 +18,12 @@ from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.fit.scratch import scratch_bytes
 from dsv4_jax.scheduler.capacity import TRACED_ROWS
 from dsv4_jax.step.plan import SCORE_ROWS
-from tests.compiling import UNOPTIMISED, bitcasts_between_widths, primitives
+from tests.compiling import UNOPTIMISED, bitcasts_between_widths, primitives, without_dead_code
 from tests.pallas_kernels.cases import needs_mosaic
 
 GIB = 2**30
+# Each kernel is lowered alone at every model's sizes, so the other steps are only traced.
+LOWERED = {("deepseek-v4-flash", 8192, False), ("glm-5.2-fp8", 8, True)}
 
 
 @pytest.mark.slow
@@ -55,7 +57,7 @@ def test_scratch_stays_in_its_budget_with_the_longest_context_and_the_largest_st
         ("deepseek-v4-flash", TRACED_ROWS, None, True),
     ],
 )
-def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
+def test_the_gpu_step_has_no_wait_sort_or_product_outside_kernels(
     preset, bucket, speculation, traced
 ):
     config = open_checkpoint(preset, load_format="dummy", speculation=speculation).config
@@ -70,9 +72,12 @@ def test_the_gpu_step_lowers_with_no_wait_sort_or_product_outside_kernels(
     score = programs(model, model.layout.abstract_mesh()).score.trace(
         abstract_params(model), streams, np.zeros(SCORE_ROWS, np.int32)
     )
-    for traced in (step, score):
-        assert not {"cond", "while", "sort", "top_k"} & primitives(traced.jaxpr.jaxpr)
-        assert not bitcasts_between_widths(traced.jaxpr.jaxpr)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert "mosaic_gpu" in text
-        assert "stablehlo.dot_general" not in text  # DSpark's unused confidences have gone by now
+    for program in (step, score):
+        jaxpr = program.jaxpr.jaxpr
+        assert not {"cond", "while", "sort", "top_k"} & primitives(jaxpr)
+        assert not bitcasts_between_widths(jaxpr)
+        assert "dot_general" not in primitives(without_dead_code(jaxpr))  # DSpark's confidences
+        if (preset, bucket, bool(speculation)) in LOWERED:
+            text = program.lower(lowering_platforms=("cuda",)).as_text()
+            assert "mosaic_gpu" in text
+            assert "stablehlo.dot_general" not in text

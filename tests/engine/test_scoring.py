@@ -6,8 +6,8 @@ import pytest
 
 from dsv4_jax import SamplingParams
 from dsv4_jax.step.plan import SCORE_ROWS
+from tests.engine.engines import WHOLE
 from tests.engine.support import (
-    WHOLE,
     all_logprobs,
     assert_idle,
     expected,

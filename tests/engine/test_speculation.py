@@ -11,9 +11,8 @@ import pytest
 from dsv4_jax.model.drafters import Cursor, drafter_of
 from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
+from tests.engine.engines import DRAFTS, SMALL
 from tests.engine.support import (
-    DRAFTS,
-    SMALL,
     after_each_step,
     all_ones,
     assert_idle,

@@ -6,13 +6,12 @@ import functools
 import numpy as np
 import pytest
 
-from dsv4_jax import Trace, research
+from dsv4_jax import LLM, Trace, research
 from dsv4_jax.engine.warmup import warm_up
 from dsv4_jax.research.samples import Sample
 from dsv4_jax.text.prompts import Prompt
+from tests.engine.engines import SMALL, WHOLE
 from tests.engine.support import (
-    SMALL,
-    WHOLE,
     assert_idle,
     assert_same_outputs,
     compilations,
@@ -25,6 +24,7 @@ from tests.engine.support import (
     traced,
     worker,
 )
+from tests.goldens import golden_folder
 
 LENGTH = 200
 TOKENS = expected("mtp", "tokens")[:LENGTH].tolist()
@@ -154,7 +154,7 @@ def test_the_traced_step_runs_only_for_a_request_that_asks():
 
 
 def test_warming_up_compiles_the_traced_step():
-    llm = tracing(buckets=(SMALL,))
+    llm = LLM(golden_folder("window"), enable_traces=True, max_num_batched_tokens=SMALL)
     worker(llm).programs.step.clear_cache()
     warm_up(llm.engine)
     with compilations() as compiled:

@@ -24,7 +24,7 @@ from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.fit.weights import device_bytes
 from pallas_kernels.ops import Ops
 from tests.compiling import UNOPTIMISED, primitives
-from tests.engine.support import keywords_for
+from tests.engine.engines import keywords_for
 from tests.pallas_kernels.cases import needs_mosaic
 from tests.parallel.meshes import MIXED, label, mesh_of, needs_eight
 
@@ -109,7 +109,7 @@ def test_only_activations_travel_and_no_collective_adds():
     ],
     ids=lambda value: value if isinstance(value, str) else label(value),
 )
-def test_the_released_models_lower_for_cuda_as_planned(preset, layout):
+def test_the_released_models_trace_for_cuda_as_planned(preset, layout):
     settings = Settings(model=preset, **keywords_for(layout))
     planned = plan(settings, CARDS["h200"], 1, LONG)
     config = open_checkpoint(preset, load_format="dummy").config
@@ -125,6 +125,9 @@ def test_the_released_models_lower_for_cuda_as_planned(preset, layout):
         step = abstract_step(model, capacity, bucket)
         assert collective_bytes(step.jaxpr.jaxpr, layout) == size
         assert not {"cond", "while", "top_k", "dot_general"} & primitives(step.jaxpr.jaxpr)
-        text = step.lower(lowering_platforms=("cuda",)).as_text()
-        assert "mosaic_gpu" in text
-        assert not re.search("all_reduce|reduce_scatter", text)
+        assert not {"psum", "psum_invariant", "reduce_scatter"} & primitives(step.jaxpr.jaxpr)
+        # Each kernel is lowered alone too, so one step with every kind of collective is enough.
+        if (layout.devices, bucket) == (16, capacity.buckets[0]):
+            text = step.lower(lowering_platforms=("cuda",)).as_text()
+            assert "mosaic_gpu" in text
+            assert not re.search("all_reduce|reduce_scatter", text)

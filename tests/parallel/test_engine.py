@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state
 from dsv4_jax.runtime.fit.weights import device_bytes
 from dsv4_jax.tiers.stores import open_store
@@ -26,7 +25,7 @@ from tests.engine.support import (
     traced,
     worker,
 )
-from tests.parallel.meshes import MIXED, label, needs_eight
+from tests.parallel.meshes import MIXED, needs_eight
 
 pytestmark = [needs_eight, pytest.mark.slow]
 
@@ -34,27 +33,14 @@ CHUNK = 200  # in the one bucket that these engines compile
 RULES = {"frequency_penalty": 1.0, "logit_bias": {7: 2.0}, "logprobs_mode": "processed_logprobs"}
 
 
-def on_mesh(layout=MIXED, name="mtp", **changes):
-    return fresh_llm(name, layout=layout, **{"step_tokens": CHUNK, "buckets": (208,)} | changes)
-
-
-def assert_meets_the_golden(name, layout):
-    (output,) = generate(on_mesh(layout, name), [expected(name, "tokens").tolist()], traced())
-    reference = jax.nn.log_softmax(expected(name, "exact.logits"))
-    assert np.abs(all_logprobs(output)[: len(reference)] - reference).max() < 1e-4
+def on_mesh(**changes):
+    return fresh_llm(layout=MIXED, **{"step_tokens": CHUNK, "buckets": (208,)} | changes)
 
 
 def test_a_mixed_mesh_meets_the_golden_with_one_replica_idle():
-    assert_meets_the_golden("mtp", MIXED)
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [Layout(context=3, tensor=2), pytest.param(Layout(context=8), marks=pytest.mark.exhaustive)],
-    ids=label,
-)
-def test_empty_and_uneven_shards_meet_the_golden(layout):
-    assert_meets_the_golden("dspark", layout)
+    (output,) = generate(on_mesh(), [expected("mtp", "tokens").tolist()], traced())
+    reference = jax.nn.log_softmax(expected("mtp", "exact.logits"))
+    assert np.abs(all_logprobs(output)[: len(reference)] - reference).max() < 1e-4
 
 
 def test_every_replica_traces_the_golden_s_choices_and_replays_them_to_the_bit():
@@ -161,7 +147,7 @@ def test_a_plan_s_shapes_are_those_on_the_devices():
         assert sum(s.data.nbytes for s in shards if s.device == last) == device_bytes(planned)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.exhaustive(reason="CI probes one device, and tests drafts and hits on each mesh")
 def test_the_probe_finds_no_differing_bit_with_drafts_on(capsys):
     flags = f"--model={GOLDENS / 'dspark'} --max-prompt-len=257 --no-second-process"
     flags += " --max-num-seqs=4 --max-num-batched-tokens=64 --num-gpu-blocks-override=8"

@@ -17,13 +17,15 @@ from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.parallel.layout import Layout
 from serving.cli import main
-from tests.engine.support import GOLDENS, keywords_for
+from tests.engine.engines import keywords_for
+from tests.engine.support import GOLDENS
+from tests.goldens import golden_folder
 from tests.parallel.host import converse
 from tests.parallel.meshes import needs_eight
 
 SINKS = "layers.0.attn.attn_sink"
 KEYWORDS = {
-    "model": str(GOLDENS / "dspark"),
+    "model": str(golden_folder("sparse")),
     "max_num_seqs": 2,
     "max_num_batched_tokens": 16,
     "num_gpu_blocks_override": 12,
@@ -104,7 +106,7 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_experts(start
 @pytest.mark.slow
 def test_copies_to_a_tier_and_scores_do_not_mix_their_messages(start, tmp_path):
     """These programs do not depend on each other. The weights come from a converted folder."""
-    convert(open_checkpoint(GOLDENS / "dspark"), tmp_path / "converted")
+    convert(open_checkpoint(KEYWORDS["model"]), tmp_path / "converted")
     leader, follower = start(model=str(tmp_path / "converted"), **BY_SHARD)
     prompts = [[token] * 130 for token in range(2, 14)]
     scores = leader.ask(f"[x.logprobs.tolist() for x in llm.score({prompts}, [[5]] * 12)]")

@@ -10,9 +10,11 @@ from dsv4_jax.research.probe.rig import Rig
 from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.scheduler import prefix_cache
 from serving.cli import main
-from tests.engine.support import DRAFTS, GOLDENS, PAGES, SLOTS, SMALL, WHOLE, fresh_llm
+from tests.engine.engines import DRAFTS, PAGES, SLOTS, SMALL, WHOLE
+from tests.engine.support import GOLDENS, LIKE_GLM, fresh_llm
 
-exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+ALL_BUCKETS = pytest.mark.exhaustive(reason="CI runs the command on two of these buckets")
+LIKE_THE_TAIL = pytest.mark.exhaustive(reason="CI runs the one case that only V4.1 has")
 
 
 def verdicts(findings):
@@ -26,21 +28,26 @@ def small_rig(**changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [exhaustive("float32"), "auto"])
-def test_the_command_finds_no_differing_bit(capsys, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "rows"),
+    [("auto", 64), *(pytest.param(x, WHOLE, marks=ALL_BUCKETS) for x in ("auto", "float32"))],
+)
+def test_the_command_finds_no_differing_bit(capsys, dtype, rows):
     flags = {"model": GOLDENS / "mtp", "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
-    flags |= {"max-num-batched-tokens": WHOLE}  # two of its buckets are compiled already
+    flags |= {"max-num-batched-tokens": rows}
     assert main(["probe", *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
-    lengths, _, *rows, summary = capsys.readouterr().out.splitlines()
+    lengths, _, *table, summary = capsys.readouterr().out.splitlines()
     assert lengths == "Prompt lengths: 1 2 3 4 5 127 128 129 133"
-    assert all(row.split()[-2:] == ["0", "pass"] for row in rows)
-    assert summary == f"{len(rows)} of {len(rows)} cases pass."
-    assert sum("second process" in row for row in rows) == 2
+    assert all(row.split()[-2:] == ["0", "pass"] for row in table)
+    assert summary == f"{len(table)} of {len(table)} cases pass."
+    assert sum("second process" in row for row in table) == 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["glm", exhaustive("v41"), exhaustive("v32")])
+@pytest.mark.parametrize(
+    "name", ["glm", pytest.param("v41", marks=LIKE_THE_TAIL), pytest.param("v32", marks=LIKE_GLM)]
+)
 def test_every_case_passes_on_the_other_families(name):
     llm = fresh_llm(name, speculative=DRAFTS[name], step_tokens=WHOLE)
     found = verdicts(cases.within_one_process(Rig(llm, longest=513, salt="test"), ["host:1GiB"]))

@@ -34,10 +34,13 @@ needs_libtpu = pytest.mark.skipif(
 )
 
 
+OTHER_SIZES = pytest.mark.exhaustive(reason="CI runs this at one size or format for each kernel")
+
+
 def quick(values, *chosen):
     """Parameters by name, of which CI takes only the chosen."""
     assert set(chosen) <= set(values)
-    return [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in chosen)) for x in values]
+    return [pytest.param(x, marks=[OTHER_SIZES] * (x not in chosen)) for x in values]
 
 
 @contextlib.contextmanager

@@ -14,14 +14,12 @@ from dsv4_jax.planning.estimate import plan
 from pallas_kernels.formats.tpu import arranged
 from pallas_kernels.synthetic import Synthetic
 from tests.tpu.released import IN_CI, RELEASED, SERVED
-from tests.tpu.support import CASES, WITHOUT_A_TPU, kernel, needs_libtpu, quick
+from tests.tpu.support import CASES, OTHER_SIZES, WITHOUT_A_TPU, kernel, needs_libtpu, quick
 
 pytestmark = [*WITHOUT_A_TPU, needs_libtpu]
 
 
-@pytest.mark.parametrize(
-    "topology", ["v7x:2x2x1", pytest.param("v6e:2x2", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("topology", ["v7x:2x2x1", pytest.param("v6e:2x2", marks=OTHER_SIZES)])
 @pytest.mark.parametrize("name", quick(RELEASED, *IN_CI))
 def test_kernel_compiles(name, topology):
     case, devices = CASES[name], tpu_slices.topology_devices(Slice.parse(topology))
@@ -77,7 +75,7 @@ def test_flash_decodes_on_a_v6e():
     check("flash-v6e", max_num_batched_tokens=8)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.exhaustive(reason="each compiles for minutes; CI has Flash's decode step")
 @pytest.mark.parametrize("name", SERVED)
 def test_a_released_model_decodes_and_prefills_within_its_estimate(name):
     estimate, compiled = check(name)

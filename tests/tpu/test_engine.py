@@ -40,7 +40,7 @@ def test_nano_starts_and_answers_through_the_kernels(monkeypatch):
     assert reply.outputs[0].text == "Ones: 7"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.exhaustive(reason="CI runs the same check at nano's sizes, as that starts")
 @pytest.mark.parametrize("name", ["deepseek-v4-flash", "deepseek-v4.1-flash", "glm-5.2-nvfp4"])
 def test_a_released_model_has_every_kernel_and_they_pass_the_check(name):
     model, cpu = TPU.model(preset(name), Layout(context=2, tensor=4)), jax.devices()[0]
@@ -76,7 +76,7 @@ def test_a_size_that_a_kernel_does_not_take_falls_back_with_a_warning(caplog):
     assert "takes no row format of Fp8Rows(width=44," in caplog.text
 
 
-@pytest.mark.exhaustive
+@pytest.mark.exhaustive(reason="CI repacks on one device; a TPU mesh has never been run")
 def test_shards_are_repacked_as_planned_and_take_updates():
     layout, checkpoint = Layout(data=2, tensor=2, expert_parallel=True), open_checkpoint("nano")
     model, mesh = TPU.model(checkpoint.config, layout), layout.mesh(jax.devices()[:4])

@@ -64,7 +64,7 @@ def test_kernel_matches_its_reference(name):
         assert_matches(SMALL[name], args)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.exhaustive(reason="the interpreter takes 3 ms for each row that attention copies")
 def test_a_query_attends_to_the_bit_in_any_batch():
     case = CASES["tiny-attention-all"]
     args, rows, run = arranged(operands(case)), np.array([8, 3, 1]), jax.jit(kernel(case))

@@ -17,7 +17,7 @@ from dsv4_jax.runtime.startup import open_model
 from pallas_kernels.formats.tpu import arranged
 from pallas_kernels.synthetic import Synthetic
 from tests.tpu.released import IN_CI, RELEASED, SERVED
-from tests.tpu.support import CASES, WITHOUT_A_TPU, kernel, quick
+from tests.tpu.support import CASES, OTHER_SIZES, WITHOUT_A_TPU, kernel, quick
 
 pytestmark = WITHOUT_A_TPU
 
@@ -45,7 +45,7 @@ def test_kernel_lowers(name):
 
 @pytest.mark.parametrize(
     "bucket",
-    [pytest.param(0, id="decode"), pytest.param(-1, id="prefill", marks=pytest.mark.exhaustive)],
+    [pytest.param(0, id="decode"), pytest.param(-1, id="prefill", marks=OTHER_SIZES)],
 )
 @pytest.mark.parametrize("name", quick(SERVED, "flash-v6e"))
 def test_a_released_model_s_step_holds_the_kernels_and_donates_its_state(name, bucket):

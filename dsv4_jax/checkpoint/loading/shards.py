@@ -12,13 +12,13 @@ from jax.sharding import NamedSharding
 from dsv4_jax.families.tensors.spec import ParamSpec
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import AnyMesh, Layout
-from dsv4_jax.parallel.sharding import WHOLE, mesh_part, on_mesh
+from dsv4_jax.parallel.sharding import REPLICATED, mesh_part, on_mesh
 
 
 def weight_specs(description: Params, layout: Layout) -> Params:
     """Returns a `PartitionSpec` for each parameter that lies on the layout's mesh."""
     return jax.tree.map(
-        lambda leaf: leaf.partition(layout) if isinstance(leaf, ParamSpec) else WHOLE,
+        lambda leaf: leaf.partition(layout) if isinstance(leaf, ParamSpec) else REPLICATED,
         mesh_part(description, layout),
     )
 

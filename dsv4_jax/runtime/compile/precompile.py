@@ -18,7 +18,7 @@ from rich.console import Console
 
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.parallel.sharding import BY_REPLICA, WHOLE, mesh_part
+from dsv4_jax.parallel.sharding import BY_REPLICA, REPLICATED, mesh_part
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import SCORE_ROWS, blank_inputs
@@ -58,7 +58,7 @@ class Signatures(NamedTuple):
 
     def _scoring(self) -> Iterator[Lowering]:
         config, rows = self.model.config, self.capacity.replicas * SCORE_ROWS
-        by_replica, whole = (NamedSharding(self.mesh, spec) for spec in (BY_REPLICA, WHOLE))
+        by_replica, whole = (NamedSharding(self.mesh, spec) for spec in (BY_REPLICA, REPLICATED))
         like, shape = jax.ShapeDtypeStruct, (rows, config.streams, config.hidden_size)
         streams = like(shape, self.model.dtype, sharding=by_replica)
         tile = streams, like((rows,), np.int32, sharding=by_replica)

@@ -13,13 +13,13 @@ from dsv4_jax.checkpoint.loading.shards import weight_specs
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, STRIPED_TABLE, WHOLE, on_mesh
+from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, REPLICATED, STRIPED_TABLE, on_mesh
 from dsv4_jax.runtime.compile import lowering
 from dsv4_jax.step import page_copies, step
 from dsv4_jax.step.state import State, blank_state
 from dsv4_jax.step.step import StepResult
 
-RESULT_SPECS = StepResult._make([WHOLE, BY_REPLICA, WHOLE, WHOLE, WHOLE])
+RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, REPLICATED, REPLICATED, REPLICATED])
 
 
 class Programs(NamedTuple):
@@ -94,14 +94,14 @@ def on_every_device(
 def programs(model: Model, mesh: AnyMesh) -> Programs:
     """Makes new jitted functions, so that whatever is compiled for them is freed when they are."""
     program = functools.partial(on_every_device, model, mesh)
-    (weights, state, rows), scores = step_specs(model), (WHOLE, BY_REPLICA)
+    (weights, state, rows), scores = step_specs(model), (REPLICATED, BY_REPLICA)
     read_pages, write_pages, moves = {}, {}, (page_copies.read_pages, page_copies.write_pages)
     for lifetime in PAGED:
         specs = model.pools.items()
         pools = {name: spec.sharding for name, spec in specs if spec.lifetime is lifetime}
         read, write = (functools.partial(copy, of=lifetime) for copy in moves)
-        read_pages[lifetime] = program(read, (pools, WHOLE, WHOLE), WHOLE)
-        write_pages[lifetime] = program(write, (pools, *[WHOLE] * 3), pools, donate_argnums=0)
+        read_pages[lifetime] = program(read, (pools, REPLICATED, REPLICATED), REPLICATED)
+        write_pages[lifetime] = program(write, (pools, *[REPLICATED] * 3), pools, donate_argnums=0)
 
     stepped, cache = (state, RESULT_SPECS), (state.pools, state.tables)
     options: dict[str, Any] = {"static_argnames": ("bucket", "upper_rows"), "donate_argnums": 1}
@@ -120,13 +120,15 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
     return Programs(
         blank_state=program(blank_state, (), state, static_argnames="capacity"),
         step=step_program,
-        set_rules=program(step.set_rules, (rows, *[WHOLE] * 3), rows, donate_argnums=0),
-        set_masks=program(step.set_masks, (rows, WHOLE, WHOLE), rows, donate_argnums=0),
+        set_rules=program(step.set_rules, (rows, *[REPLICATED] * 3), rows, donate_argnums=0),
+        set_masks=program(step.set_masks, (rows, REPLICATED, REPLICATED), rows, donate_argnums=0),
         take_tile=program(step.take_tile, rows, rows),
         score=program(step.score, (weights, rows, rows), scores),
         score_processed=program(step.score_processed, (weights, state, *[rows] * 4), scores),
-        from_replicas=program(step.from_replicas, rows, WHOLE),
-        resume=program(page_copies.resume, (*cache, *[WHOLE] * 4), cache, donate_argnums=(0, 1)),
+        from_replicas=program(step.from_replicas, rows, REPLICATED),
+        resume=program(
+            page_copies.resume, (*cache, *[REPLICATED] * 4), cache, donate_argnums=(0, 1)
+        ),
         read_pages=read_pages,
         write_pages=write_pages,
     )

@@ -13,7 +13,7 @@ from dsv4_jax.model.layer import layer_indices
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.step import upper_layers
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import BANKS, BY_DEVICE, WHOLE
+from dsv4_jax.parallel.sharding import BANKS, BY_DEVICE, REPLICATED
 from dsv4_jax.runtime.compile.programs import RESULT_SPECS, on_every_device, step_specs
 from dsv4_jax.runtime.ffn_split import stages
 from dsv4_jax.step.step import from_replicas, take_expert_counts
@@ -59,13 +59,13 @@ class AttentionPrograms:
 
         specs: Any = (weights, state, rows), (state, rows, BY_DEVICE)  # of inputs and of outputs
         self.begin = in_place(stages.begin, *specs, static_argnames=("bucket", "sizes"))
-        specs = (*cached, WHOLE, BY_DEVICE, rows), (pools, BY_DEVICE, BY_DEVICE, BY_DEVICE)
+        specs = (*cached, REPLICATED, BY_DEVICE, rows), (pools, BY_DEVICE, BY_DEVICE, BY_DEVICE)
         self.attend = in_place(stages.attend, *specs, static_argnames=("spec", "is_upper"))
         self.absorb = program(stages.absorb, (BY_DEVICE, BY_DEVICE), BY_DEVICE)
         specs = (*cached, BY_DEVICE), (pools, BY_DEVICE)
         self.enter_upper_layers = in_place(stages.enter_upper_layers, *specs)
         self.end = in_place(stages.end, (weights, state, rows, BY_DEVICE), (state, RESULT_SPECS))
-        self.from_replicas = program(from_replicas, BY_DEVICE, WHOLE)
+        self.from_replicas = program(from_replicas, BY_DEVICE, REPLICATED)
 
 
 class FfnPrograms:
@@ -76,6 +76,6 @@ class FfnPrograms:
         model = replace(model, config=model.config.backbone, layout=model.layout.ffn_side)
         program = functools.partial(on_every_device, model, mesh, outputs=(BANKS, BY_DEVICE))
         specs = weight_specs(describe_params(model.config), model.layout)
-        inputs = stages.Ffns(specs.moe, specs.mlp), BANKS, WHOLE, BY_DEVICE
+        inputs = stages.Ffns(specs.moe, specs.mlp), BANKS, REPLICATED, BY_DEVICE
         self.answer = program(stages.answer, inputs, static_argnames="spec", donate_argnums=1)
         self.take_expert_counts = program(take_expert_counts, (BANKS,), donate_argnums=0)

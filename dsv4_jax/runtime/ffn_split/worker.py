@@ -16,7 +16,7 @@ from dsv4_jax.checkpoint.loading.shards import from_host
 from dsv4_jax.config.layers import Mixture, Mlp
 from dsv4_jax.model.layer import Choices
 from dsv4_jax.model.step import LayerOutputs
-from dsv4_jax.parallel.sharding import WHOLE
+from dsv4_jax.parallel.sharding import REPLICATED
 from dsv4_jax.runtime.ffn_split import programs as stage_programs
 from dsv4_jax.runtime.ffn_split.bridge import Bridge
 from dsv4_jax.runtime.ffn_split.stages import Ffns, Microbatch, microbatch_rows
@@ -39,7 +39,7 @@ class FfnSplitWorker(Worker):
         self.attention = stage_programs.AttentionPrograms(model, mesh)
         self.ffn = stage_programs.FfnPrograms(model, self.ffn_mesh)
         self._layers = stage_programs.layer_arguments(model.config)
-        whole = [NamedSharding(side, WHOLE) for side in (mesh, self.ffn_mesh)]
+        whole = [NamedSharding(side, REPLICATED) for side in (mesh, self.ffn_mesh)]
         self._indices = [[from_host(x.indices, side) for side in whole] for x in self._layers]
 
     def _step(self, inputs: StepInputs, bucket: int, upper_rows: int | None) -> StepResult:

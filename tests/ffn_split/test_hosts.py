@@ -11,6 +11,7 @@ import pytest
 
 from dsv4_jax import LLM
 from scripts.soak.process import PATIENCE_SECONDS, ROOT, ServerProcess, wait_until
+from tests.goldens import golden_folder
 from tests.parallel.host import converse
 from tests.parallel.meshes import needs_eight
 from tests.parallel.test_hosts import KEYWORDS, Host, start  # noqa: F401 (a fixture)
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.slow
 # One hash-routed layer, since what is tested here does not depend on depth.
 ONE_LAYER = {"num_hidden_layers": 1}
 TWO_TO_TWO = {
+    "model": str(golden_folder("dspark")),
     "data_parallel_size": 2,
     "ffn_parallel_size": 2,
     "hf_overrides": ONE_LAYER,

@@ -1,8 +1,6 @@
 """Both sides in one process. Every engine has microbatches of one size, to share its programs."""
 
-import copy
 import ctypes
-import dataclasses
 import functools
 import threading
 
@@ -11,17 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax import LLM
-from dsv4_jax.engine.core import Engine
-from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.ffn_split.stages import microbatch_rows
 from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from dsv4_jax.text.prompts import Prompt
-from dsv4_jax.tiers import Tier
 from dsv4_jax.tiers.stores import open_store
+from tests.engine.engines import SPLIT_SHARDS, SPLITS, new_engine, split
 from tests.engine.support import (
-    DRAFTS,
-    SLOTS,
     all_logprobs,
     assert_idle,
     assert_same,
@@ -29,7 +22,6 @@ from tests.engine.support import (
     expected,
     generate,
     hitting,
-    keywords_for,
     metric,
     prompt,
     scripted,
@@ -38,41 +30,20 @@ from tests.engine.support import (
     worker,
 )
 from tests.engine.test_families import check_drafts_at
-from tests.goldens import FAMILIES, golden_arrays, golden_folder
+from tests.goldens import FAMILIES, golden_arrays
 from tests.parallel.meshes import needs_eight
 
 pytestmark = [needs_eight, pytest.mark.slow]
 UNSPLIT, SPLIT = 32, 64
-TOPOLOGIES = {
-    "1:1": Layout(ffn=1),
-    "2:1": Layout(data=2, ffn=1),
-    "2:2": Layout(tensor=2, ffn=2),
-    "4:2": Layout(data=2, context=2, ffn=2),
-    "shards": Layout(context=2, ffn=2),
-}
-
-
-@functools.cache
-def _loaded(name, topology):
-    drafts = {"method": "dspark", "num_speculative_tokens": DRAFTS[name]} if name == "v41" else None
-    return LLM(
-        golden_folder(name),
-        dtype="float32",
-        max_num_seqs=SLOTS,
-        max_num_batched_tokens=SPLIT,
-        num_gpu_blocks_override=12,
-        speculative_config=drafts,
-        **keywords_for(TOPOLOGIES[topology]),
-    )
+TOPOLOGIES = SPLITS | {"shards": SPLIT_SHARDS}
+OTHER_SPLITS = pytest.mark.exhaustive(
+    reason="CI runs V4 at 4:2, GLM at 2:1 and 2:2, and a model at 1:1 across two hosts"
+)
 
 
 def fresh_llm(name, topology, *buckets, stores=(), **changes):
-    llm = copy.copy(_loaded(name, topology))
-    runner, sizes = llm.engine.runner, {"buckets": buckets, "step_tokens": buckets[-1]}
-    capacity = dataclasses.replace(llm.engine.capacity, **sizes | changes)
-    tiers = llm._keyed([Tier(store) for store in stores], runner)
-    llm.engine = Engine(runner, capacity, tiers, tokenizer=None, seed=0)
-    return llm
+    sizes = {"buckets": buckets, "step_tokens": buckets[-1]}
+    return new_engine(split(name, TOPOLOGIES[topology]), stores, **sizes | changes)
 
 
 def golden(name):
@@ -87,31 +58,31 @@ def golden(name):
 @pytest.mark.parametrize(
     ("name", "topology"),
     [
-        pytest.param(name, topology, marks=() if topology in usual else pytest.mark.exhaustive)
-        for topology in ["1:1", "2:1", "2:2", "4:2"]
+        pytest.param(name, topology, marks=() if topology in usual else OTHER_SPLITS)
+        for topology in SPLITS
         # The tests below need the programs of the usual ones anyway.
-        for name, usual in [("mtp", ["2:1", "4:2"]), ("glm", ["1:1", "2:1", "2:2"])]
+        for name, usual in [("mtp", ["4:2"]), ("glm", ["2:1", "2:2"])]
     ],
 )
 def test_split_steps_meet_the_goldens_and_unsplit_ones_give_the_same_bits(name, topology):
     assert [microbatch_rows(bucket) for bucket in (UNSPLIT, SPLIT)] == [(32,), (32, 32)]
     tokens, logprobs = golden(name)
-    (split,), (unsplit,) = (
+    (halved,), (whole,) = (
         generate(fresh_llm(name, topology, bucket), [tokens], traced(max_tokens=2))
         for bucket in (SPLIT, UNSPLIT)
     )
-    assert np.abs(all_logprobs(split)[:-1] - logprobs).max() < 1e-4
-    assert_same(split, unsplit)
+    assert np.abs(all_logprobs(halved)[:-1] - logprobs).max() < 1e-4
+    assert_same(halved, whole)
 
 
-@pytest.mark.parametrize("topology", ["2:1", "4:2"])
+@pytest.mark.parametrize(("name", "topology"), [("glm", "2:1"), ("mtp", "4:2")])
 @pytest.mark.parametrize("lengths", [(1,), (3, 1), (63, 2), (131, 5, 40, 1)], ids=str)
-def test_empty_and_unequal_microbatches_change_no_bit(topology, lengths):
+def test_empty_and_unequal_microbatches_change_no_bit(name, topology, lengths):
     """One token leaves three of the replicas' four microbatches empty."""
-    prompts, llm = [prompt(n, n) for n in lengths], fresh_llm("mtp", topology, SPLIT)
-    assert llm.engine.config.layers[0].ffn.hashed
+    prompts, llm = [prompt(n, n) for n in lengths], fresh_llm(name, topology, SPLIT)
+    assert name == "glm" or llm.engine.config.layers[0].ffn.hashed
     for tokens, output in zip(prompts, generate(llm, prompts, traced()), strict=True):
-        assert_same(output, *generate(fresh_llm("mtp", topology, UNSPLIT), [tokens], traced()))
+        assert_same(output, *generate(fresh_llm(name, topology, UNSPLIT), [tokens], traced()))
     assert_idle(llm)
 
 
@@ -200,7 +171,7 @@ def test_both_microbatches_get_on_while_the_ffn_is_stalled(monkeypatch):
 
 
 def test_an_interruption_between_two_layers_leaves_the_engine_usable(monkeypatch):
-    llm, tokens = fresh_llm("glm", "1:1", SPLIT), prompt(70)
+    llm, tokens = fresh_llm("glm", "2:1", SPLIT), prompt(70)
     (plain,) = generate(llm, [tokens], traced())
 
     def interrupt(_):
