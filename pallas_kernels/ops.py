@@ -4,6 +4,9 @@ All inexact arithmetic happens inside an op, and every op gives a row the same b
 is in its batch. The dtype of the activations sets the rounding: bfloat16 rounds as the publisher
 does, float32 rounds nothing. The defaults are the reference ops, which define each op. An
 op's kernel is the function of the same name in `gpu.py` or `tpu.py`, beside its `reference.py`.
+
+A fused op takes the table as its first argument. Its default composes the table's smaller ops, and
+its kernel gives the bits of theirs.
 """
 
 from collections.abc import Callable, Container
@@ -34,6 +37,7 @@ from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
 from pallas_kernels.norm.reference import layer_norm, norm_for_linears, rms_norm
 from pallas_kernels.rotary.reference import rotate_heads
+from pallas_kernels.rotary_attention.reference import rotary_attention
 from pallas_kernels.router.reference import route
 from pallas_kernels.store.reference import pack_queries, store_rows
 from pallas_kernels.swiglu.reference import swiglu
@@ -66,6 +70,7 @@ class Ops:
     pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = pass_streams
     read_streams: Callable[..., tuple[Array, Array | None]] = read_streams
     rms_norm: Callable[..., Array] = rms_norm
+    rotary_attention: Callable[..., Array] = rotary_attention
     rotate_heads: Callable[..., Array] = rotate_heads
     route: Callable[..., tuple[Array, Array]] = route
     store_rows: Callable[..., Array] = store_rows

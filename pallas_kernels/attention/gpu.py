@@ -18,6 +18,7 @@ from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper.launch import like, scalar
 from pallas_kernels.hopper.rowwise import HEAD_SIZES
 from pallas_kernels.ops import supports
+from pallas_kernels.rotary_attention.reference import Rope
 
 
 @supports(**HEAD_SIZES)
@@ -45,6 +46,7 @@ def _attend(
     logs: bool,
     scale: float | None = None,
     values: int | None = None,
+    rope: Rope | None = None,
 ) -> list[Array]:
     _, heads, width = queries.shape
     scale, values = width**-0.5 if scale is None else scale, values or width
@@ -55,7 +57,7 @@ def _attend(
     out = [like((*queries.shape[:2], values), queries.dtype)]
     out += [like(queries.shape[:2], jnp.float32)] * logs
     tiles = sum(-(-row_list.longest // KEY_TILE) for row_list in lists)
-    call = Call(queries, slot, listed, sinks, scale, out)
+    call = Call(queries, slot, listed, sinks, rope, scale, out)
     is_few = gpu_split.suits(queries, tiles)
     results = gpu_split.attend(call, tiles) if is_few else gpu_fused.attend(call)
     return [result[:, :heads] for result in results]

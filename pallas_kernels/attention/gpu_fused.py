@@ -9,6 +9,7 @@ over two stages of 64 KV rows, which are both keys and values:
 The scorer is the bottleneck: its product shares the tensor cores with the mixers', and its softmax
 follows. Shared memory has no room for a third stage. It is slower to give the scorer's product
 priority over the mixers', to store O straight from registers, or to prefetch the next query to L2.
+The scorer also rotates the query, which the mixers do no faster.
 """
 
 from collections.abc import Callable
@@ -22,12 +23,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import gpu_softmax as softmax
 from pallas_kernels.attention.gpu_gather import Call, Listed, gather
+from pallas_kernels.attention.gpu_rope import query_rotator, result_rotator
 from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Softmax, Tiles
 from pallas_kernels.attention.reference import KEY_TILE
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import proxy_fence, sync_group
 from pallas_kernels.hopper.launch import launch, tile_buffer
 from pallas_kernels.hopper.thread import GROUP, MULTIPROCESSORS, Ref
+from pallas_kernels.rotary_attention.reference import Rope
 
 SLOTS, MIXERS = 2, HALVES
 WIDEST = 128  # channels of one `wgmma`, which must fit the registers that a block starts with
@@ -93,7 +96,6 @@ def _gather(work: WorkItem, lists: list[Listed], slot: Array, smem: Shared) -> N
 def _score(work: WorkItem, scale: float, finish: Callable[[Softmax], Array], smem: Shared) -> None:
     """Runs the scorer for one item: publishes each tile's P and rescale factors."""
     tiles = sum(work.tiles)
-    plgpu.barrier_wait(smem.query_ready)
 
     def score(tile: Array, running: Softmax) -> Softmax:
         stage, rows_left, before = _stage(work.step + tile), jnp.int32(0), jnp.int32(0)
@@ -120,10 +122,11 @@ def _score(work: WorkItem, scale: float, finish: Callable[[Softmax], Array], sme
     lax.fori_loop(0, tiles, score, Softmax.empty())
 
 
-def _mix(work: WorkItem, out: Ref, smem: Shared) -> None:
+def _mix(work: WorkItem, rope: Rope | None, out: Ref, smem: Shared) -> None:
     """Runs a mixer for one item: accumulates its half of O, then normalises and stores it."""
     tiles, mixer, half = sum(work.tiles), lax.axis_index("group"), smem.rows.shape[-1]
     parts = [pl.ds(start, min(half, WIDEST)) for start in range(0, half, WIDEST)]
+    rotate = result_rotator(rope, work.item.token, when=mixer == MIXERS - 1)
 
     def scaled(acc: list[Array], factors: Ref, stage: Array) -> list[Array]:
         per_head = softmax.per_head(lambda head: thread.read(factors, stage, head))
@@ -147,7 +150,8 @@ def _mix(work: WorkItem, out: Ref, smem: Shared) -> None:
     # The result is staged over the last tile's rows, once every warp has read them.
     sync_group()
     for part, result in zip(parts, scaled(acc, smem.inverse_totals, stage), strict=True):
-        smem.rows[stage, mixer, :, part] = result.astype(out.dtype)
+        result = result.astype(out.dtype)
+        smem.rows[stage, mixer, :, part] = rotate(result) if part is parts[-1] else result
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(smem.rows.at[stage, mixer], work.item.channels(out, mixer * half, half))
     thread.evict_first()
@@ -157,13 +161,13 @@ def _mix(work: WorkItem, out: Ref, smem: Shared) -> None:
 
 def attend(call: Call) -> list[Array]:
     """Launches the kernel, and returns the arrays that `call.out` describes."""
-    queries, slot, lists, sinks, scale, out = call
+    queries, slot, lists, sinks, rope, scale, out = call
     tokens, heads, width = queries.shape
     items, values = tokens * heads // HEADS, out[0].shape[2]
     grid, query = min(items, MULTIPROCESSORS), Tiles.scratch(1, width, values)
 
     def kernel(block: Array, *refs: Any) -> None:
-        queries, slots, lists, sinks, out, *logs = refs[: -len(Shared._fields)]
+        queries, slots, lists, sinks, rope, out, *logs = refs[: -len(Shared._fields)]
         smem, role = Shared(*refs[-len(Shared._fields) :]), lax.axis_index("group")
 
         def for_each_item(registers: int, body: Callable[[WorkItem], None]) -> None:
@@ -193,7 +197,11 @@ def attend(call: Call) -> list[Array]:
                     thread.evict_first()  # keeps L2 for the KV rows, which are reused
 
         def score(work: WorkItem) -> None:
-            _score(work, scale, softmax.finisher(work.item, sinks, logs), smem)
+            finish = softmax.finisher(work.item, sinks, logs)
+            rotate_query = query_rotator(rope, work.item.token, smem.query)
+            plgpu.barrier_wait(smem.query_ready)
+            rotate_query()
+            _score(work, scale, finish, smem)
             fetch_query(work.item.number + grid)
 
         @pl.when(role == GATHERER)
@@ -207,13 +215,13 @@ def attend(call: Call) -> list[Array]:
 
         @pl.when(role < MIXERS)
         def _() -> None:
-            for_each_item(160, lambda work: _mix(work, out, smem))
+            for_each_item(160, lambda work: _mix(work, rope, out, smem))
             plgpu.wait_smem_to_gmem(0)
 
     return launch(
         "attention",
         kernel,
-        *(queries, slot, lists, sinks),
+        *(queries, slot, lists, sinks, rope),
         grid=(grid,),
         groups=MIXERS + 2,
         approx_math=True,

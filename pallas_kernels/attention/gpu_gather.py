@@ -25,6 +25,7 @@ from pallas_kernels.hopper.collectives import fold, from_lane, scheduling_fence
 from pallas_kernels.hopper.launch import swizzled
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.thread import GROUP, Ref, Scalar
+from pallas_kernels.rotary_attention.reference import Rope
 
 COLUMNS = 64  # channels of a column tile; a row's bfloat16 rotary channels are one
 PIECES = 4  # threads that share a row
@@ -68,6 +69,7 @@ class Call(NamedTuple):
     slot: Array
     lists: list[Listed]
     sinks: Sinks
+    rope: Rope | None
     scale: float
     out: list[Any]  # the shapes of the result and, if it is wanted, of the log-sum-exp
 

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention import gpu_softmax as softmax
 from pallas_kernels.attention import gpu_weigh
 from pallas_kernels.attention.gpu_gather import Call
+from pallas_kernels.attention.gpu_rope import result_rotator
 from pallas_kernels.attention.gpu_softmax import HEADS, PER_HEAD, WGMMA, Item, Softmax
 from pallas_kernels.attention.gpu_weigh import LOGITS, WEIGHED, Weighed, read_max, read_registers
 from pallas_kernels.attention.reference import KEY_TILE
@@ -97,7 +98,7 @@ def mix(rows: Array, scored: Array | Weighed, counts: list[Array], call: Call) -
     producers, stages = (1, FETCHED_STAGES) if precomputed else (WEIGHERS, STAGES)
 
     def kernel(number: Array, part: Array, *refs: Any) -> None:
-        rows, scored, counts, sinks, out, *logs = refs[: -len(Shared._fields)]
+        rows, scored, counts, sinks, rope, out, *logs = refs[: -len(Shared._fields)]
         smem, role = Shared(*refs[-len(Shared._fields) :]), lax.axis_index("group")
         item = Item.at(number, heads)
         channels = pl.ds(pl.multiple_of(part * CHANNELS, CHANNELS), CHANNELS)
@@ -137,9 +138,10 @@ def mix(rows: Array, scored: Array | Weighed, counts: list[Array], call: Call) -
         @pl.when(role == producers)
         def _() -> None:
             finish = softmax.finisher(item, sinks, logs)
+            rotate = result_rotator(rope, item.token, part == width // CHANNELS - 1)
             total, acc = _mix(tiles, smem)
             factors = finish(Softmax(final_max(), total))
-            result = softmax.scale_heads(acc, factors).astype(out.dtype)
+            result = rotate(softmax.scale_heads(acc, factors).astype(out.dtype))
             lane_heads = [item.first_head + row for row in thread.own_rows()]
             for i, pair in enumerate(thread.split(result, jnp.uint32, WGMMA)):
                 column = part * CHANNELS + i // 2 * 8 + 2 * (thread.index() & 3)
@@ -148,7 +150,7 @@ def mix(rows: Array, scored: Array | Weighed, counts: list[Array], call: Call) -
     return launch(
         "attention_mix",
         kernel,
-        *(rows, scored, counts, call.sinks),
+        *(rows, scored, counts, call.sinks, call.rope),
         grid=(len(rows), width // CHANNELS),
         groups=producers + 1,
         approx_math=True,

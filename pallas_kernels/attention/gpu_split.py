@@ -17,6 +17,7 @@ from pallas_kernels.attention import gpu_softmax as softmax
 from pallas_kernels.attention import gpu_weigh
 from pallas_kernels.attention.gpu_gather import Call, Listed, gather
 from pallas_kernels.attention.gpu_mix import mix
+from pallas_kernels.attention.gpu_rope import query_rotator
 from pallas_kernels.attention.gpu_softmax import HALVES, HEADS, WGMMA, Item, Tiles
 from pallas_kernels.attention.gpu_weigh import LOGITS, WEIGHED, register_shape, store_registers
 from pallas_kernels.attention.reference import KEY_TILE
@@ -50,13 +51,13 @@ def _score(call: Call, most_tiles: int) -> list[Array]:
 
     The third result is each tile's maximum logit [items * tiles, 64] for a long list, else None.
     """
-    queries, slot, lists, _, scale, out = call
+    queries, slot, lists, _, rope, scale, out = call
     (tokens, heads, width), values = queries.shape, out[0].shape[2]
     items, half = tokens * heads // HEADS, values // HALVES
     grid, buffer = min(items * most_tiles, MULTIPROCESSORS), Tiles.scratch(1, width, values)
 
     def kernel(block: Array, *refs: Any) -> None:
-        queries, slots, lists, rows_out, logits_out, tile_max, query, rows, query_ready = refs
+        queries, slots, lists, rope, rows_out, logits_out, tile_max, query, rows, query_ready = refs
         # Each lane looks up one item, so that blocks are given only tiles that exist.
         lane = thread.index() & (WARP - 1)
         by_lane = [
@@ -73,6 +74,7 @@ def _score(call: Call, most_tiles: int) -> list[Array]:
             query_slot, *counts = (from_lane(value, item.number) for value in by_lane)
             for source, target in query.copies(item, queries):
                 plgpu.copy_gmem_to_smem(source, target, query_ready)
+            rotate_query = query_rotator(rope, item.token, query)
 
             def fill(listed: Listed, count: Array, list_tile: Array) -> None:
                 @pl.when((list_tile >= 0) & (list_tile * KEY_TILE < count))
@@ -91,6 +93,7 @@ def _score(call: Call, most_tiles: int) -> list[Array]:
                 target = rows_out.at[item.number, tile, :, pl.ds(part * half, half)]
                 plgpu.copy_smem_to_gmem(rows.halves.at[0, part], target)
             plgpu.barrier_wait(query_ready)
+            rotate_query()
             dots = softmax.dot_rows(query.parts(0), rows.parts(0))
             logits = softmax.to_logits(dots, rows_left, scale)
             store_registers(logits_out, (item.number, tile), thread.split(logits, layout=WGMMA))
@@ -101,7 +104,7 @@ def _score(call: Call, most_tiles: int) -> list[Array]:
     return launch(
         "attention_scores",
         kernel,
-        *(queries, slot, lists),
+        *(queries, slot, lists, rope),
         grid=(grid,),
         approx_math=True,
         out=[

@@ -91,15 +91,21 @@ def head_sum(runs: list[Vector], width: int) -> Array:
     return across_lanes(fold(fold(runs)), head_lanes(width))
 
 
+def rotate_pairs(values: list[Array], cos_sin: list[Array]) -> list[Array]:
+    """Rotates each pair of float32 values. It is PTX, so that all kernels round alike."""
+    code = """{ .reg .f32 a, b;  mul.rn.f32 a, $3, $5;  mul.rn.f32 b, $3, $4;  neg.f32 a, a;
+        fma.rn.f32 a, $2, $4, a;  fma.rn.f32 $1, $2, $5, b;  mov.b32 $0, a; }"""
+    pairs = ((*values[i : i + 2], *cos_sin[i : i + 2]) for i in range(0, len(values), 2))
+    rotated = (thread.ptx(code, *pair, returns=[jnp.float32] * 2, pure=True) for pair in pairs)
+    return [value for pair in rotated for value in pair]
+
+
 def rotate_run(x: Vector, column: Array, width: int, cos_sin: Ref, token: Array) -> Vector:
     """Applies RoPE to a run of a head, if the run lies in the head's rotary channels."""
     offset = column - (width - cos_sin.shape[1])
     values = thread.split(x)
     angles = thread.split(load_floats(cos_sin, token, jnp.maximum(offset, 0)))
-    rotated = []
-    for i in range(0, RUN, 2):
-        (u, v), (cos, sin) = values[i : i + 2], angles[i : i + 2]
-        rotated += [u * cos - v * sin, u * sin + v * cos]
+    rotated = rotate_pairs(values, angles)
     return thread.join([jnp.where(offset < 0, *pair) for pair in zip(values, rotated, strict=True)])
 
 

@@ -14,6 +14,7 @@ from pallas_kernels.formats.activations import Quantized, plain
 from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.linear.reference import project
 from pallas_kernels.ops import Ops, all_kernels
+from pallas_kernels.rotary_attention.reference import Rope
 from pallas_kernels.synthetic import Synthetic
 from tests.pallas_kernels import cases
 from tests.pallas_kernels.cases import needs_mosaic
@@ -44,7 +45,8 @@ def defined_parts(case, op):
 
 
 def test_every_op_has_cases():
-    assert {case.op for case in CASES.values()} == {field.name for field in fields(Ops)}
+    fused = {"rotary_attention"}  # it takes the cases of `attention`, in `ROTATED`
+    assert {case.op for case in CASES.values()} | fused == {field.name for field in fields(Ops)}
 
 
 @pytest.mark.lowering
@@ -250,6 +252,58 @@ def test_few_queries_attend_to_the_bit_as_many_do(name):
     both = jax.jit(partial(among_many_and_alone, case))(*args)
     for among_many, alone in zip(*map(jax.tree.leaves, both), strict=True):
         np.testing.assert_array_equal(alone, among_many)
+
+
+ROTATED = [  # a case of `attention`, whether its results are rotated back, and a norm of queries
+    ("flash-attention-picked", True, 1e-6),
+    ("flash-attention-long", True, 1e-6),
+    ("pro-attention-picked", True, 1e-6),
+    ("tiny-attention-picked", True, 1e-6),
+    ("v41-attention-picked", True, None),
+    ("glm-attention-picked", False, None),
+]
+
+
+def rotated_operands(name, rotates_back, norm_eps, seed):
+    draw = Synthetic(seed)
+    queries, *rest = CASES[name].make(draw)
+    inverse = draw.cos_sin(len(queries)) if rotates_back else None
+    return Rope(draw.cos_sin(len(queries)), inverse, norm_eps), queries, *rest
+
+
+def composed_and_fused(name, rope, queries, slot, lists, *sinks):
+    """Returns the small kernels' result, and the fused one for all queries and for 8 of them."""
+    ops, options = all_kernels("gpu"), CASES[name].options
+    rows = np.arange(-1, -9, -1)  # XLA would pass a slice in place, too little aligned for a kernel
+    few = [each.replace(indices=each.indices[rows], count=each.count[rows]) for each in lists]
+    last = jax.tree.map(lambda x: x[rows], (rope, queries, slot))
+    return (
+        Ops.rotary_attention(ops, rope, queries, slot, lists, *sinks, **options),
+        ops.rotary_attention(ops, rope, queries, slot, lists, *sinks, **options),
+        ops.rotary_attention(ops, *last, few, *sinks, **options),
+    )
+
+
+@pytest.mark.lowering
+@needs_mosaic
+@pytest.mark.parametrize("case", ROTATED, ids=lambda case: case[0])
+def test_rotary_attention_lowers_for_cuda(case):
+    args = jax.eval_shape(partial(rotated_operands, *case), 0)
+    traced = jax.jit(partial(composed_and_fused, case[0])).trace(*args)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert traced.out_info[0] == traced.out_info[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ROTATED, ids=lambda case: case[0])
+def test_rotary_attention_gives_the_bits_of_its_small_kernels_every_time(case):
+    args = jax.jit(partial(rotated_operands, *case))(1)
+    run = jax.jit(partial(composed_and_fused, case[0]))
+    for _ in range(6):
+        composed, many, few = (x.astype(np.float32) for x in jax.device_get(run(*args)))
+        assert 0 < np.abs(composed[-8:]).max() < np.inf
+        np.testing.assert_array_equal(many, composed)
+        np.testing.assert_array_equal(few, composed[:-9:-1])
 
 
 @pytest.mark.gpu

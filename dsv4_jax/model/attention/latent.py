@@ -12,27 +12,31 @@ from dsv4_jax.model.attention import multi_query
 from dsv4_jax.model.attention.sublayer import Softmax, Sublayer
 from dsv4_jax.model.params import LatentAttention
 from dsv4_jax.parallel.collectives import gather_outputs
-from pallas_kernels.formats.activations import Operand
+from pallas_kernels.formats.activations import Operand, plain
+from pallas_kernels.rotary_attention.reference import Rope
 
 LatentSublayer = Sublayer[Latent, LatentAttention]
 
 inputs = multi_query.inputs
 
 
-def queries(sublayer: LatentSublayer, source: Operand, cos_sin: Array) -> Array:
-    (ops, _, spec, weights, layer), rows = sublayer, len(cos_sin)
+def queries(sublayer: LatentSublayer, source: Operand) -> Array:
+    (ops, _, spec, weights, layer), rows = sublayer, len(plain(source))
     heads = ops.linear(source, weights.query_up, layer).reshape(rows, -1, spec.query_dim)
     unrotated, rotary = jnp.split(heads, [spec.key_dim], axis=2)
     absorbed = ops.grouped_linear(unrotated.reshape(rows, -1), weights.heads.keys, layer)
-    heads = jnp.concatenate([absorbed.reshape(*rotary.shape[:2], -1), rotary], axis=2)
-    return ops.rotate_heads(heads, cos_sin)
+    return jnp.concatenate([absorbed.reshape(*rotary.shape[:2], -1), rotary], axis=2)
+
+
+def rope(sublayer: LatentSublayer, cos_sin: Array, inverse: Array) -> Rope:
+    return Rope(cos_sin)
 
 
 def softmax(sublayer: LatentSublayer) -> Softmax:
     return Softmax(scale=sublayer.spec.scale, values=sublayer.spec.rank)
 
 
-def output(sublayer: LatentSublayer, heads: Array, inverse_cos_sin: Array) -> Array:
+def output(sublayer: LatentSublayer, heads: Array) -> Array:
     ops, config, spec, weights, layer = sublayer
     values = ops.grouped_linear(heads.reshape(len(heads), -1), weights.heads.values, layer)
     y = ops.linear(gather_outputs(values, spec.heads * spec.value_dim), weights.output_up, layer)

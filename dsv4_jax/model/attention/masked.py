@@ -54,7 +54,8 @@ def masked_attention(
     position = jnp.arange(len(x))
     cos_sin = rope_cos_sin(spec.rotary, position)
     latent, kv = kind.inputs(sublayer, x)
-    queries = kind.queries(sublayer, latent, cos_sin)
+    rope = kind.rope(sublayer, cos_sin, reverse(cos_sin))
+    queries = rope.rotate_queries(model.ops, kind.queries(sublayer, latent))
     rows = _normalised(model, kv, params.attention.kv_gain, indices.layer)
     if softmax.sinks is None:
         attend = partial(_attend_to_entries, queries, softmax)
@@ -83,8 +84,8 @@ def masked_attention(
             made = made._replace(picked=picked)
         elif selection:
             picked = made.picked
-    heads, _ = attend(entries, picked)
-    return kind.output(sublayer, heads, reverse(cos_sin)), carry._replace(borrowed=made), indexing
+    heads = rope.rotate_results(model.ops, attend(entries, picked)[0])
+    return kind.output(sublayer, heads), carry._replace(borrowed=made), indexing
 
 
 def _make_entries(layer: BoundLayer, x: Array, rows: Array, made: Made) -> Made:

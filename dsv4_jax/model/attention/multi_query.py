@@ -7,6 +7,7 @@ from dsv4_jax.model.attention.sublayer import Softmax, Sublayer
 from dsv4_jax.model.params import Attention
 from dsv4_jax.parallel.collectives import gather_outputs
 from pallas_kernels.formats.activations import Operand
+from pallas_kernels.rotary_attention.reference import Rope
 
 MultiQuerySublayer = Sublayer[MultiQuery, Attention]
 
@@ -19,21 +20,26 @@ def inputs(sublayer: MultiQuerySublayer, x: Operand) -> tuple[Operand, Array]:
     return latent, query_kv[:, spec.query_rank :]
 
 
-def queries(sublayer: MultiQuerySublayer, source: Operand, cos_sin: Array) -> Array:
-    ops, config, spec, weights, layer = sublayer
-    heads = ops.linear(source, weights.query_up, layer).reshape(len(cos_sin), -1, spec.head_dim)
-    norm_eps = config.norm_eps if spec.normalizes_queries else None
-    return ops.rotate_heads(heads, cos_sin, norm_eps=norm_eps)
+def queries(sublayer: MultiQuerySublayer, source: Operand) -> Array:
+    ops, _, spec, weights, layer = sublayer
+    heads = ops.linear(source, weights.query_up, layer)
+    return heads.reshape(len(heads), -1, spec.head_dim)
+
+
+def rope(sublayer: MultiQuerySublayer, cos_sin: Array, inverse: Array) -> Rope:
+    """Undoes the query's rotation in the heads' outputs, since values are rotated rows."""
+    norm_eps = sublayer.config.norm_eps if sublayer.spec.normalizes_queries else None
+    return Rope(cos_sin, inverse, norm_eps)
 
 
 def softmax(sublayer: MultiQuerySublayer) -> Softmax:
     return Softmax(sinks=sublayer.weights.sinks)
 
 
-def output(sublayer: MultiQuerySublayer, heads: Array, inverse_cos_sin: Array) -> Array:
-    """Undoes the query's rotation, since values are rotated rows, and projects in two stages."""
+def output(sublayer: MultiQuerySublayer, heads: Array) -> Array:
+    """Projects in two stages: each group of heads apart, and then all of them."""
     ops, config, spec, weights, layer = sublayer
-    heads = ops.rotate_heads(heads, inverse_cos_sin).reshape(len(heads), -1)
+    heads = heads.reshape(len(heads), -1)
     groups = ops.grouped_linear(heads, weights.output_down, layer, quantize=spec.quantizes_heads)
     groups = gather_outputs(groups, spec.output_groups * spec.output_rank)
     return gather_outputs(ops.linear(groups, weights.output_up, layer), config.hidden_size)

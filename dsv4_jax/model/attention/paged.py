@@ -20,10 +20,11 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Compressor
 from dsv4_jax.parallel.collectives import combine
 from dsv4_jax.parallel.layout import CONTEXT
-from pallas_kernels.attention.reference import RowList
+from pallas_kernels.attention.reference import Lists, RowList
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.formats.weights import Index
+from pallas_kernels.rotary_attention.reference import Rope
 
 
 def paged_attention(
@@ -37,7 +38,7 @@ def paged_attention(
     (model, spec, _, indices), (kind, sublayer) = layer, attention_of(layer)
     selected, tables, row_lists, picks = carry.borrowed, metadata.tables, [], None
     latent, kv = kind.inputs(sublayer, x)
-    queries = kind.queries(sublayer, latent, metadata.cos_sin)
+    queries = kind.queries(sublayer, latent)
     pools = store_window(layer, kv, metadata, carry.pools)
     pools = store_entries(layer, x, kv, metadata, pools)
     if spec.window:
@@ -56,9 +57,9 @@ def paged_attention(
             selected = Selected(selected.picks and local_picks, blocks)
         listed = local_picks or (jnp.zeros_like(metadata.slot), metadata.entry_count)
         row_lists.append(RowList(entries, *listed))
-    heads = _attend(layer, queries, metadata.slot, row_lists, kind.softmax(sublayer))
-    y = kind.output(sublayer, heads, metadata.inverse_cos_sin)
-    return y, carry._replace(pools=pools, borrowed=selected), picks
+    rope = kind.rope(sublayer, metadata.cos_sin, metadata.inverse_cos_sin)
+    heads = _attend(layer, rope, queries, metadata.slot, row_lists, kind.softmax(sublayer))
+    return kind.output(sublayer, heads), carry._replace(pools=pools, borrowed=selected), picks
 
 
 def paged(model: Model, pools: Pools, tables: PageTables, name: str, layer: Index) -> PagedRows:
@@ -129,12 +130,13 @@ def store_entries(
 
 
 def _attend(
-    layer: BoundLayer, queries: Array, slot: Array, row_lists: list[RowList], softmax: Softmax
+    layer: BoundLayer, rope: Rope, queries: Array, slot: Array, row_lists: Lists, softmax: Softmax
 ) -> Array:
     """Attends to the listed rows, and merges the context shards' partial results."""
     ops, shards, index = layer.model.ops, layer.model.layout.split(CONTEXT), layer.indices.layer
     sinks, options = softmax.sinks, {"scale": softmax.scale, "values": softmax.values}
     if not shards or not layer.spec.compression:  # every shard has the whole window
-        return ops.attention(queries, slot, row_lists, sinks, index, **options)
-    parts = ops.attention_part(queries, slot, row_lists, **options)
-    return combine(lambda *parts: ops.merge_attention(*parts, sinks, index), parts, shards)
+        return ops.rotary_attention(ops, rope, queries, slot, row_lists, sinks, index, **options)
+    parts = ops.attention_part(rope.rotate_queries(ops, queries), slot, row_lists, **options)
+    heads = combine(lambda *parts: ops.merge_attention(*parts, sinks, index), parts, shards)
+    return rope.rotate_results(ops, heads)

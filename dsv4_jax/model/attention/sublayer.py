@@ -13,6 +13,7 @@ from dsv4_jax.config.layers import ModelConfig
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.ops import Ops
+from pallas_kernels.rotary_attention.reference import Rope
 
 Spec = TypeVar("Spec")
 Weights = TypeVar("Weights")
@@ -42,11 +43,14 @@ class AttentionKind(Protocol):
     def inputs(self, sublayer: Sublayer, x: Operand) -> tuple[Operand, Array]:
         """Returns what queries are made from, and each token's KV row [T, d] before its norm."""
 
-    def queries(self, sublayer: Sublayer, source: Operand, cos_sin: Array) -> Array:
-        """Returns the rotated queries [T, H, d], from the first result of `inputs`."""
+    def queries(self, sublayer: Sublayer, source: Operand) -> Array:
+        """Returns the unrotated queries [T, H, d], from the first result of `inputs`."""
+
+    def rope(self, sublayer: Sublayer, cos_sin: Array, inverse: Array) -> Rope:
+        """Returns how the queries, and the heads' outputs, are rotated."""
 
     def softmax(self, sublayer: Sublayer) -> Softmax:
         """Returns how the queries weigh the cached rows."""
 
-    def output(self, sublayer: Sublayer, heads: Array, inverse_cos_sin: Array) -> Array:
+    def output(self, sublayer: Sublayer, heads: Array) -> Array:
         """Projects the heads' outputs [T, H, value channels] to the sublayer's output [T, D]."""

@@ -1,0 +1,1 @@
+"""Fuses attention with the RoPE of its queries and of its results."""
