@@ -101,8 +101,8 @@ class _Widened(ABC):
         """Multiplies by `wgmma`, widening each half tile while the one before is multiplied."""
         tiles = work.tiles
         halves = list(itertools.product(range(tiles.depth), range(2), range(tiles.slabs)))
-        # Alone on its multiprocessor, a warpgroup must prefetch to hide its loads' latency.
-        lookahead = tiles.consumers * tiles.blocks == 1
+        # Alone on its multiprocessor, a block must prefetch to hide its loads' latency.
+        lookahead = tiles.blocks == 1
 
         def issue(totals: list[Ref]) -> None:
             def stage(slot: Array, _step: Array, _carry: None) -> None:
