@@ -163,9 +163,15 @@ def quantize_fp8(x: Vector, group: int) -> tuple[Vector, Array]:
 
 
 def quantize_fp4(x: Vector, group: int) -> tuple[Array, Array]:
-    """Returns a run's FP4 codes in one word, lowest nibble first, and its group's E8M0 scale."""
+    """Returns a run's FP4 codes in one word, lowest nibble first, and its group's E8M0 scale.
+
+    The values must already be rounded to bfloat16.
+    """
     scaled, exponent = _scale_group(x, group, numbers.FP4_SMALLEST_AMAX, numbers.FP4_MAX)
-    return _join_nibbles(numbers.encode_fp4(scaled)), exponent
+    # This moves the code to bits 22 to 24, subnormals too. A tie then goes to the even code.
+    bits = lax.bitcast_convert_type(scaled * 2.0**-FP4_SHORTFALL, jnp.uint32)
+    nearest = (bits + (2**21 - 1) + ((bits >> 22) & 1)) >> 22
+    return _join_nibbles(nearest & 7 | (bits >> 28) & 8), exponent
 
 
 def quantize_nvfp4(x: Vector, group: int) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.formats.activations import Quantized, plain
+from pallas_kernels.formats.rows import Fp4Rows
 from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.linear.reference import project
 from pallas_kernels.ops import Ops, all_kernels
@@ -125,6 +126,21 @@ def test_w4a8_sums_keep_more_bits_than_their_results_and_the_same_in_any_tile():
     assert (error < 2.0**-11 * size).all()  # a quarter of what rounding to bfloat16 may take
     for other in others:
         np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.gpu
+def test_every_bfloat16_rounds_to_the_fp4_of_the_reference():
+    magnitudes = np.arange(0x40C0 + 1, dtype=np.uint16).view(jnp.bfloat16)  # from 0 to 6
+    x = np.full((2 * len(magnitudes), 1, 128), 6, jnp.bfloat16)  # so every scale is 1
+    x[:, 0, 0] = np.r_[magnitudes, -magnitudes]
+    rows = Fp4Rows(128, hadamard=False)
+    operands = x, np.tile(np.float32([1, 0]), (len(x), 32))
+    got, expected = (
+        rows.unpack(ops.pack_queries(*operands, row_format=rows))
+        for ops in (all_kernels("gpu"), Ops())
+    )
+    assert len(np.unique(expected)) == 15
+    np.testing.assert_array_equal(got, expected)
 
 
 MANY_ROWS = [
