@@ -1,5 +1,7 @@
 """Computes SwiGLU. A thread takes eight values."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,17 +10,25 @@ from pallas_kernels.formats.activations import Operand, Quantized
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, to_bf16
+from pallas_kernels.hopper.collectives import reciprocal
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.rowwise import codes_and_scales, run_blocks, run_index, store_quantized
 from pallas_kernels.hopper.thread import Ref, Vector
 from pallas_kernels.ops import multiples, supports
-from pallas_kernels.swiglu.reference import activate
+
+
+def _sigmoid(x: Array) -> Array:
+    """Uses the approximate instructions, since the exact ones would take longer than the loads."""
+    code = "ex2.approx.ftz.f32 $0, $1;"
+    (exp,) = thread.ptx(code, x * -math.log2(math.e), returns=[jnp.float32], pure=True)
+    return reciprocal(1 + exp)
 
 
 def activate_run(gate_up: Ref, row: Array, column: Array, limit: float) -> Vector:
     """Returns SwiGLU of one run of `gate_up`, whose rows hold the gates and then the up values."""
     gate, up = (load_floats(gate_up, row, column + start) for start in (0, gate_up.shape[1] // 2))
-    return activate(gate, up, limit)
+    gate = jnp.minimum(gate, limit)
+    return gate * thread.join([*map(_sigmoid, thread.split(gate))]) * jnp.clip(up, -limit, limit)
 
 
 @supports(mlp_width=multiples(8))
