@@ -25,13 +25,7 @@ from pallas_kernels.engram.reference import add_engram
 from pallas_kernels.experts.reference import experts, experts_part
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.grouped_linear.reference import grouped_linear
-from pallas_kernels.hyper_connection.reference import (
-    pass_streams,
-    read_streams,
-    sum_streams,
-    weigh_streams,
-    write_streams,
-)
+from pallas_kernels.hyper_connection import reference as hyper_connection
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
@@ -54,7 +48,7 @@ class Ops:
 
     add_engram: Callable[..., Array] = add_engram
     attention: Callable[..., Array] = attention
-    attention_part: Callable[..., tuple[Array, Array]] = attention_part
+    attention_part: Callable[..., tuple[Array, ...]] = attention_part
     block_scores: Callable[..., Array] = block_scores
     compress: Callable[..., tuple[Array, Array]] = compress
     cutoff: Callable[..., Array] = cutoff
@@ -67,18 +61,18 @@ class Ops:
     merge_attention: Callable[..., Array] = merge_attention
     norm_for_linears: Callable[..., Operand] = norm_for_linears
     pack_queries: Callable[..., Array] = pack_queries
-    pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = pass_streams
-    read_streams: Callable[..., tuple[Array, Array | None]] = read_streams
+    pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = hyper_connection.pass_streams
+    read_streams: Callable[..., tuple[Array, Array | None]] = hyper_connection.read_streams
     rms_norm: Callable[..., Array] = rms_norm
     rotary_attention: Callable[..., Array] = rotary_attention
     rotate_heads: Callable[..., Array] = rotate_heads
     route: Callable[..., tuple[Array, Array]] = route
     store_rows: Callable[..., Array] = store_rows
-    sum_streams: Callable[..., Array] = sum_streams
+    sum_streams: Callable[..., Array] = hyper_connection.sum_streams
     swiglu: Callable[..., Operand] = swiglu
     top_k: Callable[..., Array] = top_k
-    weigh_streams: Callable[..., tuple[Array, Array]] = weigh_streams
-    write_streams: Callable[..., Array] = write_streams
+    weigh_streams: Callable[..., tuple[Array, Array]] = hyper_connection.weigh_streams
+    write_streams: Callable[..., Array] = hyper_connection.write_streams
 
     @property
     def kernels(self) -> dict[str, Any]:

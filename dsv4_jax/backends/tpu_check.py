@@ -62,10 +62,8 @@ def _trials(model: Model, host: jax.Device) -> list[Trial]:
     ops_and_options: list[tuple[str, dict[str, Any]]] = []
 
     def operands(seed: jax.Array) -> list[tuple[Any, ...]]:
-        trials = [
-            *_product_trials(model.config, Synthetic(seed)),
-            *_attention_trials(model, Synthetic(seed)),
-        ]
+        trials = [*_product_trials(model.config, Synthetic(seed))]
+        trials += _attention_trials(model, Synthetic(seed))
         ops_and_options.extend((op, options) for op, _, options in trials)
         return [arrays for _, arrays, _ in trials]
 
@@ -81,9 +79,8 @@ def _product_trials(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:
     yield "linear", (x, draw.bf16_weight(2, width, width), 1), {}
     if release.dense == "fp8":
         yield "linear", (x, draw.fp8_weight(2, width, width, block=block), 1), {}
-    weight = draw.tiled_weight(
-        16 if isinstance(config.attention, Latent) else 8, 2, 2, width, width // 2, block=block
-    )
+    bits = 16 if isinstance(config.attention, Latent) else 8
+    weight = draw.tiled_weight(bits, 2, 2, width, width // 2, block=block)
     yield "grouped_linear", (x, weight, 1), {}
     bits, powers = {"bf16": 16, "fp8": 8}.get(release.experts, 4), release.experts != "nvfp4"
     stack = partial(draw.tiled_weight, bits, 2, 3, block=block, power_scales=powers)
@@ -110,13 +107,10 @@ def _attention_trials(model: Model, draw: Synthetic) -> Iterator[Trial]:
             size = selection.candidates.size
             blocks = draw.distinct(3, 128 // size, 256 // size)
             yield "index_scores", (*index_operands, jnp.full(3, 128), blocks), {"block_size": size}
-    queries = draw.normal(
-        3, config.attention.heads // model.layout.tensor, config.attention.head_dim
-    )
-    values = config.attention.rank if isinstance(config.attention, Latent) else None
-    sinks = (
-        None if isinstance(config.attention, Latent) else draw.floats(2, queries.shape[1], scale=4)
-    )
+    attention, heads = config.attention, config.attention.heads // model.layout.tensor
+    queries = draw.normal(3, heads, attention.head_dim)
+    values = attention.rank if isinstance(attention, Latent) else None
+    sinks = None if isinstance(attention, Latent) else draw.floats(2, heads, scale=4)
     yield "attention", (queries, slot, lists, sinks, 1), {"values": values}
     if model.layout.context > 1:
         yield "attention_part", (queries, slot, lists), {"values": values}

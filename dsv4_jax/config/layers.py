@@ -176,9 +176,7 @@ class Latent:
     """
 
     heads: int
-    head_dim: (
-        int  # the channels of a cached row, and of a query once it has absorbed the key matrix
-    )
+    head_dim: int  # the channels of a cached row, and of a query that has absorbed the key matrix
     query_rank: int  # the width between the query's down and up projections
     rank: int  # the channels of the latent
     key_dim: int  # the channels of a head's key, apart from the rotary ones

@@ -1,7 +1,6 @@
 """Defines the FFN sublayer: a dense MLP, or a mixture of routed experts and a shared one."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax import Array
 
 from dsv4_jax.config.layers import Mixture, Mlp
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import Moe, Params
+from dsv4_jax.model.params import Params
 from dsv4_jax.parallel import experts
 from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.activations import Operand, plain
@@ -32,11 +31,37 @@ def feed_forward(
 
     `layer` is the index among the FFNs of the same kind.
     """
-    if isinstance(spec, Mixture):
-        assert params.moe
-        return _mixture(model, spec, params.moe, layer, x, tokens, forced, bank)
-    assert params.mlp
-    return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None, bank
+    if isinstance(spec, Mlp):
+        assert params.mlp
+        return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None, bank
+    ops, weights, limit = model.ops, params.moe, spec.swiglu_limit
+    assert weights
+    router_logits = ops.linear(x, weights.router, layer, dtype=jnp.float32)
+    route = partial(ops.route, scale=spec.scale, sigmoid=spec.sigmoid, groups=spec.groups)
+    chosen, routing_weights = route(router_logits, tokens, weights.routing, layer)
+    if forced is not None:
+        # The router weighs forced experts as it does hashed ones, from a table by row number.
+        is_forced = forced[:, :1] >= 0
+        table = Routing(jnp.zeros_like(router_logits[:1]), forced[None], jnp.zeros(1, jnp.int32))
+        row_numbers = jnp.where(is_forced[:, 0], jnp.arange(len(forced)), -1)
+        forced_experts, forced_weights = route(router_logits, row_numbers, table, 0)
+        chosen = jnp.where(is_forced, forced_experts, chosen)
+        routing_weights = jnp.where(is_forced, forced_weights, routing_weights)
+
+    shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
+    local_experts = weights.down.shape[1] if bank is None else bank.experts
+    rows = x, chosen, routing_weights
+    if local_experts < spec.experts:
+        rows = experts.dispatch(model.layout, local_experts, plain(x), chosen, routing_weights)
+
+    matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
+    if bank is not None:
+        bank, options["slots"] = bank.gather(rows[1], layer)
+        matrices = *bank.slots, 0
+    if local_experts == spec.experts:
+        return ops.experts(*rows, shared, *matrices, **options), chosen, bank
+    part = ops.experts_part(*rows, *matrices, **options)
+    return experts.combine(model.layout, part, shared), chosen, bank
 
 
 def _mlp(
@@ -44,54 +69,3 @@ def _mlp(
 ) -> Array:
     ops = model.ops
     return ops.linear(ops.swiglu(ops.linear(x, gate_up, layer), limit=limit), down, layer)
-
-
-def _mixture(
-    model: Model,
-    ffn: Mixture,
-    weights: Moe,
-    layer: Index,
-    x: Operand,
-    tokens: Array,
-    forced: Array | None,
-    bank: ExpertBank | None,
-) -> tuple[Array, Array, ExpertBank | None]:
-    ops, limit = model.ops, ffn.swiglu_limit
-    router_logits = ops.linear(x, weights.router, layer, dtype=jnp.float32)
-    chosen, routing_weights = _route(model, ffn)(router_logits, tokens, weights.routing, layer)
-    if forced is not None:
-        chosen, routing_weights = _reroute(
-            model, ffn, router_logits, forced, (chosen, routing_weights)
-        )
-    shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
-    local_experts = weights.down.shape[1] if bank is None else bank.experts
-    rows = x, chosen, routing_weights
-    if local_experts < ffn.experts:
-        rows = experts.dispatch(model.layout, local_experts, plain(x), chosen, routing_weights)
-
-    matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
-    if bank is not None:
-        bank, options["slots"] = bank.gather(rows[1], layer)
-        matrices = *bank.slots, 0
-    if local_experts == ffn.experts:
-        return ops.experts(*rows, shared, *matrices, **options), chosen, bank
-    part = ops.experts_part(*rows, *matrices, **options)
-    return experts.combine(model.layout, part, shared), chosen, bank
-
-
-def _route(model: Model, ffn: Mixture) -> Callable[..., tuple[Array, Array]]:
-    return partial(model.ops.route, scale=ffn.scale, sigmoid=ffn.sigmoid, groups=ffn.groups)
-
-
-def _reroute(
-    model: Model, ffn: Mixture, router_logits: Array, forced: Array, routed: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    """Replaces the router's experts and routing weights in the rows that are forced.
-
-    The router weighs forced experts as it does hashed ones, from a table indexed by row number.
-    """
-    is_forced = forced[:, :1] >= 0
-    table = Routing(jnp.zeros_like(router_logits[:1]), forced[None], jnp.zeros(1, jnp.int32))
-    rows = jnp.where(is_forced[:, 0], jnp.arange(len(forced)), -1)
-    chosen, routing_weights = _route(model, ffn)(router_logits, rows, table, 0)
-    return jnp.where(is_forced, chosen, routed[0]), jnp.where(is_forced, routing_weights, routed[1])

@@ -12,12 +12,12 @@ from jax import Array
 from dsv4_jax.cache.pools import Pools
 from dsv4_jax.config.layers import Layer, Makes, ModelConfig
 from dsv4_jax.model import streams
-from dsv4_jax.model.engram import apply_engram
 from dsv4_jax.model.ffn import feed_forward
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.streams import Streams
 from pallas_kernels.expert_bank.reference import ExpertBank
+from pallas_kernels.formats import numbers
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.weights import Index
 
@@ -143,14 +143,21 @@ def settled(model: Model, carry: Carry) -> Carry:
 
 
 def with_engram(layer: BoundLayer, rows: Rows, carry: Carry) -> Carry:
-    """Updates the streams from the rows' Engram lookups, if the layer has a table."""
-    model, spec, params, indices = layer
-    if not spec.engram:
+    """Adds to the streams what Engram has looked up for the rows, if the layer has a table."""
+    if not layer.spec.engram:
         return carry
-    assert params.recall
+    model, weights, index = layer.model, layer.params.recall, layer.indices.engram
+    ops, engram, eps = model.ops, model.config.engram, model.config.norm_eps
+    assert engram
+    assert weights
     assert rows.engram_rows is not None
-    updated = apply_engram(model, params.recall, indices.engram, carry.streams, rows.engram_rows)
-    return carry._replace(streams=updated)
+    stored = numbers.from_words(rows.engram_rows[:, index], jnp.uint8)
+    codes, exponents = jnp.split(stored[..., : engram.row_bytes], [engram.head_dim], axis=-1)
+    embeddings = numbers.narrow(numbers.dequantize_fp8(codes, exponents, engram.group), model.dtype)
+    keys_value = ops.linear(embeddings.reshape(len(embeddings), -1), weights.keys_value, index)
+    old = streams.settle(model, carry.streams)
+    values = ops.add_engram(old.values, keys_value, weights.gains, index, eps=eps)
+    return carry._replace(streams=old._replace(values=values))
 
 
 def _tap(layer: BoundLayer, taps: Array | None, entering: Array) -> Array | None:

@@ -44,11 +44,7 @@ class Rounding(NamedTuple):
         """Rounds x through FP8, if `weight` takes quantised inputs."""
         if not (group := weight.input_group):
             return x
-        return _straight_through(
-            self.linear_inputs,
-            x,
-            lambda x: numbers.dequantize_fp8(*numbers.quantize_fp8(x, group), group),
-        )
+        return _straight_through(self.linear_inputs, x, partial(numbers.through_fp8, group=group))
 
     def of_rows(self, rows: Array, stored: RowFormat) -> Array:
         """Rounds window rows or entries to their stored format."""

@@ -28,17 +28,9 @@ from pallas_kernels.tiling import all_at_once
 
 # These reference ops are used unchanged. Outputs that are activations are rounded; weights are not.
 UNROUNDED_OPS = "route", "weigh_streams"
-ROUNDED_OPS = (
-    "layer_norm",
-    "norm_for_linears",
-    "read_streams",
-    "add_engram",
-    "rms_norm",
-    "rotate_heads",
-    "sum_streams",
-    "swiglu",
-    "write_streams",
-)
+NORM_OPS = "layer_norm", "norm_for_linears", "rms_norm"
+STREAM_OPS = "add_engram", "read_streams", "sum_streams", "write_streams"
+ROUNDED_OPS = *NORM_OPS, *STREAM_OPS, "rotate_heads", "swiglu"
 
 
 class Trace(NamedTuple):
@@ -51,14 +43,10 @@ class Trace(NamedTuple):
 
 def sequence_model(config: ModelConfig, rounding: Rounding = EXACT) -> Model:
     """Returns the `Model` for `forward`, and for `embed` and `logits`."""
-    ops: dict[str, Any] = {
-        name: partial(getattr(Ops(), name), over=all_at_once)
-        for name in (*UNROUNDED_OPS, *ROUNDED_OPS)
-    }
-    ops |= {
-        "grouped_linear": partial(_grouped_linear, rounding),
-        "experts": partial(_experts, rounding),
-    }
+    names = *UNROUNDED_OPS, *ROUNDED_OPS
+    ops: dict[str, Any] = {name: partial(getattr(Ops, name), over=all_at_once) for name in names}
+    ops["grouped_linear"] = partial(_grouped_linear, rounding)
+    ops["experts"] = partial(_experts, rounding)
     ops = {name: op if name in UNROUNDED_OPS else rounding.of_op(op) for name, op in ops.items()}
 
     def pass_streams(values: Array, y: Array, mixing: Array, *reader: Any, **options: float) -> Any:

@@ -16,17 +16,7 @@ from dsv4_jax.model.attention.metadata import attention_metadata
 from dsv4_jax.model.attention.paged import paged_attention, store_entries
 from dsv4_jax.model.attention.selection import nothing_selected
 from dsv4_jax.model.embedding import embed
-from dsv4_jax.model.layer import (
-    BoundLayer,
-    Carry,
-    Choices,
-    LayerIndices,
-    Rows,
-    bind,
-    layer_indices,
-    run_layer,
-    with_engram,
-)
+from dsv4_jax.model.layer import BoundLayer, Carry, Choices, Rows, bind, run_layer, with_engram
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from pallas_kernels.expert_bank.reference import ExpertBank
@@ -160,7 +150,7 @@ def _run_layers(
         (repeat, forced_choices), outputs = inputs, []
         for offset, spec in enumerate(run.pattern):
             experts, picks = forced_choices[offset]
-            layer = BoundLayer(model, spec, params, _indices(model.config, run, offset, repeat))
+            layer = _bind_in_run(model, params, run, offset, repeat)
             attend = partial(paged_attention, metadata[addressing(spec)], picks)
             carry, choices = run_layer(layer, rows, carry, attend, experts)
             outputs.append((choices, streams.settle(model, carry.streams).values))
@@ -196,8 +186,9 @@ def _by_repeat(run: Run, by_layer: list[Choices] | None) -> list[Choices]:
     return [jax.tree.map(lambda *x: jnp.stack(x), *in_run[i::period]) for i in range(period)]
 
 
-def _indices(config: ModelConfig, run: Run, offset: int, repeat: Array) -> LayerIndices:
-    """Returns the stack indices of layer `offset` of the pattern, in the given repeat."""
+def _bind_in_run(model: Model, params: Params, run: Run, offset: int, repeat: Array) -> BoundLayer:
+    """Returns layer `offset` of the run's pattern, with its stack indices in the given repeat."""
     number, stride = run.first + offset, len(run.pattern) * (run.repeats > 1)
-    first, second = layer_indices(config, number), layer_indices(config, number + stride)
-    return LayerIndices(*(a + repeat * (b - a) for a, b in zip(first, second, strict=True)))
+    first, second = (bind(model, params, at).indices for at in (number, number + stride))
+    indices = jax.tree.map(lambda a, b: a + repeat * (b - a), first, second)
+    return BoundLayer(model, run.pattern[offset], params, indices)

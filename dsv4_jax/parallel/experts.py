@@ -23,9 +23,8 @@ def dispatch(
     """
     replicas = tuple(axis for axis in layout.expert_axes if axis == DATA)
     pad = functools.partial(pad_rows, multiple=layout.size(*_peers(layout)))
-    x, expert_ids, routing_weights = gather(
-        (pad(x), pad(expert_ids, fill=-1), pad(routing_weights)), replicas
-    )
+    padded = pad(x), pad(expert_ids, fill=-1), pad(routing_weights)
+    x, expert_ids, routing_weights = gather(padded, replicas)
     local = expert_ids - rank(layout.expert_axes) * experts_per_device
     return x, jnp.where((local >= 0) & (local < experts_per_device), local, -1), routing_weights
 

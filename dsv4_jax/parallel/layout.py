@@ -74,10 +74,8 @@ class Layout:
     def check(self, config: ModelConfig) -> None:
         """Raises ValueError unless the mesh divides the model."""
         tensor, attention = f"tensor_parallel_size={self.tensor}", config.attention
-        for count, things in [
-            (attention.output_groups, "groups of heads"),
-            (config.vocab_size, "token ids"),
-        ]:
+        sizes = {"groups of heads": attention.output_groups, "token ids": config.vocab_size}
+        for things, count in sizes.items():
             if count % self.tensor:
                 raise ValueError(f"{tensor} does not divide the model's {count} {things}.")
         block, width = config.release.block[0], attention.heads * attention.query_dim // self.tensor

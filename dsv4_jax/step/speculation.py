@@ -7,7 +7,8 @@ draft is accepted only if it equals that sample, so the output cannot depend on 
 import jax.numpy as jnp
 from jax import Array
 
-from dsv4_jax.model.drafters import Cursor, DraftInputs, drafter_of
+from dsv4_jax.model.drafters import drafter_of
+from dsv4_jax.model.drafters.blocks import Cursor, DraftInputs
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.scheduler.sequence import NO_TOKEN

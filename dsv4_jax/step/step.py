@@ -8,7 +8,7 @@ from jax import Array
 
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.model import embedding
-from dsv4_jax.model.drafters import DraftInputs
+from dsv4_jax.model.drafters.blocks import DraftInputs
 from dsv4_jax.model.layer import Choices, Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params

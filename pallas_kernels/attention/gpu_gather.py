@@ -74,11 +74,6 @@ class Call(NamedTuple):
     out: list[Any]  # the shapes of the result and, if it is wanted, of the log-sum-exp
 
 
-def _from_peer(x: Array, piece: Scalar) -> Array:
-    """Returns the x of thread `piece` among the four that share this thread's rows."""
-    return from_lane(x, (thread.index() & -PIECES) + piece)
-
-
 def _runs(row_format: Format, piece: Array) -> list[tuple[Scalar, int]]:
     """Returns the first word and the length of each run of `Words`."""
     n = PIECE // (4 if isinstance(row_format, Fp8Rows) else 8)
@@ -195,7 +190,8 @@ def gather(
     def quad_rows(tile: Array | int, page: Array, row: Array) -> list[Array]:
         """Returns the indices of the quad's two rows within the pool's layer, or -1."""
         number = jnp.where(position(tile) < count, page * listed.pool.shape[2] + row, -1)
-        return [_from_peer(number, i) for i in range(PASSES)]
+        # Thread i of the quad has looked up row i.
+        return [from_lane(number, (thread.index() & -PIECES) + i) for i in range(PASSES)]
 
     def fetch(row: Array) -> Words:
         read = partial(thread.read_run, listed.pool, layer, 0, row, when=row >= 0)

@@ -60,10 +60,8 @@ def _score(call: Call, most_tiles: int) -> list[Array]:
         queries, slots, lists, rope, rows_out, logits_out, tile_max, query, rows, query_ready = refs
         # Each lane looks up one item, so that blocks are given only tiles that exist.
         lane = thread.index() & (WARP - 1)
-        by_lane = [
-            thread.read(ref, Item.at(lane, heads).token, when=lane < items)
-            for ref in (slots, *(listed.count for listed in lists))
-        ]
+        by_token = slots, *(listed.count for listed in lists)
+        by_lane = [thread.read(x, Item.at(lane, heads).token, when=lane < items) for x in by_token]
         lane_tiles = sum(map(softmax.count_tiles, by_lane[1:]), jnp.int32(0))
         ends = warp_prefix(lane_tiles)
 

@@ -56,38 +56,31 @@ def attention(
     def finish(peak: Array, total: Array, mixed: Array) -> Array:
         return narrow(mixed / (total + jnp.exp(sinks[layer][:, None] - peak)), queries.dtype)
 
-    return _softmax(queries, slot, lists, scale, values, finish)
+    return _softmax(queries, slot, lists, finish, scale, values)
 
 
 @jax.jit(static_argnames=("scale", "values"))
-def attention_part(
-    queries: Array,
-    slot: Array,
-    lists: Lists,
-    *,
-    scale: float | None = None,
-    values: int | None = None,
-) -> tuple[Array, Array]:
+def attention_part(queries: Array, slot: Array, lists: Lists, **options: Any) -> tuple[Array, ...]:
     """Attends with no sink, for `merge_attention` to combine with other parts.
 
     Returns the output [T, H, values] and the float32 natural log [T, H] of each softmax's
-    denominator. A query with no rows gets zeros and -inf.
+    denominator. A query with no rows gets zeros and -inf. The options are those of `attention`.
     """
 
     def finish(peak: Array, total: Array, mixed: Array) -> tuple[Array, Array]:
         # The largest logit adds 1 to the total, so the clamp only affects queries with no rows.
         return narrow(mixed / jnp.maximum(total, 1), queries.dtype), (peak + jnp.log(total))[..., 0]
 
-    return _softmax(queries, slot, lists, scale, values, finish)
+    return _softmax(queries, slot, lists, finish, **options)
 
 
 def _softmax(
     queries: Array,
     slot: Array,
     lists: Lists,
-    scale: float | None,
-    values: int | None,
     finish: Callable[..., Any],
+    scale: float | None = None,
+    values: int | None = None,
 ) -> Any:
     """Runs an online softmax over the lists, a tile of keys at a time, and applies `finish`."""
     dtype, highest = queries.dtype, lax.Precision.HIGHEST

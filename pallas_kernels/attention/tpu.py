@@ -85,15 +85,11 @@ def _attend(
     )
     sources, blocks = zip(*(walk.source() for walk in walks), strict=True)
     whole = None if sink is None else pl.BlockSpec(sink.shape, lambda *_: (0, 0))
-    return launch(
-        kernel,
-        "attention",
-        (tokens,),
-        [slot, *(scalar for walk in walks for scalar in walk.scalars())],
-        ((queries, sink, sources), (_by_query(queries), whole, blocks)),
-        (shapes, tuple(map(_by_query, shapes))),
-        [walk.gather.scratch() for walk in walks],
-    )
+    scalars = [slot, *(scalar for walk in walks for scalar in walk.scalars())]
+    inputs = (queries, sink, sources), (_by_query(queries), whole, blocks)
+    outputs = shapes, tuple(map(_by_query, shapes))
+    scratch = [walk.gather.scratch() for walk in walks]
+    return launch(kernel, "attention", (tokens,), scalars, inputs, outputs, scratch)
 
 
 def _add_tile(old: Softmax, queries: Array, rows: Array, valid: Array, scale: float) -> Softmax:
@@ -128,9 +124,8 @@ class _Walk:
     def source(self) -> tuple[_Source, _Source]:
         """Returns the list's arrays and their block specs."""
         table = self.rows.table[:, None]
-        by_slot = pl.BlockSpec(
-            (None, *table.shape[1:]), lambda t, s: (s[0][t], 0, 0), memory_space=pltpu.SMEM
-        )
+        block = None, *table.shape[1:]
+        by_slot = pl.BlockSpec(block, lambda t, s: (s[0][t], 0, 0), memory_space=pltpu.SMEM)
         if self.is_run:
             return _Source(self.rows.pool, table), _Source(IN_HBM, by_slot)
         picks = padded(self.listed.indices, 1, TILE)[:, None]

@@ -27,11 +27,10 @@ from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index, Tiled
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, quantize_fp8, round_bf16, through_fp8, to_bf16
-from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul import FEWEST_TOKENS, Schedule, Tiles, matmul, step_count
 from pallas_kernels.hopper.matmul_fp4 import Fp4Weights
-from pallas_kernels.hopper.matmul_tiling import choose_tiles, token_tile
+from pallas_kernels.hopper.matmul_tiling import choose_tiles, token_tile, warn_of_fallback
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.rowwise import Place, codes_and_scales, run_blocks, run_index, store_fp8
 from pallas_kernels.hopper.thread import MULTIPROCESSORS, Ref, Vector

@@ -9,14 +9,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.collectives import (
-    across_warp,
-    block_prefix,
-    fetch_and_add,
-    fold,
-    sync_block,
-)
+from pallas_kernels.hopper import collectives, thread
+from pallas_kernels.hopper.collectives import across_warp, fetch_and_add, fold, sync_block
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul import Assignment, Schedule
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
@@ -135,7 +129,7 @@ def group_rows(chosen: Array, experts: int, tile: int) -> Grouping:
         sync_block()
         rows = thread.read(counts, tid)
         expert_tiles = thread.divide_up(rows, tile)
-        first, total = block_prefix(expert_tiles, sums, threads)
+        first, total = collectives.block_prefix(expert_tiles, sums, threads)
         thread.store(counts, tid, value=first * tile)
         thread.store(schedule, 0, value=total, when=tid == 0)
 

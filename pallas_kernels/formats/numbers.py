@@ -128,6 +128,10 @@ def dequantize_fp8(codes: Array, exponents: Array, group: int) -> Array:
     return decode_fp8(codes) * spread(power_of_two(exponents), group, codes.shape[-1])
 
 
+def through_fp8(x: Array, group: int) -> Array:
+    return dequantize_fp8(*quantize_fp8(x, group), group)
+
+
 def dequantize_fp4(codes: Array, exponents: Array, group: int) -> Array:
     return decode_fp4(codes) * spread(power_of_two(exponents), group, codes.shape[-1])
 

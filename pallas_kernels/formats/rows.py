@@ -75,11 +75,9 @@ class Fp8Rows:
 
     def unpack(self, rows: Array) -> Array:
         codes, tail, scales = jnp.split(rows, [self.rotary_word, self.scale_word], axis=-1)
-        head = numbers.dequantize_fp8(
-            numbers.from_words(codes, jnp.uint8)[..., : self.coded],
-            numbers.from_words(scales, jnp.uint8)[..., : self.groups],
-            self.group,
-        )
+        codes = numbers.from_words(codes, jnp.uint8)[..., : self.coded]
+        scales = numbers.from_words(scales, jnp.uint8)[..., : self.groups]
+        head = numbers.dequantize_fp8(codes, scales, self.group)
         return jnp.concatenate([head, numbers.widen(numbers.from_words(tail, jnp.uint16))], axis=-1)
 
 
@@ -112,11 +110,9 @@ class _NibbleRows:
 
     def unpack(self, rows: Array) -> Array:
         codes, scales = jnp.split(rows, [self.scale_word], axis=-1)
-        return type(self).dequantize(
-            numbers.split_nibbles(numbers.from_words(codes, jnp.uint8))[..., : self.width],
-            numbers.from_words(scales, jnp.uint8)[..., : self.groups],
-            self.group,
-        )
+        codes = numbers.split_nibbles(numbers.from_words(codes, jnp.uint8))[..., : self.width]
+        scales = numbers.from_words(scales, jnp.uint8)[..., : self.groups]
+        return type(self).dequantize(codes, scales, self.group)
 
 
 @dataclass(frozen=True)

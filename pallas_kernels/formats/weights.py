@@ -21,6 +21,7 @@ Index = Array | int
 Block = tuple[int, int]  # the rows and columns that share a scale
 
 FP8_BLOCK = 128  # rows and columns that share an FP8 scale, unless a weight says otherwise
+FP8_SQUARE = FP8_BLOCK, FP8_BLOCK
 FP4_GROUP, NVFP4_GROUP = 32, 16  # columns of one row that share a scale
 
 
@@ -46,7 +47,7 @@ class Fp8(struct.PyTreeNode):
 
     codes: Array  # [..., out, in] uint8 holding e4m3
     scales: Array  # [..., out / block rows, in / block columns] float32, both rounded up
-    block: Block = struct.field(pytree_node=False, default=(FP8_BLOCK, FP8_BLOCK))
+    block: Block = struct.field(pytree_node=False, default=FP8_SQUARE)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -154,11 +155,7 @@ class Tiled(struct.PyTreeNode):
 
     @classmethod
     def pack_fp8(
-        cls,
-        codes: Array,
-        scales: Array,
-        block: Block = (FP8_BLOCK, FP8_BLOCK),
-        power_scales: bool = True,
+        cls, codes: Array, scales: Array, block: Block = FP8_SQUARE, power_scales: bool = True
     ) -> Self:
         """Packs the codes and scales of an `Fp8`."""
         words, (rows, columns) = _to_pieces(numbers.to_words(_to_threads(codes))), codes.shape[-2:]
@@ -235,10 +232,8 @@ def _w4a8_words(codes: Array) -> Array:
     """Packs codes [..., out, in] as [..., out / 64, in / 128, 128 threads, 8 words]."""
     eights = _to_threads(codes, neighbours=4).astype(jnp.uint32)
     eights = eights.reshape(*eights.shape[:-1], -1, 8)
-    placed = (
-        (eights[..., i] & 7) << 4 * i | (eights[..., i] >> 3) << sign
-        for i, sign in enumerate(W4A8_SIGN_BITS)
-    )
+    signs = enumerate(W4A8_SIGN_BITS)
+    placed = ((eights[..., i] & 7) << 4 * i | (eights[..., i] >> 3) << sign for i, sign in signs)
     return reduce(jnp.bitwise_or, placed)
 
 

@@ -5,8 +5,7 @@ from jax import Array
 
 from pallas_kernels.formats.weights import Index, Tiled
 from pallas_kernels.grouped_linear import reference
-from pallas_kernels.hopper.fallback import warn_of_fallback
-from pallas_kernels.hopper.matmul_tiling import dense_matmul
+from pallas_kernels.hopper.matmul_tiling import dense_matmul, warn_of_fallback
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.linear.gpu import through_fp8
 

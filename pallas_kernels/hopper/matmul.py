@@ -89,7 +89,6 @@ class Weights(Protocol):
 
     def copies(self, tiles: Tiles) -> int:
         """Returns how many copies `fetch` starts, each of which arrives on the barrier."""
-        ...
 
     def stage_bytes(self, tiles: Tiles) -> int: ...
 
@@ -97,11 +96,9 @@ class Weights(Protocol):
 
     def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
         """Starts the copies of one stage, from `step` on. They arrive on the barrier `full`."""
-        ...
 
     def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         """Returns this warpgroup's slabs of the product, float32 [64, tokens] each."""
-        ...
 
 
 class Assignment(Protocol):

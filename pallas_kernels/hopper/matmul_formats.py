@@ -69,7 +69,7 @@ class RowMajor:
         shape = stages * tiles.rows + TILE_OUT - tiles.height, tiles.depth * TILE_IN
         return plgpu.RefUnion(tile_buffer(shape, self.stored), tile_buffer(shape, self.input_dtype))
 
-    def _fetch_rows(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
+    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
         """Fetches the first operand into the first buffer, which is a union of views."""
         tiles, ref, (stored, _) = work.tiles, work.refs[0], work.buffers[0]
         count = min(tiles.rows, self.rows)
@@ -98,9 +98,6 @@ class Bf16Weights(RowMajor):
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
         return [self._views(tiles, stages)]
-
-    def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
-        self._fetch_rows(work, slot, step, full)
 
     def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
         def issue(totals: list[Ref]) -> None:
@@ -138,7 +135,7 @@ class Fp8Weights(RowMajor):
         return self._views(tiles, stages), token_scale_buffer(tiles, stages)
 
     def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
-        self._fetch_rows(work, slot, step, full)
+        super().fetch(work, slot, step, full)
         fetch_token_scales(work, work.token, slot, step, full)
 
     def _row_scales(self, work: Work) -> Callable[[Array], list[Array]]:

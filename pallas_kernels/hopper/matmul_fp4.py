@@ -58,9 +58,8 @@ class Fp4Weights(TiledWeights):
         return super().copies(tiles) + 1
 
     def stage_bytes(self, tiles: Tiles) -> int:
-        return super().stage_bytes(tiles) + 4 * tiles.depth * max(
-            tiles.tokens, formats.SCALE_TOKENS
-        )
+        scale_bytes = 4 * tiles.depth * max(tiles.tokens, formats.SCALE_TOKENS)
+        return super().stage_bytes(tiles) + scale_bytes
 
     def buffers(self, tiles: Tiles, stages: int) -> Any:
         return *super().buffers(tiles, stages), formats.token_scale_buffer(tiles, stages)

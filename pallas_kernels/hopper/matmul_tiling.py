@@ -1,12 +1,14 @@
-"""Chooses the `Tiles` of a product, which decide its speed and nothing else."""
+"""Chooses a product's `Tiles`, which decide only its speed, and warns if it has no kernel."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
+from absl import logging
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.formats.weights import TILE_OUT, Index
+from pallas_kernels.formats.weights import TILE_OUT, Fp8, Index, Tiled
 from pallas_kernels.hopper import matmul
 from pallas_kernels.hopper.matmul import FEWEST_TOKENS, Tiles, Weights, stage_count, step_count
 from pallas_kernels.hopper.thread import MULTIPROCESSORS
@@ -65,3 +67,11 @@ def dense_matmul(name: str, x: Array, weights: Weights, layer: Index, dtype: DTy
     padded = jnp.pad(x, ((0, -len(x) % tile), (0, 0)))
     tiles = choose_tiles(tile, len(padded) // tile * weights.matrices, weights, dtype, room)
     return matmul.matmul(name, padded, weights, layer, tiles, dtype)[: len(x)]
+
+
+def warn_of_fallback(op: str, weight: Any) -> None:
+    """Warns that `op` runs its reference, as no kernel takes the weight's type, size or blocks."""
+    is_fp8 = isinstance(weight, Fp8) or (isinstance(weight, Tiled) and weight.bits == 8)
+    block = f" in blocks of {weight.block}" if is_fp8 else ""
+    kind = f"{type(weight).__name__} {weight.shape[1:]}{block}"
+    logging.warning("%s runs its XLA reference for %s: no kernel takes that.", op, kind)

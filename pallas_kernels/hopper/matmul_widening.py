@@ -165,16 +165,10 @@ class TiledWeights(_Widened):
             fetch_weights(tiles, source, work.buffers[0].at[slot, slab], full, oob_mode=in_bounds)
 
     def _load(self, buffers: Any, tile: TilePlace, side: int) -> tuple[Words, Words]:
-        (staged,), lane, half = (
-            buffers,
-            thread.divide(thread.index(), GROUP)[1],
-            self.code_words // 2,
-        )
-        words = [
-            word
-            for piece in range(side * half, (side + 1) * half, 4 * GROUP)
-            for word in thread.read_run(staged, *tile, piece + 4 * lane, n=4)
-        ]
+        (staged,), half = buffers, self.code_words // 2
+        lane = thread.divide(thread.index(), GROUP)[1]
+        pieces = range(side * half, (side + 1) * half, 4 * GROUP)
+        words = [w for at in pieces for w in thread.read_run(staged, *tile, at + 4 * lane, n=4)]
         offsets = self._scale_offsets(side)
         return words, [thread.read(staged, *tile, self.code_words + offset) for offset in offsets]
 
@@ -260,7 +254,7 @@ class FineFp8Weights(RowMajor, _Widened):
 
     def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
         (_, scales), (_, staged) = work.refs, work.buffers
-        self._fetch_rows(work, slot, step, full)
+        super().fetch(work, slot, step, full)
         rows = pl.ds(thread.divide(work.row, FINE_BLOCK)[0], staged.shape[1])
         columns = pl.ds(pl.multiple_of(step * (TILE_IN // FINE_BLOCK), 4), self.STAGED_SCALES)
         plgpu.copy_gmem_to_smem(scales.at[work.layer, rows, columns], staged.at[slot], full)

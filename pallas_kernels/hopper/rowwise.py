@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.codes import RUN, load_floats
-from pallas_kernels.hopper.collectives import across_lanes, block_sum, fold, inverse_rms
+from pallas_kernels.hopper.collectives import block_sum, fold, inverse_rms
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul import MOST_TOKENS
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
@@ -84,11 +84,6 @@ def head_runs(block: Array, rows: int, width: int) -> list[Place]:
     stride = head_lanes(width) * RUN
     first = run_index(block, rows, stride)
     return [first._replace(column=first.column + start) for start in range(0, width, stride)]
-
-
-def head_sum(runs: list[Vector], width: int) -> Array:
-    """Sums a head over this thread's runs and over the lanes that share it."""
-    return across_lanes(fold(fold(runs)), head_lanes(width))
 
 
 def rotate_pairs(values: list[Array], cos_sin: list[Array]) -> list[Array]:

@@ -171,19 +171,15 @@ def project(
             add_up(round_, runs, [reload(i, thread.index(), 0) for i in range(len(weights))])
             return prefetched
 
-    weight_smem = rows // EIGHT * STREAMS * TERMS, groups * GROUP, RUN
+    sums = like((tokens, pieces, FIRST_DOT + rows), jnp.float32)
+    tables = plgpu.SMEM((groups, 2, WARPS, EIGHT, FIRST_DOT + rows), jnp.float32)
+    weight_shape = rows // EIGHT * STREAMS * TERMS, groups * GROUP, RUN
     return launch(
         "project_streams",
         kernel,
         *(streams, pending, projection, scalar(layer)),
         grid=(-(-teams * pieces // groups),),
         groups=groups,
-        out=[
-            pending and like(streams.shape, streams.dtype),
-            like((tokens, pieces, FIRST_DOT + rows), jnp.float32),
-        ],
-        scratch=[
-            plgpu.SMEM((groups, 2, WARPS, EIGHT, FIRST_DOT + rows), jnp.float32),
-            plgpu.SMEM(weight_smem, projection.terms.dtype) if rounds > 1 else None,
-        ],
+        out=[pending and like(streams.shape, streams.dtype), sums],
+        scratch=[tables, plgpu.SMEM(weight_shape, projection.terms.dtype) if rounds > 1 else None],
     )

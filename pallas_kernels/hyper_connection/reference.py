@@ -1,3 +1,5 @@
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -10,6 +12,8 @@ from pallas_kernels.linear.reference import project
 from pallas_kernels.norm.reference import normalize
 from pallas_kernels.tiling import RowMap, in_fixed_tiles
 
+OneLayer = tuple[Array, Array, Array]  # of a `Connection`: its projection, expanded; scale; base
+
 
 class Connection(struct.PyTreeNode):
     """Holds the weights that give a token n read weights, n write weights and an n x n mixing.
@@ -21,6 +25,9 @@ class Connection(struct.PyTreeNode):
     scale: Array  # [layers, 3] float32
     base: Array  # [layers, 2n + n * n] float32
     gain: Array  # [layers, D] float32, of the norm that follows the read
+
+    def of_layer(self, layer: Index) -> OneLayer:
+        return self.projection.expand(layer), self.scale[layer], self.base[layer]
 
 
 def sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
@@ -37,16 +44,17 @@ def sinkhorn(logits: Array, rounds: int, eps: float) -> Array:
 
 
 def _read_weights(
-    streams: Array, matrix: Array, scale: Array, base: Array, eps: float, norm_eps: float
+    streams: Array, weights: OneLayer, eps: float, norm_eps: float
 ) -> tuple[Array, Array]:
     """Returns the read weights [T, n], and the whole projection of the streams."""
-    n = streams.shape[1]
+    (matrix, scale, base), n = weights, streams.shape[1]
     u = project(normalize(widen(streams).reshape(len(streams), -1), norm_eps), matrix)
     return jax.nn.sigmoid(scale[0] * u[:, :n] + base[:n]) + eps, u
 
 
-def _mixing(u: Array, n: int, scale: Array, base: Array, rounds: int, eps: float) -> Array:
+def _mixing(u: Array, n: int, weights: OneLayer, rounds: int, eps: float) -> Array:
     """Returns [T, 1 + n, n]: the write weights, then the stream-to-stream mixing matrix."""
+    _, scale, base = weights
     write = 2 * jax.nn.sigmoid(scale[1] * u[:, n : 2 * n] + base[n : 2 * n])
     logits = (scale[2] * u[:, 2 * n :] + base[2 * n :]).reshape(-1, n, n)
     return jnp.concatenate([write[:, None], sinkhorn(logits, rounds, eps)], axis=1)
@@ -56,16 +64,9 @@ def _weighted_sum(streams: Array, read: Array) -> Array:
     return rounded((read[:, :, None] * widen(streams)).sum(1), streams.dtype)
 
 
-def collapse(
-    streams: Array,  # [T, n, D]
-    matrix: Array,  # one layer of a `Connection`: its projection, expanded; its scale; its base
-    scale: Array,
-    base: Array,
-    eps: float,
-    norm_eps: float,
-) -> tuple[Array, Array]:
-    """Returns the streams' sum [T, D] by their read weights, and their projection, in float32."""
-    read, u = _read_weights(streams, matrix, scale, base, eps, norm_eps)
+def collapse(streams: Array, weights: OneLayer, eps: float, norm_eps: float) -> tuple[Array, Array]:
+    """Returns float32: the sum of streams [T, n, D] by their read weights, and their projection."""
+    read, u = _read_weights(streams, weights, eps, norm_eps)
     return _weighted_sum(streams, read), u
 
 
@@ -84,14 +85,12 @@ def read_streams(
 
     `mixing` is for `write_streams`, and is None if the connection only reads.
     """
-    n, dtype = streams.shape[1], streams.dtype
-    matrix = connection.projection.expand(layer)
-    scale, base = connection.scale[layer], connection.base[layer]
+    n, dtype, weights = streams.shape[1], streams.dtype, connection.of_layer(layer)
 
     def rows(streams: Array) -> tuple[Array, Array | None]:
-        x, u = collapse(streams, matrix, scale, base, eps, norm_eps)
+        x, u = collapse(streams, weights, eps, norm_eps)
         x = narrow(connection.gain[layer] * normalize(x, norm_eps), dtype)
-        return x, None if len(base) == n else _mixing(u, n, scale, base, rounds, eps)
+        return x, None if connection.base.shape[1] == n else _mixing(u, n, weights, rounds, eps)
 
     return over(rows, streams)
 
@@ -108,12 +107,11 @@ def weigh_streams(
     over: RowMap = in_fixed_tiles,
 ) -> tuple[Array, Array]:
     """Returns float32 read weights [T, n] for a later `sum_streams`, and `mixing`."""
-    matrix = connection.projection.expand(layer)
-    scale, base = connection.scale[layer], connection.base[layer]
+    weights = connection.of_layer(layer)
 
     def rows(streams: Array) -> tuple[Array, Array]:
-        read, u = _read_weights(streams, matrix, scale, base, eps, norm_eps)
-        return read, _mixing(u, streams.shape[1], scale, base, rounds, eps)
+        read, u = _read_weights(streams, weights, eps, norm_eps)
+        return read, _mixing(u, streams.shape[1], weights, rounds, eps)
 
     return over(rows, streams)
 
@@ -156,12 +154,7 @@ def write_streams(
 
 
 def pass_streams(
-    streams: Array,
-    y: Array,
-    mixing: Array,
-    connection: Connection,
-    layer: Index,
-    **constants: float,
+    streams: Array, y: Array, mixing: Array, connection: Connection, layer: Index, **constants: Any
 ) -> tuple[Array, Operand, Array | None]:
     """Runs `write_streams`, then `read_streams`. Returns the streams and the read's results."""
     streams = write_streams(streams, y, mixing)

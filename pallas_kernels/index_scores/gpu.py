@@ -249,6 +249,8 @@ def index_scores(
             stream = KeyStream(pool, layer, pages, blocks, block_size, share, start, end, ring)
             stream.visit(stage_queries, partial(_score_keys, job=job, tiles=tiles, out=out))
 
+    staged_heads = tile_buffer((pairs, pair_heads, WIDTH), jnp.float8_e4m3fn)
+    rings = plgpu.SMEM((groups, STAGES, stage_keys, keys.format.words), jnp.uint32)
     return launch(
         "index_scores",
         kernel,
@@ -256,11 +258,5 @@ def index_scores(
         grid=grid,
         groups=groups,
         out=[like((tokens, columns), jnp.float32)],
-        scratch=[
-            Staged(
-                tile_buffer((pairs, pair_heads, WIDTH), jnp.float8_e4m3fn),
-                plgpu.SMEM((pairs, pair_heads), jnp.float32),
-            ),
-            plgpu.SMEM((groups, STAGES, stage_keys, keys.format.words), jnp.uint32),
-        ],
+        scratch=[Staged(staged_heads, plgpu.SMEM((pairs, pair_heads), jnp.float32)), rings],
     )[0]

@@ -79,26 +79,19 @@ def index_scores(
 
     queries = padded(keys.format.unpack(queries).astype(jnp.bfloat16), rows)
     weights = padded(scale_head_weights(head_weights, keys.format.width), rows)[:, None]
+    source_block = None, None, *sources.shape[2:]
     blocks_in = (
         pl.BlockSpec((rows, *queries.shape[1:]), lambda q, p, _: (q, 0, 0)),
         pl.BlockSpec((rows, 1, heads), lambda q, p, _: (q, 0, 0)),
-        pl.BlockSpec(
-            (None, None, *sources.shape[2:]), lambda q, p, _: (q, p, 0, 0), memory_space=pltpu.SMEM
-        ),
+        pl.BlockSpec(source_block, lambda q, p, _: (q, p, 0, 0), memory_space=pltpu.SMEM),
         IN_HBM,
     )
-    return launch(
-        kernel,
-        "index_scores",
-        (len(sources), jnp.maximum(pl.cdiv(count.max(), step_columns), 1)),
-        (keys.layer, *_runs(request, count, rows)),
-        ((queries, weights, sources, keys.pool), blocks_in),
-        (
-            jax.ShapeDtypeStruct((tokens, columns), jnp.float32),
-            pl.BlockSpec((rows, step_columns), lambda q, p, _: (q, p)),
-        ),
-        gather.scratch(KEYS // TILE),
-    )
+    grid = len(sources), jnp.maximum(pl.cdiv(count.max(), step_columns), 1)
+    scalars = keys.layer, *_runs(request, count, rows)
+    inputs = (queries, weights, sources, keys.pool), blocks_in
+    scores = jax.ShapeDtypeStruct((tokens, columns), jnp.float32)
+    out = scores, pl.BlockSpec((rows, step_columns), lambda q, p, _: (q, p))
+    return launch(kernel, "index_scores", grid, scalars, inputs, out, gather.scratch(KEYS // TILE))
 
 
 def _runs(request: Array, count: Array, rows: int) -> tuple[Array, Array]:

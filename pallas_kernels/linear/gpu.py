@@ -12,10 +12,9 @@ from jax.typing import DTypeLike
 from pallas_kernels.formats.activations import Operand, Quantized, plain
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Dense, Fp8, Index
 from pallas_kernels.hopper import codes, thread
-from pallas_kernels.hopper.fallback import warn_of_fallback
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
-from pallas_kernels.hopper.matmul_tiling import dense_matmul
+from pallas_kernels.hopper.matmul_tiling import dense_matmul, warn_of_fallback
 from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
 from pallas_kernels.hopper.rowwise import codes_and_scales, run_blocks, run_index, store_quantized
 from pallas_kernels.hopper.thread import Ref

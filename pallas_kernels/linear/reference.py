@@ -11,9 +11,7 @@ from pallas_kernels.tiling import RowMap, in_fixed_tiles
 def as_input(x: Array, group: int | None) -> Array:
     """Returns x in float32. Given a weight's `input_group`, it rounds bfloat16 through FP8."""
     values = numbers.widen(x)
-    if group and x.dtype == jnp.bfloat16:
-        return numbers.dequantize_fp8(*numbers.quantize_fp8(values, group), group)
-    return values
+    return numbers.through_fp8(values, group) if group and x.dtype == jnp.bfloat16 else values
 
 
 def project(x: Array, matrix: Array, group: int | None = None) -> Array:

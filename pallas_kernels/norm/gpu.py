@@ -10,7 +10,7 @@ from pallas_kernels.hopper import rowwise, thread
 from pallas_kernels.hopper.codes import RUN, load_floats, to_bf16
 from pallas_kernels.hopper.collectives import inverse_rms
 from pallas_kernels.hopper.launch import like, scalar
-from pallas_kernels.hopper.rowwise import ROW_WIDTHS, Place, launch_by_row, row_sum
+from pallas_kernels.hopper.rowwise import ROW_WIDTHS, Place, launch_by_row, row_sum, store_quantized
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.ops import supports
 
@@ -27,9 +27,7 @@ def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, *, quantizes: bo
         normed = rowwise.normalize_row(run, gain, width, eps, scratch)
         thread.store(out, token, column, value=normed, when=real)
         if quantizes:
-            rowwise.store_quantized(
-                quantized, Place(token, column, real), normed.astype(jnp.float32)
-            )
+            store_quantized(quantized, Place(token, column, real), normed.astype(jnp.float32))
 
     out = [like((tokens, width), x.dtype), *(rowwise.codes_and_scales(tokens, width) * quantizes)]
     return launch_by_row("rms_norm", kernel, x, gains, scalar(layer), out=out)

@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, PagedRows, RowFormat
 from pallas_kernels.hopper import codes, rowwise, thread
 from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16
-from pallas_kernels.hopper.collectives import exchange, inverse_rms
+from pallas_kernels.hopper.collectives import across_lanes, exchange, fold, inverse_rms
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.paging import Pages
 from pallas_kernels.hopper.rowwise import Place, head_blocks, head_lanes, head_runs, rotate_run
@@ -66,11 +66,9 @@ def _normalize(
     """RMS-normalises the leading channels that `gains` covers, which must be whole runs."""
     width = gains.shape[1]
     leading = runs[: width // (head_lanes(width) * RUN)]
-    factor = inverse_rms(rowwise.head_sum([run * run for run in leading], width), width, eps)
-    normed = [
-        round_bf16(load_floats(gains, layer, column) * (run * factor))
-        for run, column in zip(leading, columns, strict=False)
-    ]
+    squares = across_lanes(fold(fold([run * run for run in leading])), head_lanes(width))
+    factor, pairs = inverse_rms(squares, width, eps), zip(leading, columns, strict=False)
+    normed = [round_bf16(load_floats(gains, layer, at) * (run * factor)) for run, at in pairs]
     return normed + runs[len(normed) :]
 
 

@@ -75,23 +75,17 @@ def top_k(scores: Array, count: Array, *, k: int) -> Array:
             zeros = jnp.zeros((1, LANES), jnp.float32)
             lax.fori_loop(0, pl.cdiv(count, LANES * LANES), add, (zeros, zeros))
 
-    picks = launch(
-        kernel,
-        "top_k",
-        (steps,),
-        (count, count.reshape(steps, ROWS).max(1)),
-        ((scores, count[:, None]), (IN_HBM, pl.BlockSpec((ROWS, 1), lambda i, _: (i, 0)))),
-        (
-            jax.ShapeDtypeStruct((steps * ROWS, tiles, LANES), jnp.int32),
-            pl.BlockSpec((ROWS, tiles, LANES), lambda i, _: (i, 0, 0)),
-        ),
-        (
-            pltpu.VMEM((2, piece, ROWS, LANES), jnp.float32),
-            pltpu.SemaphoreType.DMA((2,)),
-            pltpu.VMEM((round_up(lines, LANES) * ROWS, LANES), jnp.int32),
-            pltpu.VMEM((2, ROWS, LANES), jnp.int32),
-        ),
+    scalars = count, count.reshape(steps, ROWS).max(1)
+    inputs = (scores, count[:, None]), (IN_HBM, pl.BlockSpec((ROWS, 1), lambda i, _: (i, 0)))
+    shape = jax.ShapeDtypeStruct((steps * ROWS, tiles, LANES), jnp.int32)
+    out = shape, pl.BlockSpec((ROWS, tiles, LANES), lambda i, _: (i, 0, 0))
+    scratch = (
+        pltpu.VMEM((2, piece, ROWS, LANES), jnp.float32),
+        pltpu.SemaphoreType.DMA((2,)),
+        pltpu.VMEM((round_up(lines, LANES) * ROWS, LANES), jnp.int32),
+        pltpu.VMEM((2, ROWS, LANES), jnp.int32),
     )
+    picks = launch(kernel, "top_k", (steps,), scalars, inputs, out, scratch)
     return lax.collapse(picks, 1)[:rows, :k]
 
 

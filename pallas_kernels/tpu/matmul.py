@@ -71,20 +71,12 @@ def matmul(
         out[...] = total.astype(dtype)
 
     steps = width // columns
-    out = launch(
-        kernel,
-        "matmul",
-        (used, groups, steps),
-        (layer, matrices),
-        (
-            (lax.collapse(padded(x.reshape(rows, groups, inputs), tile, 1, depth), 1), weight),
-            (pl.BlockSpec((tile, depth), lambda t, g, c, _: (t, g)), jax.tree.map(block, weight)),
-        ),
-        (
-            jax.ShapeDtypeStruct((tiles * tile, groups * width), dtype),
-            pl.BlockSpec((tile, columns), lambda t, g, c, _: (t, g * steps + c)),
-        ),
-    )
+    x = lax.collapse(padded(x.reshape(rows, groups, inputs), tile, 1, depth), 1)
+    blocks = pl.BlockSpec((tile, depth), lambda t, g, c, _: (t, g)), jax.tree.map(block, weight)
+    shape = jax.ShapeDtypeStruct((tiles * tile, groups * width), dtype)
+    result = shape, pl.BlockSpec((tile, columns), lambda t, g, c, _: (t, g * steps + c))
+    grid, scalars = (used, groups, steps), (layer, matrices)
+    out = launch(kernel, "matmul", grid, scalars, ((x, weight), blocks), result)
     return lax.collapse(out.reshape(-1, groups, width)[:rows, :, :outputs], 1)
 
 

@@ -9,7 +9,8 @@ import pytest
 
 from dsv4_jax import functional
 from dsv4_jax.cache.pages import Lifetime
-from dsv4_jax.model.drafters import Cursor, drafter_of
+from dsv4_jax.model.drafters import drafter_of
+from dsv4_jax.model.drafters.blocks import Cursor
 from dsv4_jax.parallel.sharding import BY_REPLICA, REPLICATED, mesh_part
 from dsv4_jax.runtime.compile.programs import step_specs
 from dsv4_jax.tiers.stores import open_store

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.model.drafters import Cursor, drafter_of
+from dsv4_jax.model.drafters import drafter_of
+from dsv4_jax.model.drafters.blocks import Cursor
 from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
 from tests.engine.engines import DRAFTS, SMALL

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax.parallel.layout import ONE_DEVICE
-from dsv4_jax.parallel.stripes import Stripe
-from dsv4_jax.parallel.top_k import merge_top_k, own_picks
+from dsv4_jax.parallel.stripes import Stripe, merge_top_k, own_picks
 from pallas_kernels.attention.reference import RowList
 from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
 from pallas_kernels.ops import Ops, all_kernels

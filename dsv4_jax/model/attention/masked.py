@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.config.layers import Candidates, Compression, Keys, Makes
+from dsv4_jax.model.attention import attention_of
 from dsv4_jax.model.attention.indexer import gate_bias, index_keys, index_queries
-from dsv4_jax.model.attention.kinds import attention_of
+from dsv4_jax.model.attention.kind import Softmax
 from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
-from dsv4_jax.model.attention.sublayer import Softmax
 from dsv4_jax.model.layer import BoundLayer, Carry
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Compressor
@@ -48,14 +48,14 @@ def masked_attention(
     carry: Carry,
 ) -> tuple[Array, Carry, Indexing | None]:
     """Implements `Attend`, once its first argument is given. Its picks are an `Indexing`."""
-    (model, spec, params, indices), (kind, sublayer) = layer, attention_of(layer)
-    x, softmax = plain(x), kind.softmax(sublayer)
+    (model, spec, params, indices), kind = layer, attention_of(layer)
+    x, softmax = plain(x), kind.softmax()
     made: Any = carry.borrowed  # a `Made`, with every field that the layer table says is there
     position = jnp.arange(len(x))
     cos_sin = rope_cos_sin(spec.rotary, position)
-    latent, kv = kind.inputs(sublayer, x)
-    rope = kind.rope(sublayer, cos_sin, reverse(cos_sin))
-    queries = rope.rotate_queries(model.ops, kind.queries(sublayer, latent))
+    latent, kv = kind.inputs(x)
+    rope = kind.rope(cos_sin, reverse(cos_sin))
+    queries = rope.rotate_queries(model.ops, kind.queries(latent))
     rows = _normalised(model, kv, params.attention.kv_gain, indices.layer)
     if softmax.sinks is None:
         attend = partial(_attend_to_entries, queries, softmax)
@@ -85,7 +85,7 @@ def masked_attention(
         elif selection:
             picked = made.picked
     heads = rope.rotate_results(model.ops, attend(entries, picked)[0])
-    return kind.output(sublayer, heads), carry._replace(borrowed=made), indexing
+    return kind.output(heads), carry._replace(borrowed=made), indexing
 
 
 def _make_entries(layer: BoundLayer, x: Array, rows: Array, made: Made) -> Made:

@@ -10,11 +10,11 @@ from dsv4_jax.cache import pools as names
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Keys, Makes
+from dsv4_jax.model.attention import attention_of
 from dsv4_jax.model.attention.indexer import gate_bias, index_keys, index_queries
-from dsv4_jax.model.attention.kinds import attention_of
+from dsv4_jax.model.attention.kind import Softmax
 from dsv4_jax.model.attention.metadata import AttentionMetadata
-from dsv4_jax.model.attention.selection import Selected, select
-from dsv4_jax.model.attention.sublayer import Softmax
+from dsv4_jax.model.attention.selection import select
 from dsv4_jax.model.layer import BoundLayer, Carry
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Compressor
@@ -35,10 +35,10 @@ def paged_attention(
     carry: Carry,
 ) -> tuple[Array, Carry, Array | None]:
     """Implements `Attend`, once its first two arguments are given. Picks are [T, top_k]."""
-    (model, spec, _, indices), (kind, sublayer) = layer, attention_of(layer)
+    (model, spec, _, indices), kind = layer, attention_of(layer)
     selected, tables, row_lists, picks = carry.borrowed, metadata.tables, [], None
-    latent, kv = kind.inputs(sublayer, x)
-    queries = kind.queries(sublayer, latent)
+    latent, kv = kind.inputs(x)
+    queries = kind.queries(latent)
     pools = store_window(layer, kv, metadata, carry.pools)
     pools = store_entries(layer, x, kv, metadata, pools)
     if spec.window:
@@ -51,15 +51,13 @@ def paged_attention(
         if compression.selection and Makes.PICKS in spec.makes:
             index_inputs = index_queries(layer, x, latent)
             keys = paged(model, pools, tables, names.keys_pool(compression), indices.keys)
-            picks, (local_picks, blocks) = select(
-                model, spec, *index_inputs, keys, metadata, selected.candidates, forced
-            )
-            selected = Selected(selected.picks and local_picks, blocks)
+            picks, made = select(layer, *index_inputs, keys, metadata, selected.candidates, forced)
+            local_picks, selected = made.picks, made._replace(picks=selected.picks and made.picks)
         listed = local_picks or (jnp.zeros_like(metadata.slot), metadata.entry_count)
         row_lists.append(RowList(entries, *listed))
-    rope = kind.rope(sublayer, metadata.cos_sin, metadata.inverse_cos_sin)
-    heads = _attend(layer, rope, queries, metadata.slot, row_lists, kind.softmax(sublayer))
-    return kind.output(sublayer, heads), carry._replace(pools=pools, borrowed=selected), picks
+    rope = kind.rope(metadata.cos_sin, metadata.inverse_cos_sin)
+    heads = _attend(layer, rope, queries, metadata.slot, row_lists, kind.softmax())
+    return kind.output(heads), carry._replace(pools=pools, borrowed=selected), picks
 
 
 def paged(model: Model, pools: Pools, tables: PageTables, name: str, layer: Index) -> PagedRows:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from dsv4_jax.config.layers import Layer, Makes, ModelConfig
+from dsv4_jax.config.layers import Makes, ModelConfig
+from dsv4_jax.model.attention.indexer import indexer_of
 from dsv4_jax.model.attention.metadata import AttentionMetadata
+from dsv4_jax.model.layer import BoundLayer
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.collectives import combine
 from dsv4_jax.parallel.layout import CONTEXT
-from dsv4_jax.parallel.stripes import Stripe
-from dsv4_jax.parallel.top_k import merge_top_k, own_picks
+from dsv4_jax.parallel.stripes import Stripe, merge_top_k, own_picks
 from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.tiling import TILE_ROWS, in_fixed_tiles
 
@@ -58,8 +59,7 @@ def nothing_selected(config: ModelConfig, rows: int) -> Selected:
 
 
 def select(
-    model: Model,
-    spec: Layer,
+    layer: BoundLayer,
     queries: Array,  # [T, index heads, index head dim]
     head_weights: Array,  # [T, index heads]
     keys: PagedRows,
@@ -72,9 +72,9 @@ def select(
     Returns the picks [T, top_k], numbered over the whole sequence, and this shard's local picks and
     candidates.
     """
+    model, spec, (selection, _) = layer.model, layer.spec, indexer_of(layer)
     assert spec.compression
-    assert spec.compression.selection
-    selection, stripe, ops = spec.compression.selection, metadata.stripe, model.ops
+    stripe, ops = metadata.stripe, model.ops
     blocks, size = selection.candidates, selection.candidates.size if selection.candidates else 1
     block_stripe = replace(stripe, page_rows=stripe.page_rows // size)
     count, width, candidate_blocks, newest = metadata.entry_count, keys.capacity, None, None
@@ -115,9 +115,8 @@ def select(
     packed = ops.pack_queries(queries, metadata.cos_sin, row_format=keys.format)
     rows = max(1, INDEX_SCORE_BYTES // (4 * width * TILE_ROWS)) * TILE_ROWS
     tiled = offers if len(packed) <= rows else partial(in_fixed_tiles, offers, rows=rows)
-    entries, best_blocks = tiled(
-        packed, head_weights, metadata.slot, count, candidate_blocks, newest
-    )
+    by_row = packed, head_weights, metadata.slot, count, candidate_blocks, newest
+    entries, best_blocks = tiled(*by_row)
     picks = _merge(model, entries, stripe)
     if metadata.skips_first_entry:  # entry 0 scores -inf, but is still picked if all entries fit
         rest = jnp.pad(picks[:, 1:], [(0, 0), (0, 1)], constant_values=-1)
@@ -127,13 +126,9 @@ def select(
     if best_blocks:
         candidates = _local_picks(_merge(model, best_blocks, block_stripe), block_stripe)
     # Where the count is known beforehand, attention need not wait for a sum.
-    unedited = stripe.shards == 1 and forced is None and not metadata.skips_first_entry
-    local = (
-        Listed(picks, jnp.minimum(count, selection.top_k))
-        if unedited
-        else _local_picks(picks, stripe)
-    )
-    return picks, Selected(local, candidates)
+    if stripe.shards == 1 and forced is None and not metadata.skips_first_entry:
+        return picks, Selected(Listed(picks, jnp.minimum(count, selection.top_k)), candidates)
+    return picks, Selected(_local_picks(picks, stripe), candidates)
 
 
 def _in_blocks(blocks: Array, size: int, offsets: Array) -> Array:

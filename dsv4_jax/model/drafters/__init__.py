@@ -9,8 +9,6 @@ from dsv4_jax.model.drafters.blocks import Choose, Cursor, DraftInputs, Proposal
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 
-__all__ = ["Cursor", "DraftInputs", "Drafter", "drafter_of"]
-
 
 class Drafter(Protocol):
     """Describes a draft head.

@@ -11,20 +11,21 @@ from jax import Array, lax
 from dsv4_jax.cache.pools import DRAFT, PageTables, Pools
 from dsv4_jax.config.layers import Layer
 from dsv4_jax.model import streams
-from dsv4_jax.model.attention.kinds import attention_of
+from dsv4_jax.model.attention import attention_of
 from dsv4_jax.model.attention.metadata import AttentionMetadata, attention_metadata
 from dsv4_jax.model.attention.paged import paged_attention, store_entries, store_window
 from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
 from dsv4_jax.model.attention.selection import Selected
 from dsv4_jax.model.layer import BoundLayer, Carry, LayerIndices, Rows, run_layer
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import Params, Projection
+from dsv4_jax.model.params import Params
 from pallas_kernels.formats.weights import Index
 
 NO_DRAFT = -1
 
 # Chooses draft i's tokens [C], given its logits [C, V], the earlier drafts [C, drafts] and i.
 Choose = Callable[[Array, Array, Array], Array]
+BlockState = tuple[Array, Pools, Selected]  # the streams [T, n, D], pools and picks
 
 
 class DraftInputs(NamedTuple):
@@ -61,15 +62,6 @@ def as_model(model: Model, params: Params) -> tuple[Model, Params]:
     return replace(model, config=model.config.draft_blocks), block_params
 
 
-def project(model: Model, weights: Projection, x: Array) -> Array:
-    """Normalises x and then multiplies it by the projection's matrix."""
-    return model.ops.linear(normalize(model, weights, x), weights.matrix, 0)
-
-
-def normalize(model: Model, weights: Projection, x: Array) -> Array:
-    return model.ops.rms_norm(x, weights.gain, 0, eps=model.config.norm_eps)
-
-
 def draft_pools(block: Model, pools: Pools) -> Pools:
     """Returns the draft blocks' pools, under their names without the draft prefix."""
     return {name: pools[DRAFT + name] for name in block.pools}
@@ -98,19 +90,14 @@ def bind_block(block: Model, spec: Layer, params: Params, index: Index) -> Bound
 
 def store_context(layer: BoundLayer, x: Array, metadata: AttentionMetadata, pools: Pools) -> Pools:
     """Writes one block's cache rows for x [T, D], without running its attention or experts."""
-    kind, sublayer = attention_of(layer)
-    _, kv = kind.inputs(sublayer, x)
+    _, kv = attention_of(layer).inputs(x)
     return store_entries(layer, x, kv, metadata, store_window(layer, kv, metadata, pools))
 
 
 def run_blocks(
-    block: Model,
-    spec: Layer,
-    params: Params,
-    metadata: AttentionMetadata,
-    inputs: tuple[Array, Pools, Selected],
-) -> tuple[Array, Pools, Selected]:
-    """Runs all draft blocks on streams [T, n, D]. Returns the final streams, pools and picks."""
+    block: Model, spec: Layer, params: Params, metadata: AttentionMetadata, inputs: BlockState
+) -> BlockState:
+    """Runs all draft blocks in turn."""
     values, pools, selected = inputs
     # Draft blocks route by score, not by token id, so the tokens only have to mark padding.
     rows = Rows(jnp.where(metadata.position >= 0, 0, -1), metadata.slot, metadata.position)

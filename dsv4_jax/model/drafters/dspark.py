@@ -26,7 +26,7 @@ def observe(
     head = params.draft
     assert isinstance(head, DSparkHead)
     joined = model.ops.linear(inputs.taps.reshape(len(inputs.taps), -1), head.from_taps.matrix, 0)
-    context = blocks.normalize(model, head.from_taps, joined)
+    context = model.ops.rms_norm(joined, head.from_taps.gain, 0, eps=model.config.norm_eps)
     block, block_params = blocks.as_model(model, params)
     metadata = blocks.block_metadata(block, tables, inputs.slot, inputs.position, inputs.position)
 
@@ -85,12 +85,8 @@ def _confidences(
     block: Model, params: Params, head: DSparkHead, streams: Array, markov: Array
 ) -> Array:
     """Returns acceptance logits [R] from the final streams and Markov embeddings [R, rank]."""
-    reader, residual, hidden = (
-        params.head_connection,
-        block.config.layers[0].residual,
-        streams[:, 0],
-    )
+    reader, residual = params.head_connection, block.config.layers[0].residual
+    hidden = streams[:, 0]
     if residual and isinstance(reader, Connection):
-        weights = reader.projection.expand(0), reader.scale[0], reader.base[0]
-        hidden, _ = collapse(streams, *weights, residual.eps, block.config.norm_eps)
+        hidden, _ = collapse(streams, reader.of_layer(0), residual.eps, block.config.norm_eps)
     return (jnp.concatenate([widen(hidden), widen(markov)], axis=1) * head.confidence[0]).sum(1)

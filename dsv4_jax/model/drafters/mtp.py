@@ -22,7 +22,7 @@ from dsv4_jax.model.attention.selection import nothing_selected
 from dsv4_jax.model.drafters import blocks
 from dsv4_jax.model.drafters.blocks import NO_DRAFT, Choose, Cursor, DraftInputs, Proposal
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import JoinedMtpHead, MtpHead, Params
+from dsv4_jax.model.params import JoinedMtpHead, MtpHead, Params, Projection
 from dsv4_jax.model.streams import read_connection
 from pallas_kernels.formats.numbers import narrow, widen
 
@@ -84,13 +84,10 @@ def propose(
 
     (first,), steps = head.blocks, jnp.arange(head.tokens)
     later = replace(first, makes=Makes.NOTHING) if head.keeps_picks else first
-    carry: tuple[Any, ...] = (
-        _waiting_streams(model, pools, cursor.slot),
-        cursor.token,
-        jnp.full((requests, head.tokens), NO_DRAFT),
-        blocks.draft_pools(block, pools),
-        nothing_selected(replace(block.config, layers=(later,)), requests),
-    )
+    waiting = _waiting_streams(model, pools, cursor.slot)
+    drafts, stored = jnp.full((requests, head.tokens), NO_DRAFT), blocks.draft_pools(block, pools)
+    selected = nothing_selected(replace(block.config, layers=(later,)), requests)
+    carry: tuple[Any, ...] = waiting, cursor.token, drafts, stored, selected
     first_count, logits = 1 if head.keeps_picks else head.tokens, []
     for spec, spec_steps in (first, steps[:first_count]), (later, steps[first_count:]):
         if len(spec_steps):
@@ -120,12 +117,16 @@ def _draft_input(model: Model, params: Params, producer: Params, streams: Array)
 def _join(model: Model, params: Params, streams: Array, token: Array) -> Array:
     """Returns the block's input [T, n, D], from streams and the tokens [T] that follow them."""
     head, embedded = params.draft, embedding.embed(model, params, token)[:, 0]
+    norm = partial(model.ops.rms_norm, eps=model.config.norm_eps)
     if isinstance(head, JoinedMtpHead):
-        norm = partial(model.ops.rms_norm, eps=model.config.norm_eps)
         both = [norm(embedded, head.token_gain, 0), norm(streams[:, 0], head.hidden_gain, 0)]
         return model.ops.linear(jnp.concatenate(both, axis=1), head.from_both, 0)[:, None]
     assert isinstance(head, MtpHead)
-    from_token = blocks.project(model, head.from_token, embedded)
-    from_streams = blocks.project(model, head.from_streams, streams.reshape(-1, streams.shape[-1]))
+
+    def project(weights: Projection, x: Array) -> Array:
+        return model.ops.linear(norm(x, weights.gain, 0), weights.matrix, 0)
+
+    from_token = project(head.from_token, embedded)
+    from_streams = project(head.from_streams, streams.reshape(-1, streams.shape[-1]))
     joined = widen(from_streams).reshape(streams.shape) + widen(from_token)[:, None]
     return narrow(joined, model.dtype)

@@ -1,0 +1,62 @@
+"""Defines what a kind of attention supplies: the parts that treat each token alone.
+
+A kind says how a token becomes queries and a cached row, and how the heads' outputs become the
+sublayer's. Which rows a query attends to is the layer table's business, and the same for all kinds.
+On a mesh these methods run inside `shard_map`, and H counts the heads on one device.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from jax import Array
+
+from dsv4_jax.model.layer import BoundLayer
+from dsv4_jax.parallel.collectives import gather_outputs
+from pallas_kernels.formats.activations import Operand
+from pallas_kernels.rotary_attention.reference import Rope
+
+
+class Softmax(NamedTuple):
+    """Says how queries weigh the cached rows. The fields are arguments of `Ops.attention`."""
+
+    sinks: Array | None = None
+    scale: float | None = None
+    values: int | None = None
+
+
+class AttentionKind(ABC):
+    """Holds one layer's attention: its kind's sizes, and its index into that kind's weights."""
+
+    def __init__(self, layer: BoundLayer) -> None:
+        self.ops, self.config, self.layer = layer.model.ops, layer.model.config, layer.indices.layer
+        self.spec, self.weights = self.config.attention, layer.params.attention
+
+    def inputs(self, x: Operand) -> tuple[Operand, Array]:
+        """Returns the query latent [T, query rank], and the KV rows [T, d] before their norm."""
+        ops, weights, eps = self.ops, self.weights, self.config.norm_eps
+        query_kv = ops.linear(x, weights.query_kv, self.layer)
+        latent = ops.norm_for_linears(query_kv, weights.query_gain, self.layer, eps=eps)
+        return latent, query_kv[:, self.spec.query_rank :]
+
+    def queries(self, latent: Operand) -> Array:
+        """Returns the unrotated queries [T, H, d]."""
+        heads = self.ops.linear(latent, self.weights.query_up, self.layer)
+        return heads.reshape(len(heads), -1, self.spec.query_dim)
+
+    def output(self, heads: Array) -> Array:
+        """Projects the heads' outputs [T, H, value channels] to the sublayer's output [T, D]."""
+        by_group = self._project_groups(heads.reshape(len(heads), -1))
+        y = self.ops.linear(by_group, self.weights.output_up, self.layer)
+        return gather_outputs(y, self.config.hidden_size)
+
+    @abstractmethod
+    def rope(self, cos_sin: Array, inverse: Array) -> Rope:
+        """Returns how the queries, and the heads' outputs, are rotated."""
+
+    @abstractmethod
+    def softmax(self) -> Softmax:
+        """Returns how the queries weigh the cached rows."""
+
+    @abstractmethod
+    def _project_groups(self, heads: Array) -> Array:
+        """Projects each group of heads apart, and gathers the groups of all devices."""
