@@ -29,6 +29,7 @@ def spend_less_time():
     # Thousands of small programs run once, so optimising their machine code would never pay.
     if not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"])):  # a CPU's only
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        keep_to_own_cores()
     # Compiling is mostly small allocations. Tests that measure memory leave this out.
     if sys.platform == "linux" and (allocator := ctypes.util.find_library("tcmalloc_minimal")):
         os.environ.setdefault("LD_PRELOAD", allocator)
@@ -37,6 +38,17 @@ def spend_less_time():
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.set_threshold(100_000)  # tracing makes many objects, and keeps them
     share_programs()
+
+
+def keep_to_own_cores():
+    """XLA has a thread for each core that it may use, and handing work between them is costly."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and sys.platform == "linux":
+        cores, workers = (
+            sorted(os.sched_getaffinity(0)),
+            int(os.environ["PYTEST_XDIST_WORKER_COUNT"]),
+        )
+        if workers <= len(cores):
+            os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers])
 
 
 def share_programs():
@@ -63,8 +75,19 @@ def has_hopper():
     return is_hopper(jax.devices()[0])
 
 
-def pytest_collection_modifyitems(items):
+def group_of(item):
+    """Tests of one engine go to one worker, or both would compile it. Others go by their file."""
+    if hasattr(item.module, "fresh_llm") and "ffn_split" not in item.path.parts:
+        families = (name for name in ("v41", "glm", "v32") if name in item.name)
+        return next(families, "mesh" if "parallel" in item.path.parts else "v4")
+    return item.module.__name__
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if config.pluginmanager.has_plugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if (mark := item.get_closest_marker("exhaustive")) and not mark.kwargs.get("reason"):
             raise pytest.UsageError(f"{item.nodeid} must say why CI can do without it.")
         if item.get_closest_marker("gpu") and not has_hopper():

@@ -25,7 +25,9 @@ from tests.parallel.meshes import MIXED
 
 SMALL, STREAMED, WHOLE = 16, 64, 656  # buckets; the largest takes any golden in one step
 SLOTS, PAGES = 4, 6
-HEADS = {"mtp": "mtp", "dspark": "dspark", **FAMILIES}
+HEADS = {"mtp": "mtp", "dspark": "dspark", **FAMILIES, "v41-short": "dspark", "window": "mtp"}
+# These round, and always load their draft head, so that one step serves with drafts and without.
+ALWAYS_DRAFTING = "v41-short", "glm", "v32", "window"
 DRAFTS = {name: {"mtp": 3, "dspark": 5}[head] for name, head in HEADS.items()}
 MESHES = {
     "v41": Layout(tensor=4, context=2),
@@ -63,16 +65,16 @@ ENGINES = {
     Setup("mtp", "float32", MIXED),
     # The other families: against their goldens, against themselves, and on one mesh each.
     *(Setup(name, "float32") for name in FAMILIES),
-    *(Setup(name, "auto", drafts=DRAFTS[name]) for name in FAMILIES),
+    *(Setup(name, "auto", drafts=DRAFTS[name]) for name in ALWAYS_DRAFTING),
+    Setup("v41", "auto"),
     *(Setup(name, "float32", MESHES[name], DRAFTS[name]) for name in FAMILIES),
     Setup("glm", "auto", Layout(context=2), DRAFTS["glm"]),
-    # The FFN split. CI runs three of the first eight.
+    # The FFN split. CI runs two of the first eight.
     *(split(name, layout) for name in ("mtp", "glm") for layout in SPLITS.values()),
     split("v41", SPLIT_SHARDS),
     # Offloaded experts, and the resident ones that they are compared with.
-    *(Setup(name, "auto", rows=STREAMED, offloaded=5) for name in ("v41", "glm")),
+    *(Setup(name, "auto", rows=STREAMED, offloaded=5) for name in ("v41-short", "glm")),
     Setup("window", "auto", drafts=3, rows=STREAMED, offloaded=5),
-    Setup("window", "auto", drafts=3),
     *(Setup("window", "auto", x, rows=SMALL, offloaded=n) for x in BANKS.values() for n in (0, 3)),
 }
 
@@ -90,7 +92,7 @@ def keywords_for(layout):
 @functools.cache
 def loaded(setup):
     assert setup in ENGINES, f"{setup} is not in the table of engines"
-    drafting = {"method": HEADS.get(setup.model, "mtp"), "num_speculative_tokens": setup.drafts}
+    drafting = {"method": HEADS[setup.model], "num_speculative_tokens": setup.drafts}
     llm = LLM(
         golden_folder(setup.model),
         dtype=setup.dtype,

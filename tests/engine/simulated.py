@@ -16,6 +16,7 @@ from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers import Tier, Tiers
 
 VOCABULARY, STOP, NO_PAGE = 1000, 7, 2**30
+PAGE_INDEX, OFFSET = np.divmod(np.arange(2**20), PAGE_TOKENS)  # of each position
 
 
 def hashes(tokens, state=0):
@@ -90,9 +91,8 @@ class ReplicaDevice:
         return [self._read(*each) for each in zip(chunks, states, strict=True)]
 
     def _places(self, slot, lifetime, start, end):
-        positions = np.arange(max(0, start), end)
-        table = self.tables[slot, PAGED.index(lifetime)]
-        return table[positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        positions = slice(max(0, start), max(0, end))
+        return self.tables[slot, PAGED.index(lifetime)][PAGE_INDEX[positions]], OFFSET[positions]
 
     def _write(self, chunk):
         slot, start = chunk.slot, self.lengths[chunk.slot]

@@ -14,14 +14,13 @@ from dsv4_jax.parallel.layout import ONE_DEVICE
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.runner import Runner
 from dsv4_jax.runtime.worker import Worker
-from tests.engine.engines import DRAFTS, SMALL, WHOLE, Setup, loaded, new_engine
-from tests.goldens import FAMILIES
+from tests.engine.engines import ALWAYS_DRAFTING, DRAFTS, SMALL, WHOLE, Setup, loaded, new_engine
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
 LIKE_GLM = pytest.mark.exhaustive(reason="V3.2 has the layers and pools of GLM, which CI runs")
 # The first arguments of `fresh_llm` for the families beside V4.
 OTHER_MODELS = [
-    pytest.param(("v41", "auto"), id="v41", marks=pytest.mark.slow),
+    pytest.param(("v41-short", "auto"), id="v41", marks=pytest.mark.slow),
     pytest.param(("glm", "auto"), id="glm", marks=pytest.mark.slow),
     pytest.param(("v32", "auto"), id="v32", marks=[pytest.mark.slow, LIKE_GLM]),
 ]
@@ -43,11 +42,8 @@ def fresh_llm(
     **changes,
 ) -> LLM:
     """A new engine, on weights that are already loaded. `changes` can only shrink its capacity."""
-    dtype = dtype or ("auto" if name in (*FAMILIES, "window") else "float32")
-    # These always load their draft head, so that one step serves with drafts and without.
-    drafts = (
-        DRAFTS.get(name, 3) if dtype == "auto" and name in (*FAMILIES, "window") else speculative
-    )
+    dtype = dtype or ("auto" if name in ALWAYS_DRAFTING else "float32")
+    drafts = DRAFTS[name] if dtype == "auto" and name in ALWAYS_DRAFTING else speculative
     engine = loaded(setup := Setup(name, dtype, layout, drafts)).engine
     old = engine.runner.hosts.worker
     params = edit_params(old.params) if edit_params else old.params

@@ -102,7 +102,7 @@ def checked_ops(verdicts):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [("mtp", ONE_DEVICE), ("v41", ONE_DEVICE), ("glm", Layout(context=2))],
+    [("mtp", ONE_DEVICE), ("v41-short", ONE_DEVICE), ("glm", Layout(context=2))],
     ids=["v4", "v41", "glm-in-shards"],
 )
 def test_padding_drafts_hits_and_the_longest_request_stay_in_bounds(name, layout):
@@ -118,6 +118,6 @@ def test_padding_drafts_hits_and_the_longest_request_stay_in_bounds(name, layout
     jax.effects_barrier()
 
     assert metric(llm, "vllm:prefix_cache_hits") > 0
-    assert (metric(llm, "dsv4:decoder_skipped_tokens") > 0) == (name == "v41")
+    assert (metric(llm, "dsv4:decoder_skipped_tokens") > 0) == (name == "v41-short")
     assert {"index_scores", "route", "store_rows", "top_k"} < {op for op, _ in verdicts}
     assert [index for index, seen in verdicts.items() if seen != {True}] == []

@@ -222,11 +222,11 @@ def test_the_draft_head_s_rows_after_a_hit_are_those_of_a_cold_run():
 
 
 @pytest.mark.parametrize("step_tokens", [SMALL, 150])
-def test_the_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
+def test_v41_s_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
     """In the larger steps, the decoder's own few rows are a neighbour's decodes."""
     prompts, params = [prompt(3, 1), prompt(530)], hitting(max_tokens=12)
-    whole = generate(fresh_llm("v41", step_tokens=WHOLE, snapshot_tokens=0), prompts, params)
-    llm = fresh_llm("v41", step_tokens=step_tokens, speculative=DRAFTS["v41"])
+    whole = generate(fresh_llm("v41-short", step_tokens=WHOLE, snapshot_tokens=0), prompts, params)
+    llm = fresh_llm("v41-short", step_tokens=step_tokens, speculative=DRAFTS["v41"])
     own, upper_row_counts = support.worker(llm), set()
     step = own.programs.step
     own.state = support.all_ones(own.state)
@@ -239,6 +239,6 @@ def test_the_decoder_s_tail_changes_no_bit_and_leaves_a_snapshot(step_tokens):
     outputs = generate(llm, prompts, params) + generate(llm, prompts[1:], params)
     for output, plain in zip(outputs, [*whole, whole[1]], strict=True):
         assert_same_outputs(output, plain)
-    assert metric(llm, "dsv4:decoder_skipped_tokens") == 512 - 128 - 3 * 15
+    assert metric(llm, "dsv4:decoder_skipped_tokens") == 512 - 128 - 15
     assert outputs[-1].num_cached_tokens == 512
     assert upper_row_counts == ({None} if step_tokens == SMALL else {None, 64})

@@ -13,6 +13,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime.compile import lowering
 from dsv4_jax.runtime.compile.abstract import abstract_arrays
+from dsv4_jax.runtime.compile.programs import compiler_options
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.step.plan import blank_inputs
 from tests.engine.engines import SMALL
@@ -28,7 +29,8 @@ def cache(tmp_path, monkeypatch):
 
 def kept(llm):
     step = lowering.cached_step(worker(llm).model, "cpu")
-    return jax.jit(step, static_argnames="bucket", donate_argnums=1)
+    options = compiler_options(worker(llm).mesh)
+    return jax.jit(step, static_argnames="bucket", donate_argnums=1, compiler_options=options)
 
 
 def lower(llm):

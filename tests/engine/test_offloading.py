@@ -11,11 +11,12 @@ from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import read_json
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.writer import write_checkpoint
+from dsv4_jax.engine.warmup import warm_up
 from dsv4_jax.runtime import worker as worker_module
 from dsv4_jax.runtime.compile.abstract import abstract_arrays
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.tiers.stores import open_store
-from tests.engine.engines import BANKS, SMALL, STREAMED, Setup, new_engine
+from tests.engine.engines import BANKS, DRAFTS, SMALL, STREAMED, Setup, new_engine
 from tests.engine.support import (
     assert_same,
     assert_same_outputs,
@@ -45,7 +46,7 @@ def resident_llm(name=V4, **options):
 def offloading_llm(name=V4, stores=()):
     """A new engine on a bank that earlier tests have shuffled. V4's alone drafts."""
     llm = new_engine(
-        Setup(name, "auto", drafts=3 * (name == V4), rows=STREAMED, offloaded=5), stores
+        Setup(name, "auto", drafts=DRAFTS[V4] * (name == V4), rows=STREAMED, offloaded=5), stores
     )
     assert worker(llm).params.moe.down is None
     return llm
@@ -66,7 +67,7 @@ def assert_as_resident(llm, resident):
 
 
 @pytest.mark.parametrize(
-    "name", [V4, *(pytest.param(name, marks=pytest.mark.slow) for name in ("v41", "glm"))]
+    "name", [V4, *(pytest.param(name, marks=pytest.mark.slow) for name in ("v41-short", "glm"))]
 )
 def test_streamed_and_fetched_experts_give_the_resident_bits(name):
     llm, resident = offloading_llm(name), resident_llm(name)
@@ -108,7 +109,7 @@ def test_a_streamed_step_leaves_the_cache_alone_and_traces_agree_with_the_counts
 
 def test_a_tier_serves_resident_and_offloading_engines_alike():
     store = open_store("host:1GiB", 1)
-    resident = resident_llm(speculative=3, stores=[store])
+    resident = resident_llm(speculative=DRAFTS[V4], stores=[store])
     (plain,) = generate(resident, PROMPTS[:1], hitting())
     generate(offloading_llm(), PROMPTS[1:], hitting())  # which moves experts about
     (found,) = generate(offloading_llm(stores=[store]), PROMPTS[:1], hitting())
@@ -127,7 +128,9 @@ def test_an_update_reaches_every_expert_wherever_it_lies(by_name, tmp_path):
         if name.startswith("layers.2.ffn.experts.") and ".w3." in name
     }
     write_checkpoint(tmp_path, read_json(FOLDER / "config.json"), (tensors | changed).items())
-    loaded = open_checkpoint(tmp_path).load(worker(llm).model.dtype)
+    loaded = open_checkpoint(tmp_path, speculation=llm.settings.speculation).load(
+        worker(llm).model.dtype
+    )
     (old,) = generate(llm, PROMPTS[1:], traced())
     try:
         llm.update_weights(changed if by_name else tmp_path)
@@ -202,3 +205,12 @@ def test_programs_compiled_before_there_are_weights_are_the_ones_that_run():
     with compilations() as compiled:
         generate(offloading_llm(), PROMPTS, traced())
     assert compiled == []
+
+
+def test_warming_up_compiles_the_traced_step():
+    llm = offloading_llm()
+    worker(llm).programs.step.clear_cache()
+    warm_up(llm.engine)
+    with compilations() as compiled:
+        llm.score([[5]], [prompt(19)], trace=True, top_logprobs=-1, use_tqdm=False)
+    assert not compiled

@@ -38,6 +38,7 @@ V4_MODELS = [
     pytest.param(("mtp", "auto"), id="auto", marks=pytest.mark.slow),
 ]
 every_model = pytest.mark.parametrize("model", [*V4_MODELS, *OTHER_MODELS])
+FLOAT32_IS_KEENER = pytest.mark.exhaustive(reason="CI runs float32, where no rounding hides a bit")
 PENALIZED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "top_k": 50}
 X = prompt(259)
 
@@ -185,7 +186,7 @@ def test_a_server_that_has_gone_is_a_counted_miss(valkey_server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", V4_MODELS)
+@pytest.mark.parametrize("model", [EXACT, pytest.param(("mtp", "auto"), marks=FLOAT32_IS_KEENER)])
 def test_pages_pass_between_engines_of_other_sizes(tmp_path, model):
     """No key covers these settings, so no bit may depend on them."""
     assert_hit(

@@ -14,6 +14,7 @@ from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
 from tests.engine.engines import DRAFTS, SMALL
 from tests.engine.support import (
+    LIKE_GLM,
     after_each_step,
     all_ones,
     assert_idle,
@@ -32,7 +33,9 @@ from tests.engine.support import (
 
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens"
 both_heads = pytest.mark.parametrize("name", ["mtp", "dspark"])
-every_head = pytest.mark.parametrize("name", DRAFTS)
+every_head = pytest.mark.parametrize(
+    "name", ["mtp", "dspark", "v41-short", "glm", pytest.param("v32", marks=LIKE_GLM)]
+)
 pytestmark = pytest.mark.slow
 
 

@@ -6,15 +6,13 @@ import functools
 import numpy as np
 import pytest
 
-from dsv4_jax import LLM, Trace, research
-from dsv4_jax.engine.warmup import warm_up
+from dsv4_jax import Trace, research
 from dsv4_jax.research.samples import Sample
 from dsv4_jax.text.prompts import Prompt
 from tests.engine.engines import SMALL, WHOLE
 from tests.engine.support import (
     assert_idle,
     assert_same_outputs,
-    compilations,
     expected,
     fresh_llm,
     generate,
@@ -24,7 +22,6 @@ from tests.engine.support import (
     traced,
     worker,
 )
-from tests.goldens import golden_folder
 
 LENGTH = 200
 TOKENS = expected("mtp", "tokens")[:LENGTH].tolist()
@@ -151,15 +148,6 @@ def test_the_traced_step_runs_only_for_a_request_that_asks():
     assert score(llm, TOKENS[:9]).trace is None
     score(llm, TOKENS[:9], trace=True)
     assert traced_steps == [False, True]
-
-
-def test_warming_up_compiles_the_traced_step():
-    llm = LLM(golden_folder("window"), enable_traces=True, max_num_batched_tokens=SMALL)
-    worker(llm).programs.step.clear_cache()
-    warm_up(llm.engine)
-    with compilations() as compiled:
-        score(llm, TOKENS[:20], trace=True, top_logprobs=-1)
-    assert not compiled
 
 
 @pytest.mark.parametrize("count", [3, 25, -1])

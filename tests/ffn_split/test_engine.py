@@ -37,7 +37,7 @@ pytestmark = [needs_eight, pytest.mark.slow]
 UNSPLIT, SPLIT = 32, 64
 TOPOLOGIES = SPLITS | {"shards": SPLIT_SHARDS}
 OTHER_SPLITS = pytest.mark.exhaustive(
-    reason="CI runs V4 at 4:2, GLM at 2:1 and 2:2, and a model at 1:1 across two hosts"
+    reason="CI runs V4 at 4:2, GLM at 2:1, offloading at 2:2, and two hosts at 1:1"
 )
 
 
@@ -61,7 +61,7 @@ def golden(name):
         pytest.param(name, topology, marks=() if topology in usual else OTHER_SPLITS)
         for topology in SPLITS
         # The tests below need the programs of the usual ones anyway.
-        for name, usual in [("mtp", ["4:2"]), ("glm", ["2:1", "2:2"])]
+        for name, usual in [("mtp", ["4:2"]), ("glm", ["2:1"])]
     ],
 )
 def test_split_steps_meet_the_goldens_and_unsplit_ones_give_the_same_bits(name, topology):
@@ -133,7 +133,7 @@ def test_both_microbatches_get_on_while_the_ffn_is_stalled(monkeypatch):
     llm, tokens = fresh_llm("glm", "2:1", SPLIT), prompt(50)
     (plain,) = generate(llm, [tokens], traced(max_tokens=1))
     own, questions, order = worker(llm), [], []
-    send, attention = own.bridge.send, own.attention
+    send = own.bridge.send
     gate = jnp.zeros(2, jnp.int8, device=own.ffn_mesh.devices.item()).block_until_ready()
     open_gate = functools.partial(ctypes.memset, gate.unsafe_buffer_pointer(), 1, 2)
 
@@ -143,16 +143,17 @@ def test_both_microbatches_get_on_while_the_ffn_is_stalled(monkeypatch):
         return [first._replace(x=stalled(first.x, gate)) if not questions[1:] else first, *others]
 
     def noted(name):
+        real = getattr(own.attention, name)
+
         def program(*arrays, **static):
             order.append(name)
-            return getattr(attention, name)(*arrays, **static)
+            return real(*arrays, **static)
 
         return program
 
     monkeypatch.setattr(own.bridge, "send", sent)
-    monkeypatch.setattr(
-        own, "attention", attention._replace(attend=noted("attend"), absorb=noted("absorb"))
-    )
+    for name in ("attend", "absorb"):
+        monkeypatch.setattr(own.attention, name, noted(name))
     request = llm.engine.prepare(Prompt(tokens), hitting(max_tokens=1, logprobs=None))
     llm.engine.add(request)
     giving_up = threading.Timer(30, open_gate)  # so that a host that waits fails the test
@@ -185,7 +186,7 @@ def test_an_interruption_between_two_layers_leaves_the_engine_usable(monkeypatch
 
 
 def test_traces_bring_back_the_golden_choices_and_replayed_experts_reach_the_ffn():
-    llm, arrays = fresh_llm("glm", "2:2", UNSPLIT, traces=True), golden_arrays("glm")
+    llm, arrays = fresh_llm("glm", "2:1", UNSPLIT, traces=True), golden_arrays("glm")
     tokens = arrays["tokens"].tolist()
     score = functools.partial(llm.score, [tokens[:1]], [[*tokens[1:], 0]], use_tqdm=False)
     (own,) = score(trace=True)

@@ -11,18 +11,34 @@ import numpy as np
 
 from dsv4_jax.checkpoint.files import read_header, read_json
 from dsv4_jax.checkpoint.writer import write_checkpoint
+from dsv4_jax.families.registry import overridden
 from dsv4_jax.families.tensors.naming import layer_of
 
 FAMILIES = {"v41": "dspark", "glm": "mtp", "v32": "mtp"}  # beside V4, with their draft heads
-# Cuts of V4's golden whose layers are all of one kind, so that a step compiles only one. They are
-# for tests that compare two engines. Each gives its layers' numbers in the golden, and their ratio.
-ONE_KIND = {"window": ([0, 1, 2, 3], 0), "sparse": ([1, 3], 4)}
+# Cuts of the goldens with fewer kinds of layer, each of which a step must compile. They are for
+# tests that compare two engines. Each gives its golden, the layers it keeps, and its config.
+CUTS = {
+    "window": ("mtp", [0, 1, 2, 3], {"compress_ratios": [0] * 5}),
+    "sparse": ("mtp", [1, 3], {"compress_ratios": [4, 4, 0], "num_hash_layers": 0}),
+    "v41-short": (
+        "v41",
+        [1, 2, 4, 6],
+        {
+            "compress_ratios": [2, 2, 1, 1, 0, 0, 0],
+            "kv_source_layer_ids": [0, 2],
+            "index_source_layer_ids": [0, 2, 3],
+            "candidate_source_layer_id": 2,
+            "engram_layer_ids": [0],
+            "dspark_target_layer_ids": [1, 2, 3],
+        },
+    ),
+}
 
 
 def golden_folder(name: str) -> Path:
-    """`name` is one of `FAMILIES` or `ONE_KIND`, or V4's "mtp" or "dspark"."""
-    if name in ONE_KIND:
-        return _cut_to_one_kind(name)
+    """`name` is one of `FAMILIES` or `CUTS`, or V4's "mtp" or "dspark"."""
+    if name in CUTS:
+        return _write_cut(name)
     return Path(__file__).parent / (name if name in FAMILIES else f"deepseek-v4/{name}")
 
 
@@ -32,21 +48,21 @@ def tensors_of(folder: Path) -> dict[str, np.ndarray]:
 
 
 @functools.cache
-def _cut_to_one_kind(name: str) -> Path:
-    (layers, ratio), golden = ONE_KIND[name], golden_folder("mtp")
-    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp())
-    config = read_json(golden / "config.json") | {
-        "num_hidden_layers": len(layers),
-        "num_hash_layers": int(0 in layers),
-        "compress_ratios": [*[ratio] * len(layers), 0],
-    }
-    tensors = {}
-    for key, tensor in tensors_of(golden).items():
+def _write_cut(name: str) -> Path:
+    (golden, layers, changes), tensors = CUTS[name], {}
+    for key, tensor in sorted(tensors_of(golden_folder(golden)).items()):
         if (layer := layer_of(key)) < 0:
             tensors[key] = tensor
-        elif layer in layers and (ratio or not re.search("compressor|indexer", key)):
+        elif layer in layers and not (name == "window" and re.search("compressor|indexer", key)):
             tensors[key.replace(str(layer), str(layers.index(layer)), 1)] = tensor
-    write_checkpoint(folder := Path(scratch, name), config, dict(sorted(tensors.items())))
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp())
+    folder, weights = Path(scratch, name), shutil.ignore_patterns("*.safetensors*", "*.npz")
+    config = read_json(
+        shutil.copytree(golden_folder(golden), folder, ignore=weights) / "config.json"
+    )
+    write_checkpoint(
+        folder, overridden(config, changes | {"num_hidden_layers": len(layers)}), tensors
+    )
     return folder
 
 

@@ -18,12 +18,14 @@ from dsv4_jax.model.layer import Rows
 from dsv4_jax.model.model import Model
 from pallas_kernels.formats.rows import Float32Rows, PagedRows
 from pallas_kernels.ops import Ops
+from tests.compiling import UNOPTIMISED
 from tests.model.driver import PREFILL_ROWS, Driver, golden, golden_tokens, join, step
 
 TOKENS = golden_tokens("dspark")[:300]  # past the window, top-k and two heavy entries
 
+THROUGH_THE_ENGINE = pytest.mark.exhaustive(reason="CI tests rounded steps through the engine")
 both_modes = pytest.mark.parametrize(
-    "dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)]
+    "dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=THROUGH_THE_ENGINE)]
 )
 
 
@@ -88,7 +90,7 @@ def test_scoring_the_index_a_few_rows_at_a_time_picks_the_same(monkeypatch):
 
 
 @pytest.mark.slow
-@both_modes
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_no_pool_and_no_layer_of_experts_is_copied(dtype):
     """Only compiled, so the sizes cost nothing."""
     sizes = {"hidden_size": 256, "num_attention_heads": 8, "moe_intermediate_size": 128}
@@ -99,9 +101,9 @@ def test_no_pool_and_no_layer_of_experts_is_copied(dtype):
     pools = pool_shapes(describe_pools(config, dtype), dict.fromkeys(Lifetime, 1 << 17))
     tables, rows = PageTables(*np.zeros((2, 4, 64), np.int32)), Rows(*np.zeros((3, 16), np.int32))
 
-    compiled = step.lower(Model(config, dtype, Ops()), params, pools, tables, rows).compile()
+    lowered = step.lower(Model(config, dtype, Ops()), params, pools, tables, rows)
 
-    memory = compiled.memory_analysis()
+    memory = lowered.compile(UNOPTIMISED).memory_analysis()
     pool_bytes = [4 * pool.size for pool in pools.values()]
     assert memory.alias_size_in_bytes == sum(pool_bytes)
     one_layer = min(4 * x.size // len(x) for x in [*pools.values(), params.moe.down.words])

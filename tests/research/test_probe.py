@@ -11,9 +11,10 @@ from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.scheduler import prefix_cache
 from serving.cli import main
 from tests.engine.engines import DRAFTS, PAGES, SLOTS, SMALL, WHOLE
-from tests.engine.support import GOLDENS, LIKE_GLM, fresh_llm
+from tests.engine.support import LIKE_GLM, fresh_llm
+from tests.goldens import golden_folder
 
-ALL_BUCKETS = pytest.mark.exhaustive(reason="CI runs the command on two of these buckets")
+ALL_LAYERS = pytest.mark.exhaustive(reason="CI runs the command on the layers that have an indexer")
 LIKE_THE_TAIL = pytest.mark.exhaustive(reason="CI runs the one case that only V4.1 has")
 
 
@@ -29,13 +30,13 @@ def small_rig(**changes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "rows"),
-    [("auto", 64), *(pytest.param(x, WHOLE, marks=ALL_BUCKETS) for x in ("auto", "float32"))],
+    ("name", "dtype"),
+    [("sparse", "auto"), *(pytest.param("mtp", x, marks=ALL_LAYERS) for x in ("auto", "float32"))],
 )
-def test_the_command_finds_no_differing_bit(capsys, dtype, rows):
-    flags = {"model": GOLDENS / "mtp", "dtype": dtype, "max-prompt-len": 133}
+def test_the_command_finds_no_differing_bit(capsys, name, dtype):
+    flags = {"model": golden_folder(name), "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
-    flags |= {"max-num-batched-tokens": rows}
+    flags |= {"max-num-batched-tokens": 128 if name == "sparse" else WHOLE}
     assert main(["probe", *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
     lengths, _, *table, summary = capsys.readouterr().out.splitlines()
     assert lengths == "Prompt lengths: 1 2 3 4 5 127 128 129 133"
@@ -46,20 +47,21 @@ def test_the_command_finds_no_differing_bit(capsys, dtype, rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["glm", pytest.param("v41", marks=LIKE_THE_TAIL), pytest.param("v32", marks=LIKE_GLM)]
+    "name",
+    ["glm", pytest.param("v41-short", marks=LIKE_THE_TAIL), pytest.param("v32", marks=LIKE_GLM)],
 )
 def test_every_case_passes_on_the_other_families(name):
     llm = fresh_llm(name, speculative=DRAFTS[name], step_tokens=WHOLE)
     found = verdicts(cases.within_one_process(Rig(llm, longest=513, salt="test"), ["host:1GiB"]))
     assert set(found.values()) == {"pass"}, found
     assert "with drafts" in found
-    assert ("with the upper layers skipped" in found) == (name == "v41")
+    assert ("with the upper layers skipped" in found) == (name == "v41-short")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("longest", "verdict"), [(513, "pass"), (129, "NOT REACHED")])
-def test_the_decoder_s_tail_passes_if_a_prompt_is_long_enough_to_skip(longest, verdict):
-    rig = Rig(fresh_llm("v41", step_tokens=WHOLE), longest=longest, salt="test")
+def test_v41_s_decoder_s_tail_passes_if_a_prompt_is_long_enough_to_skip(longest, verdict):
+    rig = Rig(fresh_llm("v41-short", step_tokens=WHOLE), longest=longest, salt="test")
     rig.prompts = [rig.prompts[0], rig.prompts[-1]]
     assert cases.skipping_upper_layers(rig).verdict == verdict
 
