@@ -43,10 +43,8 @@ def spend_less_time():
 def keep_to_own_cores():
     """XLA has a thread for each core that it may use, and handing work between them is costly."""
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and sys.platform == "linux":
-        cores, workers = (
-            sorted(os.sched_getaffinity(0)),
-            int(os.environ["PYTEST_XDIST_WORKER_COUNT"]),
-        )
+        cores = sorted(os.sched_getaffinity(0))
+        workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         if workers <= len(cores):
             os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers])
 
