@@ -207,6 +207,7 @@ print(resident("VmHWM") - before - sum(x.nbytes for x in jax.tree.leaves(params)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_host_memory_stays_under_two_layers(tmp_path):
     config = SMALL | {"hidden_size": 1024, "moe_intermediate_size": 1024, "n_routed_experts": 96}
     write_checkpoint(tmp_path, config, random_tensors(config))

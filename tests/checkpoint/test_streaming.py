@@ -92,6 +92,7 @@ def test_chunks_that_span_many_pieces_are_not_read_for_each(source, tmp_path, mo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_converting_holds_no_experts_table_or_draft_tensor_whole(tmp_path):
     """Each of the three is larger than the peak. They are holes in the source's files."""
     golden, source = read_json(V41 / "config.json")["text_config"], tmp_path / "source"

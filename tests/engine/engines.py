@@ -25,9 +25,9 @@ from tests.parallel.meshes import MIXED
 
 SMALL, STREAMED, WHOLE = 16, 64, 656  # buckets; the largest takes any golden in one step
 SLOTS, PAGES = 4, 6
-HEADS = {"mtp": "mtp", "dspark": "dspark", **FAMILIES, "v41-short": "dspark", "window": "mtp"}
+HEADS = {"mtp": "mtp", "dspark": "dspark", **FAMILIES, "v41-short": "dspark"}
 # These round, and always load their draft head, so that one step serves with drafts and without.
-ALWAYS_DRAFTING = "v41-short", "glm", "v32", "window"
+ALWAYS_DRAFTING = "v41-short", "glm", "v32"
 DRAFTS = {name: {"mtp": 3, "dspark": 5}[head] for name, head in HEADS.items()}
 MESHES = {
     "v41": Layout(tensor=4, context=2),
@@ -73,8 +73,9 @@ ENGINES = {
     *(split(name, layout) for name in ("mtp", "glm") for layout in SPLITS.values()),
     split("v41", SPLIT_SHARDS),
     # Offloaded experts, and the resident ones that they are compared with.
-    *(Setup(name, "auto", rows=STREAMED, offloaded=5) for name in ("v41-short", "glm")),
-    Setup("window", "auto", drafts=3, rows=STREAMED, offloaded=5),
+    *(Setup(name, "auto", rows=STREAMED, offloaded=5) for name in ("window", "v41-short")),
+    Setup("glm", "auto", drafts=DRAFTS["glm"], rows=STREAMED, offloaded=5),
+    Setup("window", "auto"),
     *(Setup("window", "auto", x, rows=SMALL, offloaded=n) for x in BANKS.values() for n in (0, 3)),
 }
 
@@ -92,7 +93,7 @@ def keywords_for(layout):
 @functools.cache
 def loaded(setup):
     assert setup in ENGINES, f"{setup} is not in the table of engines"
-    drafting = {"method": HEADS[setup.model], "num_speculative_tokens": setup.drafts}
+    drafting = {"method": HEADS.get(setup.model), "num_speculative_tokens": setup.drafts}
     llm = LLM(
         golden_folder(setup.model),
         dtype=setup.dtype,

@@ -37,6 +37,8 @@ from tests.parallel.meshes import needs_eight
 PROMPTS = [prompt(133), prompt(5, seed=1)]  # two streamed steps, and then small ones
 V4 = "window"  # where the experts lie has no bearing on attention
 FOLDER = golden_folder(V4)
+ON_HOSTS = pytest.mark.exhaustive(reason="CI offloads on the FFN side of a split across two hosts")
+pytestmark = pytest.mark.slow
 
 
 def resident_llm(name=V4, **options):
@@ -44,9 +46,12 @@ def resident_llm(name=V4, **options):
 
 
 def offloading_llm(name=V4, stores=()):
-    """A new engine on a bank that earlier tests have shuffled. V4's alone drafts."""
+    """A new engine on a bank that earlier tests have shuffled. GLM's alone drafts."""
     llm = new_engine(
-        Setup(name, "auto", drafts=DRAFTS[V4] * (name == V4), rows=STREAMED, offloaded=5), stores
+        Setup(
+            name, "auto", drafts=DRAFTS[name] if name == "glm" else 0, rows=STREAMED, offloaded=5
+        ),
+        stores,
     )
     assert worker(llm).params.moe.down is None
     return llm
@@ -66,9 +71,7 @@ def assert_as_resident(llm, resident):
         assert_same(*pair)
 
 
-@pytest.mark.parametrize(
-    "name", [V4, *(pytest.param(name, marks=pytest.mark.slow) for name in ("v41-short", "glm"))]
-)
+@pytest.mark.parametrize("name", [V4, "v41-short", "glm"])
 def test_streamed_and_fetched_experts_give_the_resident_bits(name):
     llm, resident = offloading_llm(name), resident_llm(name)
     before = locations(llm)
@@ -79,8 +82,7 @@ def test_streamed_and_fetched_experts_give_the_resident_bits(name):
 
 
 @needs_eight
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", BANKS.values(), ids=BANKS)
+@pytest.mark.parametrize("layout", [BANKS["replicas"], pytest.param(BANKS["ffn"], marks=ON_HOSTS)])
 def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
     llm, resident = (new_engine(Setup(V4, "auto", layout, rows=SMALL, offloaded=n)) for n in (3, 0))
     assert_as_resident(llm, resident)
@@ -109,7 +111,7 @@ def test_a_streamed_step_leaves_the_cache_alone_and_traces_agree_with_the_counts
 
 def test_a_tier_serves_resident_and_offloading_engines_alike():
     store = open_store("host:1GiB", 1)
-    resident = resident_llm(speculative=DRAFTS[V4], stores=[store])
+    resident = resident_llm(stores=[store])
     (plain,) = generate(resident, PROMPTS[:1], hitting())
     generate(offloading_llm(), PROMPTS[1:], hitting())  # which moves experts about
     (found,) = generate(offloading_llm(stores=[store]), PROMPTS[:1], hitting())
@@ -128,9 +130,7 @@ def test_an_update_reaches_every_expert_wherever_it_lies(by_name, tmp_path):
         if name.startswith("layers.2.ffn.experts.") and ".w3." in name
     }
     write_checkpoint(tmp_path, read_json(FOLDER / "config.json"), (tensors | changed).items())
-    loaded = open_checkpoint(tmp_path, speculation=llm.settings.speculation).load(
-        worker(llm).model.dtype
-    )
+    loaded = open_checkpoint(tmp_path).load(worker(llm).model.dtype)
     (old,) = generate(llm, PROMPTS[1:], traced())
     try:
         llm.update_weights(changed if by_name else tmp_path)

@@ -165,14 +165,26 @@ def test_preparation_is_counted_and_ends_with_the_engine(served):
 def test_each_call_is_a_caller_unless_it_names_one(served, caller, behind):
     endless, brief = SamplingParams(n=8, max_tokens=None), SamplingParams(max_tokens=1)
 
+    choices, queued, found_finished = [], threading.Event(), []
+
+    def lines(prompt):
+        """Runs on the engine's thread, so it sees the order whatever the event loop is doing."""
+        if prompt[0] == 6:
+            found_finished.append(any(choice.finish_reason for choice in choices))
+        queued.wait(0.01)  # the large request must not end before the small one arrives
+        return [5]
+
     async def run():
         async with served.generating([[5]], endless, "large", streams=True, caller=caller) as large:
             await anext(aiter(large))
+            choices.extend(large.requests[0].choices)
             async with served.generating([[6]], brief, None, streams=False, caller=caller) as small:
+                queued.set()
                 await small.outputs()
-            return any(choice.finish_reason for choice in large.requests[0].choices)
 
-    assert asyncio.run(run()) == behind
+    served._llm.engine.runner.lines = lines
+    asyncio.run(run())
+    assert found_finished == [behind]
 
 
 def test_the_histograms_of_lengths_count_choices_and_requests():

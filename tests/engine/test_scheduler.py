@@ -37,17 +37,19 @@ def assert_books_balance(replica):
         assert len(set(pool.cached.values())) == len(pool.cached)
 
 
-@pytest.mark.parametrize("mode", ["uncached", "cached", "tiered"])
-@pytest.mark.parametrize("window", [32, 128, 200])
+MODES, WINDOWS = ["uncached", "cached", "tiered"], [32, 128, 200]
+# The tokens in a step, the replicas, the context shards and the drafts.
+SHAPES = [(7, 1, 1, 0), (64, 1, 1, 0), (500, 1, 1, 0), (64, 2, 3, 0), (21, 1, 1, 3), (128, 2, 2, 5)]
+TRIPLES = pytest.mark.exhaustive(reason="CI runs every pair of a mode, a window and a shape")
+
+
 @pytest.mark.parametrize(
-    ("step_tokens", "replicas", "shards", "drafts"),
+    ("mode", "window", "step_tokens", "replicas", "shards", "drafts"),
     [
-        pytest.param(7, 1, 1, 0, marks=pytest.mark.slow),
-        (64, 1, 1, 0),
-        (500, 1, 1, 0),
-        (64, 2, 3, 0),
-        (21, 1, 1, 3),
-        (128, 2, 2, 5),
+        pytest.param(mode, window, *shape, marks=[TRIPLES] * ((i + j + k) % 3 > 0))
+        for i, mode in enumerate(MODES)
+        for j, window in enumerate(WINDOWS)
+        for k, shape in enumerate(SHAPES)
     ],
 )
 def test_random_arrivals_aborts_and_evictions_change_no_output(

@@ -191,7 +191,7 @@ def test_a_planted_fault_is_traced_to_its_layer(kind, layer):
         assert (found.verdict, found.replayed.max) == ("different", 0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive(reason="CI runs the notebook on rounding, which asserts this of nano")
 def test_replaying_float32_s_choices_brings_the_rounded_mode_nearer():
     tokens = expected("mtp", "tokens").tolist()
     found = research.compare(tracing(), tracing(dtype="auto"), [tokens], replay=True, repeats=1)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
+from dsv4_jax.config.settings import Settings
 from scripts.soak.process import PATIENCE_SECONDS, ROOT, ServerProcess, wait_until
 from tests.goldens import golden_folder
 from tests.parallel.host import converse
@@ -21,31 +22,45 @@ from tests.serving.test_lifecycle import assert_all_get_errors, health, under_lo
 pytestmark = pytest.mark.slow
 # One hash-routed layer, since what is tested here does not depend on depth.
 ONE_LAYER = {"num_hidden_layers": 1}
+OFFLOADED_GIB = 2e-4  # so that the follower's bank is counted on the leader
+# These are the settings of the servers below, whose programs they share.
+ONE_TO_ONE = {
+    "model": "nano",
+    "ffn_parallel_size": 1,
+    "hf_overrides": ONE_LAYER,
+    "cpu_offload_gb": OFFLOADED_GIB,
+    "max_num_seqs": Settings.max_num_seqs,
+    "num_gpu_blocks_override": None,
+}
 TWO_TO_TWO = {
     "model": str(golden_folder("dspark")),
     "data_parallel_size": 2,
     "ffn_parallel_size": 2,
     "hf_overrides": ONE_LAYER,
-    "cpu_offload_gb": 5e-5,  # so that the follower's bank is counted on the leader
+    "cpu_offload_gb": 5e-5,
     "max_num_batched_tokens": 40,  # prompts are split, and decodes are not
 }
+LANES = pytest.mark.exhaustive(reason="CI runs 1:1 across hosts, and microbatches in one process")
 
 
 @needs_eight
-def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_side(start):  # noqa: F811
-    leader, follower = start(**TWO_TO_TWO)
-    alone = LLM(**KEYWORDS | TWO_TO_TWO)
+@pytest.mark.parametrize("sides", [ONE_TO_ONE, pytest.param(TWO_TO_TWO, marks=LANES)])
+def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_side(start, sides):  # noqa: F811
+    leader, follower = start(**sides)
+    alone = LLM(**KEYWORDS | sides)
     first = leader.ask("converse(llm)")
     assert first["cached"] == [0, 0, 0, 128, 256]
     assert first == converse(alone)
     misses = leader.ask("llm.engine.metrics.expert_misses.value")
     assert misses == alone.engine.metrics.expert_misses.value > 0
-    assert leader.ask("llm.engine.runner.hosts.run(flood, 2**24)") == [True] * 4  # 64 MiB each
+    flooded = leader.ask("llm.engine.runner.hosts.run(flood, 2**24)")  # 64 MiB each
+    assert flooded == [True] * 2 * sides["ffn_parallel_size"]
 
     near, bias = leader.ask("bytes_read"), "layers.0.ffn.gate.weight"
-    ones = "np.ones((8, llm.engine.config.hidden_size), 'bfloat16')"
+    shape = alone.engine.config.layers[0].ffn.experts, alone.engine.config.hidden_size
+    ones = f"np.ones({shape}, 'bfloat16')"
     assert leader.ask(f"llm.update_weights({{{bias!r}: {ones}}})") is None
-    alone.update_weights({bias: np.ones((8, alone.engine.config.hidden_size), "bfloat16")})
+    alone.update_weights({bias: np.ones(shape, "bfloat16")})
     assert first != leader.ask("converse(llm)") == converse(alone)
 
     assert (leader.leave(), follower.wait()) == (0, 0)
@@ -59,6 +74,7 @@ def serving(*flags):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         hosts = "--nnodes=2", f"--master-port={unused.getsockname()[1]}"
     model = "--ffn-parallel-size=1", f"--hf-overrides={json.dumps(ONE_LAYER)}", *ONE_BUCKET
+    model += (f"--cpu-offload-gb={OFFLOADED_GIB}",)
     with Host("follow", *hosts, "--node-rank=1", cwd=ROOT) as follower:
         try:
             with (

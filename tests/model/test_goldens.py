@@ -13,7 +13,8 @@ from pallas_kernels.ops import Ops
 from pallas_kernels.store import reference as store
 from tests.model.driver import GOLDENS, PREFILL_ROWS, Driver, golden, golden_tokens
 
-both_goldens = pytest.mark.parametrize("name", ["mtp", "dspark"])
+BY_A_TRACE = pytest.mark.exhaustive(reason="CI holds the engine's trace to this golden")
+both_goldens = pytest.mark.parametrize("name", [pytest.param("mtp", marks=BY_A_TRACE), "dspark"])
 
 
 @functools.cache

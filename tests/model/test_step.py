@@ -14,7 +14,7 @@ from dsv4_jax.checkpoint.dummy import make_params
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.model.attention import selection
 from dsv4_jax.model.attention.metadata import attention_metadata
-from dsv4_jax.model.layer import Rows
+from dsv4_jax.model.layer import Rows, bind
 from dsv4_jax.model.model import Model
 from pallas_kernels.formats.rows import Float32Rows, PagedRows
 from pallas_kernels.ops import Ops
@@ -71,17 +71,16 @@ def test_a_step_of_padding_changes_no_pool(dtype):
 
 
 def test_scoring_the_index_a_few_rows_at_a_time_picks_the_same(monkeypatch):
-    model, _ = golden("dspark", jnp.float32)
+    layer = bind(*golden("dspark", jnp.float32), 1)
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     keys = PagedRows(
         jnp.array(normal((1, 3, 32, 128))), 0, jnp.array([[2, 0, 1]]), Float32Rows(128)
     )
     queries, weights, position = normal((37, 4, 128)), normal((37, 4)), jnp.arange(300, 337)
-    spec = model.config.layers[1]
-    places = attention_metadata(model.layout, spec, None, 0 * position, position)
+    metadata = attention_metadata(layer.model.layout, layer.spec, None, 0 * position, position)
 
     def picks():
-        select = functools.partial(selection.select, model, spec, queries, weights, keys, places)
+        select = functools.partial(selection.select, layer, queries, weights, keys, metadata)
         return jax.jit(lambda: select(None, None)[0])()
 
     at_once = picks()

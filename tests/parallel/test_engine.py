@@ -43,6 +43,7 @@ def test_a_mixed_mesh_meets_the_golden_with_one_replica_idle():
     assert np.abs(all_logprobs(output)[: len(reference)] - reference).max() < 1e-4
 
 
+@pytest.mark.exhaustive(reason="CI traces two replicas in the FFN split, and shards in a notebook")
 def test_every_replica_traces_the_golden_s_choices_and_replays_them_to_the_bit():
     tokens = expected("mtp", "tokens").tolist()
     pairs = [tokens[:1]], [tokens[1:], tokens[1:300]]

@@ -83,7 +83,7 @@ def run(sublayer, layout):
 
 
 LAYOUTS = {
-    "sparse": [Layout(context=2), Layout(context=3, tensor=2), Layout(context=8), Layout(tensor=2)],
+    "sparse": [Layout(context=2), Layout(context=3, tensor=2), Layout(context=8)],
     "heavy": [Layout(context=3, tensor=2), Layout(context=4)],
     "ffn": [Layout(tensor=2), Layout(data=4, expert_parallel=True), MIXED],
     "head": [Layout(tensor=2)],

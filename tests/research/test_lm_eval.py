@@ -35,6 +35,9 @@ TEST = [
 ]
 TRAIN = [{"question": f"Example {n}?", "answer": f"Work.\n#### {n}"} for n in range(40)]
 # The numbers in the first two prompts, with examples from TRAIN and from TEST itself.
+RECORDED = pytest.mark.exhaustive(
+    reason="CI checks the examples that lm-eval draws from this split"
+)
 DRAWN = {
     "train": [[28, 7, 0, 5, 37, 0], [2, 5, 6, 22, 15, 1]],
     "test": [[14, 1, 15, 9, 13, 0], [2, 12, 5, 3, 0, 1]],
@@ -70,7 +73,7 @@ def test_examples_are_drawn_and_replies_marked_as_lm_eval_does(split):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("split", DRAWN)
+@pytest.mark.parametrize("split", ["train", pytest.param("test", marks=RECORDED)])
 def test_lm_eval_itself_sends_the_same_requests_and_gives_the_same_marks(tmp_path, split):
     lm_eval = program("lm_eval")
     locate = "import importlib.util as u; print(u.find_spec('lm_eval').origin)"

@@ -15,6 +15,7 @@ from tests.engine.support import LIKE_GLM, fresh_llm
 from tests.goldens import golden_folder
 
 ALL_LAYERS = pytest.mark.exhaustive(reason="CI runs the command on the layers that have an indexer")
+IN_FLOAT32 = pytest.mark.exhaustive(reason="CI runs float32, where no rounding hides a bit")
 LIKE_THE_TAIL = pytest.mark.exhaustive(reason="CI runs the one case that only V4.1 has")
 
 
@@ -36,10 +37,11 @@ def small_rig(**changes):
 def test_the_command_finds_no_differing_bit(capsys, name, dtype):
     flags = {"model": golden_folder(name), "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
-    flags |= {"max-num-batched-tokens": 128 if name == "sparse" else WHOLE}
+    flags |= {"max-num-batched-tokens": 64 if name == "sparse" else WHOLE}
     assert main(["probe", *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
     lengths, _, *table, summary = capsys.readouterr().out.splitlines()
-    assert lengths == "Prompt lengths: 1 2 3 4 5 127 128 129 133"
+    past_a_step = " 65" * (name == "sparse")
+    assert lengths == f"Prompt lengths: 1 2 3 4 5{past_a_step} 127 128 129 133"
     assert all(row.split()[-2:] == ["0", "pass"] for row in table)
     assert summary == f"{len(table)} of {len(table)} cases pass."
     assert sum("second process" in row for row in table) == 2
@@ -99,7 +101,7 @@ def test_a_last_bit_that_depends_on_the_bucket_fails():
     assert [finding.verdict for finding in findings] == ["FAIL", "FAIL"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=IN_FLOAT32)])
 def test_a_traced_step_passes_unless_it_moves_a_bit(dtype):
     rig = small_rig(dtype=dtype, traces=True)
     assert [finding.verdict for finding in cases.with_traces(rig)] == ["pass"] * 3

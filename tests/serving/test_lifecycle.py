@@ -34,6 +34,8 @@ from tests.serving.callers import (
 
 pytestmark = pytest.mark.slow
 NANO = Path(dsv4_jax.__file__).with_name("nano")
+# Nothing here depends on depth, and each server traces its step afresh.
+SMALLEST = *ONE_BUCKET, '--hf-overrides={"num_hidden_layers": 1}'
 MESH = "--data-parallel-size=2", "--decode-context-parallel-size=2"
 
 
@@ -64,7 +66,7 @@ def under_load(server, channel, max_tokens):
 def test_a_broken_engine_fails_its_callers_and_its_health(fault, cause):
     launcher = "-m", "tests.serving.faulty", fault
     with (
-        ServerProcess(*ONE_BUCKET, "--step-timeout", "5", launcher=launcher) as server,
+        ServerProcess(*SMALLEST, "--step-timeout", "5", launcher=launcher) as server,
         grpc.insecure_channel(server.target) as channel,
     ):
         begun = under_load(server, channel, 8000)
@@ -78,7 +80,7 @@ def test_a_broken_engine_fails_its_callers_and_its_health(fault, cause):
 
 
 def test_sigterm_ends_a_server_whose_template_loops_and_leaves_no_child():
-    with ServerProcess(*ONE_BUCKET, "--chat-template", TEMPLATE) as server:
+    with ServerProcess(*SMALLEST, "--chat-template", TEMPLATE) as server:
         looping = begin(
             server, "/v1/chat/completions", messages=[{"role": "user", "content": "loop"}]
         )
@@ -94,7 +96,7 @@ def test_sigterm_ends_a_server_whose_template_loops_and_leaves_no_child():
 
 def test_sigterm_lets_requests_finish_and_a_second_signal_ends_the_rest():
     with (
-        ServerProcess(*ONE_BUCKET, "--shutdown-timeout", "inf") as server,
+        ServerProcess(*SMALLEST, "--shutdown-timeout", "inf") as server,
         grpc.insecure_channel(server.target) as channel,
     ):
         endless = under_load(server, channel, 8000)
@@ -151,7 +153,7 @@ def test_every_front_serves_with_every_pair_of_options(
     certificate, without_tokenizer, tmp_path, cache, tls, key, admin, tokenizer
 ):
     (tmp_path / "key").write_text("secret\n")
-    flags = ["nano" if tokenizer else str(without_tokenizer), cache, *ONE_BUCKET]
+    flags = ["nano" if tokenizer else str(without_tokenizer), cache, *SMALLEST]
     flags += ["--ssl-certfile", str(certificate[0]), "--ssl-keyfile", str(certificate[1])] * tls
     flags += ["--api-key-file", str(tmp_path / "key")] * key + ["--enable-admin"] * admin
     flags += ["--shutdown-timeout", "0", *MESH * ("--no-" in cache)]

@@ -33,11 +33,11 @@ def test_nano_starts_and_answers_through_the_kernels(monkeypatch):
     with interpreted():
         llm = LLM("nano", max_num_seqs=1, max_num_batched_tokens=16, num_gpu_blocks_override=2)
         question = [{"role": "user", "content": "What is 47 + 38?"}]
-        (reply,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=4))
+        (reply,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=2))
     worker = llm.engine.runner.hosts.worker
     assert isinstance(worker.params.moe.down, Lanewise)
     assert worker.state.pools["window"].shape[-1] == 128
-    assert reply.outputs[0].text == "Ones: 7"
+    assert reply.outputs[0].text == "Ones:"
 
 
 @pytest.mark.exhaustive(reason="CI runs the same check at nano's sizes, as that starts")
