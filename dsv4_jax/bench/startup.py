@@ -84,6 +84,7 @@ def running(command: Sequence[str], cache: str) -> Iterator[Server]:
 
 
 def _loading_seconds(url: str) -> float:
-    with urllib.request.urlopen(f"{url}/metrics") as response:
+    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxies.open(f"{url}/metrics", timeout=30) as response:
         families = text_string_to_metric_families(response.read().decode())
     return next(x.samples[0].value for x in families if x.name == "dsv4:weight_loading_seconds")
