@@ -375,7 +375,7 @@ class ModelConfig:
         return users
 
     def makers(self, compression: Compression, made: Makes) -> list[int]:
-        """Returns the indices of the layers of `compression` that make `made`, in stack order."""
+        """Returns the layers with this compression that compute `made`, rather than borrow it."""
         return [i for i in self.compressions[compression] if made in self.layers[i].makes]
 
     @property

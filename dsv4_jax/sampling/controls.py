@@ -89,7 +89,10 @@ def unpack_controls(words: Array) -> Controls:
 def token_lists(
     params: SamplingParams, eos_ids: Collection[int], banned: Collection[int] = ()
 ) -> TokenLists | None:
-    """Returns the lists, or None if `params` need no rules. `banned` are one-token bad words."""
+    """Returns the biased, allowed and stop tokens as arrays. `banned` are one-token bad words.
+
+    A request with no penalty, bias, ban or grammar gets None.
+    """
     if not needs_rules(params):
         return None
     biases = (params.logit_bias or {}) | dict.fromkeys(banned, -np.inf)

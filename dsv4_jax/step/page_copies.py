@@ -75,7 +75,7 @@ def write_pages(
 def _locate(
     model: Model, lifetime: Lifetime, replica: Array, pages: Array
 ) -> tuple[Array, Array, tuple[str, ...]]:
-    """Returns each page's unit in the pools, the rank that holds it, and the axes of that rank."""
+    """Returns each page's index in its device's pool, that device's rank, and the rank's axes."""
     striped = [CONTEXT] if lifetime is Lifetime.ENTRIES else []
     shards = model.layout.size(*striped)
     return pages // shards, replica * shards + pages % shards, model.layout.split(DATA, *striped)

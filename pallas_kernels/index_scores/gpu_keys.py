@@ -75,7 +75,7 @@ class KeyStream(NamedTuple):
         return math.gcd(WARP // 2, self.pool.shape[2], listed)
 
     def _rows(self) -> list[Array]:
-        """Returns the first row of this thread's bundle in each of an iteration's tiles."""
+        """Returns, for each tile, the first of the adjacent keys that this thread helps to copy."""
         row = ((thread.index() & (GROUP - 1)) >> 1) & -self._bundle
         return [first + row for first in range(0, self.ring.shape[1], TILE)]
 

@@ -47,7 +47,7 @@ def masked_attention(
     x: Operand,  # [T, D]
     carry: Carry,
 ) -> tuple[Array, Carry, Indexing | None]:
-    """Implements `Attend`, once its first argument is given. Its picks are an `Indexing`."""
+    """Attends over the whole sequence by masks. With `forced` bound, it is an `Attend`."""
     (model, spec, params, indices), kind = layer, attention_of(layer)
     x, softmax = plain(x), kind.softmax()
     made: Any = carry.borrowed  # a `Made`, with every field that the layer table says is there

@@ -34,7 +34,7 @@ def paged_attention(
     x: Operand,  # [T, D]
     carry: Carry,
 ) -> tuple[Array, Carry, Array | None]:
-    """Implements `Attend`, once its first two arguments are given. Picks are [T, top_k]."""
+    """Stores the rows, and attends over the pools. With two arguments bound, it is an `Attend`."""
     (model, spec, _, indices), kind = layer, attention_of(layer)
     selected, tables, row_lists, picks = carry.borrowed, metadata.tables, [], None
     latent, kv = kind.inputs(x)

@@ -88,7 +88,7 @@ class FfnSplitWorker(Worker):
         return ffn_outputs
 
     def _counts(self) -> Array | None:
-        """Brings the bank's hits and misses to the attention side, where the leader is."""
+        """Returns and resets the bank's hits and misses, on devices that host 0 can read."""
         if not self.experts:
             return None
         self.experts.bank, counts = self._run(self.ffn.take_expert_counts, self.experts.bank)
