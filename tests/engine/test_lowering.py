@@ -30,7 +30,8 @@ def cache(tmp_path, monkeypatch):
 def kept(llm):
     step = lowering.cached_step(worker(llm).model, "cpu")
     options = compiler_options(worker(llm).mesh)
-    return jax.jit(step, static_argnames="bucket", donate_argnums=1, compiler_options=options)
+    static = "bucket", "upper_rows"
+    return jax.jit(step, static_argnames=static, donate_argnums=1, compiler_options=options)
 
 
 def lower(llm):
@@ -46,17 +47,24 @@ def test_a_kept_step_is_lowered_once_and_gives_the_same_bits(cache, monkeypatch)
         hf_overrides={"num_hidden_layers": 1},  # which is compiled twice
         decode_context_parallel_size=2,
         max_num_batched_tokens=SMALL,
+        enable_traces=True,
     )
     (plain,) = generate(llm, [prompt(140)], traced(max_tokens=4))
+    pair, own = ([[5]], [prompt(20)]), worker(llm)
+    (untraced,) = llm.score(*pair, use_tqdm=False)
     lower(llm)
     (file,) = cache.iterdir()
+
+    own.programs = own.programs._replace(step=kept(llm))
+    (score,) = llm.score(*pair, trace=True, use_tqdm=False)
+    assert score.logprobs.tobytes() == untraced.logprobs.tobytes()
+    assert score.trace.experts[0].min() >= 0
+    assert score.trace.hidden_states[0].any()
 
     def interrupted(*_, **__):
         return subprocess.CompletedProcess((), -9, b"", b"Killed")
 
     monkeypatch.setattr(subprocess, "run", interrupted)
-    own = worker(llm)
-    own.programs = own.programs._replace(step=kept(llm))
     assert_same(generate(llm, [prompt(140)], traced(max_tokens=4))[0], plain)
 
     with pytest.raises(RuntimeError, match="of 16 rows ended with status -9:\nKilled"):

@@ -37,7 +37,6 @@ from tests.parallel.meshes import needs_eight
 PROMPTS = [prompt(133), prompt(5, seed=1)]  # two streamed steps, and then small ones
 V4 = "window"  # where the experts lie has no bearing on attention
 FOLDER = golden_folder(V4)
-ON_HOSTS = pytest.mark.exhaustive(reason="CI offloads on the FFN side of a split across two hosts")
 pytestmark = pytest.mark.slow
 
 
@@ -82,7 +81,7 @@ def test_streamed_and_fetched_experts_give_the_resident_bits(name):
 
 
 @needs_eight
-@pytest.mark.parametrize("layout", [BANKS["replicas"], pytest.param(BANKS["ffn"], marks=ON_HOSTS)])
+@pytest.mark.parametrize("layout", BANKS.values(), ids=BANKS)
 def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
     llm, resident = (new_engine(Setup(V4, "auto", layout, rows=SMALL, offloaded=n)) for n in (3, 0))
     assert_as_resident(llm, resident)

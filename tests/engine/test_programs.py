@@ -23,7 +23,7 @@ from tests.pallas_kernels.cases import needs_mosaic
 
 GIB = 2**30
 # Each kernel is lowered alone at every model's sizes, so the other steps are only traced.
-LOWERED = {("deepseek-v4-flash", 8192, False), ("glm-5.2-fp8", 8, True)}
+LOWERED = {("deepseek-v4-flash", TRACED_ROWS, False), ("glm-5.2-fp8", 8, True)}
 
 
 @pytest.mark.slow

@@ -36,7 +36,9 @@ from tests.parallel.meshes import needs_eight
 pytestmark = [needs_eight, pytest.mark.slow]
 UNSPLIT, SPLIT = 32, 64
 TOPOLOGIES = SPLITS | {"shards": SPLIT_SHARDS}
-OTHER_SPLITS = pytest.mark.exhaustive(reason="CI runs V4 at 4:2, GLM at 2:1, and two hosts at 1:1")
+OTHER_SPLITS = pytest.mark.exhaustive(
+    reason="CI runs V4 at 4:2, GLM at 2:1, offloading at 2:2, and two hosts at 1:1"
+)
 
 
 def fresh_llm(name, topology, *buckets, stores=(), **changes):

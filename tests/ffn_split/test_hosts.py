@@ -16,19 +16,21 @@ from tests.goldens import golden_folder
 from tests.parallel.host import converse
 from tests.parallel.meshes import needs_eight
 from tests.parallel.test_hosts import KEYWORDS, Host, start  # noqa: F401 (a fixture)
-from tests.serving.callers import ONE_BUCKET, begin_everywhere
+from tests.serving.callers import begin_everywhere
 from tests.serving.test_lifecycle import assert_all_get_errors, health, under_load
 
 pytestmark = pytest.mark.slow
 # One hash-routed layer, since what is tested here does not depend on depth.
 ONE_LAYER = {"num_hidden_layers": 1}
 OFFLOADED_GIB = 2e-4  # so that the follower's bank is counted on the leader
+SPLIT = 40  # tokens in a step: prompts are cut into microbatches, and decodes are not
 # These are the settings of the servers below, whose programs they share.
 ONE_TO_ONE = {
     "model": "nano",
     "ffn_parallel_size": 1,
     "hf_overrides": ONE_LAYER,
     "cpu_offload_gb": OFFLOADED_GIB,
+    "max_num_batched_tokens": SPLIT,
     "max_num_seqs": Settings.max_num_seqs,
     "num_gpu_blocks_override": None,
 }
@@ -38,9 +40,9 @@ TWO_TO_TWO = {
     "ffn_parallel_size": 2,
     "hf_overrides": ONE_LAYER,
     "cpu_offload_gb": 5e-5,
-    "max_num_batched_tokens": 40,  # prompts are split, and decodes are not
+    "max_num_batched_tokens": SPLIT,
 }
-LANES = pytest.mark.exhaustive(reason="CI runs 1:1 across hosts, and microbatches in one process")
+LANES = pytest.mark.exhaustive(reason="CI runs 1:1 across hosts, and 4:2 in one process")
 
 
 @needs_eight
@@ -73,8 +75,8 @@ def serving(*flags):
     """A server of one attention device, its FFN host, and a channel to it."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         hosts = "--nnodes=2", f"--master-port={unused.getsockname()[1]}"
-    model = "--ffn-parallel-size=1", f"--hf-overrides={json.dumps(ONE_LAYER)}", *ONE_BUCKET
-    model += (f"--cpu-offload-gb={OFFLOADED_GIB}",)
+    model = "--ffn-parallel-size=1", f"--hf-overrides={json.dumps(ONE_LAYER)}"
+    model += f"--cpu-offload-gb={OFFLOADED_GIB}", f"--max-num-batched-tokens={SPLIT}"
     with Host("follow", *hosts, "--node-rank=1", cwd=ROOT) as follower:
         try:
             with (

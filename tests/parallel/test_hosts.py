@@ -33,7 +33,6 @@ KEYWORDS = {
 }
 BY_REPLICA = keywords_for(Layout(data=2, context=2, expert_parallel=True))  # a replica to a host
 BY_SHARD = keywords_for(Layout(context=2))  # a context shard to a host
-SAME_COLLECTIVES = pytest.mark.exhaustive(reason="CI sends the same collectives between replicas")
 GIVE_UP_SECONDS = 400
 
 
@@ -104,14 +103,13 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_experts(start
 
 @needs_eight
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [BY_REPLICA, pytest.param(BY_SHARD, marks=SAME_COLLECTIVES)])
-def test_copies_to_a_tier_and_scores_do_not_mix_their_messages(start, tmp_path, mesh):
+def test_copies_to_a_tier_and_scores_do_not_mix_their_messages(start, tmp_path):
     """These programs do not depend on each other. The weights come from a converted folder."""
     convert(open_checkpoint(KEYWORDS["model"]), tmp_path / "converted")
-    leader, follower = start(model=str(tmp_path / "converted"), **mesh)
+    leader, follower = start(model=str(tmp_path / "converted"), **BY_SHARD)
     prompts = [[token] * 130 for token in range(2, 14)]
     scores = leader.ask(f"[x.logprobs.tolist() for x in llm.score({prompts}, [[5]] * 12)]")
-    alone = LLM(**KEYWORDS, **mesh).score(prompts, [[5]] * 12)
+    alone = LLM(**KEYWORDS, **BY_SHARD).score(prompts, [[5]] * 12)
     assert scores == [score.logprobs.tolist() for score in alone]
     assert (leader.ask("llm.close()"), follower.wait(), leader.leave()) == (None, 0, 0)
 
@@ -119,7 +117,7 @@ def test_copies_to_a_tier_and_scores_do_not_mix_their_messages(start, tmp_path, 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_follower_is_an_error_for_this_caller_and_the_next(start, fault):
-    leader, follower = start(distributed_timeout_seconds=10, **BY_REPLICA)
+    leader, follower = start(distributed_timeout_seconds=10, **BY_SHARD)
     assert leader.ask("talk(3)") == 3
     error = leader.ask(f"talk(1000, first=lambda: os.kill({follower.pid}, {int(fault)}))")
     assert error.startswith("ConnectionError")

@@ -15,7 +15,9 @@ from tests.engine.support import LIKE_GLM, fresh_llm
 from tests.goldens import golden_folder
 
 ALL_LAYERS = pytest.mark.exhaustive(reason="CI runs the command on the layers that have an indexer")
-IN_FLOAT32 = pytest.mark.exhaustive(reason="CI runs float32, where no rounding hides a bit")
+BY_THE_COMMAND = pytest.mark.exhaustive(
+    reason="CI probes a rounded model's traced step by the command"
+)
 LIKE_THE_TAIL = pytest.mark.exhaustive(reason="CI runs the one case that only V4.1 has")
 
 
@@ -38,12 +40,13 @@ def test_the_command_finds_no_differing_bit(capsys, name, dtype):
     flags = {"model": golden_folder(name), "dtype": dtype, "max-prompt-len": 133}
     flags |= {"max-num-seqs": SLOTS, "num-gpu-blocks-override": PAGES}
     flags |= {"max-num-batched-tokens": 64 if name == "sparse" else WHOLE}
-    assert main(["probe", *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
+    assert main(["probe", "--enable-traces", *(f"--{key}={x}" for key, x in flags.items())]) == 0
     lengths, _, *table, summary = capsys.readouterr().out.splitlines()
     past_a_step = " 65" * (name == "sparse")
     assert lengths == f"Prompt lengths: 1 2 3 4 5{past_a_step} 127 128 129 133"
     assert all(row.split()[-2:] == ["0", "pass"] for row in table)
     assert summary == f"{len(table)} of {len(table)} cases pass."
+    assert any("trace" in row for row in table)
     assert sum("second process" in row for row in table) == 2
 
 
@@ -101,7 +104,7 @@ def test_a_last_bit_that_depends_on_the_bucket_fails():
     assert [finding.verdict for finding in findings] == ["FAIL", "FAIL"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=IN_FLOAT32)])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("auto", marks=BY_THE_COMMAND)])
 def test_a_traced_step_passes_unless_it_moves_a_bit(dtype):
     rig = small_rig(dtype=dtype, traces=True)
     assert [finding.verdict for finding in cases.with_traces(rig)] == ["pass"] * 3
