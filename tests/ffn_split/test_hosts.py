@@ -15,7 +15,7 @@ from scripts.soak.process import PATIENCE_SECONDS, ROOT, ServerProcess, wait_unt
 from tests.goldens import golden_folder
 from tests.parallel.host import converse
 from tests.parallel.meshes import needs_eight
-from tests.parallel.test_hosts import KEYWORDS, Host, start  # noqa: F401 (a fixture)
+from tests.parallel.test_hosts import KEYWORDS, Host, start, unused_port  # noqa: F401 (a fixture)
 from tests.serving.callers import begin_everywhere
 from tests.serving.test_lifecycle import assert_all_get_errors, health, under_load
 
@@ -73,8 +73,7 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_side(start, s
 @contextlib.contextmanager
 def serving(*flags):
     """A server of one attention device, its FFN host, and a channel to it."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        hosts = "--nnodes=2", f"--master-port={unused.getsockname()[1]}"
+    hosts = "--nnodes=2", f"--master-port={unused_port()}"
     model = "--ffn-parallel-size=1", f"--hf-overrides={json.dumps(ONE_LAYER)}"
     model += f"--cpu-offload-gb={OFFLOADED_GIB}", f"--max-num-batched-tokens={SPLIT}"
     with Host("follow", *hosts, "--node-rank=1", cwd=ROOT) as follower:

@@ -1,7 +1,9 @@
 """Two real processes on loopback."""
 
+import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -36,6 +38,14 @@ BY_SHARD = keywords_for(Layout(context=2))  # a context shard to a host
 GIVE_UP_SECONDS = 400
 
 
+def unused_port():
+    """It lies below those that the system hands out, one of which a host could take meanwhile."""
+    for port in random.Random().sample(range(10_000, 30_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("no port is free")
+
+
 class Host(subprocess.Popen):
     def __init__(self, *arguments, cwd):
         environment = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
@@ -62,8 +72,7 @@ def start(tmp_path):
     hosts = []
 
     def start(**keywords):
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            port = unused.getsockname()[1]
+        port = unused_port()
         settings = json.dumps(KEYWORDS | keywords | {"nnodes": 2, "master_port": port})
         flags = "--nnodes=2", "--node-rank=1", f"--master-port={port}"
         hosts.extend([Host(settings, cwd=GOLDENS), Host("follow", *flags, cwd=tmp_path)])

@@ -103,4 +103,5 @@ class Leader(Hosts):
         self._link.send(None)
         with contextlib.suppress(ConnectionError):
             self._watchdog.guard(self._link.wait_for_disconnects)
+        self._link.end_receives()
         self._watchdog.stop()

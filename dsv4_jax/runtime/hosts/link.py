@@ -37,6 +37,12 @@ class Link:
         self._store.key_value_delete(key)
         return serialization.msgpack_restore(packed)
 
+    def end_receives(self) -> None:
+        """Makes any `receive` that still waits for a follower return None."""
+        for rank in self.followers:
+            key = self._key(rank, self.rank)
+            self._store.key_value_set_bytes(key, serialization.msgpack_serialize(None), True)
+
     def meet(self) -> None:
         """Waits at a barrier until every host has reached it."""
         self._store.wait_at_barrier(f"dsv4/meeting/{next(self._barriers)}", _FOR_EVER_MS)
@@ -56,6 +62,9 @@ class Link:
 
     def _next_key(self, sender: int, receiver: int) -> str:
         self._messages[sender, receiver] += 1
+        return self._key(sender, receiver)
+
+    def _key(self, sender: int, receiver: int) -> str:
         return f"dsv4/message/{sender}/{receiver}/{self._messages[sender, receiver]}"
 
 

@@ -74,6 +74,8 @@ class Watchdog:
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()
+        # A call that returns from C++ while Python is exiting aborts the process.
+        futures.wait([self._calls.submit(lambda: None)], timeout=4 * HEARTBEAT_SECONDS)
 
     def _watch(self) -> None:
         heard = dict.fromkeys(self._link.followers, ("", time.monotonic()))
