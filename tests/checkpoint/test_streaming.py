@@ -82,7 +82,10 @@ def test_chunks_that_span_many_pieces_are_not_read_for_each(source, tmp_path, mo
     monkeypatch.setattr(packed_params, "_SHARED_SLAB_BYTES", 0)
     boxes, read = [], packed_params._read
     monkeypatch.setattr(packed_params, "_read", lambda *x: boxes.append(x) or read(*x))
-    assert not differing(bits(open_checkpoint(folder).load(jnp.float32)), bits(whole))
+    with monkeypatch.context() as patch:
+        # Threads may swap two pieces at a slab's edge, which would read that slab once more.
+        patch.setattr("dsv4_jax.checkpoint.loading.pipeline._MOST_THREADS", 1)
+        assert not differing(bits(open_checkpoint(folder).load(jnp.float32)), bits(whole))
     # For 15 pieces. The first piece of each parameter is read ahead of the rest.
     assert 0 < sum(x.kvstore.path == "ffn.experts.w1_w3.words/" for x, _ in boxes) <= 3
     monkeypatch.setattr(
