@@ -21,10 +21,12 @@ from pallas_kernels.attention.reference import attention, attention_part
 from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.compress.reference import compress
 from pallas_kernels.cutoff.reference import cutoff
+from pallas_kernels.dense_attention.reference import dense_attention, plan_attention
 from pallas_kernels.engram.reference import add_engram
 from pallas_kernels.experts.reference import experts, experts_part
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.grouped_linear.reference import grouped_linear
+from pallas_kernels.heads.reference import prepare_heads, store_heads
 from pallas_kernels.hyper_connection import reference as hyper_connection
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
@@ -52,6 +54,7 @@ class Ops:
     block_scores: Callable[..., Array] = block_scores
     compress: Callable[..., tuple[Array, Array]] = compress
     cutoff: Callable[..., Array] = cutoff
+    dense_attention: Callable[..., Array] = dense_attention
     experts: Callable[..., Array] = experts
     experts_part: Callable[..., Array] = experts_part
     grouped_linear: Callable[..., Array] = grouped_linear
@@ -62,11 +65,14 @@ class Ops:
     norm_for_linears: Callable[..., Operand] = norm_for_linears
     pack_queries: Callable[..., Array] = pack_queries
     pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = hyper_connection.pass_streams
+    plan_attention: Callable[..., Any] = plan_attention
+    prepare_heads: Callable[..., tuple[Array, Array]] = prepare_heads
     read_streams: Callable[..., tuple[Array, Array | None]] = hyper_connection.read_streams
     rms_norm: Callable[..., Array] = rms_norm
     rotary_attention: Callable[..., Array] = rotary_attention
     rotate_heads: Callable[..., Array] = rotate_heads
     route: Callable[..., tuple[Array, Array]] = route
+    store_heads: Callable[..., tuple[Array, Array]] = store_heads
     store_rows: Callable[..., Array] = store_rows
     sum_streams: Callable[..., Array] = hyper_connection.sum_streams
     swiglu: Callable[..., Operand] = swiglu

@@ -50,7 +50,7 @@ class Synthetic:
 
     def fp8_weight(self, *shape: int, block: int = FP8_BLOCK, power_scales: bool = True) -> Fp8:
         *stack, rows, columns = shape
-        exponents = self.integers(113, 117, *stack, -(-rows // block), columns // block)
+        exponents = self.integers(113, 117, *stack, -(-rows // block), -(-columns // block))
         codes = numbers.encode_fp8(self.floats(*shape, scale=64))
         scales = numbers.power_of_two(exponents)
         if not power_scales:

@@ -1,4 +1,4 @@
-"""Times our kernels against their CUDA peers, at the sizes of V4-Flash."""
+"""Times our kernels against their CUDA peers, at the sizes of V4-Flash, Qwen3 and V2-Lite."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -13,10 +13,13 @@ from dsv4_jax.bench import peers
 from dsv4_jax.bench.peers import HEADS, INDEX_WIDTH, WIDTH, Call
 from dsv4_jax.bench.results import Result
 from dsv4_jax.bench.timing import cold_seconds
+from dsv4_jax.cache.pages import PAGE_TOKENS
 from pallas_kernels.attention.gpu import attention
 from pallas_kernels.attention.reference import RowList
+from pallas_kernels.dense_attention.gpu import dense_attention, plan_attention
+from pallas_kernels.dense_attention.reference import Heads
 from pallas_kernels.experts.gpu import gate_and_up
-from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
+from pallas_kernels.formats.rows import Bf16Rows, Fp4Rows, Fp8Rows
 from pallas_kernels.formats.weights import Tiled
 from pallas_kernels.index_scores.gpu import index_scores
 from pallas_kernels.linear.gpu import quantize, quantized_linear
@@ -28,8 +31,11 @@ SMALLEST_BUCKET = 8
 # The peer's router needs a power of two for its top-k. With 8 experts a token, 48 and 3,072 tokens
 # make as many rows as 64 and 4,096 do with the model's 6.
 CHOSEN = 8
+GROUPED, LATENT = Heads(32, 4, 128), Heads(16, 1, 576, rank=512)  # Qwen3-30B-A3B's and V2-Lite's
+DENSE_DECODES = (1, 8192), (1, 131072), (64, 1024), (64, 8192)  # batch and context
 
-Pair = tuple[Call, Callable[[], Call]]  # our call, and a maker of the peer's
+# Our call, and a maker of the peer's. Of several peers, the fastest counts.
+Pair = tuple[Call, Callable[[], Call | list[Call]]]
 
 
 class Case(NamedTuple):
@@ -58,6 +64,22 @@ def _attention(queries: int, rows: int, peer: Callable[[np.ndarray, int], Call])
 
     operands = _random(make)
     return _call(attention, *operands), lambda: peer(np.asarray(operands[2][0].indices), rows)
+
+
+def _dense_attention(heads: Heads, batch: int, tokens: int, context: int) -> Pair:
+    """Attends from the last `tokens` of each context. Neither side's plan is timed."""
+
+    def make(draw: Synthetic) -> tuple[Any, ...]:
+        row_format = Bf16Rows(heads.kv * heads.cached_size)
+        rows = draw.paged_rows(row_format, batch, context // PAGE_TOKENS, PAGE_TOKENS)
+        slot, token = jnp.divmod(jnp.arange(max(batch * tokens, SMALLEST_BUCKET)), tokens)
+        count = jnp.where(slot < batch, context - tokens + token + 1, 0)
+        plan = plan_attention(slot, count, heads=heads)
+        return draw.normal(len(slot), heads.count, heads.size), plan, rows
+
+    ours = _call(partial(dense_attention, scale=heads.size**-0.5), *_random(make))
+    peer = peers.latent_attention if heads.rank else peers.grouped_attention
+    return ours, partial(peer, batch, tokens, context, heads)
 
 
 def _index_scores(queries: int, keys: int, *, paged: bool) -> Pair:
@@ -107,6 +129,12 @@ def cases() -> Iterator[Case]:
     for queries in (1, 64, 256):
         decode = partial(_attention, queries, 1 << 20, peers.attention_decode)
         yield Case(f"attention, decode, {queries} queries", 1.0, decode)
+    for kind, heads, targets in ("grouped", GROUPED, (0.85, 1.0)), ("latent", LATENT, (0.9, 0.9)):
+        prefill = partial(_dense_attention, heads, 1, 8192, 8192)
+        yield Case(f"{kind} attention, prefill, 8192", targets[0], prefill)
+        for batch, context in DENSE_DECODES:
+            decode = partial(_dense_attention, heads, batch, 1, context)
+            yield Case(f"{kind} attention, decode, {batch} x {context}", targets[1], decode)
     shapes = (4096, 32768), (64, 32768), (1, 262144)
     for (rows, width), paged in zip(shapes, (False, True, True), strict=True):
         scores = partial(_index_scores, rows, width, paged=paged)
@@ -125,11 +153,13 @@ def measure(case: Case) -> Iterator[Result]:
     ours, make_peer = case.prepare()
     calls = [ours]
     try:
-        calls.append(peers.waiting(make_peer()))
+        made = make_peer()
+        calls += map(peers.waiting, made if isinstance(made, list) else [made])
     except ImportError as error:
         logging.warning("%s runs without its peer: %s", case.name, error)
     our_seconds, *peer = cold_seconds(calls)
     yield Result(f"{case.name}: ours", our_seconds * 1e6, "us")
-    for seconds in peer:
+    if peer:
+        seconds = min(peer)
         yield Result(f"{case.name}: peer", seconds * 1e6, "us")
         yield Result(case.name, seconds / our_seconds, "x the peer's speed", at_least=case.target)

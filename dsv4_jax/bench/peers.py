@@ -1,13 +1,18 @@
-"""Wraps the CUDA kernels that ours are measured against, as vLLM 0.26 ships them.
+"""Wraps the CUDA kernels that ours are measured against: PyTorch's, and those of vLLM 0.26.
 
 Each function makes its own random operands and returns the call to time. They raise ImportError
 where PyTorch or the kernel is not installed.
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
+from absl import logging
+
+from pallas_kernels.dense_attention.reference import Heads
 
 Call = Callable[[], Any]
 HEADS, WIDTH, INDEX_WIDTH, PAGE_ROWS = 64, 512, 128, 64
@@ -60,6 +65,50 @@ def attention_decode(picks: np.ndarray, rows: int) -> Call:
     return lambda: flash_mla.flash_mla_with_kvcache(
         queries, cache, None, None, WIDTH, plan, is_fp8_kvcache=True, **options
     )
+
+
+def grouped_attention(batch: int, tokens: int, context: int, heads: Heads) -> list[Call]:
+    """Prepares each of PyTorch's fused kernels that takes these sizes, on contiguous keys.
+
+    `tokens` is 1 or the whole `context`. One token's heads are also offered as the queries of their
+    KV head, which reads each key once.
+    """
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    keys, values = (_normal(batch, heads.kv, context, heads.size) for _ in range(2))
+    forms = [_normal(batch, heads.count, tokens, heads.size)]
+    forms += [_normal(batch, heads.kv, heads.group, heads.size)] * (tokens == 1)
+
+    def attend(backend: Any, queries: Any) -> Any:
+        with sdpa_kernel(backend):
+            options = {"is_causal": tokens > 1, "enable_gqa": True}
+            return scaled_dot_product_attention(queries, keys, values, **options)
+
+    calls: list[Call] = []
+    for backend, queries in product(
+        (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION), forms
+    ):
+        try:
+            attend(backend, queries)
+            calls.append(partial(attend, backend, queries))
+        except RuntimeError as error:
+            logging.warning("%s does not take queries %s: %s", backend, queries.shape, error)
+    return calls
+
+
+def latent_attention(batch: int, tokens: int, context: int, heads: Heads) -> Call:
+    """Prepares FlashMLA's dense kernel, for the last `tokens` of each of `batch` contexts."""
+    from vllm.third_party.flashmla import flash_mla_interface as flash_mla
+
+    pages, (plan, _) = batch * context // PAGE_ROWS, flash_mla.get_mla_metadata()
+    operands = (
+        _normal(batch, tokens, heads.count, heads.size),
+        _normal(pages, PAGE_ROWS, 1, heads.size),
+        _tensor(np.random.default_rng(0).permutation(pages).reshape(batch, -1)),
+        _tensor(np.full(batch, context)),
+    )
+    return lambda: flash_mla.flash_mla_with_kvcache(*operands, heads.rank, plan, causal=True)
 
 
 def index_prefill(queries: int, keys: int) -> Call:

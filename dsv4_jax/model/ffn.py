@@ -37,7 +37,8 @@ def feed_forward(
     ops, weights, limit = model.ops, params.moe, spec.swiglu_limit
     assert weights
     router_logits = ops.linear(x, weights.router, layer, dtype=jnp.float32)
-    route = partial(ops.route, scale=spec.scale, sigmoid=spec.sigmoid, groups=spec.groups)
+    scoring = "sigmoid" if spec.sigmoid else "sqrtsoftplus"
+    route = partial(ops.route, scale=spec.scale, scoring=scoring, groups=spec.groups)
     chosen, routing_weights = route(router_logits, tokens, weights.routing, layer)
     if forced is not None:
         # The router weighs forced experts as it does hashed ones, from a table by row number.

@@ -1,12 +1,13 @@
 """Defines how a cache row is stored. A pool is an array [layers, pages, rows a page, words]."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats import numbers
@@ -29,6 +30,24 @@ class Float32Rows:
 
     def unpack(self, rows: Array) -> Array:
         return rows
+
+
+@dataclass(frozen=True)
+class Bf16Rows:
+    """Stores rows as bfloat16, two channels to a word."""
+
+    width: int
+    dtype: ClassVar[DTypeLike] = jnp.uint32
+
+    @property
+    def words(self) -> int:
+        return self.width // 2
+
+    def pack(self, x: Array) -> Array:
+        return numbers.to_words(numbers.bf16_bits(x))
+
+    def unpack(self, rows: Array) -> Array:
+        return numbers.widen(numbers.from_words(rows, jnp.uint16))
 
 
 @dataclass(frozen=True)
@@ -132,7 +151,7 @@ class Nvfp4Rows(_NibbleRows):
     quantize, dequantize = numbers.quantize_nvfp4, numbers.dequantize_nvfp4
 
 
-RowFormat = Float32Rows | Fp8Rows | Fp4Rows | Nvfp4Rows
+RowFormat = Float32Rows | Bf16Rows | Fp8Rows | Fp4Rows | Nvfp4Rows
 
 
 class PagedRows(struct.PyTreeNode):
@@ -159,6 +178,12 @@ class PagedRows(struct.PyTreeNode):
         rows = self.format.unpack(self._get(page, index % self.page_rows))
         return jnp.where(valid[..., None], rows, 0)
 
+    def read_head(self, page: Array, head: Array, width: int) -> Array:
+        """Returns one head's `width` channels from each of pages [N]: float32 [N, rows, width]."""
+        of_head = replace(self.format, width=width)
+        get = jax.vmap(self._get_columns, (0, 0, None))
+        return of_head.unpack(get(page, head * of_head.words, of_head.words))
+
     def write(self, slot: Array, index: Array, rows: Array) -> Array:
         """Returns the pool with packed `rows` [T, words] at `index` [T], skipping negative ones."""
         # -1 would wrap to the last page even in drop mode.
@@ -167,6 +192,10 @@ class PagedRows(struct.PyTreeNode):
 
     def _get(self, page: Array, row: Array) -> Array:
         return self.pool[self.layer, page, row]
+
+    def _get_columns(self, page: Array, first: Array, words: int) -> Array:
+        corner, sizes = (self.layer, page, 0, first), (1, 1, self.page_rows, words)
+        return lax.dynamic_slice(self.pool, corner, sizes)[0, 0]
 
     def _set(self, page: Array, row: Array, rows: Array) -> Array:
         return self.pool.at[self.layer, page, row].set(rows, mode="drop")

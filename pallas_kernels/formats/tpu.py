@@ -161,6 +161,11 @@ class LinedRows(PagedRows):
         rows = [words[..., start : start + self.lines.words] for start in offsets]
         return jnp.select([offset == start for start in offsets], rows)
 
+    def _get_columns(self, page: Array, first: Array, words: int) -> Array:
+        rows, stride = self.lines.rows, self.lines.stride
+        whole = self.pool[self.layer, page].ravel()[: rows * stride].reshape(rows, stride)
+        return lax.dynamic_slice_in_dim(whole, first, words, axis=1)
+
     def _set(self, page: Array, row: Array, rows: Array) -> Array:
         """Writes rows by adding the difference from the old words, as neighbours share a line."""
         (index, offset), change = self._lines_of(page, row), rows - self._get(page, row)

@@ -67,7 +67,19 @@ def takes(weight: Dense) -> bool:
     """Says whether the kernels support this weight's type, shape and scale blocks."""
     rows, columns = weight.shape[-2:]
     known = weight.block in BLOCKS if isinstance(weight, Fp8) else weight.values.dtype == jnp.uint16
-    return known and rows % 8 == 0 and columns % TILE_IN == 0
+    return known and rows % 8 == 0 and columns % (TILE_IN // 2) == 0 and columns >= TILE_IN
+
+
+def _padded(x: Array, weight: Fp8, layer: Index) -> tuple[Array, Fp8]:
+    """Pads x and a copy of one layer with zeros, since TMA moves FP8 only in whole steps."""
+
+    def pad(x: Array, step: int) -> Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % step)])
+
+    scales = pad(weight.scales[layer], TILE_IN // weight.block[1])[None]
+    return pad(x, TILE_IN), weight.replace(
+        codes=pad(weight.codes[layer], TILE_IN)[None], scales=scales
+    )
 
 
 @jax.jit(static_argnames="dtype")
@@ -82,6 +94,8 @@ def linear(
         return reference.linear(x, weight, layer, dtype=dtype)
     if not isinstance(weight, Fp8):
         return dense_matmul("linear_bf16", x, Bf16Weights(weight.values), layer, dtype)[:, :rows]
+    if x.shape[1] % TILE_IN:
+        return linear(*_padded(x, weight, layer), 0, dtype=dtype)
     if weight.block == FINE:
         x = through_fp8(x, FINE_BLOCK, dealt=True)
         return dense_matmul("linear_fp8_fine", x, FineFp8Weights(weight), layer, dtype)[:, :rows]

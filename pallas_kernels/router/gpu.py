@@ -1,5 +1,7 @@
 """Routes tokens to experts. A warp takes a token, and finds its top-k by k rounds of argmax."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +12,7 @@ from pallas_kernels.hopper.collectives import across_lanes, across_warp, fold, f
 from pallas_kernels.hopper.launch import launch, like, scalar
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Vector
 from pallas_kernels.ops import supports
-from pallas_kernels.router.reference import Routing
+from pallas_kernels.router.reference import Routing, Scoring
 from pallas_kernels.top_k.reference import ABSENT, rank
 
 BY_LANE = range(WARP + 1)  # a lane takes each of a token's experts, and each group
@@ -28,6 +30,14 @@ def _sigmoid(logit: Array) -> Array:
     return 1 / (1 + jnp.exp(-logit))
 
 
+def _softmax(logits: Vector, present: Vector) -> Callable[[Array], Array]:
+    """Returns the function from a logit to its share among the logits that this warp holds."""
+    logits = jnp.where(present, logits, -jnp.inf)
+    peak = across_lanes(fold(logits, jnp.maximum), WARP, jnp.maximum)
+    total = across_lanes(fold(jnp.exp(logits - peak)), WARP)
+    return lambda logit: jnp.exp(logit - peak) / total
+
+
 def _best_two(ranks: list[Array]) -> Array:
     """Sums the warp's two best scores, given as ranks. A lone score is returned as it is."""
     top = across_warp(fold(ranks, jnp.maximum), "max")
@@ -43,7 +53,7 @@ def _best_two(ranks: list[Array]) -> Array:
 
 
 def _within_best_groups(
-    biased: Vector, lane: Array, size: int, groups: int, top_groups: int
+    biased: Vector, lane: Array, size: int, groups: int, top_groups: int, by_best_one: bool
 ) -> Vector:
     """Sets the scores outside the `top_groups` best groups of experts to -inf.
 
@@ -54,7 +64,10 @@ def _within_best_groups(
 
     def total(group: int) -> Array:
         regs = range(group * size // WARP, -(-(group + 1) * size // WARP))
-        return rank(_best_two([jnp.where(group_of[i] == group, ranks[i], ABSENT) for i in regs]))
+        members = [jnp.where(group_of[i] == group, ranks[i], ABSENT) for i in regs]
+        if by_best_one:
+            return across_warp(fold(members, jnp.maximum), "max")
+        return rank(_best_two(members))
 
     totals = [total(group) for group in range(groups)]
     lane_total = fold([jnp.where(lane == group, t, 0) for group, t in enumerate(totals)])
@@ -67,7 +80,7 @@ def _within_best_groups(
 
 
 @supports(expert_count=range(1024 + 1), expert_top_k=BY_LANE, expert_group_count=BY_LANE)
-@jax.jit(static_argnames=("scale", "sigmoid", "groups"))
+@jax.jit(static_argnames=("scale", "scoring", "normalize", "groups"))
 def route(
     logits: Array,
     tokens: Array,
@@ -75,13 +88,14 @@ def route(
     layer: Index,
     *,
     scale: float,
-    sigmoid: bool = False,
+    scoring: Scoring = "sqrtsoftplus",
+    normalize: bool = True,
     groups: tuple[int, int] = (1, 1),
 ) -> tuple[Array, Array]:
     """Returns each token's top-k experts [T, k], -1 for padding, and their routing weights."""
     if groups[0] > WARP:
         raise ValueError(f"The router's kernel takes up to {WARP} groups, not {groups[0]}.")
-    scores = _sigmoid if sigmoid else _root_softplus
+    is_softmax, alone = scoring == "softmax", _sigmoid if scoring == "sigmoid" else _root_softplus
     (count, experts), k = logits.shape, routing.tables.shape[-1]
 
     def kernel(block: Array, *refs: Ref) -> None:
@@ -98,9 +112,11 @@ def route(
         expert = thread.read(routing.tables, table, token, lane, when=hashed)
 
         ids = thread.join(lane_experts)
-        present, biased = ids < experts, scores(affinity) + bias
+        present = ids < experts
+        scores = _softmax(affinity, present) if is_softmax else alone
+        biased = scores(affinity) + bias
         if groups[1] < groups[0]:
-            biased = _within_best_groups(biased, lane, experts // groups[0], *groups)
+            biased = _within_best_groups(biased, lane, experts // groups[0], *groups, is_softmax)
         ranks = jnp.where(present, rank(biased), ABSENT)
         for draw in range(k):
             top = across_warp(fold(ranks, jnp.maximum), "max")
@@ -109,7 +125,7 @@ def route(
             expert = jnp.where((table < 0) & (lane == draw), best, expert)
 
         score = jnp.where(lane < k, scores(thread.read(logits, row, expert)), 0)
-        weight = score / (across_lanes(score, WARP) + 1e-20) * scale
+        weight = (score / (across_lanes(score, WARP) + 1e-20) if normalize else score) * scale
         in_bounds = (index < count) & (lane < k)
         thread.store(chosen, row, lane, value=jnp.where(token < 0, -1, expert), when=in_bounds)
         thread.store(weights, row, lane, value=jnp.where(token < 0, 0, weight), when=in_bounds)

@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.formats.rows import Float32Rows, Fp4Rows, Fp8Rows, PagedRows, RowFormat
+from pallas_kernels.formats.rows import (
+    Bf16Rows,
+    Float32Rows,
+    Fp4Rows,
+    Fp8Rows,
+    PagedRows,
+    RowFormat,
+)
 from pallas_kernels.hopper import codes, rowwise, thread
 from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16
 from pallas_kernels.hopper.collectives import across_lanes, exchange, fold, inverse_rms
@@ -38,6 +45,9 @@ def _pack(
     """Quantises a rotated run, and writes it into the row at `out[address]`."""
     _, column, real = loc
     assert not isinstance(row_format, Float32Rows)
+    if isinstance(row_format, Bf16Rows):
+        thread.store(out, *address, column >> 1, value=codes.to_bf16(run), when=real)
+        return
     if isinstance(row_format, Fp8Rows):
         values, scale = codes.quantize_fp8(run, row_format.group)
         rotary = column - row_format.coded
@@ -77,7 +87,7 @@ def _normalize(
 def store_rows(
     x: Array,
     gains: Array | None,
-    cos_sin: Array,
+    cos_sin: Array | None,
     rows: PagedRows,
     slot: Array,
     index: Array,
@@ -98,7 +108,8 @@ def store_rows(
         address = pages.find(pool, thread.read(slot, token), index, stores)
         if gains is not None:
             runs = _normalize(runs, columns, gains, address[0], eps)
-        runs[-1] = round_bf16(rotate_run(runs[-1], columns[-1], width, cos_sin, token))
+        if cos_sin is not None:
+            runs[-1] = round_bf16(rotate_run(runs[-1], columns[-1], width, cos_sin, token))
         for run, loc in zip(runs, locations, strict=True):
             _pack(pool, address, rows.format, run, loc._replace(real=stores & (loc.column < width)))
 

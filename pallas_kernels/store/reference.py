@@ -19,8 +19,8 @@ def hadamard(x: Array) -> Array:
     return project(x, jnp.asarray(signs)) * x.shape[-1] ** -0.5
 
 
-def _rotate_and_pack(x: Array, cos_sin: Array, row_format: RowFormat) -> Array:
-    rows = rounded(rotate(widen(x), cos_sin), x.dtype)
+def _rotate_and_pack(x: Array, cos_sin: Array | None, row_format: RowFormat) -> Array:
+    rows = widen(x) if cos_sin is None else rounded(rotate(widen(x), cos_sin), x.dtype)
     if isinstance(row_format, Fp4Rows) and row_format.hadamard:
         rows = rounded(hadamard(rows), x.dtype)  # spreads outliers, and leaves dot products alone
     return row_format.pack(rows)
@@ -30,7 +30,7 @@ def _rotate_and_pack(x: Array, cos_sin: Array, row_format: RowFormat) -> Array:
 def store_rows(
     x: Array,  # [T, C]
     gains: Array | None,  # [layers, n] float32: for the first n channels; None skips the norm
-    cos_sin: Array,  # [T, r] float32
+    cos_sin: Array | None,  # [T, r] float32; None skips the rotation
     rows: PagedRows,
     slot: Array,  # [T] int32
     index: Array,  # [T] int32: the row's index within its slot; negative stores nothing
@@ -39,7 +39,7 @@ def store_rows(
 ) -> Array:
     """Normalises, rotates and packs x, and returns the pool with those rows written."""
 
-    def pack(x: Array, cos_sin: Array) -> Array:
+    def pack(x: Array, cos_sin: Array | None) -> Array:
         if gains is not None:
             normed = gains[rows.layer] * normalize(widen(x[:, : gains.shape[1]]), eps)
             x = jnp.concatenate([narrow(normed, x.dtype), x[:, gains.shape[1] :]], axis=1)

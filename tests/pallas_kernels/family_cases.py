@@ -1,14 +1,15 @@
-"""What V4.1, GLM-5.2 and V3.2 add to the products, the router and the streams, at their sizes."""
+"""What the other families add to the products, the router, the heads and the streams."""
 
 import math
 from functools import partial
 
 import jax.numpy as jnp
 
+from pallas_kernels.formats.rows import Bf16Rows
 from pallas_kernels.formats.weights import Split
 from pallas_kernels.hyper_connection.reference import Connection
 from pallas_kernels.router.reference import Routing
-from tests.pallas_kernels.cases import FLOAT32, LAYER, REQUANTIZED, ROUNDING, Case
+from tests.pallas_kernels.cases import FLOAT32, LAYER, REQUANTIZED, ROUNDING, Case, store_case
 
 FINE, ANY_SCALES = {"block": 32}, {"power_scales": False}
 
@@ -25,6 +26,13 @@ def linear(tokens, rows, columns, block_rows=None, **kind):
         return x, weight, LAYER(1)
 
     return Case("linear", f"{tokens}x{columns}to{rows}", make, ROUNDING)
+
+
+def bf16_linear(tokens, rows, columns):
+    def make(draw):
+        return draw.normal(tokens, columns), draw.bf16_weight(2, rows, columns), LAYER(1)
+
+    return Case("linear", f"bf16-{tokens}x{columns}to{rows}", make, ROUNDING)
 
 
 def grouped(bits, tokens, groups, rows, columns, tolerance=ROUNDING, **kind):
@@ -70,8 +78,26 @@ def route(count, groups):
         routing = Routing(bias, jnp.zeros((1, 1, 8), jnp.int32), jnp.array([-1, -1]))
         return logits, draw.integers(0, 50, 37).at[5].set(-1), routing, LAYER(1)
 
-    options = {"scale": 2.5, "sigmoid": True, "groups": groups}
+    options = {"scale": 2.5, "scoring": "sigmoid", "groups": groups}
     return Case("route", f"{groups[1]}of{groups[0]}", make, FLOAT32, options)
+
+
+def softmax_route(count, k, groups, normalize):
+    def make(draw):
+        logits = draw.floats(37, count, scale=3).at[0].set(0).at[1].add(200).at[2].add(-200)
+        routing = Routing(jnp.zeros((2, count)), jnp.zeros((1, 1, k), jnp.int32), jnp.full(2, -1))
+        return logits, draw.integers(0, 50, 37).at[5].set(-1), routing, LAYER(1)
+
+    options = {"scale": 1.5, "scoring": "softmax", "normalize": normalize, "groups": groups}
+    return Case("route", f"{k}of{count}", make, FLOAT32, options)
+
+
+def heads(kv_heads, group, size, normed):
+    def make(draw):
+        qkv = draw.normal(11, kv_heads, group + 2, size, scale=3).at[1].set(0)
+        return qkv, draw.floats(2, 2, size) if normed else None, draw.cos_sin(11, size), LAYER(1)
+
+    return Case("prepare_heads", f"{kv_heads}x{group}x{size}", make, ROUNDING, {"eps": 1e-6})
 
 
 def stream_cases(hidden):
@@ -119,5 +145,17 @@ FAMILIES = {
         Case("layer_norm", "9", index_keys, ROUNDING, {"eps": 1e-6}),
     ],
     "v32": [route(256, (8, 4)), linear(136, 24576, 1536, block_rows=64)],
+    "v2": [
+        bf16_linear(8, 2048, 10944),
+        bf16_linear(264, 2048, 10944),
+        linear(24, 2048, 10944, **ANY_SCALES),
+        experts(16, 40, 2048, 1408),
+        experts(8, 8, 2048, 1408, **ANY_SCALES),
+        softmax_route(64, 6, (1, 1), normalize=False),
+        softmax_route(160, 6, (8, 3), normalize=False),
+        store_case("latent", Bf16Rows(576), 128, 512),
+    ],
+    "qwen": [heads(4, 8, 128, normed=True), softmax_route(128, 8, (1, 1), normalize=True)],
+    "llama": [heads(3, 3, 64, normed=False), bf16_linear(8, 960, 576)],
 }
 FAMILY_CASES = {f"{family}-{case}": case for family, cases in FAMILIES.items() for case in cases}

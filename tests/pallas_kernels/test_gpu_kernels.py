@@ -47,7 +47,9 @@ def defined_parts(case, op):
 
 def test_every_op_has_cases():
     fused = {"rotary_attention"}  # it takes the cases of `attention`, in `ROTATED`
-    assert {case.op for case in CASES.values()} | fused == {field.name for field in fields(Ops)}
+    dense = {"plan_attention", "dense_attention", "store_heads"}  # in test_dense_attention.py
+    covered = {case.op for case in CASES.values()} | fused | dense
+    assert covered == {field.name for field in fields(Ops)}
 
 
 @pytest.mark.lowering

@@ -166,10 +166,20 @@ def test_a_group_is_judged_by_its_best_two_experts():
     scores = np.float32([[0.9, 0.1, 0.1, 0.6, 0.5, 0.4, 0.3, 0.2, 0.2]])
     bias = jnp.zeros((1, 9)).at[0, 5].set(0.15) - 2  # below zero, yet above any barred expert
     routing = Routing(bias, jnp.zeros((1, 1, 2), jnp.int32), jnp.array([-1]))
-    logits, options = np.log(scores / (1 - scores)), {"sigmoid": True, "groups": (3, 1)}
+    logits, options = np.log(scores / (1 - scores)), {"scoring": "sigmoid", "groups": (3, 1)}
     chosen, weights = route(logits, jnp.array([7]), routing, 0, scale=2, **options)
     assert chosen.tolist() == [[3, 5]]
     np.testing.assert_allclose(weights, [[1.2, 0.8]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("normalize", "expected"), [(False, [0.6, 0.2]), (True, [1.5, 0.5])])
+def test_under_a_softmax_a_group_is_judged_by_its_best_expert(normalize, expected):
+    logits = np.log(np.float32([[0.25, 0.25, 0.05, 0.05, 0.1, 0.3]])) + 90
+    routing = Routing(jnp.zeros((1, 6)), jnp.zeros((1, 1, 2), jnp.int32), jnp.array([-1]))
+    options = {"scoring": "softmax", "normalize": normalize, "groups": (3, 1)}
+    chosen, weights = route(logits, jnp.array([7]), routing, 0, scale=2, **options)
+    assert chosen.tolist() == [[5, 4]]
+    np.testing.assert_allclose(weights, [expected], rtol=1e-4)
 
 
 def test_an_input_shares_its_scales_as_the_weight_says():
