@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import cached_property, partial
 from typing import Any, Self
 
+import jax
 from rich import progress
 from rich.console import Console
 
@@ -23,6 +24,7 @@ from dsv4_jax.outputs import ChatOutput, ReplayArg, RequestOutput, Score, TraceL
 from dsv4_jax.runtime.device import Device
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.hosts.leader import Leader
+from dsv4_jax.runtime.jax_setup import checked_devices
 from dsv4_jax.runtime.runner import Runner
 from dsv4_jax.runtime.startup import free_dropped_engines, load_worker, open_model
 from dsv4_jax.sampling.params import SamplingParams
@@ -45,8 +47,15 @@ class LLM:
 
     _engine: Engine | None  # None once it is closed
 
-    def __init__(self, model: str | os.PathLike[str] = "nano", **keywords: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "nano",
+        *,
+        devices: Sequence[jax.Device] | None = None,  # those of the mesh; by default JAX's first
+        **keywords: Any,
+    ) -> None:
         settings = Settings(**translate({"model": model, **keywords}))
+        devices = checked_devices(devices, settings)
         checkpoint = open_model(settings)
         tokenizer = find_tokenizer(settings.tokenizer, checkpoint.folder)
         chat_format = release_format(checkpoint.config.family, checkpoint.config_json)
@@ -57,7 +66,7 @@ class LLM:
             leader = Leader(settings, checkpoint)
             runner = Runner(leader, capacity := leader.capacity)
         else:
-            worker, capacity = load_worker(settings, checkpoint)
+            worker, capacity = load_worker(settings, checkpoint, devices=devices)
             runner = Runner(Hosts(worker), capacity)
         self.engine = Engine(runner, capacity, self._keyed(tiers, runner), tokenizer, settings.seed)
         self.engine.metrics.loading_seconds = runner.hosts.worker.loading_seconds

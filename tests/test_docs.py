@@ -60,7 +60,8 @@ def test_every_engine_is_given_settings_that_exist():
     engines = [call for call in calls if ast.unparse(call.func) in ("LLM", "AsyncLLM")]
     assert len(engines) > 10
     for call in engines:
-        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        settings = [keyword for keyword in call.keywords if keyword.arg != "devices"]
+        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in settings}
         Settings(model=ast.literal_eval(call.args[0]), **keywords)
 
 

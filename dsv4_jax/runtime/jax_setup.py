@@ -6,8 +6,8 @@ This is the only module that imports what is private to JAX.
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -56,32 +56,44 @@ def start_device(utilization: float) -> jax.Device:
     return jax.local_devices()[0]
 
 
-def start_meshes(settings: Settings) -> tuple[Mesh, Mesh | None]:
-    """Starts JAX, and returns the mesh and, under the FFN split, the FFN devices' mesh.
-
-    Each host contributes an equal number of its first devices.
-    """
+def start_meshes(
+    settings: Settings, devices: Sequence[jax.Device] | None = None
+) -> tuple[Mesh, Mesh | None]:
+    """Starts JAX, and returns the mesh and, under the FFN split, the FFN devices' mesh."""
     use_compilation_cache()
-    layout = Layout.of(settings)
-    per_host = (layout.devices + layout.ffn) // settings.nnodes
-    if layout.ffn and settings.nnodes > 1 and not backends_are_initialized():
-        _accept_transfers(settings.master_addr, settings.master_port)
-    if per_host > 1 and not backends_are_initialized() and not _has_set_cpu_devices():
-        jax.config.update("jax_num_cpu_devices", per_host)
-    first = start_device(settings.gpu_memory_utilization)
-    devices = []
-    for host in range(settings.nnodes) if settings.nnodes > 1 else [first.process_index]:
-        host_devices = [device for device in jax.devices() if device.process_index == host]
-        if len(host_devices) < per_host:
-            where = f" on host {host}" if settings.nnodes > 1 else ""
-            hint = f" For virtual ones, set JAX_NUM_CPU_DEVICES={per_host} before JAX starts."
-            raise ValueError(
-                f"The mesh needs {per_host} devices{where}, and JAX sees {len(host_devices)} "
-                f"of the kind {first.device_kind}.{hint if first.platform == 'cpu' else ''}"
-            )
-        devices += host_devices[:per_host]
+    layout, devices = Layout.of(settings), devices or _first_devices(settings)
     ffn_mesh = layout.ffn_side.mesh(devices[layout.devices :]) if layout.ffn else None
     return layout.mesh(devices[: layout.devices]), ffn_mesh
+
+
+def checked_devices(devices: Any, settings: Settings) -> list[jax.Device] | None:
+    """Returns the `devices` that a user gave as a list, or raises ValueError if they cannot do."""
+    if devices is None:
+        return None
+    listed = list(np.ravel(np.array(devices, object)))
+    if not all(isinstance(device, jax.Device) for device in listed):
+        raise ValueError(f"devices must be a list from jax.devices(); got {devices!r}.")
+    if settings.nnodes > 1 or any(x.process_index != x.client.process_index() for x in listed):
+        raise ValueError("devices must all belong to this process, so nnodes must be 1.")
+    if len(set(listed)) < len(listed) or len({device.device_kind for device in listed}) > 1:
+        raise ValueError(f"devices must be distinct, and of one kind; got {listed}.")
+    layout = Layout.of(settings)
+    if len(listed) != (needed := layout.devices + layout.ffn):
+        raise ValueError(
+            f"devices lists {len(listed)}, but the mesh takes {needed}: data_parallel_size x "
+            "tensor_parallel_size x decode_context_parallel_size + ffn_parallel_size."
+        )
+    return listed
+
+
+@contextmanager
+def without_context_mesh() -> Iterator[None]:
+    """Sets aside any mesh that the caller, such as a trainer, has given to `jax.set_mesh`.
+
+    JAX refuses to run a program on other devices than that mesh's.
+    """
+    with nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        yield
 
 
 def join_hosts(address: str, port: int, hosts: int, rank: int) -> Any:
@@ -161,6 +173,29 @@ def free_bytes(device: jax.Device, utilization: float) -> int | None:
         given = f"JAX had already been given {share:g} of the GPU's memory"
         logging.warning("%s, so gpu_memory_utilization=%g is lowered to that.", given, utilization)
     return int(stats["bytes_limit"] * min(1, utilization / share)) - stats["bytes_in_use"]
+
+
+def _first_devices(settings: Settings) -> list[jax.Device]:
+    """Starts JAX, and returns the mesh's devices: an equal number of each host's first ones."""
+    layout = Layout.of(settings)
+    per_host = (layout.devices + layout.ffn) // settings.nnodes
+    if layout.ffn and settings.nnodes > 1 and not backends_are_initialized():
+        _accept_transfers(settings.master_addr, settings.master_port)
+    if per_host > 1 and not backends_are_initialized() and not _has_set_cpu_devices():
+        jax.config.update("jax_num_cpu_devices", per_host)
+    first = start_device(settings.gpu_memory_utilization)
+    devices = []
+    for host in range(settings.nnodes) if settings.nnodes > 1 else [first.process_index]:
+        host_devices = [device for device in jax.devices() if device.process_index == host]
+        if len(host_devices) < per_host:
+            where = f" on host {host}" if settings.nnodes > 1 else ""
+            hint = f" For virtual ones, set JAX_NUM_CPU_DEVICES={per_host} before JAX starts."
+            raise ValueError(
+                f"The mesh needs {per_host} devices{where}, and JAX sees {len(host_devices)} "
+                f"of the kind {first.device_kind}.{hint if first.platform == 'cpu' else ''}"
+            )
+        devices += host_devices[:per_host]
+    return devices
 
 
 def _check_free(address: str, port: int) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -63,17 +63,21 @@ def open_model(settings: Settings) -> Checkpoint:
 
 
 @jax_setup.explain_out_of_memory()
+@jax_setup.without_context_mesh()
 def load_worker(
-    settings: Settings, checkpoint: Checkpoint, agree: Agree = lambda room: room
+    settings: Settings,
+    checkpoint: Checkpoint,
+    agree: Agree = lambda room: room,
+    devices: Sequence[jax.Device] | None = None,  # by default, JAX's first
 ) -> tuple[Worker, Capacity]:
     """Returns a worker that holds the weights, and the capacity that it is to allocate."""
     free_dropped_engines()
-    mesh, ffn_mesh = jax_setup.start_meshes(settings)
-    layout, device = Layout.of(settings), jax.local_devices()[0]
+    mesh, ffn_mesh = jax_setup.start_meshes(settings, devices)
+    local_devices = [*mesh.local_devices, *(ffn_mesh.local_devices if ffn_mesh else ())]
+    layout, device = Layout.of(settings), local_devices[0]
     model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
     model.backend.check(model, device)
-    devices = [*mesh.local_devices, *(ffn_mesh.local_devices if ffn_mesh else ())]
-    room = agree(fit.measure_room(settings, checkpoint, devices))
+    room = agree(fit.measure_room(settings, checkpoint, local_devices))
     capacity = _fit(settings, checkpoint, model, room, device)
     tables = checkpoint.engram_tables(settings.tokenizer)
 

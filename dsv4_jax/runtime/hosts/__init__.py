@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from dsv4_jax.runtime.jax_setup import without_context_mesh
 from dsv4_jax.runtime.worker import Worker
 
 P = ParamSpec("P")
@@ -47,4 +48,4 @@ class Hosts:
 
     def _bound(self, method: Method[P, R]) -> Callable[P, R]:
         """Looks `method` up by name, as a follower does, since a subclass may override it."""
-        return getattr(self.worker, method.__name__)
+        return without_context_mesh()(getattr(self.worker, method.__name__))
