@@ -1,8 +1,14 @@
-"""Hashes weights on the device, in 32-bit integers, which every backend computes alike."""
+"""Hashes weights on the device, in 32-bit integers, which every backend computes alike.
+
+An array's hash is a sum with a term for each element, keyed by the element's place in the whole
+array. So the hashes of its shards add up to the same, however it is cut. It tells weights apart;
+it is no defence against weights that were made to collide.
+"""
 
 import hashlib
 import math
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +16,19 @@ import numpy as np
 from jax import Array, lax
 
 from dsv4_jax.checkpoint.loading.host_memory import loading_jit
-from dsv4_jax.model.params import Params
 from pallas_kernels.formats.weights import Grouped
 
-# Hashing by blocks bounds the scratch. Positions in a whole stack would also overflow 32 bits.
-BLOCK_ELEMENTS = 1 << 20
-# One for each 32 bits of a block's hash. Any odd numbers without a pattern would do.
+BLOCK_ELEMENTS = 1 << 20  # hashing by blocks bounds the scratch
+# One for each 32 bits of a hash. Any odd numbers without a pattern would do.
 _LANES = np.array([0x9E3779B1, 0x7FEB352D, 0x846CA68B, 0x27D4EB2F], np.uint32)
+
+
+class ShardHash(NamedTuple):
+    """Holds the hash of one shard of an array."""
+
+    array: str  # its path in the tree
+    start: tuple[int, ...]  # the shard's first index in the array
+    lanes: bytes
 
 
 def mix(x: Array) -> Array:
@@ -26,57 +38,99 @@ def mix(x: Array) -> Array:
     return x ^ x >> 16
 
 
-def fingerprint(params: Params) -> bytes:
-    """Returns 32 bytes that depend on the tree, its shapes and dtypes, and every bit of its arrays.
+def describe(tree: Any) -> str:
+    """Returns all that a tree has apart from its values: its structure, dtypes and shapes."""
+    leaves, structure = jax.tree.flatten(tree)
+    return f"{structure} {[(x.dtype.name, x.shape) for x in leaves]}"
 
-    It tells weights apart; it is no defence against weights that were made to collide.
+
+def hash_shards(tree: Any, shards: Mapping[jax.Device, Any]) -> list[ShardHash]:
+    """Hashes each device's `shards`, which lie where the shardings of `tree` put them.
+
+    A leaf that a device does not hold is None. Arrays may be cut along their first two axes.
     """
-    leaves, tree = jax.tree.flatten(params)
-    digest = hashlib.sha256(f"{tree} {[(x.dtype.name, x.shape) for x in leaves]}".encode())
-    if jax.default_backend() == "cpu":  # no copy, and one program then serves every virtual device
-        leaves = jax.device_get(leaves)
-    for hashes in jax.device_get(hash_arrays(leaves)):
-        digest.update(hashes.tobytes())
-    return digest.digest()
+    wholes, found = dict(jax.tree.leaves_with_path(tree)), []
+    for device, held in shards.items():
+        paths, arrays = zip(*jax.tree.leaves_with_path(held), strict=True)
+        starts = [_start(wholes[path], device) for path in paths]
+        hashes = jax.device_get(hash_arrays(_where_hashed(list(arrays)), np.uint32(starts)))
+        names = map(jax.tree_util.keystr, paths)
+        found += map(ShardHash, names, starts, (lanes.tobytes() for lanes in hashes))
+    return found
+
+
+def join_hashes(shards: Iterable[ShardHash]) -> bytes:
+    """Digests whole arrays, given the hashes of all their shards. Equal copies count once."""
+    sums: dict[str, np.ndarray] = {}
+    for array, _, lanes in set(shards):
+        sums[array] = sums.get(array, np.zeros_like(_LANES)) + np.frombuffer(lanes, np.uint32)
+    return hashlib.sha256(repr([(x, sums[x].tolist()) for x in sorted(sums)]).encode()).digest()
 
 
 def hash_experts(matrix: Grouped) -> Any:
     """Hashes each expert of `matrix` [a, b, ...] separately, so its location does not matter.
 
-    Returns the same tree, with NumPy arrays [a, b, blocks, lanes].
+    Returns the same tree, with NumPy arrays [a, b, lanes].
     """
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.device_get(jax.tree.map(_hash_each, jax.device_get(matrix) if on_cpu else matrix))
+    return jax.device_get(jax.tree.map(_hash_each, _where_hashed(matrix)))
+
+
+@loading_jit
+def hash_arrays(arrays: list[Array], starts: Array) -> Array:
+    """Returns the hashes [N, lanes] of N shards, whose first two indices are `starts` [N, 2]."""
+    return jnp.stack([_hash(x, *start) for x, start in zip(arrays, starts, strict=True)])
 
 
 @loading_jit
 def _hash_each(x: Array) -> Array:
-    experts = x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
-    hashes = lax.map(_hash_rows, experts)
-    return hashes.reshape(*x.shape[:2], *hashes.shape[1:])
+    experts = x.reshape(x.shape[0] * x.shape[1], 1, -1, x.shape[-1])
+    return lax.map(_hash, experts).reshape(*x.shape[:2], -1)
 
 
-@loading_jit
-def hash_arrays(arrays: list[Array]) -> list[Array]:
-    """Returns the hashes [blocks, lanes] of each array."""
-    return [_hash_rows(x.reshape(-1, x.shape[-1])) for x in arrays]
+def _where_hashed(tree: Any) -> Any:
+    """Takes arrays off virtual devices, without a copy, so that one program serves them all."""
+    return jax.device_get(tree) if jax.default_backend() == "cpu" else tree
 
 
-def _hash_rows(x: Array) -> Array:
-    """Hashes `x` a block of rows at a time. The last block may overlap the one before."""
-    rows = min(len(x), math.ceil(BLOCK_ELEMENTS / x.shape[1]))
-    starts = jnp.minimum(jnp.arange(0, len(x), rows), len(x) - rows)
-    return lax.map(lambda row: _hash_block(lax.dynamic_slice_in_dim(x, row, rows).ravel()), starts)
+def _start(whole: Any, device: jax.Device) -> tuple[int, ...]:
+    index = whole.sharding.devices_indices_map(whole.shape)[device]
+    starts = [*(part.start or 0 for part in index), 0]
+    assert not any(starts[2:])
+    return starts[0], starts[1]
 
 
-def _hash_block(x: Array) -> Array:
-    """Hashes a block as a sum, so that the order of reduction does not matter.
+def _hash(x: Array, first_layer: Array | int = 0, first_item: Array | int = 0) -> Array:
+    """Hashes a shard [layers, items, ...] a block at a time, and returns uint32 [lanes]."""
+    first_place = first_item * np.uint32(math.prod(x.shape[2:]))
+    x = x.reshape(len(x), -1, x.shape[-1] if x.ndim > 1 else 1)
+    layers, rows, width = x.shape
+    block_rows = min(rows, math.ceil(BLOCK_ELEMENTS / width))
+    block_layers = min(layers, math.ceil(BLOCK_ELEMENTS / (block_rows * width)))
+    shape, blocks_a_layer = (block_layers, block_rows, width), math.ceil(rows / block_rows)
 
-    Each term is a bijection of its word, keyed by the position.
+    def add_block(number: Array, total: Array) -> Array:
+        down, across = jnp.divmod(jnp.uint32(number), blocks_a_layer)
+        new_layer, new_row = down * block_layers, across * block_rows
+        # A last block starts early, so as to be whole, and leaves out what has been counted.
+        start = jnp.minimum(new_layer, layers - block_layers), jnp.minimum(new_row, rows - shape[1])
+        block = lax.dynamic_slice(x, (*start, np.uint32(0)), shape)
+        layer, row, column = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(3))
+        layer, row = layer + start[0], row + start[1]
+        place = first_layer + layer, first_place + row * width + column
+        return total + _sum_terms(block, *place, (layer >= new_layer) & (row >= new_row))
+
+    blocks = math.ceil(layers / block_layers) * blocks_a_layer
+    return lax.fori_loop(0, blocks, add_block, jnp.zeros_like(_LANES))
+
+
+def _sum_terms(block: Array, layer: Array, place: Array, counted: Array) -> Array:
+    """Adds a term for each `counted` element: a bijection of its bits, keyed by where it lies.
+
+    The layer is a key of its own, since places in a whole stack would overflow 32 bits.
     """
-    words = lax.bitcast_convert_type(x, f"uint{8 * x.itemsize}").astype(jnp.uint32)
-    positions = lax.iota(jnp.uint32, x.size)
-    terms = [mix(words ^ mix(positions * lane + lane)) for lane in _LANES]
+    words = lax.bitcast_convert_type(block, f"uint{8 * block.itemsize}").astype(jnp.uint32)
+    keys = (mix(place * lane + mix(layer + lane)) for lane in _LANES)
+    terms = [jnp.where(counted, mix(words ^ key), 0) for key in keys]
     # One reduction for all lanes reads the block once, and stores no terms.
     zeros = [np.uint32(0)] * len(terms)
-    return jnp.stack(lax.reduce(terms, zeros, lambda a, b: jax.tree.map(lax.add, a, b), [0]))
+    return jnp.stack(lax.reduce(terms, zeros, lambda a, b: jax.tree.map(lax.add, a, b), [0, 1, 2]))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from dsv4_jax.checkpoint.update import to_numpy
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts
+from dsv4_jax.runtime.numerics import numerics_digest
 from dsv4_jax.runtime.packing import HostOutput, pack_ngrams, pack_plan, pack_tables
 from dsv4_jax.runtime.recording import TracedOutputs, pack_forced, record
 from dsv4_jax.runtime.scoring import RowsToScore, Tile, pack_rows_to_score, rows_by_tile
@@ -98,7 +98,7 @@ class Runner:
         self.hosts.run(Worker.write_pages, replica, lifetime.name, *tile)
 
     def numerics(self) -> bytes:
-        return hashlib.sha256(b"".join(self.hosts.ask(Worker.numerics))).digest()
+        return numerics_digest(self.hosts.ask(Worker.numerics))
 
     def stage_update(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         source = os.fspath(weights) if isinstance(weights, str | os.PathLike) else to_numpy(weights)

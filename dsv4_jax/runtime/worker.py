@@ -30,7 +30,7 @@ from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.fit.room import available_host_bytes
-from dsv4_jax.runtime.numerics import installation_digest, numerics_digest
+from dsv4_jax.runtime.numerics import HostNumerics, host_numerics, installation_digest
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
 from dsv4_jax.scheduler.capacity import Capacity
@@ -76,10 +76,10 @@ class Worker:
         """Returns a digest of all that decides this host's results, apart from the weights."""
         return installation_digest(self.model, jax.local_devices()[0], self.settings.kernels)
 
-    def numerics(self) -> bytes:
-        """Returns a digest of all that this host's pages depend on, apart from their tokens."""
-        digest = numerics_digest(self.model, self.params, self.settings.kernels, self.experts)
-        return digest + (self.engram_tables.digest() if self.engram_tables else b"")
+    def numerics(self) -> HostNumerics:
+        """Returns this host's part of all that pages depend on, apart from their tokens."""
+        kernels = self.settings.kernels
+        return host_numerics(self.model, self.params, kernels, self.experts, self.engram_tables)
 
     def allocate(self, sizes: dict[str, Any]) -> None:
         """Allocates a blank state. `sizes` are the fields of a `Capacity`."""

@@ -6,15 +6,16 @@ device runs them, and one that does not hold the page writes back what it had.
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.cache import pools as names
 from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime
-from dsv4_jax.cache.pools import PageTables, Pools
+from dsv4_jax.cache.pools import PageTables, Pools, PoolSpec
 from dsv4_jax.model.model import Model
-from dsv4_jax.parallel.collectives import from_holder, has_rank, rank
-from dsv4_jax.parallel.layout import CONTEXT, DATA
+from dsv4_jax.parallel.collectives import Axes, from_holder, gather, has_rank, rank
+from dsv4_jax.parallel.layout import CONTEXT, DATA, TENSOR, Layout
 
 
 def resume(
@@ -47,38 +48,52 @@ def resume(
 
 
 def read_pages(model: Model, pools: Pools, replica: Array, pages: Array, *, of: Lifetime) -> Array:
-    """Returns the contents of `pages` [N] as uint32 [N, words], joining the pools in name order."""
+    """Returns the contents of `pages` [N] as uint32 [N, words], joining the pools in name order.
 
-    def words(unit: Array) -> Array:
-        parts = (pools[name][:, unit].ravel() for name in sorted(pools))
-        return jnp.concatenate([lax.bitcast_convert_type(part, jnp.uint32) for part in parts])
-
-    units, holders, axes = _locate(model, of, replica, pages)
-    return from_holder(jnp.stack([words(unit) for unit in units]), holders[:, None], axes)
-
-
-def write_pages(
-    model: Model, pools: Pools, replica: Array, pages: Array, words: Array, *, of: Lifetime
-) -> Pools:
-    """Writes `words` [N, words], as `read_pages` returns them, into `pages` [N]."""
-    units, holders, axes = _locate(model, of, replica, pages)
-    written, start = {}, 0
+    The words are those that one device would hold, however the mesh shares each pool out.
+    """
+    layout, specs, parts = model.layout, model.pools, []
     for name, pool in sorted(pools.items()):
-        shape = len(pool), *pool.shape[2:]
-        parts = lax.bitcast_convert_type(words[:, start : start + math.prod(shape)], pool.dtype)
+        units, _, _ = _locate(layout, _is_cut(specs[name], CONTEXT), replica, pages)
+        words = lax.bitcast_convert_type(jnp.stack([pool[:, unit] for unit in units]), jnp.uint32)
+        parts.append(gather(words, _row_axes(layout, specs[name]), axis=3).reshape(len(pages), -1))
+    # The shard that holds a page's striped pools has a copy of its other pools too.
+    _, holders, axes = _locate(layout, of is Lifetime.ENTRIES, replica, pages)
+    return from_holder(jnp.concatenate(parts, axis=1), holders[:, None], axes)
+
+
+def write_pages(model: Model, pools: Pools, replica: Array, pages: Array, words: Array) -> Pools:
+    """Writes `words` [N, words], as `read_pages` returns them, into `pages` [N]."""
+    layout, specs, written, start = model.layout, model.pools, {}, 0
+    for name, pool in sorted(pools.items()):
+        (layers, _, rows, width), row_axes = pool.shape, _row_axes(layout, specs[name])
+        shape = layers, rows, layout.size(*row_axes), width
+        whole = words[:, start : start + math.prod(shape)].reshape(len(pages), *shape)
+        parts = lax.bitcast_convert_type(whole[:, :, :, rank(row_axes)], pool.dtype)
+        units, holders, axes = _locate(layout, _is_cut(specs[name], CONTEXT), replica, pages)
         for unit, holder, part in zip(units, holders, parts, strict=True):
-            pool = _put(pool, part.reshape(shape), unit, 1, has_rank(holder, axes))
+            pool = _put(pool, part, unit, 1, has_rank(holder, axes))
         written[name], start = pool, start + math.prod(shape)
     return written
 
 
+def _is_cut(spec: PoolSpec, axis: str) -> bool:
+    """Says whether the devices along the mesh's `axis` hold different parts of a pool."""
+    return axis in jax.tree.leaves(tuple(spec.sharding))
+
+
+def _row_axes(layout: Layout, spec: PoolSpec) -> Axes:
+    """Returns the axes over which each row of a pool is shared out, by KV head."""
+    return layout.split(TENSOR) if _is_cut(spec, TENSOR) else ()
+
+
 def _locate(
-    model: Model, lifetime: Lifetime, replica: Array, pages: Array
-) -> tuple[Array, Array, tuple[str, ...]]:
-    """Returns each page's index in its device's pool, that device's rank, and the rank's axes."""
-    striped = [CONTEXT] if lifetime is Lifetime.ENTRIES else []
-    shards = model.layout.size(*striped)
-    return pages // shards, replica * shards + pages % shards, model.layout.split(DATA, *striped)
+    layout: Layout, striped: bool, replica: Array, pages: Array
+) -> tuple[Array, Array, Axes]:
+    """Returns each page's index in its devices' pool, their rank, and the rank's axes."""
+    stripes = [CONTEXT] * striped
+    shards = layout.size(*stripes)
+    return pages // shards, replica * shards + pages % shards, layout.split(DATA, *stripes)
 
 
 def _put(array: Array, part: Array, index: Array, axis: int, here: Array | bool) -> Array:

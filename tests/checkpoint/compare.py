@@ -1,7 +1,10 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dsv4_jax.checkpoint.files import read_header
+from dsv4_jax.checkpoint.hashing import describe, hash_shards, join_hashes
+from dsv4_jax.checkpoint.loading.shards import by_device
 
 
 def tensors_in(folder):
@@ -14,6 +17,12 @@ def bits(tree):
     leaves, structure = jax.tree.flatten_with_path(tree)
     named = {jax.tree_util.keystr(path): np.array(x) for path, x in leaves}
     return {name: (x.dtype, x.shape, x.tobytes()) for name, x in named.items()} | {"": structure}
+
+
+def fingerprint(tree):
+    """All that the tiers' keys take from a tree of arrays."""
+    tree = jax.tree.map(jnp.asarray, tree)
+    return describe(tree), join_hashes(hash_shards(tree, by_device(tree)))
 
 
 def differing(first, second):

@@ -14,10 +14,9 @@ from dsv4_jax.checkpoint.converted import conversion
 from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import MANIFEST_FILE
-from dsv4_jax.checkpoint.hashing import fingerprint
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.writer import write_checkpoint
-from tests.checkpoint.compare import bits, differing, tensors_in
+from tests.checkpoint.compare import bits, differing, fingerprint, tensors_in
 
 VERSION1 = Path(__file__).with_name("version1")
 SOURCE, CONVERTED = VERSION1 / "source", VERSION1 / "converted"

@@ -36,4 +36,4 @@ def test_offloaded_experts_give_the_resident_bits_and_tier_keys(model, gib, keyw
     assert all(steps(llm, bucket) for bucket in BUCKETS)
     assert 0 < worker(llm).experts.bank.resident < worker(llm).experts.bank.experts
     assert min(metric(llm, f"dsv4:expert_cache_{kind}") for kind in ("hits", "misses")) > 0
-    assert worker(llm).numerics() == worker(resident).numerics()
+    assert llm.engine.runner.numerics() == resident.engine.runner.numerics()

@@ -86,14 +86,14 @@ def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
     llm, resident = (new_engine(Setup(V4, "auto", layout, rows=SMALL, offloaded=n)) for n in (3, 0))
     assert_as_resident(llm, resident)
     assert min(counts(llm)) > 0
-    assert worker(llm).numerics() == worker(resident).numerics()
+    assert llm.engine.runner.numerics() == resident.engine.runner.numerics()
 
     name = "layers.1.ffn.experts.6.w2"  # on the second holder, in every replica
     update = {key: x[::-1].copy() for key, x in tensors_of(FOLDER).items() if name in key}
-    old = worker(llm).numerics()
+    old = llm.engine.runner.numerics()
     for each in (llm, resident):
         each.update_weights(update)
-    assert old != worker(llm).numerics() == worker(resident).numerics()
+    assert old != llm.engine.runner.numerics() == resident.engine.runner.numerics()
 
 
 def test_a_streamed_step_leaves_the_cache_alone_and_traces_agree_with_the_counts():

@@ -217,7 +217,8 @@ def test_keys_cover_all_that_decides_the_bits(monkeypatch):
     model, digests = own.model, []
 
     def record(model=model, kernels="auto"):
-        digests.append(numerics.numerics_digest(model, own.params, kernels))
+        host = numerics.host_numerics(model, own.params, kernels)
+        digests.append(numerics.numerics_digest([host]))
 
     record()
     record(kernels="xla")

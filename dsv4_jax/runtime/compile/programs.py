@@ -95,11 +95,12 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
     """Makes new jitted functions, so that whatever is compiled for them is freed when they are."""
     program = functools.partial(on_every_device, model, mesh)
     (weights, state, rows), scores = step_specs(model), (REPLICATED, BY_REPLICA)
-    read_pages, write_pages, moves = {}, {}, (page_copies.read_pages, page_copies.write_pages)
+    read_pages, write_pages = {}, {}
     for lifetime in PAGED:
         specs = model.pools.items()
         pools = {name: spec.sharding for name, spec in specs if spec.lifetime is lifetime}
-        read, write = (functools.partial(copy, of=lifetime) for copy in moves)
+        read = functools.partial(page_copies.read_pages, of=lifetime)
+        write = page_copies.write_pages
         read_pages[lifetime] = program(read, (pools, REPLICATED, REPLICATED), REPLICATED)
         write_pages[lifetime] = program(write, (pools, *[REPLICATED] * 3), pools, donate_argnums=0)
 
