@@ -12,6 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from dsv4_jax.checkpoint.hub import find_tokenizer
+from dsv4_jax.config.kv_transfer import PRODUCER
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
 from dsv4_jax.engine import limits
@@ -261,6 +262,8 @@ class LLM:
         for prompt, compiled in zip(prompts, all_compiled, strict=True):
             kept = partial(limits.kept_length, params=compiled.params, capacity=engine.capacity)
             tokenized = read_prompt(prompt, self.get_tokenizer, kept_length=kept)
+            if self.settings.kv_role == PRODUCER:  # a router need not mark what it sends here
+                compiled = compiled.handing_off()
             requests.append(engine.prepare(tokenized, compiled))
         return requests
 

@@ -79,6 +79,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0  # of the prompt, from the device or a tier
+    # After a handoff, in the last output: what to give the server that will decode.
+    kv_transfer_params: dict[str, Any] | None = None
 
 
 @dataclass
@@ -172,7 +174,7 @@ def extend(output: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
             logprobs = None if new.logprobs is None else list(new.logprobs)
             choices[new.index] = replace(new, token_ids=list(new.token_ids), logprobs=logprobs)
     output.outputs = [choices[index] for index in sorted(choices)]
-    output.finished = delta.finished
+    output.finished, output.kv_transfer_params = delta.finished, delta.kv_transfer_params
     return output
 
 

@@ -25,6 +25,13 @@ def extend_page_hashes(
         hashes.append(hashlib.sha256(before + page.tobytes()).digest())
 
 
+def keys_to_resume(hashes: Sequence[bytes], window: int) -> list[PageKey]:
+    """Returns what resuming after the pages of `hashes` needs: their entries, then the snapshot."""
+    snapshot = hashes[max(0, len(hashes) - snapshot_pages(window)) :]
+    entries = [PageKey(Lifetime.ENTRIES, digest) for digest in hashes]
+    return entries + [PageKey(Lifetime.WINDOW, digest) for digest in snapshot]
+
+
 class Match(NamedTuple):
     """Describes the cached prefix of a prompt. Its lengths count pages."""
 

@@ -56,6 +56,7 @@ def pack_params(params: SamplingParams | None) -> pb.SamplingParams:
     if params is None:
         return pb.SamplingParams(max_tokens=SamplingParams.max_tokens)
     fields = dataclasses.asdict(params)
+    fields["extra_args"] = pack_json(params.extra_args)
     if structure := params.structured_outputs:
         kind, value = structure.constraint
         if kind == "choice":
@@ -71,12 +72,22 @@ def unpack_params(
 ) -> SamplingParams:
     """Unpacks `params`, and takes the fields that are not set from `defaults`."""
     fields: dict[str, Any] = {"max_tokens": None, **(defaults or {})} | given_fields(params)
+    fields["extra_args"] = unpack_json("extra_args", params.extra_args)
     if params.HasField("structured_outputs"):
         structure = given_fields(params.structured_outputs)
         if "choice" in structure:
             structure["choice"] = list(structure["choice"].values)
         fields["structured_outputs"] = StructuredOutputsParams(**structure)
     return SamplingParams(**fields)
+
+
+def pack_json(value: Mapping[str, Any] | None) -> str | None:
+    return None if value is None else json.dumps(value)
+
+
+def unpack_json(name: str, text: str) -> Any:
+    """Parses a caller's JSON within the limits. A field that is not set gives None."""
+    return bounded_json.parse(name, text, bounded_json.Budget()) if text else None
 
 
 def pack_messages(messages: Sequence[Message]) -> list[pb.Message]:
@@ -151,7 +162,8 @@ def unpack_tool(tool: pb.Tool, budget: bounded_json.Budget) -> dict[str, Any]:
 
 def pack_output(output: RequestOutput) -> pb.Output:
     """Packs an output's choices. `pack_opening` packs what belongs to the prompt."""
-    return pb.Output(choices=map(_pack_choice, output.outputs), finished=output.finished)
+    choices, handoff = map(_pack_choice, output.outputs), pack_json(output.kv_transfer_params)
+    return pb.Output(choices=choices, finished=output.finished, kv_transfer_params=handoff)
 
 
 def pack_opening(output: RequestOutput) -> Iterator[pb.Output]:
@@ -176,6 +188,7 @@ def unpack_output(output: pb.Output, prompt: str | None) -> RequestOutput:
         outputs=[_unpack_choice(choice) for choice in output.choices],
         finished=output.finished,
         num_cached_tokens=output.num_cached_tokens,
+        kv_transfer_params=json.loads(output.kv_transfer_params or "null"),
     )
 
 

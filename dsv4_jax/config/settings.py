@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dsv4_jax.config.checks import check, check_address, check_number
+from dsv4_jax.config.kv_transfer import NEEDS_A_TIER, read_role
 from dsv4_jax.config.speculation import Speculation, read_speculation
 from dsv4_jax.config.text_files import decode_text
 
@@ -72,6 +73,9 @@ class Settings:
         None,
         "where else pages are kept: host:8GiB, dir:PATH or valkey://HOST:PORT; may be repeated",
     )
+    kv_transfer_config: dict[str, Any] | None = _setting(
+        None, 'with {"kv_role": "kv_producer"}, an answer waits until the tiers have its prompt'
+    )
 
     data_parallel_size: int = _setting(1, "replicas, each with its own requests and pools")
     tensor_parallel_size: int = _setting(1, "devices that share out a replica's heads and experts")
@@ -121,12 +125,18 @@ class Settings:
             raise ValueError("Give kv_cache_memory_bytes or num_gpu_blocks_override, not both.")
         if self.kv_tiers and not self.caches_prefixes:
             raise ValueError("kv_tiers hold cached prefixes, so they need enable_prefix_caching.")
+        if self.kv_role and all(tier.startswith("host:") for tier in self.kv_tiers or ()):
+            raise ValueError(f"kv_transfer_config needs kv_tiers to have {NEEDS_A_TIER}.")
         check_address(self.master_addr, self.master_port)
         self._check_mesh()
 
     @property
     def speculation(self) -> Speculation | None:
         return read_speculation(self.speculative_config)
+
+    @property
+    def kv_role(self) -> str | None:
+        return read_role(self.kv_transfer_config)
 
     @property
     def caches_prefixes(self) -> bool:

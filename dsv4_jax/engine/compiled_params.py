@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dsv4_jax.config.kv_transfer import TransferParams
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine import limits
 from dsv4_jax.sampling.controls import TokenLists, token_lists
@@ -28,6 +29,11 @@ class CompiledParams(NamedTuple):
     grammar: Grammar | None
     bad_words: BadWords | None  # None unless masks must take them into account
     allowed: np.ndarray | None  # with `bad_words`, the mask of the tokens that are ever allowed
+    transfer: TransferParams
+
+    def handing_off(self) -> "CompiledParams":
+        """Returns a copy that asks for the prompt's pages to be handed to another server."""
+        return self._replace(transfer=self.transfer._replace(do_remote_decode=True))
 
 
 def compile_params(
@@ -64,4 +70,5 @@ def compile_params(
         grammar=grammar,
         bad_words=None if allowed is None else words,
         allowed=allowed,
+        transfer=TransferParams.of(params.extra_args),
     )

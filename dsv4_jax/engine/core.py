@@ -16,8 +16,10 @@ from absl import logging
 from dsv4_jax.cache.keys import extend_page_hashes
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.config.checks import check_integer
+from dsv4_jax.config.kv_transfer import NEEDS_A_TIER
 from dsv4_jax.engine import limits
 from dsv4_jax.engine.compiled_params import CompiledParams, compile_params
+from dsv4_jax.engine.handoffs import Handoffs
 from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
 from dsv4_jax.engine.request import Choice, Request
@@ -57,6 +59,7 @@ class Engine:
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: LaunchedStep | None = None
         self._masks = MaskMaker()
+        self._handoffs = Handoffs(self.metrics, self.config.window)
         self._decode_token = cache(lambda token: tokenizer.decode([token]) if tokenizer else None)
         self._request_ids = map(str, itertools.count())
         self._seeds = random.Random(int(seed))
@@ -64,7 +67,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self._choices
+        return not self._choices and not self._handoffs.pending
 
     def compile(self, params: SamplingParams) -> CompiledParams:
         return compile_params(params, self.tokenizer, self._decode_token, self.config)
@@ -72,6 +75,8 @@ class Engine:
     def prepare(self, prompt: Prompt, params: SamplingParams | CompiledParams) -> Request:
         """Checks a request, and raises ValueError if it is bad. Nothing is queued yet."""
         compiled = self.compile(params) if isinstance(params, SamplingParams) else params
+        if compiled.transfer.do_remote_decode and not self.tiers.shared:
+            raise ValueError(f"do_remote_decode needs kv_tiers to have {NEEDS_A_TIER}.")
         kept_length = limits.kept_length(len(prompt.tokens), compiled.params, self.capacity)
         if kept_length < len(prompt.tokens):
             prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept_length:], text=None)
@@ -127,6 +132,7 @@ class Engine:
             if choice.sequence in self._choices:
                 choice.finish("abort")
                 self._retire(choice)
+        self._handoffs.fail(request, "The request was aborted.")
 
     def step(self) -> list[Request]:
         """Launches the next step, then takes in the results of the one before it.
@@ -142,6 +148,7 @@ class Engine:
             updated += self._process_results(previous_step)
         elif not batch:
             self._wait_for_work()
+        updated += self._handoffs.collect(self.tiers, self.scheduler)
         return list(dict.fromkeys(updated))
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
@@ -172,6 +179,8 @@ class Engine:
         self.forget()
         for sequence in list(self._masks.pending):
             self._masks.cancel(sequence)
+        for request in list(self._handoffs.pending):
+            self.abort(request)
         for choice in choices.values():
             choice.finish("abort")
         self.metrics.finished["abort"].value += len(choices)
@@ -215,6 +224,7 @@ class Engine:
         replicas = self.scheduler.replicas
         fetches = [fetch for replica in replicas for fetch in replica.prefixes.fetching()]
         awaited: list[futures.Future[Any]] = [*fetches, *self._masks.pending.values()]
+        awaited += self._handoffs.checks()
         futures.wait(awaited, IDLE_SECONDS, futures.FIRST_COMPLETED)
 
     def _process_results(self, launched: LaunchedStep) -> Iterator[Request]:
@@ -304,3 +314,5 @@ class Engine:
         self.scheduler.remove(choice.sequence)
         del self._choices[choice.sequence]
         self.metrics.count_end(choice)
+        if choice.request.finished:
+            self._handoffs.after_last_choice(choice.request, self.tiers)

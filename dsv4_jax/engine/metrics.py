@@ -13,6 +13,7 @@ from dsv4_jax.scheduler.scheduler import Scheduler
 from dsv4_jax.tiers.tier import MISSES, MOVES, Tier
 
 FINISH_REASONS = ("stop", "length", "abort", "error")
+HANDOFF_OUTCOMES = ("stored", "failed", "received", "missed")  # two of prefill, two of decode
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
 COUNTS = [*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 10**6]
 
@@ -81,6 +82,7 @@ class Metrics:
         finished = partial(counter, "vllm:request_success")
         self.finished = {reason: finished(finished_reason=reason) for reason in FINISH_REASONS}
         self.steps = {bucket: counter("dsv4:steps", bucket=str(bucket)) for bucket in buckets}
+        self.handoffs = {it: counter("dsv4:handoffs", outcome=it) for it in HANDOFF_OUTCOMES}
         self.skipped = counter("dsv4:decoder_skipped_tokens")
         self.expert_hits = counter("dsv4:expert_cache_hits")
         self.expert_misses = counter("dsv4:expert_cache_misses")

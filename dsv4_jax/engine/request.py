@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class Request:
         self.compiled = compiled
         self.arrival_time = time.monotonic()
         self.cached_tokens: int | None = None  # None until the request is first admitted
+        self.handing_off = False  # its choices have ended, but the tiers have yet to answer
+        self.kv_transfer_params: dict[str, Any] | None = None  # the outcome of that
         self._reported = False
         self._prompt_logprobs: list[Logprobs] = []  # from `prompt.first_scored` on
         length = len(prompt.tokens)
@@ -63,7 +65,7 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return all(choice.finish_reason for choice in self.choices)
+        return not self.handing_off and all(choice.finish_reason for choice in self.choices)
 
     def add_prompt_scores(self, scores: list[RowScore]) -> None:
         if not scores:
@@ -94,9 +96,11 @@ class Request:
     def take_delta(self) -> RequestOutput | None:
         """Returns what the choices have added since the last call, or None if there is nothing.
 
-        The first delta carries `prompt_logprobs`, and so is held back until they are complete.
+        The first delta carries `prompt_logprobs`, and so is held back until they are complete. The
+        last is held back until any handoff has ended.
         """
-        if len(self._prompt_logprobs) < self._scored_rows and not self.finished:
+        scoring = len(self._prompt_logprobs) < self._scored_rows and not self.finished
+        if scoring or self.handing_off:
             return None
         if not (choices := [delta for choice in self.choices if (delta := choice.take_delta())]):
             return None
@@ -135,6 +139,7 @@ class Request:
             outputs=choices,
             finished=self.finished,
             num_cached_tokens=self.cached_tokens or 0,
+            kv_transfer_params=self.kv_transfer_params,
         )
 
 

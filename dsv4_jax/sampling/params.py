@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsv4_jax.config.checks import check_integer, check_number
+from dsv4_jax.config.kv_transfer import TransferParams
 
 WHOLE_VOCABULARY = -1  # as `logprobs` or `prompt_logprobs`
 WHAT_FITS = -1  # as `truncate_prompt_tokens`
@@ -91,6 +92,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
+    extra_args: dict[str, Any] | None = None  # only {"kv_transfer_params": {...}}
+
     def __post_init__(self) -> None:
         self.seed = None if self.seed == -1 else self.seed
         self._copy_collections()
@@ -102,6 +105,7 @@ class SamplingParams:
         self._check_sampling()
         self._check_output()
         self._check_structure()
+        TransferParams.of(self.extra_args)
 
     @property
     def greedy(self) -> bool:

@@ -140,6 +140,11 @@ class PrefixCache:
             if self._producers.get(digest) is sequence:
                 del self._producers[digest]
 
+    def locate(self, keys: Iterable[PageKey]) -> dict[PageKey, int]:
+        """Returns the page that is cached under each of `keys`, where there is one."""
+        pages = ((key, self._pools[key.lifetime].cached.get(key.digest)) for key in keys)
+        return {key: page for key, page in pages if page is not None}
+
     def stop_waiting(self, sequence: Sequence) -> None:
         """Forgets the prefix that `sequence` was waiting for, and cancels its fetch."""
         self._awaited.pop(sequence, None)

@@ -1,23 +1,27 @@
 """Wraps one store in threads and deadlines, so that any failure of it is only a cache miss."""
 
 import atexit
+import math
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
 from absl import logging
 
 from dsv4_jax.tiers.daemons import DaemonExecutor
 from dsv4_jax.tiers.stores import Store, open_store
+from dsv4_jax.tiers.stores.host import HostStore
 from dsv4_jax.tiers.values import is_intact
 
 TIMEOUT_SECONDS = 2.0  # for one call to a store
 OPEN_SECONDS = 30.0  # for a directory to answer at the start, when it may have to be mounted
 REST_SECONDS = 5.0  # how long a store is left alone after a failure
+STALLED_SECONDS = 10.0  # for one write that a handoff waits for. It may have to make room first
 EXIT_SECONDS = 5.0  # how long the process's exit waits for the writes of all tiers
 BATCH_BYTES = 16 << 20  # the most that one call reads, unless one value is larger
 BATCH_NAMES = 32  # the most in one call: during JAX tracing, each file can cost a wait for the GIL
@@ -26,6 +30,8 @@ QUEUED_CALL_BYTES = 2048  # the overhead of a queued call, mostly for its future
 
 MISSES = "absent", "damaged", "slow", "unreachable"
 MOVES = "read", "written", "dropped"
+
+T = TypeVar("T")
 
 _unfinished_writes: set[Future[None]] = set()
 
@@ -74,6 +80,16 @@ class Tier:
         self._last_write: Future[None] | None = None
         self._overdue_write: Future[None] | None = None
         self._overdue_read: Future[Any] | None = None
+        self._writing_since = math.inf  # when the writing thread's present call to the store began
+
+    @property
+    def is_shared(self) -> bool:
+        """Says whether other processes can read the store."""
+        return not isinstance(self.store, HostStore)
+
+    @property
+    def is_stalled(self) -> bool:
+        return time.monotonic() - self._writing_since > STALLED_SECONDS
 
     @classmethod
     def open(cls, spec: str) -> "Tier":
@@ -119,7 +135,7 @@ class Tier:
         """Queues a write. The writing thread calls `values`, which may wait for the device."""
 
         def write() -> bool:
-            self.store.put(values())
+            self._timed(self.store.put, values())
             return True
 
         def work() -> None:
@@ -135,7 +151,22 @@ class Tier:
     def refresh(self, names: Sequence[str]) -> None:
         """Marks values as recently used, once the writes queued so far are done."""
         size = QUEUED_CALL_BYTES + sum(map(sys.getsizeof, names))
-        self._queue(lambda: self._writes.attempt(lambda: self.store.contains(names)), size)
+        self._queue(partial(self._contains_after_writes, names), size)
+
+    def find_lacking(self, pages: Mapping[str, T]) -> Future[list[T]]:
+        """Finds the `pages` whose names the store lacks, once the writes queued so far are done.
+
+        The result is an OSError if the store fails, or one of those writes did.
+        """
+
+        def find() -> list[T]:
+            if (found := self._contains_after_writes([*pages])) is None:
+                raise OSError("A tier failed, or was too slow, when it was written to.")
+            return [
+                page for page, present in zip(pages.values(), found, strict=True) if not present
+            ]
+
+        return self._writes.thread.submit(find)
 
     def flush(self) -> None:
         """Waits briefly for the queued writes, unless an earlier flush's are still overdue."""
@@ -156,6 +187,17 @@ class Tier:
                 return None
             self._backlog += size
             return self._writes.thread.submit(work)
+
+    def _contains_after_writes(self, names: Sequence[str]) -> list[bool] | None:
+        return self._writes.attempt(partial(self._timed, self.store.contains, names))
+
+    def _timed(self, call: Callable[[Any], T], argument: Any) -> T:
+        """Calls the store on the writing thread, so that `is_stalled` can tell if it hangs."""
+        self._writing_since = time.monotonic()
+        try:
+            return call(argument)
+        finally:
+            self._writing_since = math.inf
 
     def _read(self, call: Callable[[Sequence[str]], Any], names: Sequence[str]) -> Any:
         """Reads on a thread of its own, since a file system has no timeouts."""

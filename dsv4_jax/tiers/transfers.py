@@ -7,6 +7,7 @@ written.
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -46,7 +47,8 @@ class Tiers:
     """Saves every page to every tier, and fetches a page from the first tier that has it."""
 
     def __init__(self, tiers: Sequence[Tier], device: PageCopier, numerics: bytes = b"") -> None:
-        self.tiers, self._device, self._numerics = tiers, device, numerics
+        self.tiers, self._device, self.numerics = tiers, device, numerics
+        self.shared = [tier for tier in tiers if tier.is_shared]
         self._fetcher = DaemonExecutor(1, "dsv4-fetch")
         self._unloader = ThreadPoolExecutor(1, thread_name_prefix="dsv4-unload")
         self._staged: list[Future[dict[str, bytes]]] = []  # reads that may still be on the device
@@ -74,6 +76,16 @@ class Tiers:
             names = [self._name(PageKey(Lifetime.ENTRIES, digest)) for digest in reversed(hashes)]
             for tier in self.tiers:
                 tier.refresh(names)
+
+    def find_lacking(self, keys: Sequence[PageKey]) -> list[Future[list[PageKey]]]:
+        """Asks each shared tier which of a prefix's `keys` it lacks, after the saves so far."""
+        pages = {self._name(key): key for key in reversed(keys)}  # in the order of `refresh`
+        return [tier.find_lacking(pages) for tier in self.shared if pages]
+
+    def first_pages(self, keys: Collection[PageKey], limit: int) -> list[PageKey]:
+        """Returns the first of `keys`, up to the one with which their pages reach `limit` bytes."""
+        before = accumulate((self._device.page_bytes[key.lifetime] for key in keys), initial=0)
+        return [key for key, size in zip(keys, before, strict=False) if size < limit]
 
     def fetch(self, hashes: Sequence[bytes], held: Set[PageKey]) -> Future[Fetched]:
         """Starts reading the pages with which a sequence of these page hashes resumes furthest.
@@ -129,7 +141,7 @@ class Tiers:
         return Fetched(match.entry_pages, match.pages, values)
 
     def _name(self, key: PageKey) -> str:
-        return store_key(self._numerics, key)
+        return store_key(self.numerics, key)
 
 
 def _tiles(pages: Collection[PageKey]) -> Iterator[tuple[Lifetime, list[PageKey]]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from dsv4_jax import RequestOutput
 from serving import calls
 from serving.errors import ApiError, explain
 from serving.rest.bodies import Json
@@ -99,6 +100,11 @@ def head(prefix: str, kind: str, model: str) -> Json:
     """Returns the fields that open a completion of either kind, and each of its chunks."""
     unique = f"{prefix}-{uuid.uuid4().hex}"
     return {"id": unique, "object": kind, "created": int(time.time()), "model": model}
+
+
+def handoff(output: RequestOutput) -> Json:
+    """Returns the field that tells a router the outcome of a handoff, once there is one."""
+    return {"kv_transfer_params": params} if (params := output.kv_transfer_params) else {}
 
 
 def usage(prompt: int, cached: int, completion: int) -> Json:

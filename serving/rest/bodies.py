@@ -199,9 +199,11 @@ class Choices(Sampling):
     logprobs_mode: str = RAW
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    kv_transfer_params: Json | None = None
 
     def params(self, service: Service, **overrides: Any) -> SamplingParams:
         shared = self.given("n", "stop", "prompt_logprobs", "logprobs_mode")
+        shared["extra_args"] = self.given("kv_transfer_params") or None
         return super().params(service, **shared | overrides)
 
 

@@ -119,7 +119,7 @@ class Writer:
             written = _choice(choice.index, reply.finish_reason, message=message)
             choices.append(written | self._token_fields(choice))
         ending = {"choices": choices, "usage": self._usage(output)}
-        return encode(self._head | ending | self._prompt_fields(output))
+        return encode(self._head | ending | self._prompt_fields(output) | answers.handoff(output))
 
     def events(self, _: int, output: RequestOutput) -> Pieces:
         head, options = self._head, self._body.stream_options
@@ -129,6 +129,8 @@ class Writer:
         if not self._opened:
             events[0] |= self._prompt_fields(output)
         self._opened = True
+        if output.finished:
+            events[-1] |= answers.handoff(output)
         if output.finished and options.include_usage:
             events.append(head | {"choices": [], "usage": self._usage(output)})
         return answers.events(events, named=False)

@@ -115,19 +115,22 @@ class Writer:
         self._offsets: dict[int, Offsets] = {}  # by choice, once it has begun
         self._unfinished = prompts
         self._prompt_tokens = self._cached = self._generated = 0
+        self._handoff: Json = {}  # of all the prompts: one that failed, if any did
 
     def choices(self, prompt_index: int, output: RequestOutput) -> tuple[int, Array]:
         return prompt_index, Array(self._choices(prompt_index, output))
 
     def whole(self, by_prompt: dict[int, Array]) -> Pieces:
         choices = Array.joining(by_prompt[index] for index in sorted(by_prompt))
-        return encode(self._head | {"choices": choices, "usage": self._usage()})
+        return encode(self._head | {"choices": choices, "usage": self._usage()} | self._handoff)
 
     def events(self, prompt_index: int, output: RequestOutput) -> Pieces:
         options, choices = self._body.stream_options, list(self._choices(prompt_index, output))
         counted = {"usage": self._usage()} if options.continuous_usage_stats else {}
         events = [{**self._head, "choices": [choice], **counted} for choice in choices]
         self._unfinished -= output.finished
+        if not self._unfinished:
+            events[-1] |= self._handoff
         if options.include_usage and not self._unfinished:
             events.append(self._head | {"choices": [], "usage": self._usage()})
         return answers.events(events, named=False)
@@ -140,6 +143,8 @@ class Writer:
             self._openings[prompt_index] = self._open(output)
             self._prompt_tokens += len(output.prompt_token_ids)
             self._cached += output.num_cached_tokens
+        if (params := output.kv_transfer_params) and ("error" in params or not self._handoff):
+            self._handoff = answers.handoff(output)
         for choice in output.outputs:
             raise_if_failed(choice)
             if self._body.only_echoes:

@@ -30,10 +30,10 @@ _ADVICE = {
     # Each of these belongs to another route.
     "This route spells it otherwise, or lacks it.": "n stop stop_sequences response_format "
     "logprobs top_logprobs prompt_logprobs echo prompt messages system instructions tools "
-    "reasoning_effort",
+    "reasoning_effort kv_transfer_params",
     "This server has no such feature.": "use_beam_search best_of length_penalty suffix documents "
     "logprob_token_ids logits_processors repetition_detection truncation_side top_a typical_p "
-    "no_repeat_ngram_size kv_transfer_params ec_transfer_params lora_path",
+    "no_repeat_ngram_size ec_transfer_params lora_path",
 }
 UNSUPPORTED = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
 NEUTRAL = {

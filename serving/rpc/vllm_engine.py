@@ -78,6 +78,7 @@ class VllmEngine:
             data_parallel_size=1,  # it spreads requests over its own devices
             block_size=PAGE_TOKENS,
             max_num_seqs=self._slots,
+            kv_role=self._service.settings.kv_role,
             constrained_decoding_start="after_reasoning",
         )
 
@@ -126,7 +127,7 @@ class VllmEngine:
     def _prepare(self, request: Any) -> Batch:
         limits.check_label("request_id", request.request_id)
         prompt = vllm_wire.read_prompt(request)
-        return self._service.batch([prompt], vllm_wire.read_params(request.sampling_params))
+        return self._service.batch([prompt], vllm_wire.read_params(request))
 
     @cached_property
     def _tokenizer_archive(self) -> bytes:

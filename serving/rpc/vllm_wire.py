@@ -7,12 +7,13 @@ import numpy as np
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from dsv4_jax import CompletionOutput, RequestOutput, SamplingParams, StructuredOutputsParams
-from dsv4_jax.client.wire import given_fields
+from dsv4_jax.client.wire import given_fields, pack_json, unpack_json
 from dsv4_jax.outputs import Logprobs, best_of, extend
 from dsv4_jax.text.workers import check_cancelled
 from serving import limits
 
 REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
+REQUEST_FIELDS.add("kv_transfer_params_json")
 CONSTRAINTS = "json_schema", "regex", "grammar", "choice", "json_object"
 
 
@@ -27,9 +28,9 @@ def read_prompt(request: Any) -> dict[str, Any]:
     return {"prompt_token_ids": request.tokenized.input_ids}  # copied once its length is checked
 
 
-def read_params(message: Any) -> SamplingParams:
-    """Reads sampling parameters. Zero means unset, except where the proto says `optional`."""
-    limits.check_lists(message)
+def read_params(request: Any) -> SamplingParams:
+    """Reads a request's options. Zero means unset, except where the proto says `optional`."""
+    limits.check_lists(message := request.sampling_params)
     fields: dict[str, Any] = {"max_tokens": None, "skip_special_tokens": False}
     fields |= given_fields(message)
     fields |= {name: _as_written(it) for name, it in fields.items() if isinstance(it, float)}
@@ -43,6 +44,8 @@ def read_params(message: Any) -> SamplingParams:
         structure[kind.removesuffix("_schema")] = list(value.choices) if kind == "choice" else value
         fields["structured_outputs"] = StructuredOutputsParams(**structure)
     _refuse(fields.keys() - SamplingParams.__annotations__.keys())
+    if text := request.kv_transfer_params_json:
+        fields["extra_args"] = {"kv_transfer_params": unpack_json("kv_transfer_params_json", text)}
     return SamplingParams(**fields, detokenize="stop" in fields)  # no text is sent
 
 
@@ -83,6 +86,7 @@ def _complete(output: RequestOutput, choice: CompletionOutput, params: SamplingP
         finish_reason=choice.finish_reason,
         matched_token_id=stop if isinstance(stop, int) else None,
         matched_stop_str=stop if isinstance(stop, str) else None,
+        kv_transfer_params_json=pack_json(output.kv_transfer_params),
         **_shared_fields(output, choice, params),
     )
     return pb.GenerateResponse(complete=ending).SerializeToString()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from typing import Literal
@@ -14,6 +13,7 @@ from dsv4_jax.client import Client
 from dsv4_jax.research import tasks
 from scripts.soak.process import ROOT, ServerProcess
 from tests.serving.callers import ANSWER, ONE_BUCKET, SUM, WEATHER, WORKING
+from tests.serving.two_servers import SAID
 
 pytestmark = pytest.mark.slow
 KEY, REPLY, ARGUMENTS = "secret", f"{WORKING}\n{ANSWER}", {"city": "Vilgun"}
@@ -224,12 +224,27 @@ def test_lm_eval_scores_and_generates(server, tmp_path):
     assert reported == [sum(score.logprobs.tolist()) for score in scores]
 
 
-def test_the_smg_router():
-    router, apart = program("smg"), ("unshare", "--net", "--map-root-user")
-    if not shutil.which("unshare") or subprocess.run([*apart, "true"]).returncode:
+def behind_smg(module, *arguments):
+    router, offline = program("smg"), ROOT / "scripts" / "offline"
+    if subprocess.run([offline, "true"]).returncode:
         pytest.skip("needs unshare, and the right to make a network namespace")
-    printed = run(*apart, sys.executable, "-m", "tests.serving.behind_router", router, cwd=ROOT)
-    assert json.loads(printed) == {
+    return json.loads(run(offline, sys.executable, "-m", module, router, *arguments, cwd=ROOT))
+
+
+REAL = pytest.mark.exhaustive(reason="CI hands off between real meshes in one process")
+
+
+@pytest.mark.parametrize("kind", ["scripted", pytest.param("real", marks=REAL)])
+def test_the_smg_router_drives_a_prefill_and_a_decode_server(kind):
+    found = behind_smg("tests.serving.two_servers", kind)
+    assert found.pop("handoffs") == [{"stored": 4}, {"received": 4}]
+    assert list(found) == ["grpc", "http"]
+    replies = [reply for both in found.values() for reply in both]
+    assert all(replies) if kind == "real" else replies == [SAID] * 4
+
+
+def test_the_smg_router():
+    assert behind_smg("tests.serving.behind_router") == {
         "reasoned": [WORKING, ANSWER],
         "streamed": REPLY,
         "called": [FUNCTION["name"], ARGUMENTS],

@@ -543,7 +543,7 @@ BAD_GENERATES = [
     (vllm_request([5], json_schema="[" * 100_000), "structured_outputs.json"),
     (vllm_request([5], structural_tag="{}"), "structural_tag"),
     (vllm_request([5], truncate_prompt_tokens=-2), "truncate_prompt_tokens"),
-    (vllm.GenerateRequest(text="a", kv_transfer_params_json="{}"), "kv_transfer_params_json"),
+    (vllm.GenerateRequest(text="a", kv_transfer_params_json="[]"), "kv_transfer_params"),
 ]
 
 

@@ -111,7 +111,7 @@ _TABLE = {
         "follow`."
     ),
     "device_ids=...": refused("Set CUDA_VISIBLE_DEVICES."),
-    "kv_offloading_backend= kv_offloading_size= kv_transfer_config= kv_events_config=": refused(
+    "kv_offloading_backend= kv_offloading_size= kv_events_config=": refused(
         "Use kv_tiers, such as host:8GiB or valkey://HOST:PORT, to keep and share cached pages."
     ),
     """

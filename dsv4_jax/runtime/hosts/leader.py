@@ -26,7 +26,7 @@ class Leader(Hosts):
         self._watchdog = Watchdog(link, settings.distributed_timeout_seconds)
         atexit.register(self._dismiss)
         # Tiers are the leader's alone, and their URLs may hold passwords.
-        shared = dataclasses.asdict(settings) | {"kv_tiers": None}
+        shared = dataclasses.asdict(settings) | {"kv_tiers": None, "kv_transfer_config": None}
         # Pin the commit, since a branch may move between the starts of two hosts.
         link.send(shared | {"revision": checkpoint.commit})
         worker, self.capacity = load_worker(settings, checkpoint, self._agree_on_room)
