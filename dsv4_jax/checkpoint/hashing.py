@@ -49,11 +49,11 @@ def hash_shards(tree: Any, shards: Mapping[jax.Device, Any]) -> list[ShardHash]:
 
     A leaf that a device does not hold is None. Arrays may be cut along their first two axes.
     """
-    wholes, found = dict(jax.tree.leaves_with_path(tree)), []
+    wholes, found = dict(jax.tree.leaves_with_path(tree)), list[ShardHash]()
     for device, held in shards.items():
         paths, arrays = zip(*jax.tree.leaves_with_path(held), strict=True)
         starts = [_start(wholes[path], device) for path in paths]
-        hashes = jax.device_get(hash_arrays(_where_hashed(list(arrays)), np.uint32(starts)))
+        hashes = np.asarray(hash_arrays(_where_hashed(list(arrays)), np.array(starts, np.uint32)))
         names = map(jax.tree_util.keystr, paths)
         found += map(ShardHash, names, starts, (lanes.tobytes() for lanes in hashes))
     return found
