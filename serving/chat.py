@@ -17,7 +17,11 @@ class Reply:
         self.calls = 0  # the tool calls that have begun
         self.finish_reason: str | None = None  # as in Chat Completions
         self.stop_string: str | None = None
-        self._end_of_thought, self._parser = prompt.end_of_thought, prompt.parser()
+        self._start_of_thought, self._end_of_thought = (
+            prompt.start_of_thought,
+            prompt.end_of_thought,
+        )
+        self._parser = prompt.parser()
 
     def push(self, choice: CompletionOutput) -> list[Delta]:
         """Takes what a choice has added, and returns it parsed."""
@@ -32,6 +36,8 @@ class Reply:
         return [delta for delta in deltas if self._include_reasoning or delta.kind != "reasoning"]
 
     def _count(self, tokens: list[int]) -> None:
+        if tokens and not self.tokens and self._start_of_thought not in (None, tokens[0]):
+            self._end_of_thought = None  # it could have opened a thought, and has not
         self.tokens += len(tokens)
         if self._end_of_thought in tokens:
             self.reasoning_tokens += tokens.index(self._end_of_thought)

@@ -19,6 +19,7 @@ from dsv4_jax.runtime.recording import trace_bytes
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 from dsv4_jax.text.chat import Conversation, Thinking
 from dsv4_jax.text.formats import ChatEncoder, ChatPrompt
+from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.workers import check_cancelled
 from serving import calls, limits, logs
 from serving.errors import ApiError, overflow
@@ -27,6 +28,7 @@ from serving.replies import Replies
 
 T = TypeVar("T")
 Prompt = Mapping[str, Any]  # as `LLM.generate` takes it
+Encode = Callable[[Tokenizer, str], list[int]]
 
 
 class Batch(NamedTuple):
@@ -145,7 +147,8 @@ class Service:
         """Checks a request against the limits, and tokenises its texts. Run it in `prepare`."""
         limits.check_params(params, self.options.max_logprobs)
         limits.check_batch(len(prompts) * params.n)
-        tokenized = [self._tokenized(prompt, params, add_special_tokens) for prompt in prompts]
+        encode = partial(Tokenizer.encode, add_special_tokens=add_special_tokens)
+        tokenized = [self._tokenized(prompt, params, encode) for prompt in prompts]
         if params.prompt_logprobs is not None:
             kept = (kept_length(_length(prompt), params, self.capacity) for prompt in tokenized)
             self._check_scored(sum(kept), params.prompt_logprobs)
@@ -190,16 +193,13 @@ class Service:
             self._empty.clear()
             await self._empty.wait()
 
-    def _tokenized(
-        self, prompt: Prompt, params: SamplingParams | None, add_special_tokens: bool
-    ) -> Prompt:
+    def _tokenized(self, prompt: Prompt, params: SamplingParams | None, encode: Encode) -> Prompt:
         check_cancelled()
         limits.check_label("cache_salt", prompt.get("cache_salt") or "")
         if (text := prompt.get("prompt")) is None:
             return prompt
         self.check_text(text, params)
-        tokens = self.llm.get_tokenizer().encode(text, add_special_tokens)
-        return {**prompt, "prompt_token_ids": tokens}
+        return {**prompt, "prompt_token_ids": encode(self.llm.get_tokenizer(), text)}
 
     def _salted(self, prompts: Sequence[Prompt]) -> list[Any]:
         """Adds the tenant to each prompt's cache salt, so that none hits another tenant's pages."""
@@ -208,8 +208,9 @@ class Service:
 
     def _checked_scoring(self, scoring: Scoring) -> Scoring:
         limits.check_logprobs("top_logprobs", scoring.top_logprobs, self.options.max_logprobs)
-        contexts = [self._tokenized(prompt, None, True) for prompt in scoring.contexts]
-        continuations = [self._tokenized(prompt, None, False) for prompt in scoring.continuations]
+        contexts = [self._tokenized(it, None, Tokenizer.encode) for it in scoring.contexts]
+        continuing = Tokenizer.encode_continuation
+        continuations = [self._tokenized(it, None, continuing) for it in scoring.continuations]
         rows = sum(
             scored_length(_length(context) + _length(continuation), self.capacity) - 1
             for context, continuation in zip(itertools.cycle(contexts), continuations)

@@ -39,20 +39,22 @@ class Prompt(_message.Message):
     def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class StructuredOutputs(_message.Message):
-    __slots__ = ("json", "regex", "choice", "grammar", "json_object", "after_reasoning")
+    __slots__ = ("json", "regex", "choice", "grammar", "json_object", "after_reasoning", "may_start_reasoning")
     JSON_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     JSON_OBJECT_FIELD_NUMBER: _ClassVar[int]
     AFTER_REASONING_FIELD_NUMBER: _ClassVar[int]
+    MAY_START_REASONING_FIELD_NUMBER: _ClassVar[int]
     json: str
     regex: str
     choice: Strings
     grammar: str
     json_object: bool
     after_reasoning: bool
-    def __init__(self, json: _Optional[str] = ..., regex: _Optional[str] = ..., choice: _Optional[_Union[Strings, _Mapping]] = ..., grammar: _Optional[str] = ..., json_object: _Optional[bool] = ..., after_reasoning: _Optional[bool] = ...) -> None: ...
+    may_start_reasoning: bool
+    def __init__(self, json: _Optional[str] = ..., regex: _Optional[str] = ..., choice: _Optional[_Union[Strings, _Mapping]] = ..., grammar: _Optional[str] = ..., json_object: _Optional[bool] = ..., after_reasoning: _Optional[bool] = ..., may_start_reasoning: _Optional[bool] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
     __slots__ = ("n", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "allowed_token_ids", "structured_outputs", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logprobs", "prompt_logprobs", "logprobs_mode", "detokenize", "skip_special_tokens", "include_stop_str_in_output", "bad_words", "truncate_prompt_tokens", "priority", "extra_args")

@@ -19,6 +19,7 @@ from dsv4_jax.text.chat.messages import read_messages
 from dsv4_jax.text.prompts import PromptType, prompt_parts
 
 POSITIONS_A_PART = 256
+REASONING_OPTIONS = "after_reasoning", "may_start_reasoning"
 TOP_TYPES = {"top_token_ids": "<i4", "top_logprobs": "<f4"}
 TRACE_TYPES = {"experts": "<i4", "picks": "<i4", "hidden_states": "<f4"}
 TRACE_LEVELS: dict[TraceLevel, pb.TraceLevel] = {
@@ -63,7 +64,8 @@ def pack_params(params: SamplingParams | None) -> pb.SamplingParams:
             value = pb.Strings(values=value)
         elif isinstance(value, dict):
             value = json.dumps(value)
-        fields["structured_outputs"] = {kind: value, "after_reasoning": structure.after_reasoning}
+        reasoning = {name: getattr(structure, name) for name in REASONING_OPTIONS}
+        fields["structured_outputs"] = {kind: value, **reasoning}
     return pb.SamplingParams(**fields)
 
 

@@ -60,7 +60,7 @@ class Engine:
         self._launched: LaunchedStep | None = None
         self._masks = MaskMaker()
         self._handoffs = Handoffs(self.metrics, self.config.window)
-        self._decode_token = cache(lambda token: tokenizer.decode([token]) if tokenizer else None)
+        self._decode_token = cache(tokenizer.token_text) if tokenizer else lambda token: None
         self._request_ids = map(str, itertools.count())
         self._seeds = random.Random(int(seed))
         self.forget()

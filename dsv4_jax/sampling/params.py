@@ -31,6 +31,7 @@ class StructuredOutputsParams:
     grammar: str | None = None  # in Lark or GBNF
     json_object: bool | None = None
     after_reasoning: bool = True  # reasoning that the prompt leaves open is not constrained
+    may_start_reasoning: bool = False  # nor is reasoning with which the output begins
 
     def __post_init__(self) -> None:
         given = [name for name in CONSTRAINTS if getattr(self, name) not in (None, False)]

@@ -15,7 +15,7 @@ class BadWords:
         for word in words:
             check_cancelled()
             for text in (word.lstrip(), " " + word.lstrip()):
-                *start, last = tokenizer.encode(text, add_special_tokens=False)
+                *start, last = tokenizer.encode_continuation(text)
                 last_tokens[tuple(start)].add(last)
         self.always_banned = last_tokens.pop((), set())  # the words of one token
         # " word" is often a space and then a token that is banned anyway.

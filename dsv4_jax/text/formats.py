@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 from dsv4_jax.text.chat import Conversation, Message, Thinking, Tool
-from dsv4_jax.text.chat.arguments import Function
 from dsv4_jax.text.chat.conversation import TEMPLATE_OPTIONS
 from dsv4_jax.text.chat.deepseek import V4, V32
 from dsv4_jax.text.chat.literal import PromptTokenizer, Quoter, unmarked
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.chat.replies import ReplyParser
-from dsv4_jax.text.chat.tool_grammar import Calls, Markup, token_rules
+from dsv4_jax.text.chat.tool_grammar import Calls, JsonCalls, Markup, token_rules
 from dsv4_jax.text.chat.unknown import check_spelling, warn_ignored
-from dsv4_jax.text.tokenizer import END_OF_THOUGHT, Tokenizer
+from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT, Tokenizer
 
 if TYPE_CHECKING:
     from dsv4_jax.text.chat.template import ChatTemplate
@@ -24,11 +23,15 @@ if TYPE_CHECKING:
 class ChatFormat(NamedTuple):
     """Says how a release writes its prompts and marks up its tool calls."""
 
-    markup: Markup  # of tool calls
+    markup: Markup | None  # of tool calls; without one, the template shows which
     writer: V4 | V32 | None = None  # without one, the checkpoint's template writes the prompt
 
     def encoder(self, tokenizer: Tokenizer, template: str | None = None) -> "ChatEncoder":
         return ChatEncoder(self, tokenizer, template)
+
+
+# For families whose checkpoints each have a template of their own, such as Llama and Qwen.
+FROM_TEMPLATE = ChatFormat(None)
 
 
 class ChatPrompt(NamedTuple):
@@ -37,7 +40,9 @@ class ChatPrompt(NamedTuple):
     text: str
     tokens: list[int]
     structure: StructuredOutputsParams | None
-    end_of_thought: int | None  # the token, if the reply opens with reasoning
+    start_of_thought: int | None  # the token, if the reply may open a thought by itself
+    end_of_thought: int | None  # the token, if the reply opens with reasoning, or may
+    has_special_tags: bool  # whether the reply's tags would be skipped as special tokens
     parser: Callable[[], ReplyParser]  # makes a new parser for each choice
 
     def as_prompt(self, cache_salt: str | None) -> dict[str, Any]:
@@ -45,11 +50,13 @@ class ChatPrompt(NamedTuple):
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
         """Returns `params` with this chat's grammar, if it has one, as `structured_outputs`."""
-        if not self.structure:
-            return params
-        if params.structured_outputs:
+        if self.structure and params.structured_outputs:
             raise ValueError("structured_outputs cannot join a response format or enforced tools.")
-        return dataclasses.replace(params, structured_outputs=self.structure)
+        structure = self.structure or params.structured_outputs
+        if structure and structure.after_reasoning and self.start_of_thought is not None:
+            structure = dataclasses.replace(structure, may_start_reasoning=True)
+        skips = params.skip_special_tokens and not self.has_special_tags
+        return dataclasses.replace(params, structured_outputs=structure, skip_special_tokens=skips)
 
 
 class ChatEncoder:
@@ -58,7 +65,7 @@ class ChatEncoder:
     def __init__(self, form: ChatFormat, tokenizer: Tokenizer, template: str | None = None) -> None:
         self._format, self._tokenizer, self._template = form, tokenizer, template
         self._prompts = PromptTokenizer(tokenizer)
-        self._quote = Quoter(self._prompts.added)
+        self._quote = Quoter(tokenizer.markers)
 
     def check(self, thinking: Thinking) -> None:
         """Refuses reserved or misspelt `chat_template_kwargs`, and logs those with no effect."""
@@ -95,10 +102,10 @@ class ChatEncoder:
         self.check(conversation.thinking)
         thinking = conversation.thinking.over((default or Thinking()).over(Thinking()))
         conversation = dataclasses.replace(conversation, thinking=thinking)
-        marked = self._writer.render(conversation, self._quote)
+        writer, markup = self._writer, self._markup(conversation)
+        marked = writer.render(conversation, self._quote)
 
         # Like DeepSeek's API, open the block of a forced call when no reasoning may precede it.
-        writer, markup = self._writer, self._format.markup
         forced = conversation.tool_choice.mode == "required" and conversation.ending == "reply"
         opening = writer.markup.opening if isinstance(writer, V4) else ""
         if opened := bool(opening and forced and not thinking.on):
@@ -108,15 +115,46 @@ class ChatEncoder:
         if check_text:
             check_text(text)
         tokens = self._prompts.encode(marked)
-        end_of_thought = self._tokenizer.awaited_end_of_thought(tokens)
-        settled = conversation.ending == "continue" or text.rstrip().endswith(END_OF_THOUGHT)
-        thinks = True if end_of_thought is not None else False if settled else None
-        functions = conversation.callable_tools
-        if functions:  # raises if the tokenizer lacks the markup's tokens, as no call would parse
-            token_rules(markup.tokens, self._tokenizer)
-        structure = self._structure(conversation, functions, opened)
-        parser = partial(ReplyParser, markup, functions, thinks, opened)
-        return ChatPrompt(text, tokens, structure, end_of_thought, parser)
+        thinks, functions = self._thinks(conversation, marked, tokens), conversation.callable_tools
+        tags = [START_OF_THOUGHT, END_OF_THOUGHT] if thinks is not False else []
+        if markup and functions:
+            token_rules(markup.tokens, self._tokenizer)  # raises if the tokenizer lacks one
+            tags += markup.tokens
+        start, end = map(self._tokenizer.token_id, (START_OF_THOUGHT, END_OF_THOUGHT))
+        own_lines = self._format is FROM_TEMPLATE
+        return ChatPrompt(
+            text,
+            tokens,
+            self._structure(conversation, markup, opened),
+            start_of_thought=start if thinks is None else None,
+            end_of_thought=None if thinks is False else end,
+            has_special_tags=any(map(self._tokenizer.is_special, tags)),
+            parser=partial(ReplyParser, markup, functions, thinks, opened, own_lines),
+        )
+
+    def _markup(self, conversation: Conversation) -> Markup | None:
+        """Returns the markup of tool calls. Raises ValueError if the chat has tools but none."""
+        if self._format.markup or isinstance(template := self._writer, V4 | V32):
+            return self._format.markup
+        if conversation.shown_tools and not template.markup:
+            raise ValueError(
+                "tools: this model's chat template shows no tools, or their calls cannot be "
+                "parsed. Those that can are in <tool_call> tags, as Qwen3 or GLM writes them."
+            )
+        if not template.shows_calls and any(message.calls for message in conversation.messages):
+            raise ValueError("messages: this model's chat template cannot show tool_calls.")
+        return template.markup if conversation.shown_tools else None
+
+    def _thinks(self, conversation: Conversation, marked: str, tokens: list[int]) -> bool | None:
+        """Says whether the prompt leaves a thought open. With None, the reply may open one."""
+        writer = self._writer
+        if not (self._format.markup or isinstance(writer, V4 | V32) or writer.knows_thoughts):
+            return False
+        tail = marked.rstrip()  # some tokenizers spell the tags in several tokens
+        awaited = self._tokenizer.awaited_end_of_thought(tokens)
+        if awaited is not None or tail.endswith(START_OF_THOUGHT):
+            return True
+        return False if conversation.ending == "continue" or tail.endswith(END_OF_THOUGHT) else None
 
     @cached_property
     def _writer(self) -> "V4 | V32 | ChatTemplate":
@@ -125,22 +163,22 @@ class ChatEncoder:
             return self._format.writer
         from dsv4_jax.text.chat.template import ChatTemplate  # imports Jinja
 
-        folder, markup = self._tokenizer.path.parent, self._format.markup
-        return ChatTemplate(folder, self._template, self._prompts.added, markup.tokens)
+        tags = (self._format.markup or JsonCalls()).tokens
+        return ChatTemplate(self._tokenizer, self._template, tags)
 
     def _structure(
-        self, conversation: Conversation, functions: Sequence[Function], opened: bool
+        self, conversation: Conversation, markup: Markup | None, opened: bool
     ) -> StructuredOutputsParams | None:
         """Returns the constraint on the reply, or None if it is free.
 
         Tool calls are held to a grammar only on request, since a grammar costs speed.
         """
-        schema, regex, _ = conversation.answer
+        functions, (schema, regex, _) = conversation.callable_tools, conversation.answer
         if regex is not None:
             if functions:
                 raise ValueError("A response_format of regex cannot be used with tools.")
             return StructuredOutputsParams(regex=regex)
-        if not functions:
+        if not (markup and functions):
             json_schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
             return None if schema is None else StructuredOutputsParams(json=json_schema)
         choice, parallel = conversation.tool_choice, conversation.parallel_calls
@@ -149,4 +187,4 @@ class ChatEncoder:
         if not (required or limited or not parallel or schema is not None):
             return None
         calls = Calls(functions, opened, required, parallel, schema)
-        return StructuredOutputsParams(grammar=self._format.markup.grammar(calls, self._tokenizer))
+        return StructuredOutputsParams(grammar=markup.grammar(calls, self._tokenizer))

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dsv4_jax.config.checks import error_context
-from dsv4_jax.sampling.masks import free_mask, mask_words, without
+from dsv4_jax.sampling.masks import MASK_BITS, free_mask, mask_words, without
 from dsv4_jax.sampling.params import StructuredOutputsParams
 from dsv4_jax.text import grammar_trial
-from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT, Tokenizer
 from dsv4_jax.text.workers import check_cancelled, start_child
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Grammar:
     mask: np.ndarray
     tokenizer: Tokenizer
     thinking_mask: np.ndarray | None  # used during reasoning, if the grammar starts only after it
+    start_of_thought: int | None  # the token, if the output may begin with reasoning of its own
 
     def start(self, prompt: Sequence[int]) -> "Guide":
         """Returns the guide for a new choice, which first lets any reasoning that is open end."""
@@ -49,6 +50,9 @@ class Grammar:
             awaited = self.tokenizer.awaited_end_of_thought(prompt)
             if awaited is not None:
                 return Guide(self, self.thinking_mask, awaited)
+        if (start := self.start_of_thought) is not None:
+            only_start = ~without(free_mask(len(self.mask) * MASK_BITS), [start])
+            return Guide(self, self.mask | only_start, None)
         return Guide(self, self.mask, None)
 
 
@@ -72,6 +76,12 @@ class Guide:
         if self.end_of_thought is not None:
             if token == self.end_of_thought:
                 self.mask, self.end_of_thought = self.grammar.mask, None
+            return ""
+        grammar = self.grammar
+        if token == grammar.start_of_thought and self.matcher is None:
+            assert grammar.thinking_mask is not None
+            self.mask = grammar.thinking_mask
+            self.end_of_thought = grammar.tokenizer.token_id(END_OF_THOUGHT)
             return ""
         self.matcher = self.matcher or self.grammar.matcher.deep_copy()
         _consumer.consume(self.matcher, token, self.grammar.vocabulary)
@@ -113,7 +123,8 @@ def compile_grammar(
     unusable = f"structured_outputs.{kind} cannot be used"
     with error_context(unusable, TypeError, ValueError, RecursionError):
         model = tokenizer, config.vocab_size, config.eos_token_ids
-        key = (*_source(kind, value), structure.after_reasoning, *model)
+        reasoning = structure.after_reasoning, structure.may_start_reasoning
+        key = (*_source(kind, value), *reasoning, *model)
         grammar = _in_use[key] = _in_use.get(key) or _compile(*key)
     return grammar
 
@@ -131,6 +142,7 @@ def _compile(
     kind: str,
     source: str,
     after_reasoning: bool,
+    may_start_reasoning: bool,
     tokenizer: Tokenizer,
     size: int,
     eos_ids: tuple[int, ...],
@@ -146,7 +158,9 @@ def _compile(
         raise ValueError(fault)
     # Reasoning is unconstrained, except that the reply may not end inside it.
     thinking_mask = without(free_mask(size), eos_ids) if after_reasoning else None
-    return Grammar(matcher, vocabulary, mask, tokenizer, thinking_mask)
+    start, end = map(tokenizer.token_id, (START_OF_THOUGHT, END_OF_THOUGHT))
+    starts = after_reasoning and may_start_reasoning and end is not None
+    return Grammar(matcher, vocabulary, mask, tokenizer, thinking_mask, start if starts else None)
 
 
 def _pass_trial(kind: str, source: str) -> str:
@@ -183,11 +197,11 @@ def _next_mask(matcher: "LLMatcher", words: int) -> np.ndarray:
 
 
 class _Spellings:
-    """Adapts a tokenizer for `llguidance`. A grammar gets an added token only by naming it."""
+    """Adapts a tokenizer for `llguidance`. A grammar gets a marker only by naming it."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        self.special_token_ids = [token for token in tokenizer.added_ids if token < size]
+        self.special_token_ids = [token for token in tokenizer.markers.values() if token < size]
         self.eos_token_id, self.bos_token_id = eos_id, None
         self._tokenizer = tokenizer
         self._plain = set(range(size)).difference(self.special_token_ids)
@@ -196,9 +210,9 @@ class _Spellings:
         }
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenises text that a grammar forces, treating an added token's spelling as text."""
+        """Tokenises text that a grammar forces, treating a marker's spelling as text."""
         tokens: list[int] = []
-        for token in self._tokenizer.encode(text.decode(), add_special_tokens=False):
+        for token in self._tokenizer.encode_continuation(text.decode()):
             bytewise = (self._by_byte[byte] for byte in self._tokenizer.token_bytes(token))
             tokens += [token] if token in self._plain else bytewise
         return tokens

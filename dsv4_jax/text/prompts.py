@@ -87,11 +87,11 @@ def prompt_parts(prompt: Any, kept_length: Limit = int) -> tuple[Any, list[int] 
 def read_prompt(
     prompt: Any, tokenizer: GetTokenizer, *, opens: bool = True, kept_length: Limit = int
 ) -> Prompt:
-    """Reads a prompt in any form. Only text that `opens` a sequence gains special tokens."""
+    """Reads a prompt in any form. Only text that `opens` a sequence gains a BOS or a space."""
     check_cancelled()
     text, tokens, salt = prompt_parts(prompt, kept_length)
     if tokens is None:
-        tokens = tokenizer().encode(text, add_special_tokens=opens)
+        tokens = tokenizer().encode(text) if opens else tokenizer().encode_continuation(text)
     return Prompt(tokens, text, salt)
 
 

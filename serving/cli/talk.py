@@ -11,7 +11,7 @@ import dsv4_jax
 from dsv4_jax import SamplingParams
 from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.text.chat import Message
-from dsv4_jax.text.tokenizer import END_OF_THOUGHT
+from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT
 from serving.cli import flags
 
 STDIN = "Standard input"
@@ -56,13 +56,13 @@ def chat(args: argparse.Namespace) -> None:
     for line in filter(None, map(str.strip, _lines(interactive))):
         messages = [*history, {"role": "user", "content": line}]
         try:
-            reply = _print_reply(llm, _render(llm, args, messages), params)
+            reply = _print_reply(llm, prompt := _render(llm, args, messages), params)
         except (KeyboardInterrupt, ValueError) as error:
             if not interactive:
                 raise
             print(error, file=sys.stderr)
         else:
-            history = [*messages, _assistant_message(reply, args.thinking)]
+            history = [*messages, _assistant_message(prompt["prompt"], reply)]
 
 
 def _load(args: argparse.Namespace) -> tuple["dsv4_jax.LLM", SamplingParams]:
@@ -93,10 +93,10 @@ def _render(llm: "dsv4_jax.LLM", args: argparse.Namespace, turns: list[Message])
     return llm.render_chat([*system, *turns], chat_template_kwargs={"thinking": args.thinking})
 
 
-def _assistant_message(reply: str, thinking: bool) -> Message:
-    if not thinking:
+def _assistant_message(prompt: str, reply: str) -> Message:
+    if not (prompt.rstrip().endswith(START_OF_THOUGHT) or reply.startswith(START_OF_THOUGHT)):
         return {"role": "assistant", "content": reply}
-    reasoning, _, answer = reply.partition(END_OF_THOUGHT)
+    reasoning, _, answer = reply.removeprefix(START_OF_THOUGHT).partition(END_OF_THOUGHT)
     return {"role": "assistant", "content": answer, "reasoning_content": reasoning}
 
 

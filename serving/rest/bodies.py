@@ -121,6 +121,7 @@ class Structure(BaseModel, extra="forbid"):
     grammar: str | None = None
     json_object: bool | None = None
     after_reasoning: bool = True
+    may_start_reasoning: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -91,7 +91,7 @@ class Offsets:
         start, data = self.characters, self.partial + spelling
         text, used = codecs.utf_8_decode(data, "replace", False)
         self.characters, self.partial = start + len(text), data[used:]
-        return start
+        return max(start, 0)
 
 
 @dataclass
@@ -158,11 +158,15 @@ class Writer:
     def _open(self, output: RequestOutput) -> Opening:
         body, opening = self._body, Opening()
         tokens, positions = output.prompt_token_ids, output.prompt_logprobs or ()
+        text = output.prompt or ""
         if body.echo and output.prompt is None and self._tokenizer:
-            opening.text = Text(self._tokenizer.decode(tokens))
-        elif body.echo:
-            opening.text = Text(output.prompt or "")
+            text = self._tokenizer.decode(tokens)
+        if body.echo:
+            opening.text = Text(text)
         if body.echo and body.logprobs is not None:
+            spelt = b"".join(map(self._namer.spelling, tokens)).decode(errors="replace")
+            if spelt.endswith(text):  # a BOS or a space that the tokenizer has added takes no room
+                opening.offsets.characters = len(text) - len(spelt)
             opening.logprobs = self._logprobs(tokens, positions, opening.offsets, False)
         if body.return_token_ids:
             opening.fields["prompt_token_ids"] = Array(tokens)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from dsv4_jax import Logprob
 from dsv4_jax.outputs import Logprobs, best_of
@@ -32,10 +33,10 @@ class TokenNamer:
     def _name(self, token: int) -> str:
         if self._as_ids or not (spelt := self.spelling(token)):
             return f"token_id:{token}"
-        try:
-            return spelt.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+        if self._tokenizer and token not in self._tokenizer.second_spellings:
+            with suppress(UnicodeDecodeError):
+                return spelt.decode()
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 
 
 def completion_logprobs(

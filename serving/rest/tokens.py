@@ -35,8 +35,11 @@ async def tokenizer_info(service: Service, request: web.Request) -> web.Response
     """Returns the BOS and EOS tokens, so that lm-eval needs no tokenizer of its own."""
     tokenizer, config = service.llm.get_tokenizer(), service.config
     ids = {"bos_token": config.bos_token_id, "eos_token": next(iter(config.eos_token_ids), None)}
-    texts = {name: tokenizer.decode([token]) for name, token in ids.items() if token is not None}
-    return answers.small(texts)
+    texts = {name: tokenizer.token_text(token) for name, token in ids.items() if token is not None}
+    # The tokenizer's settings come first. Qwen's say that it has no BOS, though its config has one.
+    for name in ids.keys() & tokenizer.settings.keys():
+        texts[name] = tokenizer.named_tokens.get(name, "")
+    return answers.small({name: text for name, text in texts.items() if text})
 
 
 def _tokenize(service: Service, data: bytes) -> encoding.Pieces:

@@ -16,7 +16,7 @@ from dsv4_jax import EngineError
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.engine.metrics import Gauge
 from dsv4_jax.families.registry import FAMILIES
-from dsv4_jax.text.tokenizer import FILE_NAME, SETTINGS_FILE, TEMPLATE_FILE
+from dsv4_jax.text.tokenizer_files import FILE_NAME, SETTINGS_FILE, TEMPLATE_FILE
 from serving import calls, limits
 from serving.errors import ApiError
 from serving.rpc import vllm_wire

@@ -37,7 +37,9 @@ class Actor(Mesh):
         return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
 
 
-def scripted_llm(golden, tokenizer, *, pages=32, template=None, sampling=None, **changes):
+def scripted_llm(
+    golden, tokenizer, *, pages=32, template=None, sampling=None, form=None, **changes
+):
     values = json.loads((GOLDENS / golden / "config.json").read_text())
     sizes = capacity(pages=pages)
     actor = Actor(sizes, 128)
@@ -45,7 +47,7 @@ def scripted_llm(golden, tokenizer, *, pages=32, template=None, sampling=None, *
     return LLM.from_engine(
         Engine(actor, sizes, Tiers([], actor), tokenizer, 0),
         Settings(model=golden, chat_template=template),
-        release_format(actor.config.family, values | changes),
+        form or release_format(actor.config.family, values | changes),
         sampling or {},
     )
 

@@ -46,7 +46,9 @@ def wander(structure, seed, favouring='"]}', tokenizer=NANO):
     """A random text that the grammar allows. It leans to characters and markers that end things."""
     rng, config, tokens = np.random.default_rng(seed), _config(tokenizer), []
     guide, weights = guide_for(structure, tokenizer=tokenizer), np.ones(config.vocab_size)
-    weights[[*tokenizer.added_ids, *(tokenizer.encode(letter)[0] for letter in favouring)]] = 1000
+    weights[
+        [*tokenizer.markers.values(), *(tokenizer.encode(letter)[0] for letter in favouring)]
+    ] = 1000
     while not set(config.eos_token_ids).intersection(tokens[-1:]):
         choices = allowed(guide)
         tokens.append(int(rng.choice(choices, p=weights[choices] / weights[choices].sum())))

@@ -50,5 +50,5 @@ def test_a_named_tokenizer_that_is_missing_or_unusable_is_refused(tmp_path):
         find_tokenizer(str(tmp_path), None)
     words = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
     path.write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": words}))
-    with pytest.raises(ValueError, match="not a byte-level tokenizer"):
+    with pytest.raises(ValueError, match="neither byte-level nor"):
         find_tokenizer(str(path), None)

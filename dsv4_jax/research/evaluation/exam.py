@@ -89,7 +89,10 @@ class Exam:
     ) -> list[int]:
         worked = "".join(f"{_framed(each)} {each.reply}\n\n" for each in examples)
         if self.lm_eval:
-            return vocabulary.encode(worked + _framed(posed.verbatim), opens=False)
+            text, local = worked + _framed(posed.verbatim), vocabulary.local
+            return (
+                local.encode(text, add_special_tokens=False) if local else vocabulary.encode(text)
+            )
         tokens = vocabulary.encode(worked + _framed(posed.problem))
         # The models expect these, and their tokenizers do not add them.
         opening = [token for spelling in OPENERS for token in vocabulary.special(spelling)]

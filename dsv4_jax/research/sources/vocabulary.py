@@ -37,9 +37,9 @@ class Vocabulary:
         return cls(next(pinned, None) or find_tokenizer(name, None), sources)
 
     def encode(self, text: str, opens: bool = True) -> list[int]:
-        """Tokenises `text`. With `opens`, a local tokenizer adds its special tokens."""
+        """Tokenises `text`. With `opens`, a local tokenizer adds any BOS or space of its own."""
         if self.local:
-            return self.local.encode(text, add_special_tokens=opens)
+            return self.local.encode(text) if opens else self.local.encode_continuation(text)
         if not self._remote:
             raise ValueError(
                 "Text needs a tokenizer, and no source has one. Name one, or give ids."

@@ -143,7 +143,7 @@ class Argument(NamedTuple):
         if "string" in types:
             return to_json(written)
         repaired = parse_json(value) if isinstance(value, str) else value
-        repaired = _python_literal(written) if repaired is NOT_JSON else repaired
+        repaired = python_literal(written) if repaired is NOT_JSON else repaired
         if isinstance(repaired, float) and repaired.is_integer():
             repaired = int(repaired)
         if TYPE_NAMES.get(type(repaired)) in types:
@@ -166,7 +166,7 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def _python_literal(text: str) -> Any:
+def python_literal(text: str) -> Any:
     """Reads `True`, `None`, single quotes, trailing commas, `007` and raw line breaks."""
     if (word := text.strip().lower()) in ("true", "false", "null"):
         return json.loads(word)

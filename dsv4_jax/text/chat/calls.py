@@ -1,5 +1,6 @@
 """Turns the keys and values of a call, as a model writes them, into its JSON arguments."""
 
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +13,24 @@ WRAPPERS = "arguments", "input"  # a model may put all its arguments inside one 
 class CallWriter:
     """Writes one call's arguments as a JSON object. A string value is streamed as it arrives."""
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
+    def __init__(self, name: str, functions: Mapping[str, Function]) -> None:
+        self.opening = Delta("call", name, f"call_{uuid.uuid4().hex[:24]}")
+        self._function = functions.get(name) or Function(name, {})
         self._written: dict[str, Any] = {}
         self._strays: list[str] = []
         self._value: list[str] = []
         self._streams = False
+
+    def takes_text(self, key: str) -> bool:
+        """Says whether the argument `key` may be a string."""
+        return self._function.argument(key, self._written).is_text(True)
+
+    def json_value(self, key: str, written: str) -> list[Delta]:
+        """Takes a whole argument from a markup in which every value is JSON."""
+        if (value := parse_json(written)) is None:  # not the string "null", whatever the schema
+            return [self._member(key, None, "null")]
+        is_text = isinstance(value, str) and self.takes_text(key)
+        return self.begin(key, is_text) + self.extend(value if is_text else written) + self.end()
 
     def begin(self, key: str, is_string: bool | None) -> list[Delta]:
         """Starts the argument `key`. `is_string` is what the markup declares, if anything."""

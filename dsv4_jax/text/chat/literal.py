@@ -9,7 +9,7 @@ from typing import Any
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.workers import check_cancelled
 
-# Put inside an added token's spelling while a prompt is written, and taken out at the end.
+# Put inside a marker's spelling while a prompt is written, and taken out at the end.
 SEAM = secrets.token_hex(8)
 
 
@@ -41,20 +41,14 @@ class PromptTokenizer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.added = {tokenizer.decode([token]): token for token in tokenizer.added_ids}
-        self._added = re.compile(f"({_any_of(self.added)})")
+        self._markers = re.compile(f"({_any_of(tokenizer.markers)})")
 
     def encode(self, marked: str) -> list[int]:
         if SEAM not in marked:
             return self._tokenizer.encode(marked, add_special_tokens=False)
-        tokens = []
-        for index, piece in enumerate(self._added.split(marked)):
-            if index % 2:  # an added token
-                tokens.append(self.added[piece])
-            else:
-                check_cancelled()
-                tokens += self._tokenizer.plain.encode(unmarked(piece), add_special_tokens=False)
-        return tokens
+        markers, pieces = self._tokenizer.markers, enumerate(self._markers.split(marked))
+        parts = (markers[piece] if index % 2 else unmarked(piece) for index, piece in pieces)
+        return self._tokenizer.encode_parts(parts)
 
 
 def unmarked(text: str) -> str:

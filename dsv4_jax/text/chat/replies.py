@@ -6,7 +6,6 @@ times. Markup that is slightly wrong is repaired, and text that fits nowhere bec
 
 import functools
 import re
-import uuid
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
@@ -15,7 +14,8 @@ from dsv4_jax.text.chat import tool_grammar as glm
 from dsv4_jax.text.chat.arguments import Function
 from dsv4_jax.text.chat.calls import CallWriter
 from dsv4_jax.text.chat.conversation import Delta, tool_call
-from dsv4_jax.text.chat.tool_grammar import Dsml, Markup
+from dsv4_jax.text.chat.json_calls import JsonCallReader
+from dsv4_jax.text.chat.tool_grammar import Dsml, JsonCalls, Markup
 from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT, TOOL_MARK
 
 STOP = "\ud800"  # stands for the model's end token; decoded text never holds a lone surrogate
@@ -33,6 +33,7 @@ class State(Enum):
     KEY = auto()
     GAP = auto()  # between a key and its value
     VALUE = auto()
+    JSON = auto()  # a call that is one JSON object
 
 
 class Tags:
@@ -47,7 +48,7 @@ class Tags:
 
 
 @functools.cache
-def _tags(markup: Markup | None) -> dict[State, Tags]:
+def _tags(markup: Markup | None, own_lines: bool) -> dict[State, Tags]:
     """Returns the parser's transitions for `markup`. With None, it recognises no tool calls."""
     text: dict[str, State] = {}
     table: dict[State, dict[str, State]] = {}
@@ -62,6 +63,9 @@ def _tags(markup: Markup | None) -> dict[State, Tags]:
         table = {State.NAME: call, State.CALL: call, State.VALUE: value}
         table[State.KEY] = call | {'">': State.VALUE}
         text = text | {f"\n\n{tag}": to for tag, to in text.items()}
+    elif isinstance(markup, JsonCalls):
+        text = {glm.CALL: State.JSON, "\n" + glm.CALL: State.JSON}
+        table = {State.JSON: {glm.CALL: State.JSON, glm.END_CALL: State.TEXT}}
     elif markup:
         text = {glm.CALL: State.NAME}
         call = text | {glm.KEY: State.KEY, glm.END_CALL: State.TEXT}
@@ -73,7 +77,9 @@ def _tags(markup: Markup | None) -> dict[State, Tags]:
             State.VALUE: {glm.END_VALUE: State.CALL, glm.END_CALL + STOP: State.TEXT},
         }
     table[State.TEXT] = text
-    table[State.DRAFT] = {END_OF_THOUGHT: State.TEXT}
+    table[State.DRAFT] = dict.fromkeys(
+        [END_OF_THOUGHT, "\n" * own_lines + END_OF_THOUGHT], State.TEXT
+    )
     table[State.THOUGHT] = table[State.DRAFT] | dict.fromkeys(text, State.DRAFT)
     return {state: Tags(leads_to) for state, leads_to in table.items()}
 
@@ -81,13 +87,21 @@ def _tags(markup: Markup | None) -> dict[State, Tags]:
 class ReplyParser:
     """Parses one choice. Without `functions`, the markup of calls is mere text.
 
-    `thinks` is whether the prompt leaves a thought open. With None, the reply may open one.
+    `thinks` is whether the prompt leaves a thought open. With None, the reply may open one. With
+    `own_lines`, the line breaks around a thought's tags belong to them.
     """
 
     def __init__(
-        self, markup: Markup, functions: Sequence[Function], thinks: bool | None, opened: bool
+        self,
+        markup: Markup | None,
+        functions: Sequence[Function],
+        thinks: bool | None,
+        opened: bool,  # the prompt has begun the block of calls
+        own_lines: bool,
     ) -> None:
-        self._is_dsml, self._tags = isinstance(markup, Dsml), _tags(markup if functions else None)
+        self._is_dsml = isinstance(markup, Dsml)
+        self._tags = _tags(markup if functions else None, own_lines)
+        self._own_lines, self._skips_line_breaks = own_lines, False
         self._functions = {function.name: function for function in functions}
         self._state, self._may_think = State.THOUGHT if thinks else State.TEXT, thinks is None
         self._held = ""  # may yet turn out to begin a tag
@@ -95,6 +109,7 @@ class ReplyParser:
         self._after_markup = opened  # where white space alone is no content
         self._opener = self._key = ""  # the tag that began the open call, and its latest key
         self._call: CallWriter | None = None
+        self._json: JsonCallReader | None = None
         self._deltas: list[Delta] = []
 
     def push(self, text: str, finish_reason: str | None = None) -> list[Delta]:
@@ -109,6 +124,7 @@ class ReplyParser:
                 return []
             if text.startswith(START_OF_THOUGHT):
                 self._state, text = State.THOUGHT, text.removeprefix(START_OF_THOUGHT)
+                self._skips_line_breaks = self._own_lines
             self._may_think = False
         self._scan(text + STOP * (finish_reason == "stop"))
         if finish_reason not in (None, "stop"):
@@ -129,7 +145,12 @@ class ReplyParser:
 
     def _take_text(self, text: str) -> None:
         """Sends on text that holds no tag, or keeps it until the next tag tells what it is."""
-        if self._state is State.THOUGHT:
+        if self._skips_line_breaks:
+            text = text.lstrip("\n")
+            self._skips_line_breaks = not text
+        if self._json:
+            self._deltas += self._json.push(text)
+        elif self._state is State.THOUGHT:
             self._deltas.append(Delta("reasoning", text))
         elif self._state is State.TEXT and (text.strip() or not self._after_markup):
             self._after_markup = False
@@ -145,8 +166,15 @@ class ReplyParser:
 
     def _cross_tag(self, tag: str, following: State) -> None:
         """Moves to the state after `tag`, and settles the text that was gathered before it."""
+        if self._json and self._json.in_string and tag != STOP:
+            self._take_text(tag)
+            return
         state, self._state, gathered = self._state, following, self._release()
-        if state is State.THOUGHT:
+        self._skips_line_breaks = self._own_lines and tag.endswith(END_OF_THOUGHT)
+        if self._json:
+            self._deltas += self._json.close()
+            self._json = None
+        elif state is State.THOUGHT:
             self._gathered = [tag] * (following is State.DRAFT)
         elif state is State.DRAFT:
             ends_in_call = re.search(f"(?:{TOOL_MARK}[ \\w]*>|{glm.END_CALL})\\s*\\Z", gathered)
@@ -159,6 +187,8 @@ class ReplyParser:
         else:
             self._cross_tag_in_call(state, gathered, following)
             self._opener = tag
+        if following is State.JSON:
+            self._json = JsonCallReader(self._functions, tag)
 
     def _cross_tag_in_call(self, state: State, gathered: str, following: State) -> None:
         if state is State.NAME:
@@ -167,8 +197,8 @@ class ReplyParser:
                 self._deltas.append(Delta("content", self._opener + gathered))
                 self._state = following if following is State.NAME else State.TEXT
                 return
-            self._call = CallWriter(self._functions.get(name) or Function(name, {}))
-            self._deltas.append(Delta("call", name, f"call_{uuid.uuid4().hex[:24]}"))
+            self._call = CallWriter(name, self._functions)
+            self._deltas.append(self._call.opening)
         call = self._call
         assert call
         if state is State.KEY and following is State.GAP:
@@ -204,8 +234,8 @@ class ReplyParser:
             self._deltas.append(Delta("reasoning", gathered))
         elif self._state is State.NAME:
             self._deltas.append(Delta("content", self._opener + gathered))
-        elif self._call:
-            self._deltas += self._call.cut_short()
+        elif call := self._call or self._json:
+            self._deltas += call.cut_short()
 
 
 def as_message(deltas: Sequence[Delta]) -> dict[str, Any]:

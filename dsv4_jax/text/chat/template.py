@@ -8,57 +8,86 @@ import weakref
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from dsv4_jax.config.checks import error_context
-from dsv4_jax.config.text_files import decode_text
 from dsv4_jax.text.chat import Conversation, sandbox
 from dsv4_jax.text.chat.conversation import SWITCHES, ChatMessage, order_tool_results, tool_call
-from dsv4_jax.text.chat.literal import Quoter, inside, unmarked
+from dsv4_jax.text.chat.literal import SEAM, Quoter, inside, unmarked
 from dsv4_jax.text.chat.messages import plain_json
 from dsv4_jax.text.chat.sandbox import CPU_SECONDS, MEMORY_BYTES, names_read
-from dsv4_jax.text.tokenizer import END_OF_THOUGHT, SETTINGS_FILE, START_OF_THOUGHT, TEMPLATE_FILE
+from dsv4_jax.text.chat.tool_grammar import CALL, KEY, GlmTags, JsonCalls, Markup
+from dsv4_jax.text.tokenizer import END_OF_THOUGHT, START_OF_THOUGHT, Tokenizer
+from dsv4_jax.text.tokenizer_files import SETTINGS_FILE, TEMPLATE_FILE, read_text
 from dsv4_jax.text.workers import check_cancelled, start_child
 
 POLL_MILLISECONDS = 50  # between two checks that a prompt is still wanted
 SUPPLIED = {"messages", "tools", "documents", "add_generation_prompt"}
 RESULT_WRAPPER = re.compile(r"</(\w*(?:result|response|output)s?)>")
+# Stands at the end of a message that is to be continued. Its space shows if the template trims.
+UNFINISHED = f"UNFINISHED{SEAM[::-1]} "
+# How each known markup begins a call of the tool `probe`.
+PROBED_CALLS: dict[str, Markup] = {
+    rf'{CALL}\s*\{{\s*"name":\s*"probe"': JsonCalls(),
+    rf"{CALL}probe\s*{KEY}": GlmTags(),
+}
 
 
 class ChatTemplate:
-    """Renders conversations with the template `source`, or else with the one in `folder`.
+    """Renders conversations with the template `source`, or else with the tokenizer's own.
 
-    `added` are the tokenizer's added tokens, and `markup` those of tool calls.
+    `markup` are the tokens of tool calls.
     """
 
-    def __init__(
-        self, folder: Path, source: str | None, added: Collection[str], markup: Collection[str]
-    ) -> None:
-        settings = _read_settings(folder / SETTINGS_FILE)
-        self._sources = {"default": source} if source else _read_sources(folder, settings)
+    def __init__(self, tokenizer: Tokenizer, source: str | None, markup: Collection[str]) -> None:
+        self._sources = {"default": source} if source else _read_sources(tokenizer)
         with error_context("The chat template is not valid", TemplateError, RecursionError):
-            self.variables = set().union(*map(names_read, self._sources.values())) - SUPPLIED
-        self._named_tokens = {}
-        for name, token in settings.items():
-            match token:
-                case str(spelling) | {"content": str(spelling)} if name.endswith("_token"):
-                    self._named_tokens[name] = spelling
+            names = set().union(*map(names_read, self._sources.values()))
+        self.variables, self._shows_tools = names - SUPPLIED, "tools" in names
+        self._named_tokens, markers = tokenizer.named_tokens, tokenizer.markers
         all_text = "".join(self._sources.values())
+        self.knows_thoughts = START_OF_THOUGHT in all_text or END_OF_THOUGHT in all_text
+        self.shows_calls = "tool_calls" in all_text
         self._knows_developer = bool(re.search("[\"']developer[\"']", all_text))
         # A wrapper that is a token cannot be closed by text.
-        self._wrappers = {it for it in RESULT_WRAPPER.findall(all_text) if f"</{it}>" not in added}
+        wrappers = RESULT_WRAPPER.findall(all_text)
+        self._wrappers = {it for it in wrappers if f"</{it}>" not in markers}
         # An assistant's content may be a reply that nothing has parsed.
-        self._quote_reply = Quoter(set(added) - {START_OF_THOUGHT, END_OF_THOUGHT, *markup})
+        self._quote_reply = Quoter(set(markers) - {START_OF_THOUGHT, END_OF_THOUGHT, *markup})
         self._renderer = Renderer()
+
+    @cached_property
+    def markup(self) -> Markup | None:
+        """Finds the markup of tool calls, by having the template write one. None if unknown."""
+        call = tool_call("call_0000", "probe", {"key": "value"})
+        schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
+        function = {"name": "probe", "description": "A", "parameters": schema}
+        messages = [{"role": "user", "content": "Hi"}]
+        try:
+            prompt = self._run(
+                {
+                    "messages": [
+                        *messages,
+                        {"role": "assistant", "content": "", "tool_calls": [call]},
+                    ],
+                    "tools": [{"type": "function", "function": function}],
+                }
+            )
+        except ValueError:
+            return None
+        found = (markup for opening, markup in PROBED_CALLS.items() if re.search(opening, prompt))
+        return next(found, None) if self._shows_tools else None
 
     def render(self, conversation: Conversation, quote: Quoter) -> str:
         """Returns the prompt, with what the messages say marked by `quote`."""
         thinking, ordered = conversation.thinking, order_tool_results(conversation.messages)
         messages = [self._message(message, quote) for message in ordered]
         unfinished = messages.pop() if conversation.ending == "continue" else None
+        for message in messages:  # a thought that was cut short must not seem to be open still
+            if START_OF_THOUGHT in (text := message["content"]).rpartition(END_OF_THOUGHT)[2]:
+                message["content"] = quote(unmarked(text))
         tools = [{"type": "function", "function": it.definition} for it in conversation.shown_tools]
         # Templates know the switch by either name. What is not given is left to their defaults.
         switches = {**dict.fromkeys(SWITCHES, thinking.on), "reasoning_effort": thinking.effort}
@@ -67,11 +96,25 @@ class ChatTemplate:
         variables |= {"messages": messages, "tools": quote(tools) or None}
         variables["add_generation_prompt"] = conversation.ending != "closed"
         try:
-            prompt = self._run(variables)
+            return self._continued(variables, unfinished) if unfinished else self._run(variables)
         except ValueError as error:
             cause = unmarked(str(error))
             raise ValueError(f"The chat template fails on these messages: {cause}") from error
-        return prompt + _continuation(unfinished, prompt) if unfinished else prompt
+
+    def _continued(self, variables: dict[str, Any], unfinished: dict[str, Any]) -> str:
+        """Returns a prompt that ends in the content of `unfinished`, or else in its thought."""
+        content, thought = unfinished["content"], unfinished.get("reasoning", "")
+        if content or thought:
+            parts = ("content",) if content else ("reasoning", "reasoning_content")
+            marked = unfinished | {part: unfinished[part] + UNFINISHED for part in parts}
+            ending = {"messages": [*variables["messages"], marked], "add_generation_prompt": False}
+            prompt, found, rest = self._run(variables | ending).partition(UNFINISHED.strip())
+            if found:
+                return prompt if rest.startswith(" ") else prompt.rstrip()
+        # The template does not show the message, so it goes where a reply would.
+        if not (prompt := self._run(variables)).rstrip().endswith(START_OF_THOUGHT):
+            return prompt + content
+        return prompt + thought + (content and END_OF_THOUGHT + content)
 
     def _run(self, variables: dict[str, Any]) -> str:
         name = "tool_use" if variables["tools"] and "tool_use" in self._sources else "default"
@@ -164,23 +207,11 @@ def _kill(children: "list[subprocess.Popen[bytes]]") -> None:
             child.kill()
 
 
-def _read(path: Path) -> str:
-    with error_context(f"{path} cannot be read", OSError):
-        return decode_text(path.read_bytes(), path)
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    with error_context(f"{path} cannot be read", json.JSONDecodeError):
-        settings = json.loads(_read(path)) if path.exists() else {}
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold a JSON object.")
-    return settings
-
-
-def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+def _read_sources(tokenizer: Tokenizer) -> dict[str, str]:
     """Finds the templates by name. Older checkpoints keep one or several in the settings."""
+    folder = tokenizer.path.parent
     path = folder / TEMPLATE_FILE
-    found = _read(path) if path.exists() else settings.get("chat_template")
+    found = read_text(path) if path.exists() else tokenizer.settings.get("chat_template")
     listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
     sources = {}
     for item in listed:
@@ -193,14 +224,3 @@ def _read_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
             f"chat_template in {SETTINGS_FILE}. Put one there, or set chat_template."
         )
     return sources
-
-
-def _continuation(unfinished: dict[str, Any], prompt: str) -> str:
-    """Returns the text that follows `prompt` for a message that the model is to continue.
-
-    A message that has content has ended its thought.
-    """
-    if not prompt.rstrip().endswith(START_OF_THOUGHT):
-        return unfinished["content"]
-    answer = unfinished["content"] and END_OF_THOUGHT + unfinished["content"]
-    return unfinished.get("reasoning_content", "") + answer

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from dsv4_jax.text.chat.arguments import ANNOTATIONS, Function
+from dsv4_jax.text.chat.arguments import ANNOTATIONS, Function, to_json
 from dsv4_jax.text.grammar import JSON_WHITESPACE, literal
 from dsv4_jax.text.tokenizer import TOOL_MARK, Tokenizer
 
@@ -122,7 +122,45 @@ class GlmTags:
         return " ".join([literal(function.name), _parameters(function, parameter)])
 
 
-Markup = Dsml | GlmTags
+@dataclass(frozen=True)
+class JsonCalls:
+    """Describes the tool-call markup of Qwen and Hermes: a JSON object between two tags."""
+
+    tokens: ClassVar = CALL, END_CALL
+
+    def grammar(self, calls: Calls, tokenizer: Tokenizer) -> str:
+        """Returns the Lark grammar of the replies that `calls` allows."""
+        if calls.required:
+            start = "GAP? calls"
+        elif calls.answer_schema is None:
+            start = "TEXT | TEXT? calls"
+        else:
+            start = f"GAP? ({_json(calls.answer_schema)} | calls)"
+        call, end_call = token_rules(self.tokens, tokenizer)
+        functions = " | ".join(map(self._call, calls.functions))
+        rules = [
+            f"start: {start}",
+            "calls: call" + r' ("\n" call)*' * calls.parallel,
+            rf'call: {call} ({functions}) "}}\n" {end_call}',
+            r"GAP: /\n{1,2}/",  # as follows a thought
+            f"TEXT: {_without(CALL)}",
+        ]
+        return "\n".join(rules)
+
+    def _call(self, function: Function) -> str:
+        schema: dict[str, Any] = {"type": "object"}
+        if function.strict:
+            closed = schema | {"additionalProperties": False}
+            variants = [
+                closed | {"properties": properties, "required": sorted(required)}
+                for properties, required in _strict_variants(function)
+            ]
+            schema = {"anyOf": variants}
+        head = f'\n{{"name": {to_json(function.name)}, "arguments": '
+        return f"{literal(head)} {_argument_json(schema, function)}"
+
+
+Markup = Dsml | GlmTags | JsonCalls
 
 
 def token_rules(spellings: Sequence[str], tokenizer: Tokenizer) -> list[str]:
@@ -140,6 +178,17 @@ def _parameters(function: Function, rule: Callable[[str, Any], str]) -> str:
     if sum(map(_refers, schemas)) * len(json.dumps(function.schema)) > MOST_SCHEMA_CHARACTERS:
         raise ValueError(f"tools: the strict tool {function.name} has too many references.")
     alternatives = []
+    for properties, required in _strict_variants(function):
+        written = (
+            f"({rule(name, schema)}){'' if name in required else '?'}"
+            for name, schema in properties.items()
+        )
+        alternatives.append(" ".join(written) or '""')
+    return f"({' | '.join(alternatives)})"
+
+
+def _strict_variants(function: Function) -> Iterator[tuple[dict[str, Any], set[str]]]:
+    """Yields each form of a strict tool's arguments: its properties, and which are required."""
     for variant in function.variants:
         if unknown := UNENFORCEABLE.intersection(variant):
             raise ValueError(
@@ -148,12 +197,7 @@ def _parameters(function: Function, rule: Callable[[str, Any], str]) -> str:
             )
         if not all(isinstance(it, dict | bool) for it in variant["properties"].values()):
             raise ValueError(f"tools: a property of the strict tool {function.name} is no schema.")
-        written = (
-            f"({rule(name, schema)}){'' if name in variant['required'] else '?'}"
-            for name, schema in variant["properties"].items()
-        )
-        alternatives.append(" ".join(written) or '""')
-    return f"({' | '.join(alternatives)})"
+        yield variant["properties"], variant["required"].intersection(variant["properties"])
 
 
 def _value(schema: Any, function: Function) -> str:
