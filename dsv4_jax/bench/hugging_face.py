@@ -1,23 +1,29 @@
-"""Times transformers on V4-Flash in bfloat16, with as many experts as an 80 GB card holds."""
+"""Times transformers: on a GPU with a cut of V4-Flash, and on the CPU beside our own engine."""
 
 import copy
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import jax
+import numpy as np
 from absl import logging
 
 from dsv4_jax.bench.results import Result
 from dsv4_jax.families.registry import PRESETS
+from dsv4_jax.llm import LLM
+from dsv4_jax.sampling.params import SamplingParams
 
 EXPERTS, TIMED_STEPS = 16, 4  # one in four steps makes a compressed entry
 CONTEXTS = range(8192, 0, -1024)  # its attention holds a score for every pair of tokens
 CONFIG = PRESETS["deepseek-v4-flash"] | {"n_routed_experts": EXPERTS}
+CPU_PROMPT_TOKENS, CPU_OUTPUT_TOKENS, CPU_REPEATS = 32, 64, 3
 
 
 def measure() -> Iterator[Result]:
-    """Times prefill and decode at the longest of `CONTEXTS` that fits in memory."""
+    """Times prefill and decode in bfloat16, at the longest of `CONTEXTS` that fits the GPU."""
     try:
         import torch
 
@@ -37,6 +43,45 @@ def measure() -> Iterator[Result]:
         yield Result(f"{name}, decode, batch 1, {length}: step", step * 1e3, "ms")
         return
     raise RuntimeError("transformers ran out of memory at every context.")
+
+
+def measure_on_cpu(model: str, batch: int, dtype: str) -> Iterator[Result]:
+    """Times greedy replies to a batch of random prompts, from the call to the last token.
+
+    CPU time, which is added up over all threads, suffers less from other work on the machine.
+    """
+    if jax.default_backend() != "cpu":
+        raise ValueError("This benchmark is for the CPU. Set JAX_PLATFORMS=cpu.")
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM
+    except ImportError:
+        raise ValueError('It needs an extra: pip install ".[transformers]"') from None
+
+    def timed(generate: Callable[[], object]) -> tuple[float, float]:
+        wall, cpu = time.perf_counter(), time.process_time()
+        generate()
+        return time.perf_counter() - wall, time.process_time() - cpu
+
+    with LLM(model, dtype=dtype, enable_prefix_caching=False) as llm:
+        shape, length = (batch, CPU_PROMPT_TOKENS), CPU_OUTPUT_TOKENS
+        prompts = np.random.default_rng(0).integers(llm.engine.config.vocab_size, size=shape)
+        params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
+        ours = partial(llm.generate, prompts.tolist(), params, use_tqdm=False)
+        their_dtype = torch.float32 if dtype == "float32" else torch.bfloat16
+        peer: Any = AutoModelForCausalLM.from_pretrained(model, dtype=their_dtype)
+        ids, greedy = torch.tensor(prompts), {"do_sample": False, "eos_token_id": None}
+        mask = torch.ones_like(ids)
+        theirs = partial(peer.generate, ids, attention_mask=mask, max_new_tokens=length, **greedy)
+        # They take turns, so that both meet the same load. The first turn compiles.
+        turns = [[timed(ours), timed(theirs)] for _ in range(1 + CPU_REPEATS)]
+    speeds = batch * length / np.median(turns[1:], axis=0)
+    for unit, (our_speed, their_speed) in zip(("s", "CPU second"), speeds.T, strict=True):
+        case = f"batch {batch}, {str(their_dtype).removeprefix('torch.')}"
+        yield Result(f"{case}: dsv4-jax", our_speed, f"tokens/{unit}")
+        yield Result(f"{case}: transformers", their_speed, f"tokens/{unit}")
+        target = 1 if batch == 8 else None
+        yield Result(f"{case}: ratio of tokens/{unit}", our_speed / their_speed, "x", target)
 
 
 def _random_model() -> Any:

@@ -12,7 +12,15 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
-from dsv4_jax.config.layers import Compression, Keys, Makes, ModelConfig, Mtp
+from dsv4_jax.config.layers import (
+    EVERY_TOKEN,
+    Compression,
+    GroupedQuery,
+    Keys,
+    Makes,
+    ModelConfig,
+    Mtp,
+)
 from dsv4_jax.parallel import sharding
 from pallas_kernels.compress.reference import ring_rows
 from pallas_kernels.formats.rows import Float32Rows, PagedRows, RowFormat
@@ -42,6 +50,7 @@ class PoolSpec:
     format: RowFormat
     lifetime: Lifetime
     lines: Lines | None = None  # how a TPU holds a unit of packed rows
+    by_heads: bool = False  # tensor parallelism deals out the KV heads of each row
 
     def in_lines(self) -> Self:
         """Returns this spec in the TPU's memory layout. A pool of float32 rows is unchanged."""
@@ -60,6 +69,8 @@ class PoolSpec:
     @property
     def sharding(self) -> PartitionSpec:
         grows = self.lifetime is Lifetime.ENTRIES
+        if self.by_heads:
+            return sharding.POOL_BY_HEADS
         return sharding.STRIPED_POOL if grows else sharding.REPLICA_POOL
 
     @property
@@ -90,8 +101,11 @@ def overlaps_pool(pool: str) -> str:
     return f"{pool}.overlaps"
 
 
-def describe_pools(config: ModelConfig, dtype: DTypeLike) -> dict[str, PoolSpec]:
-    """Returns the pools of a model with `dtype` activations. Only float32 leaves rows unpacked."""
+def describe_pools(config: ModelConfig, dtype: DTypeLike, tensor: int = 1) -> dict[str, PoolSpec]:
+    """Returns the pools of a model with `dtype` activations. Only float32 leaves rows unpacked.
+
+    Rows are those that one of `tensor` shards holds.
+    """
 
     def stored(packed: RowFormat) -> RowFormat:
         return Float32Rows(packed.width) if dtype == jnp.float32 else packed
@@ -107,8 +121,12 @@ def describe_pools(config: ModelConfig, dtype: DTypeLike) -> dict[str, PoolSpec]
             keys = len(config.makers(compression, Makes.KEYS)), stored(formats.keys)
             pooled = selection.keys is Keys.POOLED
             specs |= _compressed_pools(keys_pool(compression), compression, *keys, pooled=pooled)
+    if isinstance(config.attention, GroupedQuery):
+        name, rows = entries_pool(EVERY_TOKEN), stored(formats.entries)
+        share = replace(rows, width=rows.width // tensor)
+        specs[name] = replace(specs[name], format=share, by_heads=True)
     if config.draft:
-        draft_specs = describe_pools(config.draft_blocks, dtype)
+        draft_specs = describe_pools(config.draft_blocks, dtype, tensor)
         specs |= {DRAFT + name: spec for name, spec in draft_specs.items()}
     if isinstance(config.draft, Mtp):
         streams = Float32Rows(config.streams * config.hidden_size)

@@ -30,6 +30,7 @@ _STORAGE_OF_DTYPE = {
     "I64": Storage.INTEGER,
     "I32": Storage.INTEGER,
 }
+_SCALE_DTYPES = ["F8_E8M0", "F32", "BF16", "F16"]
 _UNQUANTIZED = {Storage.F32, Storage.BF16}
 _STORAGES_OF_FORM = {
     Form.FLOATS: _UNQUANTIZED,
@@ -158,14 +159,15 @@ class Inventory:
         self, specs: Sequence[ParamSpec], expected: Callable[[ParamSpec], _NamedShapes]
     ) -> Iterator[tuple[ParamSpec, dict[Storage, Tensor]]]:
         """Checks each spec's `expected` tensors and yields examples. Then refuses any others."""
-        unused = dict(self.tensors)
+        # transformers saves a part of width 0, such as an absent shared expert, as empty tensors.
+        unused = {name: tensor for name, tensor in self.tensors.items() if tensor.nbytes}
         for spec in specs:
             examples: dict[Storage, Tensor] = {}
             for name, shape in expected(spec):
                 storage = self._check_values(spec.form, name, shape)
                 scales = spec.scales(name, shape, storage)
                 for scale, usual in scales.items():
-                    dtypes = [usual.dtype] if storage is Storage.NVFP4 else ["F8_E8M0", "F32"]
+                    dtypes = [usual.dtype] if storage is Storage.NVFP4 else _SCALE_DTYPES
                     check_type(self[scale], dtypes, usual.shape)
                 for checked in (name, *scales):
                     unused.pop(checked, None)  # a tensor may fill two stacks

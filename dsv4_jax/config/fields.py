@@ -47,6 +47,12 @@ class Fields:
         """Refuses a setting other than the one that is implemented."""
         self.choice(key, [value], value)
 
+    def absent(self, key: str) -> None:
+        """Refuses any setting of an option that is not implemented."""
+        self.read.add(key)
+        if key in self:
+            raise self.error(key, "null, since it is not implemented")
+
     def each_layer(self, key: str, options: Collection[Any], layers: int) -> list[Any]:
         """Returns a list's first `layers` items. The list may go on to describe draft blocks."""
 

@@ -3,34 +3,17 @@
 A query attends to up to two sets of cached rows. The window has one row for each recent token. The
 entries cover the whole context, with one row for each group of `ratio` tokens. Where a layer has an
 indexer, that scores every entry by its index key, and only the top-k entries (the picks) are
-attended to. A parameter's stack is its array over all the layers that have it.
+attended to. Dense attention is the plainest case: no window, an entry for each token, and no
+indexer. A parameter's stack is its array over all the layers that have it.
 """
 
 import enum
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from dsv4_jax.config.rotary import Rotary
 from pallas_kernels.formats.rows import RowFormat
-
-
-@dataclass(frozen=True)
-class Yarn:
-    """Holds the settings of YaRN, which stretches RoPE to a longer context."""
-
-    factor: float  # the lowest frequencies are divided by it
-    original_length: int  # the context length before stretching
-    beta_fast: float  # a pair that rotates more often than this in that length is left alone
-    beta_slow: float  # one that rotates less often is fully stretched; those between are blended
-    magnitude: float = 1.0  # multiplies the cosines and sines, and so the rotary channels
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """Describes a layer's rotary position embedding (RoPE)."""
-
-    channels: int  # how many of a head's last channels are rotated, in neighbouring pairs
-    theta: float  # the base of the frequencies
-    yarn: Yarn | None = None
+from pallas_kernels.router.reference import Scoring
 
 
 class Keys(enum.Enum):
@@ -85,6 +68,9 @@ class Compression:
         return f"ratio{self.ratio}"
 
 
+EVERY_TOKEN = Compression(1, overlap=False, selection=None, biased=False)
+
+
 class Makes(enum.Flag):
     """Says which inputs of attention a layer computes itself.
 
@@ -120,11 +106,12 @@ class Mixture:
     experts: int  # routed experts
     experts_per_token: int
     width: int  # the intermediate size of one routed expert
-    shared_width: int  # the intermediate size of all the shared experts together
-    scale: float  # what a token's routing weights add up to
+    shared_width: int  # the intermediate size of all the shared experts together, or 0 for none
+    scale: float  # multiplies the routing weights
     swiglu_limit: float  # where SwiGLU's inputs are clamped; infinite for no clamp
     hashed: bool = False  # a table by token id chooses the experts; scores only weight them
-    sigmoid: bool = False  # the router's scores are sigmoid(logit), not sqrt(softplus(logit))
+    scoring: Scoring = "sqrtsoftplus"  # how the router's logits become scores
+    normalize: bool = True  # the chosen experts' scores are divided by their sum
     groups: tuple[int, int] = (1, 1)  # the number of expert groups, and how many a token may use
 
 
@@ -147,6 +134,11 @@ class Layer:
     makes: Makes = Makes.NOTHING
     confined: bool = False  # its indexer scores only the `Candidates` kept by a layer below
     engram: bool = False  # an Engram lookup updates its input
+
+    @property
+    def attends_densely(self) -> bool:
+        """Says whether a query attends to a row of every token so far, and to nothing else."""
+        return not self.window and self.compression == EVERY_TOKEN
 
 
 @dataclass(frozen=True)
@@ -177,11 +169,12 @@ class Latent:
 
     heads: int
     head_dim: int  # the channels of a cached row, and of a query that has absorbed the key matrix
-    query_rank: int  # the width between the query's down and up projections
+    query_rank: int  # the width between the query's down and up projections, or 0 if it has one
     rank: int  # the channels of the latent
     key_dim: int  # the channels of a head's key, apart from the rotary ones
     value_dim: int
     scale: float  # multiplies the attention scores before the softmax
+    norm_eps: float | None = None  # of the latents' norms, if it is not the model's
 
     @property
     def query_dim(self) -> int:
@@ -192,6 +185,35 @@ class Latent:
     def output_groups(self) -> int:
         """Returns the groups of heads that tensor parallelism may deal out: each head is one."""
         return self.heads
+
+
+@dataclass(frozen=True)
+class GroupedQuery:
+    """Describes grouped-query attention (GQA): each group of heads shares a key and a value.
+
+    A cached row holds the first group's key and value, then the second's, and so on.
+    """
+
+    heads: int
+    kv_heads: int  # the number of groups
+    head_dim: int
+    normalizes_heads: bool = False  # each query and key is RMS-normalised, with learned gains
+    query_rank: ClassVar[int] = 0  # queries are projected straight from the input
+
+    @property
+    def query_dim(self) -> int:
+        """Returns the channels of one head's query."""
+        return self.head_dim
+
+    @property
+    def output_groups(self) -> int:
+        """Returns the groups of heads that tensor parallelism may deal out, with their rows."""
+        return self.kv_heads
+
+    @property
+    def row_width(self) -> int:
+        """Returns the channels of a cached row."""
+        return self.kv_heads * 2 * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -303,7 +325,7 @@ class ModelConfig:
     family: str  # the `model_type`, which chooses tensor names and chat formats
     vocab_size: int
     hidden_size: int
-    attention: MultiQuery | Latent  # one kind for all layers, whose weights share stacks
+    attention: MultiQuery | Latent | GroupedQuery  # one for all layers, whose weights share stacks
     norm_eps: float
     max_positions: int
     bos_token_id: int | None
@@ -312,6 +334,7 @@ class ModelConfig:
     formats: RowFormats
     engram: Engram | None = None
     release: Release = Release()
+    tied_embeddings: bool = False  # the output head is the embedding matrix
     draft: Mtp | DSpark | None = None  # the draft head, only if speculative decoding uses it
     # Ids that stand for an image or the like, and mean nothing without it.
     placeholder_ids: tuple[int, ...] = field(default=(), compare=False, repr=False)

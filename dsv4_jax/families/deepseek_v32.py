@@ -1,13 +1,14 @@
-"""Defines DeepSeek-V3.2: latent attention (MLA) with an indexer. GLM-5.2 shares its parser."""
+"""Defines DeepSeek-V3.2: V2's latent attention with an indexer. GLM shares its parser."""
 
 import math
 from dataclasses import replace
 
 from dsv4_jax.config import layers as arch
 from dsv4_jax.config.fields import Fields
-from dsv4_jax.config.layers import Compression, Layer, Makes, ModelConfig, Mtp, Rotary
+from dsv4_jax.config.layers import Compression, Layer, Makes, ModelConfig, Mtp
+from dsv4_jax.config.rotary import Rotary
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.families import parsing
+from dsv4_jax.families import deepseek_v2, parsing
 from dsv4_jax.families.family import Family
 from dsv4_jax.families.tensors import transformers_names
 from dsv4_jax.text.chat.deepseek import V32
@@ -20,21 +21,11 @@ CHAT = ChatFormat(_CALLS, V32(_CALLS))
 
 
 def parse_model(fields: Fields) -> ModelConfig:
-    rotary, sharpening = _rotary(fields)
-    rank, key_dim = fields.integer("kv_lora_rank"), fields.integer("qk_nope_head_dim")
-    layers, rows = _layers(fields, rotary), Fp8Rows(rank + rotary.channels, rotary.channels)
-    attention = arch.Latent(
-        heads=fields.integer("num_attention_heads"),
-        head_dim=rows.width,
-        query_rank=fields.integer("q_lora_rank"),
-        rank=rank,
-        key_dim=key_dim,
-        value_dim=fields.integer("v_head_dim"),
-        scale=(key_dim + rotary.channels) ** -0.5 * sharpening,
-    )
+    attention, rotary = deepseek_v2.latent(fields, fields.integer("q_lora_rank"))
+    rows = Fp8Rows(attention.head_dim, rotary.channels)
     return parsing.model(
         fields,
-        layers=layers,
+        layers=_layers(fields, rotary),
         attention=attention,
         formats=arch.RowFormats(rows, rows, Fp8Rows(fields.integer("index_head_dim"), group=128)),
         release=parsing.release(fields),
@@ -53,7 +44,7 @@ def parse_draft(
 
 
 def _layers(fields: Fields, rotary: Rotary) -> tuple[Layer, ...]:
-    count = fields.integer("num_hidden_layers")
+    dense_layers = deepseek_v2.dense_layers(fields)
     by_default = fields.values["model_type"] != "deepseek_v32"
     interleaved = fields.flag("indexer_rope_interleave", by_default)
     selection = parsing.selection(fields, rotary.channels)
@@ -67,17 +58,8 @@ def _layers(fields: Fields, rotary: Rotary) -> tuple[Layer, ...]:
             ffn=arch.Mlp(fields.integer("intermediate_size")) if dense else _mixture(fields),
             makes=Makes.ENTRIES | Makes.INDEX if indexed else Makes.ENTRIES,
         )
-        for dense, indexed in zip(_dense(fields, count), _indexed(fields, count), strict=True)
+        for dense, indexed in zip(dense_layers, _indexed(fields, len(dense_layers)), strict=True)
     )
-
-
-def _dense(fields: Fields, layers: int) -> list[bool]:
-    """Returns whether each layer has a dense FFN in place of experts."""
-    if "mlp_layer_types" in fields:
-        kinds = fields.each_layer("mlp_layer_types", ["dense", "sparse"], layers)
-        return [kind == "dense" for kind in kinds]
-    fields.only("moe_layer_freq", 1)
-    return [layer < fields.integer("first_k_dense_replace", least=0) for layer in range(layers)]
 
 
 def _indexed(fields: Fields, layers: int) -> list[bool]:
@@ -102,33 +84,8 @@ def _indexed(fields: Fields, layers: int) -> list[bool]:
 
 def _mixture(fields: Fields) -> arch.Mixture:
     fields.only("scoring_func", "sigmoid")
-    ffn = replace(parsing.mixture(fields, math.inf), sigmoid=True)
-    groups, top_groups = fields.integer("n_group", 1), fields.integer("topk_group", 1)
-    if top_groups >= groups:
-        return ffn
-    if ffn.experts % groups or ffn.experts < 2 * groups:
-        raise fields.error("n_group", f"equal groups of at least two of the {ffn.experts} experts")
-    if top_groups * ffn.experts // groups < ffn.experts_per_token:
-        expected = f"enough groups to choose {ffn.experts_per_token} experts from"
-        raise fields.error("topk_group", expected)
-    return replace(ffn, groups=(groups, top_groups))
-
-
-def _rotary(fields: Fields) -> tuple[Rotary, float]:
-    """Returns the RoPE settings, and the factor by which YaRN multiplies the softmax scale."""
-    fields.only("rope_interleave", True)
-    if (channels := fields.integer("qk_rope_head_dim")) % 2:
-        raise fields.error("qk_rope_head_dim", "an even number of rotary channels")
-    settings = parsing.rope_settings(fields)
-    theta = (settings if "rope_theta" in settings else fields).number("rope_theta")
-    if not (yarn := parsing.yarn(settings)):
-        return Rotary(channels, theta), 1.0
-    slope = 0.1 * math.log(max(yarn.factor, 1))
-    keys = "mscale", "mscale_all_dim"
-    mscale, all_dim = (settings.number(key) if settings.values.get(key) else 0 for key in keys)
-    magnitude = (1 + slope * mscale) / (1 + slope * all_dim) if mscale and all_dim else 1 + slope
-    magnitude = settings.number("attention_factor", magnitude)
-    return Rotary(channels, theta, replace(yarn, magnitude=magnitude)), (1 + slope * all_dim) ** 2
+    ffn = replace(parsing.mixture(fields, math.inf), scoring="sigmoid")
+    return parsing.in_groups(fields, ffn, least_size=2)  # a group is ranked by its best two
 
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}

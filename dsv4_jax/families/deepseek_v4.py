@@ -189,7 +189,7 @@ FAMILY = Family(
     parse_model=parse_model,
     parse_draft=parse_draft,
     describe_params=partial(deepseek_names.describe, markov_names=("markov_w1", "markov_w2")),
-    naming=lambda _: deepseek_names.NAMING,
+    naming=lambda *_: deepseek_names.NAMING,
     chat_format=_chat_format,
     presets=PRESETS,
     identifying_token=REMINDER,

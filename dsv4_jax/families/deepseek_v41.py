@@ -169,8 +169,8 @@ FAMILY = Family(
     parse_model=parse_model,
     parse_draft=parse_draft,
     describe_params=partial(deepseek_names.describe, markov_names=("embed", "head")),
-    naming=lambda _: deepseek_names.NAMING,
+    naming=lambda *_: deepseek_names.NAMING,
     chat_format=lambda _: CHAT,
-    presets={"deepseek-v4.1-flash": _FLASH},
+    presets={"deepseek-v4.1-flash": _FLASH, "deepseek-v4.1-flash-1017": _FLASH},
     identifying_token=SYSTEM,
 )

@@ -22,10 +22,11 @@ class Family:
 
     parse_model: Callable[[Fields], ModelConfig]
     # Takes the fields, the backbone, the user's request, and the fields without `hf_overrides`.
-    parse_draft: Callable[[Fields, ModelConfig, Speculation, Fields], Mtp | DSpark]
+    # It is None in a family that has no draft head.
+    parse_draft: Callable[[Fields, ModelConfig, Speculation, Fields], Mtp | DSpark] | None
 
     describe_params: Callable[[ModelConfig], Params]  # with a `ParamSpec` for each leaf
-    naming: Callable[[int], Naming]  # takes the number of layers in the files
+    naming: Callable[[ModelConfig, int], Naming]  # also takes the number of layers in the files
 
     chat_format: Callable[[Mapping[str, Any] | None], ChatFormat]  # takes `config.json`, if any
     presets: Mapping[str, Mapping[str, Any]]  # each release's `config.json`, for dummy weights

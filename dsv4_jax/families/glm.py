@@ -1,4 +1,4 @@
-"""Defines GLM-5.2, which has DeepSeek-V3.2's architecture and a chat format of its own."""
+"""Defines GLM-5.2 and 5.3, which have DeepSeek-V3.2's architecture but their own chat format."""
 
 from dataclasses import replace
 
@@ -35,6 +35,8 @@ PRESETS = {
     "glm-5.2": _RELEASE,
     "glm-5.2-fp8": _RELEASE | {"quantization_config": deepseek_v32.FP8},
     "glm-5.2-nvfp4": _RELEASE | {"quantization_config": _NVFP4},
+    "glm-5.3": _RELEASE | {"quantization_config": deepseek_v32.FP8},
+    "glm-5.3-bf16": _RELEASE,
 }
 
 FAMILY = replace(

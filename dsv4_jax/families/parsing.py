@@ -1,27 +1,26 @@
 """Parses the parts of a `config.json` that several families spell alike."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from dsv4_jax.config import layers as arch
 from dsv4_jax.config.fields import Fields, is_whole
-from dsv4_jax.config.layers import DSpark, Layer, Mixture, ModelConfig, Release, Rotary
+from dsv4_jax.config.layers import DSpark, Layer, Mixture, Mlp, ModelConfig, Release
+from dsv4_jax.config.rotary import Rotary
 from dsv4_jax.config.speculation import MOST_DRAFTS, Speculation
+from dsv4_jax.families.rope_settings import yarn
 
 # Settings of which only one value is implemented.
-_FIXED = {
-    "attention_bias": False,
-    "hidden_act": "silu",
-    "mlp_bias": False,
-    "norm_topk_prob": True,
-    "tie_word_embeddings": False,
-    "topk_method": "noaux_tc",
-}
+_FIXED = {"attention_bias": False, "hidden_act": "silu", "is_causal": True, "mlp_bias": False}
 
 
 def model(fields: Fields, **particular: Any) -> ModelConfig:
     """Builds a `ModelConfig` from the keys that all families share, and the `particular` fields."""
     for key, value in _FIXED.items():
         fields.only(key, value)
+    if "tied_embeddings" not in particular:
+        fields.only("tie_word_embeddings", False)
     bos = token_ids(fields, "bos_token_id")
     return ModelConfig(
         family=fields.values["model_type"],
@@ -33,6 +32,16 @@ def model(fields: Fields, **particular: Any) -> ModelConfig:
         eos_token_ids=token_ids(fields, "eos_token_id"),
         **particular,
     )
+
+
+def dense_attention_layers(
+    fields: Fields, rotary: Rotary, ffns: Sequence[Mixture | Mlp]
+) -> tuple[Layer, ...]:
+    """Returns a layer for each of `ffns`, which attends to every token and has a plain residual."""
+    if "layer_types" in fields:
+        fields.each_layer("layer_types", ["full_attention"], len(ffns))
+    fields.absent("attention_chunk_size")
+    return tuple(Layer(0, rotary, arch.EVERY_TOKEN, None, ffn, arch.Makes.ENTRIES) for ffn in ffns)
 
 
 def multi_query(fields: Fields) -> arch.MultiQuery:
@@ -101,6 +110,8 @@ def selection(fields: Fields, rotary_channels: int) -> arch.Selection:
 
 def mixture(fields: Fields, limit: float, prefix: str = "") -> Mixture:
     """Parses an MoE FFN with SwiGLU clamped at `limit`. `prefix` selects a draft head's keys."""
+    fields.only("norm_topk_prob", True)
+    fields.only("topk_method", "noaux_tc")
     per_token = fields.integer(prefix + "num_experts_per_tok")
     width = fields.integer("moe_intermediate_size")
     return Mixture(
@@ -111,6 +122,20 @@ def mixture(fields: Fields, limit: float, prefix: str = "") -> Mixture:
         scale=fields.number("routed_scaling_factor"),
         swiglu_limit=limit,
     )
+
+
+def in_groups(fields: Fields, ffn: Mixture, least_size: int) -> Mixture:
+    """Confines each token of `ffn` to its best groups of experts, if the config has groups."""
+    groups, top_groups = fields.integer("n_group", 1), fields.integer("topk_group", 1)
+    if top_groups >= groups:
+        return ffn
+    if ffn.experts % groups or ffn.experts < least_size * groups:
+        expected = f"equal groups of at least {least_size} of the {ffn.experts} experts"
+        raise fields.error("n_group", expected)
+    if top_groups * ffn.experts // groups < ffn.experts_per_token:
+        expected = f"enough groups to choose {ffn.experts_per_token} experts from"
+        raise fields.error("topk_group", expected)
+    return replace(ffn, groups=(groups, top_groups))
 
 
 def clamped_mixture(fields: Fields, prefix: str = "") -> Mixture:
@@ -152,26 +177,10 @@ def dspark(
     )
 
 
-def rope_settings(fields: Fields) -> Fields:
-    return fields.section("rope_parameters" if "rope_parameters" in fields else "rope_scaling")
-
-
-def yarn(fields: Fields) -> arch.Yarn | None:
-    key = "rope_type" if "rope_type" in fields else "type"
-    if fields.choice(key, ["default", "yarn"], None if "factor" in fields else "default") != "yarn":
-        return None
-    fields.only("truncate", True)
-    return arch.Yarn(
-        factor=fields.number("factor"),
-        original_length=fields.integer("original_max_position_embeddings"),
-        beta_fast=fields.number("beta_fast", 32),
-        beta_slow=fields.number("beta_slow", 1),
-    )
-
-
 def rotaries(fields: Fields) -> tuple[Rotary, Rotary]:
     """Returns the RoPE settings of window-only layers, and those of layers with entries."""
-    channels, settings = _rotary_channels(fields), rope_settings(fields)
+    channels = _rotary_channels(fields)
+    settings = fields.section("rope_parameters" if "rope_parameters" in fields else "rope_scaling")
     for section in (settings, settings.section("main"), settings.section("compress")):
         section.only("attention_factor", 1)
     if "main" in settings or "compress" in settings:

@@ -10,7 +10,16 @@ from dsv4_jax.config.fields import ConfigError, Fields
 from dsv4_jax.config.layers import ModelConfig, Mtp
 from dsv4_jax.config.speculation import Speculation
 from dsv4_jax.config.text_files import decode_text
-from dsv4_jax.families import deepseek_v4, deepseek_v32, deepseek_v41, glm
+from dsv4_jax.families import (
+    deepseek_v2,
+    deepseek_v4,
+    deepseek_v32,
+    deepseek_v41,
+    glm,
+    llama,
+    qwen3,
+    qwen3_moe,
+)
 from dsv4_jax.families.tensors.deepseek_names import table_tensors
 from dsv4_jax.families.tensors.dtypes import TensorType
 from dsv4_jax.families.tensors.naming import Naming, layer_of
@@ -22,7 +31,7 @@ from dsv4_jax.text.tokenizer import Tokenizer
 TEXT = "text_config"  # the key under which a model with vision nests its text model's config
 PLACEHOLDERS = "image_token_id", "video_token_id", "audio_token_id"
 
-_MODULES = deepseek_v4, deepseek_v41, deepseek_v32, glm
+_MODULES = deepseek_v4, deepseek_v41, deepseek_v32, glm, deepseek_v2, qwen3_moe, qwen3, llama
 FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
 PRESETS: dict[str, dict[str, Any]] = {
     name: dict(values) for family in FAMILIES.values() for name, values in family.presets.items()
@@ -52,6 +61,8 @@ def parse_config(
     placeholders = tuple(fields.integer(key, least=0) for key in PLACEHOLDERS if key in fields)
     config = replace(parser.parse_model(fields), placeholder_ids=placeholders)
     if speculation:
+        if not parser.parse_draft:
+            raise ConfigError(f"{source}: {family} has no draft head for speculative_config.")
         draft = parser.parse_draft(fields, config, speculation, Fields(original, source))
         config = replace(config, draft=draft)
     if unread := [key for key in overrides if key not in fields.read]:
@@ -106,7 +117,7 @@ def naming_of(config: ModelConfig, stored_layers: int | None = None) -> Naming:
     `stored_layers` is how many layers the files have, which a shortened config no longer says.
     """
     stored_layers = config.draft.layer if isinstance(config.draft, Mtp) else stored_layers
-    return FAMILIES[config.family].naming(stored_layers or len(config.layers))
+    return FAMILIES[config.family].naming(config, stored_layers or len(config.layers))
 
 
 def released_tensors(config: ModelConfig) -> dict[str, TensorType]:

@@ -1,5 +1,6 @@
 """Defines the two ends of the model: tokens to residual streams, and streams to logits."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,5 +20,6 @@ def embed(model: Model, params: Params, tokens: Array) -> Array:
 def logits(model: Model, params: Params, streams: Array) -> Array:
     """Returns float32 logits [T, vocabulary] from the final streams [T, n or 1, D]."""
     x, _ = read_connection(model, params.head_connection, 0, streams)
-    local_logits = model.ops.linear(x, params.head, 0, dtype=jnp.float32)
+    head = params.head or jax.tree.map(lambda x: x[None], params.embedding)
+    local_logits = model.ops.linear(x, head, 0, dtype=jnp.float32)
     return gather_outputs(local_logits, model.config.vocab_size)

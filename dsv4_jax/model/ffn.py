@@ -37,8 +37,8 @@ def feed_forward(
     ops, weights, limit = model.ops, params.moe, spec.swiglu_limit
     assert weights
     router_logits = ops.linear(x, weights.router, layer, dtype=jnp.float32)
-    scoring = "sigmoid" if spec.sigmoid else "sqrtsoftplus"
-    route = partial(ops.route, scale=spec.scale, scoring=scoring, groups=spec.groups)
+    scoring = {"scale": spec.scale, "scoring": spec.scoring, "normalize": spec.normalize}
+    route = partial(ops.route, **scoring, groups=spec.groups)
     chosen, routing_weights = route(router_logits, tokens, weights.routing, layer)
     if forced is not None:
         # The router weighs forced experts as it does hashed ones, from a table by row number.
@@ -49,7 +49,10 @@ def feed_forward(
         chosen = jnp.where(is_forced, forced_experts, chosen)
         routing_weights = jnp.where(is_forced, forced_weights, routing_weights)
 
-    shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
+    if weights.shared_gate_up and weights.shared_down:
+        shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
+    else:
+        shared = jnp.zeros_like(plain(x))
     local_experts = weights.down.shape[1] if bank is None else bank.experts
     rows = x, chosen, routing_weights
     if local_experts < spec.experts:

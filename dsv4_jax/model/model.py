@@ -1,6 +1,6 @@
 """Defines `Model`, which holds all that is static, and the `Backend` that it runs on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from dsv4_jax.cache.pools import PoolSpec, describe_pools
-from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.layers import GroupedQuery, Latent, ModelConfig
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.rounding import EXACT, Rounding
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
+from pallas_kernels.dense_attention.reference import Heads
 from pallas_kernels.ops import Ops
 
 
@@ -77,6 +78,21 @@ class Model:
     rounding: Rounding = EXACT  # what the functional model simulates in float32
 
     @property
+    def heads(self) -> Heads:
+        """Describes one device's heads, in a model whose layers attend densely."""
+        spec, shards = self.config.attention, self.layout.tensor
+        if isinstance(spec, GroupedQuery):
+            return Heads(spec.heads // shards, spec.kv_heads // shards, spec.head_dim)
+        assert isinstance(spec, Latent)
+        return Heads(spec.heads // shards, 1, spec.head_dim, spec.rank)
+
+    @property
     def pools(self) -> dict[str, PoolSpec]:
-        specs = describe_pools(self.config, self.dtype)
+        """Describes one device's share of each pool's rows, as the backend holds them."""
+        specs = describe_pools(self.config, self.dtype, self.layout.tensor)
         return {name: self.backend.pool_spec(spec) for name, spec in specs.items()}
+
+    @property
+    def whole_pools(self) -> dict[str, PoolSpec]:
+        """Describes the pools with their rows whole, as one device would hold them."""
+        return replace(self, layout=ONE_DEVICE).pools

@@ -35,11 +35,20 @@ class LatentAttention(struct.PyTreeNode):
     """Holds the weights of multi-head latent attention (MLA)."""
 
     query_kv: Dense  # [layers, query rank + d, D]
-    query_gain: Array  # [layers, query rank]
+    query_gain: Array | None  # [layers, query rank], if that is not 0
     kv_gain: Array  # [layers, latent rank]
-    query_up: Dense  # [layers, H * query dim, query rank]
+    query_up: Dense  # [layers, H * query dim, query rank or else D]
     heads: HeadMatrices
     output_up: Dense  # [layers, D, H * output rank]
+
+
+class GroupedQueryAttention(struct.PyTreeNode):
+    """Holds the weights of grouped-query attention, with G heads in a group."""
+
+    # Its rows go by KV head, so that devices can share them out: G queries, a key and a value.
+    query_key_value: Dense  # [layers, KV heads * (G + 2) * d, D]
+    head_gains: Array | None  # [layers, 2d]: of queries and then keys, if those are normalised
+    output_up: Dense  # [layers, D, H * d]
 
 
 class Compressor(struct.PyTreeNode):
@@ -89,8 +98,8 @@ class Moe(struct.PyTreeNode):
     # Offloaded experts are in an `ExpertBank` instead, and these two are None.
     gate_up: Grouped  # [layers, experts, 2F, D]
     down: Grouped  # [layers, experts, D, F]
-    shared_gate_up: Dense  # [layers, 2 * shared width, D]
-    shared_down: Dense  # [layers, D, shared width]
+    shared_gate_up: Dense | None  # [layers, 2 * shared width, D], if there is a shared expert
+    shared_down: Dense | None  # [layers, D, shared width]
 
 
 class Params(struct.PyTreeNode):
@@ -101,13 +110,13 @@ class Params(struct.PyTreeNode):
 
     embedding: Plain  # [vocabulary, D]
     attention_connection: Connection | Array
-    attention: Attention | LatentAttention
-    compressors: dict[str, Compressor]  # by `Compression.name`; latent rows need none
+    attention: Attention | LatentAttention | GroupedQueryAttention
+    compressors: dict[str, Compressor]  # by `Compression.name`; only V4 and V4.1 have any
     indexers: dict[str, Indexer]  # by `Compression.name`, where there is a selection
     ffn_connection: Connection | Array
     moe: Moe | None
     head_connection: Connection | Array  # a stack of one, which only reads
-    head: Dense  # [1, vocabulary, D]
+    head: Dense | None  # [1, vocabulary, D], unless it is tied to the embedding
     mlp: Feedforward | None = None
     recall: EngramWeights | None = None
     draft: "MtpHead | JoinedMtpHead | DSparkHead | None" = None

@@ -30,7 +30,7 @@ from pallas_kernels.tiling import all_at_once
 UNROUNDED_OPS = "route", "weigh_streams"
 NORM_OPS = "layer_norm", "norm_for_linears", "rms_norm"
 STREAM_OPS = "add_engram", "read_streams", "sum_streams", "write_streams"
-ROUNDED_OPS = *NORM_OPS, *STREAM_OPS, "rotate_heads", "swiglu"
+ROUNDED_OPS = *NORM_OPS, *STREAM_OPS, "prepare_heads", "rotate_heads", "swiglu"
 
 
 class Trace(NamedTuple):
@@ -102,7 +102,7 @@ def _experts(
     x: Array,
     chosen: Array,
     weights: Array,
-    shared: Array,
+    shared: Array | None,
     gate_up: Grouped,
     down: Grouped,
     layer: Index,
@@ -116,4 +116,5 @@ def _experts(
     gate, up = map(rounding.of_activation, (gate, up))
     hidden = dense_weights[..., None] * activate(gate, up, limit)
     hidden = rounding.of_input(rounding.of_activation(hidden), down)
-    return jnp.einsum("tef,edf->td", hidden, down.expand(layer)) + shared
+    routed = jnp.einsum("tef,edf->td", hidden, down.expand(layer))
+    return routed if shared is None else routed + shared

@@ -13,7 +13,7 @@ from dsv4_jax.cache.pools import PageTables, Pools
 from dsv4_jax.config.layers import Layer, Makes, Mixture, ModelConfig, Run, cut_into_runs
 from dsv4_jax.model import streams
 from dsv4_jax.model.attention.metadata import attention_metadata
-from dsv4_jax.model.attention.paged import paged_attention, store_entries
+from dsv4_jax.model.attention.paged import paged_attention, store_entries, with_plan
 from dsv4_jax.model.attention.selection import nothing_selected
 from dsv4_jax.model.embedding import embed
 from dsv4_jax.model.layer import BoundLayer, Carry, Choices, Rows, bind, run_layer, with_engram
@@ -141,8 +141,9 @@ def _run_layers(
 ) -> tuple[Carry, LayerOutputs]:
     """Runs `specs`, the layers from `first` on, with one scan for each repeating pattern."""
     addressing = attrgetter("window", "rotary", "compression")  # all that metadata depends on
+    places = tables, rows.slot, rows.position, rows.floor
     metadata = {
-        key: attention_metadata(model.layout, spec, tables, rows.slot, rows.position, rows.floor)
+        key: with_plan(model, spec, attention_metadata(model.layout, spec, *places))
         for key, spec in {addressing(spec): spec for spec in specs}.items()
     }
 

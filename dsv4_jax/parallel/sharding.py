@@ -6,7 +6,7 @@ import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA, AnyMesh, Layout
+from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA, TENSOR, AnyMesh, Layout
 
 REPLICATED = P()
 BY_REPLICA = P(DATA)  # [slots, ...] or [rows, ...]
@@ -14,6 +14,7 @@ BY_DEVICE = P(AXES)  # [rows, ...] that pass between programs, and may differ on
 BANKS = P(None, AXES)  # each array of an `ExpertBank`, which differs on every device
 REPLICA_POOL = P(None, DATA)  # [layers, units, ...]: windows and compressor tails
 STRIPED_POOL = P(None, (DATA, CONTEXT))  # entries and index keys
+POOL_BY_HEADS = P(None, (DATA, CONTEXT), None, TENSOR)  # entries that hold several KV heads
 STRIPED_TABLE = P(DATA, CONTEXT)  # [slots, page indices]: each shard lists its own pages
 
 

@@ -116,7 +116,7 @@ def plan(
         mesh=layout,
         usable_bytes=usable,
         memory_bytes={"weights": weights.mesh},
-        cache_bytes_per_token=unit_bytes(served.pools, Lifetime.ENTRIES) / PAGE_TOKENS,
+        cache_bytes_per_token=unit_bytes(served.whole_pools, Lifetime.ENTRIES) / PAGE_TOKENS,
         host_bytes=table_bytes(model.config),
         usable_host_bytes=host_memory,
         ffn=MeshPlan(layout.ffn, {"weights": weights.ffn}) if layout.ffn else None,
@@ -190,8 +190,10 @@ def _floor_bytes(model: Model, params: Params, requests: int, context: int) -> i
     It assumes even routing, and picks that are spread evenly over the context shards.
     """
     weights = _weight_floor_bytes(model, params, requests)
-    cache = requests * cache_bytes(model.config, context, model.dtype, model.layout.context)
-    return round(weights - device_bytes((params.embedding, params.draft)) + cache)
+    config, layout = model.config, model.layout
+    cache = requests * cache_bytes(config, context, model.dtype, layout.context, layout.tensor)
+    unread = params.draft, None if config.tied_embeddings else params.embedding
+    return round(weights - device_bytes(unread) + cache)
 
 
 def _weight_floor_bytes(model: Model, params: Params | Ffns, requests: int) -> int:

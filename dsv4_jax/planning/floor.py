@@ -1,5 +1,6 @@
 """Counts the fewest bytes that a decode step must read, which bounds its speed."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,7 +20,10 @@ def decode_bytes(config: ModelConfig, batch: int, context: int) -> float:
 
     Of the routed experts, only those that even routing would touch are counted.
     """
-    weights = _weight_bytes(describe_params(config.backbone), touched_share(config, batch))
+    params: Any = describe_params(config.backbone)
+    if config.tied_embeddings:  # as the output head, all of the embedding is read
+        params = params.replace(head=replace(params.embedding, form=Form.DENSE))
+    weights = _weight_bytes(params, touched_share(config, batch))
     return weights + batch * cache_bytes(config, context, jnp.bfloat16, shards=1)
 
 
@@ -55,12 +59,14 @@ def touched_share(config: ModelConfig, rows: int) -> float:
     return 1 - (1 - ffn.experts_per_token / ffn.experts) ** rows if ffn else 0
 
 
-def cache_bytes(config: ModelConfig, context: int, dtype: DTypeLike, shards: int) -> float:
+def cache_bytes(
+    config: ModelConfig, context: int, dtype: DTypeLike, shards: int, tensor: int = 1
+) -> float:
     """Counts the KV cache that one request's decode reads on its first context shard.
 
     Layers that share a pool each count their own reads.
     """
-    specs = pools.describe_pools(config.backbone, dtype)
+    specs = pools.describe_pools(config.backbone, dtype, tensor)
     reads: list[tuple[str, float]] = []
     for layer in config.layers:
         if layer.window:

@@ -1,4 +1,4 @@
-"""Implements `dsv4 bench kernels`, `model`, `tier`, `drafts` and `serve`."""
+"""Implements `dsv4 bench kernels`, `model`, `tier`, `drafts`, `cpu` and `serve`."""
 
 import argparse
 import asyncio
@@ -18,6 +18,7 @@ from serving.cli.flags import flag
 if TYPE_CHECKING:  # the benchmarks import JAX, which `--help` should not wait for
     from dsv4_jax.bench.results import Result
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVE_SIZES = {"streams": 64, "input_len": 256, "output_len": 512}
 COMMON_PARTS = "prefill", "decode"
 FLASH_PARTS = *COMMON_PARTS, "host", "startup", "transformers"
@@ -50,6 +51,11 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--model", choices=FLASH_CUTS, default="flash-64")
 
     add_kind("drafts", "a step that drafts and verifies against a plain one", _drafts)
+
+    add = add_kind("cpu", "a small pretrained model on the CPU, beside transformers", _cpu)
+    add("--model", default=SMALL_MODEL, help="a folder or a hub id (default: %(default)s)")
+    add("--batch", type=int, default=8, metavar="N", help="default: %(default)s")
+    add("--dtype", choices=["auto", "float32"], default="auto", help="auto is bfloat16")
 
     add = add_kind("serve", "streams over gRPC and HTTP against the engine alone", _serve)
     add("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
@@ -122,6 +128,13 @@ def _drafts(args: argparse.Namespace) -> Iterator["Result"]:
     from dsv4_jax.bench import drafts
 
     return drafts.measure("flash-64")
+
+
+def _cpu(args: argparse.Namespace) -> Iterator["Result"]:
+    check_integer("--batch", args.batch, least=1)
+    from dsv4_jax.bench import hugging_face
+
+    return hugging_face.measure_on_cpu(args.model, args.batch, args.dtype)
 
 
 def _tier(args: argparse.Namespace) -> list["Result"]:

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from dsv4_jax.config.fields import ConfigError
-from dsv4_jax.config.layers import Compression, Rotary, Selection, Yarn
+from dsv4_jax.config.layers import Compression, Selection
+from dsv4_jax.config.rotary import Rotary, Yarn
 from dsv4_jax.families.registry import PRESETS, parse_config
 
 FLASH, PRO = PRESETS["deepseek-v4-flash"], PRESETS["deepseek-v4-pro"]

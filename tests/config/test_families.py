@@ -33,7 +33,7 @@ def test_v41_s_sources_and_decoder():
 
 
 def test_only_borrowed_entries_make_a_decoder():
-    others = [values for values in PRESETS.values() if values is not V41]
+    others = [values for values in PRESETS.values() if values != V41]
     assert {parse_config(values).first_upper_layer for values in others} == {None}
 
 
@@ -56,7 +56,7 @@ def test_softmax_scales():
     assert parse_config(GLM).attention.scale == 1 / 16
     config = parse_config(V32)
     assert config.attention.scale == pytest.approx(192**-0.5 * (1 + 0.1 * math.log(40)) ** 2)
-    assert config.layers[0].rotary.yarn.magnitude == 1
+    assert config.layers[0].rotary.scaling.magnitude == 1
 
 
 @pytest.mark.parametrize(("values", "size"), [(V41, 890), (GLM, 53_940)])

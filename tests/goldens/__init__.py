@@ -15,6 +15,7 @@ from dsv4_jax.families.registry import overridden
 from dsv4_jax.families.tensors.naming import layer_of
 
 FAMILIES = {"v41": "dspark", "glm": "mtp", "v32": "mtp"}  # beside V4, with their draft heads
+DENSE = "llama", "qwen3", "qwen3_moe", "deepseek_v2"  # the families with dense attention
 # Cuts of the goldens with fewer kinds of layer, each of which a step must compile. They are for
 # tests that compare two engines. Each gives its golden, the layers it keeps, and its config.
 CUTS = {
@@ -36,10 +37,10 @@ CUTS = {
 
 
 def golden_folder(name: str) -> Path:
-    """`name` is one of `FAMILIES` or `CUTS`, or V4's "mtp" or "dspark"."""
+    """`name` is one of `FAMILIES`, `DENSE` or `CUTS`, or V4's "mtp" or "dspark"."""
     if name in CUTS:
         return _write_cut(name)
-    return Path(__file__).parent / (name if name in FAMILIES else f"deepseek-v4/{name}")
+    return Path(__file__).parent / (name if name in (*FAMILIES, *DENSE) else f"deepseek-v4/{name}")
 
 
 def tensors_of(folder: Path) -> dict[str, np.ndarray]:
@@ -68,7 +69,7 @@ def _write_cut(name: str) -> Path:
 
 @functools.cache
 def golden_arrays(name: str) -> dict[str, np.ndarray]:
-    """Of one of `FAMILIES`. V4.1's exact arrays get the names that the others use."""
+    """Of `FAMILIES` or `DENSE`. V4.1's exact arrays get the names that the others use."""
     arrays = {
         key.removeprefix("exact_").replace("selected", "picks").replace("token_ids", "tokens"): x
         for key, x in np.load(golden_folder(name) / "expected.npz").items()

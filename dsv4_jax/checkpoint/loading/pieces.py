@@ -136,11 +136,13 @@ def read_piece(
     by_expert = spec.form is Form.EXPERTS
     experts = piece.items if by_expert else range(1)
     first_row = 0 if by_expert else spec.first_row + piece.items.start
+    # A shard starts as far into each of its tensors, in proportion.
+    first_rows = [first_row * shape[0] // spec.joined[0] for shape in spec.parts.values()]
     for (i, layer), (j, expert) in product(enumerate(piece.layers), enumerate(experts)):
-        for spans, name in zip_longest(part_rows, spec.names(layer, expert)):
+        for spans, first, name in zip_longest(part_rows, first_rows, spec.names(layer, expert)):
             outs = [array[i, j, rows] for array, rows in zip(arrays, spans, strict=False)]
             if name in inventory.tensors:
-                _read_part(spec, held, inventory, name, first_row, *outs)
+                _read_part(spec, held, inventory, name, first, *outs)
             else:
                 for out in outs:
                     out.fill(0)
@@ -301,4 +303,4 @@ def _with_spec_axes(spec: ParamSpec, x: np.ndarray) -> np.ndarray:
             return x.swapaxes(2, 3) if spec.transposed else x
         case Form.EMBEDDING:
             return x[0, 0]
-    return x[:, 0]
+    return x[:, 0].take(spec.row_order(x.shape[2]), axis=1) if spec.interleaved else x[:, 0]

@@ -51,7 +51,7 @@ def query_up(config: ModelConfig, dense: Any, layers: list[str], name: str) -> A
     rows = attention.heads * attention.query_dim
     whole = rows % (8 * release.block[0]) == 0
     groups = 1 if whole or release.whole_query_blocks else attention.output_groups
-    parts = {name: (rows, attention.query_rank)}
+    parts = {name: (rows, attention.query_rank or config.hidden_size)}
     return dense("attn.wq_b", layers, parts, count=groups, cut=Cut.TENSOR)
 
 
@@ -104,23 +104,24 @@ def moe(config: ModelConfig, prefixes: Sequence[str], names: FfnNames) -> Moe | 
     layers, hidden = [prefixes[index] for index in mixtures], config.hidden_size
     ffn, hashed = next(iter(mixtures.values())), np.array([x.hashed for x in mixtures.values()])
     with_table: list[str | None] = [layers[index] for index in np.flatnonzero(hashed)]
-    with_bias = [None if prefix in with_table else prefix for prefix in layers]
+    biased = ffn.scoring != "softmax"
+    with_bias = [prefix if biased and prefix not in with_table else None for prefix in layers]
     table_of_layer: Any = np.where(hashed, hashed.cumsum() - 1, -1).astype(np.int32)
     table: dict[str, Shape] = {"gate.tid2eid": (config.vocab_size, ffn.experts_per_token)}
     bias = {f"gate.{names.router_bias}": (ffn.experts,)}
-    dense = stored(config, Form.DENSE)
+    shared = stored(config, Form.DENSE) if ffn.shared_width else lambda *_: None
     experts = partial(stored(config, Form.EXPERTS), count=ffn.experts, cut=Cut.EXPERTS)
     gate_up, down = ffn_parts(names, "experts.{}.", hidden, ffn.width)
     shared_gate_up, shared_down = ffn_parts(names, "shared_experts.", hidden, ffn.shared_width)
     return Moe(
         router=bf16("ffn.gate.weight", layers, {"gate.weight": (ffn.experts, hidden)}),
         routing=Routing(
-            bias=floats("ffn.gate.bias", with_bias, bias, spread=0.005),
+            bias=floats("ffn.gate.bias", with_bias, bias, spread=0.005 * biased),
             tables=_expert_ids("ffn.gate.tid2eid", with_table or [None], table, count=ffn.experts),
             table_of_layer=table_of_layer,
         ),
         gate_up=experts("ffn.experts.w1_w3", layers, gate_up),
         down=experts("ffn.experts.w2", layers, down),
-        shared_gate_up=dense("ffn.shared_experts.w1_w3", layers, shared_gate_up),
-        shared_down=dense("ffn.shared_experts.w2", layers, shared_down),
+        shared_gate_up=shared("ffn.shared_experts.w1_w3", layers, shared_gate_up),
+        shared_down=shared("ffn.shared_experts.w2", layers, shared_down),
     )

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from dsv4_jax.families.tensors.dtypes import TensorType
@@ -93,7 +94,7 @@ class ParamSpec:
     """Describes one parameter, which is a stack over layers, and the tensors that fill it.
 
     A tensor's name is a layer's prefix followed by a key of `parts`. A layer's parts are
-    concatenated along their rows.
+    concatenated along their rows, whole or else `interleaved`.
     """
 
     form: Form
@@ -110,10 +111,11 @@ class ParamSpec:
     scaling: Scaling = field(default=Scaling())
     band: range | None = None  # the rows that it keeps of each group
     transposed: bool = False  # each group's matrix is transposed
+    interleaved: bool = False  # it holds the first group of each part, then the second, and so on
     # These three are set in a shard: the spec that it was cut from, and where in that it starts.
     whole: "ParamSpec | None" = None
     first_expert: int = 0
-    first_row: int = 0  # in each of its tensors
+    first_row: int = 0  # among the joined rows
 
     @property
     def joined(self) -> Shape:
@@ -130,7 +132,9 @@ class ParamSpec:
         if self.whole:
             return self.whole.block
         *cuts, last = (shape[0] for shape in self.parts.values())
-        if self.form in (Form.GROUPS, Form.DENSE) and self.count > 1:
+        if self.interleaved:
+            cuts = [rows // self.count for rows in (*cuts, last)]
+        elif self.form in (Form.GROUPS, Form.DENSE) and self.count > 1:
             cuts.append(last // self.count)
         down, across = self.scaling.block
         return math.gcd(down, *cuts), across
@@ -168,11 +172,21 @@ class ParamSpec:
             return self
         if self.form is Form.EXPERTS:
             return replace(self, whole=self, count=len(span), first_expert=span.start)
-        ((name, (rows, *rest)),) = self.parts.items()
-        item_rows = rows // self.shape[1]
-        count = len(span) if self.form is Form.GROUPS else self.count
-        parts = {name: (len(span) * item_rows, *rest)}
-        return replace(self, whole=self, parts=parts, count=count, first_row=span.start * item_rows)
+        assert self.interleaved or len(self.parts) == 1, "the shard would span several tensors"
+        shards = self.shape[1] // len(span)
+        parts = {name: (rows // shards, *rest) for name, (rows, *rest) in self.parts.items()}
+        count = self.count // shards if self.form is Form.GROUPS or self.interleaved else self.count
+        first_row = span.start * self.joined[0] // self.shape[1]
+        return replace(self, whole=self, parts=parts, count=count, first_row=first_row)
+
+    def row_order(self, rows: int) -> np.ndarray:
+        """Returns where each `interleaved` row lies when the parts are concatenated whole.
+
+        `rows` counts the rows of the values, or else those of their scales.
+        """
+        ends = np.cumsum([shape[0] for shape in self.parts.values()]) * rows // self.joined[0]
+        parts = np.split(np.arange(rows), ends[:-1])
+        return np.hstack([part.reshape(self.count, -1) for part in parts]).ravel()
 
     def names(self, layer: int, expert: int = 0) -> list[str]:
         """Returns the names of the tensors that fill one layer, or one expert of it."""

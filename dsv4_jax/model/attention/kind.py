@@ -1,7 +1,7 @@
 """Defines what a kind of attention supplies: the parts that treat each token alone.
 
 A kind says how a token becomes queries and a cached row, and how the heads' outputs become the
-sublayer's. Which rows a query attends to is the layer table's business, and the same for all kinds.
+sublayer's. Which rows a query attends to is the layer table's business.
 On a mesh these methods run inside `shard_map`, and H counts the heads on one device.
 """
 
@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 from jax import Array
 
+from dsv4_jax.model.attention.metadata import AttentionMetadata
 from dsv4_jax.model.layer import BoundLayer
+from dsv4_jax.model.params import Attention, LatentAttention
 from dsv4_jax.parallel.collectives import gather_outputs
 from pallas_kernels.formats.activations import Operand
+from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.rotary_attention.reference import Rope
 
 
@@ -31,23 +34,38 @@ class AttentionKind(ABC):
         self.ops, self.config, self.layer = layer.model.ops, layer.model.config, layer.indices.layer
         self.spec, self.weights = self.config.attention, layer.params.attention
 
-    def inputs(self, x: Operand) -> tuple[Operand, Array]:
-        """Returns the query latent [T, query rank], and the KV rows [T, d] before their norm."""
-        ops, weights, eps = self.ops, self.weights, self.config.norm_eps
-        query_kv = ops.linear(x, weights.query_kv, self.layer)
-        latent = ops.norm_for_linears(query_kv, weights.query_gain, self.layer, eps=eps)
-        return latent, query_kv[:, self.spec.query_rank :]
-
-    def queries(self, latent: Operand) -> Array:
-        """Returns the unrotated queries [T, H, d]."""
-        heads = self.ops.linear(latent, self.weights.query_up, self.layer)
-        return heads.reshape(len(heads), -1, self.spec.query_dim)
+    @property
+    def eps(self) -> float:
+        """Returns the epsilon of the norms inside attention."""
+        return self.config.norm_eps
 
     def output(self, heads: Array) -> Array:
         """Projects the heads' outputs [T, H, value channels] to the sublayer's output [T, D]."""
         by_group = self._project_groups(heads.reshape(len(heads), -1))
         y = self.ops.linear(by_group, self.weights.output_up, self.layer)
         return gather_outputs(y, self.config.hidden_size)
+
+    @abstractmethod
+    def _project_groups(self, heads: Array) -> Array:
+        """Projects each group of heads apart, and gathers the groups of all devices."""
+
+
+class SparseKind(AttentionKind):
+    """Serves layers that attend to a window or to picks. All heads read the same cached rows."""
+
+    weights: Attention | LatentAttention
+
+    def inputs(self, x: Operand) -> tuple[Operand, Array]:
+        """Returns the query latent [T, query rank], and the KV rows [T, d] before their norm."""
+        ops, weights = self.ops, self.weights
+        query_kv = ops.linear(x, weights.query_kv, self.layer)
+        latent = ops.norm_for_linears(query_kv, weights.query_gain, self.layer, eps=self.eps)
+        return latent, query_kv[:, self.spec.query_rank :]
+
+    def queries(self, latent: Operand) -> Array:
+        """Returns the unrotated queries [T, H, d]."""
+        heads = self.ops.linear(latent, self.weights.query_up, self.layer)
+        return heads.reshape(len(heads), -1, self.spec.query_dim)
 
     @abstractmethod
     def rope(self, cos_sin: Array, inverse: Array) -> Rope:
@@ -57,6 +75,19 @@ class AttentionKind(ABC):
     def softmax(self) -> Softmax:
         """Returns how the queries weigh the cached rows."""
 
+
+class DenseKind(AttentionKind):
+    """Serves layers in which a query attends to every token so far."""
+
+    @property
     @abstractmethod
-    def _project_groups(self, heads: Array) -> Array:
-        """Projects each group of heads apart, and gathers the groups of all devices."""
+    def scale(self) -> float:
+        """Returns what multiplies the attention scores before the softmax."""
+
+    @abstractmethod
+    def prepare(self, x: Operand, cos_sin: Array) -> tuple[Array, Array]:
+        """Returns the rotated queries [T, H, d], and the finished rows [T, width] to attend to."""
+
+    @abstractmethod
+    def store(self, x: Operand, rows: PagedRows, at: AttentionMetadata) -> tuple[Array, Array]:
+        """Returns the queries of `prepare`, and the pool of `rows` with its rows written."""

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from dsv4_jax.config.layers import Latent
-from dsv4_jax.model.attention.kind import AttentionKind, Softmax
+from dsv4_jax.model.attention.kind import Softmax, SparseKind
 from dsv4_jax.model.params import LatentAttention
 from dsv4_jax.parallel.collectives import gather_outputs
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.rotary_attention.reference import Rope
 
 
-class LatentKind(AttentionKind):
+class LatentKind(SparseKind):
     spec: Latent
     weights: LatentAttention
 

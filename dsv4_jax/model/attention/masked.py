@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.config.layers import Candidates, Compression, Keys, Makes
-from dsv4_jax.model.attention import attention_of
+from dsv4_jax.model.attention import attention_of, dense_attention_of
 from dsv4_jax.model.attention.indexer import gate_bias, index_keys, index_queries
 from dsv4_jax.model.attention.kind import Softmax
 from dsv4_jax.model.attention.rope import reverse, rope_cos_sin
@@ -48,6 +48,8 @@ def masked_attention(
     carry: Carry,
 ) -> tuple[Array, Carry, Indexing | None]:
     """Attends over the whole sequence by masks. With `forced` bound, it is an `Attend`."""
+    if layer.spec.attends_densely:
+        return _attend_densely(layer, plain(x)), carry, None
     (model, spec, params, indices), kind = layer, attention_of(layer)
     x, softmax = plain(x), kind.softmax()
     made: Any = carry.borrowed  # a `Made`, with every field that the layer table says is there
@@ -86,6 +88,21 @@ def masked_attention(
             picked = made.picked
     heads = rope.rotate_results(model.ops, attend(entries, picked)[0])
     return kind.output(heads), carry._replace(borrowed=made), indexing
+
+
+def _attend_densely(layer: BoundLayer, x: Array) -> Array:
+    """Returns the output [T, D] of a layer in which each token attends to all tokens so far."""
+    model, kind, length = layer.model, dense_attention_of(layer), len(x)
+    queries, rows = kind.prepare(x, rope_cos_sin(layer.spec.rotary, jnp.arange(length)))
+    heads, rows = model.heads, model.rounding.of_rows(rows, model.config.formats.entries)
+    rows = rows.reshape(length, heads.kv, heads.cached_size)
+    keys = rows[..., : heads.size]
+    values = rows[..., : heads.rank] if heads.rank else rows[..., heads.size :]
+    queries = queries.reshape(length, heads.kv, heads.group, heads.size)
+    logits = jnp.einsum("tkgd,nkd->kgtn", queries * kind.scale, keys)
+    probs = jax.nn.softmax(logits, where=jnp.tri(length, dtype=bool))
+    mixed = jnp.einsum("kgtn,nkd->tkgd", probs, values).reshape(length, heads.count, -1)
+    return kind.output(model.rounding.of_activation(mixed))
 
 
 def _make_entries(layer: BoundLayer, x: Array, rows: Array, made: Made) -> Made:

@@ -1,6 +1,6 @@
 """Computes where a step's rows lie in a layer's pools."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -34,6 +34,7 @@ class AttentionMetadata(NamedTuple):
     entry_cos_sin: Array  # for the first position of the group that `new_entry` pools
     overlap_row: Array  # the row in the overlaps pool for a token of a page's last group, or -1
     skips_first_entry: bool = False  # entry 0 is never written
+    plan: Any = None  # of dense attention, from `Ops.plan_attention`
 
 
 def attention_metadata(

@@ -3,13 +3,13 @@
 from jax import Array
 
 from dsv4_jax.config.layers import MultiQuery
-from dsv4_jax.model.attention.kind import AttentionKind, Softmax
+from dsv4_jax.model.attention.kind import Softmax, SparseKind
 from dsv4_jax.model.params import Attention
 from dsv4_jax.parallel.collectives import gather_outputs
 from pallas_kernels.rotary_attention.reference import Rope
 
 
-class MultiQueryKind(AttentionKind):
+class MultiQueryKind(SparseKind):
     spec: MultiQuery
     weights: Attention
 

@@ -9,8 +9,8 @@ from jax import Array
 from dsv4_jax.cache import pools as names
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import PageTables, Pools
-from dsv4_jax.config.layers import Keys, Makes
-from dsv4_jax.model.attention import attention_of
+from dsv4_jax.config.layers import EVERY_TOKEN, Keys, Layer, Makes
+from dsv4_jax.model.attention import attention_of, dense_attention_of
 from dsv4_jax.model.attention.indexer import gate_bias, index_keys, index_queries
 from dsv4_jax.model.attention.kind import Softmax
 from dsv4_jax.model.attention.metadata import AttentionMetadata
@@ -35,6 +35,9 @@ def paged_attention(
     carry: Carry,
 ) -> tuple[Array, Carry, Array | None]:
     """Stores the rows, and attends over the pools. With two arguments bound, it is an `Attend`."""
+    if layer.spec.attends_densely:
+        y, pools = _attend_densely(metadata, layer, x, carry.pools)
+        return y, carry._replace(pools=pools), None
     (model, spec, _, indices), kind = layer, attention_of(layer)
     selected, tables, row_lists, picks = carry.borrowed, metadata.tables, [], None
     latent, kv = kind.inputs(x)
@@ -58,6 +61,25 @@ def paged_attention(
     rope = kind.rope(metadata.cos_sin, metadata.inverse_cos_sin)
     heads = _attend(layer, rope, queries, metadata.slot, row_lists, kind.softmax())
     return kind.output(heads), carry._replace(pools=pools, borrowed=selected), picks
+
+
+def with_plan(model: Model, spec: Layer, metadata: AttentionMetadata) -> AttentionMetadata:
+    """Adds the plan that dense attention needs. A loop over layers does this once, beforehand."""
+    if not spec.attends_densely or metadata.plan is not None:
+        return metadata
+    plan = model.ops.plan_attention(metadata.slot, metadata.entry_count, heads=model.heads)
+    return metadata._replace(plan=plan)
+
+
+def _attend_densely(
+    metadata: AttentionMetadata, layer: BoundLayer, x: Operand, pools: Pools
+) -> tuple[Array, Pools]:
+    model, kind, name = layer.model, dense_attention_of(layer), names.entries_pool(EVERY_TOKEN)
+    rows = paged(model, pools, metadata.tables, name, layer.indices.entries)
+    queries, pool = kind.store(x, rows, metadata)
+    plan = with_plan(model, layer.spec, metadata).plan
+    heads = model.ops.dense_attention(queries, plan, rows.replace(pool=pool), scale=kind.scale)
+    return kind.output(heads), pools | {name: pool}
 
 
 def paged(model: Model, pools: Pools, tables: PageTables, name: str, layer: Index) -> PagedRows:

@@ -16,7 +16,7 @@ from dsv4_jax.research.sources.source import Reply
 
 DTYPES = "float32", "bfloat16"
 LATENT = "deepseek_v32", "glm_moe_dsa"
-TRACEABLE = "deepseek_v4", *LATENT
+TRACEABLE = "deepseek_v4", *LATENT, "deepseek_v2", "qwen3_moe", "qwen3", "llama"
 
 
 def model_folder(model: str) -> str:
@@ -141,11 +141,23 @@ def _on_router(layer: int, forced: Trace, recorded: Trace, router: Any, _: Any, 
     if layer in forced.experts:
         replayed = experts.new_tensor(forced.experts[layer])
         experts = replayed.where(replayed >= 0, experts)
-        scores = router.score_fn(logits) if hasattr(router, "score_fn") else logits.sigmoid()
-        scores = scores.gather(1, experts)
-        weights = scores / (scores.sum(-1, keepdim=True) + 1e-20) * router.routed_scaling_factor
+        weights = _routing_weights(router, logits, experts).to(weights.dtype)
     recorded.experts[layer] = _numpy(experts).astype(np.int32)
     return logits, weights, experts
+
+
+def _routing_weights(router: Any, logits: Any, experts: Any) -> Any:
+    """Weighs replayed experts as the router weighs those that it chooses."""
+    if hasattr(router, "score_fn"):
+        scores, normalize = router.score_fn(logits), True
+    elif hasattr(router, "e_score_correction_bias"):
+        scores, normalize = logits.sigmoid(), True
+    else:
+        scores, normalize = logits.float().softmax(-1), getattr(router, "norm_topk_prob", False)
+    weights = scores.gather(1, experts)
+    if normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * getattr(router, "routed_scaling_factor", 1)
 
 
 def _on_indexer(layer: int, forced: Trace, recorded: Trace, module: Any, _: Any, picks: Any) -> Any:

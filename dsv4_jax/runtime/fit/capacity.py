@@ -13,7 +13,7 @@ from dsv4_jax.scheduler.capacity import Capacity
 
 MOST_BUCKETS = 8
 USABLE_SHARE = 0.97  # of free memory; loading leaves holes that no pool fits into
-CPU_PAGES = 512
+CPU_PAGES, CPU_ENTRY_BYTES = 512, 1 << 30  # by default, entries take no more than either
 SNAPSHOT_SHARE = 0.25  # of the memory that running sequences' windows and compressor tails leave
 CACHE_PAGES = 1 << 15  # the prefix cache alone never asks for more entries pages than this
 
@@ -109,7 +109,8 @@ def plan_capacity(
     if budget is None and free_bytes is not None:
         budget = int(free_bytes * USABLE_SHARE) - working_bytes(settings, model, rows, slots)
     if settings.num_gpu_blocks_override or budget is None:
-        cpu_pages = max(CPU_PAGES, pages_for(settings.max_model_len or 0))
+        affordable = CPU_ENTRY_BYTES // max(1, unit_bytes(model.pools, Lifetime.ENTRIES))
+        cpu_pages = max(min(CPU_PAGES, affordable), pages_for(settings.max_model_len or 1))
         pages = settings.num_gpu_blocks_override or cpu_pages
         snapshots = max(CPU_PAGES, pages // 32)
     else:

@@ -80,6 +80,6 @@ def working_bytes(settings: Settings, model: Model, rows: int, slots: int) -> in
     """Estimates all that a device needs beside weights and pools, for steps of up to `rows`."""
     working = scratch_bytes(model, rows, slots) + traced_step_bytes(model) * settings.enable_traces
     if settings.kv_tiers:
-        tiles = (pages * unit_bytes(model.pools, kind) for kind, pages in TILE_PAGES.items())
+        tiles = (pages * unit_bytes(model.whole_pools, x) for x, pages in TILE_PAGES.items())
         working += STAGED_TILES * max(tiles)
     return working

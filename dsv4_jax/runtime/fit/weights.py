@@ -82,6 +82,7 @@ def table_bytes(config: ModelConfig) -> int:
 
 def _active_parameters(config: ModelConfig) -> float:
     used = (ffn.experts_per_token / ffn.experts for ffn in config.mixtures.values())
-    shares = {Form.EXPERTS: max(used, default=0), Form.EMBEDDING: 0, Form.EXPERT_IDS: 0}
+    shares = {Form.EXPERTS: max(used, default=0), Form.EXPERT_IDS: 0}
+    shares[Form.EMBEDDING] = config.tied_embeddings  # it is then the output head too
     specs = specs_of(describe_params(config.backbone))
     return sum(math.prod(spec.shape) * shares.get(spec.form, 1) for spec in specs)
