@@ -4,7 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dsv4_jax.engine.errors import EngineError
-from dsv4_jax.outputs import CompletionOutput, Logprob, RequestOutput, Score, Trace
+from dsv4_jax.outputs import (
+    CompletionOutput,
+    Logprob,
+    RequestOutput,
+    Score,
+    Trace,
+    WeightVersionSpan,
+)
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -23,6 +30,7 @@ __all__ = [
     "Score",
     "StructuredOutputsParams",
     "Trace",
+    "WeightVersionSpan",
 ]
 
 # These are imported on first use, because JAX is slow to import.

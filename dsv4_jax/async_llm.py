@@ -3,6 +3,7 @@
 import asyncio
 import operator
 import os
+import threading
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterable
@@ -16,7 +17,7 @@ from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.metrics import Gauge, Metric
 from dsv4_jax.engine.request import Request
-from dsv4_jax.engine.thread import EngineThread, IdleCall
+from dsv4_jax.engine.thread import AdminCall, EngineThread, Mode
 from dsv4_jax.llm import LLM
 from dsv4_jax.outputs import ReplayArg, RequestOutput, Score, TraceLevel, extend, snapshot
 from dsv4_jax.sampling.params import SamplingParams
@@ -124,11 +125,50 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self) -> bool:
         """Empties the device's prefix cache once earlier requests finish. Later ones wait."""
-        return await self._when_idle(self._llm.reset_prefix_cache)
+        await self._admin(self._llm.engine.forget, "wait")
+        return True
 
-    async def update_weights(self, weights: Any) -> None:
-        """Calls `LLM.update_weights` once earlier requests have finished. Later ones wait."""
-        await self._when_idle(lambda: self._llm.update_weights(weights))
+    async def update_weights(
+        self, weights: Any, weight_version: str | None = None, *, mode: Mode = "wait"
+    ) -> None:
+        """Swaps in weights, as `LLM.update_weights` does. Later requests wait for that.
+
+        `mode` treats earlier requests as in `pause_generation`. Those that are kept, or paused
+        already, go on under the new weights. Cancelling before the swap leaves the old weights.
+        """
+        left = threading.Event()
+
+        def update() -> None:
+            with self._llm.updating(weights, weight_version):
+                if left.is_set():
+                    raise InterruptedError("The update was cancelled.")
+
+        try:
+            await self._admin(update, mode)
+        finally:
+            left.set()
+
+    async def pause_generation(self, mode: Mode = "abort", *, clear_cache: bool = False) -> None:
+        """Stops the steps until `resume_generation`. New requests wait meanwhile.
+
+        Earlier ones are ended with "abort", finish first with "wait", or stand still with "keep".
+        """
+
+        def pause() -> None:
+            self.thread.paused = True
+            if clear_cache:
+                self._llm.engine.forget()
+
+        await self._admin(pause, mode)
+
+    async def resume_generation(self) -> None:
+        await self._admin(partial(setattr, self.thread, "paused", False), "keep")
+
+    async def is_paused(self) -> bool:
+        return self.thread.paused
+
+    async def get_weight_version(self) -> str:
+        return self._llm.get_weight_version()
 
     async def check_health(self) -> None:
         """Raises EngineError if the engine has failed or was shut down."""
@@ -179,13 +219,13 @@ class AsyncLLM:
             self._jobs.remove(job)
             self.thread.release(job)
 
-    async def _when_idle(self, call: Callable[[], Any]) -> Any:
-        idle_call = IdleCall(call, Future())
+    async def _admin(self, call: Callable[[], object], mode: Mode) -> None:
+        admin_call = AdminCall(call, mode)
         try:
-            self.thread.submit(idle_call)
-            return await asyncio.wrap_future(idle_call.result)
+            self.thread.submit(admin_call)
+            await asyncio.wrap_future(admin_call.result)
         finally:
-            self.thread.release(idle_call)
+            self.thread.release(admin_call)
 
 
 def _fail_all(workers: Workers, stopped: Future[EngineError]) -> None:

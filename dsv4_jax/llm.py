@@ -1,9 +1,9 @@
 """Defines `LLM`, the synchronous API, which loads a model and then generates, chats and scores."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -214,23 +214,39 @@ class LLM:
             self.engine.forget()
         return self.engine.idle
 
-    def update_weights(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        """Swaps in a checkpoint of the same architecture, or tensors by their released names.
+    def update_weights(self, weights: Any, weight_version: str | None = None) -> None:
+        """Swaps in a checkpoint of the same architecture, tensors by name, or a trainer's params.
 
         Everything is read and checked first, so after a ValueError the old weights still serve.
+        Outputs call the new ones `weight_version`, which by default counts the updates.
         """
-        engine, runner = self.engine, self.engine.runner
-        if not engine.idle:
+        if not self.engine.idle:
             raise ValueError("Weights cannot change in mid-request. Close the open streams first.")
+        with self.updating(weights, weight_version):
+            pass
+
+    @contextmanager
+    def updating(self, weights: Any, weight_version: str | None) -> Iterator[None]:
+        """Stages weights, and swaps them in unless the body raises. The engine must be settled."""
+        if weight_version is not None and not (isinstance(weight_version, str) and weight_version):
+            raise ValueError(f"weight_version must be a string, not {weight_version!r}.")
+        engine, runner = self.engine, self.engine.runner
         runner.stage_update(weights)
+        try:
+            yield
+        except BaseException:
+            runner.drop_update()
+            raise
 
         def swap() -> None:
             runner.apply_update()
-            engine.tiers = self._keyed(engine.tiers.tiers, runner)
-            engine.forget()
+            engine.note_update(self._keyed(engine.tiers.tiers, runner), weight_version)
 
         with ThreadPoolExecutor(1) as thread:  # on a thread, Ctrl-C cannot stop the swap halfway
             thread.submit(swap).result()
+
+    def get_weight_version(self) -> str:
+        return self.engine.weight_version
 
     def get_tokenizer(self) -> Tokenizer:
         if self.engine.tokenizer is None:

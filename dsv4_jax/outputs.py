@@ -50,6 +50,15 @@ class VocabularyLogprobs(Logprobs):
         return f"VocabularyLogprobs({self.array!r})"
 
 
+@dataclass(frozen=True)
+class WeightVersionSpan:
+    """Says that the weights called `version` gave a choice's tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
+
+
 @dataclass
 class CompletionOutput:
     """Holds the output of one choice of a request."""
@@ -63,6 +72,8 @@ class CompletionOutput:
     stop_reason: int | str | None  # the stop token or string; None for end-of-sequence
     # With "error": why a grammar or `bad_words` could not be followed, if that was the cause.
     constraint_error: str | None = field(default=None, compare=False, repr=False)
+    # They cover all of the choice's tokens so far, in a delta too.
+    weight_versions: list[WeightVersionSpan] = field(default_factory=list, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -137,6 +148,7 @@ class Score:
     top_token_ids: np.ndarray | None = None  # int32 [tokens, top_logprobs], best first
     top_logprobs: np.ndarray | None = None  # float32 [tokens, top_logprobs]
     trace: Trace | None = None
+    weight_version: str | None = None  # of the weights that scored every token
 
 
 def best_of(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
@@ -169,7 +181,7 @@ def extend(output: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
                 old.logprobs += new.logprobs or ()
             old.cumulative_logprob = new.cumulative_logprob
             old.finish_reason, old.stop_reason = new.finish_reason, new.stop_reason
-            old.constraint_error = new.constraint_error
+            old.constraint_error, old.weight_versions = new.constraint_error, new.weight_versions
         else:
             logprobs = None if new.logprobs is None else list(new.logprobs)
             choices[new.index] = replace(new, token_ids=list(new.token_ids), logprobs=logprobs)

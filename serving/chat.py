@@ -31,7 +31,7 @@ class Reply:
             self.finish_reason = "tool_calls" if self.calls else "stop"
             self.stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
         elif choice.finish_reason:
-            self.finish_reason = "length"
+            self.finish_reason = "abort" if choice.finish_reason == "abort" else "length"
         self._count(choice.token_ids)
         return [delta for delta in deltas if self._include_reasoning or delta.kind != "reasoning"]
 

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
 
 from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score, __version__
+from dsv4_jax.config.checks import error_context
 from dsv4_jax.engine.errors import ContextOverflow
 from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.limits import kept_length, scored_length
@@ -178,6 +179,23 @@ class Service:
             scores = await self.llm.score(**scoring._asdict(), caller=call.caller)
         call.tokens["scored"] = sum(len(score.token_ids) for score in scores)
         return scores
+
+    async def update_weights(
+        self,
+        weights: str | Mapping[str, Any],
+        weight_version: str | None = None,
+        mode: Any = "wait",
+    ) -> None:
+        """Swaps in a checkpoint or tensors, for a caller that has passed `check_admin`."""
+        limits.check_label("weight_version", weight_version or "")
+        if isinstance(weights, str):
+            if not weights:
+                raise ValueError("checkpoint is empty.")
+            limits.check_label("checkpoint", weights)
+        source = logs.quoted(weights) if isinstance(weights, str) else f"{len(weights)} tensors"
+        stage = logs.stage(f"Updating the weights from {source}")
+        with error_context("checkpoint cannot be read", OSError), stage:
+            await self.llm.update_weights(weights, weight_version, mode=mode)
 
     def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Returns the text of `tokens`. Run it in `prepare`."""

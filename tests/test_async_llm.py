@@ -75,7 +75,7 @@ def test_closing_an_iterator_stops_its_work_within_a_step(served):
 
 def test_an_admin_call_waits_for_earlier_requests_and_later_ones_wait_for_it(llm, served):
     order = []
-    llm.update_weights = lambda weights: order.append((weights, llm.engine.idle))
+    llm.engine.runner.stage_update = lambda weights: order.append((weights, llm.engine.idle))
 
     async def run():
         earlier = served.generate([5], ENDLESS, "earlier")

@@ -1,18 +1,21 @@
 """`LLM.update_weights`: a fresh load's bits, with no compiling and no stale page."""
 
+import asyncio
 import json
 import shutil
+import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax import LLM
+from dsv4_jax import LLM, AsyncLLM, SamplingParams
 from dsv4_jax.checkpoint.files import read_header, read_json
 from dsv4_jax.checkpoint.opening import NANO_FOLDER, open_checkpoint
 from dsv4_jax.checkpoint.writer import write_checkpoint
 from dsv4_jax.tiers.stores import open_store
+from scripts.soak.process import wait_until
 from tests.engine.engines import WHOLE
 from tests.engine.support import (
     GOLDENS,
@@ -21,6 +24,7 @@ from tests.engine.support import (
     fresh_llm,
     generate,
     hitting,
+    metric,
     prompt,
     worker,
 )
@@ -119,3 +123,45 @@ def test_weights_do_not_change_under_an_open_stream(llm):
     with pytest.raises(ValueError, match="open streams"):
         llm.update_weights({SINKS: NEW_SINKS})
     assert list(stream)[-1].outputs[0].finish_reason == "length"
+
+
+def test_across_an_update_in_mid_request_each_token_has_the_bits_of_the_version_it_names(llm):
+    versions = {"new": {SINKS: NEW_SINKS}, "default": GOLDENS / "mtp"}
+    params = SamplingParams(n=2, seed=1, max_tokens=12, ignore_eos=True, logprobs=0)
+    step, asked_to_pause = llm.engine.step, threading.Event()
+
+    def step_until_halfway():
+        if metric(llm, "vllm:generation_tokens") >= 12:
+            asked_to_pause.wait()
+        return step()
+
+    async def run():
+        async with served.generating([TOKENS], params, None, streams=False) as job:
+            await asyncio.to_thread(wait_until, lambda: metric(llm, "vllm:generation_tokens") >= 12)
+            pausing = asyncio.create_task(served.pause_generation("keep"))
+            await asyncio.sleep(0)
+            asked_to_pause.set()
+            await pausing
+            with pytest.raises(ValueError, match="NaN"):
+                await served.update_weights({SINKS: NEW_SINKS * np.nan}, "refused")
+            await served.update_weights(versions["new"], "new")
+            await served.resume_generation()
+            return (await job.outputs())[0].outputs
+
+    llm.engine.step = step_until_halfway
+    served = AsyncLLM(llm)
+    choices = asyncio.run(run())
+    served.shutdown()
+    assert [span.version for span in choices[0].weight_versions] == ["default", "new"]
+    for version, weights in versions.items():
+        llm.update_weights(weights, version)
+        scores = llm.score(TOKENS, [choice.token_ids for choice in choices], use_tqdm=False)
+        for choice, score in zip(choices, scores, strict=True):
+            sampled = [
+                at[token].logprob
+                for token, at in zip(choice.token_ids, choice.logprobs, strict=True)
+            ]
+            for span in choice.weight_versions:
+                part = slice(span.start, span.end)
+                is_equal = sampled[part] == score.logprobs[part].tolist()
+                assert is_equal == (span.version == score.weight_version)

@@ -1,6 +1,8 @@
 """Implements a client of `dsv4 serve` that takes and returns what `LLM` does."""
 
+import itertools
 import json
+import os
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -14,6 +16,7 @@ from google.protobuf.message_factory import GetMessageClass
 from dsv4_jax import outputs
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
+from dsv4_jax.client.tensors import pack_tensors
 from dsv4_jax.outputs import ChatOutput, ReplayArg, RequestOutput, Score, Trace, TraceLevel
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Thinking, Tool
@@ -30,6 +33,7 @@ def inference_stub(channel: grpc.Channel | grpc.aio.Channel) -> SimpleNamespace:
     stub, service = SimpleNamespace(), pb.DESCRIPTOR.services_by_name["Inference"]
     for method in service.methods:
         bind: Any = channel.unary_stream if method.server_streaming else channel.unary_unary
+        bind = channel.stream_unary if method.client_streaming else bind
         write = GetMessageClass(method.input_type).SerializeToString
         read = GetMessageClass(method.output_type).FromString
         setattr(stub, method.name, bind(f"/{service.full_name}/{method.name}", write, read))
@@ -118,9 +122,34 @@ class Client(AbstractContextManager["Client"]):
         request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
         return self._call(self._stub.Detokenize, request).text
 
-    def update_weights(self, checkpoint: str) -> None:
-        """Has the server load new weights from `checkpoint`, a folder on the server or a hub id."""
-        self._call(self._stub.UpdateWeights, pb.UpdateWeightsRequest(checkpoint=str(checkpoint)))
+    def update_weights(
+        self, weights: Any, weight_version: str | None = None, *, mode: str = "wait"
+    ) -> None:
+        """Updates the server's weights, as `AsyncLLM.update_weights` does.
+
+        A folder on the server or a hub id is only named. Tensors and parameters are streamed.
+        """
+        options = pb.UpdateOptions(weight_version=weight_version, mode=mode)
+        if isinstance(weights, str | os.PathLike):
+            request = pb.UpdateWeightsRequest(checkpoint=os.fspath(weights), options=options)
+            self._call(self._stub.UpdateWeights, request)
+            return
+        from dsv4_jax.checkpoint.update import to_numpy  # imports JAX
+
+        parts = pack_tensors(to_numpy(weights)), [pb.UpdateTensorsRequest(commit=options)]
+        self._call(self._stub.UpdateTensors, itertools.chain(*parts))
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        self._call(self._stub.Pause, pb.PauseRequest(mode=mode))
+
+    def resume_generation(self) -> None:
+        self._call(self._stub.Resume, pb.ResumeRequest())
+
+    def is_paused(self) -> bool:
+        return self._call(self._stub.GetState, pb.GetStateRequest()).is_paused
+
+    def get_weight_version(self) -> str:
+        return self._call(self._stub.GetState, pb.GetStateRequest()).weight_version
 
     def reset_prefix_cache(self) -> None:
         self._call(self._stub.ResetPrefixCache, pb.ResetPrefixCacheRequest())

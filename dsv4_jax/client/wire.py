@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dsv4_jax import CompletionOutput, Logprob, RequestOutput, Score
+from dsv4_jax import CompletionOutput, Logprob, RequestOutput, Score, WeightVersionSpan
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.outputs import Logprobs, Trace, TraceLevel
 from dsv4_jax.sampling.params import SamplingParams, StructuredOutputsParams
@@ -200,7 +200,8 @@ def pack_score(score: Score) -> pb.Score:
         if (top := getattr(score, name)) is not None:
             arrays[name] = _pack_tensor(top, dtype)
     trace = pack_trace(score.trace) if score.trace else None
-    return pb.Score(num_cached_tokens=score.num_cached_tokens, trace=trace, **arrays)
+    about: Any = {name: getattr(score, name) for name in ("num_cached_tokens", "weight_version")}
+    return pb.Score(trace=trace, **about, **arrays)
 
 
 def unpack_score(score: pb.Score) -> Score:
@@ -211,6 +212,7 @@ def unpack_score(score: pb.Score) -> Score:
         ranks=np.array(score.ranks, np.int32),
         num_cached_tokens=score.num_cached_tokens,
         trace=unpack_trace(score.trace) if score.HasField("trace") else None,
+        weight_version=score.weight_version or None,
         **{name: _unpack_tensor(getattr(score, name), dtype) for name, dtype in listed.items()},
     )
 
@@ -256,6 +258,7 @@ def _pack_choice(choice: CompletionOutput) -> pb.Choice:
         finish_reason=choice.finish_reason,
         stop_token_id=stop if isinstance(stop, int) else None,
         stop_string=stop if isinstance(stop, str) else None,
+        weight_versions=[vars(span) for span in choice.weight_versions],
     )
 
 
@@ -269,6 +272,9 @@ def _unpack_choice(choice: pb.Choice) -> CompletionOutput:
         logprobs=[_unpack_logprobs(each) for each in choice.logprobs] if scored else None,
         finish_reason=choice.finish_reason or None,
         stop_reason=stop and getattr(choice, stop),
+        weight_versions=[
+            WeightVersionSpan(x.version, x.start, x.end) for x in choice.weight_versions
+        ],
     )
 
 

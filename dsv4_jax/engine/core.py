@@ -37,6 +37,7 @@ from dsv4_jax.text.workers import check_cancelled
 from dsv4_jax.tiers import Tiers
 
 IDLE_SECONDS = 0.01  # the longest that a step with nothing to compute waits for a tier or a mask
+FIRST_VERSION = "default"  # vLLM's name for the weights that were loaded at the start
 
 
 class Engine:
@@ -55,6 +56,7 @@ class Engine:
     ) -> None:
         self.runner, self.capacity, self.tiers, self.tokenizer = runner, capacity, tiers, tokenizer
         self.config = runner.config
+        self.weight_version, self._updates = FIRST_VERSION, 0
         self.metrics = Metrics(capacity.buckets, capacity.drafts)
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: LaunchedStep | None = None
@@ -151,6 +153,11 @@ class Engine:
         updated += self._handoffs.collect(self.tiers, self.scheduler)
         return list(dict.fromkeys(updated))
 
+    def settle(self) -> list[Request]:
+        """Takes in the step that is in flight, and returns the requests that have new output."""
+        launched, self._launched = self._launched, None
+        return list(dict.fromkeys(self._process_results(launched))) if launched else []
+
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
         """Steps until `requests` have finished, and yields the requests that each step updated."""
         try:
@@ -169,9 +176,24 @@ class Engine:
         self.tiers.flush()
 
     def forget(self) -> None:
-        """Empties the pools, and so the device's prefix cache. The engine must be idle."""
+        """Empties the pools, and so the device's prefix cache. The engine must be idle or settled.
+
+        Unfinished sequences start again from their tokens, as they would after a preemption.
+        """
+        for sequence in self._choices:
+            self.scheduler.remove(sequence)
         self.scheduler = Scheduler(self.capacity, self.config.window, self.tiers)
         self._launched = None
+        for sequence in self._choices:
+            self.scheduler.add(sequence)
+
+    def note_update(self, tiers: Tiers, weight_version: str | None) -> None:
+        """Drops what the old weights had cached. Without a name, the new ones are numbered."""
+        self._updates += 1
+        self.tiers, self.weight_version = tiers, weight_version or str(self._updates)
+        self.forget()
+        for choice in self._choices.values():
+            choice.request.restart_prompt()
 
     def reset(self) -> None:
         """Aborts every request. It rebuilds the scheduler, so it is safe after any exception."""
@@ -261,7 +283,7 @@ class Engine:
             self._fail(choice)
         else:
             self.scheduler.replica_of(sequence).commit(sequence, len(chunk.tokens) - chunk.drafts)
-            choice.request.add_prompt_scores(result.prompt_scores)
+            choice.request.add_prompt_scores(result.prompt_scores, self.weight_version)
             if chunk.samples:
                 sequence.in_flight -= 1
                 self._add_tokens(choice, result)
@@ -285,7 +307,7 @@ class Engine:
             else:
                 if depth:
                     self.scheduler.replica_of(choice.sequence).accept_draft(choice.sequence)
-                choice.add_token(token, score)
+                choice.add_token(token, score, self.weight_version)
                 self.metrics.count_token(choice)
             if choice.finish_reason:
                 break

@@ -8,6 +8,7 @@ import numpy as np
 
 from dsv4_jax import outputs
 from dsv4_jax.engine.compiled_params import CompiledParams
+from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.engine.masking import Constraint, constraints
 from dsv4_jax.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, Score, Trace
 from dsv4_jax.runtime.device import RowScore, SequenceInputs
@@ -37,12 +38,13 @@ class Request:
         self.cached_tokens: int | None = None  # None until the request is first admitted
         self.handing_off = False  # its choices have ended, but the tiers have yet to answer
         self.kv_transfer_params: dict[str, Any] | None = None  # the outcome of that
+        self.scored_by: str | None = None  # the version of the weights that scored the prompt
         self._reported = False
         self._prompt_logprobs: list[Logprobs] = []  # from `prompt.first_scored` on
         length = len(prompt.tokens)
         self._generates = max_length > length
         scored = range(prompt.first_scored - 1, 0 if params.prompt_logprobs is None else length - 1)
-        self._scored_rows = len(scored)
+        self._scored = scored
         self.choices = []
         for index, constraint in enumerate(constraints(compiled, prompt.tokens)):
             output: list[int] = []
@@ -67,9 +69,16 @@ class Request:
     def finished(self) -> bool:
         return not self.handing_off and all(choice.finish_reason for choice in self.choices)
 
-    def add_prompt_scores(self, scores: list[RowScore]) -> None:
+    def restart_prompt(self) -> None:
+        """Drops the results of a prompt that is under way, so that they mix no two versions."""
+        first = self.choices[0]
+        if not (first.generated or first.finish_reason or self._reported):
+            self._prompt_logprobs, first.sequence.unscored = [], self._scored
+
+    def add_prompt_scores(self, scores: list[RowScore], weight_version: str) -> None:
         if not scores:
             return
+        self.scored_by = weight_version
         start = self.prompt.first_scored + len(self._prompt_logprobs)
         scored = zip(self.prompt.tokens[start : start + len(scores)], scores, strict=True)
         top_count = self.params.prompt_logprobs
@@ -99,7 +108,7 @@ class Request:
         The first delta carries `prompt_logprobs`, and so is held back until they are complete. The
         last is held back until any handoff has ended.
         """
-        scoring = len(self._prompt_logprobs) < self._scored_rows and not self.finished
+        scoring = len(self._prompt_logprobs) < len(self._scored) and not self.finished
         if scoring or self.handing_off:
             return None
         if not (choices := [delta for choice in self.choices if (delta := choice.take_delta())]):
@@ -112,6 +121,8 @@ class Request:
         """Returns the `Score` of a scoring request that has finished."""
         if self.choices[0].finish_reason == "error":
             raise FloatingPointError(f"The model gave NaN or infinity for request {self.id}.")
+        if self.choices[0].finish_reason == "abort":
+            raise EngineError(f"Request {self.id} was aborted before it had been scored.")
         tokens = self.prompt.tokens[self.prompt.first_scored :]
         rows = self._prompt_logprobs
         chosen = [row[token] for token, row in zip(tokens, rows, strict=True)]
@@ -121,6 +132,7 @@ class Request:
             ranks=np.array([entry.rank for entry in chosen], np.int32),
             num_cached_tokens=self.cached_tokens or 0,
             trace=self.choices[0].inputs.trace,
+            weight_version=self.scored_by,
         )
         if count := self.params.prompt_logprobs:
             best = zip(*(outputs.best_as_arrays(row, count) for row in rows), strict=True)
@@ -131,6 +143,7 @@ class Request:
         scored: list[Logprobs | None] | None = None
         if opening and self.params.prompt_logprobs is not None:
             scored = [*[None] * self.prompt.first_scored, *self._prompt_logprobs]
+            scored += [None] * (len(self.prompt.tokens) - len(scored))  # if it ended before them
         return RequestOutput(
             request_id=self.id,
             prompt=self.prompt.text,
@@ -155,6 +168,9 @@ class Choice:
         self._stop_reason: int | str | None = None
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
+        self._versions: list[
+            tuple[str, int]
+        ] = []  # each version of the weights, and its first token
         self.constraint_error: str | None = None
         self._reported = 0, 0, False  # tokens and characters reported, and whether the finish was
         params = request.params
@@ -164,9 +180,11 @@ class Choice:
     def generated(self) -> int:
         return len(self.sequence.output)
 
-    def add_token(self, token: int, score: RowScore | None) -> None:
+    def add_token(self, token: int, score: RowScore | None, weight_version: str) -> None:
         """Appends a sampled token, and finishes the choice at a stop or at its length limit."""
         compiled, params = self.request.compiled, self.request.params
+        if not self._versions or self._versions[-1][0] != weight_version:
+            self._versions.append((weight_version, self.generated))
         self.sequence.output.append(token)
         if score:
             self._logprobs.append(self.request.describe(token, score, params.logprobs))
@@ -206,4 +224,9 @@ class Choice:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             constraint_error=self.constraint_error,
+            weight_versions=self._version_spans(),
         )
+
+    def _version_spans(self) -> list[outputs.WeightVersionSpan]:
+        bounds = itertools.pairwise([*self._versions, ("", self.generated)])
+        return [outputs.WeightVersionSpan(name, start, end) for (name, start), (_, end) in bounds]

@@ -6,8 +6,9 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError, wait
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, get_args
 
 from absl import logging
 
@@ -21,11 +22,24 @@ WATCH_SECONDS = 0.5  # between two polls of the watchdog
 JOIN_SECONDS = 10
 
 
-class IdleCall(NamedTuple):
-    """Holds a call that needs the engine idle. Jobs that are submitted after it wait for it."""
+Mode = Literal["wait", "abort", "keep"]  # what happens to the requests that came before a call
+
+
+@dataclass(eq=False)
+class AdminCall:
+    """Holds a call that runs between steps. Whatever is submitted after it waits for it.
+
+    With "wait" it runs once the earlier requests have finished, or at once if they are paused. With
+    "abort" they are ended first, and with "keep" they go on afterwards.
+    """
 
     call: Callable[[], Any]
-    result: Future[Any]
+    mode: Mode
+    result: Future[Any] = field(default_factory=Future)
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(Mode):
+            raise ValueError(f"mode is one of {', '.join(get_args(Mode))}; not {self.mode!r}.")
 
 
 class EngineThread:
@@ -34,13 +48,14 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self.stopped: Future[EngineError] = Future()  # the error that callers get once it stops
         self.stopped.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self.paused = False  # whether no step runs and no job starts. Only an admin call sets it
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
-        self._backlog: deque[Job | IdleCall] = deque()
+        self._backlog: deque[Job | AdminCall] = deque()
         self._jobs: dict[Request, tuple[Job, int]] = {}  # each request's job, and its index there
         self._current_step: object | None = None  # a new object for each step, for the watchdog
         self._lock = threading.Lock()
-        self._awaited: set[Job | IdleCall] = set()
+        self._awaited: set[Job | AdminCall] = set()
         self._thread = threading.Thread(target=self._run, name="dsv4-engine", daemon=True)
         self._thread.start()
 
@@ -50,7 +65,7 @@ class EngineThread:
             error = self.stopped.result()
             raise EngineError(*error.args) from error.__cause__
 
-    def submit(self, work: Job | IdleCall) -> None:
+    def submit(self, work: Job | AdminCall) -> None:
         with self._lock:
             self.check()
             self._awaited.add(work)
@@ -62,7 +77,7 @@ class EngineThread:
         job.aborted = True
         self._inbox.put(partial(self._abort, job))
 
-    def release(self, work: Job | IdleCall) -> None:
+    def release(self, work: Job | AdminCall) -> None:
         """Forgets `work` once nobody waits for it, and aborts what is left of a job."""
         with self._lock:
             self._awaited.discard(work)
@@ -81,30 +96,41 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while not self.stopped.done():
-                if self._engine.idle and not self._backlog:
+                if not (self._has_steps or self._next_work()):
                     self._inbox.get()()
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()()
                 self._drain_backlog()
-                if not self._engine.idle:
-                    self._current_step = object()
-                    updated = self._engine.step()
-                    self._current_step = None
-                    self._report(updated)
+                if self._has_steps:
+                    self._step(self._engine.step)
             self._engine.tiers.flush()
         except BaseException as error:
             self._fail(error)
 
+    @property
+    def _has_steps(self) -> bool:
+        return not (self._engine.idle or self.paused)
+
+    def _step(self, step: Callable[[], list[Request]]) -> None:
+        self._current_step = object()
+        updated = step()
+        self._current_step = None
+        self._report(updated)
+
+    def _next_work(self) -> Job | AdminCall | None:
+        """Returns the first of the backlog, passing over the jobs that a pause holds back."""
+        held = Job if self.paused else ()
+        return next((work for work in self._backlog if not isinstance(work, held)), None)
+
     def _drain_backlog(self) -> None:
-        while self._backlog:
-            work = self._backlog[0]
+        while work := self._next_work():
             if isinstance(work, Job):
                 self._start(work)
-            elif not self._engine.idle and not work.result.cancelled():
+            elif work.mode == "wait" and self._has_steps and not work.result.cancelled():
                 return
             elif work.result.set_running_or_notify_cancel():
-                self._run_idle_call(work)
-            self._backlog.popleft()
+                self._run_admin_call(work)
+            self._backlog.remove(work)
 
     def _start(self, job: Job) -> None:
         with self._lock:
@@ -116,7 +142,7 @@ class EngineThread:
             self._end(job)
 
     def _abort(self, job: Job) -> None:
-        if job in self._backlog:  # it need not wait for an idle call just to be aborted
+        if job in self._backlog:  # it need not wait its turn just to be aborted
             self._backlog.remove(job)
             self._start(job)
         else:
@@ -128,12 +154,16 @@ class EngineThread:
             self._engine.abort(request)
         self._report(unfinished)
 
-    def _run_idle_call(self, idle_call: IdleCall) -> None:
+    def _run_admin_call(self, admin_call: AdminCall) -> None:
+        self._step(self._engine.settle)
+        if admin_call.mode == "abort":
+            for job in {job for job, _ in self._jobs.values()}:
+                self._end(job)
         try:
-            settle = partial(idle_call.result.set_result, idle_call.call())
+            settle = partial(admin_call.result.set_result, admin_call.call())
         except (ValueError, OSError) as error:  # bad input, which has changed nothing
             self._engine.runner.check_health()
-            settle = partial(idle_call.result.set_exception, error)
+            settle = partial(admin_call.result.set_exception, error)
         with contextlib.suppress(InvalidStateError):  # shut down meanwhile
             settle()
 

@@ -101,6 +101,9 @@ class Device(PageCopier, Protocol):
     def apply_update(self) -> None:
         """Swaps in the weights that were staged."""
 
+    def drop_update(self) -> None:
+        """Lets go of the weights that were staged."""
+
     def check_health(self) -> None:
         """Raises ConnectionError if a host has been lost. Any thread may call it."""
 

@@ -57,7 +57,7 @@ class Runner:
     def __init__(self, hosts: Hosts, capacity: Capacity) -> None:
         self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
         self.config, self.window = self.model.config, self.model.config.window
-        self.page_bytes = {lifetime: unit_bytes(self.model.pools, lifetime) for lifetime in PAGED}
+        self.page_bytes = {kind: unit_bytes(self.model.whole_pools, kind) for kind in PAGED}
         self._read_latest: Callable[[], HostOutput] = lambda: HostOutput([], [], [])
         hosts.run(Worker.allocate, dataclasses.asdict(capacity))
 
@@ -105,11 +105,14 @@ class Runner:
         try:
             self.hosts.ask(Worker.stage_update, source)
         except ValueError:
-            self.hosts.run(Worker.end_update, False)
+            self.drop_update()
             raise
 
     def apply_update(self) -> None:
         self.hosts.ask(Worker.end_update, True)
+
+    def drop_update(self) -> None:
+        self.hosts.run(Worker.end_update, False)
 
     def check_health(self) -> None:
         self.hosts.check()

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from dsv4_jax import RequestOutput
+from dsv4_jax import CompletionOutput, RequestOutput
 from serving import calls
 from serving.errors import ApiError, explain
 from serving.rest.bodies import Json
@@ -105,6 +105,13 @@ def head(prefix: str, kind: str, model: str) -> Json:
 def handoff(output: RequestOutput) -> Json:
     """Returns the field that tells a router the outcome of a handoff, once there is one."""
     return {"kv_transfer_params": params} if (params := output.kv_transfer_params) else {}
+
+
+def provenance(choice: CompletionOutput) -> Json:
+    """Returns the fields that say how a choice was computed, once it has finished."""
+    if not choice.finish_reason:
+        return {}
+    return {"weight_versions": [vars(span) for span in choice.weight_versions]}
 
 
 def usage(prompt: int, cached: int, completion: int) -> Json:

@@ -21,6 +21,7 @@ from serving.rest import fields
 from serving.service import Batch, Service
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
 Json = dict[str, Any]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
@@ -91,12 +92,16 @@ class Body(Fields):
             raise ValueError("The body must be a JSON object.")
         limits.check_at_most("The number of fields", len(raw), limits.KEYS)
         limits.check_lists(raw)
-        try:
-            body = cls.model_validate(raw)
-        except ValidationError as error:
-            raise _refusal(error) from error
+        body = validated(cls, raw)
         service.check_name(body.model)
         return body
+
+
+def validated(model: type[Model], raw: Json) -> Model:
+    try:
+        return model.model_validate(raw)
+    except ValidationError as error:
+        raise _refusal(error) from error
 
 
 def _refusal(error: ValidationError) -> ApiError:

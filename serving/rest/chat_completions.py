@@ -165,6 +165,7 @@ class Writer:
 
     def _token_fields(self, choice: CompletionOutput) -> Json:
         fields: Json = {"stop_reason": choice.stop_reason} if choice.finish_reason else {}
+        fields |= answers.provenance(choice)
         if choice.logprobs is not None:
             fields["logprobs"] = logprobs.chat_logprobs(
                 choice.token_ids, choice.logprobs, self._body.top_logprobs, self._namer

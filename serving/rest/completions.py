@@ -148,7 +148,8 @@ class Writer:
         for choice in output.outputs:
             raise_if_failed(choice)
             if self._body.only_echoes:
-                ending: Json = {"finish_reason": "length", "stop_reason": None}
+                reason = "abort" if choice.finish_reason == "abort" else "length"
+                ending: Json = {"finish_reason": reason, "stop_reason": None, "weight_versions": []}
                 choice = replace(choice, text="", token_ids=[], logprobs=[], **ending)
             self._generated += len(choice.token_ids)
             index = prompt_index * self._body.n + choice.index
@@ -190,6 +191,7 @@ class Writer:
             "logprobs": scored,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
+            **answers.provenance(choice),
         }
         if body.return_token_ids:
             written["token_ids"] = choice.token_ids

@@ -13,7 +13,16 @@ from dsv4_jax.config.checks import error_context
 from serving.calls import ID_HEADER, current
 from serving.errors import ApiError, explain
 from serving.options import Options, address
-from serving.rest import chat_completions, completions, cors, messages, responses, status, tokens
+from serving.rest import (
+    admin,
+    chat_completions,
+    completions,
+    cors,
+    messages,
+    responses,
+    status,
+    tokens,
+)
 from serving.rest.answers import error_body, small
 from serving.rest.single import answer
 from serving.service import Service
@@ -33,6 +42,7 @@ ROUTES: list[tuple[Any, str, Any]] = [
     (web.get, "/health", status.health),
     (web.get, "/ping", status.health),
     (web.get, "/metrics", status.metrics),
+    *((route, path, partial(admin.answer, action)) for route, path, action in admin.ROUTES),
 ]
 WITHOUT_KEY = "/health", "/ping", "/metrics"
 BACKLOG = 2048

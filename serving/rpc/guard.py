@@ -1,6 +1,6 @@
 """Routes each gRPC call, and gives it its id, key check, parsing, log line and failure status."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
@@ -77,7 +77,10 @@ class Guard(grpc.aio.ServerInterceptor):
                 if path not in self._methods:
                     raise ApiError(HTTPStatus.NOT_IMPLEMENTED, NO_SUCH_CALL)
                 method, function = self._methods[path]
-                response = await function(await self._read(method.input_type, context), context)
+                if method.client_streaming:
+                    response = await function(self._read_each(method.input_type, context), context)
+                else:
+                    response = await function(await self._read(method.input_type, context), context)
             except grpc.aio.InternalError:  # a write to a client that has gone
                 return None
             except Exception as error:
@@ -96,6 +99,14 @@ class Guard(grpc.aio.ServerInterceptor):
             raise ValueError(f"No request came, or it was over {limits.BODY_BYTES} bytes.")
         if data:  # an empty one, such as a health check's, is never turned away
             self.service.calls.receive(len(data))
+        return await self._parse(message_type, data)
+
+    async def _read_each(self, message_type: Any, context: Context) -> AsyncIterator[Any]:
+        """Yields a stream's messages. The method must bound what it keeps of them."""
+        while isinstance(data := await context.read(), bytes):
+            yield await self._parse(message_type, data)
+
+    async def _parse(self, message_type: Any, data: bytes) -> Any:
         if len(data) <= limits.SMALL_BODY_BYTES:
             return parsing.parse(message_type, data)
         return await self.service.prepare(parsing.parse, message_type, data)

@@ -1,18 +1,19 @@
 """Implements `dsv4.v1.Inference`, whose methods are described in dsv4_jax/client/dsv4.proto."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 from dsv4_jax import RequestOutput, SamplingParams
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client import wire
-from dsv4_jax.config.checks import error_context
+from dsv4_jax.client.tensors import TensorReceiver
+from dsv4_jax.runtime.fit.room import available_host_bytes
 from dsv4_jax.text import bounded_json
 from dsv4_jax.text.chat import Thinking
 from dsv4_jax.text.chat.messages import read_conversation
 from dsv4_jax.text.workers import check_cancelled
-from serving import limits, logs
+from serving import limits
 from serving.chat import Reply
 from serving.rpc.guard import Context
 from serving.service import Batch, Scoring, Service
@@ -58,13 +59,40 @@ class Inference:
         self, request: pb.UpdateWeightsRequest, _: Context
     ) -> pb.UpdateWeightsResponse:
         self._service.check_admin()
-        if not request.checkpoint:
-            raise ValueError("checkpoint is empty.")
-        limits.check_label("checkpoint", request.checkpoint)
-        stage = logs.stage(f"Updating the weights from {logs.quoted(request.checkpoint)}")
-        with error_context("checkpoint cannot be read", OSError), stage:
-            await self._service.llm.update_weights(request.checkpoint)
+        await self._service.update_weights(request.checkpoint, **wire.given_fields(request.options))
         return pb.UpdateWeightsResponse()
+
+    async def UpdateTensors(
+        self, requests: AsyncIterator[pb.UpdateTensorsRequest], _: Context
+    ) -> pb.UpdateWeightsResponse:
+        self._service.check_admin()
+        receiver = TensorReceiver(available_host_bytes() // 2)  # staging makes a packed copy
+        async for request in requests:
+            if request.HasField("commit"):
+                options = wire.given_fields(request.commit)
+                await self._service.update_weights(receiver.finish(), **options)
+                return pb.UpdateWeightsResponse()
+            if request.HasField("header"):
+                receiver.begin(request.header)
+            else:
+                receiver.extend(request.data)
+        raise ValueError("The stream has ended without a commit, so no weight has changed.")
+
+    async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.EngineState:
+        self._service.check_admin()
+        await self._service.llm.pause_generation(**wire.given_fields(request))
+        return await self.GetState(pb.GetStateRequest(), context)
+
+    async def Resume(self, request: pb.ResumeRequest, context: Context) -> pb.EngineState:
+        self._service.check_admin()
+        await self._service.llm.resume_generation()
+        return await self.GetState(pb.GetStateRequest(), context)
+
+    async def GetState(self, request: pb.GetStateRequest, _: Context) -> pb.EngineState:
+        self._service.check_admin()
+        llm = self._service.llm
+        version = await llm.get_weight_version()
+        return pb.EngineState(is_paused=await llm.is_paused(), weight_version=version)
 
     async def ResetPrefixCache(
         self, request: pb.ResetPrefixCacheRequest, _: Context

@@ -19,15 +19,15 @@ VOCABULARY, STOP, NO_PAGE = 1000, 7, 2**30
 PAGE_INDEX, OFFSET = np.divmod(np.arange(2**20), PAGE_TOKENS)  # of each position
 
 
-def hashes(tokens, state=0):
-    return [state := (state * 1_000_003 + token + 1) % 4_294_967_291 for token in tokens]
+def hashes(tokens, state=0, weights=0):
+    return [state := (state * 1_000_003 + token + 1 + weights) % 4_294_967_291 for token in tokens]
 
 
-def plain_output(tokens, count, ignore_eos=True):
-    state, output = hashes(tokens)[-1], []
+def plain_output(tokens, count, ignore_eos=True, weights=0):
+    state, output = hashes(tokens, 0, weights)[-1], []
     while len(output) < count and (ignore_eos or STOP not in output):
         output.append(state % VOCABULARY)
-        (state,) = hashes(output[-1:], state)
+        (state,) = hashes(output[-1:], state, weights)
     return output
 
 
@@ -51,6 +51,17 @@ class Mesh:
     def rows(self):
         return sum(device.rows for device in self.devices)
 
+    def stage_update(self, weights):
+        """Its weights are one number, which every hash takes in."""
+        self.staged = int(weights)
+
+    def apply_update(self):
+        for device in self.devices:
+            device.weights = self.staged
+
+    def drop_update(self):
+        del self.staged
+
     def check_health(self):
         pass
 
@@ -70,7 +81,7 @@ class ReplicaDevice:
     """One replica."""
 
     def __init__(self, sizes, window):
-        self.window, self.sizes = window, sizes
+        self.window, self.sizes, self.weights = window, sizes, 0
         self.script = lambda length: hashes([length] * 3)[-1] % (sizes.drafts + 1)
         counts = zip(PAGED, (sizes.entry_pages, sizes.window_pages), strict=True)
         self.pools = {of: np.zeros((count, PAGE_TOKENS), np.uint32) for of, count in counts}
@@ -99,7 +110,8 @@ class ReplicaDevice:
         assert chunk.start <= start <= chunk.start + self.sizes.drafts
         before = self.pools[Lifetime.WINDOW][self._places(slot, Lifetime.WINDOW, start - 1, start)]
         tokens = [self.last[slot][LAST_SAMPLED - x] if x < 0 else x for x in chunk.tokens]
-        states = hashes(tokens[: chunk.sequence.max_length - 1 - start], int(before.sum()))
+        kept = tokens[: chunk.sequence.max_length - 1 - start]
+        states = hashes(kept, int(before.sum()), self.weights)
         for lifetime, pool in self.pools.items():
             pool[self._places(slot, lifetime, start, start + len(states))] = states
         self.rows += len(tokens)
@@ -107,10 +119,11 @@ class ReplicaDevice:
 
     def _read(self, chunk, states):
         sequence, slot, start = chunk.sequence, chunk.slot, self.lengths[chunk.slot]
-        if not hasattr(sequence, "expected"):
-            prompt = sequence.tokens[: sequence.prompt_length]
-            sequence.truth = prompt + plain_output(prompt, sequence.max_length - len(prompt))
-            sequence.expected = np.array(hashes(sequence.truth))
+        if getattr(sequence, "weights", None) != (weights := self.weights):
+            known, sequence.weights = list(sequence.tokens), weights
+            rest = plain_output(known, sequence.max_length - len(known), weights=weights)
+            sequence.truth = known + rest
+            sequence.expected = np.array(hashes(sequence.truth, 0, weights))
         sure = len(chunk.tokens) - chunk.drafts
         tokens = [state % VOCABULARY for state in states[sure - 1 :] if chunk.samples]
         misses = (i for i in range(1, len(tokens)) if tokens[i - 1] != self.last[slot][i])

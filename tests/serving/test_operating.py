@@ -210,7 +210,7 @@ def test_a_refusal_is_logged_with_its_cause_and_a_caller_cannot_forge_a_line(ser
 
 def test_a_weight_update_is_logged(server, lines):
     llm = server.service.llm._llm
-    with patch.object(llm, "update_weights"), Client(server.target, api_key="first") as client:
+    with patch.object(llm, "updating"), Client(server.target, api_key="first") as client:
         client.update_weights("new")
     assert lines()[1].startswith('Updating the weights from "new": done after')
 

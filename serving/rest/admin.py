@@ -1,0 +1,89 @@
+"""Serves the routes that need --enable-admin, under vLLM's names."""
+
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel
+
+from dsv4_jax.engine.thread import Mode
+from serving.errors import ApiError
+from serving.rest import answers, bodies
+from serving.rest.bodies import Json
+from serving.service import Service
+
+
+class Update(bodies.Body):
+    checkpoint: str  # a folder on the server, or a hub id
+    weight_version: str | None = None
+    mode: Mode = "wait"
+
+
+class Pause(BaseModel, extra="forbid"):
+    """Holds the query of /pause."""
+
+    mode: Mode = "abort"
+    wait_for_inflight_requests: bool = False  # vLLM's older way to say "wait"
+    clear_cache: bool = False
+
+
+async def answer(
+    action: Callable[[Service, web.Request], Awaitable[Json]],
+    service: Service,
+    request: web.Request,
+) -> web.Response:
+    """Checks that an admin call is allowed, and answers with what `action` returns."""
+    service.check_admin()
+    # A browser lets any page send a simple POST, even where it hides the answer.
+    if "Origin" in request.headers:
+        raise ApiError(HTTPStatus.FORBIDDEN, "Admin calls cannot come from a web page.")
+    return answers.small(await action(service, request))
+
+
+async def pause(service: Service, request: web.Request) -> Json:
+    query = bodies.validated(Pause, dict(request.query))
+    if request.can_read_body:
+        _refuse_options(await bodies.prepared(service, request, lambda _, data: data))
+    mode: Mode = "wait" if query.wait_for_inflight_requests else query.mode
+    await service.llm.pause_generation(mode, clear_cache=query.clear_cache)
+    return {"status": "paused"}
+
+
+async def resume(service: Service, request: web.Request) -> Json:
+    await service.llm.resume_generation()
+    return {"status": "resumed"}
+
+
+async def is_paused(service: Service, request: web.Request) -> Json:
+    return {"is_paused": await service.llm.is_paused()}
+
+
+async def update_weights(service: Service, request: web.Request) -> Json:
+    body = await bodies.prepared(service, request, Update.parse)
+    await service.update_weights(body.checkpoint, body.weight_version, body.mode)
+    return await weight_info(service, request)
+
+
+async def weight_info(service: Service, request: web.Request) -> Json:
+    return {"weight_version": await service.llm.get_weight_version()}
+
+
+async def reset_prefix_cache(service: Service, request: web.Request) -> Json:
+    return {"success": await service.llm.reset_prefix_cache()}
+
+
+def _refuse_options(body: bytes) -> None:
+    """Refuses options in a body, since passing over a `mode` there would abort every request."""
+    if body.strip() not in (b"", b"{}"):
+        raise ValueError("This route takes its options in the query, as in /pause?mode=keep.")
+
+
+ROUTES: list[tuple[Any, str, Any]] = [
+    (web.post, "/pause", pause),
+    (web.post, "/resume", resume),
+    (web.get, "/is_paused", is_paused),
+    (web.post, "/update_weights", update_weights),
+    (web.get, "/weight_info", weight_info),
+    (web.post, "/reset_prefix_cache", reset_prefix_cache),
+]
