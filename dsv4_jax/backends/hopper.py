@@ -16,10 +16,10 @@ class Hopper(Backend):
     def peak_scratch(self, model: Model, parts: Scratch) -> int:
         """Estimates a step's peak scratch, given that some parts reuse each other's memory.
 
-        The estimate is a tenth above each peak measured in docs/performance.md.
+        The estimate is a tenth above each peak measured in docs/performance.md. The partial results
+        of dense attention fit in the room for index scores, which such a model does not have.
         """
-        ops = model.ops
-        on_kernels = ops.attention is not Ops.attention and ops.experts is not Ops.experts
+        on_kernels = {"attention", "dense_attention", "experts"} <= model.ops.kernels.keys()
         if not on_kernels or model.layout.devices > 1:  # neither case has been measured
             return super().peak_scratch(model, parts)
         largest = max(parts.index_scores + max(parts.queries, parts.experts), parts.sampler)

@@ -6,7 +6,7 @@ from typing import Any
 from absl import logging
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
-from dsv4_jax.config.layers import Latent, Mlp, ModelConfig
+from dsv4_jax.config.layers import GroupedQuery, Latent, Mlp, ModelConfig, MultiQuery
 from dsv4_jax.parallel.layout import Layout
 from pallas_kernels.ops import Ops, Platform, all_kernels
 
@@ -37,19 +37,22 @@ def _sizes(config: ModelConfig, layout: Layout) -> dict[str, list[Any]]:
     indexers = [each.selection for each in config.compressions if each.selection]
     ratios = [each.ratio for each in config.compressions if each.selection]
     candidates = [indexer.candidates for indexer in indexers if indexer.candidates]
+    is_dense = any(layer.attends_densely for layer in layers)
+    grouped = [attention] if isinstance(attention, GroupedQuery) else []
+    latent = [attention] if isinstance(attention, Latent) else []
     return {
         "vocabulary": [config.vocab_size],
         "hidden_size": [config.hidden_size],
         "stream_count": [layer.residual.streams for layer in layers if layer.residual],
-        "query_rank": [attention.query_rank],
-        "head_size": [] if isinstance(attention, Latent) else [attention.head_dim],
-        "latent_rank": [attention.rank] if isinstance(attention, Latent) else [],
-        "grouped_head_size": [],
-        "dense_latent_shape": [],
-        "dense_row_format": [],
-        "rotary_size": [layer.rotary.channels for layer in layers],
+        "query_rank": [attention.query_rank] if attention.query_rank else [],
+        "head_size": [attention.head_dim] if isinstance(attention, MultiQuery) else [],
+        "latent_rank": [each.rank for each in latent],
+        "grouped_head_size": [each.head_dim for each in grouped],
+        "dense_latent_shape": [(x.rank, x.head_dim - x.rank) for x in latent if is_dense],
+        "dense_row_format": [config.formats.entries] if is_dense else [],
+        "rotary_size": [] if grouped else [layer.rotary.channels for layer in layers],
         "row_format": [config.formats.window, config.formats.entries],
-        "mlp_width": dense_widths + [ffn.shared_width for ffn in mixtures],
+        "mlp_width": dense_widths + [ffn.shared_width for ffn in mixtures if ffn.shared_width],
         "expert_count": [ffn.experts for ffn in mixtures],
         "expert_top_k": [ffn.experts_per_token for ffn in mixtures],
         "expert_group_count": [ffn.groups[0] for ffn in mixtures],

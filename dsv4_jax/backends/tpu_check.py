@@ -63,7 +63,8 @@ def _trials(model: Model, host: jax.Device) -> list[Trial]:
 
     def operands(seed: jax.Array) -> list[tuple[Any, ...]]:
         trials = [*_product_trials(model.config, Synthetic(seed))]
-        trials += _attention_trials(model, Synthetic(seed))
+        if not all(layer.attends_densely for layer in model.config.layers):  # that has no kernel
+            trials += _attention_trials(model, Synthetic(seed))
         ops_and_options.extend((op, options) for op, _, options in trials)
         return [arrays for _, arrays, _ in trials]
 

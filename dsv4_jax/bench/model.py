@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import jax
 
 from dsv4_jax.bench import hugging_face, startup
-from dsv4_jax.bench.cuts import CUTS, FLASH_CUTS
+from dsv4_jax.bench.cuts import CUTS, FLASH_CUTS, SMALL_MIXTURES
 from dsv4_jax.bench.parts import Parts, in_subprocess, require_hopper_for_others, run_all
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import busy_seconds, by_kernel, copy_bandwidth, record
@@ -17,7 +17,8 @@ from dsv4_jax.planning.floor import decode_bytes
 from dsv4_jax.runtime.runner import worker_of
 
 PREFILL_TARGET, FLOOR_TARGETS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 6
-OTHER_FLOOR_TARGETS = {1: 2.5}  # of the families beside V4
+SMALL_FLOOR_TARGETS, OTHER_FLOOR_TARGETS = {1: 2.2, 64: 1.4}, {1: 2.5}
+OUTPUT_ROOM = 1024  # tokens. A timed request generates a few hundred
 LONG_CONTEXT, LONG_TARGET_MS = 1_000_000, 1.5
 TAIL_CONTEXT, TAIL_TARGET = 32_768, 1.6
 HOST_BATCH, HOST_CONTEXT, HOST_LENGTH = 256, 256, 1024  # the length has room for the output
@@ -85,7 +86,8 @@ def _load(cut: str, batches: Sequence[int], context: int, *, crowded: bool = Fal
 
     With `crowded`, it also has room for the large batch of `_host_work`.
     """
-    lengths = [(batch, context + CONTEXT) for batch in batches or [1]]
+    room = OUTPUT_ROOM if cut in SMALL_MIXTURES else CONTEXT  # their caches are far larger
+    lengths = [(batch, context + room) for batch in batches or [1]]
     lengths += [(HOST_BATCH, HOST_LENGTH)] * crowded
     slots = max(batch for batch, _ in lengths)
     pages = max(batch * pages_for(length) for batch, length in lengths)
@@ -106,7 +108,8 @@ def _decode(
     cut: str, workload: Workload, batch: int, bandwidth: float, profile: bool
 ) -> Iterator[Result]:
     name = f"{cut}, decode, batch {batch}, 8K"
-    targets = FLOOR_TARGETS if cut in FLASH_CUTS else OTHER_FLOOR_TARGETS
+    others = SMALL_FLOOR_TARGETS if cut in SMALL_MIXTURES else OTHER_FLOOR_TARGETS
+    targets = FLOOR_TARGETS if cut in FLASH_CUTS else others
     floor = decode_bytes(workload.llm.engine.config, batch, CONTEXT) / bandwidth
     with workload.decoding(batch) as decoding:
         step = decoding.step_seconds()

@@ -1,9 +1,9 @@
 """Computes grouped-query attention in one warp-specialised kernel.
 
 Blocks are persistent. One warpgroup copies pages of keys and values by TMA. Each of the others
-holds 64 queries in registers, and for each page computes S = Q K^T, the softmax, and O += P V. With
+takes 64 queries, and for each page computes S = Q K^T, the softmax, and O += P V. With
 many tokens there are two of these, which take turns on the tensor cores: one's softmax runs during
-the other's products. A finished segment is merged during the next one's first product.
+the other's products.
 """
 
 from typing import Any
@@ -13,18 +13,23 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.gpu_softmax import WGMMA
 from pallas_kernels.dense_attention.gpu_plan import HEIGHT, Item, Plan, Query
 from pallas_kernels.dense_attention.gpu_segments import Merger, Totals, outputs, stash_shape
-from pallas_kernels.dense_attention.gpu_tiles import PAGE_ROWS, Cache, Ring, by_row, weigh
+from pallas_kernels.dense_attention.gpu_tiles import (
+    PAGE_ROWS,
+    Cache,
+    Ring,
+    by_row,
+    fetch_queries,
+    weigh,
+)
 from pallas_kernels.hopper import thread
-from pallas_kernels.hopper.launch import launch
+from pallas_kernels.hopper.launch import launch, tile_buffer
 from pallas_kernels.hopper.matmul import SHARED_BYTES
 from pallas_kernels.hopper.matmul_formats import zeros
 from pallas_kernels.hopper.thread import GROUP, Ref
 
 TURN_BARRIER = 8  # and the next: hardware barriers that Pallas leaves free
-TURNS = True
 
 State = tuple[list[Totals], list[Totals], Array]  # of the merged segments, of the current one; O
 
@@ -37,51 +42,42 @@ def _pass_turn(slab: Array) -> None:
     thread.ptx(f"bar.arrive $0, {2 * GROUP};", TURN_BARRIER + 1 - slab)
 
 
-def _load_queries(ref: Ref, queries: list[Query]) -> Array:
-    """Loads a warpgroup's queries [64, d] into the registers from which `wgmma` reads them."""
-    size, first = ref.shape[2], 2 * (thread.index() & 3)
-    places = [(query, first + start) for start in range(0, size, 8) for query in queries]
-    pairs = [thread.read_run(ref, query.token, query.head, at, n=2) for query, at in places]
-    return thread.join([x for pair in pairs for x in pair], shape=(HEIGHT, size), layout=WGMMA)
-
-
 def attend(queries: Array, plan: Plan, cache: Cache, scale: float) -> list[Array]:
     """Launches the kernel, and returns its `outputs`."""
     shape, heads = plan.shape, plan.shape.heads
     slabs, size = shape.slabs, heads.size
-    stages = (SHARED_BYTES - 4 * slabs * HEIGHT * size) // (2 * PAGE_ROWS * size)
-    takes_turns = slabs == 2 and TURNS
+    queries_and_stash = slabs * HEIGHT * size * (2 + 4)  # bytes
+    stages = (SHARED_BYTES - queries_and_stash) // (2 * PAGE_ROWS * size)
+    takes_turns = slabs == 2
 
     def kernel(block: Array, queries: Ref, plan: Plan, cache: Cache, *refs: Any) -> None:
-        *out, ring, stash = refs
+        *out, ring, staged, stash = refs
         slab = lax.axis_index("group")
 
         def attend_item(item: Item, first_step: Array) -> Array:
             own = [Query.at(item, slab * HEIGHT + row, heads) for row in thread.own_rows()]
-            counts = [thread.read(plan.count, query.token) for query in own]
-            tile_queries = _load_queries(queries, own)
-            merger, empty = Merger(item, own, (stash, slab), shape.segment), [Totals.empty()] * 2
+            counts = [plan.count(query.token) for query in own]
+            fetch_queries(item, heads, queries, staged, slab)
+            merger, empty = Merger(item, own, (stash, slab)), [Totals.empty()] * 2
 
             def add_page(page: Array, state: State) -> State:
                 (merged, running, sums), step = state, first_step + 2 * page
                 position, keys = ring.position(item, page), ring.wait(step)
 
-                def score(dots: Ref) -> tuple[Array, Any]:
-                    plgpu.wgmma(dots, tile_queries, ring.tiles.at[keys].transpose((1, 0)))
+                def score(dots: Ref) -> Array:
+                    plgpu.wgmma(dots, staged.at[slab], ring.tiles.at[keys].transpose((1, 0)))
                     if takes_turns:
                         _pass_turn(slab)
-                    # An empty softmax gives the old sums a factor of zero, which clears them.
-                    totals = lax.cond(
-                        merger.is_boundary(position),
-                        lambda: (merger.set_aside(position, merged, running, [sums]), empty),
-                        lambda: (merged, running),
-                    )
-                    return dots[...], totals
+                    return dots[...]
 
-                dots, (done, running) = pl.run_scoped(
-                    score, plgpu.ACC((HEIGHT, PAGE_ROWS), jnp.float32)
-                )
+                dots = pl.run_scoped(score, plgpu.ACC((HEIGHT, PAGE_ROWS), jnp.float32))
                 ring.release(keys)
+                # An empty softmax gives the old sums a factor of zero, which clears them.
+                merged, running = lax.cond(
+                    merger.is_boundary(position),
+                    lambda: (merger.set_aside(position, merged, running, [sums]), empty),
+                    lambda: (merged, running),
+                )
                 visible = [count - position for count in counts]
                 running, decays, weights = weigh(running, dots, visible, scale)
                 sums, weights = lax.optimization_barrier(
@@ -94,7 +90,7 @@ def attend(queries: Array, plan: Plan, cache: Cache, scale: float) -> list[Array
                 mix = pl.run_state(lambda total: plgpu.wgmma(total, weights, ring.tiles.at[values]))
                 sums = mix(plgpu.ACC.init(sums))
                 ring.release(values)
-                return done, running, sums
+                return merged, running, sums
 
             pages = ring.count_tiles(item)
             merged, running, sums = lax.fori_loop(0, pages, add_page, (empty, empty, zeros(size)))
@@ -105,7 +101,7 @@ def attend(queries: Array, plan: Plan, cache: Cache, scale: float) -> list[Array
         def _() -> None:
             if slabs == 2:
                 plgpu.set_max_registers(40, action="decrease")
-            ring.fill(block, plan, cache)
+            ring.fill(block, plan, cache, queries)
 
         @pl.when(slab < slabs)
         def _() -> None:
@@ -127,6 +123,7 @@ def attend(queries: Array, plan: Plan, cache: Cache, scale: float) -> list[Array
         out=outputs(shape),
         scratch=[
             Ring.scratch(stages, PAGE_ROWS, size, readers=slabs),
+            tile_buffer((slabs, HEIGHT, size), jnp.bfloat16),
             plgpu.SMEM((slabs, *stash_shape(size)), jnp.float32),
         ],
     )

@@ -18,14 +18,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.gpu_softmax import dot_rows
 from pallas_kernels.attention.reference import KEY_TILE
-from pallas_kernels.dense_attention.gpu_plan import HEIGHT, Item, Plan, Query
+from pallas_kernels.dense_attention.gpu_plan import HEIGHT, SEGMENT, Item, Plan, Query
 from pallas_kernels.dense_attention.gpu_segments import Merger, Totals, outputs, stash_shape
-from pallas_kernels.dense_attention.gpu_tiles import Cache, Ring, by_row, weigh
+from pallas_kernels.dense_attention.gpu_tiles import Cache, Ring, by_row, fetch_queries, weigh
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import proxy_fence, sync_group
-from pallas_kernels.hopper.launch import launch, like, swizzled, tile_buffer
+from pallas_kernels.hopper.launch import launch, like, tile_buffer
 from pallas_kernels.hopper.matmul_formats import zeros
-from pallas_kernels.hopper.thread import GROUP, Ref
+from pallas_kernels.hopper.thread import Ref
 
 STAGES, MIXERS = 2, 2
 SCORER, COPIER = MIXERS, MIXERS + 1
@@ -47,31 +47,10 @@ class Shared(NamedTuple):
         return self.ring.tiles.at[stage, :, pl.ds(self.queries.shape[2] - KEY_TILE, KEY_TILE)]
 
 
-def _fetch_queries(item: Item, plan: Plan, queries: Ref, buffer: Ref) -> None:
-    """Copies an item's queries to shared memory. The tile's unused rows keep what they held."""
-    first_row, piece = thread.divide(thread.index() & (GROUP - 1), 8)
-    channels, origin = buffer.shape[2], thread.shared_address(buffer, swizzled(jnp.bfloat16))
-    sync_group()  # every warp's products have read the previous queries
-
-    @pl.loop(0, thread.divide_up(item.size, GROUP // 8))
-    def _(turn: Array) -> None:
-        row = turn * (GROUP // 8) + first_row
-        token, head, real = Query.at(item, row, plan.shape.heads)
-        # Tiles of 8 rows x 128 bytes lie side by side, and each 16 bytes are swizzled within a row.
-        address = origin + (row >> 3) * 16 * channels + (row & 7) * 128 + (piece ^ (row & 7)) * 16
-        for start in range(0, channels, 64):
-            target = address + 16 * start
-            thread.start_copy(queries, token, head, start + 8 * piece, n=8, to=target, when=real)
-
-    thread.await_copies()
-    proxy_fence()
-    sync_group()
-
-
 def _score(item: Item, first_step: Array, plan: Plan, scale: float, smem: Shared) -> None:
     """Runs the scorer for one item: publishes each tile's P and the state of its softmax."""
     ring, rows, shape = smem.ring, thread.own_rows(), plan.shape
-    counts = [thread.read(plan.count, Query.at(item, row, shape.heads).token) for row in rows]
+    counts = [plan.count(Query.at(item, row, shape.heads).token) for row in rows]
 
     def score(tile: Array, running: list[Totals]) -> list[Totals]:
         position, stage = ring.position(item, tile), ring.wait(first_step + tile)
@@ -79,7 +58,7 @@ def _score(item: Item, first_step: Array, plan: Plan, scale: float, smem: Shared
         # An opaque zero keeps the compiler from holding the queries' descriptors in registers.
         (zero,) = thread.ptx("shr.u32 $0, $1, 31;", tile, returns=[jnp.int32])
         dots = dot_rows([smem.queries.at[zero]], [ring.tiles.at[stage]])
-        starts_segment = position & (shape.segment - 1) == 0
+        starts_segment = position & (SEGMENT - 1) == 0
         running = lax.cond(starts_segment, lambda: [Totals.empty()] * 2, lambda: running)
         running, decays, weights = weigh(running, dots, [n - position for n in counts], scale)
         sync_group()  # every warp's product has read the channels that P overwrites
@@ -121,7 +100,8 @@ def _mix(merger: Merger, first_step: Array, half: int, out: Any, smem: Shared) -
         return done, [Totals(*state[:2]) for state in states], added
 
     empty = [Totals.empty()] * 2, [Totals.empty()] * 2, [zeros(WIDEST)] * len(parts)
-    merger.finish(*lax.fori_loop(0, ring.count_tiles(item), add, empty), out, first)
+    merged, running, sums = lax.fori_loop(0, ring.count_tiles(item), add, empty)
+    merger.finish(merged, running, sums, out, first)
 
 
 def attend(queries: Array, plan: Plan, cache: Cache, scale: float) -> list[Array]:
@@ -134,19 +114,19 @@ def attend(queries: Array, plan: Plan, cache: Cache, scale: float) -> list[Array
         role = lax.axis_index("group")
 
         def score(item: Item, step: Array) -> Array:
-            _fetch_queries(item, plan, queries, smem.queries)
+            fetch_queries(item, heads, queries, smem.queries, 0)
             _score(item, step, plan, scale, smem)
             return step + smem.ring.count_tiles(item)
 
         def mix(item: Item, step: Array) -> Array:
             own = [Query.at(item, row, heads) for row in thread.own_rows()]
-            _mix(Merger(item, own, (stash, block, role), shape.segment), step, half, out, smem)
+            _mix(Merger(item, own, (stash, block, role)), step, half, out, smem)
             return step + smem.ring.count_tiles(item)
 
         @pl.when(role == COPIER)
         def _() -> None:
             plgpu.set_max_registers(40, action="decrease")
-            smem.ring.fill(block, plan, cache)
+            smem.ring.fill(block, plan, cache, queries)
 
         @pl.when(role == SCORER)
         def _() -> None:

@@ -23,18 +23,14 @@ PARTIAL_BYTES = 128 << 20  # the most that the partial results of a split step m
 MOST_PARTS = 512
 ITEM_WORDS = 8
 # In rows. Shorter segments spread one context over more blocks, but cost prefill more merges.
-GROUPED_SEGMENT, LATENT_SEGMENT = 512, 512
+SEGMENT = 512
 
 
 class Shape(NamedTuple):
-    """Says how a step of this many tokens is divided. Only `segment` affects the result."""
+    """Says how a step of this many tokens is divided. None of it affects the result."""
 
     tokens: int
     heads: Heads
-
-    @property
-    def segment(self) -> int:
-        return LATENT_SEGMENT if self.heads.rank else GROUPED_SEGMENT
 
     @property
     def parts(self) -> int:
@@ -64,8 +60,7 @@ class Item(NamedTuple):
 class Plan(struct.PyTreeNode):
     """Lists a step's items: arrays outside a kernel, and refs inside."""
 
-    count: Ref  # [T] int32: the rows that each token attends to
-    parts: Ref  # [T] int32: how many partial results it has
+    tokens: Ref  # [T, 2] int32: the rows that each token attends to, and its partial results
     items: Ref  # [most items, ITEM_WORDS] int32: an `Item` of KV head 0, the longest tiles' first
     used: Ref  # [1] int32: how many of those there are
     shape: Shape = struct.field(pytree_node=False)
@@ -76,10 +71,10 @@ class Plan(struct.PyTreeNode):
         tiles = QueryTiles.cut(slot, count, heads.group, shape.slabs * HEIGHT)
         order = jnp.argsort(-tiles.longest, stable=True)
         # This many segments after the first are merged into part 0, for lack of room.
-        joined = jnp.maximum(-(-count.max() // shape.segment) - shape.parts, 0)
+        joined = jnp.maximum(-(-count.max() // SEGMENT) - shape.parts, 0)
 
         def count_parts(rows: Array) -> Array:
-            return jnp.maximum(-(-rows // shape.segment) - joined, 1)
+            return jnp.maximum(-(-rows // SEGMENT) - joined, 1)
 
         parts = jnp.where(tiles.size > 0, count_parts(tiles.longest), 0)[order]
         index = jnp.repeat(
@@ -87,15 +82,19 @@ class Plan(struct.PyTreeNode):
         )
         part = jnp.arange(len(index)) - (jnp.cumsum(parts) - parts)[index]
         first, size, slot, longest = (field[order[index]] for field in tiles)
-        start = jnp.where(part > 0, (part + joined) * shape.segment, 0)
-        end = jnp.minimum((part + joined + 1) * shape.segment, longest)
+        start = jnp.where(part > 0, (part + joined) * SEGMENT, 0)
+        end = jnp.minimum((part + joined + 1) * SEGMENT, longest)
         items = jnp.stack([first, size, slot, start, end, part], axis=1)
         items = jnp.pad(items, ((0, 0), (0, ITEM_WORDS - items.shape[1])))
-        return cls(count, count_parts(count), items, parts.sum(keepdims=True), shape)
+        tokens = jnp.stack([count, count_parts(count)], axis=1)
+        return cls(tokens, items, parts.sum(keepdims=True), shape)
 
     @property
     def blocks(self) -> int:
         return min(self.items.shape[0] * self.shape.heads.kv, MULTIPROCESSORS)
+
+    def count(self, token: Array) -> Array:
+        return thread.read(self.tokens, token, 0)
 
     def for_each_item(self, block: Array, body: Callable[[Item, Array], Array]) -> None:
         """Calls `body(item, step)` for each of a block's items. It returns the next `step`.
@@ -103,6 +102,7 @@ class Plan(struct.PyTreeNode):
         Items are dealt to and fro, so that no block gets the longest of every round.
         """
         kv_heads = self.shape.heads.kv
+        thread.prefetch(self.items, thread.divide(block, kv_heads)[0], 0, when=jnp.bool(True))
         rounds, left_over = thread.divide(thread.read(self.used, 0) * kv_heads, self.blocks)
 
         def seat(turn: Array) -> Array:

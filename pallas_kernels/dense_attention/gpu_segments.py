@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.reference import NO_LOGIT
-from pallas_kernels.dense_attention.gpu_plan import Item, Plan, Query, Shape
+from pallas_kernels.dense_attention.gpu_plan import SEGMENT, Item, Plan, Query, Shape
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import to_bf16
 from pallas_kernels.hopper.collectives import reciprocal
@@ -84,11 +84,10 @@ class Merger(NamedTuple):
     item: Item
     queries: list[Query]
     stash: tuple[Any, ...]  # a ref, and the index in it of an array of `stash_shape`
-    segment: int
 
     def is_boundary(self, position: Array) -> Array:
         """Says whether the tile of rows at `position` follows another of the item's segments."""
-        return (position > self.item.start) & (position & (self.segment - 1) == 0)
+        return (position > self.item.start) & (position & (SEGMENT - 1) == 0)
 
     def set_aside(
         self, position: Array, merged: list[Totals], latest: list[Totals], sums: list[Array]
@@ -129,7 +128,7 @@ class Merger(NamedTuple):
         self, end: Array, merged: list[Totals], latest: list[Totals], sums: list[Array], put: Any
     ) -> list[Totals]:
         """Calls `put` with each quartet of the segments up to `end`, and returns their totals."""
-        is_stashed = end > self.item.start + self.segment
+        is_stashed = end > self.item.start + SEGMENT
         totals, weights = zip(*map(Totals.merge, merged, latest), strict=True)
         values = [x for part in sums for x in thread.split(part, layout=plgpu.Layout.WGMMA)]
         places = [(half, span) for span in range(len(values) // 8) for half in range(2)]
@@ -145,16 +144,17 @@ class Merger(NamedTuple):
 def merge_parts(plan: Plan, values: Array, totals: Array) -> Array:
     """Merges each query's partial results in order. A thread takes one quartet."""
     tokens, heads, _, channels = values.shape
+    at_once = LOADED_AT_ONCE * (2 if tokens <= 8 else 1)  # few threads have more latency to hide
 
-    def kernel(block: Array, parts: Ref, values: Ref, totals: Ref, out: Ref) -> None:
+    def kernel(block: Array, by_token: Ref, values: Ref, totals: Ref, out: Ref) -> None:
         row, quartet = thread.divide(block * GROUP + thread.index(), channels // QUARTET)
         token, head = thread.divide(jnp.minimum(row, tokens * heads - 1), heads)
-        count, column = thread.read(parts, token), quartet * QUARTET
+        count, column = thread.read(by_token, token, 1), quartet * QUARTET
 
         def add(batch: Array, state: tuple[Totals, Quartet]) -> tuple[Totals, Quartet]:
             (merged, sums), numbers = (
                 state,
-                [batch * LOADED_AT_ONCE + i for i in range(LOADED_AT_ONCE)],
+                [batch * at_once + i for i in range(at_once)],
             )
             at = [(token, head, jnp.minimum(number, count - 1)) for number in numbers]
             states = [thread.read_run(totals, *part, 0, n=2) for part in at]
@@ -166,10 +166,10 @@ def merge_parts(plan: Plan, values: Array, totals: Array) -> Array:
             return merged, sums
 
         empty = Totals.empty(), [jnp.float32(0)] * QUARTET
-        merged, sums = lax.fori_loop(0, thread.divide_up(count, LOADED_AT_ONCE), add, empty)
+        merged, sums = lax.fori_loop(0, thread.divide_up(count, at_once), add, empty)
         _store_result(out, Query(token, head, row < tokens * heads), column & -SPAN, sums, merged)
 
     grid = (-(-tokens * heads * channels // (QUARTET * GROUP)),)
     out = [like((tokens, heads, channels), jnp.bfloat16)]
-    operands = plan.parts, values, totals
+    operands = plan.tokens, values, totals
     return launch("merge_segments", kernel, *operands, grid=grid, out=out, approx_math=True)[0]

@@ -9,13 +9,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.gpu_softmax import LOG2_E, PER_HEAD, WGMMA
-from pallas_kernels.dense_attention.gpu_plan import HEIGHT, Item, Plan
+from pallas_kernels.dense_attention.gpu_plan import HEIGHT, Item, Plan, Query, Shape
 from pallas_kernels.dense_attention.gpu_segments import Totals
+from pallas_kernels.dense_attention.reference import Heads
 from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import proxy_fence, scheduling_fence, sync_group
-from pallas_kernels.hopper.launch import scalar, tile_buffer
-from pallas_kernels.hopper.thread import GROUP, Ref
+from pallas_kernels.hopper.launch import scalar, swizzled, tile_buffer
+from pallas_kernels.hopper.thread import GROUP, Ref, Scalar
 
 PAGE_ROWS = 128
 
@@ -74,7 +75,7 @@ class Ring(NamedTuple):
     def release(self, stage: Array) -> None:
         plgpu.barrier_arrive(self.empty.at[stage])
 
-    def fill(self, block: Array, plan: Plan, cache: Cache) -> None:
+    def fill(self, block: Array, plan: Plan, cache: Cache, queries: Ref) -> None:
         """Runs the warpgroup that copies a block's tiles. Keys and values take a stage each."""
         stored, first_page = self.views[0], thread.read(cache.first_page, 0)
         stages, height, words = stored.shape
@@ -98,6 +99,7 @@ class Ring(NamedTuple):
                         thread.evict_first()
                 return step + pieces
 
+            _prefetch_queries(item, plan.shape, queries)
             return lax.fori_loop(0, self.count_tiles(item), copy_tile, first_step)
 
         plan.for_each_item(block, copy_item)
@@ -113,7 +115,7 @@ class Ring(NamedTuple):
             first = (written >> 3) * channels + (thread.index() & (GROUP - 1))
 
             @pl.loop(0, thread.divide_up((height // 8 - (written >> 3)) * channels, GROUP))
-            def _(turn: Array) -> None:
+            def clear(turn: Array) -> None:
                 piece = first + turn * GROUP
                 row = thread.divide(piece, channels)[0] * 8 + ((piece >> 3) & 7)
                 is_unwritten = (row >= written) & (row < height)
@@ -121,6 +123,36 @@ class Ring(NamedTuple):
 
             proxy_fence()
             sync_group()
+
+
+def _prefetch_queries(item: Item, shape: Shape, queries: Ref) -> None:
+    """Starts bringing an item's queries into L2. The copier gets to an item before the others."""
+    row, half = thread.divide(thread.index() & (GROUP - 1), 2)
+    for slab in range(shape.slabs):
+        token, head, real = Query.at(item, slab * HEIGHT + row, shape.heads)
+        for start in range(0, shape.heads.size, 64):
+            thread.prefetch(queries, token, head, start + 32 * half, when=real)
+
+
+def fetch_queries(item: Item, heads: Heads, queries: Ref, buffer: Ref, slab: Scalar) -> None:
+    """Copies a slab of an item's queries to `buffer[slab]`. Unused rows keep what they held."""
+    first_row, piece = thread.divide(thread.index() & (GROUP - 1), 8)
+    channels, origin = buffer.shape[2], thread.shared_address(buffer, swizzled(jnp.bfloat16))
+    sync_group()  # every warp's products have read the previous queries
+
+    @pl.loop(0, thread.divide_up(jnp.clip(item.size - slab * HEIGHT, 0, HEIGHT), GROUP // 8))
+    def _(turn: Array) -> None:
+        row = slab * HEIGHT + turn * (GROUP // 8) + first_row
+        token, head, real = Query.at(item, row, heads)
+        # Tiles of 8 rows x 128 bytes lie side by side, and each 16 bytes are swizzled within a row.
+        address = origin + (row >> 3) * 16 * channels + (row & 7) * 128 + (piece ^ (row & 7)) * 16
+        for start in range(0, channels, 64):
+            target = address + 16 * start
+            thread.start_copy(queries, token, head, start + 8 * piece, n=8, to=target, when=real)
+
+    thread.await_copies()
+    proxy_fence()
+    sync_group()
 
 
 def by_row(values: list[Array], shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,7 @@ from pallas_kernels.hopper.collectives import inverse_rms
 from pallas_kernels.hopper.launch import like, scalar
 from pallas_kernels.hopper.rowwise import ROW_WIDTHS, Place, launch_by_row, row_sum, store_quantized
 from pallas_kernels.hopper.thread import Ref
-from pallas_kernels.ops import supports
+from pallas_kernels.ops import multiples, supports
 
 
 def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, *, quantizes: bool) -> list[Array]:
@@ -33,7 +33,7 @@ def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, *, quantizes: bo
     return launch_by_row("rms_norm", kernel, x, gains, scalar(layer), out=out)
 
 
-@supports(hidden_size=ROW_WIDTHS)
+@supports(hidden_size=multiples(RUN, up_to=ROW_WIDTHS[-1]))
 @jax.jit(static_argnames="eps")
 def rms_norm(x: Array, gains: Array, layer: Index, *, eps: float) -> Array:
     return _rms_norm(x, gains, layer, eps, quantizes=False)[0]

@@ -127,6 +127,10 @@ def index_keys(draw):
     return draw.normal(9, 128) + 3, draw.floats(2, 128), draw.floats(2, 128), LAYER(1)
 
 
+def narrow_streams(draw):
+    return draw.normal(9, 576), draw.floats(2, 576), LAYER(1)
+
+
 FAMILIES = {
     "v41": [
         linear(8, 1792, 5120, **FINE),
@@ -156,6 +160,10 @@ FAMILIES = {
         store_case("latent", Bf16Rows(576), 128, 512),
     ],
     "qwen": [heads(4, 8, 128, normed=True), softmax_route(128, 8, (1, 1), normalize=True)],
-    "llama": [heads(3, 3, 64, normed=False), bf16_linear(8, 960, 576)],
+    "llama": [
+        heads(3, 3, 64, normed=False),
+        bf16_linear(8, 960, 576),
+        Case("rms_norm", "576", narrow_streams, ROUNDING, {"eps": 1e-5}),
+    ],
 }
 FAMILY_CASES = {f"{family}-{case}": case for family, cases in FAMILIES.items() for case in cases}
