@@ -31,7 +31,7 @@ from pallas_kernels.hyper_connection import reference as hyper_connection
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.merge_attention.reference import merge_attention
-from pallas_kernels.norm.reference import layer_norm, norm_for_linears, rms_norm
+from pallas_kernels.norm.reference import add_and_norm, layer_norm, norm_for_linears, rms_norm
 from pallas_kernels.rotary.reference import rotate_heads
 from pallas_kernels.rotary_attention.reference import rotary_attention
 from pallas_kernels.router.reference import route
@@ -48,6 +48,7 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 class Ops:
     """Holds one implementation of each op. A backend replaces references with its kernels."""
 
+    add_and_norm: Callable[..., tuple[Array, Array]] = add_and_norm
     add_engram: Callable[..., Array] = add_engram
     attention: Callable[..., Array] = attention
     attention_part: Callable[..., tuple[Array, ...]] = attention_part

@@ -11,6 +11,7 @@ from pallas_kernels.formats import numbers
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hyper_connection.reference import Connection
+from pallas_kernels.norm.reference import add
 
 
 class Streams(NamedTuple):
@@ -38,9 +39,11 @@ def start_loop(model: Model, values: Array) -> Streams:
     """
     if not _defers(model):
         return start(model, values)
-    tokens, n, _ = values.shape
+    (tokens, n, _), nothing = values.shape, jnp.zeros_like(values[:, 0])
+    if not model.config.layers[0].residual:
+        return Streams(values, None, None, nothing)
     identity = jnp.broadcast_to(jnp.eye(1 + n, n, -1, jnp.float32), (tokens, 1 + n, n))
-    return Streams(values, None, identity, jnp.zeros_like(values[:, 0]))
+    return Streams(values, None, identity, nothing)
 
 
 def read(
@@ -48,7 +51,11 @@ def read(
 ) -> tuple[Operand, Streams]:
     """Returns a sublayer's normalised input [T, D], and the streams that await its output."""
     ops, (values, weights, mixing, pending) = model.ops, streams
-    if pending is not None:
+    if pending is not None and mixing is None:
+        eps = model.config.norm_eps
+        total, x = ops.add_and_norm(ops, values[:, 0], pending, connection, layer, eps=eps)
+        values = total[:, None]
+    elif pending is not None:
         written = values, pending, mixing
         values, x, mixing = ops.pass_streams(*written, connection, layer, **_constants(model))
     elif weights is None:
@@ -81,8 +88,7 @@ def write(model: Model, streams: Streams, y: Array) -> Streams:
     values, weights, mixing, _ = streams
     if model.config.layers[0].residual:
         return Streams(model.ops.write_streams(values, y, mixing), weights)
-    total = numbers.widen(values) + numbers.widen(y)[:, None]
-    return Streams(model.rounding.of_activation(numbers.narrow(total, values.dtype)), None)
+    return Streams(model.rounding.of_activation(add(values, y[:, None])), None)
 
 
 def defer(model: Model, streams: Streams, y: Array) -> Streams:
@@ -91,8 +97,11 @@ def defer(model: Model, streams: Streams, y: Array) -> Streams:
 
 
 def _defers(model: Model) -> bool:
-    residual = model.config.layers[0].residual
-    return residual is not None and not residual.shifted
+    layer = model.config.layers[0]
+    if layer.residual:
+        return not layer.residual.shifted
+    # For one stream it saves only a launch, which counts in layers as short as these.
+    return layer.attends_densely and "add_and_norm" in model.ops.kernels
 
 
 def settle(model: Model, streams: Streams) -> Streams:

@@ -12,7 +12,9 @@ from pallas_kernels.hopper.collectives import inverse_rms
 from pallas_kernels.hopper.launch import like, scalar
 from pallas_kernels.hopper.rowwise import ROW_WIDTHS, Place, launch_by_row, row_sum, store_quantized
 from pallas_kernels.hopper.thread import Ref
-from pallas_kernels.ops import multiples, supports
+from pallas_kernels.ops import Ops, multiples, supports
+
+HIDDEN_SIZES = multiples(RUN, up_to=ROW_WIDTHS[-1])
 
 
 def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, *, quantizes: bool) -> list[Array]:
@@ -33,10 +35,35 @@ def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, *, quantizes: bo
     return launch_by_row("rms_norm", kernel, x, gains, scalar(layer), out=out)
 
 
-@supports(hidden_size=multiples(RUN, up_to=ROW_WIDTHS[-1]))
+@supports(hidden_size=HIDDEN_SIZES)
 @jax.jit(static_argnames="eps")
 def rms_norm(x: Array, gains: Array, layer: Index, *, eps: float) -> Array:
     return _rms_norm(x, gains, layer, eps, quantizes=False)[0]
+
+
+@supports(hidden_size=HIDDEN_SIZES)
+@jax.jit(static_argnames=("ops", "eps"))
+def add_and_norm(
+    ops: Ops, x: Array, y: Array, gains: Array, layer: Index, *, eps: float
+) -> tuple[Array, Array]:
+    """Returns the sum of x and y, and the bits that the kernel of `rms_norm` makes of it."""
+    width = x.shape[1]
+
+    def kernel(token: Array, *refs: Ref) -> None:
+        x, y, gains, layer, total, out, scratch = refs
+        column = thread.index() * RUN
+        real = column < width
+        first, second = (load_floats(ref, token, column, when=real) for ref in (x, y))
+        gain, run = (
+            load_floats(gains, thread.read(layer, 0), column, when=real),
+            to_bf16(first + second),
+        )
+        thread.store(total, token, column, value=run, when=real)
+        normed = rowwise.normalize_row(run.astype(jnp.float32), gain, width, eps, scratch)
+        thread.store(out, token, column, value=normed, when=real)
+
+    out = [like(x.shape, x.dtype)] * 2
+    return launch_by_row("add_and_norm", kernel, x, y, gains, scalar(layer), out=out)
 
 
 @supports(query_rank=ROW_WIDTHS)

@@ -1,3 +1,5 @@
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,6 +25,19 @@ def rms_norm(
     over: RowMap = in_fixed_tiles,
 ) -> Array:
     return over(lambda x: narrow(gains[layer] * normalize(widen(x), eps), x.dtype), x)
+
+
+def add(x: Array, y: Array) -> Array:
+    """Adds in float32, and rounds to the dtype of x."""
+    return narrow(widen(x) + widen(y), x.dtype)
+
+
+def add_and_norm(
+    ops: Any, x: Array, y: Array, gains: Array, layer: Index, *, eps: float
+) -> tuple[Array, Array]:
+    """Returns the sum of x and y [T, C], and `ops.rms_norm` of that sum."""
+    total = add(x, y)
+    return total, ops.rms_norm(total, gains, layer, eps=eps)
 
 
 def norm_for_linears(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import track
 
-from dsv4_jax.bench.cuts import CUTS, FLASH_CUTS, WHOLE_FLASH
+from dsv4_jax.bench.cuts import CUTS, FLASH_CUTS, SMALL_MIXTURES, WHOLE_FLASH
 from dsv4_jax.config.checks import check_integer, check_number
 from dsv4_jax.config.saving import check_writable
 from dsv4_jax.config.settings import Settings
@@ -102,8 +102,9 @@ def _model(args: argparse.Namespace) -> Iterator["Result"]:
         raise ValueError(f"--gpu-memory-utilization is for --model {WHOLE_FLASH}.")
     from dsv4_jax.bench import model
 
-    usual, batches = (FLASH_PARTS, [1, 64]) if args.model in FLASH_CUTS else (COMMON_PARTS, [1])
-    parts = _parts(args, usual, "long")
+    batches = [1, 64] if args.model in (*FLASH_CUTS, *SMALL_MIXTURES) else [1]
+    usual = FLASH_PARTS if args.model in FLASH_CUTS else COMMON_PARTS
+    parts = _parts(args, usual, *["long"] * (args.model not in SMALL_MIXTURES))  # too few positions
     return model.measure(args.model, parts, args.batch or batches, profile=args.profile)
 
 

@@ -46,7 +46,7 @@ def defined_parts(case, op):
 
 
 def test_every_op_has_cases():
-    fused = {"rotary_attention"}  # it takes the cases of `attention`, in `ROTATED`
+    fused = {"rotary_attention", "add_and_norm"}  # each is held to its small kernels, below
     dense = {"plan_attention", "dense_attention", "store_heads"}  # in test_dense_attention.py
     covered = {case.op for case in CASES.values()} | fused | dense
     assert covered == {field.name for field in fields(Ops)}
@@ -270,6 +270,30 @@ def test_few_queries_attend_to_the_bit_as_many_do(name):
     both = jax.jit(partial(among_many_and_alone, case))(*args)
     for among_many, alone in zip(*map(jax.tree.leaves, both), strict=True):
         np.testing.assert_array_equal(alone, among_many)
+
+
+@jax.jit(static_argnums=0)
+def added_and_normed(width):
+    """Returns the results of the small ops, and those of the fused kernel."""
+    ops, draw = all_kernels("gpu"), Synthetic(1)
+    args = draw.normal(9, width), draw.normal(9, width), draw.floats(2, width), 1
+    return [op(ops, *args, eps=1e-6) for op in (Ops.add_and_norm, ops.add_and_norm)]
+
+
+@pytest.mark.lowering
+@needs_mosaic
+def test_add_and_norm_lowers_for_cuda():
+    traced = added_and_normed.trace(2048)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2
+    assert traced.out_info[0] == traced.out_info[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [576, 2048, 6144])
+def test_add_and_norm_gives_the_bits_of_its_small_ops(width):
+    composed, fused = np.float32(added_and_normed(width))
+    assert np.abs(composed).mean() > 0.5
+    np.testing.assert_array_equal(fused, composed)
 
 
 ROTATED = [  # a case of `attention`, whether its results are rotated back, and a norm of queries
