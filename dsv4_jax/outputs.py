@@ -74,6 +74,9 @@ class CompletionOutput:
     constraint_error: str | None = field(default=None, compare=False, repr=False)
     # They cover all of the choice's tokens so far, in a delta too.
     weight_versions: list[WeightVersionSpan] = field(default_factory=list, compare=False)
+    # Once it has finished, if enabled: a row for each token of the prompt and output but the last.
+    routed_experts: np.ndarray | None = field(default=None, compare=False)  # [rows, layers, k]
+    picks: dict[int, np.ndarray] | None = field(default=None, compare=False)  # as in `Trace`
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -182,6 +185,7 @@ def extend(output: RequestOutput | None, delta: RequestOutput) -> RequestOutput:
             old.cumulative_logprob = new.cumulative_logprob
             old.finish_reason, old.stop_reason = new.finish_reason, new.stop_reason
             old.constraint_error, old.weight_versions = new.constraint_error, new.weight_versions
+            old.routed_experts, old.picks = new.routed_experts, new.picks
         else:
             logprobs = None if new.logprobs is None else list(new.logprobs)
             choices[new.index] = replace(new, token_ids=list(new.token_ids), logprobs=logprobs)

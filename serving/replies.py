@@ -51,6 +51,8 @@ class Replies:
                 sizes[prompt_index, choice.index] += added
                 # Some protocols repeat the whole of a choice when it ends.
                 size += sizes[prompt_index, choice.index] if choice.finish_reason else added
+                if choice.picks or choice.routed_experts is not None:
+                    size += SMALL
             if size > SMALL:
                 yield await self.build(write, prompt_index, output)
                 continue

@@ -13,7 +13,7 @@ from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score, __version__
 from dsv4_jax.config.checks import error_context
 from dsv4_jax.engine.errors import ContextOverflow
 from dsv4_jax.engine.job import Job
-from dsv4_jax.engine.limits import kept_length, scored_length
+from dsv4_jax.engine.limits import final_length, kept_length, scored_length
 from dsv4_jax.engine.warmup import Compilations, warm_up
 from dsv4_jax.outputs import ReplayArg, TraceLevel
 from dsv4_jax.runtime.recording import trace_bytes
@@ -153,6 +153,8 @@ class Service:
         if params.prompt_logprobs is not None:
             kept = (kept_length(_length(prompt), params, self.capacity) for prompt in tokenized)
             self._check_scored(sum(kept), params.prompt_logprobs)
+        if self.settings.enable_return_picks:
+            self._check_picks(tokenized, params)
         return Batch(tokenized, params)
 
     @asynccontextmanager
@@ -238,6 +240,13 @@ class Service:
             size = trace_bytes(self.config, rows, scoring.trace)
             limits.check_at_most("The size of the traces, in bytes,", size, limits.TRACE_BYTES)
         return scoring._replace(contexts=contexts, continuations=continuations)
+
+    def _check_picks(self, prompts: list[Prompt], params: SamplingParams) -> None:
+        kept = (kept_length(_length(prompt), params, self.capacity) for prompt in prompts)
+        ends = (final_length(length, params, self.capacity) for length in kept)
+        rows = sum(max(0, end - params.routed_experts_prompt_start) for end in ends) * params.n
+        name = "The size of the picks up to max_tokens, in bytes,"
+        limits.check_at_most(name, trace_bytes(self.config, rows, "choices"), limits.TRACE_BYTES)
 
     def _check_scored(self, tokens: int, alternatives: int) -> None:
         if self.options.max_logprobs != WHOLE_VOCABULARY:

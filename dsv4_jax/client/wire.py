@@ -248,7 +248,7 @@ def _unpack_tensor(tensor: pb.Tensor, dtype: str) -> np.ndarray:
 
 
 def _pack_choice(choice: CompletionOutput) -> pb.Choice:
-    stop = choice.stop_reason
+    stop, experts = choice.stop_reason, choice.routed_experts
     return pb.Choice(
         index=choice.index,
         text=choice.text,
@@ -259,11 +259,17 @@ def _pack_choice(choice: CompletionOutput) -> pb.Choice:
         stop_token_id=stop if isinstance(stop, int) else None,
         stop_string=stop if isinstance(stop, str) else None,
         weight_versions=[vars(span) for span in choice.weight_versions],
+        routed_experts=None if experts is None else _pack_tensor(experts, "<u2"),
+        picks={layer: _pack_tensor(it, "<i4") for layer, it in (choice.picks or {}).items()},
     )
 
 
 def _unpack_choice(choice: pb.Choice) -> CompletionOutput:
     scored, stop = choice.HasField("cumulative_logprob"), choice.WhichOneof("stop_reason")
+    experts = (
+        _unpack_tensor(choice.routed_experts, "<u2") if choice.HasField("routed_experts") else None
+    )
+    picks = {layer: _unpack_tensor(it, "<i4") for layer, it in sorted(choice.picks.items())}
     return CompletionOutput(
         index=choice.index,
         text=choice.text,
@@ -272,6 +278,8 @@ def _unpack_choice(choice: pb.Choice) -> CompletionOutput:
         logprobs=[_unpack_logprobs(each) for each in choice.logprobs] if scored else None,
         finish_reason=choice.finish_reason or None,
         stop_reason=stop and getattr(choice, stop),
+        routed_experts=experts,
+        picks=picks or None,
         weight_versions=[
             WeightVersionSpan(x.version, x.start, x.end) for x in choice.weight_versions
         ],

@@ -99,6 +99,8 @@ class Settings:
         True, "on an accelerator, compile every step at the start and not at its first use"
     )
     enable_traces: bool = _setting(False, "let scoring return and replay each layer's choices")
+    enable_return_routed_experts: bool = _setting(False, "give each output its tokens' experts")
+    enable_return_picks: bool = _setting(False, "give each output its tokens' picks")
 
     def __post_init__(self) -> None:
         read_speculation(self.speculative_config)

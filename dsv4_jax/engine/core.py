@@ -8,7 +8,7 @@ import time
 from collections import abc
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from concurrent import futures
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from absl import logging
@@ -23,6 +23,8 @@ from dsv4_jax.engine.handoffs import Handoffs
 from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
 from dsv4_jax.engine.request import Choice, Request
+from dsv4_jax.engine.routing import split_choices
+from dsv4_jax.model.replay import Returned
 from dsv4_jax.outputs import Trace, TraceLevel, check_trace_level
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device, LaunchedStep
 from dsv4_jax.runtime.recording import blank_trace, checked_replay
@@ -45,6 +47,8 @@ class Engine:
 
     `capacity` may ask for less than the runner was built for: fewer pages, or smaller steps.
     """
+
+    scheduler: Scheduler  # made anew by `forget`
 
     def __init__(
         self,
@@ -85,7 +89,10 @@ class Engine:
         max_length = limits.final_length(kept_length, compiled.params, self.capacity)
         hashes = self._check_and_hash(prompt.tokens, prompt.salt)
         seed = self._seeds.getrandbits(64) if compiled.params.seed is None else compiled.params.seed
-        return Request(next(self._request_ids), prompt, compiled, seed, max_length, hashes)
+        request = Request(next(self._request_ids), prompt, compiled, seed, max_length, hashes)
+        if any(returned := Returned(*self.capacity.returned)):
+            request.record_routing(partial(split_choices, config=self.config, returned=returned))
+        return request
 
     def prepare_scoring(
         self, prompt: Prompt, *, trace: TraceLevel = False, replay: Trace | None = None
@@ -284,6 +291,7 @@ class Engine:
         else:
             self.scheduler.replica_of(sequence).commit(sequence, len(chunk.tokens) - chunk.drafts)
             choice.request.add_prompt_scores(result.prompt_scores, self.weight_version)
+            choice.add_routing(result)
             if chunk.samples:
                 sequence.in_flight -= 1
                 self._add_tokens(choice, result)

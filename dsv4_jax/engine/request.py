@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -10,8 +11,9 @@ from dsv4_jax import outputs
 from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.engine.masking import Constraint, constraints
+from dsv4_jax.engine.routing import RoutingRecord
 from dsv4_jax.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, Score, Trace
-from dsv4_jax.runtime.device import RowScore, SequenceInputs
+from dsv4_jax.runtime.device import ChunkResult, RowScore, SequenceInputs
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY
 from dsv4_jax.scheduler.sequence import Sequence
 from dsv4_jax.text.prompts import Joined, Prompt
@@ -39,6 +41,7 @@ class Request:
         self.handing_off = False  # its choices have ended, but the tiers have yet to answer
         self.kv_transfer_params: dict[str, Any] | None = None  # the outcome of that
         self.scored_by: str | None = None  # the version of the weights that scored the prompt
+        self._split_choices: Callable[[list[np.ndarray]], Any] | None = None
         self._reported = False
         self._prompt_logprobs: list[Logprobs] = []  # from `prompt.first_scored` on
         length = len(prompt.tokens)
@@ -69,11 +72,35 @@ class Request:
     def finished(self) -> bool:
         return not self.handing_off and all(choice.finish_reason for choice in self.choices)
 
+    def record_routing(self, split_choices: Callable[[list[np.ndarray]], Any]) -> None:
+        """Has the outputs include their experts and picks, in the form that `split_choices` gives.
+
+        Only the first choice records the prompt, so the others can share its pages.
+        """
+        start, length = self.params.routed_experts_prompt_start, len(self.prompt.tokens)
+        if start > length:
+            raise ValueError(f"routed_experts_prompt_start is past the prompt's {length} tokens.")
+        self._split_choices = split_choices
+        for index, choice in enumerate(self.choices):
+            choice.record_from(max(start, length - 1) if index else start)
+
+    def routing_of(self, choice: "Choice") -> tuple[Any, Any]:
+        """Returns a finished choice's `routed_experts` and `picks`, each None if it has none."""
+        own, first = choice.routing, self.choices[0].routing
+        if not (own and first and self._split_choices and choice.finish_reason):
+            return None, None
+        if first.end < own.start:  # the first choice has not got through the prompt
+            return None, None
+        end = choice.sequence.prompt_length + choice.generated - 1
+        return self._split_choices(first.blocks(min(own.start, end)) + own.blocks(end))
+
     def restart_prompt(self) -> None:
         """Drops the results of a prompt that is under way, so that they mix no two versions."""
         first = self.choices[0]
         if not (first.generated or first.finish_reason or self._reported):
             self._prompt_logprobs, first.sequence.unscored = [], self._scored
+            if first.routing:
+                first.record_from(first.routing.start)
 
     def add_prompt_scores(self, scores: list[RowScore], weight_version: str) -> None:
         if not scores:
@@ -105,11 +132,13 @@ class Request:
     def take_delta(self) -> RequestOutput | None:
         """Returns what the choices have added since the last call, or None if there is nothing.
 
-        The first delta carries `prompt_logprobs`, and so is held back until they are complete. The
-        last is held back until any handoff has ended.
+        The first delta carries `prompt_logprobs`, and so is held back until they are complete, and
+        for the prompt's experts and picks. The last is held back until any handoff has ended.
         """
-        scoring = len(self._prompt_logprobs) < len(self._scored) and not self.finished
-        if scoring or self.handing_off:
+        routing = self.choices[0].routing
+        lacks_routing = routing and routing.end < len(self.prompt.tokens) - 1
+        lacks_scores = len(self._prompt_logprobs) < len(self._scored)
+        if ((lacks_routing or lacks_scores) and not self.finished) or self.handing_off:
             return None
         if not (choices := [delta for choice in self.choices if (delta := choice.take_delta())]):
             return None
@@ -162,6 +191,7 @@ class Choice:
     def __init__(self, request: Request, sequence: Sequence, inputs: SequenceInputs) -> None:
         self.request, self.sequence, self.inputs = request, sequence, inputs
         self.constraint: Constraint | None = None
+        self.routing: RoutingRecord | None = None
         self.finish_reason: str | None = None
         self.last_token_time = request.arrival_time
         self.admission_time = self.first_token_time = 0.0  # 0 until each has happened
@@ -179,6 +209,21 @@ class Choice:
     @property
     def generated(self) -> int:
         return len(self.sequence.output)
+
+    def record_from(self, position: int) -> None:
+        self.routing, self.sequence.unrecorded = RoutingRecord(position), position
+
+    def add_routing(self, result: ChunkResult) -> None:
+        """Records the choices of a chunk's rows, before its new tokens are added."""
+        if self.routing is None or result.choices is None:
+            return
+        chunk, accepted = result.chunk, max(0, len(result.tokens) - 1)
+        certain = len(chunk.tokens) - chunk.drafts
+        # A chunk that samples was planned before its step learnt how many drafts had been accepted.
+        length = self.sequence.prompt_length + self.generated
+        start = length - certain if chunk.samples else chunk.start
+        self.routing.add(start, result.choices[: certain + accepted])
+        self.sequence.unrecorded = self.routing.end
 
     def add_token(self, token: int, score: RowScore | None, weight_version: str) -> None:
         """Appends a sampled token, and finishes the choice at a stop or at its length limit."""
@@ -215,6 +260,7 @@ class Choice:
 
     def output(self, first_token: int = 0, first_character: int = 0) -> CompletionOutput:
         scored = self.request.params.logprobs is not None
+        routed_experts, picks = self.request.routing_of(self)
         return CompletionOutput(
             index=self.inputs.choice,
             text=self._stream.text[first_character:],
@@ -225,6 +271,8 @@ class Choice:
             stop_reason=self._stop_reason,
             constraint_error=self.constraint_error,
             weight_versions=self._version_spans(),
+            routed_experts=routed_experts,
+            picks=picks,
         )
 
     def _version_spans(self) -> list[outputs.WeightVersionSpan]:

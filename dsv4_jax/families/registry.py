@@ -25,8 +25,9 @@ from dsv4_jax.families.tensors.dtypes import TensorType
 from dsv4_jax.families.tensors.naming import Naming, layer_of
 from dsv4_jax.families.tensors.spec import Placement, map_specs, specs_of
 from dsv4_jax.model.params import Params
-from dsv4_jax.text.formats import ChatFormat
+from dsv4_jax.text.formats import FROM_TEMPLATE, ChatFormat
 from dsv4_jax.text.tokenizer import Tokenizer
+from dsv4_jax.text.tokenizer_files import TEMPLATE_FILE
 
 TEXT = "text_config"  # the key under which a model with vision nests its text model's config
 PLACEHOLDERS = "image_token_id", "video_token_id", "audio_token_id"
@@ -135,11 +136,18 @@ def release_format(family: str, config_json: Mapping[str, Any]) -> ChatFormat:
 
 def guess_format(tokenizer: Tokenizer) -> ChatFormat:
     """Guesses the chat format from a family's `identifying_token` and any nearby config.json."""
+    path = tokenizer.path.with_name("config.json")
+    config_json = json.loads(decode_text(path.read_bytes(), path)) if path.exists() else None
     matches = (
         family
         for family in reversed(FAMILIES.values())
         if family.identifying_token and tokenizer.token_id(family.identifying_token) is not None
     )
-    family, path = next(matches, deepseek_v32.FAMILY), tokenizer.path.with_name("config.json")
-    config_json = json.loads(decode_text(path.read_bytes(), path)) if path.exists() else None
-    return family.chat_format(config_json)
+    if family := next(matches, None) or FAMILIES.get((config_json or {}).get("model_type", "")):
+        return family.chat_format(config_json)
+    has_template = tokenizer.path.with_name(TEMPLATE_FILE).exists()
+    return (
+        FROM_TEMPLATE
+        if has_template or "chat_template" in tokenizer.settings
+        else deepseek_v32.CHAT
+    )

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from dsv4_jax.cache.pools import PoolSpec, describe_pools
 from dsv4_jax.config.layers import GroupedQuery, Latent, ModelConfig
 from dsv4_jax.model.params import Params
+from dsv4_jax.model.replay import NOTHING_RETURNED, Returned
 from dsv4_jax.model.rounding import EXACT, Rounding
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from pallas_kernels.dense_attention.reference import Heads
@@ -76,6 +77,7 @@ class Model:
     layout: Layout = ONE_DEVICE
     backend: Backend = REFERENCE
     rounding: Rounding = EXACT  # what the functional model simulates in float32
+    returned: Returned = NOTHING_RETURNED
 
     @property
     def heads(self) -> Heads:

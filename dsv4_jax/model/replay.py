@@ -1,7 +1,7 @@
 """Checks the experts and picks to replay, since the device would clamp or wrap a bad index."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,31 @@ def choice_widths(config: ModelConfig) -> tuple[dict[int, int], dict[int, int]]:
         for index, layer in enumerate(config.layers)
         if layer.compression and layer.compression.selection and Makes.PICKS in layer.makes
     }
+
+
+class Returned(NamedTuple):
+    """Says which of its choices every step returns."""
+
+    experts: bool = False
+    picks: bool = False
+
+    def widths(self, config: ModelConfig) -> tuple[dict[int, int], dict[int, int]]:
+        """Returns what is returned of `choice_widths`, in the order of a step's columns."""
+        experts, picks = choice_widths(config)
+        return experts if self.experts else {}, picks if self.picks else {}
+
+    def columns(self, config: ModelConfig) -> int:
+        return sum(sum(by_layer.values()) for by_layer in self.widths(config))
+
+    def check(self, config: ModelConfig) -> None:
+        experts, picks = self.widths(config)
+        if self.experts and not experts:
+            raise ValueError("enable_return_routed_experts is set, but the model has no experts.")
+        if self.picks and not picks:
+            raise ValueError("enable_return_picks is set, but the model has no indexer.")
+
+
+NOTHING_RETURNED = Returned()
 
 
 def checked_experts(config: ModelConfig, rows: int, by_layer: Any) -> dict[int, np.ndarray]:

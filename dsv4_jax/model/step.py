@@ -75,7 +75,12 @@ def forward(
     carry, upper_outputs = run_upper(_pad_others(rows, index < count), carry)
     ends = end(model, lower), end(model, carry)
     last, taps = jax.tree.map(lambda whole, part: whole.at[index].set(part, mode="drop"), *ends)
-    return _result(last, taps, carry, outputs + upper_outputs)
+
+    def in_all_rows(part: Array) -> Array:
+        return jnp.full((count, *part.shape[1:]), -1, part.dtype).at[index].set(part, mode="drop")
+
+    outputs += [(jax.tree.map(in_all_rows, choices), hidden) for choices, hidden in upper_outputs]
+    return _result(last, taps, carry, outputs)
 
 
 def start(model: Model, params: Params, pools: Pools, rows: Rows) -> tuple[Rows, Carry]:

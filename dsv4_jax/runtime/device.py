@@ -61,6 +61,7 @@ class ChunkResult(NamedTuple):
     tokens: list[int]  # the new tokens. The last is FAILED if the model gave NaN
     prompt_scores: list[RowScore]  # one for each of `chunk.scored`
     scores: list[RowScore | None]  # one for each of `chunk.sampled_rows`
+    choices: np.ndarray | None = None  # int32 [the chunk's rows, columns], if steps return any
 
 
 class LaunchedStep(Protocol):

@@ -21,6 +21,7 @@ class HostOutput(NamedTuple):
     tokens: list[list[list[int]]]  # by replica and slot, padded with NO_TOKEN
     drafts: list[list[list[int]]]  # by replica and slot
     expert_counts: list[int]
+    choices: np.ndarray | None = None
 
 
 def pack_plan(batch: Batch, replica: int, capacity: Capacity, vocab_size: int) -> np.ndarray:

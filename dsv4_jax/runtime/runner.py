@@ -39,7 +39,7 @@ class Launched(NamedTuple):
 
     def results(self) -> Iterator[ChunkResult]:
         """Waits for the device, records any traces, and yields each chunk's result."""
-        tokens = self.read_output().tokens
+        tokens, choices = self.read_output().tokens, self.read_output().choices
         scores = {key: score for tile in self.tiles for key, score in tile.scores()}
         if self.read_traced:
             record(self.batch, self.read_traced())
@@ -47,7 +47,9 @@ class Launched(NamedTuple):
             new_tokens = [token for token in tokens[replica][chunk.slot] if token != NO_TOKEN]
             prompt_scores = [scores[replica, row + at - chunk.start] for at in chunk.scored]
             sampled_scores = [scores.get((replica, row + at)) for at in chunk.sampled_rows]
-            yield ChunkResult(chunk, new_tokens, prompt_scores, sampled_scores)
+            first = replica * self.batch.bucket + row
+            chosen = None if choices is None else choices[first : first + len(chunk.tokens)]
+            yield ChunkResult(chunk, new_tokens, prompt_scores, sampled_scores, chosen)
 
 
 class Runner:
@@ -152,11 +154,12 @@ class Runner:
         @functools.cache
         @jax_setup.explain_out_of_memory()
         def read() -> HostOutput:
-            tokens, drafts, counts = wait()
+            tokens, drafts, counts, choices = wait()
             return HostOutput(
                 tokens.reshape(by_slot).tolist(),
                 [] if drafts is None else drafts.reshape(by_slot).tolist(),
                 [0, 0] if counts is None else counts[0].tolist(),
+                choices,
             )
 
         return read

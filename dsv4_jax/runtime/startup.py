@@ -19,6 +19,7 @@ from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
+from dsv4_jax.model.replay import Returned
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime import fit, jax_setup
 from dsv4_jax.runtime.compile.abstract import abstract_arrays, abstract_params
@@ -58,6 +59,7 @@ def open_model(settings: Settings) -> Checkpoint:
     if wanted_drafts > config.drafts:  # only a warning: drafts change the speed, not the output
         logging.warning("This head drafts at most %d tokens, not %d.", config.drafts, wanted_drafts)
     Layout.of(settings).check(config)
+    _returned(settings).check(config)
     config = replace(config, tokenizer_digest=folder_digest(checkpoint.folder))
     return replace(checkpoint, config=config)
 
@@ -76,6 +78,7 @@ def load_worker(
     local_devices = [*mesh.local_devices, *(ffn_mesh.local_devices if ffn_mesh else ())]
     layout, device = Layout.of(settings), local_devices[0]
     model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
+    model = replace(model, returned=_returned(settings))
     model.backend.check(model, device)
     room = agree(fit.measure_room(settings, checkpoint, local_devices))
     capacity = _fit(settings, checkpoint, model, room, device)
@@ -113,6 +116,10 @@ def load_weights(
     experts = ExpertStore((moe.gate_up, moe.down), offloaded, pinned=_pins(mesh))
     with experts.filling() as sink:
         return load(offload=sink), experts
+
+
+def _returned(settings: Settings) -> Returned:
+    return Returned(settings.enable_return_routed_experts, settings.enable_return_picks)
 
 
 def _pins(mesh: Mesh) -> bool:

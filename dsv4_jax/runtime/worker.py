@@ -47,6 +47,7 @@ class StepOutput(NamedTuple):
     tokens: Array
     drafts: Array | None
     expert_counts: Array | None
+    choices: Array | None
 
 
 @dataclass(eq=False, repr=False)
@@ -124,8 +125,9 @@ class Worker:
         self._result = None  # so that two steps' streams are never held at once
         inputs = StepInputs(packed, lookups, choices or None)
         result = self._shielded(lambda: self._step(inputs, bucket, upper_rows))
-        self._result = result._replace(expert_counts=None, layers=None)
-        return StepOutput(result.tokens, result.drafts, result.expert_counts), result.layers
+        self._result = result._replace(expert_counts=None, layers=None, choices=None)
+        output = StepOutput(result.tokens, result.drafts, result.expert_counts, result.choices)
+        return output, result.layers
 
     def score(
         self, rows_to_score: np.ndarray, processed: bool, whole_rows: bool

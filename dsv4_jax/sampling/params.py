@@ -17,6 +17,7 @@ CONSTRAINTS = "json", "regex", "choice", "grammar", "json_object"
 
 # The integer options, each with its least value if it has one. The optional ones may be None.
 _INTEGERS = {"n": 1, "top_k": -1, "min_tokens": 0, "priority": None}
+_INTEGERS["routed_experts_prompt_start"] = 0
 _OPTIONAL_INTEGERS = {"seed": None, "max_tokens": 1, "truncate_prompt_tokens": WHAT_FITS}
 _OPTIONAL_INTEGERS |= dict.fromkeys(("logprobs", "prompt_logprobs"), WHOLE_VOCABULARY)
 
@@ -92,6 +93,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    routed_experts_prompt_start: int = 0  # the first position whose experts and picks are returned
 
     extra_args: dict[str, Any] | None = None  # only {"kv_transfer_params": {...}}
 

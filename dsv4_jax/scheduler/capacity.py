@@ -24,6 +24,7 @@ class Capacity:
     drafts: int = 0  # the most draft tokens that a sequence verifies in a step
     lookahead: int = 0  # how many positions past a sequence's length the draft head writes
     traces: bool = False  # whether requests may record or replay a trace
+    returned: tuple[bool, bool] = False, False  # whether steps return their experts, and picks
     # The largest bucket has extra programs, in which the upper layers compute only this many rows.
     upper_buckets: tuple[int, ...] = ()
     # How many tokens before a page boundary must pass the upper layers to leave a snapshot there.

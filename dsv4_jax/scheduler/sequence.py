@@ -22,6 +22,7 @@ class Sequence:
     max_length: int  # prompt plus output; the prompt's length if it is only scored
     unscored: range  # positions whose next prompt token still needs its log-probability
 
+    unrecorded: int | None = None  # the first position whose experts or picks are still wanted
     masked: bool = False  # a grammar or a bad word makes each token need a mask
     mask_ready: bool = True  # False while the mask for its next token is being made
     traced: bool = False  # only traced steps may compute it, and it bypasses the prefix cache
@@ -57,8 +58,9 @@ class Sequence:
 
     @property
     def first_needed(self) -> int:
-        """Returns the first position whose logits are needed."""
-        return self.unscored.start if self.unscored else self.rows - 1
+        """Returns the first position whose logits or choices are needed."""
+        first = self.unscored.start if self.unscored else self.rows - 1
+        return first if self.unrecorded is None else min(first, self.unrecorded)
 
     @property
     def rows(self) -> int:

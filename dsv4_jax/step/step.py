@@ -33,6 +33,7 @@ class StepResult(NamedTuple):
     drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
     expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices
     layers: tuple[list[Choices], list[Array]] | None = None  # choices and streams, if traced
+    choices: Array | None = None  # [replicas * T, columns] int32: those of `Model.returned`
 
 
 def step(
@@ -55,7 +56,15 @@ def step(
     state = state.replace(pools=out.pools, bank=bank)
     state, result = close_step(model, params, state, plan, rows, out.streams, out.taps)
     layers = from_replicas(model, (out.choices, out.hidden_states)) if inputs.forced else None
-    return state, result._replace(expert_counts=counts, layers=layers)
+    choices = returned_choices(model, out.choices)
+    return state, result._replace(expert_counts=counts, layers=layers, choices=choices)
+
+
+def returned_choices(model: Model, by_layer: list[Choices]) -> Array | None:
+    """Joins the choices that every step returns, so that they reach the host in one copy."""
+    experts, picks = model.returned.widths(model.config)
+    columns: Any = [by_layer[at].experts for at in experts] + [by_layer[at].picks for at in picks]
+    return from_replicas(model, jnp.concatenate(columns, 1)) if columns else None
 
 
 def take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Array]:

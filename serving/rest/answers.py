@@ -1,12 +1,15 @@
 """Sends whole responses, streams of server-sent events, and errors in each protocol's shape."""
 
 import asyncio
+import base64
+import io
 import time
 import uuid
 from collections.abc import AsyncIterable, Iterable
 from http import HTTPStatus
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
 from dsv4_jax import CompletionOutput, RequestOutput
@@ -111,7 +114,18 @@ def provenance(choice: CompletionOutput) -> Json:
     """Returns the fields that say how a choice was computed, once it has finished."""
     if not choice.finish_reason:
         return {}
-    return {"weight_versions": [vars(span) for span in choice.weight_versions]}
+    fields: Json = {"weight_versions": [vars(span) for span in choice.weight_versions]}
+    if choice.routed_experts is not None:
+        fields["routed_experts"] = _npy(choice.routed_experts)
+    if choice.picks:
+        fields["picks"] = {str(layer): _npy(picks) for layer, picks in choice.picks.items()}
+    return fields
+
+
+def _npy(array: np.ndarray) -> str:
+    """Writes an array as vLLM does: the bytes of a .npy file, in base64."""
+    np.save(file := io.BytesIO(), array)
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 def usage(prompt: int, cached: int, completion: int) -> Json:

@@ -165,6 +165,7 @@ class Sampling(Body):
     bad_words: Strings | None = None
     truncate_prompt_tokens: int | None = None
     priority: int | None = None
+    routed_experts_prompt_start: int | None = None
 
     @field_validator("logit_bias", mode="plain")
     @classmethod

@@ -52,12 +52,19 @@ class Setup(NamedTuple):
     rows: int = WHOLE
     pages: int = PAGES
     offloaded: int = 0  # experts of each layer
+    returns: bool = False  # its experts and picks, from every step
 
 
 def split(name, layout):
     return Setup(name, "float32", layout, DRAFTS[name] * (name == "v41"), STREAMED, pages=12)
 
 
+RETURNING = {
+    "drafts": Setup("mtp", "float32", drafts=DRAFTS["mtp"], rows=SMALL, returns=True),
+    "mesh": Setup("mtp", "float32", MIXED, rows=SMALL, returns=True),
+    "split": Setup("mtp", "float32", SPLITS["2:1"], rows=STREAMED, returns=True),
+    "upper layers": Setup("v41-short", "auto", returns=True),
+}
 ENGINES = {
     # V4, with each draft head, and on a mesh of every axis.
     *(Setup(name, dtype) for name in ("mtp", "dspark") for dtype in ("float32", "auto")),
@@ -69,6 +76,8 @@ ENGINES = {
     Setup("v41", "auto"),
     *(Setup(name, "float32", MESHES[name], DRAFTS[name]) for name in FAMILIES),
     Setup("glm", "auto", Layout(context=2), DRAFTS["glm"]),
+    # Steps that return their choices. CI runs the first.
+    *RETURNING.values(),
     # The FFN split. CI runs two of the first eight.
     *(split(name, layout) for name in ("mtp", "glm") for layout in SPLITS.values()),
     split("v41", SPLIT_SHARDS),
@@ -103,6 +112,8 @@ def loaded(setup):
         speculative_config=drafting if setup.drafts else None,
         cpu_offload_gb=gib_for(setup.model, setup.offloaded) if setup.offloaded else None,
         enable_traces=bool(setup.offloaded),
+        enable_return_routed_experts=setup.returns,
+        enable_return_picks=setup.returns,
         **keywords_for(setup.layout),
     )
     assert llm.engine.capacity.offloaded == setup.offloaded

@@ -43,6 +43,9 @@ class Mesh:
     def __init__(self, sizes, window):
         config = SimpleNamespace(window=window, vocab_size=VOCABULARY, eos_token_ids=(STOP,))
         config.placeholder_ids = ()
+        # Its second layer routes each row to one expert, whose number is made of the row's hash.
+        config.layers = [SimpleNamespace(compression=None)] * 2
+        config.mixtures = {1: SimpleNamespace(experts_per_token=1)}
         self.config, self.window = config, window
         self.page_bytes = dict.fromkeys(PAGED, 4 * PAGE_TOKENS)
         self.devices = [ReplicaDevice(sizes, window) for _ in range(sizes.replicas)]
@@ -135,7 +138,8 @@ class ReplicaDevice:
         if tokens:
             self.last[slot] = [tokens[-1], *self._draft(sequence, slot, end)]
         scores = [RowScore(states[at - start], 1, [], [], None) for at in chunk.scored]
-        return ChunkResult(chunk, tokens, scores, [None] * len(tokens))
+        experts = np.array(states)[:, None] % 2**16 if any(self.sizes.returned) else None
+        return ChunkResult(chunk, tokens, scores, [None] * len(tokens), experts)
 
     def _draft(self, sequence, slot, length):
         """As many true drafts as the script says, then false ones. It also spoils rows ahead."""

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from dsv4_jax import SamplingParams, StructuredOutputsParams
+from dsv4_jax.families.registry import guess_format
 from dsv4_jax.text.chat import Thinking
 from dsv4_jax.text.chat.messages import read_conversation, read_response_format
 from dsv4_jax.text.formats import FROM_TEMPLATE
@@ -186,7 +187,7 @@ def test_tags_that_are_special_tokens_are_not_skipped(tmp_path, qwen):
 
 def test_a_template_with_no_known_markup_gives_plain_content_and_refuses_tools(tmp_path):
     tokenizer, said = like_llama_2(tmp_path), f"{THOUGHT}{ONE}"
-    prepare = FROM_TEMPLATE.encoder(tokenizer).prepare
+    prepare = guess_format(tokenizer).encoder(tokenizer).prepare
     assert parsed(prepare(read_conversation([HI], [TOOL], "none")), [said]) == ("", said, [])
     with pytest.raises(ValueError, match="tools: this model's chat template"):
         prepare(read_conversation([HI], [TOOL]))

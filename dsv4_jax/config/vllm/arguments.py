@@ -133,7 +133,7 @@ _TABLE = {
     "spec_model=": refused(
         "Only the checkpoint's own draft head is used. Name it in speculative_config."
     ),
-    "enable_return_routed_experts enable_trace_replay aux_output_config=": refused(
+    "enable_trace_replay aux_output_config=": refused(
         "Use enable_traces, and score with trace or replay."
     ),
     """

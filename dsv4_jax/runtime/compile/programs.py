@@ -19,7 +19,7 @@ from dsv4_jax.step import page_copies, step
 from dsv4_jax.step.state import State, blank_state
 from dsv4_jax.step.step import StepResult
 
-RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, REPLICATED, REPLICATED, REPLICATED])
+RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, *[REPLICATED] * 4])
 
 
 class Programs(NamedTuple):

@@ -161,6 +161,7 @@ def plan_capacity(
         drafts=config.drafts,
         lookahead=config.draft.lookahead if config.draft else 0,
         traces=settings.enable_traces,
+        returned=(model.returned.experts, model.returned.picks),
         upper_buckets=upper_buckets,
         snapshot_tokens=prompt_end if upper_buckets else 0,
         offloaded=offloaded,

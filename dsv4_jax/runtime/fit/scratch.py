@@ -79,6 +79,8 @@ def traced_step_bytes(model: Model) -> int:
 def working_bytes(settings: Settings, model: Model, rows: int, slots: int) -> int:
     """Estimates all that a device needs beside weights and pools, for steps of up to `rows`."""
     working = scratch_bytes(model, rows, slots) + traced_step_bytes(model) * settings.enable_traces
+    # Returned choices have three copies too.
+    working += 3 * 4 * rows * model.layout.data * model.returned.columns(model.config)
     if settings.kv_tiers:
         tiles = (pages * unit_bytes(model.whole_pools, x) for x, pages in TILE_PAGES.items())
         working += STAGED_TILES * max(tiles)
