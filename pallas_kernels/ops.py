@@ -17,24 +17,24 @@ from typing import Any, Literal, TypeVar
 
 from jax import Array
 
-from pallas_kernels.attention.reference import attention, attention_part
+from pallas_kernels.attention.reference import attention
 from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.compress.reference import compress
 from pallas_kernels.cutoff.reference import cutoff
 from pallas_kernels.dense_attention.reference import dense_attention, plan_attention
 from pallas_kernels.engram.reference import add_engram
-from pallas_kernels.experts.reference import experts, experts_part
+from pallas_kernels.experts.reference import add_expert_outputs, expert_outputs, experts
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.grouped_linear.reference import grouped_linear
 from pallas_kernels.heads.reference import prepare_heads, store_heads
 from pallas_kernels.hyper_connection import reference as hyper_connection
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
-from pallas_kernels.merge_attention.reference import merge_attention
 from pallas_kernels.norm.reference import add_and_norm, layer_norm, norm_for_linears, rms_norm
 from pallas_kernels.rotary.reference import rotate_heads
 from pallas_kernels.rotary_attention.reference import rotary_attention
 from pallas_kernels.router.reference import route
+from pallas_kernels.send_rows.reference import send_rows
 from pallas_kernels.store.reference import pack_queries, store_rows
 from pallas_kernels.swiglu.reference import swiglu
 from pallas_kernels.top_k.reference import top_k
@@ -50,19 +50,18 @@ class Ops:
 
     add_and_norm: Callable[..., tuple[Array, Array]] = add_and_norm
     add_engram: Callable[..., Array] = add_engram
+    add_expert_outputs: Callable[..., Array] = add_expert_outputs
     attention: Callable[..., Array] = attention
-    attention_part: Callable[..., tuple[Array, ...]] = attention_part
     block_scores: Callable[..., Array] = block_scores
     compress: Callable[..., tuple[Array, Array]] = compress
     cutoff: Callable[..., Array] = cutoff
     dense_attention: Callable[..., Array] = dense_attention
+    expert_outputs: Callable[..., tuple[Array, Array]] = expert_outputs
     experts: Callable[..., Array] = experts
-    experts_part: Callable[..., Array] = experts_part
     grouped_linear: Callable[..., Array] = grouped_linear
     index_scores: Callable[..., Array] = index_scores
     layer_norm: Callable[..., Array] = layer_norm
     linear: Callable[..., Array] = linear
-    merge_attention: Callable[..., Array] = merge_attention
     norm_for_linears: Callable[..., Operand] = norm_for_linears
     pack_queries: Callable[..., Array] = pack_queries
     pass_streams: Callable[..., tuple[Array, Operand, Array | None]] = hyper_connection.pass_streams
@@ -73,6 +72,7 @@ class Ops:
     rotary_attention: Callable[..., Array] = rotary_attention
     rotate_heads: Callable[..., Array] = rotate_heads
     route: Callable[..., tuple[Array, Array]] = route
+    send_rows: Callable[..., Array] = send_rows
     store_heads: Callable[..., tuple[Array, Array]] = store_heads
     store_rows: Callable[..., Array] = store_rows
     sum_streams: Callable[..., Array] = hyper_connection.sum_streams

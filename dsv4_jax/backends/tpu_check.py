@@ -86,7 +86,7 @@ def _product_trials(config: ModelConfig, draw: Synthetic) -> Iterator[Trial]:
     bits, powers = {"bf16": 16, "fp8": 8}.get(release.experts, 4), release.experts != "nvfp4"
     stack = partial(draw.tiled_weight, bits, 2, 3, block=block, power_scales=powers)
     routed = x, draw.choices(rows, 2, 3), jnp.abs(draw.floats(rows, 2))
-    yield "experts_part", (*routed, stack(256, width), stack(width, 128), 1), {"limit": 10.0}
+    yield "experts", (*routed, None, stack(256, width), stack(width, 128), 1), {"limit": 10.0}
 
 
 def _attention_trials(model: Model, draw: Synthetic) -> Iterator[Trial]:
@@ -113,7 +113,5 @@ def _attention_trials(model: Model, draw: Synthetic) -> Iterator[Trial]:
     values = attention.rank if isinstance(attention, Latent) else None
     sinks = None if isinstance(attention, Latent) else draw.floats(2, heads, scale=4)
     yield "attention", (queries, slot, lists, sinks, 1), {"values": values}
-    if model.layout.context > 1:
-        yield "attention_part", (queries, slot, lists), {"values": values}
     tied = jnp.round(4 * draw.floats(3, 20000))
     yield "top_k", (tied, jnp.array([20000, 100, 5000])), {"k": 512}

@@ -33,8 +33,7 @@ Pools = dict[str, Array]  # by name: [layers, units, rows a unit, words a row]
 class PageTables(struct.PyTreeNode):
     """Maps page index p of each slot to the page that holds positions [128p, 128p + 128).
 
-    Unused indices are not read. Each of S context shards lists only its own pages of entries, with
-    page index p in column p // S.
+    Unused indices are not read. Every context shard has the whole tables.
     """
 
     entries: Array  # [slots, pages a sequence] int32
@@ -51,6 +50,7 @@ class PoolSpec:
     lifetime: Lifetime
     lines: Lines | None = None  # how a TPU holds a unit of packed rows
     by_heads: bool = False  # tensor parallelism deals out the KV heads of each row
+    replicated: bool = False  # every context shard holds all of these entries
 
     def in_lines(self) -> Self:
         """Returns this spec in the TPU's memory layout. A pool of float32 rows is unchanged."""
@@ -67,11 +67,15 @@ class PoolSpec:
         return LinedRows(*fields, self.lines) if self.lines else PagedRows(*fields)
 
     @property
+    def striped(self) -> bool:
+        """Returns whether each page lies on one context shard, and not on all."""
+        return self.lifetime is Lifetime.ENTRIES and not self.replicated
+
+    @property
     def sharding(self) -> PartitionSpec:
-        grows = self.lifetime is Lifetime.ENTRIES
         if self.by_heads:
             return sharding.POOL_BY_HEADS
-        return sharding.STRIPED_POOL if grows else sharding.REPLICA_POOL
+        return sharding.STRIPED_POOL if self.striped else sharding.REPLICA_POOL
 
     @property
     def unit_bytes(self) -> int:
@@ -99,6 +103,11 @@ def tails_pool(pool: str) -> str:
 def overlaps_pool(pool: str) -> str:
     """Names the pool of raw rows at a page's end that also feed the next page's first row."""
     return f"{pool}.overlaps"
+
+
+def is_replicated(compression: Compression) -> bool:
+    """Returns whether every context shard keeps all the entries: each is read, and they are few."""
+    return not compression.selection and compression.ratio == PAGE_TOKENS
 
 
 def describe_pools(config: ModelConfig, dtype: DTypeLike, tensor: int = 1) -> dict[str, PoolSpec]:
@@ -142,7 +151,8 @@ def _compressed_pools(
 ) -> dict[str, PoolSpec]:
     """Returns a pool with a row for each group of tokens, and any pools of its raw rows."""
     ratio, overlap = compression.ratio, compression.overlap
-    specs = {name: PoolSpec(layers, PAGE_TOKENS // ratio, row, Lifetime.ENTRIES)}
+    page = PAGE_TOKENS // ratio, row, Lifetime.ENTRIES
+    specs = {name: PoolSpec(layers, *page, replicated=is_replicated(compression))}
     if pooled and ratio > 1:
         raw = Float32Rows(2 * row.width * (1 + overlap))
         specs[tails_pool(name)] = PoolSpec(layers, ring_rows(ratio, overlap), raw, Lifetime.SLOT)
@@ -162,13 +172,23 @@ def unit_bytes(specs: dict[str, PoolSpec], lifetime: Lifetime) -> int:
     return sum(spec.unit_bytes for spec in specs.values() if spec.lifetime is lifetime)
 
 
+def round_bytes(specs: dict[str, PoolSpec], shards: int) -> int:
+    """Returns a device's bytes for a round of entries pages: one on each context shard."""
+    copies = sum(spec.unit_bytes for spec in specs.values() if spec.replicated)
+    return unit_bytes(specs, Lifetime.ENTRIES) + (shards - 1) * copies
+
+
 def pool_shapes(
-    specs: dict[str, PoolSpec], units: dict[Lifetime, int]
+    specs: dict[str, PoolSpec], units: dict[Lifetime, int], shards: int = 1
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    """Returns the shapes of `Pools`. Initial contents do not matter: no row is read unwritten."""
+    """Returns the shapes of a device's `Pools`, given the `units` of all its context shards.
+
+    Initial contents do not matter: no row is read unwritten.
+    """
     shapes = {}
     for name, spec in specs.items():
         if (rows := units[spec.lifetime] * spec.rows) >= 2**31:
             raise ValueError(f"The {name} pool would have {rows} rows; int32 cannot number them.")
-        shapes[name] = jax.ShapeDtypeStruct(spec.shape(units[spec.lifetime]), spec.format.dtype)
+        held = -(-units[spec.lifetime] // (shards if spec.striped else 1))
+        shapes[name] = jax.ShapeDtypeStruct(spec.shape(held), spec.format.dtype)
     return shapes

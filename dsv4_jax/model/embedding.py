@@ -7,7 +7,7 @@ from jax import Array
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.streams import read_connection
-from dsv4_jax.parallel.collectives import gather_outputs
+from dsv4_jax.model.tensor_shards import whole_linear
 from pallas_kernels.formats.numbers import narrow
 
 
@@ -21,5 +21,4 @@ def logits(model: Model, params: Params, streams: Array) -> Array:
     """Returns float32 logits [T, vocabulary] from the final streams [T, n or 1, D]."""
     x, _ = read_connection(model, params.head_connection, 0, streams)
     head = params.head or jax.tree.map(lambda x: x[None], params.embedding)
-    local_logits = model.ops.linear(x, head, 0, dtype=jnp.float32)
-    return gather_outputs(local_logits, model.config.vocab_size)
+    return whole_linear(model, x, head, 0, model.config.vocab_size, dtype=jnp.float32)

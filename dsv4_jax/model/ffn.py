@@ -9,8 +9,11 @@ from jax import Array
 
 from dsv4_jax.config.layers import Mixture, Mlp
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import Params
-from dsv4_jax.parallel import experts
+from dsv4_jax.model.params import Moe, Params
+from dsv4_jax.model.tensor_shards import whole_linear
+from dsv4_jax.parallel.collectives import all_rows, own_rows
+from dsv4_jax.parallel.experts import Exchange
+from dsv4_jax.parallel.layout import TENSOR
 from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.weights import Dense, Index
@@ -33,43 +36,78 @@ def feed_forward(
     """
     if isinstance(spec, Mlp):
         assert params.mlp
-        return _mlp(model, params.mlp.gate_up, params.mlp.down, layer, x, math.inf), None, bank
-    ops, weights, limit = model.ops, params.moe, spec.swiglu_limit
-    assert weights
-    router_logits = ops.linear(x, weights.router, layer, dtype=jnp.float32)
-    scoring = {"scale": spec.scale, "scoring": spec.scoring, "normalize": spec.normalize}
-    route = partial(ops.route, **scoring, groups=spec.groups)
-    chosen, routing_weights = route(router_logits, tokens, weights.routing, layer)
-    if forced is not None:
-        # The router weighs forced experts as it does hashed ones, from a table by row number.
-        is_forced = forced[:, :1] >= 0
-        table = Routing(jnp.zeros_like(router_logits[:1]), forced[None], jnp.zeros(1, jnp.int32))
-        row_numbers = jnp.where(is_forced[:, 0], jnp.arange(len(forced)), -1)
-        forced_experts, forced_weights = route(router_logits, row_numbers, table, 0)
-        chosen = jnp.where(is_forced, forced_experts, chosen)
-        routing_weights = jnp.where(is_forced, forced_weights, routing_weights)
+        matrices = params.mlp.gate_up, params.mlp.down
+        return _mlp(model, *matrices, layer, x, spec.width, math.inf), None, bank
+    assert params.moe
+    # Tensor shards have the same rows, so each takes a share of them to the experts.
+    shards, count = model.layout.split(TENSOR), len(tokens)
+    x = own_rows(plain(x), shards) if shards else x
+    tokens, forced = own_rows((tokens, forced), shards, fill=-1)
+    y, chosen, bank = _mixture(model, spec, params.moe, layer, x, tokens, forced, bank)
+    return all_rows(y, shards, count), all_rows(chosen, shards, count), bank
 
-    if weights.shared_gate_up and weights.shared_down:
-        shared = _mlp(model, weights.shared_gate_up, weights.shared_down, layer, x, limit)
+
+def _mixture(
+    model: Model,
+    spec: Mixture,
+    weights: Moe,
+    layer: Index,
+    x: Operand,
+    tokens: Array,
+    forced: Array | None,
+    bank: ExpertBank | None,
+) -> tuple[Array, Array, ExpertBank | None]:
+    """Runs the shared and routed experts for rows that no other device has."""
+    ops, limit, exchange = model.ops, spec.swiglu_limit, None
+    chosen, routing_weights = _route(model, spec, weights, layer, x, tokens, forced)
+    if (gate_up := weights.shared_gate_up) and (down := weights.shared_down):
+        shared = _mlp(model, gate_up, down, layer, x, spec.shared_width, limit)
     else:
         shared = jnp.zeros_like(plain(x))
-    local_experts = weights.down.shape[1] if bank is None else bank.experts
     rows = x, chosen, routing_weights
-    if local_experts < spec.experts:
-        rows = experts.dispatch(model.layout, local_experts, plain(x), chosen, routing_weights)
+    held = weights.down.shape[1] if bank is None else bank.experts
+    if held < spec.experts:
+        exchange = Exchange(ops, model.layout.expert_axes, chosen, spec.experts, held)
+        rows = exchange.dispatch(plain(x), routing_weights)
 
     matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
     if bank is not None:
         bank, options["slots"] = bank.gather(rows[1], layer)
         matrices = *bank.slots, 0
-    if local_experts == spec.experts:
+    if not exchange:
         return ops.experts(*rows, shared, *matrices, **options), chosen, bank
-    part = ops.experts_part(*rows, *matrices, **options)
-    return experts.combine(model.layout, part, shared), chosen, bank
+    outputs = ops.expert_outputs(*rows, *matrices, devices=exchange.devices, **options)
+    return ops.add_expert_outputs(*exchange.collect(*outputs), shared), chosen, bank
+
+
+def _route(
+    model: Model,
+    spec: Mixture,
+    weights: Moe,
+    layer: Index,
+    x: Operand,
+    tokens: Array,
+    forced: Array | None,
+) -> tuple[Array, Array]:
+    """Returns each row's top-k experts [T, k] and their routing weights."""
+    router_logits = model.ops.linear(x, weights.router, layer, dtype=jnp.float32)
+    scoring = {"scale": spec.scale, "scoring": spec.scoring, "normalize": spec.normalize}
+    route = partial(model.ops.route, **scoring, groups=spec.groups)
+    chosen, routing_weights = route(router_logits, tokens, weights.routing, layer)
+    if forced is None:
+        return chosen, routing_weights
+    # The router weighs forced experts as it does hashed ones, from a table by row number.
+    is_forced = forced[:, :1] >= 0
+    table = Routing(jnp.zeros_like(router_logits[:1]), forced[None], jnp.zeros(1, jnp.int32))
+    row_numbers = jnp.where(is_forced[:, 0], jnp.arange(len(forced)), -1)
+    forced_experts, forced_weights = route(router_logits, row_numbers, table, 0)
+    chosen = jnp.where(is_forced, forced_experts, chosen)
+    return chosen, jnp.where(is_forced, forced_weights, routing_weights)
 
 
 def _mlp(
-    model: Model, gate_up: Dense, down: Dense, layer: Index, x: Operand, limit: float
+    model: Model, gate_up: Dense, down: Dense, layer: Index, x: Operand, width: int, limit: float
 ) -> Array:
-    ops = model.ops
-    return ops.linear(ops.swiglu(ops.linear(x, gate_up, layer), limit=limit), down, layer)
+    """Runs a SwiGLU MLP, and gathers the outputs of any matrix that tensor parallelism has cut."""
+    hidden = model.ops.swiglu(whole_linear(model, x, gate_up, layer, 2 * width), limit=limit)
+    return whole_linear(model, hidden, down, layer, model.config.hidden_size)

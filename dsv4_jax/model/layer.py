@@ -1,6 +1,8 @@
 """Defines one transformer layer, for the engine, the draft heads and the functional model.
 
 They differ only in where attention finds earlier tokens, so the layer takes it as an argument.
+Each context shard takes its own share of the rows through the layers: `Rows` and forced choices
+cover them all, but activations, the `Carry` and returned `Choices` have only that share.
 """
 
 from collections.abc import Callable
@@ -16,6 +18,8 @@ from dsv4_jax.model.ffn import feed_forward
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.streams import Streams
+from dsv4_jax.parallel.collectives import own_rows
+from dsv4_jax.parallel.layout import CONTEXT
 from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats import numbers
 from pallas_kernels.formats.activations import Operand
@@ -112,9 +116,8 @@ def run_layer(
     """Runs a layer's attention and FFN, and returns the new carry and the layer's choices."""
     model, spec, params, indices = layer
     carry, x, picks = up_to_ffn(layer, rows, carry, attend)
-    y, experts, bank = feed_forward(
-        model, spec.ffn, params, indices.ffn, x, rows.token, forced_experts, carry.bank
-    )
+    routing = own_rows((rows.token, forced_experts), model.layout.split(CONTEXT), fill=-1)
+    y, experts, bank = feed_forward(model, spec.ffn, params, indices.ffn, x, *routing, carry.bank)
     return add_output(model, carry._replace(bank=bank), y), Choices(experts, picks)
 
 
@@ -151,7 +154,8 @@ def with_engram(layer: BoundLayer, rows: Rows, carry: Carry) -> Carry:
     assert engram
     assert weights
     assert rows.engram_rows is not None
-    stored = numbers.from_words(rows.engram_rows[:, index], jnp.uint8)
+    words = own_rows(rows.engram_rows[:, index], model.layout.split(CONTEXT))
+    stored = numbers.from_words(words, jnp.uint8)
     codes, exponents = jnp.split(stored[..., : engram.row_bytes], [engram.head_dim], axis=-1)
     embeddings = numbers.narrow(numbers.dequantize_fp8(codes, exponents, engram.group), model.dtype)
     keys_value = ops.linear(embeddings.reshape(len(embeddings), -1), weights.keys_value, index)

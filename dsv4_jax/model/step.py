@@ -19,6 +19,8 @@ from dsv4_jax.model.embedding import embed
 from dsv4_jax.model.layer import BoundLayer, Carry, Choices, Rows, bind, run_layer, with_engram
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
+from dsv4_jax.parallel.collectives import all_rows, own_rows
+from dsv4_jax.parallel.layout import CONTEXT
 from pallas_kernels.expert_bank.reference import ExpertBank
 
 # With this many rows for each expert, a step needs nearly all of them and computes long enough
@@ -27,7 +29,10 @@ STREAMING_ROWS_PER_EXPERT = 16
 
 
 class Forward(NamedTuple):
-    """Holds the results of one pass through the backbone."""
+    """Holds the results of one pass through the backbone.
+
+    Each layer's choices and streams have only this context shard's share of the rows.
+    """
 
     streams: Array  # [T, n or 1, D]: what the head reads
     pools: Pools
@@ -61,19 +66,21 @@ def forward(
     lower_rows = rows._replace(floor=None)
     carry, outputs = run(config.layers[:first], 0, lower_rows, carry._replace(bank=bank))
     if first is None:
-        return _result(*end(model, carry), carry, outputs)
+        return _result(*end(model, carry, count), carry, outputs)
 
     # Every row stores its entries, but only rows at or above their floor run the upper layers.
     rows, lower = enter_upper_layers(model, params, tables, rows, carry)
     run_upper = partial(run, upper_layers(config), first)
     if upper_rows is None:
         carry, upper_outputs = run_upper(rows, lower)
-        return _result(*end(model, carry), carry, outputs + upper_outputs)
+        return _result(*end(model, carry, count), carry, outputs + upper_outputs)
     index = jnp.flatnonzero(rows.position >= 0, size=upper_rows, fill_value=count)
-    rows, carry = jax.tree.map(itemgetter(index), (rows, lower._replace(pools={}, bank=None)))
-    carry = carry._replace(pools=lower.pools, bank=lower.bank)
+    shards = model.layout.split(CONTEXT)
+    carry = all_rows(lower._replace(pools={}, bank=None), shards, count)
+    rows, carry = jax.tree.map(itemgetter(index), (rows, carry))
+    carry = own_rows(carry, shards)._replace(pools=lower.pools, bank=lower.bank)
     carry, upper_outputs = run_upper(_pad_others(rows, index < count), carry)
-    ends = end(model, lower), end(model, carry)
+    ends = end(model, lower, count), end(model, carry, upper_rows)
     last, taps = jax.tree.map(lambda whole, part: whole.at[index].set(part, mode="drop"), *ends)
 
     def in_all_rows(part: Array) -> Array:
@@ -85,10 +92,12 @@ def forward(
 
 def start(model: Model, params: Params, pools: Pools, rows: Rows) -> tuple[Rows, Carry]:
     """Returns the rows with their padding in the form that layers expect, and the first carry."""
-    config, count, rows = model.config, len(rows.slot), _pad_others(rows, rows.slot >= 0)
+    config, rows = model.config, _pad_others(rows, rows.slot >= 0)
+    tokens = own_rows(rows.token, model.layout.split(CONTEXT))
+    count = len(tokens)
     return rows, Carry(
         pools,
-        streams.start_loop(model, embed(model, params, rows.token)),
+        streams.start_loop(model, embed(model, params, tokens)),
         nothing_selected(config, count),
         jnp.zeros((count, len(config.tapped), config.hidden_size), model.dtype),
     )
@@ -108,13 +117,13 @@ def enter_upper_layers(
     return rows, carry._replace(pools=pools)
 
 
-def end(model: Model, carry: Carry) -> tuple[Array, Array]:
-    """Returns `Forward.streams` and `Forward.taps` from the last layer's carry."""
+def end(model: Model, carry: Carry, count: int) -> tuple[Array, Array]:
+    """Returns `Forward.streams` and `Forward.taps` of all `count` rows, from the last carry."""
     assert carry.taps is not None
     config, last, taps = model.config, streams.settle(model, carry.streams), carry.taps
     if len(config.layers) in config.tapped:
         taps = taps.at[:, -1].set(streams.mean(last.values))
-    return streams.end(model, last), taps
+    return all_rows((streams.end(model, last), taps), model.layout.split(CONTEXT), count)
 
 
 def upper_layers(config: ModelConfig) -> tuple[Layer, ...]:
@@ -176,7 +185,8 @@ def _run_layers(
 def _streamed(model: Model, specs: tuple[Layer, ...], first: int, rows: int) -> range:
     """Returns the stack indices of the MoE layers among `specs`, or none if rows are few."""
     mixtures = [spec.ffn for spec in specs if isinstance(spec.ffn, Mixture)]
-    rows *= model.layout.pooled_replicas
+    layout = model.layout
+    rows = rows * layout.data if layout.expert_parallel else layout.own_row_count(rows)
     if any(rows * x.experts_per_token < STREAMING_ROWS_PER_EXPERT * x.experts for x in mixtures):
         return range(0)
     before = sum(layer < first for layer in model.config.mixtures)

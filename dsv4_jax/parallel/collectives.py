@@ -1,9 +1,9 @@
 """Moves arrays between shards, inside `shard_map`. With no axes, nothing is sent.
 
-No collective here adds floats: the order of its sum may vary with the size of its message.
+No collective here adds floats. Rows travel as they are, so every sum is the one that a single
+device computes.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,34 +39,23 @@ def gather_outputs(y: Array, width: int) -> Array:
     return y if y.shape[1] == width else gather(y, (TENSOR,), axis=1)
 
 
-def all_to_all_rows(x: Array, axes: Axes) -> Array:
-    """Returns every shard's values for this shard's share of the rows, by an all-to-all.
-
-    The shape goes from [T, ...] to [shards, T / shards, ...].
-    """
-    return lax.all_to_all(_shares(x, axes), axes, 0, 0)
+def all_to_all(blocks: Array, axes: Axes) -> Array:
+    """Sends block i of `blocks` [shards, ...] to shard i, and returns the blocks that arrive."""
+    return lax.all_to_all(blocks, axes, 0, 0)
 
 
-def own_rows(x: Array, axes: Axes) -> Array:
-    """Returns this shard's share of the rows of `x` [T, ...], which is replicated over `axes`."""
-    return _shares(x, axes)[rank(axes)] if axes else x
-
-
-def pad_rows(x: Array, multiple: int, fill: int = 0) -> Array:
-    padding = [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1)
-    return jnp.pad(x, padding, constant_values=fill)
-
-
-def combine(function: Callable[..., Array], parts: tuple[Array, ...], axes: Axes) -> Array:
-    """Applies a row-wise `function` to all shards' `parts` [T, ...], and replicates the result.
-
-    `function` sees each part as [shards, rows, ...]. Each shard takes a share of the rows, so its
-    traffic does not grow with the number of shards.
-    """
-    dealt = jax.tree.map(lambda x: all_to_all_rows(x, axes), parts)
-    return gather(function(*dealt), axes)[: len(parts[0])]
-
-
-def _shares(x: Array, axes: Axes) -> Array:
+def shares(x: Array, axes: Axes, fill: int = 0) -> Array:
+    """Cuts the rows of `x` [T, ...] into [shards, T / shards, ...], padding with `fill`."""
     shards = lax.axis_size(axes)
-    return pad_rows(x, shards).reshape(shards, -1, *x.shape[1:])
+    padding = [(0, -len(x) % shards)] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding, constant_values=fill).reshape(shards, -1, *x.shape[1:])
+
+
+def own_rows(arrays: Any, axes: Axes, fill: int = 0) -> Any:
+    """Returns this shard's share of the rows of `arrays`, which are the same on every shard."""
+    return jax.tree.map(lambda x: shares(x, axes, fill)[rank(axes)], arrays) if axes else arrays
+
+
+def all_rows(arrays: Any, axes: Axes, count: int) -> Any:
+    """Undoes `own_rows`: gathers every shard's share of `count` rows."""
+    return jax.tree.map(lambda x: x[:count], gather(arrays, axes)) if axes else arrays

@@ -24,7 +24,7 @@ class Layout:
     """Holds the size of each axis of the mesh, and says where the experts go."""
 
     data: int = 1  # replicas, each with its own requests
-    context: int = 1  # shards of each sequence's entries and index keys
+    context: int = 1  # shards of each sequence's entries and index keys, and of a step's rows
     tensor: int = 1  # shards of the heads and the vocabulary
     expert_parallel: bool = False
     ffn: int = 0  # devices outside the mesh that run the backbone's FFNs instead (the FFN split)
@@ -60,6 +60,10 @@ class Layout:
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
+
+    def own_row_count(self, rows: int) -> int:
+        """Returns how many of a replica's `rows` each context shard takes through the layers."""
+        return -(-rows // self.context)
 
     def split(self, *axes: str) -> tuple[str, ...]:
         """Returns those of `axes` that have more than one device."""

@@ -12,10 +12,9 @@ REPLICATED = P()
 BY_REPLICA = P(DATA)  # [slots, ...] or [rows, ...]
 BY_DEVICE = P(AXES)  # [rows, ...] that pass between programs, and may differ on every device
 BANKS = P(None, AXES)  # each array of an `ExpertBank`, which differs on every device
-REPLICA_POOL = P(None, DATA)  # [layers, units, ...]: windows and compressor tails
+REPLICA_POOL = P(None, DATA)  # [layers, units, ...] that every context shard holds
 STRIPED_POOL = P(None, (DATA, CONTEXT))  # entries and index keys
 POOL_BY_HEADS = P(None, (DATA, CONTEXT), None, TENSOR)  # entries that hold several KV heads
-STRIPED_TABLE = P(DATA, CONTEXT)  # [slots, page indices]: each shard lists its own pages
 
 
 def mesh_part(params: Any, layout: Layout) -> Any:

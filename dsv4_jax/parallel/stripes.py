@@ -1,4 +1,8 @@
-"""Locates entries and merges picks under context parallelism: page p is on shard p mod S."""
+"""Locates entries and merges picks under context parallelism.
+
+Page number n is unit n // S of shard n mod S. A sequence's pages go round the S shards in turn,
+starting from that of its first page.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +15,12 @@ _LAST = jnp.iinfo(jnp.int32).max
 
 @dataclass(frozen=True)
 class Stripe:
-    """Describes one shard's rows of a pool, numbered from 0 in the order of their positions."""
+    """Describes one shard's rows of a pool, numbered from 0 in the order of their positions.
 
-    shard: Array | int
+    Its methods take arrays [T, ...], with a row for each of `first`.
+    """
+
+    first: Array | int  # [T]: the index of the sequence's first page that lies on this shard
     shards: int
     page_rows: int
 
@@ -22,20 +29,31 @@ class Stripe:
         if self.shards == 1:
             return rows
         rounds, rest = jnp.divmod(rows, self.shards * self.page_rows)
-        in_last_round = jnp.clip(rest - self.shard * self.page_rows, 0, self.page_rows)
+        in_last_round = jnp.clip(rest - self._first(rows) * self.page_rows, 0, self.page_rows)
         return rounds * self.page_rows + in_last_round
 
     def local(self, position: Array) -> Array:
         """Returns a row's index on this shard, or -1 if it is on another or `position` < 0."""
         if self.shards == 1:
             return position
-        here = (position >= 0) & (position // self.page_rows % self.shards == self.shard)
-        return jnp.where(here, self.count(position), -1)
+        here = position // self.page_rows % self.shards == self._first(position)
+        return jnp.where(here & (position >= 0), self.count(position), -1)
 
     def position(self, local: Array) -> Array:
         """Returns the position in the sequence of this shard's row `local`. -1 stays -1."""
         page, row = jnp.divmod(local, self.page_rows)
-        return jnp.where(local < 0, -1, (page * self.shards + self.shard) * self.page_rows + row)
+        page_index = page * self.shards + self._first(local)
+        return jnp.where(local < 0, -1, page_index * self.page_rows + row)
+
+    def _first(self, like: Array) -> Array:
+        return jnp.expand_dims(self.first, range(jnp.ndim(self.first), jnp.ndim(like)))
+
+
+def stripe_table(table: Array, shard: Array | int, shards: int) -> tuple[Array, Array]:
+    """Returns each slot's `Stripe.first`, and the table [slots, pages / S] of a shard's units."""
+    first = (shard - table[:, 0]) % shards
+    rounds = table.reshape(len(table), -1, shards)
+    return first, jnp.take_along_axis(rounds, first[:, None, None], 2)[..., 0] // shards
 
 
 def merge_top_k(

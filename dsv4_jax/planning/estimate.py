@@ -131,7 +131,8 @@ def plan(
     rows, largest = requests * (1 + capacity.drafts), capacity.buckets[-1]
     buckets = next((size for size in capacity.buckets if size >= rows), largest), largest
     resident = replace(capacity, offloaded=0)  # devices exchange the same rows either way
-    decoding, prefilling = (step_traffic(model, resident, bucket) for bucket in buckets)
+    decoding = step_traffic(model, resident, buckets[0], context, requests)
+    prefilling = step_traffic(model, resident, largest, context, requests=1)
 
     def step_fields(side: int, floor: int) -> dict[str, Any]:
         """Returns what a step sends and reads, on the attention side (0) or the FFN side (1)."""

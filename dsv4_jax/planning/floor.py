@@ -62,7 +62,7 @@ def touched_share(config: ModelConfig, rows: int) -> float:
 def cache_bytes(
     config: ModelConfig, context: int, dtype: DTypeLike, shards: int, tensor: int = 1
 ) -> float:
-    """Counts the KV cache that one request's decode reads on its first context shard.
+    """Counts the KV cache that one request's decode reads on each context shard, on average.
 
     Layers that share a pool each count their own reads.
     """
@@ -70,7 +70,7 @@ def cache_bytes(
     reads: list[tuple[str, float]] = []
     for layer in config.layers:
         if layer.window:
-            reads.append((pools.WINDOW, min(context, layer.window)))
+            reads.append((pools.WINDOW, min(context, layer.window) / shards))
         if not (compression := layer.compression):
             continue
         entries, selection = context // compression.ratio, compression.selection

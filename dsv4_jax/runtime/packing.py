@@ -46,7 +46,8 @@ def pack_plan(batch: Batch, replica: int, capacity: Capacity, vocab_size: int) -
     _check("page index", pages[:, 1], 0, capacity.table_width)
     _check("entries page", pages[:, 2], 0, capacity.entry_pages)
     _check("window page", pages[:, 3], 0, capacity.window_pages)
-    _check_shards(pages[:, 1], pages[:, 2], capacity)
+    first_pages = np.array([c.sequence.entry_pages[0] for c in chunks for _ in c.new_pages], int)
+    _check_shards(pages[:, 1], pages[:, 2], first_pages, capacity)
 
     plan = unpack_plan(packed, bucket, capacity.slots, capacity.drafts)
     offsets = np.arange(ends[-1]) - np.repeat(ends - counts, counts)
@@ -74,7 +75,7 @@ def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
     window[list(hit.window_pages)] = list(hit.window_pages.values())
     _check("entries page", entries, 0, capacity.entry_pages)
     _check("window page", window, 0, capacity.window_pages)
-    _check_shards(np.arange(len(hit.entry_pages)), np.array(hit.entry_pages), capacity)
+    _check_shards(np.arange(len(hit.entry_pages)), np.array(hit.entry_pages), entries[0], capacity)
     return tables
 
 
@@ -100,9 +101,11 @@ def pack_ngrams(batch: Batch, longest: int, previous: Callable[[], HostOutput]) 
     return ngrams.reshape(-1, longest)
 
 
-def _check_shards(page_indices: np.ndarray, pages: np.ndarray, capacity: Capacity) -> None:
-    """Raises IndexError unless each entries page is on the shard that its page index implies."""
-    if len(bad := pages[(pages - page_indices) % capacity.shards != 0]):
+def _check_shards(
+    page_indices: np.ndarray, pages: np.ndarray, first_pages: np.ndarray, capacity: Capacity
+) -> None:
+    """Raises IndexError unless the entries pages go round the shards from each sequence's first."""
+    if len(bad := pages[(pages - page_indices - first_pages) % capacity.shards != 0]):
         raise IndexError(f"A plan holds the entries page {bad[0]}, which is on another shard.")
 
 

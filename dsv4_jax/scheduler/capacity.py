@@ -43,6 +43,11 @@ class Capacity:
         return max((size for size in self.buckets if size <= TRACED_ROWS), default=self.buckets[0])
 
     @property
+    def rounds(self) -> int:
+        """Returns how many entries pages each context shard has room for."""
+        return -(-self.entry_pages // self.shards)
+
+    @property
     def table_width(self) -> int:
         """Returns the length of a page table, rounded up to a multiple of the context shards."""
         return -(-pages_for(self.max_model_len) // self.shards) * self.shards

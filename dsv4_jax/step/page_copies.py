@@ -41,9 +41,7 @@ def resume(
         rows = (length + jnp.arange(-overlap.shape[1], 0)) % tails.shape[2]
         ring = jnp.zeros_like(tails[:, 0]).at[:, rows].set(overlap)
         pools[names.tails_pool(name)] = _put(tails, ring, slot, 1, here)
-    by_shard = slot_tables[0].reshape(-1, layout.context)
-    units = by_shard[:, rank(layout.split(CONTEXT))] // layout.context
-    entries = _put(tables.entries, units, slot, 0, here)
+    entries = _put(tables.entries, slot_tables[0], slot, 0, here)
     return pools, PageTables(entries, _put(tables.window, slot_tables[1], slot, 0, here))
 
 

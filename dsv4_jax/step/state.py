@@ -70,18 +70,18 @@ def blank_state(model: Model, *, capacity: Capacity) -> State:
     """Returns one device's state, zeroed and with no expert bank."""
     slots, shards = capacity.slots, capacity.shards
     units = {
-        Lifetime.ENTRIES: -(-capacity.entry_pages // shards),
+        Lifetime.ENTRIES: capacity.rounds * shards,
         Lifetime.WINDOW: capacity.window_pages,
         Lifetime.SLOT: slots,
     }
-    shapes = pool_shapes(model.pools, units)
+    shapes = pool_shapes(model.pools, units, shards)
     table = jnp.zeros((slots, capacity.table_width), jnp.int32)
     by_token = functools.partial(jnp.zeros, (slots, model.config.vocab_size))
     rule_dtypes = jnp.float32, jnp.bool, jnp.bool, jnp.int32
     masks = slots, mask_words(model.config.vocab_size)
     return State(
         pools={name: jnp.zeros(pool.shape, pool.dtype) for name, pool in shapes.items()},
-        tables=PageTables(entries=table[:, ::shards], window=table),
+        tables=PageTables(entries=table, window=table),
         lengths=jnp.zeros(slots, jnp.int32),
         limits=jnp.zeros(slots, jnp.int32),
         last_tokens=jnp.zeros((slots, 1 + model.config.drafts), jnp.int32),

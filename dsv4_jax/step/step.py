@@ -13,7 +13,7 @@ from dsv4_jax.model.layer import Choices, Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import forward
-from dsv4_jax.parallel.collectives import gather, has_rank
+from dsv4_jax.parallel.collectives import all_rows, gather, has_rank
 from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA
 from dsv4_jax.sampling.controls import TokenRules, unpack_controls
 from dsv4_jax.sampling.logprobs import Ranking, log_softmax, rank_tokens
@@ -55,16 +55,17 @@ def step(
     bank, counts = take_expert_counts(model, out.bank) if out.bank else (None, None)
     state = state.replace(pools=out.pools, bank=bank)
     state, result = close_step(model, params, state, plan, rows, out.streams, out.taps)
-    layers = from_replicas(model, (out.choices, out.hidden_states)) if inputs.forced else None
-    choices = returned_choices(model, out.choices)
+    traced = out.choices, out.hidden_states
+    layers = from_shards(model, traced, bucket=bucket) if inputs.forced else None
+    choices = returned_choices(model, out.choices, bucket)
     return state, result._replace(expert_counts=counts, layers=layers, choices=choices)
 
 
-def returned_choices(model: Model, by_layer: list[Choices]) -> Array | None:
+def returned_choices(model: Model, by_layer: list[Choices], bucket: int) -> Array | None:
     """Joins the choices that every step returns, so that they reach the host in one copy."""
     experts, picks = model.returned.widths(model.config)
     columns: Any = [by_layer[at].experts for at in experts] + [by_layer[at].picks for at in picks]
-    return from_replicas(model, jnp.concatenate(columns, 1)) if columns else None
+    return from_shards(model, jnp.concatenate(columns, 1), bucket=bucket) if columns else None
 
 
 def take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Array]:
@@ -81,7 +82,7 @@ def open_step(
     Only the device knows a row's position, and its token if that was just sampled or drafted.
     """
     plan = unpack_plan(inputs.packed, bucket, len(state.lengths), model.config.drafts)
-    state = _apply_changes(model, state, plan)
+    state = _apply_changes(state, plan)
     slot, offset, token, floor = plan.rows.T
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
@@ -133,26 +134,29 @@ def from_replicas(model: Model, arrays: Any) -> Any:
     return gather(arrays, model.layout.split(DATA))
 
 
+def from_shards(model: Model, arrays: Any, *, bucket: int) -> Any:
+    """Gathers every replica's rows of `arrays`, of which each context shard has its own share."""
+    return from_replicas(model, all_rows(arrays, model.layout.split(CONTEXT), bucket))
+
+
 def _depth(planned_token: Array) -> Array:
     """Returns which draft a planned token stands for, counting from 1, or 0 if it is no draft."""
     return jnp.maximum(LAST_SAMPLED - planned_token, 0)
 
 
-def _apply_changes(model: Model, state: State, plan: Plan) -> State:
+def _apply_changes(state: State, plan: Plan) -> State:
     """Resets the slots of newly admitted sequences, and adds new pages to the page tables."""
-    admitted, shards = state.target(plan.admissions[:, 0]), model.layout.context
+    admitted, tables = state.target(plan.admissions[:, 0]), state.tables
     slot, page_index, entries, window = plan.new_pages.T
-    here = has_rank(page_index % shards, model.layout.split(CONTEXT))
-    slot_here = state.target(jnp.where(here, slot, UNUSED))
-    entries_at = state.tables.entries.at[slot_here, page_index // shards]
+    place = state.target(slot), page_index
     return state.replace(
         lengths=state.lengths.at[admitted].set(plan.admissions[:, 1], mode="drop"),
         limits=state.limits.at[admitted].set(plan.admissions[:, 2], mode="drop"),
         last_tokens=state.last_tokens.at[admitted].set(0, mode="drop"),
         controls=state.controls.at[admitted].set(plan.admissions[:, 3:], mode="drop"),
         tables=PageTables(
-            entries=entries_at.set(entries // shards, mode="drop"),
-            window=state.tables.window.at[state.target(slot), page_index].set(window, mode="drop"),
+            entries=tables.entries.at[place].set(entries, mode="drop"),
+            window=tables.window.at[place].set(window, mode="drop"),
         ),
     )
 

@@ -167,7 +167,7 @@ def attend(call: Call) -> list[Array]:
     grid, query = min(items, MULTIPROCESSORS), Tiles.scratch(1, width, values)
 
     def kernel(block: Array, *refs: Any) -> None:
-        queries, slots, lists, sinks, rope, out, *logs = refs[: -len(Shared._fields)]
+        queries, slots, lists, sinks, rope, out = refs[: -len(Shared._fields)]
         smem, role = Shared(*refs[-len(Shared._fields) :]), lax.axis_index("group")
 
         def for_each_item(registers: int, body: Callable[[WorkItem], None]) -> None:
@@ -197,7 +197,7 @@ def attend(call: Call) -> list[Array]:
                     thread.evict_first()  # keeps L2 for the KV rows, which are reused
 
         def score(work: WorkItem) -> None:
-            finish = softmax.finisher(work.item, sinks, logs)
+            finish = softmax.finisher(work.item, sinks)
             rotate_query = query_rotator(rope, work.item.token, smem.query)
             plgpu.barrier_wait(smem.query_ready)
             rotate_query()

@@ -71,7 +71,7 @@ class Call(NamedTuple):
     sinks: Sinks
     rope: Rope | None
     scale: float
-    out: list[Any]  # the shapes of the result and, if it is wanted, of the log-sum-exp
+    out: list[Any]  # the result's shape, as the list that `launch` takes
 
 
 def _runs(row_format: Format, piece: Array) -> list[tuple[Scalar, int]]:

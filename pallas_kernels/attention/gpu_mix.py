@@ -98,7 +98,7 @@ def mix(rows: Array, scored: Array | Weighed, counts: list[Array], call: Call) -
     producers, stages = (1, FETCHED_STAGES) if precomputed else (WEIGHERS, STAGES)
 
     def kernel(number: Array, part: Array, *refs: Any) -> None:
-        rows, scored, counts, sinks, rope, out, *logs = refs[: -len(Shared._fields)]
+        rows, scored, counts, sinks, rope, out = refs[: -len(Shared._fields)]
         smem, role = Shared(*refs[-len(Shared._fields) :]), lax.axis_index("group")
         item = Item.at(number, heads)
         channels = pl.ds(pl.multiple_of(part * CHANNELS, CHANNELS), CHANNELS)
@@ -137,7 +137,7 @@ def mix(rows: Array, scored: Array | Weighed, counts: list[Array], call: Call) -
 
         @pl.when(role == producers)
         def _() -> None:
-            finish = softmax.finisher(item, sinks, logs)
+            finish = softmax.finisher(item, sinks)
             rotate = result_rotator(rope, item.token, part == width // CHANNELS - 1)
             total, acc = _mix(tiles, smem)
             factors = finish(Softmax(final_max(), total))

@@ -102,10 +102,10 @@ def per_head(read: Callable[[Array], Array]) -> Array:
     return thread.join([read(head) for head in thread.own_rows()], shape=(HEADS,), layout=PER_HEAD)
 
 
-def publish(ref: Ref, row: Array, values: Array, first: Array | int = 0) -> None:
-    """Stores a value for each head, [64], in `ref[row]` from column `first` on."""
+def publish(ref: Ref, row: Array, values: Array) -> None:
+    """Stores a value for each head, [64], in `ref[row]`."""
     for head, value in zip(thread.own_rows(), thread.split(values, layout=PER_HEAD), strict=True):
-        thread.store(ref, row, first + head, value=value, when=thread.index() & 3 == 0)
+        thread.store(ref, row, head, value=value, when=thread.index() & 3 == 0)
 
 
 def scale_heads(acc: Array, factors: Array) -> Array:
@@ -134,19 +134,10 @@ def to_logits(dots: Array, real_rows: Array, scale: float) -> Array:
     return lax.cond(real_rows < KEY_TILE, mask, lambda logits: logits, dots * (scale * LOG2_E))
 
 
-def finisher(item: Item, sinks: Sinks, logs: list[Ref]) -> Callable[[Softmax], Array]:
-    """Returns a function from the final softmax state to each head's normalising factor.
-
-    Without sinks, that function also stores the log-sum-exp in any `logs`.
-    """
-
-    def without_sink(last: Softmax) -> Array:
-        for ref in logs:
-            publish(ref, item.token, (last.peak + jnp.log2(last.total)) / LOG2_E, item.first_head)
-        return 1 / jnp.maximum(last.total, 1)
-
+def finisher(item: Item, sinks: Sinks) -> Callable[[Softmax], Array]:
+    """Returns a function from the final softmax state to each head's normalising factor."""
     if not sinks:
-        return without_sink
+        return lambda last: 1 / jnp.maximum(last.total, 1)
     stack, layer = sinks
 
     def sink(head: Array) -> Array:

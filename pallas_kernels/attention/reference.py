@@ -50,28 +50,13 @@ def attention(
 
     A query with no rows gets zeros.
     """
-    if sinks is None:
-        return attention_part(queries, slot, lists, scale=scale, values=values)[0]
 
     def finish(peak: Array, total: Array, mixed: Array) -> Array:
+        if sinks is None:  # the largest logit adds 1, so this affects only queries with no rows
+            return narrow(mixed / jnp.maximum(total, 1), queries.dtype)
         return narrow(mixed / (total + jnp.exp(sinks[layer][:, None] - peak)), queries.dtype)
 
     return _softmax(queries, slot, lists, finish, scale, values)
-
-
-@jax.jit(static_argnames=("scale", "values"))
-def attention_part(queries: Array, slot: Array, lists: Lists, **options: Any) -> tuple[Array, ...]:
-    """Attends with no sink, for `merge_attention` to combine with other parts.
-
-    Returns the output [T, H, values] and the float32 natural log [T, H] of each softmax's
-    denominator. A query with no rows gets zeros and -inf. The options are those of `attention`.
-    """
-
-    def finish(peak: Array, total: Array, mixed: Array) -> tuple[Array, Array]:
-        # The largest logit adds 1 to the total, so the clamp only affects queries with no rows.
-        return narrow(mixed / jnp.maximum(total, 1), queries.dtype), (peak + jnp.log(total))[..., 0]
-
-    return _softmax(queries, slot, lists, finish, **options)
 
 
 def _softmax(
@@ -79,8 +64,8 @@ def _softmax(
     slot: Array,
     lists: Lists,
     finish: Callable[..., Any],
-    scale: float | None = None,
-    values: int | None = None,
+    scale: float | None,
+    values: int | None,
 ) -> Any:
     """Runs an online softmax over the lists, a tile of keys at a time, and applies `finish`."""
     dtype, highest = queries.dtype, lax.Precision.HIGHEST

@@ -19,7 +19,7 @@ from pallas_kernels.formats.weights import Index
 from pallas_kernels.ops import supports
 from pallas_kernels.tpu.codes import has_whole_groups, unpack_rows
 from pallas_kernels.tpu.gather import TILE, Gather, double_buffered, start_first_copies
-from pallas_kernels.tpu.launch import IN_HBM, Ref, dot, iota, launch, turned
+from pallas_kernels.tpu.launch import IN_HBM, Ref, dot, iota, launch
 
 
 class _Source(NamedTuple):
@@ -33,32 +33,22 @@ class _Source(NamedTuple):
 
 @supports(row_format=has_whole_groups)
 def attention(
-    queries: Array, slot: Array, lists: Lists, sinks: Array | None, layer: Index, **options: Any
-) -> Array:
-    sink = None if sinks is None else sinks[layer][:, None]
-    return _attend(queries, slot, lists, sink, **options)[0]
-
-
-@supports(row_format=has_whole_groups)
-def attention_part(queries: Array, slot: Array, lists: Lists, **options: Any) -> Any:
-    mixed, logs = _attend(queries, slot, lists, None, **options)
-    return mixed, logs[:, 0]
-
-
-def _attend(
     queries: Array,
     slot: Array,
     lists: Lists,
-    sink: Array | None,
+    sinks: Array | None,
+    layer: Index,
+    *,
     scale: float | None = None,
     values: int | None = None,
-) -> tuple[Array, Array]:
+) -> Array:
+    sink = None if sinks is None else sinks[layer][:, None]
     tokens, heads, width = queries.shape
     scale, values = width**-0.5 if scale is None else scale, values or width
     walks = [_Walk(listed) for listed in lists]
 
-    def kernel(scalars: Any, inputs: Any, outputs: Any, buffers: Any) -> None:
-        (queries, sink, sources), (mixed_out, logs_out) = inputs, outputs
+    def kernel(scalars: Any, inputs: Any, mixed_out: Any, buffers: Any) -> None:
+        queries, sink, sources = inputs
         list_scalars = [scalars[1 + 3 * i : 4 + 3 * i] for i in range(len(walks))]
         parts = zip(walks, list_scalars, sources, buffers, strict=True)
         bound = [walk.bind(*refs) for walk, *refs in parts]
@@ -77,17 +67,13 @@ def _attend(
         # The largest logit adds 1 to the total, so the clamp only affects queries with no rows.
         mass = jnp.maximum(total, 1) if sink is None else total + jnp.exp(sink[...] - peak)
         mixed_out[...] = (mixed / mass).astype(mixed_out.dtype)
-        logs_out[...] = turned(peak + jnp.log(total))
 
-    shapes = (
-        jax.ShapeDtypeStruct((tokens, heads, values), queries.dtype),
-        jax.ShapeDtypeStruct((tokens, 1, heads), jnp.float32),
-    )
+    shape = jax.ShapeDtypeStruct((tokens, heads, values), queries.dtype)
     sources, blocks = zip(*(walk.source() for walk in walks), strict=True)
     whole = None if sink is None else pl.BlockSpec(sink.shape, lambda *_: (0, 0))
     scalars = [slot, *(scalar for walk in walks for scalar in walk.scalars())]
     inputs = (queries, sink, sources), (_by_query(queries), whole, blocks)
-    outputs = shapes, tuple(map(_by_query, shapes))
+    outputs = shape, _by_query(shape)
     scratch = [walk.gather.scratch() for walk in walks]
     return launch(kernel, "attention", (tokens,), scalars, inputs, outputs, scratch)
 

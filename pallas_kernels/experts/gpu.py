@@ -14,7 +14,6 @@ and any other in bfloat16.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +34,7 @@ from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.rowwise import Place, codes_and_scales, run_blocks, run_index, store_fp8
 from pallas_kernels.hopper.thread import MULTIPROCESSORS, Ref, Vector
 from pallas_kernels.linear import gpu as linear
-from pallas_kernels.ops import supports
+from pallas_kernels.ops import multiples, supports
 from pallas_kernels.swiglu.gpu import activate_run
 
 Inputs = Sequence[Array]  # a product's rows in bfloat16, or their FP8 codes and scales
@@ -99,8 +98,9 @@ def _activate(
     return launch("activate_rows", kernel, projected, *by_pair, grid=grid, out=out)
 
 
-def _combine(outputs: Array, row_of: Array, shared: Array | None) -> Array:
-    """Sums each token's expert outputs and `shared`. Without `shared`, the sum stays in float32."""
+@supports(hidden_size=multiples(8))
+def add_expert_outputs(outputs: Array, row_of: Array, shared: Array | None) -> Array:
+    """Sums each token's expert outputs, and any `shared`."""
     shape = len(row_of), outputs.shape[1]
 
     def kernel(block: Array, outputs: Ref, row_of: Ref, shared: Ref, out: Ref) -> None:
@@ -110,10 +110,10 @@ def _combine(outputs: Array, row_of: Array, shared: Array | None) -> Array:
         first, *rest = (run.astype(jnp.float32) for run in runs)
         total = sum(rest, first)
         if shared is not None:
-            total = to_bf16(total + load_floats(shared, token, column))
-        thread.store(out, token, column, value=total, when=real)
+            total += load_floats(shared, token, column)
+        thread.store(out, token, column, value=to_bf16(total), when=real)
 
-    grid, out = run_blocks(*shape), [like(shape, jnp.float32 if shared is None else shared.dtype)]
+    grid, out = run_blocks(*shape), [like(shape, outputs.dtype)]
     return launch("combine_rows", kernel, outputs, row_of, shared, grid=grid, out=out)[0]
 
 
@@ -169,12 +169,17 @@ def _multiply(
 
 
 def gate_and_up(
-    x: Operand, chosen: Array, weight: Tiled, layer: Index, slots: Array | None = None
+    x: Operand,
+    chosen: Array,
+    weight: Tiled,
+    layer: Index,
+    slots: Array | None = None,
+    devices: int = 1,
 ) -> tuple[Array, Grouping]:
     """Returns the first product [rows, 2F], and the grouping for the second."""
     count = weight.shape[1] if slots is None else len(slots)
     # Most experts should fit one tile, so that their weights are read once.
-    mean_rows = chosen.size / count
+    mean_rows = chosen.size / (count * devices)
     tile = token_tile(min(len(chosen), math.ceil(mean_rows + 2 * mean_rows**0.5)))
     grouping = group_rows(chosen, count, tile)
     if len(chosen) > FEWEST_TOKENS:
@@ -202,20 +207,53 @@ def experts(
     slots: Array | None = None,
 ) -> Array:
     """Sums the weighted outputs of each token's top-k experts, plus any `shared`."""
-    for weight in (gate_up, down):
-        if not TiledWeights.takes(weight) or weight.shape[-1] % TILE_IN:
-            warn_of_fallback("experts", weight)
-            routed = gate_up, down, layer
-            if shared is None:
-                return reference.experts_part(x, chosen, weights, *routed, limit=limit, slots=slots)
-            return reference.experts(x, chosen, weights, shared, *routed, limit=limit, slots=slots)
-    projected, grouping = gate_and_up(x, chosen, gate_up, layer, slots)
-    hidden = _activate(projected, chosen, weights, grouping, down, limit)
-    outputs = _multiply("experts_down", hidden, down, layer, grouping, slots)
-    return _combine(outputs, grouping.row_of, shared)
+    operands = x, chosen, weights, gate_up, down, layer
+    if not _takes(gate_up, down):
+        return reference.experts(*operands[:3], shared, *operands[3:], limit=limit, slots=slots)
+    return add_expert_outputs(*_two_products(*operands, limit, slots), shared)
 
 
 @supports(expert_count=range(1024 + 1))
-def experts_part(x: Operand, chosen: Array, weights: Array, *rest: Any, **options: Any) -> Array:
-    """Sums the routed experts alone, in float32, for adding to other devices' parts."""
-    return experts(x, chosen, weights, None, *rest, **options)
+@jax.jit(static_argnames=("limit", "devices"))
+def expert_outputs(
+    x: Operand,
+    chosen: Array,
+    weights: Array,
+    gate_up: Tiled,
+    down: Tiled,
+    layer: Index,
+    *,
+    limit: float,
+    slots: Array | None = None,
+    devices: int = 1,
+) -> tuple[Array, Array]:
+    """Returns the weighted outputs [rows, D] in their tiles, and each choice's row [T, k]."""
+    operands = x, chosen, weights, gate_up, down, layer
+    if not _takes(gate_up, down):
+        return reference.expert_outputs(*operands, limit=limit, slots=slots)
+    return _two_products(*operands, limit, slots, devices)
+
+
+def _takes(*weights: Tiled) -> bool:
+    """Says whether the kernels support these weights, and warns if they do not."""
+    for weight in weights:
+        if not TiledWeights.takes(weight) or weight.shape[-1] % TILE_IN:
+            warn_of_fallback("experts", weight)
+            return False
+    return True
+
+
+def _two_products(
+    x: Operand,
+    chosen: Array,
+    weights: Array,
+    gate_up: Tiled,
+    down: Tiled,
+    layer: Index,
+    limit: float,
+    slots: Array | None,
+    devices: int = 1,
+) -> tuple[Array, Array]:
+    projected, grouping = gate_and_up(x, chosen, gate_up, layer, slots, devices)
+    hidden = _activate(projected, chosen, weights, grouping, down, limit)
+    return _multiply("experts_down", hidden, down, layer, grouping, slots), grouping.row_of

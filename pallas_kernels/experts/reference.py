@@ -3,6 +3,7 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.numbers import narrow, rounded, widen
@@ -17,7 +18,7 @@ def experts(
     x: Operand,  # [T, D]
     chosen: Array,  # [T, k] int32; -1 chooses nothing
     weights: Array,  # [T, k] float32
-    shared: Array,  # [T, D]
+    shared: Array | None,  # [T, D]
     gate_up: Grouped,  # [layers, E, 2F, D]
     down: Grouped,  # [layers, E, D, F]
     layer: Index,
@@ -26,13 +27,13 @@ def experts(
     slots: Array | None = None,  # [E] int32: where each expert is, if not at its own number
 ) -> Array:
     """Returns the chosen experts' weighted outputs, added in the order given, plus `shared`."""
-    routed = experts_part(x, chosen, weights, gate_up, down, layer, limit=limit, slots=slots)
-    return narrow(routed + widen(shared), plain(x).dtype)
+    outputs = _weighted_outputs(x, chosen, weights, gate_up, down, layer, limit, slots)
+    return _add(outputs.reshape(*chosen.shape, -1), shared, plain(x).dtype)
 
 
-@jax.jit(static_argnames="limit")
-def experts_part(
-    operand: Operand,
+@jax.jit(static_argnames=("limit", "devices"))
+def expert_outputs(
+    x: Operand,
     chosen: Array,
     weights: Array,
     gate_up: Grouped,
@@ -41,8 +42,39 @@ def experts_part(
     *,
     limit: float,
     slots: Array | None = None,
+    devices: int = 1,  # about one choice in so many is not -1. It affects only speed
+) -> tuple[Array, Array]:
+    """Computes the first half of `experts`, for rows whose other experts are on other devices.
+
+    Returns the weighted outputs [rows, D] in x's dtype, and each choice's row [T, k], or -1.
+    """
+    outputs = _weighted_outputs(x, chosen, weights, gate_up, down, layer, limit, slots)
+    row_of = jnp.where(chosen < 0, -1, jnp.arange(chosen.size).reshape(chosen.shape))
+    return narrow(outputs, plain(x).dtype), row_of
+
+
+@jax.jit
+def add_expert_outputs(outputs: Array, row_of: Array, shared: Array | None) -> Array:
+    """Computes the second half of `experts`: adds each token's outputs in order, then `shared`."""
+    return _add(jnp.where(row_of[..., None] < 0, 0, widen(outputs[row_of])), shared, outputs.dtype)
+
+
+def _add(outputs: Array, shared: Array | None, dtype: DTypeLike) -> Array:
+    routed = reduce(jnp.add, outputs.swapaxes(0, 1))
+    return narrow(routed if shared is None else routed + widen(shared), dtype)
+
+
+def _weighted_outputs(
+    operand: Operand,
+    chosen: Array,
+    weights: Array,
+    gate_up: Grouped,
+    down: Grouped,
+    layer: Index,
+    limit: float,
+    slots: Array | None,
 ) -> Array:
-    """Returns the routed experts' weighted sum in float32, to add to other devices' parts."""
+    """Returns each choice's rounded output in float32 [T * k, D], or zeros where it is -1."""
     if slots is not None:
         chosen = jnp.where(chosen < 0, -1, slots[chosen])
     x = plain(operand)
@@ -69,5 +101,4 @@ def experts_part(
         return end, lax.fori_loop(0, -(-(end - first) // TILE_ROWS), run_tile, outputs)
 
     start = jnp.sum(sorted_experts < 0), jnp.zeros((tokens * k, x.shape[1]), jnp.float32)
-    _, outputs = lax.while_loop(lambda carry: carry[0] < tokens * k, run_expert, start)
-    return reduce(jnp.add, outputs.reshape(tokens, k, -1).swapaxes(0, 1))
+    return lax.while_loop(lambda carry: carry[0] < tokens * k, run_expert, start)[1]

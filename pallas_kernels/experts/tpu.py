@@ -21,13 +21,20 @@ TOKENS_PER_EXPERT_ROW = 32  # about one token in so many chooses a given expert 
 
 
 def experts(
-    x: Array, chosen: Array, weights: Array, shared: Array, *rest: Any, limit: float
+    x: Array, chosen: Array, weights: Array, shared: Array | None, *rest: Any, limit: float
 ) -> Array:
-    routed = experts_part(x, chosen, weights, *rest, limit=limit)
-    return narrow(routed + widen(shared), x.dtype)
+    return add_expert_outputs(*expert_outputs(x, chosen, weights, *rest, limit=limit), shared)
 
 
-def experts_part(
+def add_expert_outputs(outputs: Array, row_of: Array, shared: Array | None) -> Array:
+    def add(total: Array, row: Array) -> tuple[Array, None]:
+        return total + jnp.where(row[:, None] < 0, 0, widen(outputs[row])), None
+
+    routed, _ = lax.scan(add, jnp.zeros((len(row_of), outputs.shape[1]), jnp.float32), row_of.T)
+    return narrow(routed if shared is None else routed + widen(shared), outputs.dtype)
+
+
+def expert_outputs(
     x: Array,
     chosen: Array,
     weights: Array,
@@ -36,7 +43,8 @@ def experts_part(
     layer: Index,
     *,
     limit: float,
-) -> Array:
+    devices: int = 1,
+) -> tuple[Array, Array]:
     (tokens, k), local_experts, dtype = chosen.shape, gate_up.shape[1], x.dtype
     chosen, weights = chosen.T.ravel(), weights.T.ravel()  # tokens stay along the lanes
     tile = row_tile(-(-tokens // TOKENS_PER_EXPERT_ROW))
@@ -69,8 +77,4 @@ def experts_part(
 
     outputs = lax.empty((room, x.shape[1]), dtype)
     outputs = lax.fori_loop(0, -(-ends[-1] // at_once), run, outputs)
-
-    def add(total: Array, target: Array) -> tuple[Array, None]:
-        return total + jnp.where(target[:, None] < room, widen(outputs[target]), 0), None
-
-    return lax.scan(add, jnp.zeros(x.shape, jnp.float32), targets.reshape(k, tokens))[0]
+    return outputs, jnp.where(chosen < 0, -1, tiled_rows).reshape(k, tokens).T

@@ -175,7 +175,7 @@ class PagedRows(struct.PyTreeNode):
         """Returns rows `index` [T, N] of slots `slot` [T] in float32; zeros where not `valid`."""
         index = jnp.where(valid, index, 0)
         page = self.table[slot[:, None], index // self.page_rows]
-        rows = self.format.unpack(self._get(page, index % self.page_rows))
+        rows = self.format.unpack(self.packed(page, index % self.page_rows))
         return jnp.where(valid[..., None], rows, 0)
 
     def read_head(self, page: Array, head: Array, width: int) -> Array:
@@ -190,8 +190,13 @@ class PagedRows(struct.PyTreeNode):
         page = jnp.where(index < 0, self.pool.shape[1], self.table[slot, index // self.page_rows])
         return self._set(page, index % self.page_rows, rows)
 
-    def _get(self, page: Array, row: Array) -> Array:
+    def packed(self, page: Array, row: Array) -> Array:
+        """Returns the stored words [..., words] of a `row` of a `page` of the pool."""
         return self.pool[self.layer, page, row]
+
+    def with_pages(self, pages: Array, table: Array) -> "PagedRows":
+        """Returns a view of this kind over other packed rows [pages, rows a page, words]."""
+        return PagedRows(pages[None], 0, table, self.format)
 
     def _get_columns(self, page: Array, first: Array, words: int) -> Array:
         corner, sizes = (self.layer, page, 0, first), (1, 1, self.page_rows, words)

@@ -155,7 +155,10 @@ class LinedRows(PagedRows):
     def page_rows(self) -> int:
         return self.lines.rows
 
-    def _get(self, page: Array, row: Array) -> Array:
+    def with_pages(self, pages: Array, table: Array) -> PagedRows:
+        return self.of(super().with_pages(pages, table))
+
+    def packed(self, page: Array, row: Array) -> Array:
         index, offset = self._lines_of(page, row)
         words, offsets = lax.collapse(self.pool[index], -2), self.lines.offsets
         rows = [words[..., start : start + self.lines.words] for start in offsets]
@@ -168,7 +171,7 @@ class LinedRows(PagedRows):
 
     def _set(self, page: Array, row: Array, rows: Array) -> Array:
         """Writes rows by adding the difference from the old words, as neighbours share a line."""
-        (index, offset), change = self._lines_of(page, row), rows - self._get(page, row)
+        (index, offset), change = self._lines_of(page, row), rows - self.packed(page, row)
         spare, offsets = self.lines.span * LANES - self.lines.words, self.lines.offsets
         moved = [jnp.pad(change, [(0, 0), (start, spare - start)]) for start in offsets]
         words = jnp.select([offset == start for start in offsets], moved)

@@ -1,4 +1,4 @@
-"""Implements `dsv4 bench kernels`, `model`, `tier`, `drafts`, `cpu` and `serve`."""
+"""Implements `dsv4 bench kernels`, `model`, `mesh`, `tier`, `drafts`, `cpu` and `serve`."""
 
 import argparse
 import asyncio
@@ -46,6 +46,10 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--long", action="store_true", help="also decode after a million tokens")
     meaning = f"of the GPU's memory, for --model {WHOLE_FLASH}"
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help=meaning)
+
+    add = add_kind("mesh", "one card's share of V4-Flash on several, and a projection", _mesh)
+    add("--cards", type=int, nargs="+", choices=[2, 4, 8, 16], default=[2, 4, 8])
+    add("--profile", action="store_true", help="also the time of each kernel")
 
     add = add_kind("tier", "a hit from the host tier against recomputing", _tier)
     add("--model", choices=FLASH_CUTS, default="flash-64")
@@ -123,6 +127,12 @@ def _parts(args: argparse.Namespace, usual: Sequence[str], *on_request: str) -> 
     if others := parts - {*usual, *on_request}:
         raise ValueError(f"--only: {args.model} has no part called {min(others)}.")
     return parts
+
+
+def _mesh(args: argparse.Namespace) -> Iterator["Result"]:
+    from dsv4_jax.bench import mesh
+
+    return mesh.measure(args.cards, profile=args.profile)
 
 
 def _drafts(args: argparse.Namespace) -> Iterator["Result"]:

@@ -76,8 +76,13 @@ def experts(chosen, gate_up, layer, **_):
     yield {"layer": within(layer, layers), "expert": within(chosen, count, start=-1)}
 
 
+def send_rows(source, leaving, arriving, **_):
+    yield {"row": within(leaving, len(source), start=-1)}
+    yield {"count": within(arriving, leaving.shape[1] + 1)}
+
+
 BOUNDS = {each.__name__: each for each in (attention, compress, experts, index_scores, route)}
-BOUNDS |= {"attention_part": attention, "experts_part": experts, "store_rows": store_rows}
+BOUNDS |= {"expert_outputs": experts, "send_rows": send_rows, "store_rows": store_rows}
 BOUNDS |= {"top_k": top_k, "block_scores": top_k}
 
 

@@ -187,10 +187,10 @@ def test_a_mesh_meets_the_goldens_drafts_included(name):
 
 @needs_eight
 @every_family
-def test_drafts_and_hits_together_change_no_bit_on_a_mesh(name):
+def test_a_mesh_with_drafts_and_hits_gives_the_bits_of_one_device_without(name):
     """Outputs cross a page, and so a shard, with drafts that stand and then with the head's own."""
     tokens, params = prompt(250), hitting(max_tokens=14)
-    (plain,) = generate(on_a_mesh(name, drafts=0), [tokens], params)
+    (plain,) = generate(fresh_llm(name, "float32"), [tokens], params)
     llm = on_a_mesh(name, stores=[open_store("host:1GiB", 1)])
     with scripted(tokens + plain.outputs[0].token_ids, DRAFTS[name]):
         outputs = generate(llm, [tokens] * 2, params)

@@ -129,7 +129,19 @@ def expert_cases(size):
             x = jnp.round(x).clip(-3, 3)
         return x, jnp.where(chosen % 3 == 0, -1, chosen), shares, *rest
 
-    yield Case("experts_part", "4bit-72", part, REQUANTIZED, {"limit": 2.0})
+    def by_choice(result, *_):
+        outputs, row_of = result
+        return jnp.where(row_of[..., None] < 0, 0, outputs[row_of])
+
+    options = {"limit": 2.0, "devices": 2}
+    yield Case("expert_outputs", "4bit-72", part, REQUANTIZED, options, by_choice)
+
+    def returned(is_shared, draw):
+        outputs, row_of = draw.normal(50, size.hidden), draw.integers(-1, 50, 9, size.chosen)
+        return outputs, row_of, draw.normal(9, size.hidden) if is_shared else None
+
+    for name, is_shared in [("shared", True), ("alone", False)]:
+        yield Case("add_expert_outputs", name, partial(returned, is_shared), EXACT)
 
     def routing(layer, draw):
         tables = draw.integers(0, size.experts, 2, 50, size.chosen)
@@ -307,17 +319,6 @@ def picked_list(row_format, page_rows, k, seen, draw):
     return RowList(draw.paged_rows(row_format, 4, 32, page_rows), picks, count)
 
 
-def finite_logs(result, *_):
-    return result[0], jnp.where(result[1] == -jnp.inf, -99, result[1])
-
-
-def parts_to_merge(shards, heads, width, draw):
-    logs = draw.floats(shards, 9, heads, scale=4).at[1:, 0].set(-jnp.inf)
-    logs = logs.at[:, 1].set(-jnp.inf).at[0, 2].set(200)
-    sinks = draw.floats(2, heads, scale=4).at[:, 0].set(30)
-    return draw.normal(shards, 9, heads, width), logs, sinks, LAYER(1)
-
-
 def attention_cases(size):
     def make(kind, rows, draw):
         slot, position = attending(rows)
@@ -347,15 +348,6 @@ def attention_cases(size):
             back = partial(lambda power, result, *_: result * 2.0**-power, power)
             maker = partial(large, rows, power)
             yield Case("attention", f"{rows}-times-2e{power}", maker, ROUNDING, defined=back)
-
-    def part(draw):
-        queries, slot, (window, picked), *_ = make("picked", 70, draw)
-        return queries, slot, [window.replace(count=0 * window.count), picked]
-
-    yield Case("attention_part", "no-window", part, ROUNDING, defined=finite_logs)
-    for shards in (2, 8):
-        maker = partial(parts_to_merge, shards, size.heads, size.head_dim)
-        yield Case("merge_attention", str(shards), maker, ROUNDING)
 
 
 def v41_cases():
@@ -401,16 +393,11 @@ def glm_cases():
     def part(heads, draw):
         slot, position = attending(150)
         queries = draw.normal(len(slot), heads, 576, scale=2)
-        return queries, slot, [picked_list(latent, 128, 2048, position + 1, draw)]
-
-    def merge(draw):
-        parts, logs, _, layer = parts_to_merge(4, 64, 512, draw)
-        return parts, logs, None, layer
+        return queries, slot, [picked_list(latent, 128, 2048, position + 1, draw)], None, 0
 
     options = {"scale": 1 / 16, "values": 512}
-    yield Case("attention", "picked", lambda draw: (*part(128, draw), None, 0), ROUNDING, options)
-    yield Case("attention_part", "16-heads", partial(part, 16), ROUNDING, options, finite_logs)
-    yield Case("merge_attention", "4", merge, ROUNDING)
+    yield Case("attention", "picked", partial(part, 128), ROUNDING, options)
+    yield Case("attention", "16-heads", partial(part, 16), ROUNDING, options)
 
 
 GROUPS = linear_cases, expert_cases, stream_cases, cache_cases, selection_cases, attention_cases

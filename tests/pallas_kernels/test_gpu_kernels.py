@@ -48,7 +48,8 @@ def defined_parts(case, op):
 def test_every_op_has_cases():
     fused = {"rotary_attention", "add_and_norm"}  # each is held to its small kernels, below
     dense = {"plan_attention", "dense_attention", "store_heads"}  # in test_dense_attention.py
-    covered = {case.op for case in CASES.values()} | fused | dense
+    on_meshes = {"send_rows"}  # in tests/parallel
+    covered = {case.op for case in CASES.values()} | fused | dense | on_meshes
     assert covered == {field.name for field in fields(Ops)}
 
 
@@ -59,8 +60,11 @@ def test_kernel_lowers_for_cuda(case):
     args = jax.eval_shape(lambda: case.make(Synthetic(0)))
     traced = jax.jit(kernel(case)).trace(*args)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    ours = traced.out_info
     expected = jax.eval_shape(partial(getattr(Ops(), case.op), **case.options), *args)
-    assert jax.tree.leaves(traced.out_info) == jax.tree.leaves(expected)
+    if case.op == "expert_outputs":  # each version lays its rows out in its own way
+        ours, expected = (jax.eval_shape(case.defined, x) for x in (ours, expected))
+    assert jax.tree.leaves(ours) == jax.tree.leaves(expected)
 
 
 @pytest.mark.gpu

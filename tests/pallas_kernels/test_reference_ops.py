@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from pallas_kernels.attention.reference import RowList, attention, attention_part
+from pallas_kernels.attention.reference import RowList, attention
 from pallas_kernels.block_scores.reference import block_scores
 from pallas_kernels.engram.reference import add_engram
 from pallas_kernels.experts.reference import experts
@@ -23,7 +23,6 @@ from pallas_kernels.hyper_connection.reference import (
 )
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
-from pallas_kernels.merge_attention.reference import merge_attention
 from pallas_kernels.norm.reference import layer_norm
 from pallas_kernels.router.reference import Routing, route
 from pallas_kernels.store.reference import store_rows
@@ -84,7 +83,7 @@ def in_pages(rows, row_format):
     return PagedRows(pool, 0, jnp.arange(pool.shape[1])[None], row_format)
 
 
-def test_attention_without_a_sink_mixes_leading_channels_whole_or_in_parts():
+def test_attention_without_a_sink_mixes_leading_channels():
     rng, formats = np.random.default_rng(0), (Fp8Rows(12, group=32), Nvfp4Rows(12))
     rows, queries = rng.choice([-3, 0.5, 1], (2, 8, 12)), np.float32(rng.normal(size=(2, 3, 12)))
     rows[..., 0] = 6  # so that both formats hold them exactly
@@ -94,17 +93,11 @@ def test_attention_without_a_sink_mixes_leading_channels_whole_or_in_parts():
         for each in zip(rows, formats, strict=True)
     ]
 
-    @jax.jit
-    def whole_and_merged(lists):
-        parts = [attention_part(queries, slot, [each], **options) for each in lists]
-        merged = merge_attention(*map(jnp.stack, zip(*parts, strict=True)), None, 0)
-        return attention(queries, slot, lists, None, 0, **options), merged
-
     seen = rows[:, :5].reshape(10, 12)
     shares = np.exp(0.1 * queries[0] @ seen.T)
     expected = shares @ seen[:, :8] / shares.sum(-1, keepdims=True)
-    for heads in whole_and_merged(lists):
-        np.testing.assert_allclose(heads, [expected, 0 * expected], atol=2e-6)
+    heads = attention(queries, slot, lists, None, 0, **options)
+    np.testing.assert_allclose(heads, [expected, 0 * expected], atol=2e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The engine on a mesh: the goldens, and no bit that depends on a replica, a hit or a chunk."""
+"""The engine on a mesh: the goldens, and one device's bits, whatever the replica or chunk."""
 
 import jax
 import jax.numpy as jnp
@@ -37,8 +37,10 @@ def on_mesh(**changes):
     return fresh_llm(layout=MIXED, **{"step_tokens": CHUNK, "buckets": (208,)} | changes)
 
 
-def test_a_mixed_mesh_meets_the_golden_with_one_replica_idle():
-    (output,) = generate(on_mesh(), [expected("mtp", "tokens").tolist()], traced())
+def test_a_mixed_mesh_meets_the_golden_with_one_device_s_bits_and_one_replica_idle():
+    prompts = [expected("mtp", "tokens").tolist()]
+    (output,) = generate(on_mesh(), prompts, traced())
+    assert_same(output, generate(fresh_llm(), prompts, traced())[0])
     reference = jax.nn.log_softmax(expected("mtp", "exact.logits"))
     assert np.abs(all_logprobs(output)[: len(reference)] - reference).max() < 1e-4
 
@@ -124,7 +126,7 @@ def test_no_token_is_dropped_when_all_choose_one_device_s_experts():
         for llm in (on_mesh(edit_params=skew), fresh_llm(edit_params=skew))
     )
     for ours, theirs in zip(spread, plain, strict=True):
-        assert np.abs(all_logprobs(ours) - all_logprobs(theirs)).max() < 1e-4
+        assert_same(ours, theirs)
 
 
 def test_new_weights_need_no_new_program():

@@ -7,13 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax.parallel.layout import ONE_DEVICE
 from dsv4_jax.parallel.stripes import Stripe, merge_top_k, own_picks
-from pallas_kernels.attention.reference import RowList
-from pallas_kernels.formats.rows import Fp4Rows, Fp8Rows
-from pallas_kernels.ops import Ops, all_kernels
-from pallas_kernels.synthetic import Synthetic
-from tests.pallas_kernels.cases import MODELS, needs_mosaic
+from pallas_kernels.ops import Ops
 
 OPS = Ops()
 
@@ -68,77 +63,3 @@ def test_the_merged_top_k_is_the_whole_one_with_ties_and_empty_shards(shards, k)
         for row, own, n in zip(picks.tolist(), positions.tolist(), counts, strict=True):
             assert own[:n] == [at for at in row if at >= 0 and at // 4 % shards == shard]
             assert set(own[n:]) <= {-1}
-
-
-def whole_and_in_turn(ops, size, pages, seed, shards=4):
-    """Picks and attention of one device, then of shards that are computed one after another."""
-    draw, keys_format, kv = Synthetic(seed), Fp4Rows(128), Fp8Rows(size.head_dim, 64)
-    seen = jnp.array([1, 4, 128, 133, 515, pages * 64 + 7, pages * 128 - 1, pages * 128])
-    slot, k = 0 * seen, size.top_k
-    keys, entries = (draw.paged_rows(each, 1, pages, 32) for each in (keys_format, kv))
-    window = RowList(draw.paged_rows(kv, 1, 1, 128), slot, jnp.minimum(seen, 128))
-    asked = draw.floats(8, size.index_heads, 128), draw.normal(8, size.index_heads)
-    queries = draw.normal(8, size.heads, size.head_dim, scale=2)
-    sinks = draw.floats(1, size.heads, scale=4).at[0, 0].set(12)  # one outweighs all the rows
-
-    def offer(keys, count):
-        scores = ops.index_scores(keys_format.pack(asked[0]), asked[1], keys, slot, count)
-        picks = ops.top_k(scores, count, k=k)
-        return jnp.take_along_axis(scores, picks, 1), picks
-
-    _, picks = offer(keys, seen // 4)
-    lists = [window, RowList(entries, picks, jnp.minimum(seen // 4, k))]
-    whole = picks, ops.attention(queries, slot, lists, sinks, 0)
-
-    def own(rows, stripe):
-        return rows.replace(table=rows.table[:, stripe.shard :: shards])
-
-    stripes, offers, parts = [Stripe(shard, shards, 32) for shard in range(shards)], [], []
-    for stripe in stripes:
-        scores, picks = offer(own(keys, stripe), stripe.count(seen // 4))
-        offers.append((scores, stripe.position(picks)))
-    picks = merge_top_k(ops.top_k, *map(jnp.stack, zip(*offers, strict=True)))
-    for stripe in stripes:
-        once = window.replace(count=window.count * (stripe.shard == 0))
-        lists = [once, RowList(own(entries, stripe), *own_picks(picks, stripe))]
-        parts.append(ops.attention_part(queries, slot, lists))
-    return whole, (picks, ops.merge_attention(*map(jnp.stack, zip(*parts, strict=True)), sinks, 0))
-
-
-def in_shard_map(ops, size, pages):
-    mesh, function = (
-        ONE_DEVICE.mesh(jax.devices()[:1]),
-        partial(whole_and_in_turn, ops, size, pages),
-    )
-    specs = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": False}
-    return jax.jit(jax.shard_map(function, mesh=mesh, **specs))
-
-
-def assert_shards_agree(program):
-    (picks, heads), (merged_picks, merged) = jax.device_get(program(1))
-    np.testing.assert_array_equal(merged_picks, picks)
-    heads, merged = heads.astype(np.float32), merged.astype(np.float32)
-    error, size = (np.linalg.norm(x, axis=-1) for x in (merged - heads, heads))
-    assert size.min() > 0
-    assert (error <= 2**-7 * size).all()  # a bfloat16 step: parts are rounded, and then their sum
-
-
-def test_shards_in_turn_attend_as_one_device_does():
-    assert_shards_agree(in_shard_map(OPS, MODELS["tiny"], pages=12))
-
-
-def at_a_million_tokens():
-    return in_shard_map(all_kernels("gpu"), MODELS["flash"], pages=2**20 // 128)
-
-
-@pytest.mark.lowering
-@needs_mosaic
-def test_shards_in_turn_lower_on_the_kernels():
-    assert (
-        "mosaic_gpu" in at_a_million_tokens().trace(1).lower(lowering_platforms=("cuda",)).as_text()
-    )
-
-
-@pytest.mark.gpu
-def test_shards_in_turn_attend_as_one_device_does_on_the_kernels_at_a_million_tokens():
-    assert_shards_agree(at_a_million_tokens())

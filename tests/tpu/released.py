@@ -17,7 +17,7 @@ IN_CI = [
     "flash-attention-all",
     "flash-grouped_linear-8bit-8",
     "flash-index_scores-decode",
-    "glm-attention_part-16-heads",
+    "glm-attention-16-heads",
     "glm-experts-4bit-40",
     "glm-index_scores-decode",
     "glm-top_k-1048576",

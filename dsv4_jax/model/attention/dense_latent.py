@@ -34,6 +34,6 @@ class DenseLatentKind(LatentKind, DenseKind):
 
     def store(self, x: Operand, rows: PagedRows, at: AttentionMetadata) -> tuple[Array, Array]:
         ops, (query_latent, kv) = self.ops, self.inputs(x)
-        target = rows, at.slot, at.new_entry
+        kv, target = at.all_rows(kv), (rows, at.slot, at.new_entry)
         pool = ops.store_rows(kv, self.weights.kv_gain, at.cos_sin, *target, eps=self.eps)
-        return ops.rotate_heads(self.queries(query_latent), at.cos_sin), pool
+        return ops.rotate_heads(self.queries(query_latent), at.own_rows(at.cos_sin)), pool

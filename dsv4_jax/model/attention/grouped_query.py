@@ -6,6 +6,7 @@ from dsv4_jax.config.layers import GroupedQuery
 from dsv4_jax.model.attention.kind import DenseKind
 from dsv4_jax.model.attention.metadata import AttentionMetadata
 from dsv4_jax.model.params import GroupedQueryAttention
+from dsv4_jax.model.tensor_shards import own_linear
 from dsv4_jax.parallel.collectives import gather_outputs
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.rows import PagedRows
@@ -23,13 +24,18 @@ class GroupedQueryKind(DenseKind):
         return self.ops.prepare_heads(*self._project(x), cos_sin, self.layer, eps=self.eps)
 
     def store(self, x: Operand, rows: PagedRows, at: AttentionMetadata) -> tuple[Array, Array]:
-        ops, heads, target = self.ops, self._project(x), (rows, at.slot, at.new_entry)
-        return ops.store_heads(ops, *heads, at.cos_sin, self.layer, *target, eps=self.eps)
+        ops, target = self.ops, (rows, at.slot, at.new_entry)
+        if at.shards:  # the rows must be gathered between the two halves of the fused op
+            queries, new_rows = self.prepare(x, at.own_rows(at.cos_sin))
+            return queries, ops.store_rows(at.all_rows(new_rows), None, None, *target, eps=self.eps)
+        return ops.store_heads(
+            ops, *self._project(x), at.cos_sin, self.layer, *target, eps=self.eps
+        )
 
     def _project(self, x: Operand) -> tuple[Array, Array | None]:
         """Returns each KV head's queries, key and value [T, KV heads, G + 2, d], and any gains."""
         spec, gains = self.spec, self.weights.head_gains
-        joined = self.ops.linear(x, self.weights.query_key_value, self.layer)
+        joined = own_linear(self.model, x, self.weights.query_key_value, self.layer)
         by_head = joined.reshape(len(joined), -1, spec.heads // spec.kv_heads + 2, spec.head_dim)
         return by_head, None if gains is None else gains.reshape(-1, 2, spec.head_dim)
 

@@ -13,7 +13,7 @@ from jax import Array
 from dsv4_jax.model.attention.metadata import AttentionMetadata
 from dsv4_jax.model.layer import BoundLayer
 from dsv4_jax.model.params import Attention, LatentAttention
-from dsv4_jax.parallel.collectives import gather_outputs
+from dsv4_jax.model.tensor_shards import own_linear, whole_linear
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.rotary_attention.reference import Rope
@@ -31,7 +31,8 @@ class AttentionKind(ABC):
     """Holds one layer's attention: its kind's sizes, and its index into that kind's weights."""
 
     def __init__(self, layer: BoundLayer) -> None:
-        self.ops, self.config, self.layer = layer.model.ops, layer.model.config, layer.indices.layer
+        self.model, self.layer = layer.model, layer.indices.layer
+        self.ops, self.config = self.model.ops, self.model.config
         self.spec, self.weights = self.config.attention, layer.params.attention
 
     @property
@@ -42,8 +43,8 @@ class AttentionKind(ABC):
     def output(self, heads: Array) -> Array:
         """Projects the heads' outputs [T, H, value channels] to the sublayer's output [T, D]."""
         by_group = self._project_groups(heads.reshape(len(heads), -1))
-        y = self.ops.linear(by_group, self.weights.output_up, self.layer)
-        return gather_outputs(y, self.config.hidden_size)
+        width = self.config.hidden_size
+        return whole_linear(self.model, by_group, self.weights.output_up, self.layer, width)
 
     @abstractmethod
     def _project_groups(self, heads: Array) -> Array:
@@ -64,7 +65,7 @@ class SparseKind(AttentionKind):
 
     def queries(self, latent: Operand) -> Array:
         """Returns the unrotated queries [T, H, d]."""
-        heads = self.ops.linear(latent, self.weights.query_up, self.layer)
+        heads = own_linear(self.model, latent, self.weights.query_up, self.layer)
         return heads.reshape(len(heads), -1, self.spec.query_dim)
 
     @abstractmethod

@@ -10,6 +10,7 @@ from jax import Array
 from dsv4_jax.config.layers import Latent
 from dsv4_jax.model.attention.kind import Softmax, SparseKind
 from dsv4_jax.model.params import LatentAttention
+from dsv4_jax.model.tensor_shards import own_groups
 from dsv4_jax.parallel.collectives import gather_outputs
 from pallas_kernels.formats.activations import Operand
 from pallas_kernels.rotary_attention.reference import Rope
@@ -22,7 +23,7 @@ class LatentKind(SparseKind):
     def queries(self, latent: Operand) -> Array:
         unrotated, rotary = jnp.split(super().queries(latent), [self.spec.key_dim], axis=2)
         unrotated = unrotated.reshape(len(unrotated), -1)
-        absorbed = self.ops.grouped_linear(unrotated, self.weights.heads.keys, self.layer)
+        absorbed = own_groups(self.model, unrotated, self.weights.heads.keys, self.layer)
         return jnp.concatenate([absorbed.reshape(*rotary.shape[:2], -1), rotary], axis=2)
 
     def rope(self, cos_sin: Array, inverse: Array) -> Rope:
@@ -32,5 +33,5 @@ class LatentKind(SparseKind):
         return Softmax(scale=self.spec.scale, values=self.spec.rank)
 
     def _project_groups(self, heads: Array) -> Array:
-        values = self.ops.grouped_linear(heads, self.weights.heads.values, self.layer)
+        values = own_groups(self.model, heads, self.weights.heads.values, self.layer)
         return gather_outputs(values, self.spec.heads * self.spec.value_dim)

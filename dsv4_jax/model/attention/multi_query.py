@@ -5,6 +5,7 @@ from jax import Array
 from dsv4_jax.config.layers import MultiQuery
 from dsv4_jax.model.attention.kind import Softmax, SparseKind
 from dsv4_jax.model.params import Attention
+from dsv4_jax.model.tensor_shards import own_groups
 from dsv4_jax.parallel.collectives import gather_outputs
 from pallas_kernels.rotary_attention.reference import Rope
 
@@ -23,5 +24,5 @@ class MultiQueryKind(SparseKind):
 
     def _project_groups(self, heads: Array) -> Array:
         spec, matrices = self.spec, self.weights.output_down
-        groups = self.ops.grouped_linear(heads, matrices, self.layer, quantize=spec.quantizes_heads)
+        groups = own_groups(self.model, heads, matrices, self.layer, quantize=spec.quantizes_heads)
         return gather_outputs(groups, spec.output_groups * spec.output_rank)

@@ -25,7 +25,7 @@ NO_DRAFT = -1
 
 # Chooses draft i's tokens [C], given its logits [C, V], the earlier drafts [C, drafts] and i.
 Choose = Callable[[Array, Array, Array], Array]
-BlockState = tuple[Array, Pools, Selected]  # the streams [T, n, D], pools and picks
+BlockState = tuple[Array, Pools, Selected]  # the streams [T, n, D], pools and own rows' picks
 
 
 class DraftInputs(NamedTuple):
@@ -90,7 +90,8 @@ def bind_block(block: Model, spec: Layer, params: Params, index: Index) -> Bound
 
 def store_context(layer: BoundLayer, x: Array, metadata: AttentionMetadata, pools: Pools) -> Pools:
     """Writes one block's cache rows for x [T, D], without running its attention or experts."""
-    _, kv = attention_of(layer).inputs(x)
+    x = metadata.own_rows(x)
+    kv = metadata.all_rows(attention_of(layer).inputs(x)[1])
     return store_entries(layer, x, kv, metadata, store_window(layer, kv, metadata, pools))
 
 
@@ -106,6 +107,6 @@ def run_blocks(
     def run(carry: Carry, index: Array) -> tuple[Carry, None]:
         return run_layer(bind_block(block, spec, params, index), rows, carry, attend)[0], None
 
-    carry = Carry(pools, streams.start_loop(block, values), selected)
+    carry = Carry(pools, streams.start_loop(block, metadata.own_rows(values)), selected)
     carry, _ = lax.scan(run, carry, jnp.arange(len(block.config.layers)))
-    return streams.end(block, carry.streams), carry.pools, carry.borrowed
+    return metadata.all_rows(streams.end(block, carry.streams)), carry.pools, carry.borrowed

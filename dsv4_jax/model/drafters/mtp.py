@@ -53,7 +53,7 @@ def observe(
         ended_page = replace(metadata.stripe, page_rows=1).local(ended_page)
     return blocks.with_draft_pools(pools, stored) | {
         TAILS: pools[TAILS].at[0, last, 0].set(rows, mode="drop"),
-        OVERLAPS: paged(model, pools, tables, OVERLAPS, 0).write(slot, ended_page, rows),
+        OVERLAPS: paged(model, pools, metadata, OVERLAPS, 0).write(slot, ended_page, rows),
     }
 
 
@@ -86,7 +86,8 @@ def propose(
     later = replace(first, makes=Makes.NOTHING) if head.keeps_picks else first
     waiting = _waiting_streams(model, pools, cursor.slot)
     drafts, stored = jnp.full((requests, head.tokens), NO_DRAFT), blocks.draft_pools(block, pools)
-    selected = nothing_selected(replace(block.config, layers=(later,)), requests)
+    own_requests = model.layout.own_row_count(requests)
+    selected = nothing_selected(replace(block.config, layers=(later,)), own_requests)
     carry: tuple[Any, ...] = waiting, cursor.token, drafts, stored, selected
     first_count, logits = 1 if head.keeps_picks else head.tokens, []
     for spec, spec_steps in (first, steps[:first_count]), (later, steps[first_count:]):

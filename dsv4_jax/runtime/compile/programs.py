@@ -8,18 +8,20 @@ import jax
 from jax.sharding import Mesh
 
 from dsv4_jax.cache.pages import PAGED, Lifetime
-from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.checkpoint.loading.shards import weight_specs
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, REPLICATED, STRIPED_TABLE, on_mesh
+from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, REPLICATED, on_mesh
 from dsv4_jax.runtime.compile import lowering
 from dsv4_jax.step import page_copies, step
 from dsv4_jax.step.state import State, blank_state
 from dsv4_jax.step.step import StepResult
 
 RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, *[REPLICATED] * 4])
+# GPUs that can write to each other's memory exchange ragged rows in one kernel. With this, others
+# use NCCL, for which the host must wait to read the sizes. Without it, XLA refuses them.
+RAGGED_OVER_NCCL = {"xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True}
 
 
 class Programs(NamedTuple):
@@ -44,9 +46,8 @@ class Programs(NamedTuple):
 def state_specs(model: Model) -> Any:
     """Returns a `State` of partition specs."""
     pools: Any = {name: spec.sharding for name, spec in model.pools.items()}
-    tables: Any = STRIPED_TABLE, BY_REPLICA
-    rest: Any = *[BY_REPLICA] * 5, BANKS
-    return State(pools, PageTables(*tables), *rest)
+    rest: Any = *[BY_REPLICA] * 6, BANKS
+    return State(pools, *rest)
 
 
 def step_specs(model: Model) -> tuple[Any, ...]:
@@ -61,7 +62,8 @@ def compiler_options(mesh: AnyMesh) -> dict[str, Any]:
         case "cpu":  # a step is hundreds of small loops, which LLVM's slower passes make no faster
             return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
         case "gpu":  # this pass counts arrays that are updated in place twice, and warns of them
-            return {"xla_disable_hlo_passes": "rematerialization"}
+            options = {"xla_disable_hlo_passes": "rematerialization"}
+            return options | (RAGGED_OVER_NCCL if mesh.size > 1 else {})
     return {}
 
 

@@ -16,7 +16,7 @@ from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import BANKS, BY_DEVICE, REPLICATED
 from dsv4_jax.runtime.compile.programs import RESULT_SPECS, on_every_device, step_specs
 from dsv4_jax.runtime.ffn_split import stages
-from dsv4_jax.step.step import from_replicas, take_expert_counts
+from dsv4_jax.step.step import from_replicas, from_shards, take_expert_counts
 
 
 class LayerArguments(NamedTuple):
@@ -66,6 +66,7 @@ class AttentionPrograms:
         self.enter_upper_layers = in_place(stages.enter_upper_layers, *specs)
         self.end = in_place(stages.end, (weights, state, rows, BY_DEVICE), (state, RESULT_SPECS))
         self.from_replicas = program(from_replicas, BY_DEVICE, REPLICATED)
+        self.from_shards = program(from_shards, BY_DEVICE, REPLICATED, static_argnames="bucket")
 
 
 class FfnPrograms:

@@ -21,8 +21,8 @@ from dsv4_jax.model.ffn import feed_forward
 from dsv4_jax.model.layer import BoundLayer, Carry, Choices, LayerIndices, Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Feedforward, Moe, Params
-from dsv4_jax.parallel.collectives import gather, own_rows, pad_rows
-from dsv4_jax.parallel.layout import CONTEXT, TENSOR
+from dsv4_jax.parallel.collectives import all_rows, own_rows
+from dsv4_jax.parallel.layout import TENSOR
 from dsv4_jax.step.plan import UNUSED, Plan, StepInputs
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult, close_step, open_step
@@ -32,7 +32,6 @@ from pallas_kernels.tiling import TILE_ROWS
 
 # Small steps are not split: their time goes on reading weights, which each microbatch does again.
 LARGEST_UNSPLIT = 32
-PEERS = CONTEXT, TENSOR  # the attention devices that have the same rows
 
 
 class Ffns(NamedTuple):
@@ -119,12 +118,8 @@ def attend(
     bound = BoundLayer(model, spec, params, LayerIndices(*index))
     attention = partial(paged_attention, metadata, picks)
     carry, x, picks = layer.up_to_ffn(bound, rows, carry, attention)
-
-    def own_share(array: Array) -> Array:
-        padded = pad_rows(array, model.layout.size(*PEERS), fill=-1)
-        return own_rows(padded, model.layout.split(*PEERS))
-
-    ffn_input = jax.tree.map(own_share, FfnInput(plain(x), rows.token, experts))
+    ffn_input = FfnInput(plain(x), *metadata.own_rows((rows.token, experts), -1))
+    ffn_input = own_rows(ffn_input, model.layout.split(TENSOR), fill=-1)
     return carry.pools, carry._replace(pools={}), ffn_input, picks if forced else None
 
 
@@ -151,8 +146,7 @@ def answer(
 
 def absorb(model: Model, carry: Carry, share: FfnOutput) -> tuple[Carry, Array | None]:
     """Finishes a layer from its FFN's output. A traced step also gets any top-k experts."""
-    whole = gather(share, model.layout.split(*PEERS))
-    y, experts = jax.tree.map(itemgetter(slice(len(carry.streams.values))), whole)
+    y, experts = all_rows(share, model.layout.split(TENSOR), len(carry.streams.values))
     return layer.settled(model, layer.add_output(model, carry, y)), experts
 
 
@@ -176,5 +170,5 @@ def end(
         blank = jnp.zeros((len(rows.slot), *parts[0].shape[1:]), parts[0].dtype)
         return blank.at[origins].set(jnp.concatenate(parts), mode="drop")
 
-    ends = [step.end(model, batch.carry) for batch in batches]
+    ends = [step.end(model, batch.carry, len(batch.origins)) for batch in batches]
     return close_step(model, params, state, plan, rows, *jax.tree.map(in_order, *ends))

@@ -57,7 +57,7 @@ class FfnSplitWorker(Worker):
         (batches,) = deque(zip(*walks, strict=True), maxlen=1)
         self.state, result = self._run(attention.end, params, self.state, opened, batches)
         by_kind = tuple(map(list, zip(*outputs, strict=True)))
-        layers = self._run(attention.from_replicas, by_kind) if forced else None
+        layers = self._run(attention.from_shards, by_kind, bucket=bucket) if forced else None
         return result._replace(expert_counts=self._counts(), layers=layers)
 
     def _walk(

@@ -1,14 +1,16 @@
 """Sizes the pools and the steps, once, from the settings and the memory that is free."""
 
+import bisect
 from dataclasses import dataclass
+from functools import partial
 
 from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, pages_for, snapshot_pages
-from dsv4_jax.cache.pools import unit_bytes
+from dsv4_jax.cache.pools import round_bytes, unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import format_size
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.runtime.fit.scratch import working_bytes
+from dsv4_jax.runtime.fit.scratch import fetch_bytes, working_bytes
 from dsv4_jax.scheduler.capacity import Capacity
 
 MOST_BUCKETS = 8
@@ -79,12 +81,18 @@ def slot_bytes(model: Model, slots: int, rows: int) -> int:
     return windows + slots * unit_bytes(model.pools, Lifetime.SLOT)
 
 
+def entry_bytes(model: Model, rows: int, rounds: int) -> int:
+    """Returns a device's bytes for `rounds` rounds of entries pages, and to fetch from them."""
+    return rounds * round_bytes(model.pools, model.layout.context) + fetch_bytes(
+        model, rows, rounds
+    )
+
+
 def pool_bytes(model: Model, capacity: Capacity) -> dict[str, int]:
     """Returns the size of each kind of pool on one device."""
     specs = model.pools
-    entry_units = -(-capacity.entry_pages // capacity.shards)
     return {
-        "entries": entry_units * unit_bytes(specs, Lifetime.ENTRIES),
+        "entries": capacity.rounds * round_bytes(specs, capacity.shards),
         "windows": capacity.window_pages * unit_bytes(specs, Lifetime.WINDOW),
         "tails": capacity.slots * unit_bytes(specs, Lifetime.SLOT),
     }
@@ -117,20 +125,21 @@ def plan_capacity(
         fewest_slots = settings.max_num_seqs or 1
         while slots > fewest_slots and slot_bytes(model, slots, rows) > budget // 2:
             slots //= 2
-        page_bytes = max(1, unit_bytes(model.pools, Lifetime.ENTRIES))  # it may keep no entries
+        needed = partial(entry_bytes, model, rows)
         left = budget - slot_bytes(model, slots, rows)
-        wanted_units = -(-pages_for(wanted_len) // layout.context)
+        wanted_rounds = -(-pages_for(wanted_len) // layout.context)
         # Snapshots get only memory that a request of the full length does not need.
-        spare = min(left * SNAPSHOT_SHARE, left - wanted_units * page_bytes)
+        spare = min(left * SNAPSHOT_SHARE, left - needed(wanted_rounds))
         window_bytes = unit_bytes(model.pools, Lifetime.WINDOW)  # it may keep no windows
         snapshots = int(max(0, spare) // window_bytes * caching) if window_bytes else 0
-        pages = (left - snapshots * window_bytes) // page_bytes * layout.context
+        for_entries = left - snapshots * window_bytes
+        pages = bisect.bisect(range(1, for_entries + 1), for_entries, key=needed) * layout.context
         if pages < 1:
             given = settings.kv_cache_memory_bytes
             cause = "kv_cache_memory_bytes" if given else "a step's scratch"
             raise ValueError(
                 f"The pools have {format_size(max(budget, 0))}, because of {cause}. With "
-                f"max_num_seqs={slots} they need {format_size(page_bytes - left)} more."
+                f"max_num_seqs={slots} they need {format_size(max(1, needed(1)) - left)} more."
             )
 
     # The longest sequence must fit in the pool alone, so that preemption cannot go on for ever.

@@ -9,7 +9,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB, format_size, parse_size
 from dsv4_jax.model.model import REFERENCE, Model
 from dsv4_jax.runtime.fit.capacity import pool_bytes
-from dsv4_jax.runtime.fit.scratch import ffn_scratch_bytes, working_bytes
+from dsv4_jax.runtime.fit.scratch import fetch_bytes, ffn_scratch_bytes, working_bytes
 from dsv4_jax.runtime.fit.weights import Weights, table_bytes
 from dsv4_jax.scheduler.capacity import Capacity
 
@@ -29,6 +29,7 @@ def mesh_needs(settings: Settings, model: Model, weights: Weights, capacity: Cap
     """Lists what each device of the mesh holds."""
     held, pools = weights.on_mesh(capacity.offloaded), pool_bytes(model, capacity)
     working = working_bytes(settings, model, capacity.buckets[-1], capacity.slots)
+    working += fetch_bytes(model, capacity.buckets[-1], capacity.rounds)
     scratch = max(working, loading_bytes(held) - sum(pools.values()))
     return {"weights": held, **pools, "scratch": scratch}
 

@@ -6,26 +6,42 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from dsv4_jax.cache.pages import STAGED_TILES, TILE_PAGES
-from dsv4_jax.cache.pools import unit_bytes
+from dsv4_jax.cache.pools import entries_pool, unit_bytes
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.attention.selection import INDEX_SCORE_BYTES
 from dsv4_jax.model.model import Model, Scratch
 from dsv4_jax.scheduler.capacity import TRACED_ROWS
 from dsv4_jax.step.plan import SCORE_ROWS
+from pallas_kernels.ops import Ops
 
 SAMPLER_BYTES = 48  # for each token id of a row: its rules, and the sampler's working copies
 RULE_BYTES = 11  # of those, the rules
 
 
 def ffn_row_bytes(model: Model) -> int:
-    """Estimates the FFNs' scratch for each of a device's own rows."""
+    """Estimates a device's FFN scratch for each row of its replica's step."""
     config, layout = model.config, model.layout
     mixtures = config.mixtures.values()
     routed = [ffn.experts_per_token * (config.hidden_size + 2 * ffn.width) for ffn in mixtures]
     experts = 4 * max(routed + [3 * ffn.width for ffn in config.mlps.values()])
-    if layout.expert_axes:  # any device may get every row, and sends a part back for each
-        experts = layout.pooled_replicas * (experts + 3 * config.hidden_size * 4)
-    return experts
+    if layout.expert_axes:  # there is room to send and receive every row, and each of its outputs
+        exchanged = max((1 + ffn.experts_per_token for ffn in mixtures), default=0)
+        experts += 2 * exchanged * config.hidden_size * jnp.dtype(model.dtype).itemsize
+    return experts * layout.data if layout.expert_parallel else experts // layout.context
+
+
+def fetch_bytes(model: Model, rows: int, rounds: int) -> int:
+    """Returns the buffers in which a context shard sends and receives one layer's entries.
+
+    They have room for all the picks of `rows` rows, or else for the shard's `rounds` pages.
+    """
+    layout, sizes = model.layout, [0]
+    for compression in model.config.compressions:
+        if layout.context > 1 and (pool := model.pools[entries_pool(compression)]).striped:
+            held, selection = rounds * pool.rows, compression.selection
+            room = min(held, layout.own_row_count(rows) * selection.top_k) if selection else held
+            sizes.append(2 * layout.context * room * pool.unit_bytes // (pool.layers * pool.rows))
+    return max(sizes)
 
 
 def ffn_scratch_bytes(model: Model, rows: int) -> int:
@@ -37,21 +53,23 @@ def ffn_scratch_bytes(model: Model, rows: int) -> int:
 def scratch_bytes(model: Model, rows: int, slots: int) -> int:
     """Estimates the scratch of a step of `rows` rows, at any context length."""
     config, layout = model.config, model.layout
-    copies = 4 if layout.context == 1 else 6  # context shards exchange partial results
     heads, itemsize = config.attention.heads, jnp.dtype(model.dtype).itemsize
-    queries = copies * heads * config.attention.head_dim * itemsize // layout.tensor
+    queries = 4 * heads * config.attention.head_dim * itemsize
+    if model.ops.attention is not Ops.attention:  # the reference is shown every head
+        queries //= layout.tensor
     # Where the FFNs have devices of their own, only a draft head's are here.
     experts = ffn_row_bytes(model) if config.draft or not layout.ffn else 0
     sampled = max(slots, min(rows, slots * (1 + config.drafts)))
     sampler = (sampled + SCORE_ROWS) * config.vocab_size * SAMPLER_BYTES
     if config.draft:
         rows = max(rows, min(rows, slots) * config.draft.lookahead)
+    own_rows = layout.own_row_count(rows)
     parts = Scratch(
         index_scores=INDEX_SCORE_BYTES,
-        queries=rows * queries,
+        queries=own_rows * queries,
         streams=rows * config.streams * config.hidden_size * 4,
         experts=rows * experts,
-        engram=rows * _engram_row_bytes(model),
+        engram=own_rows * _engram_row_bytes(model),
         sampler=sampler,
         rules=slots * config.vocab_size * RULE_BYTES,
     )

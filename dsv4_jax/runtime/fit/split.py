@@ -3,8 +3,7 @@
 import math
 from dataclasses import replace
 
-from dsv4_jax.cache.pages import Lifetime, pages_for
-from dsv4_jax.cache.pools import unit_bytes
+from dsv4_jax.cache.pages import pages_for
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import format_size
 from dsv4_jax.model.model import Model
@@ -107,8 +106,7 @@ def _modest_pool_bytes(usable: int, settings: Settings, model: Model, slots: int
         return sum(sizing.pool_bytes(model, sizing.plan_capacity(settings, model, usable)).values())
 
     def entry_bytes(tokens: int) -> int:
-        units = -(-pages_for(tokens) // model.layout.context)
-        return units * unit_bytes(model.pools, Lifetime.ENTRIES)
+        return sizing.entry_bytes(model, rows, -(-pages_for(tokens) // model.layout.context))
 
     full, max_model_len = model.config.max_positions, settings.max_model_len
     useful = min(entry_bytes(full), min(slots, LONG_REQUESTS) * entry_bytes(max_model_len or full))

@@ -34,8 +34,9 @@ def lower(job: Job) -> bytes:
 
     logged = logging.handlers.BufferingHandler(sys.maxsize)
     get_absl_logger().addHandler(logged)
-    # JAX refuses custom calls whose meaning may change; the job's key covers the source of ours.
-    ours = [jax.export.DisabledSafetyCheck.custom_call(name) for name in custom_calls.REGISTERED]
+    # JAX refuses custom calls whose meaning may change; the job's key covers JAX and ours.
+    calls = *custom_calls.REGISTERED, "ragged_all_to_all"
+    ours = [jax.export.DisabledSafetyCheck.custom_call(name) for name in calls]
     export = jax.export.export(jax.jit(step), platforms=[job.platform], disabled_checks=ours)
     exported = export(*leaves).serialize()
     warnings = [x.getMessage() for x in logged.buffer if x.levelno >= logging.WARNING]

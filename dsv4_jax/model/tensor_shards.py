@@ -1,0 +1,72 @@
+"""Runs ops on a tensor shard's part of the heads or outputs, with the bits of the whole.
+
+A kernel adds up each output in one order, however many outputs there are. XLA chooses an order from
+the shapes that it sees. So a reference op is shown the whole shapes, filled up with copies of the
+shard's part: there, tensor parallelism saves memory and no time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from dsv4_jax.model.model import Model
+from dsv4_jax.parallel.collectives import gather_outputs, rank
+from dsv4_jax.parallel.layout import TENSOR
+from pallas_kernels.formats.activations import Operand
+from pallas_kernels.formats.weights import Dense, Grouped, Index
+from pallas_kernels.ops import Ops
+
+
+class _Repeated(struct.PyTreeNode):
+    """Presents a weight's outputs or groups several times over, to a reference op."""
+
+    weight: Dense | Grouped
+    copies: int = struct.field(pytree_node=False)
+
+    @property
+    def input_group(self) -> int | None:
+        return self.weight.input_group
+
+    def expand(self, layer: Index) -> Array:
+        return jnp.concatenate([self.weight.expand(layer)] * self.copies)
+
+
+def on_own_part(model: Model, op: str, function: Callable[..., Array], *parts: Any) -> Array:
+    """Returns `function(*parts)`, which calls `op`. The parts and the result are cut on axis 1."""
+    copies = model.layout.tensor
+    if copies == 1 or getattr(model.ops, op) is not getattr(Ops, op):
+        return function(*parts)
+
+    def repeated(part: Any) -> Any:
+        is_array = isinstance(part, Array)
+        return jnp.concatenate([part] * copies, 1) if is_array else part and _Repeated(part, copies)
+
+    whole = function(*map(repeated, parts))
+    size = whole.shape[1] // copies
+    return lax.dynamic_slice_in_dim(whole, rank((TENSOR,)) * size, size, axis=1)
+
+
+def own_linear(model: Model, x: Operand, weight: Dense, layer: Index, **options: Any) -> Array:
+    """Returns this shard's outputs of a linear whose weight is cut."""
+    return on_own_part(model, "linear", lambda w: model.ops.linear(x, w, layer, **options), weight)
+
+
+def whole_linear(
+    model: Model, x: Operand, weight: Dense, layer: Index, width: int, **options: Any
+) -> Array:
+    """Returns all `width` outputs of a linear, gathering them if its weight is cut."""
+    if weight.shape[1] == width:
+        return model.ops.linear(x, weight, layer, **options)
+    return gather_outputs(own_linear(model, x, weight, layer, **options), width)
+
+
+def own_groups(model: Model, x: Array, weight: Grouped, layer: Index, **options: Any) -> Array:
+    """Returns `Ops.grouped_linear` of this shard's groups."""
+
+    def project(x: Array, weight: Grouped) -> Array:
+        return model.ops.grouped_linear(x, weight, layer, **options)
+
+    return on_own_part(model, "grouped_linear", project, x, weight)
