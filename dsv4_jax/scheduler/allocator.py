@@ -11,7 +11,8 @@ class Allocator:
     Uncached pages are allocated first, then cached ones, then prioritised ones, each in LRU order.
     A page may be released as soon as its last use is planned: the device runs steps in order.
 
-    Page n lies on shard n mod `shards`, and so must the page at index n of a page table.
+    Page n lies on shard n mod `shards`. A sequence's pages lie on consecutive shards, going round
+    from its first shard. Shard numbers that are given here go round too.
     """
 
     def __init__(self, size: int, shards: int = 1) -> None:
@@ -20,6 +21,7 @@ class Allocator:
         self.ref_counts: Counter[int] = Counter()  # reference counts of the pages in use
         self._digests: dict[int, bytes] = {}
         self._prioritized: set[bytes] = set()
+        self._next_shard = 0  # the one after that of the newest page
         # Each shard has three queues of free pages: uncached, cached and prioritised.
         self._idle: list[list[OrderedDict[int, None]]] = [
             [OrderedDict.fromkeys(range(shard, size, shards)), OrderedDict(), OrderedDict()]
@@ -30,14 +32,37 @@ class Allocator:
     def free(self) -> int:
         return self.size - len(self.ref_counts)
 
-    def has_room(self, page_indices: Iterable[int]) -> bool:
-        """Returns whether the shards have a free page for each of `page_indices`."""
-        wanted = Counter(index % self._shards for index in page_indices)
-        return all(count <= sum(map(len, self._idle[shard])) for shard, count in wanted.items())
+    def has_room(self, shards: Iterable[int]) -> bool:
+        """Returns whether there is a free page for each item of `shards`, on that shard."""
+        wanted = Counter(shard % self._shards for shard in shards)
+        return all(count <= self._free_on(shard) for shard, count in wanted.items())
 
-    def allocate(self, page_index: int = 0) -> int:
-        """Allocates a page on the shard of `page_index`, and evicts whatever it had cached."""
-        queues = self._idle[page_index % self._shards]
+    def has_cached(self, digest: bytes, shard: int) -> bool:
+        """Returns whether a page is cached under `digest`, and lies on `shard`."""
+        return digest in self.cached and (self.cached[digest] - shard) % self._shards == 0
+
+    def first_shard(self, pages: int, final_pages: int, preferred: int | None) -> int:
+        """Chooses the first shard of a sequence that needs `pages` now, and `final_pages` at most.
+
+        That is the `preferred` one if there is one, or else the one from which the pages fit best.
+        Equally good shards take turns, so that their cached pages age alike.
+        """
+        count, (rounds, larger_shards) = self._shards, divmod(self.size, self._shards)
+        # A sequence that nearly fills an uneven pool must end on the shards that have a page more.
+        beyond = final_pages - rounds * count
+        allowed = range(count if beyond <= 0 else max(1, larger_shards - beyond + 1))
+        if preferred is not None and preferred % count in allowed:
+            return preferred % count
+
+        def merit(first: int) -> tuple[int, int]:
+            last_round = range(first, first + (pages % count or count))
+            return min(map(self._free_on, last_round)), -((first - self._next_shard) % count)
+
+        return max(allowed, key=merit)
+
+    def allocate(self, shard: int = 0) -> int:
+        """Allocates a page on `shard`, and evicts whatever it had cached."""
+        queues, self._next_shard = self._idle[shard % self._shards], shard + 1
         page, _ = next(queue for queue in queues if queue).popitem(last=False)
         if digest := self._digests.pop(page, None):
             del self.cached[digest]
@@ -76,6 +101,9 @@ class Allocator:
         new = digest not in self._prioritized
         self._prioritized.add(digest)
         return new
+
+    def _free_on(self, shard: int) -> int:
+        return sum(map(len, self._idle[shard % self._shards]))
 
     def _idle_queue(self, page: int) -> OrderedDict[int, None]:
         digest = self._digests.get(page)

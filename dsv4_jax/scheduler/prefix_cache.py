@@ -8,12 +8,12 @@ are prioritised: they are evicted last, and only they are saved to the tiers.
 A long prompt may skip the upper layers between its anchors, and leaves no snapshot where it does.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Set
 from concurrent.futures import Future
 from itertools import pairwise
 
 from dsv4_jax.cache.keys import Match, PageKey, longest_match
-from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, snapshot_pages
+from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, snapshot_pages
 from dsv4_jax.scheduler.allocator import Allocator
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.sequence import Hit, Sequence
@@ -47,7 +47,8 @@ class PrefixCache:
         if self._awaited.get(sequence) in self._producers or (fetch and not fetch.done()):
             return None
         hashes, fetched = self._reusable(sequence), self._fetched(sequence)
-        match = self._match(hashes, fetched.values)
+        held = self._on_device(hashes, sequence.first_shard)
+        match = self._match(hashes, held | fetched.values.keys())
         for pages in range(len(hashes), match.pages, -1):
             producer = self._producers.get(hashes[pages - 1])
             if producer and self._has_snapshot(producer, pages):
@@ -57,34 +58,52 @@ class PrefixCache:
         if fetch and match.pages < fetched.pages:  # the device has evicted pages since the fetch
             self._fetches[sequence] = self._tiers.fetch(hashes, held=set())
         elif self._tiers and not fetch and match.pages < len(hashes):
-            keys = (PageKey(lifetime, digest) for lifetime in PAGED for digest in hashes)
-            self._fetches[sequence] = self._tiers.fetch(hashes, set(filter(self._on_device, keys)))
+            self._fetches[sequence] = self._tiers.fetch(hashes, held)
         else:
             return match._replace(entry_pages=max(match.entry_pages, fetched.entry_pages))
         return None
 
     def cached_pages(self, sequence: Sequence) -> int:
         """Returns how many pages of `sequence` the device has cached, without asking the tiers."""
-        return self._match(self._reusable(sequence)).pages
+        hashes = self._reusable(sequence)
+        return self._match(hashes, self._on_device(hashes, self.first_shard(sequence) or 0)).pages
 
-    def unheld_page_indices(self, match: Match) -> list[int]:
-        """Returns the page indices of the matched entries that would each use up a free page.
+    def first_shard(self, sequence: Sequence) -> int | None:
+        """Returns the first shard of the cached or running sequences that start like `sequence`.
+
+        Starting there too, it can share their pages, and later sequences can share both.
+        """
+        if not self._uses_cache(sequence) or sequence.rows < PAGE_TOKENS:
+            return None
+        sequence.hash_pages(1)
+        digest = sequence.page_hashes[0]
+        producer = self._producers.get(digest)
+        return self._pools[Lifetime.ENTRIES].cached.get(digest, producer and producer.first_shard)
+
+    def unheld_shards(self, sequence: Sequence, match: Match) -> list[int]:
+        """Returns the context shards of the matched entries that would each use up a free page.
 
         A page that another sequence holds is shared at no cost.
         """
-        pool, keys = self._pools[Lifetime.ENTRIES], enumerate(match.keys[: match.pages])
-        return [index for index, key in keys if pool.cached.get(key.digest) not in pool.ref_counts]
+        pool = self._pools[Lifetime.ENTRIES]
+        return [
+            shard
+            for shard, (_, digest) in enumerate(match.keys[: match.pages], sequence.first_shard)
+            if not (pool.has_cached(digest, shard) and pool.cached[digest] in pool.ref_counts)
+        ]
 
     def attach(self, sequence: Sequence, match: Match, waiting: Iterable[Sequence]) -> Hit:
         """Gives `sequence` the pages of `match`, loading fetched ones, and sets its anchors."""
-        on_device = self._match(sequence.page_hashes[: match.pages])
+        hashes = sequence.page_hashes[: match.pages]
+        held = self._on_device(hashes, sequence.first_shard)
+        on_device = self._match(hashes, held)
         # Share the cached pages first, or allocating the others could evict one of them.
-        cached = filter(self._on_device, match.keys)
+        cached = (key for key in match.keys if key in held)
         pages = {key: self._pools[key.lifetime].share(key.digest) for key in cached}
         snapshot = self.snapshot_page_indices(match.pages)
         loaded = {
-            key: self._pools[key.lifetime].allocate(index)
-            for key, index in zip(match.keys, [*range(match.pages), *snapshot], strict=True)
+            key: self._pools[key.lifetime].allocate(shard)
+            for shard, key in enumerate(match.keys, sequence.first_shard)
             if key not in pages
         }
         self._tiers.load(sequence.replica, loaded, self._fetched(sequence))
@@ -209,11 +228,15 @@ class PrefixCache:
         """
         return self._enabled and not sequence.traced
 
-    def _match(self, hashes: list[bytes], fetched: Container[PageKey] = ()) -> Match:
-        return longest_match(hashes, self._window, lambda k: self._on_device(k) or k in fetched)
+    def _match(self, hashes: list[bytes], available: Set[PageKey]) -> Match:
+        return longest_match(hashes, self._window, available.__contains__)
 
-    def _on_device(self, key: PageKey) -> bool:
-        return key.digest in self._pools[key.lifetime].cached
+    def _on_device(self, hashes: list[bytes], first_shard: int) -> set[PageKey]:
+        """Returns the cached pages of a prefix that a sequence with this first shard can share."""
+        entries, windows = self._pools[Lifetime.ENTRIES], self._pools[Lifetime.WINDOW]
+        placed = (x for shard, x in enumerate(hashes, first_shard) if entries.has_cached(x, shard))
+        keys = {PageKey(Lifetime.ENTRIES, digest) for digest in placed}
+        return keys | {PageKey(Lifetime.WINDOW, x) for x in hashes if x in windows.cached}
 
     def _fetched(self, sequence: Sequence) -> Fetched:
         fetch = self._fetches.get(sequence)

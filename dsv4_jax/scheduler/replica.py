@@ -21,7 +21,7 @@ MAX_HIT_PAGES_PER_STEP = 512
 class Blocked(NamedTuple):
     """Records that a caller's next sequence cannot start for lack of pages."""
 
-    pages: int  # how many the sequence needs
+    shards: range  # the context shard of each page that the sequence needs
     running_before: frozenset[Sequence]  # what was running when the caller was first blocked
 
 
@@ -195,16 +195,18 @@ class Replica:
             other_callers = (other.caller != sequence.caller for other in self.running)
             if hit_pages > MAX_HIT_PAGES_PER_STEP and any(other_callers):
                 break
+            sequence.first_shard = self._first_shard(sequence)
             if not self._may_pass_blocked(sequence):
                 self._block(sequence)
                 break
             if sequence.awaits_mask or (match := self.prefixes.match(sequence)) is None:
-                reserved += range(pages_for(sequence.rows))
+                reserved += sequence.shards_of(range(pages_for(sequence.rows)))
                 continue
             count = min(budget, rows := sequence.rows - match.pages * PAGE_TOKENS)
             # Two prompts that each take several steps must not count on the same pages.
             rivals = prefilling if count < rows else []
-            promised = [i for other in rivals for i in self._missing_pages(other, other.rows)]
+            missing = (other.shards_of(self._missing_pages(other, other.rows)) for other in rivals)
+            promised = [shard for shards in missing for shard in shards]
             if not self._can_admit(sequence, match, count, reserved + promised):
                 self._block(sequence)
                 break
@@ -217,10 +219,16 @@ class Replica:
             budget, hit_pages = budget - count, hit_pages + match.pages
         return chunks
 
+    def _first_shard(self, sequence: Sequence) -> int:
+        """Chooses the context shard on which the pages of a waiting sequence would start."""
+        pages = self._pages_needed(sequence), pages_for(sequence.max_length - 1)
+        return self.entry_pages.first_shard(*pages, self.prefixes.first_shard(sequence))
+
     def _block(self, sequence: Sequence) -> None:
         earlier = self._blocked.get(sequence.caller)
         running_before = earlier.running_before if earlier else frozenset(self.running)
-        self._blocked[sequence.caller] = Blocked(self._pages_needed(sequence), running_before)
+        shards = sequence.shards_of(range(self._pages_needed(sequence)))
+        self._blocked[sequence.caller] = Blocked(shards, running_before)
 
     def _may_pass_blocked(self, sequence: Sequence) -> bool:
         """Returns whether `sequence` may start ahead of the caller that has been blocked longest.
@@ -233,7 +241,7 @@ class Replica:
         if self._pages_needed(sequence) > self.entry_pages.free:
             return False
         passing = {*self.running, sequence} - blocked.running_before
-        return self._pages_needed(*passing) + blocked.pages <= self.entry_pages.size
+        return self._pages_needed(*passing) + len(blocked.shards) <= self.entry_pages.size
 
     def _rebalance_pages(self) -> set[Hashable]:
         """Makes room for a blocked caller by preempting those with more pages than it would have.
@@ -244,9 +252,9 @@ class Replica:
         if len(groups) == len(self.running):  # no caller loses its only sequence
             return losers
         held = {caller: self._pages_needed(*group) for caller, group in groups.items()}
-        wanted = {c: held.get(c, 0) + blocked.pages for c, blocked in self._blocked.items()}
+        wanted = {c: held.get(c, 0) + len(blocked.shards) for c, blocked in self._blocked.items()}
         needy = min(wanted, key=wanted.__getitem__)
-        while not self.entry_pages.has_room(range(self._blocked[needy].pages)):
+        while not self.entry_pages.has_room(self._blocked[needy].shards):
             rich = [c for c in groups if len(groups[c]) > 1 and held[c] > wanted[needy]]
             if not rich:
                 break
@@ -269,14 +277,14 @@ class Replica:
 
     def _fits(self, sequence: Sequence, count: int) -> bool:
         """Returns whether there are pages for the next `count` rows of a running sequence."""
-        new = self._missing_pages(sequence, sequence.planned + count)
+        new = sequence.shards_of(self._missing_pages(sequence, sequence.planned + count))
         return not new or (self.entry_pages.has_room(new) and self.window_pages.has_room(new))
 
     def _can_admit(self, sequence: Sequence, match: Match, count: int, reserved: list[int]) -> bool:
         """Returns whether there are pages for the whole prompt's entries and one chunk's window."""
         # Starting what cannot be prefilled to its end would only lead to its preemption.
-        new = range(match.pages, self._pages_needed(sequence))
-        entries = [*self.prefixes.unheld_page_indices(match), *new, *reserved]
+        new = sequence.shards_of(range(match.pages, self._pages_needed(sequence)))
+        entries = [*self.prefixes.unheld_shards(sequence, match), *new, *reserved]
         chunk_pages = self._pages_up_to(sequence, match.pages * PAGE_TOKENS + count) - match.pages
         windows = len(self.prefixes.snapshot_page_indices(match.pages)) + chunk_pages
         return self.entry_pages.has_room(entries) and windows <= self.window_pages.free
@@ -302,9 +310,10 @@ class Replica:
         """
         assert sequence.slot is not None
         start, end = sequence.planned, sequence.planned + count
+        missing = self._missing_pages(sequence, end)
         new_pages = [
-            NewPage(index, self.entry_pages.allocate(index), self.window_pages.allocate())
-            for index in self._missing_pages(sequence, end)
+            NewPage(index, self.entry_pages.allocate(shard), self.window_pages.allocate())
+            for index, shard in zip(missing, sequence.shards_of(missing), strict=True)
         ]
         for page in new_pages:
             sequence.entry_pages.append(page.entries)

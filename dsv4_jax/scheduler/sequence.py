@@ -41,6 +41,7 @@ class Sequence:
     committed: int = 0  # planned positions whose step has come back without a NaN
     in_flight: int = 0  # tokens that planned steps will sample
     has_drafts: bool = False  # whether its last chunk leaves drafts on the device
+    first_shard: int = 0  # the context shard of its first page of entries
     entry_pages: list[int] = field(default_factory=list)
     window_pages: dict[int, int] = field(default_factory=dict)  # by page index, oldest first
     anchors: set[int] = field(default_factory=set)  # page counts whose snapshot is prioritised
@@ -66,6 +67,10 @@ class Sequence:
     def rows(self) -> int:
         """Returns how many positions can be computed so far. The final token never needs a row."""
         return min(self.length, self.max_length - 1)
+
+    def shards_of(self, page_indices: range) -> range:
+        """Returns the context shards of these pages of entries, as the allocator counts them."""
+        return range(self.first_shard + page_indices.start, self.first_shard + page_indices.stop)
 
     def hash_pages(self, pages: int) -> None:
         """Extends `page_hashes` to cover at least `pages` pages."""
