@@ -49,7 +49,7 @@ class Handoffs:
         if any(choice.finish_reason not in ("stop", "length") for choice in request.choices):
             return
         transfer = request.compiled.transfer
-        if transfer.do_remote_prefill and request.params.prompt_logprobs is None:
+        if transfer.do_remote_prefill and not request.reports_on_prompt:
             self._count_received(request, tiers)
         if transfer.do_remote_decode:
             keys = keys_to_resume(request.choices[0].sequence.prompt_hashes, self._window)

@@ -72,6 +72,11 @@ class Request:
     def finished(self) -> bool:
         return not self.handing_off and all(choice.finish_reason for choice in self.choices)
 
+    @property
+    def reports_on_prompt(self) -> bool:
+        """Says whether it returns a prompt's scores or choices, which a cached page cannot give."""
+        return bool(self._scored or self._split_choices)
+
     def record_routing(self, split_choices: Callable[[list[np.ndarray]], Any]) -> None:
         """Has the outputs include their experts and picks, in the form that `split_choices` gives.
 

@@ -22,6 +22,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, without_routed_experts
 
 HARMLESS_FLAGS = "--xla_dump", "--xla_force_host_platform_device_count"
+MODEL_CONFIG = "model config or draft head"  # a key of `describe_installation`
 
 
 class HostNumerics(NamedTuple):
@@ -77,11 +78,12 @@ def describe_installation(model: Model, device: jax.Device, kernels: str) -> dic
         "kind of device": _device_kind(device),
         "version of JAX": " ".join(compiler),
         "version of dsv4-jax": source_digest(),
-        "model config or draft head": repr(model.config),
+        MODEL_CONFIG: repr(model.config),
         "dtype": jnp.dtype(model.dtype).name,
         "kernels": " ".join([kernels, *(op.__module__ for op in vars(model.ops).values())]),
         "XLA_FLAGS": " ".join(flag for flag in flags if not flag.startswith(HARMLESS_FLAGS)),
-        "mesh": repr(model.layout),
+        # The mesh changes no bit. But a TPU lays out each tensor shard's pages in its own way.
+        "tensor_parallel_size on TPUs": str(model.layout.tensor) * (device.platform == "tpu"),
     }
 
 

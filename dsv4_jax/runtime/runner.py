@@ -14,7 +14,7 @@ from dsv4_jax.checkpoint.update import to_numpy
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts
-from dsv4_jax.runtime.numerics import numerics_digest
+from dsv4_jax.runtime.numerics import describe_installation, numerics_digest
 from dsv4_jax.runtime.packing import HostOutput, pack_ngrams, pack_plan, pack_tables
 from dsv4_jax.runtime.recording import TracedOutputs, pack_forced, record
 from dsv4_jax.runtime.scoring import RowsToScore, Tile, pack_rows_to_score, rows_by_tile
@@ -201,6 +201,12 @@ def worker_of(device: Device) -> Worker:
     """Returns this process's worker, for benchmarks that read its arrays."""
     assert isinstance(device, Runner)
     return device.hosts.worker
+
+
+def installation_of(device: Device) -> dict[str, str]:
+    """Returns all that decides the device's results apart from its weights, by name."""
+    worker = worker_of(device)
+    return describe_installation(worker.model, worker.mesh.devices.flat[0], worker.settings.kernels)
 
 
 def _tile(size: int, items: Sequence[Any], dtype: type) -> np.ndarray:

@@ -163,6 +163,12 @@ def test_a_decoder_that_cannot_use_the_pages_says_why(store, caplog):
         assert cause in caplog.messages[-1]
 
 
+def test_a_request_that_scores_its_prompt_is_no_miss(store):
+    answer, engine = {"kv_transfer_params": hand_off(simulated(store))}, simulated(store)
+    assert cached(engine, TOKENS, prompt_logprobs=0, extra_args=answer) == [0]
+    assert outcomes(engine) == {}
+
+
 def test_a_producer_hands_off_what_nothing_marks(store):
     settings = Settings(kv_tiers=["dir:kv"], kv_transfer_config={"kv_role": "kv_producer"})
     llm = LLM.from_engine(simulated(store), settings, None, {})

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 from dsv4_jax import LLM
+from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.runtime import numerics
 from dsv4_jax.text.prompts import Prompt
 from dsv4_jax.tiers.stores import open_store
@@ -222,7 +223,6 @@ def test_keys_cover_all_that_decides_the_bits(monkeypatch):
 
     record()
     record(kernels="xla")
-    record(dataclasses.replace(model, layout=dataclasses.replace(model.layout, context=2)))
     record(dataclasses.replace(model, dtype=jnp.bfloat16))
     record(dataclasses.replace(model, config=dataclasses.replace(model.config, norm_eps=1e-5)))
     record(dataclasses.replace(model, ops=dataclasses.replace(model.ops, top_k=record)))
@@ -234,7 +234,7 @@ def test_keys_cover_all_that_decides_the_bits(monkeypatch):
         patch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX")
         record()
     assert len(set(digests)) == len(digests)
-    record()
+    record(dataclasses.replace(model, layout=Layout(2, 2, 2, expert_parallel=True, ffn=2)))
     assert digests[-1] == digests[0]
 
 
