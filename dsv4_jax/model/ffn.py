@@ -60,10 +60,9 @@ def _mixture(
     """Runs the shared and routed experts for rows that no other device has."""
     ops, limit, exchange = model.ops, spec.swiglu_limit, None
     chosen, routing_weights = _route(model, spec, weights, layer, x, tokens, forced)
+    shared = None
     if (gate_up := weights.shared_gate_up) and (down := weights.shared_down):
         shared = _mlp(model, gate_up, down, layer, x, spec.shared_width, limit)
-    else:
-        shared = jnp.zeros_like(plain(x))
     rows = x, chosen, routing_weights
     held = weights.down.shape[1] if bank is None else bank.experts
     if held < spec.experts:
