@@ -91,7 +91,7 @@ def _load(cut: str, batches: Sequence[int], context: int, *, crowded: bool = Fal
     lengths += [(HOST_BATCH, HOST_LENGTH)] * crowded
     slots = max(batch for batch, _ in lengths)
     pages = max(batch * pages_for(length) for batch, length in lengths)
-    llm = load_cut(cut, slots, context, num_gpu_blocks_override=pages)
+    llm = load_cut(cut, slots, context, max_model_len=context + room, num_gpu_blocks_override=pages)
     compile_for(llm, [*batches, *[HOST_BATCH] * crowded])
     return llm
 

@@ -30,10 +30,10 @@ class DenseLatentKind(LatentKind, DenseKind):
         latent, rotary = jnp.split(kv, [self.spec.rank], axis=1)
         latent = ops.rms_norm(latent, self.weights.kv_gain, self.layer, eps=self.eps)
         rows = ops.rotate_heads(jnp.concatenate([latent, rotary], axis=1)[:, None], cos_sin)[:, 0]
-        return ops.rotate_heads(self.queries(query_latent), cos_sin), rows
+        return self.queries(query_latent, cos_sin), rows
 
     def store(self, x: Operand, rows: PagedRows, at: AttentionMetadata) -> tuple[Array, Array]:
         ops, (query_latent, kv) = self.ops, self.inputs(x)
         kv, target = at.all_rows(kv), (rows, at.slot, at.new_entry)
         pool = ops.store_rows(kv, self.weights.kv_gain, at.cos_sin, *target, eps=self.eps)
-        return ops.rotate_heads(self.queries(query_latent), at.own_rows(at.cos_sin)), pool
+        return self.queries(query_latent, at.own_rows(at.cos_sin)), pool

@@ -20,8 +20,11 @@ class LatentKind(SparseKind):
     spec: Latent
     weights: LatentAttention
 
-    def queries(self, latent: Operand) -> Array:
+    def queries(self, latent: Operand, cos_sin: Array | None = None) -> Array:
+        """Returns the absorbed queries [T, H, d]. With `cos_sin`, they are rotated meanwhile."""
         unrotated, rotary = jnp.split(super().queries(latent), [self.spec.key_dim], axis=2)
+        if cos_sin is not None:
+            rotary = self.ops.rotate_heads(rotary, cos_sin)
         unrotated = unrotated.reshape(len(unrotated), -1)
         absorbed = own_groups(self.model, unrotated, self.weights.heads.keys, self.layer)
         return jnp.concatenate([absorbed.reshape(*rotary.shape[:2], -1), rotary], axis=2)
