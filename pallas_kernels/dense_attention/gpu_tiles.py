@@ -109,7 +109,7 @@ class Ring(NamedTuple):
         (_, height, channels), words = self.tiles.shape, self.views[2]
 
         @pl.when(written < height)
-        def _() -> None:
+        def clear_rows() -> None:
             # Eight rows lie together as `channels` pieces of 16 bytes, eight of each row in turn.
             zeros = thread.join([jnp.uint32(0)] * 4)
             first = (written >> 3) * channels + (thread.index() & (GROUP - 1))
