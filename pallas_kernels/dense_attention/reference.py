@@ -6,6 +6,7 @@ queries share their keys.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -120,9 +121,9 @@ def dense_attention(queries: Array, plan: Plan, rows: PagedRows, *, scale: float
         def add_page(column: Array, old: Softmax) -> Softmax:
             peak, total, mixed = old
             position = column * rows.page_rows + jnp.arange(rows.page_rows)
-            cached = rows.read_head(rows.table[tile.slot, column], kv_head, heads.cached_size)
-            keys = cached[..., : heads.size]
-            values = cached[..., : heads.rank] if heads.rank else cached[..., heads.size :]
+            read = partial(rows.read_head, rows.table[tile.slot, column], width=heads.size)
+            keys = read(2 * kv_head)  # a latent is the only KV head
+            values = keys[..., : heads.rank] if heads.rank else read(2 * kv_head + 1)
             # An unwritten row may hold NaN, which a weight of zero would not hide.
             values = jnp.where(position[:, None] < tile.longest[:, None, None], values, 0)
             logits = jnp.einsum("bqd,bnd->bqn", tile_queries, keys, precision=highest)

@@ -47,7 +47,8 @@ class Bf16Rows:
         return numbers.to_words(numbers.bf16_bits(x))
 
     def unpack(self, rows: Array) -> Array:
-        return numbers.widen(numbers.from_words(rows, jnp.uint16))
+        halves = jnp.stack([rows << 16, rows >> 16 << 16], axis=-1)
+        return lax.bitcast_convert_type(lax.collapse(halves, -2), jnp.float32)
 
 
 @dataclass(frozen=True)
