@@ -8,9 +8,13 @@ import pytest
 
 from dsv4_jax import LLM
 from dsv4_jax.backends.hopper import HOPPER
+from dsv4_jax.bench.cuts import SMALL_MIXTURES
 from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.config.settings import Settings
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.families.registry import PRESETS
+from dsv4_jax.runtime.compile.abstract import abstract_step
+from dsv4_jax.runtime.fit.capacity import plan_capacity
 from pallas_kernels.ops import Ops
 from tests.engine.support import assert_same, generate, prompt, steps, traced
 from tests.pallas_kernels.cases import needs_mosaic
@@ -32,6 +36,18 @@ def on_reference(config):
 def test_only_the_ops_that_a_size_concerns_leave_their_kernels():
     assert not any(on_reference(preset(name)) for name in ("nano", *PRESETS))
     assert on_reference(preset("deepseek-v4-flash", index_n_heads=72)) == {"index_scores"}
+
+
+@pytest.mark.lowering
+@needs_mosaic
+@pytest.mark.parametrize("name", SMALL_MIXTURES)
+def test_a_step_with_dense_attention_leaves_no_product_to_xla(name):
+    model = HOPPER.model(preset(name, num_hidden_layers=2))
+    capacity = plan_capacity(Settings(), model, free_bytes=64 << 30)
+    step = abstract_step(model, capacity, capacity.buckets[0], model.layout.abstract_mesh())
+    text = step.lower(lowering_platforms=("cuda",)).as_text()
+    assert "@mosaic_gpu" in text
+    assert "dot_general" not in text
 
 
 @pytest.mark.gpu

@@ -137,9 +137,10 @@ def test_the_kernels_match_the_reference_with_the_same_bits_in_any_batch(heads):
     assert (error <= 2**-7 * size).all()
     decoding = np.array([-1, 0, 69, 93, 94, 170, 176, 300])
     chunked = np.arange(45, 301)  # too many for V2-Lite to have a part for each segment
+    crowded = np.tile(np.arange(len(many)), 8)  # several whole tiles for each block
     for _ in range(6):  # a race shows as bits that move
         same_bits(attend(kernels, heads, *args), many)
-        for tokens in decoding, chunked:
+        for tokens in decoding, chunked, crowded:
             same_bits(some_alone(kernels, heads, tokens, *args), many[tokens])
 
 
