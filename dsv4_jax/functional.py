@@ -1,32 +1,42 @@
 """Exposes the model as a pure function of its parameters, for `jax.jit`, `vmap` and `grad`.
 
 model, params = functional.load("nano")
+logprobs = jax.jit(functional.token_logprobs)(model, params, tokens)
 logits = jax.jit(functional.forward)(model, params, tokens).logits
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from dsv4_jax.backends.selection import build_model
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.engram import EngramTables
+from dsv4_jax.checkpoint.masters import saving
+from dsv4_jax.checkpoint.masters.params import Masters, checked_types, load_masters, pack
+from dsv4_jax.checkpoint.matching import check_same_model
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.settings import Settings
 from dsv4_jax.model import embedding, sequence
-from dsv4_jax.model.params import Params
 from dsv4_jax.model.replay import choice_widths
 from dsv4_jax.model.rounding import EXACT, Rounding
+from dsv4_jax.parallel.layout import AnyMesh, Layout
 from dsv4_jax.runtime import jax_setup
-from pallas_kernels.formats.weights import Fp8, Plain, Split, Tiled
+from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.training.logprobs import batch_logprobs
+from dsv4_jax.training.packing import Pack, positions
 
-__all__ = ["Model", "Output", "Rounding", "forward", "load"]
+__all__ = ["Model", "Output", "Rounding", "forward", "load", "save", "token_logprobs"]
 
 
 @jax.tree_util.register_static
@@ -38,8 +48,10 @@ class Model:
     """
 
     config: ModelConfig
-    _hashing: Mapping[str, np.ndarray]  # integers, which `grad` would refuse among the parameters
-    _engram_tables: EngramTables | None = None
+    mesh: Mesh  # on which `load` put the parameters
+    _layout: Layout
+    _checkpoint: Checkpoint
+    _engram_tables: EngramTables | None
 
 
 class Output(NamedTuple):
@@ -52,16 +64,6 @@ class Output(NamedTuple):
     hidden_states: dict[int, Array]  # [T, streams, D]
 
 
-class Dequantized(Plain):
-    """Holds a float32 matrix whose input the engine would round through FP8."""
-
-    group: int = struct.field(pytree_node=False)
-
-    @property
-    def input_group(self) -> int:
-        return self.group
-
-
 def load(
     model: str | os.PathLike[str] = "nano",
     *,
@@ -70,23 +72,100 @@ def load(
     load_format: str = "auto",
     hf_overrides: Mapping[str, Any] | None = None,
     seed: int = 0,
-) -> tuple[Model, Params]:
+    data_parallel_size: int = 1,
+    tensor_parallel_size: int = 1,
+    enable_expert_parallel: bool = False,
+    devices: Sequence[jax.Device] | None = None,
+) -> tuple[Model, Masters]:
     """Loads a model and its float32 parameters. The arguments mean what they do for `LLM`."""
-    jax_setup.use_compilation_cache()
     checkpoint = open_checkpoint(
         model, load_format=load_format, hf_overrides=hf_overrides, seed=seed, revision=revision
     )
-    engram_tables = checkpoint.engram_tables(tokenizer)
-    params = jax.jit(expand)(checkpoint.load(jnp.float32))
-    names = ("tables", "table_of_layer") if params.moe else ()
-    hashing = {name: getattr(params.moe.routing, name) for name in names}
-    static = Model(checkpoint.config, jax.device_get(hashing), engram_tables)
-    return static, _with_routing(params, dict.fromkeys(hashing))
+    settings = Settings(
+        data_parallel_size=data_parallel_size,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
+    )
+    config, layout = checkpoint.config, Layout.of(settings)
+    layout.check(config)
+    jax_setup.use_compilation_cache()
+    with jax_setup.without_context_mesh():
+        if devices is None and layout.devices == 1:
+            devices = [*jax.device_put(0).devices()]  # which follows `jax.default_device`
+        mesh, _ = jax_setup.start_meshes(settings, jax_setup.checked_devices(devices, settings))
+        static = Model(config, mesh, layout, checkpoint, checkpoint.engram_tables(tokenizer))
+        return static, load_masters(checkpoint, layout, mesh)
+
+
+def save(model: Model, params: Masters, folder: str | os.PathLike[str]) -> None:
+    """Writes a checkpoint in the released layout. The folder must be new or empty."""
+    _check_params(model, params)
+    saving.save(model._checkpoint, params, folder)
+
+
+def token_logprobs(
+    model: Model,
+    params: Masters,
+    tokens: ArrayLike,  # [T] ids, or a batch [B, T]
+    segment_ids: ArrayLike | None = None,  # like `tokens`: a sequence starts where the id changes
+    temperature: float = 1.0,
+    dtype: str = "auto",
+) -> Array:
+    """Returns the log-probability [..., T - 1] of each token after the first, as the engine would.
+
+    It is 0 for a token that starts a sequence. `temperature` and `dtype` must be static.
+    """
+    _check_params(model, params)
+    ids = jnp.asarray(tokens)
+    segments = jnp.zeros_like(ids) if segment_ids is None else jnp.asarray(segment_ids)
+    if ids.ndim not in (1, 2) or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"tokens must be integer ids [T] or [B, T], got {jax.typeof(ids)}.")
+    if segments.shape != ids.shape or not jnp.issubdtype(segments.dtype, jnp.integer):
+        wanted = f"integers {[*ids.shape]}, like tokens"
+        raise ValueError(f"segment_ids must be {wanted}, got {jax.typeof(segments)}.")
+    if isinstance(temperature, jax.core.Tracer):
+        raise ValueError(
+            "temperature must be a Python number, since the sampler inverts it in float64. Close "
+            "over it, or name it in jit's static_argnames."
+        )
+    if dtype not in ("auto", "float32"):
+        raise ValueError(f'dtype must be "auto" or "float32", got {dtype!r}.')
+    inverse = SamplingParams(temperature=temperature).inverse_temperature
+    return _token_logprobs(model, params, ids, segments, segment_ids is not None, inverse, dtype)
+
+
+@jax.jit(static_argnames=("is_packed", "inverse_temperature", "dtype"))
+def _token_logprobs(
+    model: Model,
+    params: Masters,
+    ids: Array,
+    segments: Array,
+    is_packed: bool,
+    inverse_temperature: float,
+    dtype: str,
+) -> Array:
+    config, device, length = model.config, model.mesh.devices.flat[0], ids.shape[-1]
+    # A TPU's kernels read weights that have been repacked on the host.
+    kernels = "xla" if device.platform == "tpu" else "auto"
+    engine = build_model(config, dtype, kernels, device, model._layout)
+    rows, position = jnp.atleast_2d(ids).astype(jnp.int32), positions(jnp.atleast_2d(segments))
+    known = jnp.clip(rows, 0, config.vocab_size - 1)
+    lookups = jax.vmap(partial(_engram_rows, model))(known, position)
+    batch = Pack(known, position, lookups, longest=length, sequences=length if is_packed else 1)
+    packed = pack(jax.lax.stop_gradient(params), engine.dtype)
+    # The parameters may have been moved since they were loaded, to a mesh of the user's own.
+    mesh = model.mesh if model.mesh.size > 1 else _mesh_of(params, ids)
+    logprobs = batch_logprobs(engine, mesh, inverse_temperature, params.weights, packed, batch)
+    # JAX cannot raise under jit, so a sequence's results are NaN from its first bad id on.
+    column = jnp.arange(length)
+    spoilt = jax.lax.cummax(jnp.where(known != rows, column, -1), axis=1) >= column - position
+    logprobs = jnp.where(spoilt[:, 1:], jnp.nan, logprobs[:, :-1])
+    return jnp.where(position[:, 1:] > 0, logprobs, 0).reshape(*ids.shape[:-1], length - 1)
 
 
 def forward(
     model: Model,
-    params: Params,
+    params: Masters,
     tokens: ArrayLike,  # [T] ids, from position 0
     *,
     experts: Mapping[int, ArrayLike] | None = None,  # [T, k], to replay
@@ -108,13 +187,12 @@ def forward(
         "experts": _checked_replay("experts", experts, len(ids), routed),
         "picks": _checked_replay("picks", picks, len(ids), dict.fromkeys(top_k)),
     }
-    params = _with_routing(params, jax.tree.map(jnp.asarray, model._hashing))
-    inner = sequence.sequence_model(config, rounding)
+    weights, inner = params.with_tables(), sequence.sequence_model(config, rounding)
     with jax.default_matmul_precision("highest"):
-        streams = rounding.of_activation(embedding.embed(inner, params, ids))
-        lookups = _engram_rows(model, ids)
-        streams, traces = sequence.forward(inner, params, streams, ids, lookups, **forced)
-        logits = embedding.logits(inner, params, streams)
+        streams = rounding.of_activation(embedding.embed(inner, weights, ids))
+        lookups = _engram_rows(model, ids, jnp.arange(len(ids)))
+        streams, traces = sequence.forward(inner, weights, streams, ids, lookups, **forced)
+        logits = embedding.logits(inner, weights, streams)
     # JAX clamps a bad id and cannot raise under jit, so logits are NaN from the first bad id on.
     valid = jnp.cumsum((ids < 0) | (ids >= config.vocab_size)) == 0
     widths = top_k | {layer: max(top_k[layer], x.shape[1]) for layer, x in forced["picks"].items()}
@@ -128,21 +206,17 @@ def forward(
     )
 
 
-def expand(params: Params) -> Params:
-    """Returns the parameters with every packed matrix expanded exactly to float32."""
-
-    def plain(leaf: Any) -> Any:
-        if isinstance(leaf, Split):
-            return Plain(jax.vmap(leaf.expand)(jnp.arange(len(leaf.terms))))
-        if isinstance(leaf, Plain | Fp8 | Tiled):
-            group = leaf.input_group
-            return Dequantized(leaf.expand(), group) if group else Plain(leaf.expand())
-        return leaf
-
-    return jax.tree.map(plain, params, is_leaf=lambda node: hasattr(node, "expand"))
+def _check_params(model: Model, params: Masters) -> None:
+    check_same_model("The parameters' model", checked_types(params).formats.config, model.config)
 
 
-def _engram_rows(model: Model, ids: Array) -> Array | None:
+def _mesh_of(*arrays: Any) -> AnyMesh | None:
+    """Returns a mesh of several devices on which any of the arrays lies, unless in `shard_map`."""
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
+    return next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
+
+
+def _engram_rows(model: Model, ids: Array, position: Array) -> Array | None:
     """Looks up each token's n-grams by a host callback, since Engram's tables stay on the host."""
     if not (tables := model._engram_tables) or not (engram := model.config.engram):
         return None
@@ -151,15 +225,9 @@ def _engram_rows(model: Model, ids: Array) -> Array | None:
     return jax.pure_callback(
         lambda grams: tables.rows(np.asarray(grams)),
         jax.ShapeDtypeStruct((len(ids), *engram.shape), jnp.uint32),
-        jnp.where(earlier < 0, -1, clamped[earlier]),
+        jnp.where(position[:, None] < jnp.arange(engram.longest), -1, clamped[earlier]),
         vmap_method="sequential",
     )
-
-
-def _with_routing(params: Params, fields: Mapping[str, Any]) -> Params:
-    if not params.moe:
-        return params
-    return params.replace(moe=params.moe.replace(routing=params.moe.routing.replace(**fields)))
 
 
 def _checked_replay(

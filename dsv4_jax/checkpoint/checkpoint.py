@@ -91,7 +91,7 @@ class Checkpoint:
 
     def sources(self) -> dict[str, Source]:
         """Returns the `Source` of each parameter's pieces, by the parameter's name."""
-        names = self._stored_as  # which checks the headers
+        names = self.stored_as  # which checks the headers
         if self.dummy_seed is not None:
             return dict.fromkeys(names, DummySource(self.config, self.dummy_seed))
         sources: dict[str, Source] = dict.fromkeys(names, TensorSource(self._released))
@@ -104,7 +104,7 @@ class Checkpoint:
     def storages(self, dtype: DTypeLike) -> dict[str, Storage]:
         """Returns how `load` would hold each parameter, by its name. No weight is read."""
         specs = specs_of(describe_params(self.config))
-        return {spec.name: held_as(spec, self._stored_as[spec.name], dtype) for spec in specs}
+        return {spec.name: held_as(spec, self.stored_as[spec.name], dtype) for spec in specs}
 
     def expected_storages(self, dtype: DTypeLike) -> dict[str, Storage]:
         """Returns `storages`, or an estimate from the config if files would have to be fetched."""
@@ -182,7 +182,7 @@ class Checkpoint:
         return list(self._inventory(lambda name: not self.naming.is_draft(name)).tensors.values())
 
     @cached_property
-    def _stored_as(self) -> dict[str, Storage]:
+    def stored_as(self) -> dict[str, Storage]:
         """Says how each parameter is stored. Checking tens of thousands of headers is done once."""
         description = describe_params(self.config)
         if self.dummy_seed is not None:

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -24,6 +24,10 @@ from dsv4_jax.checkpoint.inventory import Ignored, Inventory
 from dsv4_jax.checkpoint.loading import pieces, shards
 from dsv4_jax.checkpoint.loading.pieces import Piece
 from dsv4_jax.checkpoint.loading.repacking import repack_piece
+from dsv4_jax.checkpoint.masters.params import checked_types
+from dsv4_jax.checkpoint.masters.saving import released_tensors
+from dsv4_jax.checkpoint.masters.staging import stage_masters
+from dsv4_jax.checkpoint.matching import SAME_FORM, check_same_model, check_same_storages
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.sizes import format_size
 from dsv4_jax.families.registry import describe_params, naming_of
@@ -36,7 +40,6 @@ from pallas_kernels.formats.tpu import Lanewise
 Swap = Callable[[Params], Params]
 
 _STAGING_MARGIN = 1.1  # for the pieces that are being read and packed
-_SAME_FORM = "Another form would recompile the model; load it afresh instead"
 _SOURCE = "The update"
 _MISSING = _SOURCE + ": tensor {} is missing; quantised values and scales come together."
 
@@ -59,14 +62,16 @@ class _Patch(NamedTuple):
 
 
 def stage_update(
-    source: Checkpoint | Mapping[str, Any],
+    source: Checkpoint | Params | Mapping[str, Any],
     config: ModelConfig,
     params: Params,
     dtype: DTypeLike,
     experts: ExpertStore | None = None,  # the offloaded experts, which `params` lack
     host_bytes: float = math.inf,  # the host memory that is free for staging
 ) -> Swap:
-    """Reads, checks and packs `source` in host memory, and leaves the weights as they are.
+    """Reads, checks and packs `source`, and leaves the weights as they are.
+
+    Master weights are packed on their devices, and anything else in host memory.
 
     The function returned consumes the parameters that it is given, and writes into `experts`. Its
     result differs from them only in its values, so nothing that takes them is compiled again.
@@ -74,6 +79,8 @@ def stage_update(
     model = _Loaded(config, _with_bank(params, experts), dtype, experts)
     if isinstance(source, Checkpoint):
         return _stage_checkpoint(source, model, host_bytes)
+    if isinstance(source, Params):
+        return stage_masters(checked_types(source), config, model.params, dtype, experts)
     is_draft = naming_of(config).is_draft
     inventory = _inventory_of(source, config, lambda name: is_draft(name) and not config.draft)
     if not inventory.tensors:
@@ -84,11 +91,13 @@ def stage_update(
 
 
 def stage_tables(
-    source: Checkpoint | Mapping[str, Any], config: ModelConfig, tables: EngramTables | None
+    source: Checkpoint | Params | Mapping[str, Any],
+    config: ModelConfig,
+    tables: EngramTables | None,
 ) -> EngramTables | None:
     """Returns the Engram tables that go with a staged update. The loaded `tables` stay usable."""
-    if not tables:
-        return None
+    if not tables or isinstance(source, Params):  # the tables are not trained
+        return tables
     if isinstance(source, Checkpoint):
         origin, staged = str(source.folder), source.engram_tables(loaded=tables)
     else:
@@ -108,12 +117,7 @@ def stage_tables(
 def _stage_checkpoint(source: Checkpoint, model: _Loaded, host_bytes: float) -> Swap:
     config, params, dtype, experts = model
     origin = source.folder or "The preset"
-    new_config = source.config
-    # As in vLLM, replies go on ending where they did, whatever further end tokens an update lists.
-    if set(new_config.eos_token_ids[:1]) <= set(config.eos_token_ids):
-        new_config = replace(new_config, eos_token_ids=config.eos_token_ids)
-    if difference := next(_differences(new_config, config, "config"), None):
-        raise CheckpointError(f"{origin} is another model than the loaded one: {difference}.")
+    check_same_model(origin, source.config, config)
     size = _STAGING_MARGIN * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params))
     if source.dummy_seed is None and size > host_bytes:
         raise CheckpointError(
@@ -121,14 +125,7 @@ def _stage_checkpoint(source: Checkpoint, model: _Loaded, host_bytes: float) -> 
             f"but only {format_size(int(host_bytes))} are free. Update tensors by name, some at a "
             "time, or load the model afresh."
         )
-    loaded = by_name(describe_params(config), params)
-    held = {name: pieces.storage_of(param) for name, param in loaded.items()}
-    for name, storage in source.storages(dtype).items():
-        if storage is not held[name]:
-            raise CheckpointError(
-                f"{origin}: parameter {name} is {storage.name}, but the loaded one is "
-                f"{held[name].name}. {_SAME_FORM}."
-            )
+    check_same_storages(origin, source.storages(dtype), by_name(describe_params(config), params))
     if source.dummy_seed is not None:  # nothing to read, and devices may round differently
         return partial(_replace_with_dummy, source, dtype, experts)
     with jax.default_device(pieces.host_device()):
@@ -137,22 +134,6 @@ def _stage_checkpoint(source: Checkpoint, model: _Loaded, host_bytes: float) -> 
         if not is_packed_finite(param):
             raise CheckpointError(f"{origin}: parameter {name} {NOT_FINITE}.")
     return partial(_replace, staged, experts)
-
-
-def _differences(new: Any, old: Any, path: str) -> Iterator[str]:
-    """Yields a description of each field in which two configs differ."""
-    if is_dataclass(new) and type(new) is type(old):
-        for name in (field.name for field in fields(new) if field.compare):
-            yield from _differences(getattr(new, name), getattr(old, name), f"{path}.{name}")
-    elif new == old:
-        return
-    elif not (isinstance(new, tuple) and any(map(is_dataclass, new))):
-        yield f"{path} is {new}, not {old}"
-    elif len(new) != len(old):
-        yield f"{path} has {len(new)} entries, not {len(old)}"
-    else:
-        for index, pair in enumerate(zip(new, old, strict=True)):
-            yield from _differences(*pair, f"{path}[{index}]")
 
 
 def _replace(staged: Params, experts: ExpertStore | None, params: Params) -> Params:
@@ -200,7 +181,7 @@ def _stage_tensors(inventory: Inventory, model: _Loaded) -> Swap:
             new, loaded = pieces.held_as(spec, storage, dtype), storages[spec]
             if new is not loaded and (new, loaded) != (Storage.BF16, Storage.F32):
                 cause = f"is {storage.name}, but the loaded one is {loaded.name}"
-                raise tensor.error(f"{cause}. {_SAME_FORM}")
+                raise tensor.error(f"{cause}. {SAME_FORM}")
     patches: dict[ParamSpec, dict[jax.Device, list[_Patch]]] = {spec: {} for spec in storages}
     with jax.default_device(pieces.host_device()):
         for spec, param in loaded_as.items():
@@ -297,9 +278,12 @@ def _inventory_of(arrays: Mapping[str, Any], config: ModelConfig, ignored: Ignor
     return Inventory(tensors, naming_of(config), ignored, _MISSING.format)
 
 
-def to_numpy(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def to_numpy(arrays: Params | Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Returns an update's tensors in host memory, by name. Master weights are quantised first."""
+    if isinstance(arrays, Params):
+        return dict(released_tensors(checked_types(arrays)))
     if not isinstance(arrays, Mapping):
-        expected = "a checkpoint or a mapping of names to arrays"
+        expected = "a checkpoint, what `functional.load` returns, or a mapping of names to arrays"
         raise CheckpointError(f"An update is {expected}, not a {type(arrays).__name__}.")
     return {name: _checked(name, array) for name, array in arrays.items()}
 

@@ -1,21 +1,47 @@
 """Writes tensors as safetensors shards with an index, as the releases are laid out."""
 
 import json
+import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, INDEX_FILE, Tensor
+from dsv4_jax.config.saving import copy_permissions
 from dsv4_jax.families.tensors.dtypes import DTYPE_NAMES, DTYPES, TensorType
 
-NamedTensors = Iterable[tuple[str, np.ndarray]]
+NamedTensors = Iterable[tuple[str, np.ndarray | Tensor]]
 
 _COPY_BYTES = 32 << 20
 _BLOCK = re.compile(r"^(?:model\.)?(?:layers|mtp)\.\d+")
+
+
+@contextmanager
+def new_folder(output: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields an empty folder to fill, which then appears as `output`, whole or not at all."""
+    target = Path(os.path.realpath(os.path.expanduser(output)))
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise CheckpointError(f"{target} exists and is not an empty folder. Name a new one.")
+        if target.is_mount():
+            raise CheckpointError(f"{target} is a mount point. Name a new folder inside it.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", f"{target.name}.", target.parent) as scratch:
+            folder = Path(scratch, "checkpoint")  # unlike `scratch`, with the usual permissions
+            folder.mkdir()
+            yield folder
+            if target.exists():
+                copy_permissions(target, folder)
+            folder.rename(target)
+    except OSError as error:
+        raise CheckpointError(f"{target} cannot be written: {error}.") from error
 
 
 def write_checkpoint(
@@ -33,7 +59,7 @@ def write_checkpoint(
     total = 0
     named = tensors.items() if isinstance(tensors, Mapping) else tensors
     for _, block in groupby(named, lambda pair: _BLOCK.findall(pair[0])):
-        shard = {name: np.asarray(tensor) for name, tensor in block}
+        shard = {name: x if isinstance(x, Tensor) else np.asarray(x) for name, x in block}
         partial = folder / f"shard-{len(written)}.partial"  # its name needs the number of shards
         write_safetensors(partial, shard)
         written[partial] = list(shard)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.model.params import Params
 from dsv4_jax.outputs import Trace
 from dsv4_jax.sampling.controls import TokenLists
 from dsv4_jax.sampling.params import SamplingParams
@@ -96,7 +97,7 @@ class Device(PageCopier, Protocol):
     def numerics(self) -> bytes:
         """Returns a digest of all that a cached page depends on, apart from its tokens."""
 
-    def stage_update(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+    def stage_update(self, weights: str | os.PathLike[str] | Params | Mapping[str, Any]) -> None:
         """Reads and checks new weights. After a ValueError, the old ones still serve."""
 
     def apply_update(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from dsv4_jax.cache.pages import PAGED, TILE_PAGES, Lifetime
 from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.checkpoint.update import to_numpy
+from dsv4_jax.model.params import Params
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts
@@ -102,8 +103,12 @@ class Runner:
     def numerics(self) -> bytes:
         return numerics_digest(self.hosts.ask(Worker.numerics))
 
-    def stage_update(self, weights: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        source = os.fspath(weights) if isinstance(weights, str | os.PathLike) else to_numpy(weights)
+    def stage_update(self, weights: str | os.PathLike[str] | Params | Mapping[str, Any]) -> None:
+        source: Any = weights
+        if isinstance(weights, str | os.PathLike):
+            source = os.fspath(weights)
+        elif not isinstance(weights, Params) or self.hosts.worker.settings.nnodes > 1:
+            source = to_numpy(weights)  # other processes are sent plain values
         try:
             self.hosts.ask(Worker.stage_update, source)
         except ValueError:

@@ -175,8 +175,8 @@ class Worker:
         written = self.programs.write_pages[kind](self._pools(kind), replica, pages, words)
         self.state = self.state.replace(pools=self.state.pools | written)
 
-    def stage_update(self, weights: str | Mapping[str, Any]) -> None:
-        """Reads and checks new weights, from a checkpoint or from tensors, for `end_update`."""
+    def stage_update(self, weights: str | Params | Mapping[str, Any]) -> None:
+        """Reads and checks a checkpoint, a trainer's parameters or tensors, for `end_update`."""
         source: Any = weights
         settings, config = self.settings, self.model.config
         if isinstance(weights, str):

@@ -68,7 +68,7 @@ def pack_controls(params: SamplingParams, key: np.ndarray, prompt_length: int) -
         prompt_length + params.min_tokens,
     ]
     floats = [
-        1 if params.greedy else max(1 / params.temperature, 1e-30),  # never 0: 0 * inf is NaN
+        params.inverse_temperature,
         params.top_p,
         params.min_p,
         params.presence_penalty,

@@ -114,6 +114,11 @@ class SamplingParams:
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
 
+    @property
+    def inverse_temperature(self) -> float:
+        """Returns the factor of the logits. It is never 0, since 0 * inf is NaN."""
+        return 1.0 if self.greedy else max(1 / float(self.temperature), 1e-30)
+
     def _copy_collections(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         words = self.bad_words

@@ -10,10 +10,10 @@ from ml_dtypes import bfloat16
 
 from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.files import read_json
+from dsv4_jax.checkpoint.masters.params import expand
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.update import stage_update
 from dsv4_jax.checkpoint.writer import write_checkpoint
-from dsv4_jax.functional import expand
 from dsv4_jax.parallel.layout import Layout
 from tests.checkpoint.quantizers import quantized, to_fp8
 from tests.goldens import golden_folder, tensors_of

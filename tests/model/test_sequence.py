@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dsv4_jax import functional
+from dsv4_jax.checkpoint.masters.params import expand
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.model import embedding, sequence
 from tests.compiling import quick_jit
@@ -17,7 +17,7 @@ GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
 @cache
 def load(name):
     checkpoint = open_checkpoint(str(GOLDENS / name))
-    params = quick_jit(functional.expand)(checkpoint.load(jnp.float32, progress=False))
+    params = quick_jit(expand)(checkpoint.load(jnp.float32, progress=False))
     expected = np.load(GOLDENS / name / "expected.npz")
     return sequence.sequence_model(checkpoint.config), params, expected
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import jax
@@ -11,11 +10,9 @@ import jax.numpy as jnp
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.converted.manifest import DRAFT_FILE, ENGRAM_FILE, write_manifest
 from dsv4_jax.checkpoint.converted.packed_params import save_params
-from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import CONFIG_FILE, TEXT_FILES, TOKENIZER_FILE
 from dsv4_jax.checkpoint.loading.pieces import host_device
-from dsv4_jax.checkpoint.writer import write_json, write_safetensors
-from dsv4_jax.config.saving import copy_permissions
+from dsv4_jax.checkpoint.writer import new_folder, write_json, write_safetensors
 from dsv4_jax.families.registry import naming_of
 
 
@@ -26,22 +23,8 @@ def convert(
 
     `tokenizer` is a file to replace the source's own.
     """
-    target = Path(os.path.realpath(os.path.expanduser(output)))
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise CheckpointError(f"{target} exists and is not an empty folder. Name a new one.")
-        if target.is_mount():
-            raise CheckpointError(f"{target} is a mount point. Name a new folder inside it.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f"{target.name}.", target.parent) as scratch:
-            folder = Path(scratch, "checkpoint")  # unlike `scratch`, with the usual permissions
-            folder.mkdir()
-            _write(source, folder, tokenizer)
-            if target.exists():
-                copy_permissions(target, folder)
-            folder.rename(target)
-    except OSError as error:
-        raise CheckpointError(f"{target} cannot be written: {error}.") from error
+    with new_folder(output) as folder:
+        _write(source, folder, tokenizer)
 
 
 def _write(source: Checkpoint, folder: Path, tokenizer: Path | None) -> None:

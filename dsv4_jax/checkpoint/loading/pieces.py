@@ -158,10 +158,10 @@ def pack_arranged(spec: ParamSpec, held: Storage, arrays: list[np.ndarray]) -> A
     """Packs values and any scales that have the axes of `spec.shape`, and narrow floats as bits."""
     if spec.form is not Form.SPLIT:
         # A program that started sooner would hold up the device until its input had arrived.
-        return _pack(spec, held, *jax.block_until_ready(jax.device_put(arrays)))
+        return pack(spec, held, *jax.block_until_ready(jax.device_put(arrays)))
     # The only packing that does arithmetic, and devices disagree about subnormal numbers.
     with jax.default_device(host_device()):
-        packed = jax.device_get(_pack(spec, held, *arrays))
+        packed = jax.device_get(pack(spec, held, *arrays))
     return jax.device_put(packed)
 
 
@@ -183,10 +183,10 @@ def packed_type(spec: ParamSpec, held: Storage) -> Any:
     def abstract(shape: Shape, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
-    def pack(*arrays: Any) -> Any:
-        return _pack(spec, held, *_arranged(spec, held, *arrays))
+    def packed(*arrays: Any) -> Any:
+        return pack(spec, held, *_arranged(spec, held, *arrays))
 
-    return jax.eval_shape(pack, *_blank(spec, held, _whole(spec), abstract))
+    return jax.eval_shape(packed, *_blank(spec, held, _whole(spec), abstract))
 
 
 # Compiled apart from packing, whose transposes could make XLA copy the stack to another layout.
@@ -261,7 +261,8 @@ def _read_part(
             raise tensor.error(f"{sends}, but there are {spec.count} experts")
 
 
-def _pack(spec: ParamSpec, held: Storage, *arrays: Any) -> Any:
+def pack(spec: ParamSpec, held: Storage, *arrays: Any) -> Any:
+    """Wraps or tiles what `pack_arranged` takes. It moves no array, so it may be traced."""
     match spec.form, held:
         case Form.FLOATS | Form.EXPERT_IDS, _:
             return arrays[0]
