@@ -56,10 +56,9 @@ def share_programs():
     programs.programs = functools.cache(programs.programs)  # before any module imports the name
 
     from dsv4_jax.runtime import startup
-    from dsv4_jax.runtime.ffn_split import programs as stages
+    from dsv4_jax.runtime.ffn_split import programs as split
 
-    stages.AttentionPrograms = functools.cache(stages.AttentionPrograms)
-    stages.FfnPrograms = functools.cache(stages.FfnPrograms)
+    split.split_step_program = functools.cache(split.split_step_program)
     startup.free_loading_programs = lambda: None
 
 

@@ -1,9 +1,10 @@
 """Runs the backbone over a flat list of token rows, which serves both prefill and decode."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ from pallas_kernels.expert_bank.reference import ExpertBank
 # With this many rows for each expert, a step needs nearly all of them and computes long enough
 # to hide some of their transfer, so it streams offloaded layers whole.
 STREAMING_ROWS_PER_EXPERT = 16
+
+C = TypeVar("C")
 
 
 class Forward(NamedTuple):
@@ -153,7 +156,7 @@ def _run_layers(
     rows: Rows,
     carry: Carry,
 ) -> tuple[Carry, LayerOutputs]:
-    """Runs `specs`, the layers from `first` on, with one scan for each repeating pattern."""
+    """Runs `specs`, the layers from `first` on."""
     addressing = attrgetter("window", "rotary", "compression")  # all that metadata depends on
     places = tables, rows.slot, rows.position, rows.floor
     metadata = {
@@ -161,25 +164,45 @@ def _run_layers(
         for key, spec in {addressing(spec): spec for spec in specs}.items()
     }
 
-    def pattern(run: Run, carry: Carry, inputs: Any) -> tuple[Carry, LayerOutputs]:
-        (repeat, forced_choices), outputs = inputs, []
-        for offset, spec in enumerate(run.pattern):
-            experts, picks = forced_choices[offset]
-            layer = _bind_in_run(model, params, run, offset, repeat)
-            attend = partial(paged_attention, metadata[addressing(spec)], picks)
-            carry, choices = run_layer(layer, rows, carry, attend, experts)
-            outputs.append((choices, streams.settle(model, carry.streams).values))
-        return carry, outputs
+    def run(layer: BoundLayer, carry: Carry, forced: Choices) -> tuple[Carry, Any]:
+        attend = partial(paged_attention, metadata[addressing(layer.spec)], forced.picks)
+        carry, choices = run_layer(layer, rows, carry, attend, forced.experts)
+        return carry, (choices, streams.settle(model, carry.streams).values)
 
     if carry.bank is not None and (streamed := _streamed(model, specs, first, len(rows.slot))):
         carry = carry._replace(bank=carry.bank.start_streaming(streamed))
+    carry, outputs = scan_layers(model, params, specs, first, forced, run, carry)
+    return carry._replace(bank=carry.bank and carry.bank.stop_streaming()), outputs
+
+
+def scan_layers(
+    model: Model,
+    params: Params,
+    specs: tuple[Layer, ...],
+    first: int,
+    forced: list[Choices] | None,  # by layer, for the whole model
+    body: Callable[[BoundLayer, C, Choices], tuple[C, Any]],
+    carry: C,
+) -> tuple[C, list[Any]]:
+    """Calls `body` on `specs`, the layers from `first` on, with a scan for each repeating pattern.
+
+    Returns the last carry, and what `body` gave for each layer.
+    """
+
+    def pattern(run: Run, carry: C, inputs: Any) -> tuple[C, list[Any]]:
+        (repeat, forced_choices), outputs = inputs, []
+        for offset, choices in enumerate(forced_choices):
+            carry, output = body(_bind_in_run(model, params, run, offset, repeat), carry, choices)
+            outputs.append(output)
+        return carry, outputs
+
     outputs = []
     for run in cut_into_runs(specs, first):
         inputs = jnp.arange(run.repeats), _by_repeat(run, forced)
         carry, stacked = lax.scan(partial(pattern, run), carry, inputs)
         for repeat in range(run.repeats):
             outputs += jax.tree.map(itemgetter(repeat), stacked)
-    return carry._replace(bank=carry.bank and carry.bank.stop_streaming()), outputs
+    return carry, outputs
 
 
 def _streamed(model: Model, specs: tuple[Layer, ...], first: int, rows: int) -> range:

@@ -37,13 +37,20 @@ def start_loop(model: Model, values: Array) -> Streams:
     A scan's carry must keep its structure. So if layers `defer` their writes, these streams have
     a pending write too, which is an identity and changes nothing.
     """
+    streams = start(model, values)
     if not _defers(model):
-        return start(model, values)
-    (tokens, n, _), nothing = values.shape, jnp.zeros_like(values[:, 0])
+        return streams
+    return defer(model, awaiting_zeros(model, streams), jnp.zeros_like(values[:, 0]))
+
+
+def awaiting_zeros(model: Model, streams: Streams) -> Streams:
+    """Returns the streams as a sublayer's `read` leaves them, such that zeros change nothing."""
+    streams = settle(model, streams)
     if not model.config.layers[0].residual:
-        return Streams(values, None, None, nothing)
+        return streams
+    tokens, n, _ = streams.values.shape
     identity = jnp.broadcast_to(jnp.eye(1 + n, n, -1, jnp.float32), (tokens, 1 + n, n))
-    return Streams(values, None, identity, nothing)
+    return streams._replace(mixing=identity)
 
 
 def read(

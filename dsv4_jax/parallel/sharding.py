@@ -1,6 +1,6 @@
 """Says how the state is sharded over the mesh. A weight's sharding is in its `ParamSpec`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding
@@ -10,11 +10,17 @@ from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA, TENSOR, AnyMesh, Layou
 
 REPLICATED = P()
 BY_REPLICA = P(DATA)  # [slots, ...] or [rows, ...]
-BY_DEVICE = P(AXES)  # [rows, ...] that pass between programs, and may differ on every device
 BANKS = P(None, AXES)  # each array of an `ExpertBank`, which differs on every device
 REPLICA_POOL = P(None, DATA)  # [layers, units, ...] that every context shard holds
 STRIPED_POOL = P(None, (DATA, CONTEXT))  # entries and index keys
 POOL_BY_HEADS = P(None, (DATA, CONTEXT), None, TENSOR)  # entries that hold several KV heads
+
+
+class Ffns(NamedTuple):
+    """Holds the part of `Params` that lies on the FFN devices."""
+
+    moe: Any
+    mlp: Any
 
 
 def mesh_part(params: Any, layout: Layout) -> Any:

@@ -18,12 +18,11 @@ from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.parallel.sharding import mesh_part
+from dsv4_jax.parallel.sharding import Ffns, mesh_part
 from dsv4_jax.planning.floor import cache_bytes, touched_share
 from dsv4_jax.planning.tpu_slices import CompiledStep, filling, topology_devices
 from dsv4_jax.planning.traffic import step_traffic
 from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_step
-from dsv4_jax.runtime.ffn_split.stages import Ffns
 from dsv4_jax.runtime.fit import Room, fit
 from dsv4_jax.runtime.fit.needs import ffn_needs, host_needs, mesh_needs
 from dsv4_jax.runtime.fit.room import free_disk_bytes
@@ -157,7 +156,7 @@ def plan(
         **step_fields(0, _floor_bytes(model, params, requests, context)),
     )
     if layout.ffn:
-        memory = ffn_needs(served, weights, capacity.offloaded, largest)
+        memory = ffn_needs(settings, served, weights, capacity)
         ffn_step = step_fields(1, _weight_floor_bytes(model, ffns, requests))
         return replace(result, ffn=MeshPlan(layout.ffn, memory, **ffn_step))
     if not (compiles and isinstance(target, Slice)):

@@ -5,27 +5,22 @@ experts chosen evenly, and with picks spread evenly over the shards and shared o
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from dsv4_jax.cache.pages import pages_for
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.collectives import Axes, all_to_all
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.parallel.sharding import mesh_part
-from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state, abstract_step
-from dsv4_jax.runtime.ffn_split import programs
-from dsv4_jax.runtime.ffn_split.stages import Ffns, microbatch_rows
+from dsv4_jax.runtime.compile.abstract import abstract_step
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import blank_inputs
 from pallas_kernels.send_rows.reference import Stored
 
 
@@ -38,31 +33,18 @@ class Traffic:
     across: int = 0  # to the other side
     collectives: int = 0  # how many there are on its own mesh
 
-    def count(self, times: int, jaxpr: Jaxpr) -> None:
-        """Adds the collectives of `times` runs of `jaxpr`."""
+    def count(self, jaxpr: Jaxpr) -> None:
+        """Adds the collectives of `jaxpr`."""
         for runs, size in _collectives(jaxpr, self.layout):
-            self.within += times * runs * size
-            self.collectives += times * runs
+            self.within += runs * size
+            self.collectives += runs
 
-    def run(self, times: int, program: Any, *arrays: Any, **static: Any) -> Any:
-        """Counts the collectives of `times` runs of `program`, and returns its output shapes."""
-        traced = program.trace(*arrays, **static)
-        self.count(times, traced.jaxpr.jaxpr)
-        return traced.out_info
-
-    def send(self, times: int, arrays: Any, receivers: int) -> Any:
-        """Counts `times` transfers of `arrays` to the other side, and returns their shapes there.
-
-        Each of the `receivers` devices gets one sender's rows.
-        """
-        senders = self.layout.devices
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-        self.across += times * size // senders
-
-        def received(x: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((x.shape[0] // senders * receivers, *x.shape[1:]), x.dtype)
-
-        return jax.tree.map(received, arrays)
+    def count_crossings(self, jaxpr: Jaxpr, senders: range) -> None:
+        """Adds what each of `senders`, which are ranks of the joint mesh, sends across."""
+        for runs, equation in _equations(jaxpr):
+            if equation.primitive.name == "ppermute":
+                sends = sum(source in senders for source, _ in equation.params["perm"])
+                self.across += runs * sends * _operand_bytes(equation) // len(senders)
 
 
 def step_traffic(
@@ -78,7 +60,7 @@ def step_traffic(
     if layout.ffn:
         return _split_traffic(model, capacity, bucket)
     if layout.devices > 1:
-        traffic.count(1, abstract_step(model, capacity, bucket).jaxpr.jaxpr)
+        traffic.count(abstract_step(model, capacity, bucket).jaxpr.jaxpr)
     return (traffic,)
 
 
@@ -102,42 +84,39 @@ def _send_usual_rows(
     return jnp.broadcast_to(arrived[:, :1], (*leaving.shape, *arrived.shape[2:]))
 
 
-def _collectives(jaxpr: Jaxpr, layout: Layout, runs: int = 1) -> Iterator[tuple[int, int]]:
-    """Yields how often each all-gather or all-to-all runs, and the bytes that a device sends."""
+def _collectives(jaxpr: Jaxpr, layout: Layout) -> Iterator[tuple[int, int]]:
+    """Yields how often each collective of one mesh runs, and the bytes that a device sends."""
+    for runs, equation in _equations(jaxpr):
+        if (name := equation.primitive.name) in ("all_gather", "all_to_all", "psum"):
+            groups = equation.params["axis_index_groups"]  # under the FFN split
+            axes = equation.params.get("axis_name") or equation.params["axes"]
+            devices = len(groups[0]) if groups else layout.size(*axes)
+            to_each = {"all_gather": devices, "all_to_all": 1, "psum": 2}[name]
+            yield runs, _operand_bytes(equation) * (devices - 1) * to_each // devices
+
+
+def _equations(jaxpr: Jaxpr, runs: int = 1) -> Iterator[tuple[int, JaxprEqn]]:
+    """Yields every equation, those in loops and calls too, with how often it runs."""
     for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        if name in ("all_gather", "all_to_all"):
-            devices = layout.size(*params["axis_name"])
-            sent: list[Any] = [x.aval for x in equation.invars]
-            size = sum(x.size * x.dtype.itemsize for x in sent)
-            yield runs, size * (devices - 1) // (devices if name == "all_to_all" else 1)
-        for nested in jaxprs_in_params(params):
-            yield from _collectives(nested, layout, runs * params.get("length", 1))
+        yield runs, equation
+        for nested in jaxprs_in_params(equation.params):
+            yield from _equations(nested, runs * equation.params.get("length", 1))
+
+
+def _operand_bytes(equation: JaxprEqn) -> int:
+    operands: list[Any] = [x.aval for x in equation.invars]
+    return sum(x.size * x.dtype.itemsize for x in operands)
 
 
 def _split_traffic(model: Model, capacity: Capacity, bucket: int) -> tuple[Traffic, Traffic]:
-    """Follows a step through the stages of the FFN split."""
-    layout, sizes = model.layout, microbatch_rows(bucket)
-    layers = programs.layer_arguments(model.config)
-    attention_side, ffn_side = Traffic(layout), Traffic(layout.ffn_side)
-    attention = programs.AttentionPrograms(model, layout.abstract_mesh())
-    ffn_mesh = ffn_side.layout.abstract_mesh()
-    run_ffn = programs.FfnPrograms(model, ffn_mesh).answer
-    all_params, state = abstract_params(model), abstract_state(model, capacity)
-    params, ffns = mesh_part(all_params, layout), Ffns(all_params.moe, all_params.mlp)
-    index = layers[0].indices
-
-    inputs = params, state, blank_inputs(bucket, capacity, model.config)
-    _, *begun = attention_side.run(1, attention.begin, *inputs, bucket=bucket, sizes=sizes)
-    attention_side.run(1, attention.end, params, state, *begun)
-    arrays = params, state.pools, state.tables, index, begun[1][0], None
-    for (spec, is_upper, ffn), count in Counter(layer[:3] for layer in layers).items():
-        times = count * len(sizes)
-        _, carry, ffn_input, _ = attention_side.run(
-            times, attention.attend, *arrays, spec=spec, is_upper=is_upper
-        )
-        lanes = [attention_side.send(times, ffn_input, layout.ffn)] * (layout.devices // layout.ffn)
-        _, ffn_outputs = ffn_side.run(times, run_ffn, ffns, None, index, lanes, spec=ffn)
-        ffn_output, *_ = ffn_side.send(times, ffn_outputs, layout.devices)
-        attention_side.run(times, attention.absorb, carry, ffn_output)
-    return attention_side, ffn_side
+    """Counts each side's branch of the split step, without what only a traced step keeps."""
+    layout, whole = model.layout, abstract_step(model, capacity, bucket).jaxpr.jaxpr
+    used, _ = dce_jaxpr(whole, [True] * len(whole.outvars))
+    choice = next(x for _, x in _equations(used) if x.primitive.name == "cond")
+    on_ffn_side, on_attention_side = (branch.jaxpr for branch in choice.params["branches"])
+    near, far = Traffic(layout), Traffic(layout.ffn_side)
+    near.count(on_attention_side)
+    near.count_crossings(on_attention_side, range(layout.devices))
+    far.count(on_ffn_side)
+    far.count_crossings(on_ffn_side, range(layout.devices, layout.devices + layout.ffn))
+    return near, far

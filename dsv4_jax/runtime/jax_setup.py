@@ -179,8 +179,6 @@ def _first_devices(settings: Settings) -> list[jax.Device]:
     """Starts JAX, and returns the mesh's devices: an equal number of each host's first ones."""
     layout = Layout.of(settings)
     per_host = (layout.devices + layout.ffn) // settings.nnodes
-    if layout.ffn and settings.nnodes > 1 and not backends_are_initialized():
-        _accept_transfers(settings.master_addr, settings.master_port)
     if per_host > 1 and not backends_are_initialized() and not _has_set_cpu_devices():
         jax.config.update("jax_num_cpu_devices", per_host)
     first = start_device(settings.gpu_memory_utilization)
@@ -206,21 +204,6 @@ def _check_free(address: str, port: int) -> None:
     except OSError as error:
         where = f"master_addr={address} and master_port={port}"
         raise ValueError(f"Cannot listen on {where}: {error.strerror}.") from error
-
-
-def _accept_transfers(master_addr: str, master_port: int) -> None:
-    """Lets `device_put` cross hosts, on the interface by which this one reaches the first."""
-    if jax.config.values["jax_cross_host_transfer_socket_address"]:
-        return
-    family, *_, master = socket.getaddrinfo(master_addr, master_port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as route:
-        route.connect(master)  # nothing is sent
-        address = route.getsockname()[0]
-    with socket.create_server((address, 0), family=family) as unused:  # JAX would hang on port 0
-        port = unused.getsockname()[1]
-    host = f"[{address}]" if ":" in address else address
-    jax.config.update("jax_cross_host_transfer_socket_address", f"{host}:{port}")
-    jax.config.update("jax_cross_host_transport_addresses", f"{host}:0")
 
 
 def _has_set_cpu_devices() -> bool:

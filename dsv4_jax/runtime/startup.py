@@ -25,6 +25,8 @@ from dsv4_jax.runtime import fit, jax_setup
 from dsv4_jax.runtime.compile.abstract import abstract_arrays, abstract_params
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import programs
+from dsv4_jax.runtime.ffn_split import placeholders
+from dsv4_jax.runtime.ffn_split.programs import split_programs
 from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.scheduler.capacity import Capacity
@@ -77,6 +79,8 @@ def load_worker(
     mesh, ffn_mesh = jax_setup.start_meshes(settings, devices)
     local_devices = [*mesh.local_devices, *(ffn_mesh.local_devices if ffn_mesh else ())]
     layout, device = Layout.of(settings), local_devices[0]
+    if layout.ffn and device.platform not in placeholders.PLATFORMS:
+        raise ValueError(f"ffn_parallel_size needs GPUs or CPUs, not a {device.device_kind}.")
     model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
     model = replace(model, returned=_returned(settings))
     model.backend.check(model, device)
@@ -84,10 +88,11 @@ def load_worker(
     capacity = _fit(settings, checkpoint, model, room, device)
     tables = checkpoint.engram_tables(settings.tokenizer)
 
-    jitted, lowerings = programs(model, mesh), []
+    jitted = split_programs(model, mesh, ffn_mesh) if ffn_mesh else programs(model, mesh)
+    lowerings = []
     if settings.precompile and device.platform != "cpu":
-        storages = checkpoint.storages(model.dtype)
-        inputs = abstract_arrays(model, capacity, mesh, storages, pinned=_pins(mesh))
+        storages, pinned = checkpoint.storages(model.dtype), _pins(mesh)
+        inputs = abstract_arrays(model, capacity, mesh, storages, pinned=pinned, ffn_mesh=ffn_mesh)
         lowerings = [*Signatures(jitted, model, mesh, capacity, *inputs).everything()]
     with compiling(lowerings, progress=True):
         start = time.perf_counter()

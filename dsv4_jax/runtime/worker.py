@@ -234,7 +234,8 @@ class Worker:
         if not self.compile_together:
             return program(*arrays, **static)
         # The first collective fails if a host is 30 s late.
-        shapes = tuple(getattr(array, "shape", ()) for array in jax.tree.leaves(arrays))
+        varying = [array for array in arrays if not isinstance(array, Params | State)]
+        shapes = tuple(getattr(array, "shape", ()) for array in jax.tree.leaves(varying))
         if (key := (program, shapes, *static.values())) not in self._compiled:
             self.compile_together(lambda: program.lower(*arrays, **static).compile())
             self._compiled.add(key)

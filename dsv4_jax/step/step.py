@@ -1,5 +1,6 @@
 """Defines the step, and the programs that set rules and score rows. Shapes are per device."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from dsv4_jax.model.drafters.blocks import DraftInputs
 from dsv4_jax.model.layer import Choices, Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.step import forward
+from dsv4_jax.model.step import Forward, forward
 from dsv4_jax.parallel.collectives import all_rows, gather, has_rank
 from dsv4_jax.parallel.layout import AXES, CONTEXT, DATA
 from dsv4_jax.sampling.controls import TokenRules, unpack_controls
@@ -44,17 +45,18 @@ def step(
     *,
     bucket: int,
     upper_rows: int | None = None,
+    forward: Callable[..., Forward] = forward,  # the FFN split has its own
 ) -> tuple[State, StepResult]:
     """Computes the plan's rows, and samples for each chunk that reaches its sequence's end.
 
     With `upper_rows`, the upper layers have room for only that many of the rows.
     """
-    state, plan, rows = open_step(model, state, inputs, bucket)
+    state, plan, rows = _open_step(model, state, inputs, bucket)
     cache = state.pools, state.tables
     out = forward(model, params, *cache, rows, inputs.forced, upper_rows, state.bank)
-    bank, counts = take_expert_counts(model, out.bank) if out.bank else (None, None)
+    bank, counts = _take_expert_counts(model, out.bank) if out.bank else (None, None)
     state = state.replace(pools=out.pools, bank=bank)
-    state, result = close_step(model, params, state, plan, rows, out.streams, out.taps)
+    state, result = _close_step(model, params, state, plan, rows, out.streams, out.taps)
     traced = out.choices, out.hidden_states
     layers = from_shards(model, traced, bucket=bucket) if inputs.forced else None
     choices = returned_choices(model, out.choices, bucket)
@@ -68,13 +70,13 @@ def returned_choices(model: Model, by_layer: list[Choices], bucket: int) -> Arra
     return from_shards(model, jnp.concatenate(columns, 1), bucket=bucket) if columns else None
 
 
-def take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Array]:
+def _take_expert_counts(model: Model, bank: ExpertBank) -> tuple[ExpertBank, Array]:
     """Returns the hits and misses [1, 2] of all devices' banks, and clears this one's."""
     counts = gather(bank.counts, model.layout.split(*AXES)).sum(0, keepdims=True)
     return bank.replace(counts=jnp.zeros_like(bank.counts)), counts
 
 
-def open_step(
+def _open_step(
     model: Model, state: State, inputs: StepInputs, bucket: int
 ) -> tuple[State, Plan, Rows]:
     """Applies the plan's changes to the slots, and builds the rows that the model takes.
@@ -90,7 +92,7 @@ def open_step(
     return state, plan, Rows(token, slot, position, floor, inputs.engram_rows)
 
 
-def close_step(
+def _close_step(
     model: Model,
     params: Params,
     state: State,

@@ -1,10 +1,10 @@
-"""Wraps the few calls of the CUDA driver that JAX does not offer: pinning, streams and copies."""
+"""Wraps the few calls of the CUDA driver that JAX does not offer: mappings, streams and copies."""
 
 import ctypes
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 Stream = int
@@ -13,6 +13,8 @@ Context = int
 _OUT_OF_MEMORY = 2
 _PER_THREAD_STREAM = 2  # the handle of the calling thread's default stream
 _NON_BLOCKING, _WITHOUT_TIMING, _PORTABLE_AND_MAPPED = 1, 2, 3  # stream, event and memory flags
+_PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3  # an allocation's type, its location and its access
+_BLOCK_BYTES = 32 << 20  # a multiple of any GPU's granularity for mappings
 
 
 @functools.cache
@@ -38,7 +40,7 @@ def _create(name: str, *args: Any) -> int:
 @functools.cache
 def device_context(ordinal: int) -> Context:
     """Returns the context in which JAX runs on that GPU."""
-    device = ctypes.c_int()
+    device = c_int()
     _call("cuDeviceGet", byref(device), ordinal)
     return _create("cuDevicePrimaryCtxRetain", device)
 
@@ -68,6 +70,36 @@ def unpin(address: int) -> None:
     """Unlocks host memory, once no queued work can still reach it."""
     _call("cuCtxSynchronize")
     _call("cuMemHostUnregister", c_void_p(address))
+
+
+def map_one_block_throughout(ordinal: int, size: int) -> int:
+    """Returns the first of `size` addresses on that GPU, all of which lead to one small block.
+
+    They take next to no memory and hold nothing, but reading or writing them does no harm.
+    """
+    span, block_bytes, none = _whole_blocks(size), c_size_t(_BLOCK_BYTES), c_uint64(0)
+    properties = (c_int * 8)(_PINNED, 0, _ON_DEVICE, ordinal)  # a `CUmemAllocationProp`
+    block = c_uint64(_create("cuMemCreate", block_bytes, properties, none))
+    try:
+        start = _create("cuMemAddressReserve", c_size_t(span), c_size_t(0), none, none)
+        for address in range(start, start + span, _BLOCK_BYTES):
+            _call("cuMemMap", c_void_p(address), block_bytes, c_size_t(0), block, none)
+    finally:
+        _call("cuMemRelease", block)  # it lasts for as long as it is mapped
+    access = (c_int * 3)(_ON_DEVICE, ordinal, _READ_WRITE)  # a `CUmemAccessDesc`
+    _call("cuMemSetAccess", c_void_p(start), c_size_t(span), access, c_size_t(1))
+    return start
+
+
+def unmap(start: int, size: int) -> None:
+    """Undoes `map_one_block_throughout`, once no queued work can still reach the addresses."""
+    _call("cuCtxSynchronize")
+    for call in ("cuMemUnmap", "cuMemAddressFree"):
+        _call(call, c_void_p(start), c_size_t(_whole_blocks(size)))
+
+
+def _whole_blocks(size: int) -> int:
+    return (size // _BLOCK_BYTES + 1) * _BLOCK_BYTES
 
 
 def new_stream() -> Stream:

@@ -39,6 +39,7 @@ SPLITS = {
     "2:1": Layout(data=2, ffn=1),
     "2:2": Layout(tensor=2, ffn=2),
     "4:2": Layout(data=2, context=2, ffn=2),
+    "4:1": Layout(context=2, tensor=2, ffn=1),  # no group of shards divides the FFN side
 }
 SPLIT_SHARDS = Layout(context=2, ffn=2)
 BANKS = {"replicas": Layout(data=2, tensor=2), "ffn": Layout(tensor=2, ffn=2)}
@@ -78,7 +79,7 @@ ENGINES = {
     Setup("glm", "auto", Layout(context=2), DRAFTS["glm"]),
     # Steps that return their choices. CI runs the first.
     *RETURNING.values(),
-    # The FFN split. CI runs two of the first eight.
+    # The FFN split. CI runs two of the first ten.
     *(split(name, layout) for name in ("mtp", "glm") for layout in SPLITS.values()),
     split("v41", SPLIT_SHARDS),
     # Offloaded experts, and the resident ones that they are compared with.

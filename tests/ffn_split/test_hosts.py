@@ -55,8 +55,6 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_side(start, s
     assert first == converse(alone)
     misses = leader.ask("llm.engine.metrics.expert_misses.value")
     assert misses == alone.engine.metrics.expert_misses.value > 0
-    flooded = leader.ask("llm.engine.runner.hosts.run(flood, 2**24)")  # 64 MiB each
-    assert flooded == [True] * 2 * sides["ffn_parallel_size"]
 
     near, bias = leader.ask("bytes_read"), "layers.0.ffn.gate.weight"
     shape = alone.engine.config.layers[0].ffn.experts, alone.engine.config.hidden_size

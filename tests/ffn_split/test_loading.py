@@ -65,7 +65,7 @@ def test_no_device_holds_the_other_side_s_weights_even_after_an_update(source, t
         assert bytes_by_device(own.params) == weights
         assert bytes_by_device(own.state)[2:] == [0, 0]
         held = bytes_by_device([x for x in jax.live_arrays() if id(x) not in before])
-        assert max(np.subtract(held, weights) - bytes_by_device(own.state)) < 256  # layers' indices
+        assert max(np.subtract(held, weights) - bytes_by_device(own.state)) == 0
 
     check()
     if source == "safetensors":
@@ -90,8 +90,10 @@ def test_the_plan_gives_each_side_its_memory_and_its_link_bytes(capsys):
     assert (status, near["devices"], far["devices"], alone["ffn"]) == (0, 2, 1, None)
     weights = [side["memory_bytes"]["weights"] for side in (alone, near, far)]
     assert weights[0] == weights[1] + weights[2]
-    assert near["decode_link_bytes"] == layers * rows * (row_bytes + 4)  # with token ids
-    assert far["decode_link_bytes"] == 2 * layers * rows * row_bytes
+    # A row goes with its token and its three experts. The first reply of a pipeline is blank.
+    message = rows // 2 * (row_bytes + 4 + 3 * 4)
+    assert near["decode_link_bytes"] == 2 * layers * message
+    assert far["decode_link_bytes"] == 2 * (2 * layers + 1) * message
     assert far["decode_collective_bytes"] == 0
 
 

@@ -7,13 +7,9 @@ from collections import Counter
 
 import numpy as np
 from jax._src import compilation_cache, compiler
-from jax.sharding import NamedSharding
 
 from dsv4_jax import LLM, SamplingParams
 from dsv4_jax.checkpoint.files import StoredTensor
-from dsv4_jax.checkpoint.loading.shards import from_host
-from dsv4_jax.parallel.sharding import BY_DEVICE
-from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from serving.cli import main
 
 bytes_read, read_into = Counter(), StoredTensor.read_into
@@ -42,15 +38,6 @@ def converse(llm):
     return {"cached": [each.num_cached_tokens for each in outputs], "bits": rows}
 
 
-def flood(worker, rows):
-    """Two payloads cross to the FFN devices and back, before either is awaited."""
-    sharding, values = NamedSharding(worker.mesh, BY_DEVICE), np.arange(rows, dtype=np.int32)
-    sent = [worker.bridge.send(from_host(values + each, sharding)) for each in range(2)]
-    back = [worker.bridge.receive(each) for each in sent]
-    shards = [(i, shard) for i, x in enumerate(back) for shard in x.addressable_shards]
-    return [np.array_equal(shard.data, values[shard.index] + i) for i, shard in shards]
-
-
 def lead(keywords):
     llm = LLM(**keywords)
 
@@ -61,7 +48,7 @@ def lead(keywords):
         return len(list(stream)[-1].outputs[0].token_ids)
 
     names = {"llm": llm, "talk": talk, "converse": converse, "np": np, "os": os}
-    names |= {"bytes_read": bytes_read, "flood": flood}
+    names |= {"bytes_read": bytes_read}
     for line in sys.stdin:
         try:
             answer = eval(line, names)
@@ -71,7 +58,7 @@ def lead(keywords):
 
 
 if __name__ == "__main__":
-    StoredTensor.read_into, FfnSplitWorker.flood = counted, flood
+    StoredTensor.read_into = counted
     if sys.argv[1] == "follow":
         compiler._cache_write = keep_program
         status = main(sys.argv[1:])

@@ -17,5 +17,5 @@ def mesh_of(layout):
 
 
 def label(layout):
-    sizes = dataclasses.asdict(layout).items()
-    return "-".join(f"{axis}={size}" for axis, size in sizes if size is True or size > 1)
+    sizes, usual = dataclasses.asdict(layout).items(), dataclasses.asdict(Layout())
+    return "-".join(f"{axis}={size}" for axis, size in sizes if size != usual[axis])

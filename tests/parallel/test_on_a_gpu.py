@@ -55,6 +55,8 @@ CASES = [
     Case("v4", spread(context=2)),
     Case("v4", Layout(tensor=2), "offloaded"),
     Case("v4", spread(data=2, context=2)),
+    Case("v4", Layout(ffn=1)),
+    Case("v4", Layout(data=2, ffn=2), "offloaded"),
     Case("v41", spread(data=2)),
     Case("v41", spread(context=2, tensor=2)),
     Case("glm", Layout(tensor=2)),

@@ -14,6 +14,8 @@ from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import on_mesh
 from dsv4_jax.runtime.compile.programs import programs, state_specs
+from dsv4_jax.runtime.ffn_split.joint import abstract_joint_mesh
+from dsv4_jax.runtime.ffn_split.programs import joint_types, split_step_program
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import blank_inputs
 from dsv4_jax.step.state import State
@@ -54,9 +56,11 @@ def abstract_arrays(
     storages: Storages | None = None,
     *,
     pinned: bool = False,  # offloaded experts are held as on a GPU
+    ffn_mesh: AnyMesh | None = None,
 ) -> tuple[Params, State]:
     """Returns the weights and the state as a step takes them, with offloaded experts in a bank."""
-    params, state = abstract_params(model, mesh, storages), abstract_state(model, capacity, mesh)
+    params = abstract_params(model, mesh, storages, ffn_mesh)
+    state = abstract_state(model, capacity, mesh)
     if not (capacity.offloaded and (moe := params.moe)):
         return params, state
     bank = abstract_bank((moe.gate_up, moe.down), capacity.offloaded, pinned=pinned)
@@ -78,7 +82,11 @@ def abstract_step(
     mesh = mesh or model.layout.abstract_mesh()
     arrays = abstract_arrays(model, capacity, mesh, storages, pinned=pinned)
     inputs = blank_inputs(bucket, capacity, model.config, traced=traced)
-    return programs(model, mesh).step.trace(*arrays, inputs, bucket=bucket, upper_rows=upper_rows)
+    step = programs(model, mesh).step
+    if model.layout.ffn:
+        both = abstract_joint_mesh(model.layout)
+        step, arrays = split_step_program(model, both), joint_types(arrays, both)
+    return step.trace(*arrays, inputs, bucket=bucket, upper_rows=upper_rows)
 
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:

@@ -20,6 +20,8 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.sharding import BY_REPLICA, REPLICATED, mesh_part
 from dsv4_jax.runtime.compile.programs import Programs
+from dsv4_jax.runtime.ffn_split.joint import ffn_mesh_of, joint_mesh
+from dsv4_jax.runtime.ffn_split.programs import joint_types
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import SCORE_ROWS, blank_inputs
 from dsv4_jax.step.state import State
@@ -38,8 +40,8 @@ class Signatures(NamedTuple):
     state: State  # with the expert bank, if there is one
 
     def steps(self, buckets: Iterable[int]) -> Iterator[Lowering]:
-        """Yields the steps of those buckets. The stages of a split step compile at first use."""
-        for bucket in () if self.model.layout.ffn else buckets:
+        """Yields the steps of those buckets."""
+        for bucket in buckets:
             for upper_rows in self.capacity.upper_row_counts(bucket):
                 yield self._step(bucket, upper_rows)
 
@@ -47,14 +49,17 @@ class Signatures(NamedTuple):
         """Yields every step, largest first since that takes longest, and the scoring programs."""
         capacity = self.capacity
         yield from self.steps(reversed(capacity.buckets))
-        if capacity.traces and not self.model.layout.ffn:
+        if capacity.traces:
             yield self._step(capacity.traced_bucket, None, traced=True)
         yield from self._scoring()
 
     def _step(self, bucket: int, upper_rows: int | None, *, traced: bool = False) -> Lowering:
         inputs = blank_inputs(bucket, self.capacity, self.model.config, traced=traced)
-        arrays = self.params, self.state, inputs
-        return partial(self.programs.step.lower, *arrays, bucket=bucket, upper_rows=upper_rows)
+        arrays = self.params, self.state
+        if self.model.layout.ffn:
+            arrays = joint_types(arrays, joint_mesh(self.mesh, ffn_mesh_of(self.params)))
+        lower = self.programs.step.lower
+        return partial(lower, *arrays, inputs, bucket=bucket, upper_rows=upper_rows)
 
     def _scoring(self) -> Iterator[Lowering]:
         config, rows = self.model.config, self.capacity.replicas * SCORE_ROWS

@@ -93,6 +93,24 @@ def on_every_device(
     return jax.jit(program, out_shardings=shardings, compiler_options=compiling, **options)
 
 
+def step_program(
+    model: Model, mesh: AnyMesh, function: Callable[..., Any], inputs: Any, outputs: Any
+) -> Any:
+    """Jits a step like `on_every_device`. For GPUs, another process lowers it."""
+    options: dict[str, Any] = {"static_argnames": ("bucket", "upper_rows"), "donate_argnums": 1}
+    if _platform(mesh) != "gpu":
+        return on_every_device(model, mesh, function, inputs, outputs, **options)
+    # A decode step is many short kernels, so those that are independent should overlap.
+    # Collectives must not: devices that start them in different orders would wait for ever.
+    overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+    return jax.jit(
+        lowering.cached_step(model, jax.export.default_export_platform()),
+        out_shardings=on_mesh(outputs, mesh),
+        compiler_options=compiler_options(mesh) | (overlap if mesh.size == 1 else {}),
+        **options,
+    )
+
+
 def programs(model: Model, mesh: AnyMesh) -> Programs:
     """Makes new jitted functions, so that whatever is compiled for them is freed when they are."""
     program = functools.partial(on_every_device, model, mesh)
@@ -106,23 +124,10 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         read_pages[lifetime] = program(read, (pools, REPLICATED, REPLICATED), REPLICATED)
         write_pages[lifetime] = program(write, (pools, *[REPLICATED] * 3), pools, donate_argnums=0)
 
-    stepped, cache = (state, RESULT_SPECS), (state.pools, state.tables)
-    options: dict[str, Any] = {"static_argnames": ("bucket", "upper_rows"), "donate_argnums": 1}
-    if _platform(mesh) == "gpu":
-        # A decode step is many short kernels, so those that are independent should overlap.
-        # Collectives must not: devices that start them in different orders would wait for ever.
-        overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-        step_program = jax.jit(
-            lowering.cached_step(model, jax.export.default_export_platform()),
-            out_shardings=on_mesh(stepped, mesh),
-            compiler_options=compiler_options(mesh) | (overlap if mesh.size == 1 else {}),
-            **options,
-        )
-    else:
-        step_program = program(step.step, (weights, state, rows), stepped, **options)
+    cache = state.pools, state.tables
     return Programs(
         blank_state=program(blank_state, (), state, static_argnames="capacity"),
-        step=step_program,
+        step=step_program(model, mesh, step.step, (weights, state, rows), (state, RESULT_SPECS)),
         set_rules=program(step.set_rules, (rows, *[REPLICATED] * 3), rows, donate_argnums=0),
         set_masks=program(step.set_masks, (rows, REPLICATED, REPLICATED), rows, donate_argnums=0),
         take_tile=program(step.take_tile, rows, rows),

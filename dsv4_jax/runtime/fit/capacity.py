@@ -171,7 +171,7 @@ def plan_capacity(
         lookahead=config.draft.lookahead if config.draft else 0,
         traces=settings.enable_traces,
         returned=(model.returned.experts, model.returned.picks),
-        upper_buckets=upper_buckets,
+        upper_buckets=() if layout.ffn else upper_buckets,
         snapshot_tokens=prompt_end if upper_buckets else 0,
         offloaded=offloaded,
         short_shared_steps=defaults is CPU,

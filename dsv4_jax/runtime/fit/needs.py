@@ -9,7 +9,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.sizes import GIB, format_size, parse_size
 from dsv4_jax.model.model import REFERENCE, Model
 from dsv4_jax.runtime.fit.capacity import pool_bytes
-from dsv4_jax.runtime.fit.scratch import fetch_bytes, ffn_scratch_bytes, working_bytes
+from dsv4_jax.runtime.fit.scratch import fetch_bytes, working_bytes
 from dsv4_jax.runtime.fit.weights import Weights, table_bytes
 from dsv4_jax.scheduler.capacity import Capacity
 
@@ -28,16 +28,21 @@ def loading_bytes(weights: int) -> int:
 def mesh_needs(settings: Settings, model: Model, weights: Weights, capacity: Capacity) -> Needs:
     """Lists what each device of the mesh holds."""
     held, pools = weights.on_mesh(capacity.offloaded), pool_bytes(model, capacity)
-    working = working_bytes(settings, model, capacity.buckets[-1], capacity.slots)
-    working += fetch_bytes(model, capacity.buckets[-1], capacity.rounds)
-    scratch = max(working, loading_bytes(held) - sum(pools.values()))
+    scratch = max(_working(settings, model, capacity), loading_bytes(held) - sum(pools.values()))
     return {"weights": held, **pools, "scratch": scratch}
 
 
-def ffn_needs(model: Model, weights: Weights, offloaded: int, rows: int) -> Needs:
-    """Lists what each FFN device holds, for steps of up to `rows`."""
-    held = weights.on_holder(offloaded)
-    return {"weights": held, "scratch": max(ffn_scratch_bytes(model, rows), loading_bytes(held))}
+def ffn_needs(settings: Settings, model: Model, weights: Weights, capacity: Capacity) -> Needs:
+    """Lists what each FFN device holds. It runs the same program as the mesh does."""
+    held = weights.on_holder(capacity.offloaded)
+    scratch = max(_working(settings, model, capacity), loading_bytes(held))
+    return {"weights": held, "scratch": scratch}
+
+
+def _working(settings: Settings, model: Model, capacity: Capacity) -> int:
+    rows = capacity.buckets[-1]
+    working = working_bytes(settings, model, rows, capacity.slots)
+    return working + fetch_bytes(model, rows, capacity.rounds)
 
 
 def host_needs(

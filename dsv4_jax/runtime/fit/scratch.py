@@ -44,7 +44,7 @@ def fetch_bytes(model: Model, rows: int, rounds: int) -> int:
     return max(sizes)
 
 
-def ffn_scratch_bytes(model: Model, rows: int) -> int:
+def _ffn_scratch_bytes(model: Model, rows: int) -> int:
     """Estimates the scratch of each FFN device, if every replica sends it a step of `rows`."""
     layout = model.layout
     return rows * layout.data // layout.ffn * ffn_row_bytes(replace(model, layout=layout.ffn_side))
@@ -59,6 +59,8 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
         queries //= layout.tensor
     # Where the FFNs have devices of their own, only a draft head's are here.
     experts = ffn_row_bytes(model) if config.draft or not layout.ffn else 0
+    # Both sides run one program, and XLA gives every device the scratch of its larger branch.
+    other_side = _ffn_scratch_bytes(model, rows) if layout.ffn else 0
     sampled = max(slots, min(rows, slots * (1 + config.drafts)))
     sampler = (sampled + SCORE_ROWS) * config.vocab_size * SAMPLER_BYTES
     if config.draft:
@@ -73,7 +75,7 @@ def scratch_bytes(model: Model, rows: int, slots: int) -> int:
         sampler=sampler,
         rules=slots * config.vocab_size * RULE_BYTES,
     )
-    return model.backend.peak_scratch(model, parts)
+    return max(model.backend.peak_scratch(model, parts), other_side)
 
 
 def _engram_row_bytes(model: Model) -> int:

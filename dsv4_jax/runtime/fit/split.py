@@ -10,7 +10,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.fit import capacity as sizing
 from dsv4_jax.runtime.fit.needs import check_needs, ffn_needs, host_needs, loading_bytes, mesh_needs
 from dsv4_jax.runtime.fit.room import Room
-from dsv4_jax.runtime.fit.scratch import working_bytes
+from dsv4_jax.runtime.fit.scratch import fetch_bytes, working_bytes
 from dsv4_jax.runtime.fit.weights import STAGING_BUFFERS, Weights
 from dsv4_jax.scheduler.capacity import Capacity
 
@@ -91,7 +91,10 @@ def _fewest_offloaded(
     If even offloading them all is not enough, it returns one more than a device holds.
     """
     if model.layout.ffn:
-        other_bytes = ffn_needs(model, weights, 0, rows)["scratch"]
+        most_rounds = pages_for(slots * (settings.max_model_len or model.config.max_positions))
+        working = working_bytes(settings, model, rows, slots)
+        working += fetch_bytes(model, rows, most_rounds)
+        other_bytes = max(working, loading_bytes(weights.ffn))
     else:
         pools = _modest_pool_bytes(usable, settings, model, slots, rows)
         running = (pools + working_bytes(settings, model, rows, slots) + 1) / sizing.USABLE_SHARE
@@ -138,12 +141,13 @@ def _on_devices(
     if held > usable:
         excess = f"{format_size(held - usable)} more than the {format_size(usable)} that are usable"
         raise ValueError(f"{taken}, which is {excess}.")
+    if model.layout.ffn:  # first, or the scratch that both sides have would get the blame
+        check_needs("Each FFN device", {"weights": weights.on_holder(offloaded)}, usable)
     try:
         capacity = sizing.plan_capacity(settings, model, usable - held, offloaded)
     except ValueError as error:
         raise ValueError(f"{taken}, and {format_size(usable)} are usable. {error}") from None
     check_needs("Each device", mesh_needs(settings, model, weights, capacity), usable)
     if model.layout.ffn:
-        needs = ffn_needs(model, weights, offloaded, capacity.buckets[-1])
-        check_needs("Each FFN device", needs, usable)
+        check_needs("Each FFN device", ffn_needs(settings, model, weights, capacity), usable)
     return capacity

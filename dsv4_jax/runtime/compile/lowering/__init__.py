@@ -57,7 +57,7 @@ def with_ops(model: Model) -> Model:
     return dataclasses.replace(model, ops=Ops(**ops))
 
 
-def cached_step(model: Model, platform: str) -> Callable[..., tuple[State, StepResult]]:
+def cached_step(model: Model, platform: str) -> Callable[..., tuple[State, Any]]:
     """Returns the whole mesh's step for `jax.jit`, which reads its lowering from disk if it can."""
     named, source = _with_op_names(model), source_digest()
 

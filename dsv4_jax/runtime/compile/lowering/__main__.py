@@ -15,6 +15,8 @@ from absl.logging import get_absl_logger
 from dsv4_jax.runtime.compile.abstract import placed
 from dsv4_jax.runtime.compile.lowering import Job, with_ops
 from dsv4_jax.runtime.compile.programs import programs, step_specs
+from dsv4_jax.runtime.ffn_split.joint import abstract_joint_mesh
+from dsv4_jax.runtime.ffn_split.programs import SPLIT_SPECS, split_step_program
 from dsv4_jax.runtime.numerics import source_digest
 from pallas_kernels.hopper import custom_calls
 
@@ -24,11 +26,16 @@ def lower(job: Job) -> bytes:
     if job.source != source_digest():
         sys.exit("dsv4-jax or JAX has changed on disk since the model was loaded. Start again.")
     model = with_ops(job.model)
-    mesh = model.layout.abstract_mesh()
-    leaves, tree = jax.tree.flatten(placed(job.arrays, step_specs(model), mesh))
+    if model.layout.ffn:
+        mesh = abstract_joint_mesh(model.layout)
+        program, specs = split_step_program(model, mesh), SPLIT_SPECS
+    else:
+        mesh = model.layout.abstract_mesh()
+        program, specs = programs(model, mesh).step, step_specs(model)
+    leaves, tree = jax.tree.flatten(placed(job.arrays, specs, mesh))
 
     def step(*leaves: Any) -> Any:
-        arrays, program = jax.tree.unflatten(tree, leaves), programs(model, mesh).step
+        arrays = jax.tree.unflatten(tree, leaves)
         state, result = program(*arrays, bucket=job.bucket, upper_rows=job.upper_rows)
         return jax.tree.leaves(state), result
 
