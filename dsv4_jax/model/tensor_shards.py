@@ -1,13 +1,14 @@
 """Runs ops on a tensor shard's part of the heads or outputs, with the bits of the whole.
 
 A kernel adds up each output in one order, however many outputs there are. XLA chooses an order from
-the shapes that it sees. So a reference op is shown the whole shapes, filled up with copies of the
+the shapes that it sees. So any other op is shown the whole shapes, filled up with copies of the
 shard's part: there, tensor parallelism saves memory and no time.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -16,12 +17,11 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.collectives import gather_outputs, rank
 from dsv4_jax.parallel.layout import TENSOR
 from pallas_kernels.formats.activations import Operand
-from pallas_kernels.formats.weights import Dense, Grouped, Index
-from pallas_kernels.ops import Ops
+from pallas_kernels.formats.weights import Dense, Grouped, Index, Plain
 
 
 class _Repeated(struct.PyTreeNode):
-    """Presents a weight's outputs or groups several times over, to a reference op."""
+    """Presents a packed weight's outputs or groups several times over, to a reference op."""
 
     weight: Dense | Grouped
     copies: int = struct.field(pytree_node=False)
@@ -34,15 +34,21 @@ class _Repeated(struct.PyTreeNode):
         return jnp.concatenate([self.weight.expand(layer)] * self.copies)
 
 
+def _needs_whole_shapes(model: Model, op: str) -> bool:
+    is_kernel = getattr(model.ops, op).__module__.endswith((".gpu", ".tpu"))
+    return model.layout.tensor > 1 and not is_kernel
+
+
 def on_own_part(model: Model, op: str, function: Callable[..., Array], *parts: Any) -> Array:
     """Returns `function(*parts)`, which calls `op`. The parts and the result are cut on axis 1."""
-    copies = model.layout.tensor
-    if copies == 1 or getattr(model.ops, op) is not getattr(Ops, op):
+    if not _needs_whole_shapes(model, op):
         return function(*parts)
+    copies = model.layout.tensor
 
     def repeated(part: Any) -> Any:
-        is_array = isinstance(part, Array)
-        return jnp.concatenate([part] * copies, 1) if is_array else part and _Repeated(part, copies)
+        if isinstance(part, Array | Plain | None):
+            return jax.tree.map(lambda x: jnp.concatenate([x] * copies, axis=1), part)
+        return _Repeated(part, copies)
 
     whole = function(*map(repeated, parts))
     size = whole.shape[1] // copies
@@ -51,6 +57,8 @@ def on_own_part(model: Model, op: str, function: Callable[..., Array], *parts: A
 
 def own_linear(model: Model, x: Operand, weight: Dense, layer: Index, **options: Any) -> Array:
     """Returns this shard's outputs of a linear whose weight is cut."""
+    if isinstance(weight, Plain) and _needs_whole_shapes(model, "linear"):  # repeat one layer only
+        weight, layer = jax.tree.map(lambda x: x[layer][None], weight), 0
     return on_own_part(model, "linear", lambda w: model.ops.linear(x, w, layer, **options), weight)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM
+from dsv4_jax.bench.synthetic import write_random_checkpoint
 from dsv4_jax.checkpoint import files
 from dsv4_jax.checkpoint.converted.conversion import convert
 from dsv4_jax.checkpoint.dummy import make_params
@@ -57,6 +58,24 @@ def test_named_tensors_reach_the_shards_that_hold_them():
     sharded, whole = (stage_update(update, checkpoint.config, x, jnp.bfloat16)(x) for x in loaded)
     assert_sharded_copy(sharded, whole)
     assert differing(bits(whole), bits(checkpoint.load(jnp.bfloat16)))
+
+
+@needs_eight
+@pytest.mark.parametrize("source", ["safetensors", "orbax"])
+@pytest.mark.parametrize("tensor", [2, 3])
+def test_a_dense_mlp_is_cut_by_outputs_even_across_its_gate_and_up(source, tensor, tmp_path):
+    sizes = {"hidden_size": 384, "intermediate_size": 384, "vocab_size": 384, "eos_token_id": 1}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 6, "q_lora_rank": 128}
+    sizes |= {"num_key_value_heads": 6, "index_n_heads": 2, "bos_token_id": 0}
+    write_random_checkpoint(tmp_path / "safetensors", "deepseek-v3.2", sizes)
+    if source == "orbax":
+        convert(open_checkpoint(tmp_path / "safetensors"), tmp_path / source)
+    checkpoint, layout = open_checkpoint(tmp_path / source), Layout(tensor=tensor)
+    sharded = checkpoint.load(jnp.bfloat16, layout, mesh_of(layout))
+    assert not differing(bits(sharded), bits(checkpoint.load(jnp.bfloat16)))
+    assert {x.data.shape[1] for x in sharded.mlp.gate_up.codes.addressable_shards} == {
+        768 // tensor
+    }
 
 
 @needs_eight

@@ -1,7 +1,16 @@
-"""Full-width cuts of each family give one device's bits on meshes, with the GPU's kernels."""
+"""Full-width cuts of each family give one device's bits on meshes, with the GPU's kernels.
 
+A mesh runs as several processes on one GPU, with real NCCL over loopback. They take turns on the
+card, so this checks results and says nothing of speed.
+"""
+
+import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -15,15 +24,25 @@ from pallas_kernels.send_rows.reference import Stored
 from pallas_kernels.synthetic import Synthetic
 from tests.engine.engines import keywords_for
 from tests.engine.test_hopper_families import GLM, SMALL, V41
+from tests.goldens import golden_folder
 from tests.pallas_kernels.cases import needs_mosaic
-from tests.parallel import one_card
 from tests.parallel.meshes import label
+from tests.parallel.test_hosts import unused_port
 
+ENDS = {"bos_token_id": 0, "eos_token_id": 1}
+QWEN = ENDS | {"num_hidden_layers": 2, "num_experts": 16, "vocab_size": 2048}
+DENSE = ENDS | {"num_hidden_layers": 2, "vocab_size": 2048, "max_position_embeddings": 4096}
+DENSE |= {"hidden_size": 2048, "intermediate_size": 8192}
+DENSE |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 CUTS = {
     "v4": ("deepseek-v4-flash", SMALL | {"num_hidden_layers": 4}),
     "v41": ("deepseek-v4.1-flash", V41),
     "glm": ("glm-5.2-fp8", GLM),
     "v32": ("deepseek-v3.2", SMALL | {"num_hidden_layers": 2, "first_k_dense_replace": 1}),
+    "v2": ("deepseek-v2-lite", SMALL | {"num_hidden_layers": 2} | ENDS),
+    "qwen3_moe": ("qwen3-30b-a3b", QWEN),
+    "qwen3": (golden_folder("qwen3"), DENSE | {"head_dim": 128}),
+    "llama": (golden_folder("llama"), DENSE | {"head_dim": 64}),
 }
 SIZES = {
     "load_format": "dummy",
@@ -39,6 +58,13 @@ OPTIONS = {
     "offloaded": {"cpu_offload_gb": 0.1},
 }
 MESHES_AT_ONCE = 8  # most of their time goes on compiling
+GIVE_UP_SECONDS = 600
+ON_LOOPBACK = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NVLS_ENABLE": "0",
+    **{f"NCCL_{way}_DISABLE": "1" for way in ("IB", "P2P", "SHM")},
+}
 
 
 class Case(NamedTuple):
@@ -63,7 +89,40 @@ CASES = [
     Case("glm", spread(context=4), "drafts"),
     Case("v32", Layout(context=2)),
     Case("v32", spread(data=2, tensor=2)),
+    Case("v2", spread(data=2)),
+    Case("v2", spread(context=2, tensor=2)),
+    Case("qwen3_moe", spread(context=2)),
+    Case("qwen3_moe", Layout(tensor=4)),
+    Case("qwen3", Layout(tensor=2)),
+    Case("qwen3", Layout(data=2, context=2)),
+    Case("llama", Layout(context=2)),
+    Case("llama", Layout(context=2, tensor=2)),
 ]
+
+
+def on_one_card(keywords, processes, file):
+    """Returns the results of an engine with those keywords, which has a device in each process."""
+    port, python = unused_port(), [sys.executable, "-m"]
+    if processes > 1:
+        hosts = {"nnodes": processes, "master_port": port}
+        keywords = keywords | hosts | {"distributed_timeout_seconds": GIVE_UP_SECONDS}
+    follow = [*python, "serving.cli", "follow", f"--nnodes={processes}", f"--master-port={port}"]
+    commands = [[*python, "tests.parallel.one_card", json.dumps(keywords), file]]
+    commands += [[*follow, f"--node-rank={rank}"] for rank in range(1, processes)]
+    card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    environment, root = os.environ | ON_LOOPBACK | card, Path(__file__).parents[2]
+    # NCCL refuses two ranks on one card, unless their host ids differ.
+    started = [
+        subprocess.Popen(command, env=environment | {"NCCL_HOSTID": f"rank{rank}"}, cwd=root)
+        for rank, command in enumerate(commands)
+    ]
+    try:
+        assert started[0].wait(GIVE_UP_SECONDS) == 0
+    finally:
+        for each in started:
+            each.kill()
+            each.wait()
+    return dict(np.load(file))
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +133,10 @@ def results(request, tmp_path_factory):
     cases = [item.callspec.params["case"] for item in tests if item.module is request.module]
 
     def run(case):
-        (preset, overrides), layout = CUTS[case.family], case.layout
-        keywords = {"model": preset, "hf_overrides": overrides, **SIZES, **keywords_for(layout)}
+        (model, overrides), layout = CUTS[case.family], case.layout
+        keywords = {"model": str(model), "hf_overrides": overrides, **SIZES, **keywords_for(layout)}
         processes, file = layout.devices + layout.ffn, folder / f"{case}.npz"
-        return one_card.run(keywords | OPTIONS[case.option], processes, file)
+        return on_one_card(keywords | OPTIONS[case.option], processes, file)
 
     with ThreadPoolExecutor(MESHES_AT_ONCE) as pool:
         needed = dict.fromkeys(each for case in cases for each in (Case(case.family), case))

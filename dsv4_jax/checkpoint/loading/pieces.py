@@ -135,9 +135,7 @@ def read_piece(
     arrays, part_rows = _blank(spec, held, piece, empty), list(_part_rows(spec, held))
     by_expert = spec.form is Form.EXPERTS
     experts = piece.items if by_expert else range(1)
-    first_row = 0 if by_expert else spec.first_row + piece.items.start
-    # A shard starts as far into each of its tensors, in proportion.
-    first_rows = [first_row * shape[0] // spec.joined[0] for shape in spec.parts.values()]
+    first_rows = [first + (0 if by_expert else piece.items.start) for first in spec.first_rows()]
     for (i, layer), (j, expert) in product(enumerate(piece.layers), enumerate(experts)):
         for spans, first, name in zip_longest(part_rows, first_rows, spec.names(layer, expert)):
             outs = [array[i, j, rows] for array, rows in zip(arrays, spans, strict=False)]

@@ -172,12 +172,27 @@ class ParamSpec:
             return self
         if self.form is Form.EXPERTS:
             return replace(self, whole=self, count=len(span), first_expert=span.start)
-        assert self.interleaved or len(self.parts) == 1, "the shard would span several tensors"
-        shards = self.shape[1] // len(span)
-        parts = {name: (rows // shards, *rest) for name, (rows, *rest) in self.parts.items()}
+        shards, first_row = self.shape[1] // len(span), span.start * self.joined[0] // self.shape[1]
+        spans = self._part_spans(first_row, self.joined[0] // shards)
+        parts = {name: (len(rows), *self.joined[1:]) for name, rows in spans.items() if rows}
         count = self.count // shards if self.form is Form.GROUPS or self.interleaved else self.count
-        first_row = span.start * self.joined[0] // self.shape[1]
         return replace(self, whole=self, parts=parts, count=count, first_row=first_row)
+
+    def first_rows(self) -> list[int]:
+        """Returns the row of each of its tensors at which this shard starts."""
+        spans = (self.whole or self)._part_spans(self.first_row, self.joined[0])
+        return [spans[name].start for name in self.parts]
+
+    def _part_spans(self, first: int, count: int) -> dict[str, range]:
+        """Returns which rows of each tensor are among `count` joined rows from `first` on."""
+        spans, end, total, before = {}, first + count, self.joined[0], 0
+        for name, (rows, *_) in self.parts.items():
+            if self.interleaved:
+                spans[name] = range(first * rows // total, end * rows // total)
+            else:
+                spans[name] = range(max(first - before, 0), min(end - before, rows))
+            before += rows
+        return spans
 
     def row_order(self, rows: int) -> np.ndarray:
         """Returns where each `interleaved` row lies when the parts are concatenated whole.

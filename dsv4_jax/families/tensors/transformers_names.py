@@ -143,6 +143,6 @@ def _feedforward(config: ModelConfig, prefixes: list[str]) -> params.Feedforward
     if not (mlps := config.mlps):
         return None
     layers, width = [prefixes[index] for index in mlps], next(iter(mlps.values())).width
-    dense = stored(config, Form.DENSE)
+    dense = partial(stored(config, Form.DENSE), cut=Cut.TENSOR_BY_BLOCKS)
     gate_up, down = common.ffn_parts(_FFN, "", config.hidden_size, width)
     return params.Feedforward(dense("ffn.w1_w3", layers, gate_up), dense("ffn.w2", layers, down))
