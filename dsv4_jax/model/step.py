@@ -87,7 +87,9 @@ def forward(
     last, taps = jax.tree.map(lambda whole, part: whole.at[index].set(part, mode="drop"), *ends)
 
     def in_all_rows(part: Array) -> Array:
-        return jnp.full((count, *part.shape[1:]), -1, part.dtype).at[index].set(part, mode="drop")
+        blank = jnp.full((count, *part.shape[1:]), -1, part.dtype)
+        whole = blank.at[index].set(all_rows(part, shards, upper_rows), mode="drop")
+        return own_rows(whole, shards)
 
     outputs += [(jax.tree.map(in_all_rows, choices), hidden) for choices, hidden in upper_outputs]
     return _result(last, taps, carry, outputs)
