@@ -66,7 +66,7 @@ def test_named_tensors_reach_the_shards_that_hold_them():
 def test_a_dense_mlp_is_cut_by_outputs_even_across_its_gate_and_up(source, tensor, tmp_path):
     sizes = {"hidden_size": 384, "intermediate_size": 384, "vocab_size": 384, "eos_token_id": 1}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 6, "q_lora_rank": 128}
-    sizes |= {"num_key_value_heads": 6, "index_n_heads": 2, "bos_token_id": 0}
+    sizes |= {"index_n_heads": 2, "bos_token_id": 0}
     write_random_checkpoint(tmp_path / "safetensors", "deepseek-v3.2", sizes)
     if source == "orbax":
         convert(open_checkpoint(tmp_path / "safetensors"), tmp_path / source)

@@ -74,14 +74,20 @@ SUBLAYERS = {
     "latent": ("glm", functools.partial(attention, [0])),
     "dense": ("glm", functools.partial(attention, [0])),
     "moe": ("mtp", functools.partial(ffn, 1)),
-    "mlp": ("glm", functools.partial(ffn, 0)),
+    "mlp": ("wide", functools.partial(ffn, 0)),
     "head": ("mtp", head),
 }
 
 
 @functools.cache
 def golden(name, dtype):
-    checkpoint = open_checkpoint(golden_folder(name))
+    if name == "wide":  # a dense MLP is cut only into whole blocks of 128 outputs
+        sizes = {"num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 256}
+        checkpoint = open_checkpoint(
+            golden_folder("llama"), load_format="dummy", hf_overrides=sizes
+        )
+    else:
+        checkpoint = open_checkpoint(golden_folder(name))
     return checkpoint.config, checkpoint.load(dtype)
 
 
