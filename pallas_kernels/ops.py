@@ -3,7 +3,7 @@
 All inexact arithmetic happens inside an op, and every op gives a row the same bits whatever else
 is in its batch. The dtype of the activations sets the rounding: bfloat16 rounds as the publisher
 does, float32 rounds nothing. The defaults are the reference ops, which define each op. An
-op's kernel is the function of the same name in `gpu.py` or `tpu.py`, beside its `reference.py`.
+op's kernel is the function of the same name in `gpu.py`, `tpu.py` or `cpu.py`, beside it.
 
 A fused op takes the table as its first argument. Its default composes the table's smaller ops, and
 its kernel gives the bits of theirs.
@@ -39,7 +39,7 @@ from pallas_kernels.store.reference import pack_queries, store_rows
 from pallas_kernels.swiglu.reference import swiglu
 from pallas_kernels.top_k.reference import top_k
 
-Platform = Literal["gpu", "tpu"]
+Platform = Literal["cpu", "gpu", "tpu"]
 Limit = Container[int] | Callable[[Any], bool]  # the values that a size may have, or a test of one
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 

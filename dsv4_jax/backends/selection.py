@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from absl import logging
 
+from dsv4_jax.backends.cpu import CPU
 from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.model import Model
@@ -30,6 +31,8 @@ def build_model(
     """
     if dtype == "float32" or kernels == "xla":
         reason = f"dtype={dtype} and kernels={kernels} ask for it"
+    elif device.platform == "cpu" and all(layer.attends_densely for layer in config.layers):
+        return CPU.model(config, layout)
     elif not (is_hopper(device) or has_tpu_kernels(device)):
         reason = f"the kernels need a Hopper GPU or a TPU v6e or v7x, not {device.device_kind}"
     elif jax.__version_info__ < OLDEST_JAX_FOR_KERNELS:

@@ -48,7 +48,8 @@ def measure() -> Iterator[Result]:
 def measure_on_cpu(model: str, batch: int, dtype: str) -> Iterator[Result]:
     """Times greedy replies to a batch of random prompts, from the call to the last token.
 
-    CPU time, which is added up over all threads, suffers less from other work on the machine.
+    On a busy machine, keep the process to one core and compare CPU time: PyTorch's threads spin
+    while they wait for each other.
     """
     if jax.default_backend() != "cpu":
         raise ValueError("This benchmark is for the CPU. Set JAX_PLATFORMS=cpu.")

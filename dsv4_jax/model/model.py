@@ -1,7 +1,7 @@
 """Defines `Model`, which holds all that is static, and the `Backend` that it runs on."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,8 @@ class Backend:
 
     The others are in `dsv4_jax.backends`.
     """
+
+    branches: ClassVar[bool] = False  # a step may skip work by a `cond`, which would stall a GPU
 
     def ops(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> Ops:
         """Returns the kernels that take this model's sizes, and the reference for other ops."""

@@ -33,7 +33,7 @@ def draft(model: Model, params: Params, state: State, inputs: DraftInputs, slot:
 
     def choose(logits: Array, earlier: Array, i: Array) -> Array:
         """Samples with the target's rules and noise, so that similar distributions agree."""
-        drawn = state.sample(model.ops, logits, safe_slot, cursor.length + i + 1, earlier)
+        drawn = state.sample(model, logits, safe_slot, cursor.length + i + 1, earlier)
         return jnp.maximum(drawn, 0)
 
     proposal, pools = drafter.propose(model, params, pools, state.tables, cursor, choose)

@@ -4,20 +4,20 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from dsv4_jax.cache.pages import Lifetime
 from dsv4_jax.cache.pools import PageTables, Pools, pool_shapes
 from dsv4_jax.model.model import Model
-from dsv4_jax.sampling.controls import CONTROL_WORDS, TokenRules, unpack_controls
+from dsv4_jax.sampling.controls import CONTROL_WORDS, Controls, TokenRules, unpack_controls
 from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.sampling.sampler import sample
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import UNUSED
 from pallas_kernels.cutoff.reference import NO_GOAL
 from pallas_kernels.expert_bank.reference import ExpertBank
-from pallas_kernels.ops import Ops
 
 
 class State(struct.PyTreeNode):
@@ -49,14 +49,23 @@ class State(struct.PyTreeNode):
         return count_tokens(rules, tokens, change)
 
     def sample(
-        self, ops: Ops, logits: Array, slot: Array, position: Array, uncounted: Array
+        self, model: Model, logits: Array, slot: Array, position: Array, uncounted: Array
     ) -> Array:
         """Samples at `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
         controls, idle = unpack_controls(self.controls[slot]), slot == UNUSED
         # A search for a cutoff takes as long for one row as for all, so padding asks for none.
         top_k = jnp.where(idle, NO_GOAL, controls.top_k)
         controls = controls._replace(top_k=top_k, top_p=jnp.where(idle, 1, controls.top_p))
-        return sample(ops, logits, controls, self.rules_of(slot, uncounted, 1), position)
+
+        def draw(controls: Controls) -> Array:
+            return sample(model.ops, logits, controls, self.rules_of(slot, uncounted, 1), position)
+
+        if not model.backend.branches:
+            return draw(controls)
+        # Told that every row is greedy, the compiler leaves out the noise and the cutoffs.
+        greedy = controls._replace(greedy=np.ones(len(slot), bool))
+        is_greedy = (controls.greedy | idle).all()
+        return lax.cond(is_greedy, lambda: draw(greedy), lambda: draw(controls))
 
 
 def count_tokens(rules: TokenRules, tokens: Array, change: int) -> TokenRules:

@@ -110,7 +110,7 @@ def _close_step(
         is_earlier = jnp.arange(drafts.shape[1]) < depth[row, None]
         history = jnp.where(is_earlier, drafts[sampled_slot], NO_TOKEN)
         logits = embedding.logits(model, params, streams[row])
-        drawn = state.sample(model.ops, logits, sampled_slot, position[row] + 1, history)
+        drawn = state.sample(model, logits, sampled_slot, position[row] + 1, history)
     samples = jnp.full_like(state.last_tokens, NO_TOKEN)
     samples = samples.at[state.target(sampled_slot), depth[row]].set(drawn, mode="drop")
     # A prompt row samples nothing, but a NaN there has gone into the pools all the same.

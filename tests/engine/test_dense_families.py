@@ -15,7 +15,7 @@ from pallas_kernels.ops import Ops
 from serving.cli import main
 from tests.compiling import quick_jit
 from tests.engine.engines import PAGES, SLOTS, gib_for, keywords_for
-from tests.engine.support import all_logprobs, generate, traced
+from tests.engine.support import all_logprobs, assert_same, generate, traced
 from tests.goldens import DENSE, golden_arrays, golden_folder
 from tests.model.driver import Driver
 from tests.parallel.meshes import needs_eight
@@ -85,9 +85,9 @@ def test_the_probe_finds_no_differing_bit(capsys, name, split):
 
 @functools.cache
 def rounded_logprobs(name, **keywords):
-    with_sizes = LLM(golden_folder(name), **SIZES, **keywords)
+    llm = LLM(golden_folder(name), **SIZES, **keywords)
     tokens = golden_arrays(name)["tokens"].tolist()
-    return all_logprobs(*generate(with_sizes, [tokens], traced(max_tokens=3)))
+    return all_logprobs(*generate(llm, [tokens], traced(max_tokens=3)))
 
 
 @pytest.mark.slow
@@ -96,6 +96,18 @@ def test_bfloat16_stays_near_float32(name):
     expected = golden_arrays(name)
     gaps = rounded_logprobs(name)[expected["positions"]] - expected["logits"]
     assert np.median(gaps.std(1) / expected["logits"].std(1)) < 0.03
+
+
+@pytest.mark.slow
+def test_a_greedy_reply_is_the_same_alone_and_beside_one_that_samples():
+    """A CPU's step leaves out most of the sampler when every row is greedy."""
+    llm, prompts = LLM(golden_folder("qwen3_moe"), **SIZES), [[5, 6, 7]] * 2
+    params = traced(temperature=0, max_tokens=12), traced(top_k=50, max_tokens=12)
+    together = generate(llm, prompts, list(params))
+    for output, own in zip(together, params, strict=True):
+        assert_same(output, *generate(llm, prompts[:1], own))
+    greedy, sampled = (output.outputs[0] for output in together)
+    assert greedy.token_ids == [row.array.argmax() for row in greedy.logprobs] != sampled.token_ids
 
 
 @pytest.mark.slow
