@@ -117,6 +117,33 @@ def test_a_head_is_normalised_then_rotated_by_halves_and_its_value_is_left_alone
 
 @pytest.mark.lowering
 @needs_mosaic
+@pytest.mark.parametrize("tokens", [256, 300], ids=["split", "whole"])
+@each(RELEASED, "smollm")
+def test_the_kernels_plan_gives_each_query_its_rows_once_in_order_and_no_others(heads, tokens):
+    """The kernels follow the plan unchecked. The last context has more segments than parts."""
+    from pallas_kernels.dense_attention.gpu_plan import SEGMENT
+
+    requests = (2, 0, 70), (0, 1000, 100), (3, 511, 1), (2, 70, 1), (1, 199_999, 1)
+    slot, position = np.asarray(ragged(*requests, padding=tokens - 173))
+    slot, count = np.where(position < 0, -1, slot), position + 1
+    plan = jax.device_get(all_kernels("gpu").plan_attention(slot, count, heads=heads))
+    reached, parts = np.zeros((2, tokens * heads.group), int)
+    for first, size, at, start, end, part, *_ in plan.items[: plan.used[0]]:
+        queries = np.arange(first, first + size)
+        own = queries // heads.group
+        assert start % SEGMENT == 0
+        assert end <= count[own].max()
+        assert (slot[own] == at).all() or not end
+        assert (reached[queries] == start).all()
+        assert (parts[queries] == part).all()
+        reached[queries], parts[queries] = end, part + 1
+    assert (reached >= count.repeat(heads.group)).all()
+    assert (parts >= plan.tokens[:, 1].repeat(heads.group)).all()
+    assert plan.tokens[:, 1].max() == parts.max() == plan.shape.parts
+
+
+@pytest.mark.lowering
+@needs_mosaic
 @pytest.mark.parametrize(("requests", "kernels"), [(SHORT, 2), (LONG, 1)], ids=["few", "many"])
 @each(RELEASED, "qwen", "v2-lite")
 def test_the_kernels_lower_for_cuda(heads, requests, kernels):
