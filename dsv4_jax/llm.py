@@ -27,6 +27,7 @@ from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.hosts.leader import Leader
 from dsv4_jax.runtime.jax_setup import checked_devices
 from dsv4_jax.runtime.runner import Runner
+from dsv4_jax.runtime.sleep import WEIGHTS
 from dsv4_jax.runtime.startup import free_dropped_engines, load_worker, open_model
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.chat import Message, Thinking, Tool
@@ -231,6 +232,7 @@ class LLM:
         if weight_version is not None and not (isinstance(weight_version, str) and weight_version):
             raise ValueError(f"weight_version must be a string, not {weight_version!r}.")
         engine, runner = self.engine, self.engine.runner
+        engine.sleep.wake_up([WEIGHTS])
         runner.stage_update(weights)
         try:
             yield
@@ -244,6 +246,23 @@ class LLM:
 
         with ThreadPoolExecutor(1) as thread:  # on a thread, Ctrl-C cannot stop the swap halfway
             thread.submit(swap).result()
+
+    def sleep(self, level: int = 1) -> None:
+        """Lends the devices' memory to others in this process, until `wake_up`.
+
+        The KV cache is dropped. Level 1 keeps the weights in host memory. Level 2 drops them too,
+        so that `update_weights` must bring all of them before the next request.
+        """
+        if not self.engine.idle:
+            raise ValueError("It cannot sleep in mid-request. Close the open streams first.")
+        self.engine.fall_asleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes back the memory of the "weights" and the "kv_cache", or of those in `tags`."""
+        self.engine.sleep.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self.engine.sleep.tags)
 
     def get_weight_version(self) -> str:
         return self.engine.weight_version

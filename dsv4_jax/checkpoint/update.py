@@ -90,6 +90,11 @@ def stage_update(
     return _stage_tensors(inventory, model)
 
 
+def tensor_names(arrays: Mapping[str, Any], config: ModelConfig) -> set[str]:
+    """Returns the released names of the tensors in an update by name."""
+    return set(_inventory_of(arrays, config, lambda _: False).tensors)
+
+
 def stage_tables(
     source: Checkpoint | Params | Mapping[str, Any],
     config: ModelConfig,

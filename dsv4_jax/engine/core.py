@@ -24,6 +24,7 @@ from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
 from dsv4_jax.engine.request import Choice, Request
 from dsv4_jax.engine.routing import split_choices
+from dsv4_jax.engine.sleep import Sleep
 from dsv4_jax.model.replay import Returned
 from dsv4_jax.outputs import Trace, TraceLevel, check_trace_level
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device, LaunchedStep
@@ -61,6 +62,7 @@ class Engine:
         self.runner, self.capacity, self.tiers, self.tokenizer = runner, capacity, tiers, tokenizer
         self.config = runner.config
         self.weight_version, self._updates = FIRST_VERSION, 0
+        self.sleep = Sleep(runner)
         self.metrics = Metrics(capacity.buckets, capacity.drafts)
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: LaunchedStep | None = None
@@ -167,6 +169,7 @@ class Engine:
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
         """Steps until `requests` have finished, and yields the requests that each step updated."""
+        self.sleep.check_awake()
         try:
             for request in requests:
                 self.add(request)
@@ -194,6 +197,14 @@ class Engine:
         for sequence in self._choices:
             self.scheduler.add(sequence)
 
+    def fall_asleep(self, level: int) -> None:
+        """Frees the device's memory, pools and all. The engine must be idle or settled."""
+        try:
+            self.sleep.begin(level)
+        finally:  # Ctrl-C may come once the pools have gone
+            if self.sleep.tags:
+                self.forget()
+
     def note_update(self, tiers: Tiers, weight_version: str | None) -> None:
         """Drops what the old weights had cached. Without a name, the new ones are numbered."""
         self._updates += 1
@@ -213,7 +224,8 @@ class Engine:
         for choice in choices.values():
             choice.finish("abort")
         self.metrics.finished["abort"].value += len(choices)
-        self.runner.recover()
+        if not self.sleep.tags:
+            self.runner.recover()
 
     def _check_and_hash(self, tokens: abc.Sequence[int], salt: str | None) -> tuple[bytes, ...]:
         """Checks a prompt's ids and hashes its pages, so that the stepping thread need not."""

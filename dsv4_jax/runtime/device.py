@@ -106,6 +106,15 @@ class Device(PageCopier, Protocol):
     def drop_update(self) -> None:
         """Lets go of the weights that were staged."""
 
+    def sleep(self, keeps_weights: bool) -> None:
+        """Frees the device's memory. The pools are lost, and so are the weights unless kept."""
+
+    def wake_up(self, tag: str) -> None:
+        """Takes back the memory of the "weights" or of the "kv_cache", which must be asleep."""
+
+    def lost_tensors(self) -> tuple[int, list[str]]:
+        """Counts the tensors that a sleep dropped and no update has brought, and names a few."""
+
     def check_health(self) -> None:
         """Raises ConnectionError if a host has been lost. Any thread may call it."""
 

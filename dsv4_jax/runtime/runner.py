@@ -121,6 +121,17 @@ class Runner:
     def drop_update(self) -> None:
         self.hosts.run(Worker.end_update, False)
 
+    def sleep(self, keeps_weights: bool) -> None:
+        if keeps_weights:  # apart, so that no host sleeps if another cannot
+            self.hosts.ask(Worker.check_room_to_sleep)
+        self.hosts.ask(Worker.sleep, keeps_weights)
+
+    def wake_up(self, tag: str) -> None:
+        self.hosts.ask(Worker.wake_up, tag)
+
+    def lost_tensors(self) -> tuple[int, list[str]]:
+        return self.hosts.worker.lost_tensors()
+
     def check_health(self) -> None:
         self.hosts.check()
 

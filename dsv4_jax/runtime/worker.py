@@ -20,7 +20,7 @@ from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.expert_store import ExpertStore
 from dsv4_jax.checkpoint.hub import check_same_tokenizer
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.checkpoint.update import Swap, stage_tables, stage_update
+from dsv4_jax.checkpoint.update import Swap, stage_tables, stage_update, tensor_names
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.layer import Choices
 from dsv4_jax.model.model import Model
@@ -31,6 +31,13 @@ from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.fit.room import available_host_bytes
 from dsv4_jax.runtime.numerics import HostNumerics, host_numerics, installation_digest
+from dsv4_jax.runtime.sleep import (
+    KV_CACHE,
+    StowedWeights,
+    Weights,
+    backbone_tensors,
+    check_host_room,
+)
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
 from dsv4_jax.scheduler.capacity import Capacity
@@ -71,7 +78,9 @@ class Worker:
         self.compile_together: Callable[[Callable[[], object]], None] | None = None
         self._compiled: set[tuple[Any, ...]] = set()
         self._result: StepResult | None = None
-        self._staged: tuple[Swap, EngramTables | None] | None = None
+        self._staged: tuple[Swap, EngramTables | None, set[str]] | None = None
+        self._stowed: StowedWeights | None = None  # while the weights sleep
+        self._lost: set[str] = set()  # tensors that a sleep dropped, and no update has brought back
 
     def installation(self) -> bytes:
         """Returns a digest of all that decides this host's results, apart from the weights."""
@@ -86,8 +95,35 @@ class Worker:
         """Allocates a blank state. `sizes` are the fields of a `Capacity`."""
         sizes = {name: tuple(x) if isinstance(x, list) else x for name, x in sizes.items()}
         self._capacity = Capacity(**sizes)
-        self.state = self._run(self.programs.blank_state, capacity=self._capacity)
-        self._allocator_gaps = [jax_setup.leave_a_gap(device) for device in self.mesh.local_devices]
+        self._make_state()
+
+    def check_room_to_sleep(self) -> None:
+        check_host_room(self._weights, available_host_bytes())
+
+    def sleep(self, keeps_weights: bool) -> None:
+        """Frees the devices' memory, apart from the programs. The state is lost."""
+        self._result, self._allocator_gaps = None, []
+        for array in jax.tree.leaves(self.state):
+            array.delete()
+        if not self._stowed:
+            self._stowed = StowedWeights(self.model.config, self._weights, kept=keeps_weights)
+            self._weights = self._stowed.types
+        if not keeps_weights:
+            self._stowed.drop_trained()
+            self._lost = backbone_tensors(self.model.config)
+
+    @jax_setup.explain_out_of_memory()
+    def wake_up(self, tag: str) -> None:
+        """Puts back the weights, or makes a blank state."""
+        if tag == KV_CACHE:
+            self._make_state()
+            jax.block_until_ready(self.state)
+        elif self._stowed:
+            self._weights, self._stowed = self._stowed.restored(), None
+
+    def lost_tensors(self) -> tuple[int, list[str]]:
+        """Counts the tensors that an update has yet to bring back, and names the first few."""
+        return len(self._lost), sorted(self._lost)[:3]
 
     def compile_steps(self, buckets: list[int]) -> None:
         """Compiles steps in parallel, where each would otherwise compile at its first use."""
@@ -190,14 +226,26 @@ class Worker:
             check_same_tokenizer(source.folder, config.tokenizer_digest, settings.tokenizer)
         room = available_host_bytes()
         swap = stage_update(source, config, self.params, self.model.dtype, self.experts, room)
-        self._staged = swap, stage_tables(source, config, self.engram_tables)
+        by_name = self._lost and isinstance(source, Mapping)
+        still_lost = self._lost - tensor_names(source, config) if by_name else set()
+        self._staged = swap, stage_tables(source, config, self.engram_tables), still_lost
 
     def end_update(self, apply: bool) -> None:
         """Swaps in the staged weights if `apply` is true, and otherwise discards them."""
         staged, self._staged = self._staged, None
         if staged and apply:
-            swap, self.engram_tables = staged
+            swap, self.engram_tables, self._lost = staged
             self.params = self.model.backend.repack(swap(self.params))
+
+    @property
+    def _weights(self) -> Weights:
+        return self.params, self.experts and self.experts.bank
+
+    @_weights.setter
+    def _weights(self, weights: Any) -> None:
+        self.params, bank = weights
+        if self.experts:
+            self.experts.bank = bank
 
     @property
     def _mesh_params(self) -> Params:
@@ -206,6 +254,10 @@ class Worker:
     @property
     def _state_with_bank(self) -> State:
         return self.state.replace(bank=self.experts and self.experts.bank)
+
+    def _make_state(self) -> None:
+        self.state = self._run(self.programs.blank_state, capacity=self._capacity)
+        self._allocator_gaps = [jax_setup.leave_a_gap(device) for device in self.mesh.local_devices]
 
     def _signatures(self) -> Signatures:
         arrays = self.params, self._state_with_bank

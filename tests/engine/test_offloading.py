@@ -86,6 +86,9 @@ def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
     llm, resident = (new_engine(Setup(V4, "auto", layout, rows=SMALL, offloaded=n)) for n in (3, 0))
     assert_as_resident(llm, resident)
     assert min(counts(llm)) > 0
+    llm.sleep()  # with experts that the steps have moved
+    llm.wake_up()
+    assert_as_resident(llm, resident)
     assert llm.engine.runner.numerics() == resident.engine.runner.numerics()
 
     name = "layers.1.ffn.experts.6.w2"  # on the second holder, in every replica

@@ -61,6 +61,7 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_side(start, s
     ones = f"np.ones({shape}, 'bfloat16')"
     assert leader.ask(f"llm.update_weights({{{bias!r}: {ones}}})") is None
     alone.update_weights({bias: np.ones(shape, "bfloat16")})
+    assert leader.ask("llm.sleep(), llm.is_sleeping(), llm.wake_up()") == [None, True, None]
     assert first != leader.ask("converse(llm)") == converse(alone)
 
     assert (leader.leave(), follower.wait()) == (0, 0)

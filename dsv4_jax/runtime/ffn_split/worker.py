@@ -24,7 +24,7 @@ class FfnSplitWorker(Worker):
     def __post_init__(self) -> None:
         super().__post_init__()
         both = joint_mesh(self.mesh, ffn_mesh_of(self.params))
-        self._weights, self._state, self._bank = (TwoForms(both) for _ in range(3))
+        self._params, self._state, self._bank = (TwoForms(both) for _ in range(3))
         self._result_shardings = on_mesh(RESULT_SPECS, self.mesh)
 
     @property
@@ -39,8 +39,13 @@ class FfnSplitWorker(Worker):
         super().recover()
         self._state.renew_placeholders()
 
+    def sleep(self, keeps_weights: bool) -> None:
+        self._params.own = self._bank.own = None  # their joint forms would keep the memory
+        self._state.renew_placeholders()
+        super().sleep(keeps_weights)
+
     def end_update(self, apply: bool) -> None:
-        self._weights.own = None  # or the old weights would stay while the new ones arrive
+        self._params.own = None  # or the old weights would stay while the new ones arrive
         super().end_update(apply)
 
     def _step(self, inputs: StepInputs, bucket: int, upper_rows: int | None) -> StepResult:
@@ -58,8 +63,8 @@ class FfnSplitWorker(Worker):
 
     def _joint_arrays(self) -> tuple[Any, State]:
         """Returns the weights and the state as the step takes them."""
-        self._weights.own, state = self.params, self._state.joint
+        self._params.own, state = self.params, self._state.joint
         if self.experts:
             self._bank.own = self.experts.bank
             state = state.replace(bank=self._bank.joint)
-        return self._weights.joint, state
+        return self._params.joint, state
