@@ -1,4 +1,4 @@
-"""Process 0 of `test_on_a_gpu`. It takes the keywords of `LLM` as JSON, and a file for results."""
+"""Process 0 of `test_on_a_gpu`. It takes the arguments of `lead` as a JSON list."""
 
 import json
 import sys
@@ -6,15 +6,15 @@ import sys
 import numpy as np
 
 from dsv4_jax import LLM
-from dsv4_jax.bench.workload import compile_for
+from dsv4_jax.bench.workload import resize
 
 
-def lead(keywords, file):
+def lead(keywords, buckets, file):
     llm = LLM(**keywords, precompile=False)
     # Not before: importing this starts JAX, which the hosts must do together.
     from tests.engine.support import all_logprobs, generate, hitting, prompt, traced
 
-    compile_for(llm, [1])
+    resize(llm, buckets=tuple(buckets), upper_buckets=(), snapshot_tokens=0)
     prompts = [prompt(2300), prompt(300, seed=1)]  # past 2,051, where top-k starts to drop entries
     cold = generate(llm, prompts, traced(max_tokens=8))
     (hit,) = generate(llm, prompts[:1], hitting(max_tokens=8))
@@ -27,4 +27,4 @@ def lead(keywords, file):
 
 
 if __name__ == "__main__":
-    lead(json.loads(sys.argv[1]), sys.argv[2])
+    lead(*json.loads(sys.argv[1]))

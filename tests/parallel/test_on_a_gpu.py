@@ -57,7 +57,7 @@ OPTIONS = {
     "drafts": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
     "offloaded": {"cpu_offload_gb": 0.1},
 }
-MESHES_AT_ONCE = 8  # most of their time goes on compiling
+MESHES_AT_ONCE = 10  # most of their time goes on compiling
 GIVE_UP_SECONDS = 600
 ON_LOOPBACK = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -71,6 +71,7 @@ class Case(NamedTuple):
     family: str
     layout: Layout = ONE_DEVICE
     option: str = "plain"
+    buckets: tuple[int, ...] = (1024,)  # each takes a process up to a minute to compile
 
     def __str__(self):
         return f"{self.family}-{label(self.layout)}-{self.option}"
@@ -78,7 +79,7 @@ class Case(NamedTuple):
 
 spread = partial(Layout, expert_parallel=True)
 CASES = [
-    Case("v4", spread(context=2)),
+    Case("v4", spread(context=2), buckets=(8, 1024)),
     Case("v4", Layout(tensor=2), "offloaded"),
     Case("v4", spread(data=2, context=2)),
     Case("v4", Layout(ffn=1)),
@@ -100,14 +101,14 @@ CASES = [
 ]
 
 
-def on_one_card(keywords, processes, file):
+def on_one_card(keywords, buckets, processes, file):
     """Returns the results of an engine with those keywords, which has a device in each process."""
     port, python = unused_port(), [sys.executable, "-m"]
     if processes > 1:
         hosts = {"nnodes": processes, "master_port": port}
         keywords = keywords | hosts | {"distributed_timeout_seconds": GIVE_UP_SECONDS}
     follow = [*python, "serving.cli", "follow", f"--nnodes={processes}", f"--master-port={port}"]
-    commands = [[*python, "tests.parallel.one_card", json.dumps(keywords), file]]
+    commands = [[*python, "tests.parallel.one_card", json.dumps([keywords, buckets, str(file)])]]
     commands += [[*follow, f"--node-rank={rank}"] for rank in range(1, processes)]
     card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     environment, root = os.environ | ON_LOOPBACK | card, Path(__file__).parents[2]
@@ -136,7 +137,7 @@ def results(request, tmp_path_factory):
         (model, overrides), layout = CUTS[case.family], case.layout
         keywords = {"model": str(model), "hf_overrides": overrides, **SIZES, **keywords_for(layout)}
         processes, file = layout.devices + layout.ffn, folder / f"{case}.npz"
-        return on_one_card(keywords | OPTIONS[case.option], processes, file)
+        return on_one_card(keywords | OPTIONS[case.option], case.buckets, processes, file)
 
     with ThreadPoolExecutor(MESHES_AT_ONCE) as pool:
         needed = dict.fromkeys(each for case in cases for each in (Case(case.family), case))
