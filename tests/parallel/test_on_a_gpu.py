@@ -59,7 +59,8 @@ OPTIONS = {
 }
 MESHES_AT_ONCE = 10  # most of their time goes on compiling
 GIVE_UP_SECONDS = 600
-ON_LOOPBACK = {
+ENVIRONMENT = {
+    "PYTHONFAULTHANDLER": "1",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_NVLS_ENABLE": "0",
@@ -111,7 +112,7 @@ def on_one_card(keywords, buckets, processes, file):
     commands = [[*python, "tests.parallel.one_card", json.dumps([keywords, buckets, str(file)])]]
     commands += [[*follow, f"--node-rank={rank}"] for rank in range(1, processes)]
     card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    environment, root = os.environ | ON_LOOPBACK | card, Path(__file__).parents[2]
+    environment, root = os.environ | ENVIRONMENT | card, Path(__file__).parents[2]
     # NCCL refuses two ranks on one card, unless their host ids differ.
     started = [
         subprocess.Popen(command, env=environment | {"NCCL_HOSTID": f"rank{rank}"}, cwd=root)
