@@ -6,7 +6,15 @@ import os
 import threading
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Sequence,
+)
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
@@ -17,9 +25,11 @@ from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.metrics import Gauge, Metric
 from dsv4_jax.engine.request import Request
+from dsv4_jax.engine.sleep import check_level
 from dsv4_jax.engine.thread import AdminCall, EngineThread, Mode
 from dsv4_jax.llm import LLM
 from dsv4_jax.outputs import ReplayArg, RequestOutput, Score, TraceLevel, extend, snapshot
+from dsv4_jax.runtime.sleep import WEIGHTS
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.text.prompts import PromptType
 from dsv4_jax.text.workers import Workers
@@ -125,7 +135,7 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self) -> bool:
         """Empties the device's prefix cache once earlier requests finish. Later ones wait."""
-        await self._admin(self._llm.engine.forget, "wait")
+        await self._admin(AdminCall(self._llm.engine.forget, "wait"))
         return True
 
     async def update_weights(
@@ -143,8 +153,12 @@ class AsyncLLM:
                 if left.is_set():
                     raise InterruptedError("The update was cancelled.")
 
+        if (
+            self.thread.asleep
+        ):  # apart from the update, so that it may be refused for lack of memory
+            await self.wake_up([WEIGHTS])
         try:
-            await self._admin(update, mode)
+            await self._admin(AdminCall(update, mode))
         finally:
             left.set()
 
@@ -159,13 +173,36 @@ class AsyncLLM:
             if clear_cache:
                 self._llm.engine.forget()
 
-        await self._admin(pause, mode)
+        await self._admin(AdminCall(pause, mode))
 
     async def resume_generation(self) -> None:
-        await self._admin(partial(setattr, self.thread, "paused", False), "keep")
+        await self._admin(AdminCall(partial(setattr, self.thread, "paused", False), "keep"))
 
     async def is_paused(self) -> bool:
         return self.thread.paused
+
+    async def sleep(self, level: int = 1, mode: Mode = "abort") -> None:
+        """Sleeps as `LLM.sleep` does. `mode` treats earlier requests as in `pause_generation`.
+
+        New requests wait until everything is awake, and any weights that were dropped are back.
+        """
+
+        def sleep() -> None:
+            engine = self._llm.engine
+            if not engine.idle:  # kept requests save pages to the tiers as they let go of them
+                engine.forget()
+            engine.fall_asleep(level)
+
+        check_level(level)  # before any request is aborted
+        await self._admin(AdminCall(sleep, mode))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        refusals = ValueError, MemoryError
+        await self._admin(AdminCall(partial(self._llm.wake_up, tags), "keep", refusals))
+
+    async def is_sleeping(self) -> bool:
+        """Says whether requests must wait for `wake_up`, or for the weights that it dropped."""
+        return self.thread.asleep
 
     async def get_weight_version(self) -> str:
         return self._llm.get_weight_version()
@@ -219,8 +256,7 @@ class AsyncLLM:
             self._jobs.remove(job)
             self.thread.release(job)
 
-    async def _admin(self, call: Callable[[], object], mode: Mode) -> None:
-        admin_call = AdminCall(call, mode)
+    async def _admin(self, admin_call: AdminCall) -> None:
         try:
             self.thread.submit(admin_call)
             await asyncio.wrap_future(admin_call.result)

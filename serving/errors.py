@@ -46,7 +46,7 @@ def explain(error: Exception) -> ApiError:
         return overflow(error)
     if isinstance(error, ValueError):
         return ApiError(HTTPStatus.BAD_REQUEST, str(error))
-    if isinstance(error, EngineError):
+    if isinstance(error, EngineError | MemoryError):
         return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
     if isinstance(error, FloatingPointError):
         return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))

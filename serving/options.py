@@ -44,7 +44,7 @@ class Options:
     share_prefix_cache: bool = _flag(False, "let callers with different keys share cached pages")
     ssl_certfile: Path | None = _flag(None, "a PEM certificate, for TLS")
     ssl_keyfile: Path | None = _flag(None, "its key")
-    enable_admin: bool = _flag(False, "allow weight updates, pauses and cache resets")
+    enable_admin: bool = _flag(False, "allow weight updates, pauses, sleep and cache resets")
 
     # CORS. With no origins, a browser lets no other site's page call.
     allowed_origins: Sequence[str] = _flag((), 'the origins of pages that may call, as in ["*"]')

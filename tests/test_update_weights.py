@@ -14,6 +14,7 @@ from dsv4_jax import LLM, AsyncLLM, SamplingParams
 from dsv4_jax.checkpoint.files import read_header, read_json
 from dsv4_jax.checkpoint.opening import NANO_FOLDER, open_checkpoint
 from dsv4_jax.checkpoint.writer import write_checkpoint
+from dsv4_jax.client import Client
 from dsv4_jax.tiers.stores import open_store
 from scripts.soak.process import wait_until
 from tests.engine.engines import WHOLE
@@ -28,6 +29,9 @@ from tests.engine.support import (
     prompt,
     worker,
 )
+from tests.goldens import tensors_of
+from tests.serving.callers import post
+from tests.serving.scripted import scripted_server
 
 SINKS, TOKENS = "layers.0.attn.attn_sink", prompt(130)
 NEW_SINKS = np.array([3, -1, 2, 5], np.float32)
@@ -165,3 +169,21 @@ def test_across_an_update_in_mid_request_each_token_has_the_bits_of_the_version_
                 part = slice(span.start, span.end)
                 is_equal = sampled[part] == score.logprobs[part].tolist()
                 assert is_equal == (span.version == score.weight_version)
+
+
+def test_a_server_that_has_slept_takes_streamed_tensors_as_the_library_does(llm):
+    params = SamplingParams(seed=1, max_tokens=4, logprobs=0)
+    with scripted_server(llm, enable_admin=True) as server, Client(server.target) as client:
+        old = client.generate(TOKENS, params)
+        assert post(server, "/sleep?level=2") == {"status": "sleeping", "level": 2}
+        assert post(server, "/wake_up?tags=weights&tags=kv_cache")["status"] == "sleeping"
+        with pytest.raises(ValueError, match="NaN"):
+            client.update_weights({SINKS: NEW_SINKS * np.nan})
+        client.update_weights(tensors_of(GOLDENS / "mtp") | {SINKS: NEW_SINKS})
+        assert post(server, "/wake_up")["status"] == "awake"
+        new = client.generate(TOKENS, params)
+        post(server, "/update_weights", checkpoint=str(GOLDENS / "mtp"))
+        assert client.generate(TOKENS, params).outputs == old.outputs != new.outputs
+    server.service.llm.shutdown()
+    llm.update_weights({SINKS: NEW_SINKS})
+    assert generate(llm, [TOKENS], params)[0].outputs == new.outputs

@@ -17,8 +17,7 @@ class Sleep:
         self._has_dropped_weights = False
 
     def begin(self, level: int) -> None:
-        if isinstance(level, bool) or level not in (1, 2):
-            raise ValueError(f"level must be 1, which keeps the weights, or 2; got {level!r}.")
+        check_level(level)
 
         def sleep() -> None:
             self._runner.sleep(keeps_weights=level == 1)
@@ -56,6 +55,11 @@ class Sleep:
     def check_awake(self) -> None:
         if obstacle := self.obstacle:
             raise ValueError(obstacle)
+
+
+def check_level(level: int) -> None:
+    if isinstance(level, bool) or level not in (1, 2):
+        raise ValueError(f"level must be 1, which keeps the weights, or 2; got {level!r}.")
 
 
 def _uninterrupted(call: Callable[[], None]) -> None:

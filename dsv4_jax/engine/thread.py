@@ -35,6 +35,8 @@ class AdminCall:
 
     call: Callable[[], Any]
     mode: Mode
+    # The errors after which it has changed nothing. Any other fails the engine.
+    refusals: tuple[type[Exception], ...] = ValueError, OSError
     result: Future[Any] = field(default_factory=Future)
 
     def __post_init__(self) -> None:
@@ -49,6 +51,7 @@ class EngineThread:
         self.stopped: Future[EngineError] = Future()  # the error that callers get once it stops
         self.stopped.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self.paused = False  # whether no step runs and no job starts. Only an admin call sets it
+        self.asleep = bool(engine.sleep.obstacle)  # which holds them back in the same way
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._backlog: deque[Job | AdminCall] = deque()
@@ -109,7 +112,7 @@ class EngineThread:
 
     @property
     def _has_steps(self) -> bool:
-        return not (self._engine.idle or self.paused)
+        return not (self._engine.idle or self.paused or self.asleep)
 
     def _step(self, step: Callable[[], list[Request]]) -> None:
         self._current_step = object()
@@ -119,7 +122,7 @@ class EngineThread:
 
     def _next_work(self) -> Job | AdminCall | None:
         """Returns the first of the backlog, passing over the jobs that a pause holds back."""
-        held = Job if self.paused else ()
+        held = Job if self.paused or self.asleep else ()
         return next((work for work in self._backlog if not isinstance(work, held)), None)
 
     def _drain_backlog(self) -> None:
@@ -161,9 +164,10 @@ class EngineThread:
                 self._end(job)
         try:
             settle = partial(admin_call.result.set_result, admin_call.call())
-        except (ValueError, OSError) as error:  # bad input, which has changed nothing
+        except admin_call.refusals as error:
             self._engine.runner.check_health()
             settle = partial(admin_call.result.set_exception, error)
+        self.asleep = bool(self._engine.sleep.obstacle)
         with contextlib.suppress(InvalidStateError):  # shut down meanwhile
             settle()
 

@@ -62,7 +62,8 @@ def chat(args: argparse.Namespace) -> None:
                 raise
             print(error, file=sys.stderr)
         else:
-            history = [*messages, _assistant_message(prompt["prompt"], reply)]
+            thinks = args.thinking and _opens_a_thought(prompt["prompt"], reply)
+            history = [*messages, _assistant_message(reply, thinks)]
 
 
 def _load(args: argparse.Namespace) -> tuple["dsv4_jax.LLM", SamplingParams]:
@@ -93,8 +94,12 @@ def _render(llm: "dsv4_jax.LLM", args: argparse.Namespace, turns: list[Message])
     return llm.render_chat([*system, *turns], chat_template_kwargs={"thinking": args.thinking})
 
 
-def _assistant_message(prompt: str, reply: str) -> Message:
-    if not (prompt.rstrip().endswith(START_OF_THOUGHT) or reply.startswith(START_OF_THOUGHT)):
+def _opens_a_thought(prompt: str, reply: str) -> bool:
+    return prompt.rstrip().endswith(START_OF_THOUGHT) or reply.startswith(START_OF_THOUGHT)
+
+
+def _assistant_message(reply: str, thinks: bool) -> Message:
+    if not thinks:
         return {"role": "assistant", "content": reply}
     reasoning, _, answer = reply.removeprefix(START_OF_THOUGHT).partition(END_OF_THOUGHT)
     return {"role": "assistant", "content": answer, "reasoning_content": reasoning}

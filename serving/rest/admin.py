@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from dsv4_jax.engine.thread import Mode
 from serving.errors import ApiError
 from serving.rest import answers, bodies
-from serving.rest.bodies import Json
+from serving.rest.bodies import Json, Model
 from serving.service import Service
 
 
@@ -28,6 +28,19 @@ class Pause(BaseModel, extra="forbid"):
     clear_cache: bool = False
 
 
+class Sleep(BaseModel, extra="forbid"):
+    """Holds the query of /sleep."""
+
+    level: int = 1
+    mode: Mode = "abort"
+
+
+class WakeUp(BaseModel, extra="forbid"):
+    """Holds the query of /wake_up, in which `tags` may come twice."""
+
+    tags: str | None = None
+
+
 async def answer(
     action: Callable[[Service, web.Request], Awaitable[Json]],
     service: Service,
@@ -42,9 +55,7 @@ async def answer(
 
 
 async def pause(service: Service, request: web.Request) -> Json:
-    query = bodies.validated(Pause, dict(request.query))
-    if request.can_read_body:
-        _refuse_options(await bodies.prepared(service, request, lambda _, data: data))
+    query = await _query(Pause, service, request)
     mode: Mode = "wait" if query.wait_for_inflight_requests else query.mode
     await service.llm.pause_generation(mode, clear_cache=query.clear_cache)
     return {"status": "paused"}
@@ -57,6 +68,22 @@ async def resume(service: Service, request: web.Request) -> Json:
 
 async def is_paused(service: Service, request: web.Request) -> Json:
     return {"is_paused": await service.llm.is_paused()}
+
+
+async def sleep(service: Service, request: web.Request) -> Json:
+    query = await _query(Sleep, service, request)
+    await service.llm.sleep(query.level, query.mode)
+    return {"status": "sleeping", "level": query.level}
+
+
+async def wake_up(service: Service, request: web.Request) -> Json:
+    await _query(WakeUp, service, request)
+    await service.llm.wake_up(tags := request.query.getall("tags", None))
+    return {"status": "sleeping" if await service.llm.is_sleeping() else "awake", "tags": tags}
+
+
+async def is_sleeping(service: Service, request: web.Request) -> Json:
+    return {"is_sleeping": await service.llm.is_sleeping()}
 
 
 async def update_weights(service: Service, request: web.Request) -> Json:
@@ -73,16 +100,20 @@ async def reset_prefix_cache(service: Service, request: web.Request) -> Json:
     return {"success": await service.llm.reset_prefix_cache()}
 
 
-def _refuse_options(body: bytes) -> None:
-    """Refuses options in a body, since passing over a `mode` there would abort every request."""
-    if body.strip() not in (b"", b"{}"):
+async def _query(model: type[Model], service: Service, request: web.Request) -> Model:
+    """Reads the query. A body is refused: passing over a `mode` there would abort every request."""
+    if (await bodies.prepared(service, request, lambda _, data: data)).strip() not in (b"", b"{}"):
         raise ValueError("This route takes its options in the query, as in /pause?mode=keep.")
+    return bodies.validated(model, dict(request.query))
 
 
 ROUTES: list[tuple[Any, str, Any]] = [
     (web.post, "/pause", pause),
     (web.post, "/resume", resume),
     (web.get, "/is_paused", is_paused),
+    (web.post, "/sleep", sleep),
+    (web.post, "/wake_up", wake_up),
+    (web.get, "/is_sleeping", is_sleeping),
     (web.post, "/update_weights", update_weights),
     (web.get, "/weight_info", weight_info),
     (web.post, "/reset_prefix_cache", reset_prefix_cache),

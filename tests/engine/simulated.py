@@ -65,6 +65,14 @@ class Mesh:
     def drop_update(self):
         del self.staged
 
+    def sleep(self, keeps_weights):
+        for device in self.devices:
+            device.pools, device.shapes = None, {of: x.shape for of, x in device.pools.items()}
+
+    def wake_up(self, tag):
+        for device in self.devices if tag == "kv_cache" else ():
+            device.pools = {of: np.zeros(shape, np.uint32) for of, shape in device.shapes.items()}
+
     def check_health(self):
         pass
 

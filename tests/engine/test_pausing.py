@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest.mock import patch
 
 import pytest
 
@@ -9,6 +10,7 @@ from dsv4_jax import LLM, AsyncLLM, EngineError, SamplingParams, WeightVersionSp
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.text.formats import FROM_TEMPLATE
 from dsv4_jax.text.prompts import Prompt
+from dsv4_jax.tiers.stores import open_store
 from tests.engine.simulated import hashes, plain_output, simulated, submit
 from tests.engine.support import metric
 
@@ -191,3 +193,28 @@ def test_an_update_that_is_cancelled_while_it_is_staged_leaves_the_old_weights(s
         "default",
     )
     assert not hasattr(served.device, "staged")
+
+
+def test_requests_that_are_kept_or_new_wait_through_a_sleep_and_a_wake_that_fails():
+    served = AsyncLLM(wrapped(engine := simulated(open_store("host:64MiB", 1), pages=512)))
+    engine.runner.numerics = lambda: b"%d" % engine.runner.devices[0].weights
+
+    async def run():
+        earlier = await begun(served)
+        with pytest.raises(ValueError, match="level"):
+            await served.sleep(3)
+        await served.sleep(mode="keep")
+        async with served.generating([[6]], SHORT, None, streams=False) as later:
+            no_room = patch.object(engine.runner, "wake_up", side_effect=MemoryError)
+            with no_room, pytest.raises(MemoryError):
+                await served.update_weights(9)
+            await served.update_weights(1)
+            assert await served.is_sleeping()
+            await served.wake_up()
+            assert (await later.outputs())[0].outputs[0].token_ids == plain_output(
+                [6], 5, weights=1
+            )
+        assert_each_token_is_its_version_s(PROMPT, await some_tokens_more(served, earlier))
+
+    asyncio.run(run())
+    served.shutdown()
