@@ -12,6 +12,7 @@ import numpy as np
 from dsv4_jax.config.checks import error_context
 from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.outputs import Score, Trace
+from dsv4_jax.research.arithmetic import Arithmetic, check_precision
 from dsv4_jax.research.records.examples import token_ids
 from dsv4_jax.research.records.files import read_records, stored_fields
 from dsv4_jax.research.samples import Sample
@@ -31,6 +32,7 @@ class Run:
     name: str
     samples: list[Sample]
     sends: list[list[Score]]  # by repeat, then by sample. Only the first send is traced
+    arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009 (it is immutable)
 
     @property
     def scores(self) -> list[Score]:
@@ -52,12 +54,16 @@ class Run:
             by_sample.append(scores)
         source = records[0].value.get("source")
         name = f"{Path(file).name} ({source})" if source else Path(file).name
-        return cls(name, samples, [list(send) for send in zip(*by_sample, strict=False)])
+        arithmetic = Arithmetic(*map(records[0].value.get, Arithmetic._fields))
+        with error_context(records[0].where):
+            check_precision(arithmetic.precision)
+        return cls(name, samples, [list(x) for x in zip(*by_sample, strict=False)], arithmetic)
 
     def lines(self) -> Iterator[str]:
         """Yields the saved form: a line of JSON for each sample."""
         for sample, first, *repeats in zip(self.samples, *self.sends, strict=True):
             fields = {"format": FORMAT, "version": VERSION, "source": self.name}
+            fields |= self.arithmetic._asdict()
             fields |= {"context": sample.context, "continuation": sample.continuation}
             fields |= _score_fields(first) | {"repeats": [*map(_score_fields, repeats)]}
             yield json.dumps(fields | {"pieces": sample.pieces}, allow_nan=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dsv4_jax.config.checks import check_integer, error_context
 from dsv4_jax.outputs import Score, Trace, TraceLevel, check_trace_level, replays_for
+from dsv4_jax.research.arithmetic import arithmetic_of
 from dsv4_jax.research.batches import in_batches
 from dsv4_jax.research.runs import Run, checked
 from dsv4_jax.research.samples import Prompts, Sample, read_samples
@@ -60,6 +61,7 @@ class Sender:
         self._name, self._remote, self._samples = source.name, bool(source.server), samples
         quiet = {"use_tqdm": False} if is_llm(opened) else {}
         self._score = partial(opened.score, top_logprobs=top, **quiet)
+        self._arithmetic = arithmetic_of(opened)
 
     def run(
         self, repeats: int, trace: TraceLevel, replay: Sequence[Trace | None] | None = None
@@ -78,7 +80,7 @@ class Sender:
             if repeat > 1 and len(order) <= size:  # only copies can make the batch differ
                 backwards, size = backwards * repeat, len(order) * repeat
             sends.append(self._send(backwards, size, False, forced))
-        return Run(self._name, self._samples, sends)
+        return Run(self._name, self._samples, sends, self._arithmetic)
 
     def _send(
         self, order: list[int], size: int, trace: TraceLevel, forced: Sequence[Trace | None]

@@ -39,6 +39,8 @@ def add_compare(parser: argparse.ArgumentParser) -> None:
     add("--replay", action="store_true", help="score B again, with A's experts and picks")
     meaning = "a smaller difference is no divergence (default: %(default)s)"
     add("--tolerance", type=float, default=1e-3, metavar="NATS", help=meaning)
+    meaning = "the coarsest to which a side rounds, where a server or a saved file does not say"
+    add("--precision", choices=("float32", "bfloat16", "fp8"), help=meaning)
     rule = "Past one, the exit status is 1. With none, it is 1 if the sides are different."
     gates = parser.add_argument_group("thresholds", rule)
     for name, (_, meaning) in THRESHOLDS.items():
@@ -56,6 +58,7 @@ def _run(args: argparse.Namespace) -> None:
     if not args.no_report:
         check_writable(args.report or _free_name(), args.overwrite)
     options = score.scoring_from(args) | {"replay": args.replay, "tolerance": args.tolerance}
+    options["precision"] = args.precision
     a, b = flags.sources_from(args, args.a, args.b)
     comparison = compare(a, b, **options)
     try:  # saved first, since printing fails or blocks if nothing reads standard output

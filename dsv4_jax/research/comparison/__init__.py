@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dsv4_jax.config.checks import check_number
 from dsv4_jax.config.saving import File, write_lines
 from dsv4_jax.outputs import TraceLevel
+from dsv4_jax.research.arithmetic import check_precision
 from dsv4_jax.research.comparison import summary
 from dsv4_jax.research.comparison.result import Result
 from dsv4_jax.research.runs import Run
@@ -48,16 +49,19 @@ def compare(
     trace: TraceLevel = False,
     replay: bool = False,
     tolerance: float = 1e-3,
+    precision: str | None = None,
     tokenizer: Any = None,
 ) -> Comparison:
     """Scores `prompts` on the sides `a` and `b`, and compares the log-probabilities.
 
     Each side is a source, as `score` takes it, a `Run`, or the file of one.
 
-    With `replay`, B is scored once more, with A's experts and picks.
+    With `replay`, B is scored once more, with A's experts and picks. `precision` is the coarsest
+    to which either side rounds, for sides that do not say.
     """
     check_options(top_logprobs, repeats, trace)
     check_number("tolerance", tolerance, 0, math.inf, "[)")
+    check_precision(precision)
     sides = [_side(a), _side(b)]
     if replay and isinstance(sides[1], Run):
         raise ValueError("B replays A's choices, so B cannot be a saved run. Swap the sides.")
@@ -80,7 +84,7 @@ def compare(
 
     first, _ = run(sides[0], None)
     second, replayed = run(sides[1], first if replay else None)
-    return Comparison(first, second, replayed, tolerance)
+    return Comparison(first, second, replayed, tolerance, precision)
 
 
 def _side(side: Any) -> Run | Source:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dsv4_jax.research.comparison.faults import find_fault, judged_precision
 from dsv4_jax.research.comparison.gaps import Choice, Gap, layer_gaps
 from dsv4_jax.research.runs import Run
 
@@ -25,7 +26,9 @@ class Token(NamedTuple):
 class Result:
     """Holds the differences between two runs, and the verdict on them."""
 
-    def __init__(self, a: Run, b: Run, replayed: Run | None, tolerance: float) -> None:
+    def __init__(
+        self, a: Run, b: Run, replayed: Run | None, tolerance: float, precision: str | None
+    ) -> None:
         self.a, self.b, self.tolerance = a, b, tolerance
         self.gap = Gap.between(zip(a.scores, b.scores, strict=True))
         self.noise_a, self.noise_b = _noise(a), _noise(b)
@@ -33,6 +36,10 @@ class Result:
         self.layers = layer_gaps(a, b)
         self.replayed_layers = layer_gaps(a, replayed) if replayed else []
         self._floors = [floor for floor in (self.noise_a, self.noise_b) if floor]
+        # Sides whose first layers agree round alike, so rounding explains no later difference.
+        differs_at_once = bool(self.layers) and self.layers[0].differs
+        self.precision = judged_precision(a, b, precision) if differs_at_once else None
+        self.fault = find_fault(a, b, replayed, self.precision) if self.precision else None
 
     @property
     def limit(self) -> float:
@@ -41,7 +48,7 @@ class Result:
 
     @property
     def verdict(self) -> str:
-        """Returns "identical", "within tolerance", "within noise" or "different"."""
+        """Returns "identical", "different", or "within" and "tolerance", "noise" or "rounding"."""
         if not self.gap.max and not self.gap.kl:
             return "identical"
         if self.gap.max <= self.tolerance:
@@ -50,7 +57,9 @@ class Result:
         by_send = (floor.sizes.reshape(-1, len(self.gap.sizes)).mean(1) for floor in self._floors)
         usual = max([self.tolerance, *(NOISE_MARGIN * means.max() for means in by_send)])
         quiet = self.gap.max <= self.limit and self.gap.mean <= usual
-        return "within noise" if quiet else "different"
+        if quiet:
+            return "within noise"
+        return "within rounding" if self.precision and not self.fault else "different"
 
     @property
     def first_divergence(self) -> Token | None:
@@ -59,7 +68,9 @@ class Result:
 
     @property
     def first_layer(self) -> int | None:
-        """Returns the lowest layer whose choices differ, or whose output does beyond rounding."""
+        """Returns the lowest layer whose choices or output differ by more than rounding."""
+        if self.precision:
+            return self.fault.layer if self.fault else None
         return next((each.layer for each in self.layers if each.differs), None)
 
     @property

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from dsv4_jax.research.arithmetic import FP8
+from dsv4_jax.research.comparison.faults import Fault
 from dsv4_jax.research.comparison.gaps import Gap
 from dsv4_jax.research.comparison.result import Result, Token
 from dsv4_jax.research.tables import Table, as_lines, number, share
@@ -73,7 +75,11 @@ def findings(comparison: Result) -> Iterator[str]:
     unknown = " and ".join(side for side, noise in sides.items() if not noise)
     if unknown and comparison.verdict == "different":
         yield f"With one send, the noise of {unknown} is not known, and was taken to be none."
-    if first := comparison.first_divergence:
+    if comparison.verdict == "different" and not any(x.hidden_rms for x in comparison.layers):
+        yield "Only a trace of the hidden states can tell whether that is rounding or a fault."
+    if comparison.verdict == "within rounding":
+        yield "A fault that is no larger would be hidden. To find one, run both sides in float32."
+    elif first := comparison.first_divergence:
         yield f"First divergence: {_token(comparison, first)}"
         largest = comparison.token(int(comparison.gap.sizes.argmax()))
         if largest != first:
@@ -93,6 +99,7 @@ def _verdict(comparison: Result) -> str:
         "identical": "no log-probability differs.",
         "within tolerance": f"no token differs by more than {comparison.tolerance:.3g}.",
         "within noise": "the sides differ about as much as one of them does from itself.",
+        "within rounding": f"no layer adds more than rounding to {comparison.precision} does.",
         "different": f"{beyond:,} of the tokens differ by more than {limit}."
         if beyond
         else "no one token stands out, but the mean difference is more than twice the noise.",
@@ -107,6 +114,37 @@ def _token(comparison: Result, token: Token) -> str:
 
 def _inside(comparison: Result) -> Iterator[str]:
     """Yields the findings that come from the layers' traces."""
+    if fault := comparison.fault:
+        yield _fault(fault, str(comparison.precision))
+        sides = comparison.a, comparison.b
+        if comparison.precision != FP8 and not all(x.arithmetic.precision for x in sides):
+            yield "If a side rounds inputs or cached rows to FP8, give the precision as fp8."
+    elif not comparison.precision:
+        yield from _first_difference(comparison)
+    if (choice := comparison.first_choice) and not comparison.precision:
+        sample = comparison.a.samples[choice.prompt]
+        yield (
+            f"First choice that differs: the {choice.kind} of layer {choice.layer}, at "
+            f"{sample.where}, position {choice.position}, {sample.piece(choice.position)!r}. "
+            f"Only A has {_few(choice.only_a)}, and only B {_few(choice.only_b)}."
+        )
+
+
+def _fault(fault: Fault, precision: str) -> str:
+    size, limit = (f"{x:.2g} nats" if fault.kind == "logits" else f"{x:.1%}" for x in fault[2:])
+    found = {
+        "picks": f"{size} of its picks differ",
+        "experts": f"{size} of its choices of experts differ",
+        "output": f"what it adds to a token differs by {size}",
+        "temperature": f"it scales the log-probabilities by {size} more or less",
+        "logits": f"it moves the log-probabilities by {size}",
+    }[fault.kind]
+    place = "the head, after the last layer" if fault.layer is None else f"layer {fault.layer}"
+    return f"The fault is in {place}: {found}, and rounding to {precision} explains up to {limit}."
+
+
+def _first_difference(comparison: Result) -> Iterator[str]:
+    """Yields where sides that round alike, or not at all, begin to differ."""
     measured = {x.layer: x.hidden_rms for x in comparison.layers if x.hidden_rms is not None}
     first = comparison.first_layer
     if first is None:
@@ -116,18 +154,10 @@ def _inside(comparison: Result) -> Iterator[str]:
     unequal = [layer for layer, error in measured.items() if error]
     if unequal and unequal[0] not in (first, min(measured)):
         yield f"Hidden states are equal to the bit until layer {unequal[0]}."
-    # Where the sides round differently every layer differs, and a fault shows only as a jump.
     steps = [(measured[now] / measured[last], now) for last, now in itertools.pairwise(unequal)]
     factor, layer = max(steps, default=(0, 0))
     if first is not None and factor >= JUMP:
         yield f"The hidden states' difference jumps {factor:,.0f}-fold in layer {layer}."
-    if choice := comparison.first_choice:
-        sample = comparison.a.samples[choice.prompt]
-        yield (
-            f"First choice that differs: the {choice.kind} of layer {choice.layer}, at "
-            f"{sample.where}, position {choice.position}, {sample.piece(choice.position)!r}. "
-            f"Only A has {_few(choice.only_a)}, and only B {_few(choice.only_b)}."
-        )
 
 
 def _few(chosen: list[int]) -> str:
