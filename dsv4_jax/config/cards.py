@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 
 class Card(NamedTuple):
-    """Holds the memory size and memory bandwidth of one device."""
+    """Holds the memory size of one device, and the speeds of its memory and its links."""
 
     memory: int  # bytes that a process can allocate
     bandwidth: float  # bytes a second, by the vendor's figure for the SXM part
+    link: float | None = None  # bytes a second that it can send to the other cards of its host
 
 
-CARDS = {"h100": Card(78 << 30, 3.35e12), "h200": Card(139 << 30, 4.8e12)}
+NVLINK = 450e9  # half of the vendor's figure, which adds both directions
+COLLECTIVE_SECONDS = 10e-6  # what any collective takes, however small. It is an assumption
+CARDS = {"h100": Card(78 << 30, 3.35e12, NVLINK), "h200": Card(139 << 30, 4.8e12, NVLINK)}
 # A v7x chip is two devices. The memory is what the compiler grants a program.
 TPUS = {"v6e": Card(int(31.24 * 2**30), 1.64e12), "v7x": Card(int(94.74 * 2**30), 3.69e12)}
 

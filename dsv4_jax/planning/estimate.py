@@ -1,6 +1,7 @@
 """Estimates what a model needs of a mesh, from the engine's own shapes and shardings alone."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,8 @@ from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.backends.tpu import TPU
 from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime, pages_for
 from dsv4_jax.cache.pools import unit_bytes
-from dsv4_jax.config.cards import TPUS, Card, Slice
+from dsv4_jax.checkpoint.checkpoint import Checkpoint
+from dsv4_jax.config.cards import COLLECTIVE_SECONDS, TPUS, Card, Slice
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.model.model import Model
@@ -21,7 +23,7 @@ from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.parallel.sharding import Ffns, mesh_part
 from dsv4_jax.planning.floor import cache_bytes, touched_share
 from dsv4_jax.planning.tpu_slices import CompiledStep, filling, topology_devices
-from dsv4_jax.planning.traffic import step_traffic
+from dsv4_jax.planning.traffic import Traffic, step_traffic
 from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_step
 from dsv4_jax.runtime.fit import Room, fit
 from dsv4_jax.runtime.fit.needs import ffn_needs, host_needs, mesh_needs
@@ -57,6 +59,11 @@ class MeshPlan:
     prefill_link_bytes: int | None = None
     decode_floor_bytes: int | None = None  # the least that a decode step must read
     decode_floor_seconds: float | None = None
+    decode_collectives: int | None = None  # how many there are in one step
+    prefill_collectives: int | None = None
+    decode_send_seconds: float | None = None  # for all that the step sends; None on a TPU
+    prefill_send_seconds: float | None = None
+    decode_step_seconds: float | None = None  # the floor and the sending, one after the other
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,13 +97,14 @@ def plan(
     *,
     host_memory: int = sys.maxsize,
     compiles: bool = False,
+    steps: Collection[str] = ("decode", "prefill"),
 ) -> Plan:
     """Plans for `batch` requests that decode at once, each with `context` tokens.
 
     For a slice of TPUs, `compiles` adds the compiler's memory use for that step and the largest.
+    Traffic is counted only for `steps`, since tracing one takes seconds.
     """
-    is_preset, on_tpus = settings.model in PRESETS, isinstance(target, Slice)
-    checkpoint = open_model(replace(settings, load_format="dummy") if is_preset else settings)
+    checkpoint, on_tpus = open_for_planning(settings), isinstance(target, Slice)
     if isinstance(target, Slice):
         settings = filling(settings, checkpoint.config, target)
     layout, card = Layout.of(settings), TPUS[target.kind] if isinstance(target, Slice) else target
@@ -126,23 +134,21 @@ def plan(
     except ValueError as error:
         return replace(base_plan, problem=str(error))
 
-    fitting, requests = _requests_that_fit(capacity, layout, context), -(-batch // layout.data)
+    fitting, requests = _requests_that_fit(capacity, context), -(-batch // layout.data)
     rows, largest = requests * (1 + capacity.drafts), capacity.buckets[-1]
     buckets = next((size for size in capacity.buckets if size >= rows), largest), largest
     resident = replace(capacity, offloaded=0)  # devices exchange the same rows either way
-    decoding = step_traffic(model, resident, buckets[0], context, requests)
-    prefilling = step_traffic(model, resident, largest, context, requests=1)
+    sizes = {"decode": (buckets[0], context, requests), "prefill": (largest, context, 1)}
+    traffic = {step: step_traffic(model, resident, *sizes[step]) for step in steps}
 
     def step_fields(side: int, floor: int) -> dict[str, Any]:
         """Returns what a step sends and reads, on the attention side (0) or the FFN side (1)."""
-        return {
-            "decode_collective_bytes": decoding[side].within,
-            "prefill_collective_bytes": prefilling[side].within,
-            "decode_link_bytes": decoding[side].across if layout.ffn else None,
-            "prefill_link_bytes": prefilling[side].across if layout.ffn else None,
-            "decode_floor_bytes": floor,
-            "decode_floor_seconds": floor / card.bandwidth,
-        }
+        fields = {"decode_floor_bytes": floor, "decode_floor_seconds": floor / card.bandwidth}
+        for step, sides in traffic.items():
+            fields |= _traffic_fields(step, sides[side], card, is_split=bool(layout.ffn))
+        if (sending := fields.get("decode_send_seconds")) is not None:
+            fields["decode_step_seconds"] = floor / card.bandwidth + sending
+        return fields
 
     result = replace(
         base_plan,
@@ -164,18 +170,34 @@ def plan(
     mesh = layout.mesh(topology_devices(target))
     trace = partial(abstract_step, served, capacity, mesh=mesh, storages=storages)
     try:
-        steps = tuple(CompiledStep.of(trace(n), n) for n in sorted(set(buckets)))
+        compiled = tuple(CompiledStep.of(trace(n), n) for n in sorted(set(buckets)))
     except jax.errors.JaxRuntimeError as error:
         return replace(result, problem=f"The compiler refuses a step: {str(error).splitlines()[0]}")
-    return replace(result, compiled=steps)
+    return replace(result, compiled=compiled)
 
 
-def _requests_that_fit(capacity: Capacity, layout: Layout, context: int) -> int:
-    """Counts the requests of `context` tokens that fit at once. The first shard fills soonest."""
+def open_for_planning(settings: Settings) -> Checkpoint:
+    """Reads the model's config. A preset needs no `load_format`, since no weight is read."""
+    is_preset = settings.model in PRESETS
+    return open_model(replace(settings, load_format="dummy") if is_preset else settings)
+
+
+def _traffic_fields(step: str, traffic: Traffic, card: Card, *, is_split: bool) -> dict[str, Any]:
+    """Returns the fields of a `MeshPlan` that describe one step's traffic."""
+    sent, latency = traffic.within + traffic.across, traffic.collectives * COLLECTIVE_SECONDS
+    return {
+        f"{step}_collective_bytes": traffic.within,
+        f"{step}_link_bytes": traffic.across if is_split else None,
+        f"{step}_collectives": traffic.collectives,
+        f"{step}_send_seconds": card.link and sent / card.link + latency,
+    }
+
+
+def _requests_that_fit(capacity: Capacity, context: int) -> int:
+    """Counts the requests of `context` tokens that fit at once, spread evenly over the shards."""
     if context > capacity.max_model_len:
         return 0
-    held, needed = (-(-n // layout.context) for n in (capacity.entry_pages, pages_for(context)))
-    return layout.data * min(capacity.slots, held // needed)
+    return capacity.replicas * min(capacity.slots, capacity.entry_pages // pages_for(context))
 
 
 def _offloading(weights: Weights, offloaded: int) -> Offloading | None:

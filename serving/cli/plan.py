@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dsv4_jax.config.cards import CARDS, Slice
@@ -21,6 +22,7 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     target.add_argument("--device", type=str.lower, choices=CARDS, default="h200")
     target.add_argument("--topology", help="a slice of TPUs, such as v6e:4x4 or v7x:2x2x1")
     add = parser.add_argument
+    add("--cards", type=int, metavar="N", help="propose a mesh of this many, for the workload")
     add("--compile", action="store_true", help="also compile the steps for that slice, with libtpu")
     meaning = "what each host has available, such as 128GiB (default: this machine's)"
     add("--host-memory", metavar="SIZE", help=meaning)
@@ -32,18 +34,29 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    settings = Settings(**flags.settings_from(args))
+    keywords = flags.settings_from(args)
+    if proposes := args.cards is not None:
+        check_integer("--cards", args.cards, least=1)
+        check_integer("--nnodes", keywords.pop("nnodes"), least=1)  # it must divide the proposal
+        if args.topology is not None:
+            raise ValueError("--cards is for GPUs. A slice of TPUs gets a mesh without it.")
+    settings = Settings(**keywords)
     check_integer("--batch", args.batch, least=1)
     check_integer("--context", args.context, least=1)
     if args.compile and args.topology is None:
         raise ValueError("--compile needs --topology: it compiles for a slice of TPUs.")
     target = CARDS[args.device] if args.topology is None else Slice.parse(args.topology)
     from dsv4_jax.planning.estimate import plan
+    from dsv4_jax.planning.proposal import propose
     from dsv4_jax.runtime.jax_setup import use_cpu_only
 
     use_cpu_only()
-    workload, host_memory = (args.batch, args.context), _host_memory(args.host_memory)
-    estimate = plan(settings, target, *workload, host_memory=host_memory, compiles=args.compile)
+    workload = {"batch": args.batch, "context": args.context}
+    options = {"host_memory": _host_memory(args.host_memory), "compiles": args.compile}
+    planner = partial(plan, target=target, **workload, **options)
+    estimate = (
+        propose(settings, args.cards, args.nnodes, planner) if proposes else planner(settings)
+    )
     if args.json:
         print(json.dumps(dataclasses.asdict(estimate), indent=2))
     else:
@@ -52,7 +65,9 @@ def _run(args: argparse.Namespace) -> None:
         else:
             ffn = f" + {estimate.ffn.devices}" if estimate.ffn else ""
             print(f"{settings.model} on {estimate.devices}{ffn} x {args.device.upper()}")
-        for name, value in _rows(estimate, *workload):
+        if proposes:
+            print(f"Proposed: {_mesh_flags(estimate)}")
+        for name, value in _rows(estimate, **workload):
             print(f"{name:<44}{value:>14}".rstrip())
         print(f"It does not fit. {estimate.problem}" if estimate.problem else "It fits.")
     if estimate.problem:
@@ -124,10 +139,22 @@ def _step_rows(side: "MeshPlan", device: str, batch: int) -> Iterator[tuple[str,
     if side.decode_link_bytes is not None:
         yield "  and to the other side", _size(side.decode_link_bytes)
     yield "  must read", _size(side.decode_floor_bytes)
-    yield "  floor", f"{side.decode_floor_seconds * 1e3:.2f} ms"
+    yield "  floor", _ms(side.decode_floor_seconds)
+    if side.decode_send_seconds and side.decode_step_seconds:
+        yield (
+            f"  sending, in {side.decode_collectives:,} collectives",
+            _ms(side.decode_send_seconds),
+        )
+        yield "  both, as an estimate of the step", _ms(side.decode_step_seconds)
     yield "The largest prefill step sends", _size(side.prefill_collective_bytes)
     if side.prefill_link_bytes is not None:
         yield "  and to the other side", _size(side.prefill_link_bytes)
+    if side.prefill_send_seconds:
+        yield f"  in {side.prefill_collectives:,} collectives", _ms(side.prefill_send_seconds)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.2f} ms"
 
 
 def _size(size: int | None) -> str:

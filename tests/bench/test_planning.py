@@ -1,6 +1,8 @@
 """`dsv4 plan`. tests/parallel compares its shapes and bytes with those of real programs."""
 
+import functools
 import json
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,15 @@ import pytest
 from dsv4_jax.bench.cuts import FLASH_CUTS
 from dsv4_jax.checkpoint import hub
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.config.cards import CARDS
+from dsv4_jax.config.cards import CARDS, COLLECTIVE_SECONDS
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.families.registry import PRESETS
+from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.planning.estimate import plan
 from dsv4_jax.planning.floor import cache_bytes, decode_bytes
+from dsv4_jax.planning.proposal import meshes, propose
 from serving.cli import main
+from tests.engine.engines import keywords_for
 
 FLASH, H200 = "deepseek-v4-flash", CARDS["h200"]
 FLASH_64 = {"model": FLASH, "hf_overrides": FLASH_CUTS["flash-64"]}
@@ -30,13 +35,13 @@ def test_the_floor_on_one_device_is_the_benchmark_s_and_nothing_is_allocated():
     assert 0.9 < sum(found.memory_bytes.values()) / found.usable_bytes <= 1
 
 
-def test_context_shards_hold_longer_requests_but_no_more_short_ones(capsys):
+def test_context_shards_hold_short_requests_as_well_as_long_ones(capsys):
     def fitting(context):
         flags = f"--decode-context-parallel-size=2 --num-gpu-blocks-override=20 --context={context}"
         assert main(["plan", "--json", *flags.split()]) == 0
         return json.loads(capsys.readouterr().out)["requests_that_fit"]
 
-    assert [fitting(context) for context in (128, 256, 257, 2560)] == [10, 10, 5, 1]
+    assert [fitting(context) for context in (128, 256, 257, 2560)] == [20, 10, 6, 1]
 
 
 @pytest.mark.parametrize(
@@ -148,6 +153,11 @@ def test_a_slice_of_tpus_gets_a_mesh_and_pools_that_are_little_padded(capsys):
     ("flags", "message"),
     [
         ("--host-memory=128", "--host-memory is a size such as 128GiB"),
+        ("--cards=0", "--cards must be at least 1"),
+        ("--cards=4 --topology=v6e:2x2", "--cards is for GPUs"),
+        ("--cards=4 --ffn-parallel-size=1", "proposes no FFN split"),
+        ("--cards=3 --nnodes=2", "does not divide the 3 cards"),
+        ("--cards=3 --tensor-parallel-size=2", "No mesh of 3 cards"),
         ("--compile", "--compile needs --topology"),
         ("--topology=v5e:2x2", "like v6e:4x4 or v7x:2x2x1, not 'v5e:2x2'"),
         ("--topology=v6e:2x2 --tensor-parallel-size=2", "has 2 devices, but v6e:2x2 has 4"),
@@ -156,3 +166,53 @@ def test_a_slice_of_tpus_gets_a_mesh_and_pools_that_are_little_padded(capsys):
 def test_a_slice_that_cannot_be_planned_is_refused(flags, message, capsys):
     assert main(["plan", *flags.split()]) != 0
     assert message in capsys.readouterr().err
+
+
+# Flash's widths, but so few layers that a step is traced in a moment.
+TWO_LAYERS = Settings(model=FLASH, hf_overrides={"num_hidden_layers": 2})
+
+
+def test_a_step_is_its_floor_its_bytes_over_nvlink_and_a_latency_for_each_collective():
+    found = plan(replace(TWO_LAYERS, tensor_parallel_size=2), H200, 8, 8192, steps=["decode"])
+    assert found.decode_collectives > 2 * 2
+    sending = found.decode_collective_bytes / 450e9 + found.decode_collectives * COLLECTIVE_SECONDS
+    assert found.decode_step_seconds == pytest.approx(found.decode_floor_seconds + sending)
+
+
+def test_the_meshes_for_some_cards_divide_the_model_and_keep_the_sizes_that_were_given():
+    def layouts(cards, hosts=1, **given):
+        return {*map(Layout.of, meshes(Settings(**given), preset(FLASH), cards, hosts))}
+
+    assert layouts(1) == {Layout()}
+    assert layouts(3) == {Layout(data=3), Layout(context=3)}
+    assert len(layouts(8)) == 2 * 9 + 1
+    assert {each.context for each in layouts(8, decode_context_parallel_size=4)} == {4}
+    assert {each.tensor for each in layouts(16, hosts=4)} == {1, 2, 4}
+    assert all(each.expert_parallel for each in layouts(4, enable_expert_parallel=True))
+
+
+def test_the_proposal_is_the_fastest_mesh_although_not_all_are_traced():
+    planner, traced = functools.partial(plan, target=H200, batch=64, context=8192), []
+
+    @functools.cache
+    def planned(layout):
+        return planner(replace(TWO_LAYERS, **keywords_for(layout)), steps=["decode"])
+
+    def counted(settings, steps=("decode",)):
+        traced.extend([Layout.of(settings)] if steps else [])
+        return planned(Layout.of(settings)) if steps else planner(settings, steps=())
+
+    proposed = propose(TWO_LAYERS, 2, 1, counted)
+    every = [planned(Layout.of(each)) for each in meshes(TWO_LAYERS, preset(FLASH), 2, 1)]
+    assert proposed == min(every, key=lambda each: each.decode_step_seconds)
+    assert len(set(traced)) < len(every) == 5
+
+
+@pytest.mark.parametrize(("offload", "fits"), [(None, True), (0, False)])
+def test_a_proposal_offloads_as_little_as_it_can_or_says_what_does_not_fit(offload, fits):
+    def planner(settings, steps=()):
+        return plan(settings, CARDS["h100"], batch=1, context=8192, steps=())
+
+    found = propose(Settings(model=FLASH, cpu_offload_gb=offload), 2, 1, planner)
+    assert found.mesh.size(*found.mesh.expert_axes) == 2
+    assert (found.problem is None, found.offloading is not None) == (fits, fits)
