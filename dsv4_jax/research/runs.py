@@ -118,7 +118,7 @@ def _score_fields(score: Score) -> dict[str, Any]:
     fields = {name: _stored(x, SCORE_TYPES[name]) for name, x in arrays.items() if x is not None}
     if score.trace:
         fields["trace"] = {
-            kind: {layer: _as_bytes(x, dtype) for layer, x in getattr(score.trace, kind).items()}
+            kind: {layer: as_bytes(x, dtype) for layer, x in getattr(score.trace, kind).items()}
             for kind, (dtype, _) in TRACE_TYPES.items()
         }
     return fields
@@ -126,10 +126,11 @@ def _score_fields(score: Score) -> dict[str, Any]:
 
 def _stored(array: np.ndarray, dtype: str) -> Any:
     wide = np.ndim(array) > 1 and array.shape[1] > WIDEST_LIST
-    return _as_bytes(array, dtype) if wide else np.asarray(array).tolist()
+    return as_bytes(array, dtype) if wide else np.asarray(array).tolist()
 
 
-def _as_bytes(array: np.ndarray, dtype: str) -> dict[str, Any]:
+def as_bytes(array: np.ndarray, dtype: str) -> dict[str, Any]:
+    """Returns the JSON of an array as its shape and its bytes."""
     data = base64.b64encode(np.asarray(array, dtype).tobytes()).decode()
     return {"shape": np.shape(array), "base64": data}
 
@@ -154,17 +155,20 @@ def _read(fields: dict[str, Any]) -> tuple[Sample, list[Score]]:
 def _score(fields: dict[str, Any], sample: Sample) -> Score:
     stored = {"ranks": [0] * len(sample.continuation), "logprobs": fields["logprobs"]}
     stored |= {name: fields[name] for name in SCORE_TYPES if fields.get(name) is not None}
-    arrays: Any = {name: _array(name, value, SCORE_TYPES[name]) for name, value in stored.items()}
+    arrays: Any = {
+        name: read_array(name, value, SCORE_TYPES[name]) for name, value in stored.items()
+    }
     score = Score(np.array(sample.continuation, np.int32), num_cached_tokens=0, **arrays)
     if traced := fields.get("trace"):
         score.trace = Trace()
         for kind, (dtype, _) in TRACE_TYPES.items():
             for layer, value in traced.get(kind, {}).items():
-                getattr(score.trace, kind)[int(layer)] = _array(kind, value, dtype)
+                getattr(score.trace, kind)[int(layer)] = read_array(kind, value, dtype)
     return score
 
 
-def _array(name: str, stored: Any, dtype: str) -> np.ndarray:
+def read_array(name: str, stored: Any, dtype: str) -> np.ndarray:
+    """Reads an array from nested lists, or from what `as_bytes` returns."""
     with error_context(name):
         if isinstance(stored, dict):
             data = base64.b64decode(stored["base64"], validate=True)

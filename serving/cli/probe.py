@@ -15,6 +15,11 @@ def add_probe(parser: argparse.ArgumentParser) -> None:
     add("--max-prompt-len", type=int, metavar="N", help=meaning)
     meaning = "also compare with another process, which loads the model first (default: on)"
     add("--second-process", action=argparse.BooleanOptionalAction, default=True, help=meaning)
+    meaning = "compare a mesh with one device (default: where a second process can run it on one)"
+    add("--one-device", action=argparse.BooleanOptionalAction, help=meaning)
+    add("--save", metavar="FILE", help="save this engine's reading, for --against")
+    add("--against", metavar="FILE", help="compare with a saved reading, such as one device's")
+    add("--overwrite", action="store_true", help="let --save replace a file")
     flags.add_settings(parser)
     parser.set_defaults(run=_run)
 
@@ -27,7 +32,8 @@ def _run(args: argparse.Namespace) -> None:
     from dsv4_jax.research.probe import probe
 
     verdicts: list[str] = []
-    for finding in probe(keywords, args.max_prompt_len, second_process=args.second_process):
+    names = "second_process", "one_device", "against", "save", "overwrite"
+    for finding in probe(keywords, args.max_prompt_len, **{x: getattr(args, x) for x in names}):
         if not verdicts:
             print("Prompt lengths:", *finding.lengths)
             print(ROW.format("Case", "Prompts", "Longest", "Values", "Differing bits", "Result"))

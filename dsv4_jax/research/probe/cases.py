@@ -46,6 +46,20 @@ def between_processes(rig: Rig, readings: list[Reading], their_tier: str) -> Ite
     yield _tier_hit(rig, "a hit on a second process's pages", Tier.open(their_tier))
 
 
+def against(rig: Rig, case: str, theirs: list[Reading], their_tier: str | None = None) -> Finding:
+    """Runs the prompts of another engine's readings, from its pages if `their_tier` has them.
+
+    Prompts that are too long for this engine are left out.
+    """
+    theirs = [each for each in theirs if len(each.tokens) <= rig.capacity.max_model_len]
+    engine = rig.engine([Tier.open(their_tier)], caching=True) if their_tier else rig.engine()
+    prompts = [each.tokens[: each.prompt_length] for each in theirs]
+    ours = rig.read(engine, prompts, allow_hits=bool(their_tier))
+    return Finding.of(
+        case, zip(ours, theirs, strict=True), reached=not their_tier or _all_hit(ours)
+    )
+
+
 def batched(rig: Rig) -> Finding:
     engine, sizes = rig.engine(), list[int]()
 

@@ -17,6 +17,7 @@ from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.llm import LLM
 from dsv4_jax.outputs import RequestOutput, Score
+from dsv4_jax.runtime.runner import installation_of
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.text.prompts import Prompt
@@ -172,6 +173,11 @@ class Rig:
         """Compares each reading with the plain run of the prompt of the same length."""
         known = (each for each in readings if each.prompt_length in self.plain)
         return Finding.of(case, ((r, self.plain[r.prompt_length]) for r in known), reached=reached)
+
+    @property
+    def made_with(self) -> dict[str, str]:
+        """Returns all that the bits depend on, by name. The last item covers the others too."""
+        return installation_of(self._runner) | {"weights": self._numerics.hex()}
 
     @cached_property
     def _numerics(self) -> bytes:
