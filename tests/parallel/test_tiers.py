@@ -3,6 +3,7 @@
 import pytest
 from flax import serialization
 
+from dsv4_jax import LLM
 from dsv4_jax.runtime.hosts.link import _as_lists
 from dsv4_jax.runtime.numerics import HostNumerics, numerics_digest
 from dsv4_jax.tiers.stores import open_store
@@ -16,6 +17,7 @@ from tests.engine.support import (
     prompt,
     worker,
 )
+from tests.goldens import golden_folder
 from tests.parallel.meshes import MIXED, needs_eight
 
 pytestmark = [needs_eight, pytest.mark.slow]
@@ -58,3 +60,17 @@ def test_the_keys_are_the_same_when_the_shards_are_on_two_hosts():
     sent = serialization.msgpack_restore(serialization.msgpack_serialize(_as_lists(follower)))
     assert numerics_digest([leader, sent]) == llm.engine.runner.numerics()
     assert numerics_digest([leader]) != llm.engine.runner.numerics()
+
+
+@pytest.mark.exhaustive(reason="CI copies pages that are cut by head, and hands off V4's")
+def test_pages_pass_between_meshes_that_cut_the_kv_heads_differently(tmp_path):
+    def llama(**keywords):
+        sizes = {"max_num_batched_tokens": SMALL, "num_gpu_blocks_override": 6}
+        return LLM(golden_folder("llama"), kv_tiers=[f"dir:{tmp_path}"], **sizes, **keywords)
+
+    engines = [llama(tensor_parallel_size=2, decode_context_parallel_size=2), llama()]
+    for seed, (first, second) in enumerate([engines, engines[::-1]]):
+        tokens = prompt(2 * 128 + 7, seed)
+        (cold,), (resumed,) = (generate(llm, [tokens], hitting()) for llm in (first, second))
+        assert (cold.num_cached_tokens, resumed.num_cached_tokens) == (0, 256)
+        assert_same_outputs(resumed, cold)

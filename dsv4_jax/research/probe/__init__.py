@@ -83,7 +83,7 @@ def _on_one_device(
     single = {name: value for name, value in keywords.items() if name not in OF_THE_MESH}
     try:
         return _apart(partial(_read, single, longest, salt, tier))
-    except ValueError as error:
+    except (ValueError, MemoryError) as error:
         if required:
             raise ValueError(f"One device cannot run this. {error}") from error
         logging.warning(
