@@ -59,7 +59,7 @@ class MeshPlan:
     prefill_link_bytes: int | None = None
     decode_floor_bytes: int | None = None  # the least that a decode step must read
     decode_floor_seconds: float | None = None
-    decode_collectives: int | None = None  # how many there are in one step
+    decode_collectives: int | None = None  # in one step, counting transfers across the FFN split
     prefill_collectives: int | None = None
     decode_send_seconds: float | None = None  # for all that the step sends; None on a TPU
     prefill_send_seconds: float | None = None
@@ -184,12 +184,12 @@ def open_for_planning(settings: Settings) -> Checkpoint:
 
 def _traffic_fields(step: str, traffic: Traffic, card: Card, *, is_split: bool) -> dict[str, Any]:
     """Returns the fields of a `MeshPlan` that describe one step's traffic."""
-    sent, latency = traffic.within + traffic.across, traffic.collectives * COLLECTIVE_SECONDS
+    sent, collectives = traffic.within + traffic.across, traffic.collectives + traffic.transfers
     return {
         f"{step}_collective_bytes": traffic.within,
         f"{step}_link_bytes": traffic.across if is_split else None,
-        f"{step}_collectives": traffic.collectives,
-        f"{step}_send_seconds": card.link and sent / card.link + latency,
+        f"{step}_collectives": collectives,
+        f"{step}_send_seconds": card.link and sent / card.link + collectives * COLLECTIVE_SECONDS,
     }
 
 

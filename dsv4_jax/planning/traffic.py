@@ -32,6 +32,7 @@ class Traffic:
     within: int = 0  # in collectives on its own mesh
     across: int = 0  # to the other side
     collectives: int = 0  # how many there are on its own mesh
+    transfers: int = 0  # how many there are to the other side
 
     def count(self, jaxpr: Jaxpr) -> None:
         """Adds the collectives of `jaxpr`."""
@@ -45,6 +46,7 @@ class Traffic:
             if equation.primitive.name == "ppermute":
                 sends = sum(source in senders for source, _ in equation.params["perm"])
                 self.across += runs * sends * _operand_bytes(equation) // len(senders)
+                self.transfers += runs * (sends > 0)
 
 
 def step_traffic(

@@ -77,8 +77,9 @@ class PrefixCache:
             return None
         sequence.hash_pages(1)
         digest = sequence.page_hashes[0]
-        producer = self._producers.get(digest)
-        return self._pools[Lifetime.ENTRIES].cached.get(digest, producer and producer.first_shard)
+        if (page := self._pools[Lifetime.ENTRIES].cached.get(digest)) is not None:
+            return page  # the allocator takes a page's number for its shard
+        return producer.first_shard if (producer := self._producers.get(digest)) else None
 
     def unheld_shards(self, sequence: Sequence, match: Match) -> list[int]:
         """Returns the context shards of the matched entries that would each use up a free page.

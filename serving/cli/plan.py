@@ -47,13 +47,13 @@ def _run(args: argparse.Namespace) -> None:
         raise ValueError("--compile needs --topology: it compiles for a slice of TPUs.")
     target = CARDS[args.device] if args.topology is None else Slice.parse(args.topology)
     from dsv4_jax.planning.estimate import plan
-    from dsv4_jax.planning.proposal import propose
+    from dsv4_jax.planning.proposal import Planner, propose
     from dsv4_jax.runtime.jax_setup import use_cpu_only
 
     use_cpu_only()
     workload = {"batch": args.batch, "context": args.context}
     options = {"host_memory": _host_memory(args.host_memory), "compiles": args.compile}
-    planner = partial(plan, target=target, **workload, **options)
+    planner: Planner = partial(plan, target=target, **workload, **options)
     estimate = (
         propose(settings, args.cards, args.nnodes, planner) if proposes else planner(settings)
     )

@@ -100,7 +100,8 @@ def _apart(call: Callable[[], T]) -> T:
 
 def _read(keywords: dict[str, Any], longest: int | None, salt: str, tier: str) -> Reference:
     """Loads the model, runs the prompts, and leaves their pages in `tier`."""
-    llm = LLM(**keywords | {"precompile": False})
+    keywords = {**keywords, "precompile": False}
+    llm = LLM(**keywords)
     rig = Rig(llm, longest, salt)
     ends = rig.capacity.buckets[0], rig.capacity.buckets[-1]  # fewer programs to trace
     llm.engine.runner.compile_steps(sorted({*ends}))
