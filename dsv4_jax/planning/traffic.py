@@ -62,16 +62,16 @@ def step_traffic(
     if layout.ffn:
         return _split_traffic(model, capacity, bucket)
     if layout.devices > 1:
-        traffic.count(abstract_step(model, capacity, bucket).jaxpr.jaxpr)
+        traffic.count(_used(abstract_step(model, capacity, bucket).jaxpr.jaxpr))
     return (traffic,)
 
 
 def collective_bytes(jaxpr: Jaxpr, layout: Layout) -> int:
     """Returns the bytes that each device sends, and so receives, in all-gathers and all-to-alls."""
-    return sum(runs * size for runs, size in _collectives(jaxpr, layout))
+    return sum(runs * size for runs, size in _collectives(_used(jaxpr), layout))
 
 
-def usual_rows(pages: float, source: Array | Stored, usual: float) -> int:
+def _usual_rows(pages: float, source: Array | Stored, usual: float) -> int:
     """Returns the rows in a list of `Ops.send_rows`, if a shard's queries read so many `pages`."""
     if isinstance(source, Stored):
         usual = min(usual, pages * (1 if source.by_page else source.rows.page_rows))
@@ -82,7 +82,7 @@ def _send_usual_rows(
     pages: float, source: Array | Stored, leaving: Array, _: Array, *, axes: Axes, usual: float
 ) -> Array:
     """Has the shapes of `Ops.send_rows`, but a collective of only the usual size. It never runs."""
-    arrived = all_to_all(source[leaving[:, : usual_rows(pages, source, usual)]], axes)
+    arrived = all_to_all(source[leaving[:, : _usual_rows(pages, source, usual)]], axes)
     return jnp.broadcast_to(arrived[:, :1], (*leaving.shape, *arrived.shape[2:]))
 
 
@@ -95,6 +95,11 @@ def _collectives(jaxpr: Jaxpr, layout: Layout) -> Iterator[tuple[int, int]]:
             devices = len(groups[0]) if groups else layout.size(*axes)
             to_each = {"all_gather": devices, "all_to_all": 1, "psum": 2}[name]
             yield runs, _operand_bytes(equation) * (devices - 1) * to_each // devices
+
+
+def _used(jaxpr: Jaxpr) -> Jaxpr:
+    """Drops what the compiler will, such as the choices that only a traced step keeps."""
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def _equations(jaxpr: Jaxpr, runs: int = 1) -> Iterator[tuple[int, JaxprEqn]]:
@@ -111,9 +116,8 @@ def _operand_bytes(equation: JaxprEqn) -> int:
 
 
 def _split_traffic(model: Model, capacity: Capacity, bucket: int) -> tuple[Traffic, Traffic]:
-    """Counts each side's branch of the split step, without what only a traced step keeps."""
-    layout, whole = model.layout, abstract_step(model, capacity, bucket).jaxpr.jaxpr
-    used, _ = dce_jaxpr(whole, [True] * len(whole.outvars))
+    """Counts each side's branch of the split step."""
+    layout, used = model.layout, _used(abstract_step(model, capacity, bucket).jaxpr.jaxpr)
     choice = next(x for _, x in _equations(used) if x.primitive.name == "cond")
     on_ffn_side, on_attention_side = (branch.jaxpr for branch in choice.params["branches"])
     near, far = Traffic(layout), Traffic(layout.ffn_side)

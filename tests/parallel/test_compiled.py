@@ -6,9 +6,7 @@ import math
 import re
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from dsv4_jax.backends.hopper import HOPPER
@@ -18,7 +16,7 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.planning.estimate import plan
-from dsv4_jax.planning.traffic import collective_bytes
+from dsv4_jax.planning.traffic import collective_bytes, step_traffic
 from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state, abstract_step
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.fit.weights import device_bytes
@@ -51,10 +49,13 @@ def collectives(text):
         yield Collective(kind, {dtype for dtype, *_ in arrays}, size, group.count(",") + 1)
 
 
+def two_layers():
+    return open_checkpoint("nano", hf_overrides=TWO_LAYERS).config
+
+
 @functools.cache
 def compiled(max_model_len):
-    config = open_checkpoint("nano", hf_overrides=TWO_LAYERS).config
-    model = Model(config, jnp.float32, Ops(), MIXED)
+    model = Model(two_layers(), jnp.float32, Ops(), MIXED)
     settings = Settings(max_model_len=max_model_len, num_gpu_blocks_override=PAGES, max_num_seqs=2)
     traced = abstract_step(model, plan_capacity(settings, model, None), ROWS, mesh_of(MIXED))
     return traced, traced.lower().compile(UNOPTIMISED)
@@ -62,15 +63,14 @@ def compiled(max_model_len):
 
 @pytest.mark.slow
 @needs_eight
-def test_a_device_has_its_share_of_the_growing_pools_and_all_of_its_replica_s_others():
+def test_a_device_has_its_share_of_the_striped_pools_and_all_of_its_replica_s_others():
     traced, program = compiled(LONG)
     (_, shapes, _), (_, shardings, _) = traced.args_info[0], program.input_shardings[0]
     for name, pool in shapes.pools.items():
-        grows, held = (
-            name.endswith(("entries", "keys")),
-            shardings.pools[name].shard_shape(pool.shape),
-        )
-        assert held[1] == (PAGES // MIXED.context if grows else pool.shape[1] // MIXED.data)
+        striped = name in ("ratio4.entries", "ratio4.keys")
+        held = shardings.pools[name].shard_shape(pool.shape)[1]
+        assert held == (PAGES // MIXED.context if striped else pool.shape[1] // MIXED.data)
+    assert shapes.pools["ratio128.entries"].shape[1] == MIXED.data * PAGES
     # And they are updated where they lie.
     memory = program.memory_analysis()
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes // 4
@@ -87,15 +87,13 @@ def test_a_decode_step_sends_the_same_at_4k_and_at_1m_and_a_plan_says_how_much()
 
 @pytest.mark.slow
 @needs_eight
-def test_only_activations_travel_and_no_collective_adds():
+def test_only_a_step_s_rows_and_their_picks_travel_and_no_collective_adds():
     traced, program = compiled(LONG)
     found = list(collectives(program.as_text()))
     assert {each.kind for each in found} == {"all-gather", "all-to-all"}
-    params, state, _ = traced.args_info[0]
-    paged = [pool for name, pool in state.pools.items() if "tails" not in name]
-    large = jax.tree.leaves((paged, params.moe.gate_up, params.moe.down))
-    smallest = min(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in large)
-    assert max(each.size for each in found) < smallest // 2  # less than one layer's
+    config, entries = two_layers(), traced.args_info[0][1].pools["ratio4.entries"]
+    picked = ROWS * config.layers[0].compression.selection.top_k * entries.shape[-1] * 4
+    assert max(each.size for each in found) == picked
 
 
 @pytest.mark.lowering
@@ -123,7 +121,8 @@ def test_the_released_models_trace_for_cuda_as_planned(preset, layout):
     sent = planned.decode_collective_bytes, planned.prefill_collective_bytes
     for bucket, size in zip((capacity.buckets[0], capacity.buckets[-1]), sent, strict=True):
         step = abstract_step(model, capacity, bucket)
-        assert collective_bytes(step.jaxpr.jaxpr, layout) == size
+        assert step_traffic(model, capacity, bucket, LONG, 1)[0].within == size
+        assert "ragged_all_to_all" in primitives(step.jaxpr.jaxpr)
         assert not {"cond", "while", "top_k", "dot_general"} & primitives(step.jaxpr.jaxpr)
         assert not {"psum", "psum_invariant", "reduce_scatter"} & primitives(step.jaxpr.jaxpr)
         # Each kernel is lowered alone too, so one step with every kind of collective is enough.

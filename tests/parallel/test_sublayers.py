@@ -4,7 +4,6 @@ A sublayer holds all of a layer's collectives, and compiles in a tenth of a whol
 """
 
 import functools
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ import pytest
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.checkpoint.loading.shards import weight_shardings, weight_specs
 from dsv4_jax.checkpoint.opening import open_checkpoint
-from dsv4_jax.config.layers import Makes
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.model.attention.metadata import attention_metadata
 from dsv4_jax.model.attention.paged import paged_attention
@@ -72,7 +70,8 @@ SUBLAYERS = {
     "heavy": ("mtp", functools.partial(attention, [2])),
     "confined": ("v41-short", functools.partial(attention, [2, 3])),
     "latent": ("glm", functools.partial(attention, [0])),
-    "dense": ("glm", functools.partial(attention, [0])),
+    "grouped": ("qwen3_moe", functools.partial(attention, [0])),
+    "dense": ("deepseek_v2", functools.partial(attention, [0])),
     "moe": ("mtp", functools.partial(ffn, 1)),
     "mlp": ("wide", functools.partial(ffn, 0)),
     "head": ("mtp", head),
@@ -91,19 +90,12 @@ def golden(name, dtype):
     return checkpoint.config, checkpoint.load(dtype)
 
 
-def without_indexers(config):
-    dense = replace(config.layers[0].compression, selection=None)
-    layers = (replace(x, compression=dense, makes=Makes.ENTRIES) for x in config.layers)
-    return replace(config.backbone, layers=tuple(layers))
-
-
 @functools.cache
 def run(sublayer, dtype, layout):
     """Its outputs and its choices. Data replicas and context shards share the rows out."""
     (name, function), mesh, shards = SUBLAYERS[sublayer], mesh_of(layout), layout.split(CONTEXT)
     config, params = golden(name, dtype)
-    description, config = describe_params(config), config.backbone
-    model = Model(without_indexers(config) if sublayer == "dense" else config, dtype, Ops(), layout)
+    description, model = describe_params(config), Model(config.backbone, dtype, Ops(), layout)
 
     def per_device(params, x):
         return all_rows(function(model, params, own_rows(x, shards)), shards, len(x))
@@ -129,8 +121,9 @@ LAYOUTS = {
     "sparse": [BOTH, *contexts(8, 2, 3, 4), TWO],
     "heavy": [BOTH, *contexts(4, 2, 3, 8), TWO],
     "confined": [*contexts(3, 2, 4, 8), TWO, FOUR, BOTH],
-    "latent": [BOTH, *contexts(4, 2, 3, 8), TWO, FOUR],
-    "dense": [*contexts(3, 2, 4, 8), BOTH],
+    "latent": [BOTH, *contexts(4, 2, 3, 8), TWO, FOUR, Layout(tensor=8)],
+    "grouped": [BOTH, *contexts(2, 3, 4, 8), TWO],
+    "dense": [BOTH, *contexts(2, 3, 4, 8), TWO],
     "moe": [MIXED, experts(data=4), TWO, BOTH, Layout(data=3), experts(data=2), experts(context=8)],
     "mlp": [TWO, FOUR, BOTH],
     "head": [TWO, TWO],

@@ -25,6 +25,7 @@ from dsv4_jax.bench.workload import CONTEXT, PROFILED_STEPS, room_for
 from dsv4_jax.checkpoint.dummy import DummySource
 from dsv4_jax.checkpoint.loading.pieces import Piece, held_as, item_count
 from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.config.cards import COLLECTIVE_SECONDS, NVLINK
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.spec import ParamSpec, map_specs, specs_of
@@ -44,7 +45,6 @@ from dsv4_jax.step.state import State, blank_state
 from pallas_kernels.ops import Ops
 
 PRESET, BATCH, TIMED_STEPS = "deepseek-v4-flash", 64, 64
-NVLINK_RATE = 450e9  # bytes a second that an H100 or H200 can send, by the vendor's figure
 
 
 def flash_mesh(cards: int) -> Layout:
@@ -65,16 +65,16 @@ class Share:
         pages = self.requests * capacity.table_width
         self.capacity = replace(capacity, entry_pages=pages, window_pages=pages)
 
-    def lower(self, rows: int, send_rows: Any = keep_rows) -> jax.stages.Lowered:
-        """Lowers the step of that many rows."""
-        model = replace(self.model, ops=replace(self.model.ops, send_rows=send_rows))
+    def trace(self, rows: int) -> jax.stages.Traced:
+        """Traces the step of that many rows."""
+        model = replace(self.model, ops=replace(self.model.ops, send_rows=keep_rows))
         options = compiler_options(ONE_DEVICE.mesh(jax.devices()[:1]))
         program = jax.jit(
             partial(step.step, model, bucket=rows), donate_argnums=1, compiler_options=options
         )
         arrays = jax.eval_shape(lambda: (map_specs(self._shard, self._description), self._state()))
         with alone(model.layout):
-            return program.lower(*arrays, self._inputs(np.zeros(rows, int), 0, 0))
+            return program.trace(*arrays, self._inputs(np.zeros(rows, int), 0, 0))
 
     def measure(self, prefill: Any, decode: Any, *, profile: bool = False) -> Iterator[Result]:
         """Prefills every request and then decodes, with those two compiled steps."""
@@ -104,7 +104,8 @@ class Share:
         inputs = self._inputs(np.arange(self.requests), 0, LAST_SAMPLED)
         name = f"{layout.devices} cards, decode of {self.batch}"
         run(decode, inputs, PROFILED_STEPS)
-        yield from self._results(name, run(decode, inputs, TIMED_STEPS), *[self.requests] * 2)
+        step_seconds = run(decode, inputs, TIMED_STEPS)
+        yield from self._results(name, step_seconds, self.requests, self.requests)
         if profile:
             activities = record(partial(run, decode, inputs, PROFILED_STEPS))
             yield from by_kernel(name, activities, PROFILED_STEPS)
@@ -115,7 +116,10 @@ class Share:
         yield Result(f"{name}: one card's share", seconds * 1e3, "ms")
         yield Result(f"{name}: each card sends", traffic.within / 2**20, "MiB")
         yield Result(f"{name}: in", traffic.collectives, "collectives")
-        yield Result(f"{name}: projected", (seconds + traffic.within / NVLINK_RATE) * 1e3, "ms")
+        projected = seconds + traffic.within / NVLINK
+        latency = traffic.collectives * COLLECTIVE_SECONDS
+        yield Result(f"{name}: projected", projected * 1e3, "ms")
+        yield Result(f"{name}: projected, with latency", (projected + latency) * 1e3, "ms")
 
     @property
     def _description(self) -> Params:
@@ -157,18 +161,20 @@ class Share:
         return StepInputs(packed)
 
 
-def compile_shares(cards: Sequence[int]) -> list[tuple[Share, Any, Any]]:
+def _compile_shares(cards: Sequence[int]) -> list[tuple[Share, Any, Any]]:
     """Returns the share of each mesh, with its compiled prefill and decode steps."""
     config = open_checkpoint(PRESET, load_format="dummy").config
     for count in cards:
         flash_mesh(count).check(config)
     shares = [Share(HOPPER.model(config, flash_mesh(count))) for count in cards]
     with ThreadPoolExecutor() as pool:
-        jobs = [[pool.submit(x.lower(n).compile) for n in (x.chunk, x.requests)] for x in shares]
+        jobs = [
+            [pool.submit(x.trace(n).lower().compile) for n in (x.chunk, x.requests)] for x in shares
+        ]
     return [(x, pair[0].result(), pair[1].result()) for x, pair in zip(shares, jobs, strict=True)]
 
 
 def measure(cards: Sequence[int], *, profile: bool = False) -> Iterator[Result]:
     require_hopper()
-    for share, prefill, decode in compile_shares(cards):
+    for share, prefill, decode in _compile_shares(cards):
         yield from share.measure(prefill, decode, profile=profile)

@@ -24,9 +24,11 @@ def ffn_row_bytes(model: Model) -> int:
     mixtures = config.mixtures.values()
     routed = [ffn.experts_per_token * (config.hidden_size + 2 * ffn.width) for ffn in mixtures]
     experts = 4 * max(routed + [3 * ffn.width for ffn in config.mlps.values()])
-    if layout.expert_axes:  # there is room to send and receive every row, and each of its outputs
-        exchanged = max((1 + ffn.experts_per_token for ffn in mixtures), default=0)
-        experts += 2 * exchanged * config.hidden_size * jnp.dtype(model.dtype).itemsize
+    if layout.expert_axes:
+        # There is room to send and to receive every row, and then each of its experts' outputs.
+        row = config.hidden_size * jnp.dtype(model.dtype).itemsize
+        outputs = row * max((ffn.experts_per_token for ffn in mixtures), default=0)
+        experts = max(experts, 3 * outputs) + 2 * row
     return experts * layout.data if layout.expert_parallel else experts // layout.context
 
 
