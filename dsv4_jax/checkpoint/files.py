@@ -8,7 +8,7 @@ import json
 import math
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -47,6 +47,10 @@ class Tensor(TensorType, ABC):
     def mapped(self) -> np.ndarray:
         """Returns values that may be kept. Those in a file are memory-mapped, not read."""
 
+    @abstractmethod
+    def matrix(self, name: str, shape: tuple[int, int], index: int) -> "Tensor":
+        """Cuts a stack of matrices by rows into matrices of `shape`, and returns one of those."""
+
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: tensor {self.name} {cause}.")
 
@@ -76,6 +80,10 @@ class StoredTensor(Tensor):
     def mapped(self) -> np.ndarray:
         with open_file(self.source) as stream:
             return np.asarray(np.memmap(stream, DTYPES[self.dtype], "r", self.offset, self.shape))
+
+    def matrix(self, name: str, shape: tuple[int, int], index: int) -> Tensor:
+        offset = self.offset + index * TensorType(self.dtype, shape).nbytes
+        return replace(self, name=name, shape=shape, offset=offset)
 
 
 def cast_into(out: np.ndarray, values: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Finds tensors and checks them against the model, by their names, dtypes and shapes alone."""
+"""Finds tensors and checks them against the model, by their names, dtypes and shapes."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from dsv4_jax.checkpoint import files
+from dsv4_jax.checkpoint.equivalents import check_tied, fused_name, split_experts
 from dsv4_jax.checkpoint.errors import CheckpointError
 from dsv4_jax.checkpoint.files import INDEX_FILE, SINGLE_FILE, Tensor
 from dsv4_jax.families.tensors.naming import Naming
@@ -74,16 +75,16 @@ def check_index(
     """Refuses, by the index alone, shards that could not fill `specs` and Engram's `tables`."""
     expected = {name: _scale_names(spec, name) for spec in specs for name, _ in spec.tensors()}
     expected |= dict.fromkeys(tables, ())
-    index, listed = folder / INDEX_FILE, {}
+    index, listed, fused = folder / INDEX_FILE, {}, set(map(fused_name, expected))
     for stored_name in files.read_index(index):
         if name := _wanted(stored_name, naming, ignored):
-            if _INTERNAL_NAME.search(name):
+            if name not in fused and _INTERNAL_NAME.search(name):
                 raise CheckpointError(f"{index}: tensor {stored_name} {_IS_INTERNAL}.")
-            listed[name] = stored_name
+            listed[naming.tied.get(name, name)] = stored_name
     for name in expected:
-        if name not in listed:
+        if name not in listed and fused_name(name) not in listed:
             raise CheckpointError(_why_missing(folder, naming, name))
-    known = {*expected, *chain.from_iterable(expected.values())}
+    known = {*expected, *fused, *chain.from_iterable(expected.values())}
     if extra := [stored_name for name, stored_name in listed.items() if name not in known]:
         raise CheckpointError(f"{index}: tensor {extra[0]} {_is_extra(len(extra) - 1)}.")
 
@@ -124,13 +125,19 @@ class Inventory:
         self._why_missing = why_missing
         self.tensors: dict[str, Tensor] = {}
         for tensor in tensors:
-            if (name := _wanted(tensor.name, naming, ignored)) is None:
-                continue
-            if _INTERNAL_NAME.search(name):
-                raise tensor.error(_IS_INTERNAL)
-            if twin := self.tensors.get(name):
-                raise tensor.error(f"is also in {Path(twin.source).name}, as {twin.name}")
-            self.tensors[name] = tensor
+            if (wanted := _wanted(tensor.name, naming, ignored)) is not None:
+                for name, part in split_experts(wanted, tensor).items():
+                    self._add(name, part)
+        for alias, name in naming.tied.items():
+            if head := self.tensors.pop(alias, None):
+                check_tied(head, self.tensors.setdefault(name, head))
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if _INTERNAL_NAME.search(name):
+            raise tensor.error(_IS_INTERNAL)
+        if twin := self.tensors.get(name):
+            raise tensor.error(f"is also in {Path(twin.source).name}, as {twin.name}")
+        self.tensors[name] = tensor
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.tensors:

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -274,6 +274,10 @@ class ArrayTensor(Tensor):
 
     def mapped(self) -> np.ndarray:
         return self.values.copy()  # the caller may change its array later
+
+    def matrix(self, name: str, shape: tuple[int, int], index: int) -> Tensor:
+        first, row = divmod(index * shape[0], self.shape[1])  # since a reshape could copy them all
+        return replace(self, name=name, shape=shape, values=self.values[first, row:][: shape[0]])
 
 
 def _inventory_of(arrays: Mapping[str, Any], config: ModelConfig, ignored: Ignored) -> Inventory:

@@ -9,11 +9,15 @@ import pytest
 from ml_dtypes import bfloat16
 
 from dsv4_jax.checkpoint.converted.conversion import convert
-from dsv4_jax.checkpoint.files import read_json
+from dsv4_jax.checkpoint.errors import CheckpointError
+from dsv4_jax.checkpoint.files import INDEX_FILE, read_json
+from dsv4_jax.checkpoint.inventory import check_index
 from dsv4_jax.checkpoint.masters.params import expand
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.checkpoint.update import stage_update
-from dsv4_jax.checkpoint.writer import write_checkpoint
+from dsv4_jax.checkpoint.writer import write_checkpoint, write_json
+from dsv4_jax.families.registry import describe_params
+from dsv4_jax.families.tensors.spec import specs_of
 from dsv4_jax.parallel.layout import Layout
 from tests.checkpoint.quantizers import quantized, to_fp8
 from tests.goldens import golden_folder, tensors_of
@@ -92,6 +96,50 @@ def test_copies_and_buffers_that_some_checkpoints_hold_are_skipped(tmp_path):
     params = written(tmp_path, "llama", tensors).load(jnp.float32)
     assert params.head is None
     jax.tree.map(np.testing.assert_array_equal, params, golden("llama"))
+
+
+def assert_loads_and_updates_as(name, tensors, folder):
+    """Checks `tensors` as a checkpoint, as the index of one on the hub, and as an update."""
+    checkpoint = written(folder, name, tensors)
+    params, config = checkpoint.load(jnp.float32), checkpoint.config
+    jax.tree.map(np.testing.assert_array_equal, params, golden(name))
+    write_json(folder / INDEX_FILE, {"weight_map": dict.fromkeys(tensors, "a shard")})
+    check_index(folder, checkpoint.naming, lambda _: False, specs_of(describe_params(config)), ())
+    negated = (
+        {key: -x for key, x in it.items()} for it in (tensors, tensors_of(golden_folder(name)))
+    )
+    ours, expected = (
+        stage_update(update, config, params, jnp.float32)(jax.tree.map(jnp.copy, params))
+        for update in negated
+    )
+    jax.tree.map(np.testing.assert_array_equal, ours, expected)
+
+
+def test_a_tied_matrix_may_have_only_the_head_s_name(tmp_path):
+    tensors = tensors_of(golden_folder("llama"))
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    assert_loads_and_updates_as("llama", tensors, tmp_path)
+
+
+def test_a_tied_head_with_values_of_its_own_is_refused_until_it_is_untied(tmp_path):
+    tensors = tensors_of(golden_folder("llama"))
+    tensors["lm_head.weight"] = head = tensors["model.embed_tokens.weight"].copy()
+    head[-1] *= 2
+    with pytest.raises(CheckpointError, match=r"lm_head\.weight differs .* hf_overrides"):
+        written(tmp_path, "llama", tensors).load(jnp.float32)
+    untied = open_checkpoint(tmp_path, hf_overrides={"tie_word_embeddings": False})
+    np.testing.assert_array_equal(untied.load(jnp.float32).head.values[0], head.view(np.uint16))
+
+
+def test_experts_may_be_fused_as_transformers_holds_them(tmp_path):
+    tensors = tensors_of(golden_folder("qwen3_moe"))
+    for prefix in (f"model.layers.{layer}.mlp.experts" for layer in range(3)):
+        gate, up, down = (
+            np.stack([tensors.pop(f"{prefix}.{i}.{part}_proj.weight") for i in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": np.hstack([gate, up]), f"{prefix}.down_proj": down}
+    assert_loads_and_updates_as("qwen3_moe", tensors, tmp_path)
 
 
 def test_an_update_of_the_keys_alone_leaves_the_queries_and_values(tmp_path):

@@ -17,6 +17,7 @@ class Naming:
     draft: str  # the prefix of the draft head's names
     renames: Mapping[str, str] = field(default_factory=dict)  # regex -> released spelling
     skipped: str | None = None  # a regex for the names that are never read
+    tied: Mapping[str, str] = field(default_factory=dict)  # a tensor's second name -> its first
 
     def released(self, name: str) -> str:
         """Returns the released name of a tensor that may have been saved under another."""

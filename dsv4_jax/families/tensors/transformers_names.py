@@ -18,6 +18,7 @@ from dsv4_jax.model.params import (
 )
 
 _FFN = common.FfnNames("gate_proj", "up_proj", "down_proj", "e_score_correction_bias")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def naming(config: ModelConfig, stored_layers: int) -> Naming:
@@ -27,9 +28,8 @@ def naming(config: ModelConfig, stored_layers: int) -> Naming:
     skipped, and so are the RoPE frequencies that early Llama checkpoints hold.
     """
     copies = r"\d\.(embed_tokens|shared_head\.head)\.weight$|\.rotary_emb\.inv_freq$"
-    if config.tied_embeddings:  # some checkpoints store the one matrix under both names
-        copies += r"|^lm_head\.weight$"
-    return Naming(draft=_prefix(stored_layers), skipped=copies)
+    tied = {_HEAD: _EMBEDDING} if config.tied_embeddings else {}
+    return Naming(draft=_prefix(stored_layers), skipped=copies, tied=tied)
 
 
 def describe(config: ModelConfig) -> Params:
@@ -38,10 +38,8 @@ def describe(config: ModelConfig) -> Params:
     tied = config.tied_embeddings
     spread = config.hidden_size**-0.5 if tied else 1.0  # so that dummy logits have a spread of 1
     description = _layers(config, layers, head="model.").replace(
-        embedding=embedding(
-            "embed", [""], {"model.embed_tokens.weight": vocabulary}, spread=spread
-        ),
-        head=None if tied else bf16("head", [""], {"lm_head.weight": vocabulary}, cut=Cut.TENSOR),
+        embedding=embedding("embed", [""], {_EMBEDDING: vocabulary}, spread=spread),
+        head=None if tied else bf16("head", [""], {_HEAD: vocabulary}, cut=Cut.TENSOR),
         draft=common.as_draft(_draft(config)) if config.draft else None,
     )
     scaling = Scaling(config.release.block, "weight_scale_inv", "F32")
