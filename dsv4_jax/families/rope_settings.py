@@ -13,11 +13,9 @@ _TYPES = "default", "linear", "llama3", "yarn"
 
 def rotary(fields: Fields, channels: int) -> Rotary:
     """Returns the RoPE of a model whose layers all rotate `channels` channels alike."""
-    settings = section(fields)
-    places = settings, fields.section("rope_parameters"), fields
-    for place in places:
+    settings, theta = section(fields), _theta(fields)
+    for place in settings, fields:
         place.only("partial_rotary_factor", 1)
-    theta = next((x for x in places if "rope_theta" in x), fields).number("rope_theta", 10000)
     match _type(settings, _TYPES):
         case "linear":
             return Rotary(channels, theta, LinearScaling(settings.number("factor")))
@@ -56,6 +54,16 @@ def stretched_length(rotary: Rotary, declared: int) -> int:
         case Yarn(factor, original_length):
             return max(declared, int(original_length * factor))
     return declared
+
+
+def _theta(fields: Fields) -> float:
+    """Returns the base of the frequencies. Only a config in the hub's spelling may leave it out."""
+    if "rope_theta" in (settings := section(fields)):
+        return settings.number("rope_theta")
+    if "rope_theta" in fields or not fields.values.get("rope_parameters"):
+        return fields.number("rope_theta", 10000)
+    # An override of `rope_parameters` replaces them all. A default would hide that it lost this.
+    return fields.section("rope_parameters").number("rope_theta")
 
 
 def _type(settings: Fields, types: tuple[str, ...]) -> str:

@@ -75,6 +75,15 @@ def test_a_rope_scaling_that_a_user_adds_counts_and_lengthens_the_context():
     assert config.max_positions == 2 * QWEN3["max_position_embeddings"]
 
 
+def test_an_override_of_the_rope_neither_loses_its_base_nor_is_passed_over():
+    config = parse_config(QWEN3, overrides={"rope_scaling": YARN, "rope_theta": 7000})
+    assert config.layers[0].rotary.theta == 7000
+    with pytest.raises(ConfigError, match=r'"rope_parameters\.rope_theta" is missing'):
+        parse_config(QWEN3, overrides={"rope_parameters": YARN})
+    with pytest.raises(ConfigError, match="'rope_parameters', which has no effect"):
+        parse_config(LITE, overrides={"rope_parameters": YARN})  # its `rope_scaling` wins
+
+
 def test_qwen3_s_dense_layers():
     keys = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
     assert list(parse_config(MOE | keys).mixtures) == [1, 5]
