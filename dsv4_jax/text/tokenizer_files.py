@@ -113,28 +113,35 @@ def renamed(description: Description, names: Mapping[str, str]) -> Description:
     return description | {"model": model, "added_tokens": added, "post_processor": None}
 
 
-def _steps(decoder: Any) -> Iterator[dict[str, Any]]:
-    if decoder and decoder["type"] == "Sequence":
-        for step in decoder["decoders"]:
+def _steps(stage: Any) -> Iterator[dict[str, Any]]:
+    """Yields the steps of a decoder or a pre-tokenizer."""
+    if stage and stage["type"] == "Sequence":
+        for step in stage.get("decoders") or stage.get("pretokenizers") or ():
             yield from _steps(step)
-    elif decoder:
-        yield decoder
+    elif stage:
+        yield stage
 
 
 def _stages_of_class(description: Description, settings: Mapping[str, Any]) -> Description:
-    """Returns the stages that the `tokenizer_class` of transformers has in place of the file's."""
+    """Returns the stages that the `tokenizer_class` of transformers has in place of the file's.
+
+    Some models name a class that does not fit them. They were trained with the file's stages, so
+    those stay if they cut by a pattern of their own, or add no space.
+    """
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     adds, is_bpe = settings.get("add_prefix_space"), description["model"].get("type") == "BPE"
     if is_bpe and name == "LlamaTokenizer" and is_sentencepiece(description):
         # A space goes before a text, and in a legacy tokenizer after each added token too.
-        scheme = "never" if adds is False else "always" if settings.get("legacy") else "first"
+        adds = adds_space(description) if adds is None else adds
+        scheme = "never" if not adds else "always" if settings.get("legacy") else "first"
         cut: dict[str, Any] = {
             "type": "Metaspace",
             "replacement": SPACE_MARK,
             "prepend_scheme": scheme,
         }
         return {"normalizer": None, "pre_tokenizer": cut | {"split": False}}
-    if is_bpe and name == "GPT2Tokenizer" and is_byte_level(description):
+    has_pattern = any(step["type"] == "Split" for step in _steps(description.get("pre_tokenizer")))
+    if is_bpe and name == "GPT2Tokenizer" and is_byte_level(description) and not has_pattern:
         # SmolLM2's file also cuts at digits, which changes the tokens of white space before them.
         cut = {"type": "ByteLevel", "add_prefix_space": bool(adds), "trim_offsets": True}
         return {"normalizer": None, "pre_tokenizer": cut | {"use_regex": True}}

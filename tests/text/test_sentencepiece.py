@@ -1,5 +1,6 @@
 """Tokenizers in SentencePiece's style, and what tokenizer_config.json changes."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,8 @@ from dsv4_jax.text.bad_words import BadWords
 from dsv4_jax.text.formats import FROM_TEMPLATE
 from dsv4_jax.text.grammar import compile_grammar
 from dsv4_jax.text.prompts import read_pairs
-from tests.text.guided import allowed
+from dsv4_jax.text.tokenizer import Tokenizer
+from tests.text.guided import GLM, allowed
 from tests.text.made import PIECES, added, like_llama_2
 
 TEXT = "hi ab\n🫠  é"
@@ -46,6 +48,21 @@ def test_the_settings_say_where_spaces_are_added(tmp_path, settings, expected):
     assert pieces(tokens) == expected
     assert tokenizer.encode_parts(["hi", 2, "ab"]) == tokens
     assert pieces(tokenizer.encode_continuation("hi</s>ab")) == "h i </s> ab"
+
+
+def test_a_class_adds_no_space_that_the_file_does_not(tmp_path):
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    assert pieces(like_llama_2(tmp_path, {"normalizer": spaces}).encode("hi ab")) == "<s> h i ▁ab"
+
+
+def test_a_class_does_not_replace_the_file_s_own_pattern(tmp_path):
+    each = {"type": "Split", "pattern": {"Regex": "."}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    steps = {"type": "Sequence", "pretokenizers": [each, to_bytes | {"use_regex": False}]}
+    path, text = tmp_path / "tokenizer.json", "the thing in the rain"
+    path.write_text(json.dumps(json.loads(GLM.path.read_text()) | {"pre_tokenizer": steps}))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert len(Tokenizer(path).encode(text)) == len(text) > len(GLM.encode(text))
 
 
 def test_a_continuation_and_a_bad_word_gain_no_space(llama):
