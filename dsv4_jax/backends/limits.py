@@ -43,6 +43,7 @@ def _sizes(config: ModelConfig, layout: Layout) -> dict[str, list[Any]]:
     return {
         "vocabulary": [config.vocab_size],
         "hidden_size": [config.hidden_size],
+        "stream_width": [config.hidden_size for layer in layers if layer.residual],
         "stream_count": [layer.residual.streams for layer in layers if layer.residual],
         "query_rank": [attention.query_rank] if attention.query_rank else [],
         "head_size": [attention.head_dim] if isinstance(attention, MultiQuery) else [],

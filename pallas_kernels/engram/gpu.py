@@ -19,7 +19,7 @@ from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.ops import supports
 
 
-@supports(hidden_size=ROW_WIDTHS, stream_count=[4])
+@supports(stream_width=ROW_WIDTHS, stream_count=[4])
 @jax.jit(static_argnames="eps")
 def add_engram(
     streams: Array, keys_value: Array, gains: Array, layer: Index, *, eps: float

@@ -25,7 +25,7 @@ from pallas_kernels.hyper_connection.gpu_project import FIRST_DOT, PIECE, SQUARE
 from pallas_kernels.hyper_connection.reference import Connection
 from pallas_kernels.ops import supports
 
-with_limits = supports(hidden_size=rowwise.ROW_WIDTHS, stream_count=[STREAMS])
+with_limits = supports(stream_width=rowwise.ROW_WIDTHS, stream_count=[STREAMS])
 with_constants = jax.jit(static_argnames=("rounds", "eps", "norm_eps"))
 
 

@@ -36,6 +36,7 @@ def on_reference(config):
 def test_only_the_ops_that_a_size_concerns_leave_their_kernels():
     assert not any(on_reference(preset(name)) for name in ("nano", *PRESETS))
     assert on_reference(preset("deepseek-v4-flash", index_n_heads=72)) == {"index_scores"}
+    assert not on_reference(preset("qwen3-30b-a3b", hidden_size=576))  # it has no streams
 
 
 @pytest.mark.lowering
