@@ -57,6 +57,7 @@ def attend(queries: Array, plan: Plan, cache: Cache, scale: float) -> list[Array
         def attend_item(item: Item, first_step: Array) -> Array:
             own = [Query.at(item, slab * HEIGHT + row, heads) for row in thread.own_rows()]
             counts = [plan.count(query.token) for query in own]
+            # In registers, `ptxas` would let the first page's P overwrite them.
             fetch_queries(item, heads, queries, staged, slab)
             merger, empty = Merger(item, own, (stash, slab)), [Totals.empty()] * 2
 

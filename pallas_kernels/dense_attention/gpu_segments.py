@@ -152,10 +152,8 @@ def merge_parts(plan: Plan, values: Array, totals: Array) -> Array:
         count, column = thread.read(by_token, token, 1), quartet * QUARTET
 
         def add(batch: Array, state: tuple[Totals, Quartet]) -> tuple[Totals, Quartet]:
-            (merged, sums), numbers = (
-                state,
-                [batch * at_once + i for i in range(at_once)],
-            )
+            merged, sums = state
+            numbers = [batch * at_once + i for i in range(at_once)]
             at = [(token, head, jnp.minimum(number, count - 1)) for number in numbers]
             states = [thread.read_run(totals, *part, 0, n=2) for part in at]
             quartets = [thread.read_run(values, *part, column, n=QUARTET) for part in at]
