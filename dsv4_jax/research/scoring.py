@@ -50,7 +50,8 @@ def check_options(top_logprobs: int, repeats: int, trace: TraceLevel) -> None:
 def traces_of(run: Run) -> list[Trace | None]:
     """Returns each sample's trace for a replay, and raises ValueError if one has no choices."""
     if not all(each.trace and (each.trace.experts or each.trace.picks) for each in run.scores):
-        raise ValueError(f"{run.name} was not traced, so it has no choices to replay.")
+        cause = "was not traced, or has neither experts nor an indexer"
+        raise ValueError(f"{run.name} has no choices to replay: it {cause}.")
     return [each.trace for each in run.scores]
 
 

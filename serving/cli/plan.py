@@ -27,7 +27,7 @@ def add_plan(parser: argparse.ArgumentParser) -> None:
     meaning = "what each host has available, such as 128GiB (default: this machine's)"
     add("--host-memory", metavar="SIZE", help=meaning)
     add("--batch", type=int, default=1, metavar="N", help="requests at once")
-    add("--context", type=int, default=8192, metavar="N", help="tokens in each")
+    add("--context", type=int, metavar="N", help="tokens in each (default: up to 8,192)")
     add("--json", action="store_true", help="print JSON, with sizes in bytes")
     flags.add_settings(parser)
     parser.set_defaults(run=_run)
@@ -42,16 +42,18 @@ def _run(args: argparse.Namespace) -> None:
             raise ValueError("--cards is for GPUs. A slice of TPUs gets a mesh without it.")
     settings = Settings(**keywords)
     check_integer("--batch", args.batch, least=1)
-    check_integer("--context", args.context, least=1)
+    if args.context is not None:
+        check_integer("--context", args.context, least=1)
     if args.compile and args.topology is None:
         raise ValueError("--compile needs --topology: it compiles for a slice of TPUs.")
     target = CARDS[args.device] if args.topology is None else Slice.parse(args.topology)
-    from dsv4_jax.planning.estimate import plan
+    from dsv4_jax.planning.estimate import open_for_planning, plan
     from dsv4_jax.planning.proposal import Planner, propose
     from dsv4_jax.runtime.jax_setup import use_cpu_only
 
     use_cpu_only()
-    workload = {"batch": args.batch, "context": args.context}
+    longest = settings.max_model_len or open_for_planning(settings).config.max_positions
+    workload = {"batch": args.batch, "context": args.context or min(8192, longest)}
     options = {"host_memory": _host_memory(args.host_memory), "compiles": args.compile}
     planner: Planner = partial(plan, target=target, **workload, **options)
     estimate = (

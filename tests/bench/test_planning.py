@@ -20,6 +20,7 @@ from dsv4_jax.planning.floor import cache_bytes, decode_bytes
 from dsv4_jax.planning.proposal import meshes, propose
 from serving.cli import main
 from tests.engine.engines import keywords_for
+from tests.goldens import golden_folder
 
 FLASH, H200 = "deepseek-v4-flash", CARDS["h200"]
 FLASH_64 = {"model": FLASH, "hf_overrides": FLASH_CUTS["flash-64"]}
@@ -33,6 +34,11 @@ def test_the_floor_on_one_device_is_the_benchmark_s_and_nothing_is_allocated():
     assert found.decode_floor_bytes == pytest.approx(decode_bytes(config, 1, 8192), rel=0.02)
     assert (found.problem, found.decode_collective_bytes) == (None, 0)
     assert 0.9 < sum(found.memory_bytes.values()) / found.usable_bytes <= 1
+
+
+def test_the_default_context_is_no_longer_than_the_model_s(capsys):
+    assert main(["plan", f"--model={golden_folder('llama')}"]) == 0
+    assert "Requests of 2,048 tokens" in capsys.readouterr().out
 
 
 def test_context_shards_hold_short_requests_as_well_as_long_ones(capsys):
