@@ -143,6 +143,9 @@ def test_the_split_step_lowers_for_cuda_in_another_process(tmp_path, monkeypatch
     step = jax.jit(lowering.cached_step(model, "cuda"), static_argnames="bucket")
     traced = step.trace(*arrays, blank_inputs(64, capacity, config), bucket=64)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    (on_every_device,) = (line for line in text.splitlines() if "sdy.manual_computation" in line)
+    # XLA's GPU compiler crashes on a `shard_map` that captures an empty constant.
+    assert "tensor<0x" not in on_every_device
     assert "@mosaic_gpu" in text
     assert "collective_permute" in text
     assert "@ragged_all_to_all" in text

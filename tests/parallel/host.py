@@ -20,9 +20,10 @@ def counted(tensor, out, first_row=0):
     read_into(tensor, out, first_row)
 
 
-def keep_program(key, seconds, name, backend, program, *_):
+def keep_program(key, seconds, name, backend, program, callbacks=()):
     """On a CPU each process has cache keys of its own, and JAX writes only the first's entries."""
-    compilation_cache.put_executable_and_time(key, name, program, backend, int(seconds))
+    if not callbacks:  # which belong to one process
+        compilation_cache.put_executable_and_time(key, name, program, backend, int(seconds))
 
 
 def converse(llm):

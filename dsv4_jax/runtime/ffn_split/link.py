@@ -55,9 +55,10 @@ def microbatch_rows(bucket: int, *, traced: bool = False) -> tuple[int, ...]:
 def message(model: Model, values: Array, tokens: Array, experts: Array | None) -> Message:
     """Returns a message with room for any layer's experts, so that all have one shape."""
     width = max((ffn.experts_per_token for ffn in model.config.mixtures.values()), default=1)
-    none = jnp.full((len(tokens), width), -1, jnp.int32)
-    listed = none if experts is None else none.at[:, : experts.shape[1]].set(experts)
-    return Message(values, tokens, listed)
+    if experts is None:
+        return Message(values, tokens, jnp.full((len(tokens), width), -1, jnp.int32))
+    padding = (0, 0), (0, width - experts.shape[1])
+    return Message(values, tokens, jnp.pad(experts, padding, constant_values=-1))
 
 
 def blank_message(model: Model, rows: int, lanes: int = 1) -> Message:
