@@ -1,14 +1,19 @@
 """The loss, and the figures that show how training is going."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax import functional
+from dsv4_jax.checkpoint.masters.params import Masters, pack
 from dsv4_jax.model.attention.masked import Indexing
 from dsv4_jax.model.sequence import Trace
+from dsv4_jax.training.gradients import trainable
+from scripts.train_nano.auxiliary import predict
 from scripts.train_nano.data import Batch, Kind
-from scripts.train_nano.network import Network, predict
+from scripts.train_nano.weights import backbone_weights
 
 # Most of a prompt is random, and a recalled value is one token in dozens.
 IMPORTANCE = {
@@ -24,8 +29,11 @@ DRAFT_WEIGHT = 0.15  # for each of the two passes
 Ratios = dict[str, tuple[Array, Array]]  # numerators and denominators, to be summed over steps
 
 
-def objective(config: ModelConfig, network: Network, batch: Batch) -> tuple[Array, Ratios]:
-    backbone, *drafts = jax.vmap(lambda tokens: predict(config, network, tokens))(batch.tokens)
+def objective(model: functional.Model, weights: Masters, batch: Batch) -> tuple[Array, Ratios]:
+    logprobs = functional.token_logprobs(model, backbone_weights(model, weights), batch.tokens)
+    config = replace(model.config, draft=weights.formats.config.draft)
+    params = trainable(weights.weights, pack(lax.stop_gradient(weights), jnp.float32))
+    backbone, *drafts = jax.vmap(lambda tokens: predict(config, params, tokens))(batch.tokens)
     kinds = jnp.asarray(batch.kinds)
     importance = jnp.array([IMPORTANCE[kind] for kind in Kind])[kinds]
     importance /= importance.sum()
@@ -37,7 +45,7 @@ def objective(config: ModelConfig, network: Network, batch: Batch) -> tuple[Arra
         surprise = jax.nn.logsumexp(logits, axis=-1) - chosen
         return (importance[:, ahead:] * surprise).sum(), chosen == logits.max(-1)
 
-    loss, right = score(backbone.logits, 1)
+    loss, (_, right) = -(importance[:, 1:] * logprobs).sum(), score(backbone.logits, 1)
     ratios: Ratios = {"loss": (loss, jnp.ones(()))}
     for kind in (Kind.SUM, Kind.TOOL, Kind.NEAR, Kind.FAR):
         ratios[kind.name.lower()] = _share(right, kinds[:, 1:] == kind)
@@ -52,8 +60,8 @@ def objective(config: ModelConfig, network: Network, batch: Batch) -> tuple[Arra
             loss += (weight * _indexer_loss(indexing)).sum()
             wanted = weight[..., None] * indexing.attention
             ratios[f"picked{layer}"] = (wanted * indexing.picked).sum(), wanted.sum()
-    loss += _balancing(network.backbone.moe.routing.bias, backbone.traces)
-    loss += _balancing(network.block.moe.routing.bias, drafts[0].traces)
+    loss += _balancing(params.moe.routing.bias, backbone.traces)
+    loss += _balancing(params.draft.blocks.moe.routing.bias, drafts[0].traces)
     return loss, ratios
 
 

@@ -8,13 +8,13 @@ import optax
 from jax import Array
 
 from dsv4_jax.families.tensors.spec import Form, ParamSpec
-from scripts.train_nano.network import Network
+from dsv4_jax.model.params import Params
 
 MUON_RATE, MUON_DECAY = 0.012, 0.05
 ADAM_RATE, EMBEDDING_RATE = 0.004, 0.02
 
 
-def optimizer(description: Network) -> optax.GradientTransformation:
+def optimizer(description: Params) -> optax.GradientTransformation:
     """Its updates are those of the peak learning rate, to be scaled by the schedule."""
 
     def rule(spec: Any) -> str:
@@ -22,7 +22,7 @@ def optimizer(description: Network) -> optax.GradientTransformation:
             return "fixed"
         if spec.form is Form.EMBEDDING:
             return "embedding"
-        return "adam" if spec.form is Form.FLOATS or spec is description.backbone.head else "muon"
+        return "adam" if spec.form is Form.FLOATS or spec is description.head else "muon"
 
     muon = optax.chain(
         optax.trace(0.95, nesterov=True),

@@ -39,7 +39,7 @@ def observe(
     waiting = _waiting_streams(model, pools, slot)
     previous = jnp.where(follows[:, None, None], jnp.roll(streams, 1, axis=0), waiting)
     block, block_params = blocks.as_model(model, params)
-    joined = _join(model, params, previous, inputs.token)
+    joined = join(model, params, previous, inputs.token)
     x, _ = read_connection(block, block_params.attention_connection, 0, joined)
     stored_at = jnp.where(position > 0, position, -1)
     metadata = blocks.block_metadata(block, tables, slot, stored_at, position - 1)
@@ -75,7 +75,7 @@ def propose(
             window_count=jnp.where(real, count, 0),
             skips_first_entry=True,
         )
-        inputs = _join(model, params, streams, token), stored, selected
+        inputs = join(model, params, streams, token), stored, selected
         streams, stored, selected = blocks.run_blocks(block, spec, block_params, metadata, inputs)
         logits = embedding.logits(block, block_params, streams)
         token = choose(logits, drafts, i)
@@ -115,7 +115,7 @@ def _draft_input(model: Model, params: Params, producer: Params, streams: Array)
     return read_connection(model, producer.head_connection, 0, streams)[0][:, None]
 
 
-def _join(model: Model, params: Params, streams: Array, token: Array) -> Array:
+def join(model: Model, params: Params, streams: Array, token: Array) -> Array:
     """Returns the block's input [T, n, D], from streams and the tokens [T] that follow them."""
     head, embedded = params.draft, embedding.embed(model, params, token)[:, 0]
     norm = partial(model.ops.rms_norm, eps=model.config.norm_eps)
