@@ -1,4 +1,4 @@
-"""Implements `dsv4 bench kernels`, `model`, `mesh`, `tier`, `drafts`, `cpu` and `serve`."""
+"""Implements `dsv4 bench`, with a command for each benchmark."""
 
 import argparse
 import asyncio
@@ -60,6 +60,9 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--model", default=SMALL_MODEL, help="a folder or a hub id (default: %(default)s)")
     add("--batch", type=int, default=8, metavar="N", help="default: %(default)s")
     add("--dtype", choices=["auto", "float32"], default="auto", help="auto is bfloat16")
+
+    add = add_kind("train", "a gradient against a prefill, and an update against a copy", _train)
+    add("--profile", action="store_true", help="also the time of the longest kernels")
 
     add = add_kind("serve", "streams over gRPC and HTTP against the engine alone", _serve)
     add("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
@@ -146,6 +149,12 @@ def _cpu(args: argparse.Namespace) -> Iterator["Result"]:
     from dsv4_jax.bench import hugging_face
 
     return hugging_face.measure_on_cpu(args.model, args.batch, args.dtype)
+
+
+def _train(args: argparse.Namespace) -> Iterator["Result"]:
+    from dsv4_jax.bench import training
+
+    return training.measure(profile=args.profile)
 
 
 def _tier(args: argparse.Namespace) -> list["Result"]:
