@@ -29,7 +29,7 @@ from tests.training.support import (
 
 pytestmark = pytest.mark.slow
 OTHER_FAMILY = pytest.mark.exhaustive(
-    reason="CI has V4 or a family with dense attention, on the same code"
+    reason="CI has a family with dense attention, and V4 in float32 and in a notebook"
 )
 # They start and end inside pages, groups and tiles. The longest drops entries.
 SEQUENCES = [prompt(length, seed) for seed, length in enumerate([5, 277, 1, 2, 131, 30])]
@@ -88,7 +88,7 @@ def small_steps(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_steps")
-@families("mtp", others=["v41-short", "glm", "v32", *DENSE])
+@families("llama", others=["mtp", "v41-short", "glm", "v32", *DENSE[1:]])
 def test_under_grad_it_has_the_engine_s_bits_before_and_after_an_update(name):
     (model, params), llm = loaded(name), own_llm(name)
     gradient = graded(model)
@@ -122,7 +122,7 @@ def test_rounding_moves_the_gradient_only_a_little():
 
 
 def test_with_a_temperature_it_has_the_sampler_s_bits_in_a_batch_and_under_vmap():
-    (model, params), llm = loaded("window"), own_llm("window")
+    (model, params), llm = loaded("llama"), own_llm("llama")
     llm.update_weights(params := nudged(params))
     options = {"max_tokens": 9, "ignore_eos": True, "logprobs": 0, "seed": 0, "n": 3}
     sampling = SamplingParams(temperature=0.7, logprobs_mode="processed_logprobs", **options)
@@ -140,7 +140,7 @@ def test_with_a_temperature_it_has_the_sampler_s_bits_in_a_batch_and_under_vmap(
 
 
 @needs_eight
-@families("qwen3_moe", others=["window", "glm", "llama"])
+@families("qwen3_moe", others=["window", "glm"])
 def test_a_mesh_has_one_device_s_bits_and_gradients(name):
     sizes = {"data_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}
     (model, params), (sharded_model, sharded) = loaded(name), loaded(name, **sizes)
@@ -162,7 +162,7 @@ def test_a_mesh_has_one_device_s_bits_and_gradients(name):
 @needs_eight
 @pytest.mark.exhaustive(reason="CI has the mesh that `load` makes")
 def test_parameters_on_a_mesh_of_the_user_s_own_keep_the_engine_s_bits():
-    (model, params), mesh = loaded("window"), Mesh(jax.devices()[:2], ("fsdp",))
+    (model, params), mesh = loaded("llama"), Mesh(jax.devices()[:2], ("fsdp",))
 
     def spread(x):
         last = [None] * (x.ndim - 1) + ["fsdp" if x.shape[-1] % 2 == 0 else None]
@@ -200,11 +200,11 @@ def test_a_gradient_over_8k_tokens_of_nano_takes_under_a_gibibyte_and_grows_line
 )
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
-        functional.token_logprobs(*loaded("window"), *arguments)
+        functional.token_logprobs(*loaded("llama"), *arguments)
 
 
 def test_a_traced_temperature_and_another_model_s_parameters_are_refused():
-    model, params = loaded("window")
+    model, params = loaded("llama")
     with pytest.raises(ValueError, match="static_argnames"):
         jax.jit(functional.token_logprobs)(model, params, np.arange(2), temperature=0.7)
     with pytest.raises(ValueError, match="another model"):
