@@ -53,6 +53,11 @@ class Settings:
     quantization: str | None = _setting(
         None, "as in vLLM, but only that of the checkpoint: nothing is quantised as it loads"
     )
+    kv_cache_dtype: str = _setting(
+        "auto",
+        "as in vLLM, but only the model's own: FP8 for sparse attention, and else bfloat16",
+        choices=("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"),
+    )
     kernels: str = _setting("auto", "xla uses the reference ops", choices=("auto", "xla"))
     seed: int = _setting(0, "seeds dummy weights, and requests that bring no seed", least=0)
 

@@ -30,6 +30,7 @@ from dsv4_jax.runtime.ffn_split.programs import split_programs
 from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.scheduler.capacity import Capacity
+from pallas_kernels.formats.rows import Bf16Rows
 
 # Maps this host's room to the least of all hosts' rooms, so that all choose the same capacity.
 Agree = Callable[[fit.Room], fit.Room]
@@ -56,6 +57,12 @@ def open_model(settings: Settings) -> Checkpoint:
         raise ValueError(
             f"quantization is {settings.quantization!r}, but {settings.model} is not quantised, "
             "and nothing is quantised as it loads. Leave it out, or name a quantised release."
+        )
+    cached_as = "bfloat16" if isinstance(config.formats.entries, Bf16Rows) else "fp8"
+    if not settings.kv_cache_dtype.startswith(("auto", cached_as)):
+        raise ValueError(
+            f"kv_cache_dtype is {settings.kv_cache_dtype!r}, but {settings.model} keeps its cache "
+            f"in {cached_as}, as its publisher does. Leave it out."
         )
     wanted_drafts = (settings.speculative_config or {}).get("num_speculative_tokens") or 0
     if wanted_drafts > config.drafts:  # only a warning: drafts change the speed, not the output

@@ -75,7 +75,7 @@ def test_every_flag_in_the_table_changes_nothing_or_is_refused_with_advice(capsy
             "--trust-remote-code --kv-cache-dtype fp8 --block-size 256 --tokenizer-mode deepseek_v4"
             " --tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4"
             " --enable-auto-tool-choice -tp 1 -pp 1 -O3 -O 2 --dtype bfloat16",
-            {},
+            {"kv_cache_dtype": "fp8"},
         ),
         (
             "--attention_config.use_fp4_indexer_cache=True --moe-backend deep_gemm_mega_moe"
@@ -126,7 +126,7 @@ def test_a_switch_leaves_the_model_that_follows_it():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--kv-cache-dtype bfloat16", "What is taken: auto, fp8,"),
+        ("--tool-call-parser llama3_json", "What is taken: deepseek_v31,"),
         ("-pp 2", "Use tensor_parallel_size"),
         ("--hf-token hf_secret", "HF_TOKEN"),
         ("--ssl-cert-reqs 2", "reverse proxy"),
@@ -205,7 +205,7 @@ def test_keywords_of_a_vllm_script():
         "disable_log_stats": True,
         "seed": 3,
     }
-    assert Settings(**translate(script)) == Settings(seed=3)
+    assert Settings(**translate(script)) == Settings(seed=3, kv_cache_dtype="fp8")
     with pytest.raises(TypeError, match="no_such_keyword"):
         Settings(**translate({"no_such_keyword": None}))
 
@@ -222,6 +222,16 @@ def test_keywords_of_a_vllm_script():
 def test_a_keyword_that_is_refused_says_why(keywords, message):
     with pytest.raises(ValueError, match=message):
         Settings(**translate(keywords))
+
+
+@pytest.mark.parametrize(
+    ("model", "own", "other"),
+    [("deepseek-v4-flash", "fp8_ds_mla", "bfloat16"), ("qwen3-30b-a3b", "bfloat16", "fp8")],
+)
+def test_kv_cache_dtype_is_taken_only_if_it_is_the_model_s_own(model, own, other):
+    open_model(Settings(model=model, load_format="dummy", kv_cache_dtype=own))
+    with pytest.raises(ValueError, match="keeps its cache in"):
+        open_model(Settings(model=model, load_format="dummy", kv_cache_dtype=other))
 
 
 def test_quantization_is_taken_only_for_a_quantised_checkpoint():

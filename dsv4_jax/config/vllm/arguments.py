@@ -57,16 +57,11 @@ _TABLE = {
     ),
     "tool_call_parser=": only(
         "The model's family chooses the parser. Leave it out.",
-        "deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 glm45 glm47",
+        "deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 glm45 glm47 hermes",
     ),
     "reasoning_parser=": only(
         "The model's family chooses the parser. Leave it out.",
-        "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47",
-    ),
-    "kv_cache_dtype=": only(
-        "The cache is FP8 or narrower, as the publisher stores it. With dtype float32 it is not "
-        "rounded at all.",
-        "auto fp8 fp8_e4m3 fp8_ds_mla",
+        "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 qwen3",
     ),
     "chat_template_content_format=": only(
         "A message's parts are joined into one string.", "auto string"
