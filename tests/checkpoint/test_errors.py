@@ -58,7 +58,7 @@ def e8m0(shape, byte):
         ("ffn.experts.0.w1.scale", e8m0((1, 2), 127), "has shape [1, 2]"),
         ("attn.attn_sink", np.zeros(2, np.int32), "has dtype I32"),
         ("attn.wkv.weight", np.zeros((128, 128), np.int8), "has dtype I8"),
-        ("attn.wkv.scale", np.zeros((1, 2), bfloat16), "has dtype BF16"),
+        ("attn.wkv.scale", np.zeros((1, 2), np.int32), "has dtype I32"),
         ("attn.wkv.weight", np.zeros((128, 256), bfloat16), "must share a stack with layers.0"),
         ("attn.wkv.scale", e8m0((1, 2), 255), "holds the scale nan"),
         ("attn.wkv.scale", np.float32([[1, np.inf]]), "holds the scale inf"),
@@ -112,8 +112,8 @@ def test_a_missing_file_is_named(folder, file):
 
 
 def test_an_unknown_architecture_is_named(folder):
-    (folder / CONFIG_FILE).write_text(json.dumps(SMALL | {"architectures": ["LlamaForCausalLM"]}))
-    with pytest.raises(ValueError, match=r"config\.json.*LlamaForCausalLM.*DeepseekV4ForCausalLM"):
+    (folder / CONFIG_FILE).write_text(json.dumps(SMALL | {"architectures": ["GemmaForCausalLM"]}))
+    with pytest.raises(ValueError, match=r"config\.json.*GemmaForCausalLM.*DeepseekV4ForCausalLM"):
         open_checkpoint(folder)
 
 
