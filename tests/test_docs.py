@@ -75,7 +75,9 @@ def test_a_command_prints_what_is_shown(session, capsys):
     with pytest.raises(SystemExit) if "does not fit" in session else contextlib.nullcontext():
         main(commands(session)[0])
     shown = re.sub(r"^\$ .*\n", "", session.replace("\\\n", ""), flags=re.MULTILINE)
-    assert "".join(capsys.readouterr()).split() == shown.split()
+    out, err = capsys.readouterr()
+    is_from_hub = "HuggingFaceTB/" in session  # whose client shows its progress on standard error
+    assert (out if is_from_hub else out + err).split() == shown.split()
 
 
 @pytest.mark.slow
