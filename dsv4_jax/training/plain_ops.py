@@ -217,7 +217,7 @@ def experts(
     x: Array,
     chosen: Array,
     weights: Array,
-    shared: Array,
+    shared: Array | None,
     gate_up: Grouped,
     down: Grouped,
     layer: Index,
@@ -229,7 +229,7 @@ def experts(
     matrices = jax.tree.map(itemgetter(layer), (gate_up, down))
     routed = _routed(x, chosen - rank(axes) * down.shape[1], weights, matrices, limit)
     routed = lax.psum_scatter(routed, axes, tiled=True) if axes else routed
-    return routed + shared
+    return routed if shared is None else routed + shared
 
 
 def _routed(x: Array, chosen: Array, weights: Array, matrices: Matrices, limit: float) -> Array:
