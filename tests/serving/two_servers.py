@@ -22,6 +22,7 @@ from tests.serving.callers import ONE_BUCKET, fetch
 from tests.serving.scripted import scripted_llm, scripted_server
 
 SAID = "The otter sings."
+PATIENT = "--worker-wedge-secs 120"  # or a prefill of over 3 s would be given up on
 
 
 @contextmanager
@@ -77,7 +78,7 @@ def main(router, kind):
         for protocol in ("grpc", "http"):
             urls = [it.url if protocol == "http" else f"grpc://{it.target}" for it in servers]
             workers = f"--pd-disaggregation --prefill {urls[0]} --decode {urls[1]}"
-            command = [router, "launch", *f"{FLAGS} {PARSERS} {workers}".split()]
+            command = [router, "launch", *f"{FLAGS} {PARSERS} {PATIENT} {workers}".split()]
             alone = os.environ | {"HOME": home}
             with subprocess.Popen(command, stdout=sys.stderr, env=alone) as process:
                 try:
