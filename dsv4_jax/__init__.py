@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dsv4_jax.config.lora import LoRARequest
 from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.outputs import (
     CompletionOutput,
@@ -24,6 +25,7 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",

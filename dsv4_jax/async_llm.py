@@ -20,6 +20,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from dsv4_jax.engine.adapters import Lora, LoraArg
 from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.errors import EngineError
 from dsv4_jax.engine.job import Job
@@ -74,6 +75,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: Lora = None,
         deltas: bool = False,
         caller: Hashable = None,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -82,7 +84,9 @@ class AsyncLLM:
         if not isinstance(params, SamplingParams):
             raise ValueError("sampling_params must be a SamplingParams.")
         so_far = None
-        generating = self.generating([prompt], params, request_id, streams=True, caller=caller)
+        generating = self.generating(
+            [prompt], params, request_id, streams=True, caller=caller, lora_request=lora_request
+        )
         async with generating as job:
             async for _, delta in job:
                 yield delta if deltas else snapshot(so_far := extend(so_far, delta))
@@ -95,10 +99,11 @@ class AsyncLLM:
         top_logprobs: int = 0,
         trace: TraceLevel = False,
         replay: ReplayArg = None,
+        lora_request: LoraArg = None,
         caller: Hashable = None,
     ) -> list[Score]:
         """Returns the log-probabilities of each continuation, as `LLM.score` does."""
-        arguments = contexts, continuations, top_logprobs, trace, replay
+        arguments = contexts, continuations, top_logprobs, trace, replay, lora_request
         preparing = partial(self._preparers.run, partial(self._llm.prepare_scoring, *arguments))
         async with self._job(preparing, None, caller, streams=False) as job:
             await job.outputs()
@@ -223,12 +228,14 @@ class AsyncLLM:
         *,
         streams: bool,
         caller: Hashable = None,
+        lora_request: Lora = None,
     ) -> AbstractAsyncContextManager[Job]:
         """Returns a context that queues all of `prompts` or none, and aborts the rest on exit."""
         compile_params = partial(self._llm.engine.compile, params)
 
         def prepare(compiled: CompiledParams | None) -> list[Request]:
-            all_compiled = [compiled or compile_params()] * len(prompts)
+            (adapter,) = self._llm.adapters.for_each(lora_request, 1)
+            all_compiled = [(compiled or compile_params()).with_adapter(adapter)] * len(prompts)
             return self._llm.prepare_generation(prompts, all_compiled)
 
         async def preparing(caller: Hashable) -> list[Request]:

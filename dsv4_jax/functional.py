@@ -19,6 +19,8 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from dsv4_jax.backends.selection import build_model
+from dsv4_jax.checkpoint.adapters import peft
+from dsv4_jax.checkpoint.adapters.adapter import Adapter, check_adapter, new_adapter, pack_adapter
 from dsv4_jax.checkpoint.checkpoint import Checkpoint
 from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.checkpoint.masters import saving
@@ -27,16 +29,33 @@ from dsv4_jax.checkpoint.matching import check_same_model
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.llm import LLM
 from dsv4_jax.model import embedding, sequence
 from dsv4_jax.model.replay import choice_widths
 from dsv4_jax.model.rounding import EXACT, Rounding
 from dsv4_jax.parallel.layout import AnyMesh, Layout
 from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.runner import worker_of
+from dsv4_jax.runtime.startup import open_model
 from dsv4_jax.sampling.params import SamplingParams
+from dsv4_jax.training.frozen import Frozen, no_masters
 from dsv4_jax.training.logprobs import batch_logprobs
 from dsv4_jax.training.packing import Pack, positions
 
-__all__ = ["Model", "Output", "Rounding", "forward", "load", "save", "token_logprobs"]
+__all__ = [
+    "Adapter",
+    "Model",
+    "Output",
+    "Rounding",
+    "forward",
+    "frozen",
+    "init_adapter",
+    "load",
+    "load_adapter",
+    "save",
+    "save_adapter",
+    "token_logprobs",
+]
 
 
 @jax.tree_util.register_static
@@ -103,19 +122,55 @@ def save(model: Model, params: Masters, folder: str | os.PathLike[str]) -> None:
     saving.save(model._checkpoint, params, folder)
 
 
+def frozen(llm: LLM) -> tuple[Model, Frozen]:
+    """Returns an engine's model and its own packed arrays, on which to train an adapter."""
+    worker = worker_of(llm.engine.runner)
+    base, checkpoint = Frozen.of(worker), open_model(llm.settings)
+    config, layout = base.model.config, base.model.layout
+    return Model(config, worker.mesh, layout, checkpoint, worker.engram_tables), base
+
+
+def init_adapter(
+    model: Model,
+    r: int = 8,
+    lora_alpha: float = 8,
+    target_modules: Sequence[str] | None = None,  # by default, all that can be adapted
+    *,
+    use_rslora: bool = False,
+    seed: int = 0,
+) -> Adapter:
+    """Returns a LoRA adapter that changes nothing yet. The arguments mean what they do in PEFT."""
+    return new_adapter(model.config, r, lora_alpha, target_modules, use_rslora, seed)
+
+
+def load_adapter(model: Model, folder: str | os.PathLike[str]) -> Adapter:
+    """Reads an adapter from one of PEFT's folders."""
+    return jax.device_put(peft.read_adapter(model.config, folder))
+
+
+def save_adapter(model: Model, adapter: Adapter, folder: str | os.PathLike[str]) -> None:
+    """Writes an adapter as PEFT does. The folder must be new or empty."""
+    check_adapter(model.config, adapter)
+    peft.write_adapter(adapter, folder)
+
+
 def token_logprobs(
     model: Model,
-    params: Masters,
+    params: Masters | Frozen,
     tokens: ArrayLike,  # [T] ids, or a batch [B, T]
     segment_ids: ArrayLike | None = None,  # like `tokens`: a sequence starts where the id changes
     temperature: float = 1.0,
-    dtype: str = "auto",
+    dtype: str = "auto",  # a frozen base has its engine's
+    *,
+    adapter: Adapter | None = None,
 ) -> Array:
     """Returns the log-probability [..., T - 1] of each token after the first, as the engine would.
 
     It is 0 for a token that starts a sequence. `temperature` and `dtype` must be static.
     """
-    _check_params(model, params)
+    _check_base(model, params, dtype)
+    if adapter is not None:
+        check_adapter(model.config, adapter)
     ids = jnp.asarray(tokens)
     segments = jnp.zeros_like(ids) if segment_ids is None else jnp.asarray(segment_ids)
     if ids.ndim not in (1, 2) or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -131,13 +186,15 @@ def token_logprobs(
     if dtype not in ("auto", "float32"):
         raise ValueError(f'dtype must be "auto" or "float32", got {dtype!r}.')
     inverse = SamplingParams(temperature=temperature).inverse_temperature
-    return _token_logprobs(model, params, ids, segments, segment_ids is not None, inverse, dtype)
+    options = segment_ids is not None, inverse, dtype
+    return _token_logprobs(model, params, adapter, ids, segments, *options)
 
 
 @jax.jit(static_argnames=("is_packed", "inverse_temperature", "dtype"))
 def _token_logprobs(
     model: Model,
-    params: Masters,
+    params: Masters | Frozen,
+    adapter: Adapter | None,
     ids: Array,
     segments: Array,
     is_packed: bool,
@@ -145,17 +202,24 @@ def _token_logprobs(
     dtype: str,
 ) -> Array:
     config, device, length = model.config, model.mesh.devices.flat[0], ids.shape[-1]
-    # A TPU's kernels read weights that have been repacked on the host.
-    kernels = "xla" if device.platform == "tpu" else "auto"
-    engine = build_model(config, dtype, kernels, device, model._layout)
+    if isinstance(params, Frozen):
+        engine, masters, packed = params.model, no_masters(), params.packed
+    else:
+        # A TPU's kernels read weights that have been repacked on the host.
+        kernels = "xla" if device.platform == "tpu" else "auto"
+        engine = build_model(config, dtype, kernels, device, model._layout)
+        masters, packed = params.weights, pack(jax.lax.stop_gradient(params), engine.dtype)
+    if adapter is not None:
+        stacks = pack_adapter(config, adapter, max(adapter.ranks.values()))
+        masters = masters.replace(adapters=stacks)
+        packed = packed.replace(adapters=jax.lax.stop_gradient(stacks))
     rows, position = jnp.atleast_2d(ids).astype(jnp.int32), positions(jnp.atleast_2d(segments))
     known = jnp.clip(rows, 0, config.vocab_size - 1)
     lookups = jax.vmap(partial(_engram_rows, model))(known, position)
     batch = Pack(known, position, lookups, longest=length, sequences=length if is_packed else 1)
-    packed = pack(jax.lax.stop_gradient(params), engine.dtype)
     # The parameters may have been moved since they were loaded, to a mesh of the user's own.
     mesh = model.mesh if model.mesh.size > 1 else _mesh_of(params, ids)
-    logprobs = batch_logprobs(engine, mesh, inverse_temperature, params.weights, packed, batch)
+    logprobs = batch_logprobs(engine, mesh, inverse_temperature, masters, packed, batch)
     # JAX cannot raise under jit, so a sequence's results are NaN from its first bad id on.
     column = jnp.arange(length)
     spoilt = jax.lax.cummax(jnp.where(known != rows, column, -1), axis=1) >= column - position
@@ -204,6 +268,15 @@ def forward(
         index_scores={i: jnp.where(x.visible, x.scores, -jnp.inf) for i, x in indexed.items()},
         hidden_states={layer: trace.streams for layer, trace in enumerate(traces)},
     )
+
+
+def _check_base(model: Model, params: Masters | Frozen, dtype: str) -> None:
+    if not isinstance(params, Frozen):
+        _check_params(model, params)
+        return
+    check_same_model("The frozen base's model", params.model.config, model.config)
+    if dtype == "float32" and params.model.dtype != jnp.float32:
+        raise ValueError('dtype is "float32", but the frozen base is from an engine that rounds.')
 
 
 def _check_params(model: Model, params: Masters) -> None:

@@ -16,6 +16,7 @@ from dsv4_jax.config.kv_transfer import PRODUCER
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.vllm import translate
 from dsv4_jax.engine import limits
+from dsv4_jax.engine.adapters import AdapterLibrary, Lora, LoraArg
 from dsv4_jax.engine.compiled_params import CompiledParams
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.metrics import Metric
@@ -120,9 +121,10 @@ class LLM:
         sampling_params: ParamsArg = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoraArg = None,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. `use_tqdm` shows a progress bar."""
-        requests = self._prepare(as_batch(prompts), sampling_params)
+        requests = self._prepare(as_batch(prompts), sampling_params, lora_request)
         self._complete(requests, "Generating", use_tqdm)
         return [request.output() for request in requests]
 
@@ -135,13 +137,15 @@ class LLM:
         top_logprobs: int = 0,
         trace: TraceLevel = False,
         replay: ReplayArg = None,
+        lora_request: LoraArg = None,
     ) -> list[Score]:
         """Returns the log-probabilities of each continuation's tokens after its context.
 
         A single context serves every continuation. `replay` has a trace for each continuation,
         whose experts and picks replace the model's own.
         """
-        requests = self.prepare_scoring(contexts, continuations, top_logprobs, trace, replay)
+        options = top_logprobs, trace, replay, lora_request
+        requests = self.prepare_scoring(contexts, continuations, *options)
         self._complete(requests, "Scoring", use_tqdm)
         return [request.score() for request in requests]
 
@@ -157,6 +161,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         cache_salt: str | None = None,
+        lora_request: LoraArg = None,
     ) -> list[ChatOutput]:
         """Writes the next message of a conversation, or of each in a list of them.
 
@@ -173,6 +178,7 @@ class LLM:
             [chat.as_prompt(cache_salt) | {"prompt": chat.text} for chat in chats],
             [chat.constrain(params) for chat, params in zip(chats, all_params, strict=True)],
             use_tqdm=use_tqdm,
+            lora_request=lora_request,
         )
         return [_chat_output(*pair) for pair in zip(chats, outputs, strict=True)]
 
@@ -192,10 +198,14 @@ class LLM:
         return {"prompt": chat.text, "prompt_token_ids": chat.tokens}
 
     def stream(
-        self, prompt: PromptType, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: Lora = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields one prompt's output as it grows. Closing the iterator aborts the request."""
-        (request,) = self._prepare([prompt], sampling_params)
+        (request,) = self._prepare([prompt], sampling_params, lora_request)
 
         def outputs() -> Generator[RequestOutput, None, None]:
             with closing(self.engine.run([request])) as steps:
@@ -283,6 +293,10 @@ class LLM:
         return SamplingParams(**self.default_sampling)
 
     @cached_property
+    def adapters(self) -> AdapterLibrary:
+        return AdapterLibrary(self.engine.config, self.settings.adapter_room)
+
+    @cached_property
     def chat_encoder(self) -> ChatEncoder:
         return self.chat_encoder_for(self.get_tokenizer())
 
@@ -303,13 +317,20 @@ class LLM:
         return requests
 
     def prepare_scoring(
-        self, contexts: Any, continuations: Any, top_logprobs: int, trace: TraceLevel, replay: Any
+        self,
+        contexts: Any,
+        continuations: Any,
+        top_logprobs: int,
+        trace: TraceLevel,
+        replay: Any,
+        lora_request: LoraArg = None,
     ) -> list[Request]:
         """Returns the requests for the arguments of `score`. Any thread may call it."""
         checked_length = partial(limits.scored_length, capacity=self.engine.capacity)
         prompts = read_pairs(contexts, continuations, self.get_tokenizer, checked_length)
         replays = replays_for(replay, len(prompts))
-        return self.engine.prepare_all_scoring(prompts, top_logprobs, trace, replays)
+        adapters = self.adapters.for_each(lora_request, len(prompts))
+        return self.engine.prepare_all_scoring(prompts, top_logprobs, trace, replays, adapters)
 
     def _configure(self, settings: Settings, chat: ChatFormat, sampling: dict[str, Any]) -> None:
         self.settings = settings
@@ -333,11 +354,15 @@ class LLM:
             raise ValueError(f"There are {count} prompts but {len(all_params)} sampling_params.")
         return all_params
 
-    def _prepare(self, prompts: list[PromptType], sampling_params: ParamsArg) -> list[Request]:
+    def _prepare(
+        self, prompts: list[PromptType], sampling_params: ParamsArg, lora_request: LoraArg = None
+    ) -> list[Request]:
         all_params = self._each_params(sampling_params, len(prompts))
         distinct = {id(params): params for params in all_params}
         compiled = {key: self.engine.compile(params) for key, params in distinct.items()}
-        return self.prepare_generation(prompts, [compiled[id(params)] for params in all_params])
+        pairs = zip(all_params, self.adapters.for_each(lora_request, len(prompts)), strict=True)
+        each = [compiled[id(params)].with_adapter(adapter) for params, adapter in pairs]
+        return self.prepare_generation(prompts, each)
 
     def _complete(self, requests: list[Request], task_name: str, show_progress: bool) -> None:
         columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()

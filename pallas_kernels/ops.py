@@ -30,6 +30,7 @@ from pallas_kernels.heads.reference import prepare_heads, store_heads
 from pallas_kernels.hyper_connection import reference as hyper_connection
 from pallas_kernels.index_scores.reference import index_scores
 from pallas_kernels.linear.reference import linear
+from pallas_kernels.low_rank.reference import add_low_rank
 from pallas_kernels.norm.reference import add_and_norm, layer_norm, norm_for_linears, rms_norm
 from pallas_kernels.rotary.reference import rotate_heads
 from pallas_kernels.rotary_attention.reference import rotary_attention
@@ -51,6 +52,7 @@ class Ops:
     add_and_norm: Callable[..., tuple[Array, Array]] = add_and_norm
     add_engram: Callable[..., Array] = add_engram
     add_expert_outputs: Callable[..., Array] = add_expert_outputs
+    add_low_rank: Callable[..., Array] = add_low_rank
     attention: Callable[..., Array] = attention
     block_scores: Callable[..., Array] = block_scores
     compress: Callable[..., tuple[Array, Array]] = compress

@@ -21,7 +21,7 @@ def float32_logprobs(model, params, tokens):
     return -optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
 
 
-def roll_out(llm, rng, prompts, group):
+def roll_out(llm, rng, prompts, group, adapter=None):
     """Samples replies. One earns a third for each right word of, say, "The otter sings."."""
     texts = [tasks.facts(rng, 2) for _ in range(prompts)]
     asked = [rng.choice(facts) for facts in texts]
@@ -30,9 +30,8 @@ def roll_out(llm, rng, prompts, group):
     ]
     each = {"n": group, "max_tokens": REPLY, "logprobs": 0}
     sampling = [SamplingParams(seed=rng.getrandbits(31), **each) for _ in questions]
-    outputs = llm.chat(
-        [[{"role": "user", "content": x}] for x in questions], sampling, use_tqdm=False
-    )
+    chats = [[{"role": "user", "content": x}] for x in questions]
+    outputs = llm.chat(chats, sampling, use_tqdm=False, lora_request=adapter)
     rewards = [
         [
             sum(map(str.__eq__, reply.text.split(), fact.reply.split())) / 3

@@ -23,9 +23,9 @@ def main() -> None:
     step = worker.step
 
     @functools.wraps(step)
-    def timed(packed: Any, ngrams: Any, forced: Any, bucket: int, upper_rows: int | None) -> Any:
+    def timed(packed: Any, ngrams: Any, forced: Any, bucket: int, *rest: Any) -> Any:
         start = time.thread_time()
-        result = step(packed, ngrams, forced, bucket, upper_rows)
+        result = step(packed, ngrams, forced, bucket, *rest)
         seconds[bucket].append(time.thread_time() - start)
         return result
 

@@ -4,16 +4,19 @@ import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 from serving import limits, logs
+from serving.adapters import NamedAdapter
 from serving.errors import ApiError
 from serving.options import Options
+
+T = TypeVar("T")
 
 ID_HEADER = "x-request-id"
 PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)  # safe in a header and in the log
@@ -26,6 +29,7 @@ class Call:
     id: str
     tenant: str | None = None  # a digest of its API key
     caller: str | None = None  # whose share of the slots it uses; None if it has its own
+    adapter: NamedAdapter | None = None  # the one that it has named as its model
     body_bytes: int = 0
     held_bytes: int = 0  # as `Calls` has counted it
 
@@ -35,6 +39,15 @@ class Call:
 
 
 current: ContextVar[Call] = ContextVar("call")
+
+
+def within(call: Call, function: Callable[..., T], *args: Any) -> T:
+    """Calls `function` with `call` as the current one, which another thread would not know."""
+    token = current.set(call)
+    try:
+        return function(*args)
+    finally:
+        current.reset(token)
 
 
 class Calls:

@@ -38,13 +38,14 @@ class Options:
     grpc_port: int = _flag(50051, "for gRPC; 0 takes a free one")
     served_model_name: str | None = None
     aliases: Sequence[str] = ()  # further names that a request may use
+    lora_modules: Mapping[str, str] = field(default_factory=dict)  # adapters' folders, by name
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     api_key: str | Sequence[str] | None = field(default=None, repr=False)
     share_prefix_cache: bool = _flag(False, "let callers with different keys share cached pages")
     ssl_certfile: Path | None = _flag(None, "a PEM certificate, for TLS")
     ssl_keyfile: Path | None = _flag(None, "its key")
-    enable_admin: bool = _flag(False, "allow weight updates, pauses, sleep and cache resets")
+    enable_admin: bool = _flag(False, "allow updates, new adapters, pauses, sleep and cache resets")
 
     # CORS. With no origins, a browser lets no other site's page call.
     allowed_origins: Sequence[str] = _flag((), 'the origins of pages that may call, as in ["*"]')

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from dsv4_jax import LLM, AsyncLLM, SamplingParams, Score, __version__
 from dsv4_jax.config.checks import error_context
+from dsv4_jax.engine.adapters import Lora
 from dsv4_jax.engine.errors import ContextOverflow
 from dsv4_jax.engine.job import Job
 from dsv4_jax.engine.limits import final_length, kept_length, scored_length
@@ -23,6 +24,7 @@ from dsv4_jax.text.formats import ChatEncoder, ChatPrompt
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.workers import check_cancelled
 from serving import calls, limits, logs
+from serving.adapters import ServedAdapters
 from serving.errors import ApiError, overflow
 from serving.options import Options
 from serving.replies import Replies
@@ -68,6 +70,10 @@ class Service:
         if self._chats:
             self._chats.check(self._thinking)
 
+        self.adapters = ServedAdapters(llm.adapters, self.names)
+        for name, path in options.lora_modules.items():
+            self.adapters.add(self.adapters.read(name, path))
+
         with logs.stage("Compiling and warming up"):
             warm_up(llm.engine)
         self.compilations = Compilations()
@@ -107,9 +113,18 @@ class Service:
             raise ApiError(HTTPStatus.FORBIDDEN, "Admin calls need --enable-admin.")
         self.check_health()
 
-    def check_name(self, model: str | None) -> None:
-        if model and model not in self.names:
-            known = ", ".join(map(repr, self.names))
+    @property
+    def chosen_name(self) -> str:
+        """Returns the name that the current call's reply carries: its adapter's, or the model's."""
+        return adapter.name if (adapter := calls.current.get().adapter) else self.name
+
+    def choose_model(self, model: str | None) -> None:
+        """Checks the name that the current call gives, and notes any adapter that it stands for."""
+        adapters = self.adapters.by_name
+        if model in adapters:
+            calls.current.get().adapter = adapters[model]
+        elif model and model not in self.names:
+            known = ", ".join(map(repr, [*self.names, *adapters]))
             message = f"The model {model!r} does not exist. This server has {known}."
             raise ApiError(HTTPStatus.NOT_FOUND, message, "model")
 
@@ -128,7 +143,7 @@ class Service:
         # As one caller, large bodies get only half of the threads, and hold up no small one.
         is_large = call.body_bytes > limits.SMALL_BODY_BYTES
         caller = call.caller or ("large bodies" if is_large else None)
-        return await self.llm.preparing(function, *args, caller=caller)
+        return await self.llm.preparing(calls.within, call, function, *args, caller=caller)
 
     def chat_batch(
         self, conversation: Conversation, params: SamplingParams, cache_salt: str | None
@@ -168,7 +183,12 @@ class Service:
             logs.log.info("Request id=%s prompts=%d %s", call.id, len(batch.prompts), described)
         with self._queued(len(batch.prompts) * params.n):
             async with self.llm.generating(
-                self._salted(batch.prompts), params, name, streams=streams, caller=call.caller
+                self._salted(batch.prompts),
+                params,
+                name,
+                streams=streams,
+                caller=call.caller,
+                lora_request=_lora(call),
             ) as job:
                 yield job
 
@@ -178,7 +198,9 @@ class Service:
         with self._queued(len(scoring.continuations)):
             scoring = await self.prepare(self._checked_scoring, scoring)
             scoring = scoring._replace(contexts=self._salted(scoring.contexts))
-            scores = await self.llm.score(**scoring._asdict(), caller=call.caller)
+            scores = await self.llm.score(
+                **scoring._asdict(), lora_request=_lora(call), caller=call.caller
+            )
         call.tokens["scored"] = sum(len(score.token_ids) for score in scores)
         return scores
 
@@ -198,6 +220,11 @@ class Service:
         stage = logs.stage(f"Updating the weights from {source}")
         with error_context("checkpoint cannot be read", OSError), stage:
             await self.llm.update_weights(weights, weight_version, mode=mode)
+
+    async def load_adapter(self, name: str, path: str, replaces: bool) -> None:
+        """Offers the adapter in a folder, for a caller that has passed `check_admin`."""
+        self.adapters.add(await self.prepare(self.adapters.read, name, path), replaces=replaces)
+        logs.log.info("Loaded the adapter %s from %s.", logs.quoted(name), logs.quoted(path))
 
     def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Returns the text of `tokens`. Run it in `prepare`."""
@@ -263,6 +290,10 @@ class Service:
             self.in_flight -= sequences
             if not self.in_flight:
                 self._empty.set()
+
+
+def _lora(call: calls.Call) -> Lora:
+    return call.adapter.packed if call.adapter else None
 
 
 def _length(prompt: Prompt) -> int:

@@ -12,15 +12,20 @@ class PageKey(NamedTuple):
     """Identifies a cached page of entries, or a cached window page."""
 
     lifetime: Lifetime
-    digest: bytes  # of the salt, and of every token up to the page's end
+    digest: bytes  # of the salt, any adapter, and every token up to the page's end
 
 
 def extend_page_hashes(
-    hashes: list[bytes], tokens: Sequence[int], pages: int, salt: str | None
+    hashes: list[bytes],
+    tokens: Sequence[int],
+    pages: int,
+    salt: str | None,
+    adapter: bytes | None = None,  # the digest of a LoRA adapter's contents
 ) -> None:
     """Extends `hashes`, a sequence's page hashes in order, to cover at least `pages` pages."""
+    root = ascii((salt, adapter) if adapter else salt).encode()
     for start in range(len(hashes) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
-        before = hashes[-1] if hashes else hashlib.sha256(ascii(salt).encode()).digest()
+        before = hashes[-1] if hashes else hashlib.sha256(root).digest()
         page = array("I", tokens[start : start + PAGE_TOKENS])
         hashes.append(hashlib.sha256(before + page.tobytes()).digest())
 

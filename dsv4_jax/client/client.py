@@ -69,16 +69,25 @@ class Client(AbstractContextManager["Client"]):
         self._channel.close()
 
     def generate(
-        self, prompt: PromptType, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
     ) -> RequestOutput:
-        (output,) = self._generate(prompt, sampling_params, stream=False)
+        """Continues a prompt. Here and in the other calls, `model` names a LoRA adapter."""
+        (output,) = self._generate(prompt, sampling_params, model, stream=False)
         return output
 
     def stream(
-        self, prompt: PromptType, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields the output so far, whenever it grows. Closing the iterator aborts the request."""
-        return self._generate(prompt, sampling_params, stream=True)
+        return self._generate(prompt, sampling_params, model, stream=True)
 
     def chat(
         self, messages: Messages, sampling_params: SamplingParams | None = None, **options: Any
@@ -101,6 +110,7 @@ class Client(AbstractContextManager["Client"]):
         top_logprobs: int = 0,
         trace: TraceLevel = False,
         replay: ReplayArg = None,
+        model: str | None = None,
     ) -> list[Score]:
         """Scores each continuation after its context, as `LLM.score` does."""
         outputs.check_trace_level(trace)
@@ -112,6 +122,7 @@ class Client(AbstractContextManager["Client"]):
             top_logprobs=top_logprobs,
             trace=wire.TRACE_LEVELS[trace],
             replay=[wire.pack_trace(replace(each or Trace(), hidden_states={})) for each in forced],
+            model=model,
         )
         return [wire.unpack_score(each) for each in self._call(self._stub.Score, request).scores]
 
@@ -139,6 +150,18 @@ class Client(AbstractContextManager["Client"]):
         parts = pack_tensors(to_numpy(weights)), [pb.UpdateTensorsRequest(commit=options)]
         self._call(self._stub.UpdateTensors, itertools.chain(*parts))
 
+    def load_lora_adapter(
+        self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> list[str]:
+        """Loads one of PEFT's folders on the server, and returns the names of all its adapters."""
+        fields: Any = {"lora_name": name, "lora_path": os.fspath(path)}
+        request = pb.LoadLoraAdapterRequest(**fields, load_inplace=load_inplace)
+        return list(self._call(self._stub.LoadLoraAdapter, request).values)
+
+    def unload_lora_adapter(self, name: str) -> list[str]:
+        request = pb.UnloadLoraAdapterRequest(lora_name=name)
+        return list(self._call(self._stub.UnloadLoraAdapter, request).values)
+
     def pause_generation(self, mode: str = "abort") -> None:
         self._call(self._stub.Pause, pb.PauseRequest(mode=mode))
 
@@ -155,10 +178,13 @@ class Client(AbstractContextManager["Client"]):
         self._call(self._stub.ResetPrefixCache, pb.ResetPrefixCacheRequest())
 
     def _generate(
-        self, prompt: PromptType, params: SamplingParams | None, *, stream: bool
+        self, prompt: PromptType, params: SamplingParams | None, model: str | None, *, stream: bool
     ) -> Generator[RequestOutput, None, None]:
         request = pb.GenerateRequest(
-            prompt=wire.pack_prompt(prompt), sampling_params=wire.pack_params(params), stream=stream
+            prompt=wire.pack_prompt(prompt),
+            sampling_params=wire.pack_params(params),
+            stream=stream,
+            model=model,
         )
         so_far = None
         with closing(self._outputs(self._stub.Generate, request)) as received:
@@ -179,6 +205,7 @@ class Client(AbstractContextManager["Client"]):
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        model: str | None = None,
     ) -> Generator[ChatOutput, None, None]:
         thinking = Thinking.from_options(chat_template_kwargs or {})
         choice = read_tool_choice(tool_choice)
@@ -194,6 +221,7 @@ class Client(AbstractContextManager["Client"]):
             reasoning_effort=None if thinking.effort is None else str(thinking.effort),
             template_variables=json.dumps(thinking.variables) if thinking.variables else None,
             cache_salt=cache_salt,
+            model=model,
             sampling_params=wire.pack_params(params),
             stream=stream,
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 from dsv4_jax.config.checks import check, check_address, check_number
 from dsv4_jax.config.kv_transfer import NEEDS_A_TIER, read_role
+from dsv4_jax.config.lora import AdapterRoom
 from dsv4_jax.config.speculation import Speculation, read_speculation
 from dsv4_jax.config.text_files import decode_text
 
@@ -100,6 +101,10 @@ class Settings:
         None, 'a draft head to use, as in {"method": "mtp", "num_speculative_tokens": 3}'
     )
 
+    enable_lora: bool = _setting(False, "let each request name a LoRA adapter")
+    max_loras: int = _setting(1, "the most adapters in one step")
+    max_lora_rank: int = _setting(16, "the largest rank that an adapter may have")
+
     precompile: bool = _setting(
         True, "on an accelerator, compile every step at the start and not at its first use"
     )
@@ -140,6 +145,12 @@ class Settings:
     @property
     def speculation(self) -> Speculation | None:
         return read_speculation(self.speculative_config)
+
+    @property
+    def adapter_room(self) -> AdapterRoom | None:
+        return (
+            AdapterRoom(int(self.max_loras), int(self.max_lora_rank)) if self.enable_lora else None
+        )
 
     @property
     def kv_role(self) -> str | None:

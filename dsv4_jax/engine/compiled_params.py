@@ -9,6 +9,7 @@ import numpy as np
 from dsv4_jax.config.kv_transfer import TransferParams
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.engine import limits
+from dsv4_jax.runtime.adapters import PackedAdapter
 from dsv4_jax.sampling.controls import TokenLists, token_lists
 from dsv4_jax.sampling.masks import free_mask, without
 from dsv4_jax.sampling.params import SamplingParams
@@ -30,6 +31,14 @@ class CompiledParams(NamedTuple):
     bad_words: BadWords | None  # None unless masks must take them into account
     allowed: np.ndarray | None  # with `bad_words`, the mask of the tokens that are ever allowed
     transfer: TransferParams
+    adapter: PackedAdapter | None = None
+
+    def with_adapter(self, adapter: PackedAdapter | None) -> "CompiledParams":
+        return self._replace(adapter=adapter) if adapter else self
+
+    @property
+    def adapter_digest(self) -> bytes | None:
+        return self.adapter.digest if self.adapter else None
 
     def handing_off(self) -> "CompiledParams":
         """Returns a copy that asks for the prompt's pages to be handed to another server."""

@@ -27,6 +27,7 @@ from dsv4_jax.engine.routing import split_choices
 from dsv4_jax.engine.sleep import Sleep
 from dsv4_jax.model.replay import Returned
 from dsv4_jax.outputs import Trace, TraceLevel, check_trace_level
+from dsv4_jax.runtime.adapters import PackedAdapter
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device, LaunchedStep
 from dsv4_jax.runtime.recording import blank_trace, checked_replay
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
@@ -89,7 +90,7 @@ class Engine:
         if kept_length < len(prompt.tokens):
             prompt = dataclasses.replace(prompt, tokens=prompt.tokens[-kept_length:], text=None)
         max_length = limits.final_length(kept_length, compiled.params, self.capacity)
-        hashes = self._check_and_hash(prompt.tokens, prompt.salt)
+        hashes = self._check_and_hash(prompt.tokens, prompt.salt, compiled.adapter_digest)
         seed = self._seeds.getrandbits(64) if compiled.params.seed is None else compiled.params.seed
         request = Request(next(self._request_ids), prompt, compiled, seed, max_length, hashes)
         if any(returned := Returned(*self.capacity.returned)):
@@ -108,20 +109,22 @@ class Engine:
         top_logprobs: int,
         trace: TraceLevel,
         replays: Iterable[Trace | None],
+        adapters: abc.Sequence[PackedAdapter | None] = (),  # of each prompt, if any has one
     ) -> list[Request]:
         """Prepares prompts to be scored. A shared context is checked and hashed only once."""
         check_integer("top_logprobs", top_logprobs, least=WHOLE_VOCABULARY)
         lengths = [limits.scored_length(len(prompt.tokens), self.capacity) for prompt in prompts]
         params = SamplingParams(prompt_logprobs=top_logprobs, detokenize=False)
-        requests, compiled, hashes = [], self.compile(params), {}
-        for prompt, length, replay in zip(prompts, lengths, replays, strict=True):
+        requests, common, hashes = [], self.compile(params), {}
+        each = [*map(common.with_adapter, adapters)] or [common] * len(prompts)
+        for prompt, length, replay, compiled in zip(prompts, lengths, replays, each, strict=True):
             check_cancelled()
             context = prompt.tokens
             if isinstance(context, Joined):
                 limits.check_prompt(context.tail, self.config)
                 context = context.head
-            if (key := (id(context), prompt.salt)) not in hashes:
-                hashes[key] = self._check_and_hash(context, prompt.salt)
+            if (key := (id(context), prompt.salt, compiled.adapter_digest)) not in hashes:
+                hashes[key] = self._check_and_hash(context, *key[1:])
             check_trace_level(trace)
             forced = None if replay is None else checked_replay(self.config, length - 1, replay)
             if (trace or forced) and not self.capacity.traces:
@@ -227,12 +230,14 @@ class Engine:
         if not self.sleep.tags:
             self.runner.recover()
 
-    def _check_and_hash(self, tokens: abc.Sequence[int], salt: str | None) -> tuple[bytes, ...]:
+    def _check_and_hash(
+        self, tokens: abc.Sequence[int], salt: str | None, adapter: bytes | None
+    ) -> tuple[bytes, ...]:
         """Checks a prompt's ids and hashes its pages, so that the stepping thread need not."""
         limits.check_prompt(tokens, self.config)
         hashes: list[bytes] = []
         if self.capacity.caches_prefixes:
-            extend_page_hashes(hashes, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt)
+            extend_page_hashes(hashes, tokens, (len(tokens) - 1) // PAGE_TOKENS, salt, adapter)
         return tuple(hashes)
 
     def _schedule(self) -> Batch | None:

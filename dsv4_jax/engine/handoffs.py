@@ -112,6 +112,6 @@ class Handoffs:
         elif request.compiled.transfer.numerics not in (None, tiers.numerics.hex()):
             cause = "The other server has other weights, settings, devices or versions."
         else:
-            cause = "The tiers did not give them, or their salt is another."
+            cause = "The tiers did not give them, or their salt or adapter is another."
         message = "Request %r computed %d tokens whose pages had been handed over. %s"
         logging.warning(message, request.id, missing, cause)

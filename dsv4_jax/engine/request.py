@@ -61,10 +61,12 @@ class Request:
                 traced=bool(replay or trace),
                 priority=params.priority,
                 salt=prompt.salt,
+                adapter=compiled.adapter_digest,
                 prompt_hashes=prompt_hashes,
             )
             mask = constraint.base_mask if constraint else None
             inputs = SequenceInputs(params, seed, index, compiled.lists, mask, replay, trace)
+            inputs.adapter = compiled.adapter
             self.choices.append(choice := Choice(self, sequence, inputs))
             choice.constraint = constraint
 

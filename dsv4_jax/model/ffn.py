@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dsv4_jax.config.layers import Mixture, Mlp
+from dsv4_jax.model.adapters import Terms, terms_of
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Moe, Params
 from dsv4_jax.model.tensor_shards import whole_linear
@@ -37,13 +38,16 @@ def feed_forward(
     if isinstance(spec, Mlp):
         assert params.mlp
         matrices = params.mlp.gate_up, params.mlp.down
-        return _mlp(model, *matrices, layer, x, spec.width, math.inf), None, bank
+        terms = terms_of(model, params, "mlp", layer)
+        return _mlp(terms, "", *matrices, x, spec.width, math.inf), None, bank
     assert params.moe
     # Tensor shards have the same rows, so each takes a share of them to the experts.
     shards, count = model.layout.split(TENSOR), len(tokens)
     x = own_rows(plain(x), shards) if shards else x
     tokens, forced = own_rows((tokens, forced), shards, fill=-1)
-    y, chosen, bank = _mixture(model, spec, params.moe, layer, x, tokens, forced, bank)
+    terms = terms_of(model, params, "moe", layer)
+    terms = terms._replace(slot=own_rows(terms.slot, shards, fill=-1))
+    y, chosen, bank = _mixture(model, spec, params.moe, terms, layer, x, tokens, forced, bank)
     return all_rows(y, shards, count), all_rows(chosen, shards, count), bank
 
 
@@ -51,6 +55,7 @@ def _mixture(
     model: Model,
     spec: Mixture,
     weights: Moe,
+    terms: Terms,
     layer: Index,
     x: Operand,
     tokens: Array,
@@ -62,7 +67,7 @@ def _mixture(
     chosen, routing_weights = _route(model, spec, weights, layer, x, tokens, forced)
     shared = None
     if (gate_up := weights.shared_gate_up) and (down := weights.shared_down):
-        shared = _mlp(model, gate_up, down, layer, x, spec.shared_width, limit)
+        shared = _mlp(terms, "shared_", gate_up, down, x, spec.shared_width, limit)
     rows = x, chosen, routing_weights
     held = weights.down.shape[1] if bank is None else bank.experts
     if held < spec.experts:
@@ -105,8 +110,11 @@ def _route(
 
 
 def _mlp(
-    model: Model, gate_up: Dense, down: Dense, layer: Index, x: Operand, width: int, limit: float
+    terms: Terms, prefix: str, gate_up: Dense, down: Dense, x: Operand, width: int, limit: float
 ) -> Array:
     """Runs a SwiGLU MLP, and gathers the outputs of any matrix that tensor parallelism has cut."""
-    hidden = model.ops.swiglu(whole_linear(model, x, gate_up, layer, 2 * width), limit=limit)
-    return whole_linear(model, hidden, down, layer, model.config.hidden_size)
+    model, layer = terms.model, terms.layer
+    both = terms.add(f"{prefix}gate_up", x, whole_linear(model, x, gate_up, layer, 2 * width))
+    hidden = model.ops.swiglu(both, limit=limit)
+    y = whole_linear(model, hidden, down, layer, model.config.hidden_size)
+    return terms.add(f"{prefix}down", hidden, y)

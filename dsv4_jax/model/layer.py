@@ -14,6 +14,7 @@ from jax import Array
 from dsv4_jax.cache.pools import Pools
 from dsv4_jax.config.layers import Layer, Makes, ModelConfig
 from dsv4_jax.model import streams
+from dsv4_jax.model.adapters import for_rows
 from dsv4_jax.model.ffn import feed_forward
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
@@ -57,6 +58,7 @@ class Rows(NamedTuple):
     position: Array
     floor: Array | None = None  # the sequence's first position that runs the upper layers
     engram_rows: Array | None = None  # uint32 [T, Engram layers, columns, words]
+    adapter: Array | None = None  # the slot of the row's LoRA adapter, or -1
 
 
 class Choices(NamedTuple):
@@ -114,11 +116,17 @@ def run_layer(
     forced_experts: Array | None = None,  # [T, k]; a row of -1 is left to the router
 ) -> tuple[Carry, Choices]:
     """Runs a layer's attention and FFN, and returns the new carry and the layer's choices."""
-    model, spec, params, indices = layer
+    model, spec, params, indices = layer = with_adapters(layer, rows)
     carry, x, picks = up_to_ffn(layer, rows, carry, attend)
     routing = own_rows((rows.token, forced_experts), model.layout.split(CONTEXT), fill=-1)
     y, experts, bank = feed_forward(model, spec.ffn, params, indices.ffn, x, *routing, carry.bank)
     return add_output(model, carry._replace(bank=bank), y), Choices(experts, picks)
+
+
+def with_adapters(layer: BoundLayer, rows: Rows) -> BoundLayer:
+    """Tells a layer which adapter each of this context shard's rows has."""
+    slot = own_rows(rows.adapter, layer.model.layout.split(CONTEXT), fill=-1)
+    return layer._replace(params=for_rows(layer.params, slot))
 
 
 def up_to_ffn(

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from dsv4_jax.cache.pools import PoolSpec, describe_pools
 from dsv4_jax.config.layers import GroupedQuery, Latent, ModelConfig
+from dsv4_jax.config.lora import AdapterRoom
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.replay import NOTHING_RETURNED, Returned
 from dsv4_jax.model.rounding import EXACT, Rounding
@@ -80,6 +81,7 @@ class Model:
     backend: Backend = REFERENCE
     rounding: Rounding = EXACT  # what the functional model simulates in float32
     returned: Returned = NOTHING_RETURNED
+    adapter_room: AdapterRoom | None = None  # if steps take LoRA adapters
 
     @property
     def heads(self) -> Heads:

@@ -9,6 +9,7 @@ from jax import Array
 
 from pallas_kernels.formats.weights import Dense, Grouped, Plain
 from pallas_kernels.hyper_connection.reference import Connection
+from pallas_kernels.low_rank.reference import LowRank
 from pallas_kernels.router.reference import Routing
 
 
@@ -102,6 +103,13 @@ class Moe(struct.PyTreeNode):
     shared_down: Dense | None  # [layers, D, shared width]
 
 
+class Adapters(struct.PyTreeNode):
+    """Holds the LoRA adapters that a step's rows may use, each in a slot."""
+
+    factors: dict[str, dict[str, LowRank]]  # by field of `Params`, and then by matrix
+    slot: Array | None = None  # [T]: inside a layer, that of each row's adapter, or -1
+
+
 class Params(struct.PyTreeNode):
     """Holds all of a model's weights.
 
@@ -120,6 +128,7 @@ class Params(struct.PyTreeNode):
     mlp: Feedforward | None = None
     recall: EngramWeights | None = None
     draft: "MtpHead | JoinedMtpHead | DSparkHead | None" = None
+    adapters: Adapters | None = None  # no checkpoint has any: they join the weights for a step
 
 
 class Projection(struct.PyTreeNode):

@@ -10,6 +10,7 @@ import numpy as np
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.params import Params
 from dsv4_jax.outputs import Trace
+from dsv4_jax.runtime.adapters import PackedAdapter
 from dsv4_jax.sampling.controls import TokenLists
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.scheduler.sequence import Chunk, Sequence
@@ -27,6 +28,7 @@ class SequenceInputs:
     mask: np.ndarray | None  # for its next token, if it needs one
     replay: Trace | None  # the experts and picks to force
     trace: Trace | None  # the trace to return, filled in as steps come back
+    adapter: PackedAdapter | None = None
 
 
 class Batch(NamedTuple):

@@ -13,6 +13,7 @@ from dsv4_jax.cache.pools import unit_bytes
 from dsv4_jax.checkpoint.update import to_numpy
 from dsv4_jax.model.params import Params
 from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.adapters import PackedAdapter, SlotTable
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.numerics import describe_installation, numerics_digest
@@ -62,6 +63,7 @@ class Runner:
         self.config, self.window = self.model.config, self.model.config.window
         self.page_bytes = {kind: unit_bytes(self.model.whole_pools, kind) for kind in PAGED}
         self._read_latest: Callable[[], HostOutput] = lambda: HostOutput([], [], [])
+        self._adapter_slots = SlotTable(capacity.adapters)
         hosts.run(Worker.allocate, dataclasses.asdict(capacity))
 
     def compile_steps(self, buckets: Iterable[int]) -> None:
@@ -124,6 +126,7 @@ class Runner:
     def sleep(self, keeps_weights: bool) -> None:
         if keeps_weights:  # apart, so that no host sleeps if another cannot
             self.hosts.ask(Worker.check_room_to_sleep)
+        self._adapter_slots.clear()
         self.hosts.ask(Worker.sleep, keeps_weights)
 
     def wake_up(self, tag: str) -> None:
@@ -136,6 +139,7 @@ class Runner:
         self.hosts.check()
 
     def recover(self) -> None:
+        self._adapter_slots.clear()
         self.hosts.run(Worker.recover)
 
     def close(self) -> None:
@@ -147,13 +151,29 @@ class Runner:
         """Launches a step. If it is traced, also returns what waits for its traced outputs."""
         hosts, engram, bucket = self.hosts, self.config.engram, batch.bucket
         ngrams = pack_ngrams(batch, engram.longest, self._read_latest) if engram else None
+        adapters = self._place_adapters(batch) if self._capacity.adapters else None
+        step: Any = functools.partial(hosts.run, Worker.step, plans, ngrams)
         if not any(sequence.traced for sequence in batch.inputs):
-            return hosts.run(Worker.step, plans, ngrams, None, bucket, self._upper_rows(batch))
+            return step(None, bucket, self._upper_rows(batch), adapters)
         forced = pack_forced(self.config, batch)
-        output, (choices, streams) = hosts.run(Worker.step, plans, ngrams, forced, bucket, None)
+        output, (choices, streams) = step(forced, bucket, None, adapters)
         traces = (inputs.trace for inputs in batch.inputs.values())
         wants_streams = any(trace and trace.hidden_states for trace in traces)
         return output, hosts.to_host((choices, streams if wants_streams else []))
+
+    def _place_adapters(self, batch: Batch) -> np.ndarray:
+        """Puts a step's adapters into slots, and returns each row's slot, or -1."""
+
+        def write(slot: int, adapter: PackedAdapter) -> None:
+            self.hosts.run(Worker.write_adapter, slot, adapter.leaves)
+
+        used = (inputs.adapter for inputs in batch.inputs.values() if inputs.adapter)
+        slots = self._adapter_slots.place(used, write)
+        by_row = np.full((len(batch.chunks), batch.bucket), -1, np.int32)
+        for replica, row, chunk, inputs in batch.spans():
+            if inputs.adapter:
+                by_row[replica, row : row + len(chunk.tokens)] = slots[inputs.adapter.digest]
+        return by_row.ravel()
 
     def _upper_rows(self, batch: Batch) -> int | None:
         """Returns the smallest upper-layer bucket that holds the rows, or None for all rows."""

@@ -89,7 +89,7 @@ def load_worker(
     if layout.ffn and device.platform not in placeholders.PLATFORMS:
         raise ValueError(f"ffn_parallel_size needs GPUs or CPUs, not a {device.device_kind}.")
     model = build_model(checkpoint.config, settings.dtype, settings.kernels, device, layout)
-    model = replace(model, returned=_returned(settings))
+    model = replace(model, returned=_returned(settings), adapter_room=settings.adapter_room)
     model.backend.check(model, device)
     room = agree(fit.measure_room(settings, checkpoint, local_devices))
     capacity = _fit(settings, checkpoint, model, room, device)

@@ -27,6 +27,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.runtime import jax_setup
+from dsv4_jax.runtime.adapters import AdapterSlots, adapters_beside
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.fit.room import available_host_bytes
@@ -78,6 +79,8 @@ class Worker:
         self.compile_together: Callable[[Callable[[], object]], None] | None = None
         self._compiled: set[tuple[Any, ...]] = set()
         self._result: StepResult | None = None
+        shapes = adapters_beside(self.model, self.params)
+        self._adapters = AdapterSlots(shapes) if shapes else None
         self._staged: tuple[Swap, EngramTables | None, set[str]] | None = None
         self._stowed: StowedWeights | None = None  # while the weights sleep
         self._lost: set[str] = set()  # tensors that a sleep dropped, and no update has brought back
@@ -105,6 +108,8 @@ class Worker:
         self._result, self._allocator_gaps = None, []
         for array in jax.tree.leaves(self.state):
             array.delete()
+        if self._adapters:
+            self._adapters.free()
         if not self._stowed:
             self._stowed = StowedWeights(self.model.config, self._weights, kept=keeps_weights)
             self._weights = self._stowed.types
@@ -140,6 +145,8 @@ class Worker:
         self._shielded(lambda: None)  # waits for any launch that Ctrl-C has left running
         if self.experts and any(x.is_deleted() for x in jax.tree.leaves(self.experts.bank)):
             raise RuntimeError("A failed step took the offloaded experts with it. Load them again.")
+        if self._adapters:
+            self._adapters.recover()
         try:
             jax.block_until_ready(self.state)
         except RuntimeError:
@@ -154,12 +161,13 @@ class Worker:
         forced: list[Any] | None,  # from `pack_forced`, for a traced step
         bucket: int,
         upper_rows: int | None,
+        adapters: np.ndarray | None = None,  # each row's slot
     ) -> tuple[StepOutput, Any]:
         """Launches a step. Returns its output and `StepResult.layers`, without waiting for them."""
         tables, choices = self.engram_tables, forced and [Choices(*layer) for layer in forced]
         lookups = tables.rows(ngrams) if tables and ngrams is not None else None
         self._result = None  # so that two steps' streams are never held at once
-        inputs = StepInputs(packed, lookups, choices or None)
+        inputs = StepInputs(packed, lookups, choices or None, adapters)
         result = self._shielded(lambda: self._step(inputs, bucket, upper_rows))
         self._result = result._replace(expert_counts=None, layers=None, choices=None)
         output = StepOutput(result.tokens, result.drafts, result.expert_counts, result.choices)
@@ -188,6 +196,10 @@ class Worker:
     def set_rules(self, replica: int, slot: int, *slot_rules: Any) -> None:
         rules = self.programs.set_rules(self.state.rules, replica, slot, TokenRules(*slot_rules))
         self.state = self.state.replace(rules=rules)
+
+    def write_adapter(self, slot: int, leaves: dict[str, list[np.ndarray]]) -> None:
+        assert self._adapters
+        self._adapters.write(slot, leaves)
 
     def set_masks(self, targets: np.ndarray, new_masks: np.ndarray) -> None:
         rules = self.state.rules
@@ -252,19 +264,27 @@ class Worker:
         return mesh_part(self.params, self.model.layout)
 
     @property
+    def _step_params(self) -> Params:
+        return (
+            self.params.replace(adapters=self._adapters.stacks) if self._adapters else self.params
+        )
+
+    @property
     def _state_with_bank(self) -> State:
         return self.state.replace(bank=self.experts and self.experts.bank)
 
     def _make_state(self) -> None:
         self.state = self._run(self.programs.blank_state, capacity=self._capacity)
+        if self._adapters:
+            self._adapters.allocate()
         self._allocator_gaps = [jax_setup.leave_a_gap(device) for device in self.mesh.local_devices]
 
     def _signatures(self) -> Signatures:
-        arrays = self.params, self._state_with_bank
+        arrays = self._step_params, self._state_with_bank
         return Signatures(self.programs, self.model, self.mesh, self._capacity, *arrays)
 
     def _step(self, inputs: StepInputs, bucket: int, upper_rows: int | None) -> StepResult:
-        arrays = self.params, self._state_with_bank, inputs
+        arrays = self._step_params, self._state_with_bank, inputs
         state, result = self._run(self.programs.step, *arrays, bucket=bucket, upper_rows=upper_rows)
         if self.experts:
             self.experts.bank = state.bank

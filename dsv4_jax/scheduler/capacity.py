@@ -32,6 +32,7 @@ class Capacity:
     offloaded: int = 0  # how many of a device's routed experts per backbone layer are on its host
     # Whether to shorten steps that callers share. On a CPU, a step's time grows with its rows.
     short_shared_steps: bool = False
+    adapters: int = 0  # how many LoRA adapters a step can hold, over all replicas
 
     def upper_row_counts(self, bucket: int) -> tuple[int | None, ...]:
         """Returns the upper layers' rows in each program of `bucket`, rising. None is all rows."""

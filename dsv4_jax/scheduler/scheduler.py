@@ -2,6 +2,7 @@
 
 import itertools
 
+from dsv4_jax.scheduler.adapters import AdapterQueue
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.fairness import FairQueue
 from dsv4_jax.scheduler.replica import Replica
@@ -22,6 +23,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
         self.replicas = [Replica(capacity, window, tiers) for _ in range(capacity.replicas)]
         self._unplaced = FairQueue()
+        self._adapters = AdapterQueue(capacity.adapters)
         self._arrivals = itertools.count()
         self._traced: set[Sequence] = set()
         self._capacity = capacity
@@ -34,17 +36,20 @@ class Scheduler:
     def counts(self) -> tuple[int, int]:
         """Returns how many sequences run and how many wait. Any thread may ask during a step."""
         running = sum(len(replica.running) for replica in self.replicas)
-        return running, sum(len(replica.waiting) for replica in self.replicas) + len(self._unplaced)
+        unplaced = len(self._unplaced) + len(self._adapters.waiting)
+        return running, sum(len(replica.waiting) for replica in self.replicas) + unplaced
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
-        self._unplaced.add(sequence)
+        (self._adapters if sequence.adapter else self._unplaced).add(sequence)
         if sequence.traced:
             self._traced.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Removes a sequence, whether or not it has been assigned to a replica."""
         self._traced.discard(sequence)
+        if sequence.adapter and self._adapters.remove(sequence):
+            return
         if sequence not in self._unplaced:
             self.replica_of(sequence).remove(sequence)
         self._unplaced.remove(sequence)
@@ -52,6 +57,8 @@ class Scheduler:
 
     def schedule(self) -> list[list[Chunk]]:
         """Returns each replica's next chunks. The step before last must have been committed."""
+        for sequence in self._adapters.take_ready():
+            self._unplaced.add(sequence)
         for replica in self.replicas if self._unplaced else ():
             for sequence in replica.finishing:  # it has left its slot, so its claim ends
                 self._unplaced.remove(sequence)

@@ -31,6 +31,7 @@ class Sequence:
     arrival: int = 0  # its number in the order of arrival
 
     salt: str | None = None
+    adapter: bytes | None = None  # the digest of its LoRA adapter
     page_hashes: list[bytes] = field(default_factory=list)  # of its whole pages, in order
     prompt_hashes: tuple[bytes, ...] = ()  # the first of those, which other sequences share
 
@@ -75,7 +76,7 @@ class Sequence:
     def hash_pages(self, pages: int) -> None:
         """Extends `page_hashes` to cover at least `pages` pages."""
         self.page_hashes = self.page_hashes or list(self.prompt_hashes)
-        extend_page_hashes(self.page_hashes, self.tokens, pages, self.salt)
+        extend_page_hashes(self.page_hashes, self.tokens, pages, self.salt, self.adapter)
 
 
 class NewPage(NamedTuple):

@@ -36,6 +36,7 @@ class StepInputs(NamedTuple):
     packed: Any  # int32 [replicas * words]
     engram_rows: Any = None  # uint32 [replicas * T, *Engram.shape]
     forced: list[Choices] | None = None  # by layer; -1 where free. With these, the step is traced
+    adapter: Any = None  # int32 [replicas * T]: the slot of each row's LoRA adapter, or -1
 
 
 def _shapes(bucket: int, slots: int, drafts: int) -> list[tuple[int, ...]]:
@@ -59,6 +60,7 @@ def blank_inputs(
         np.zeros(capacity.replicas * words, np.int32),
         np.zeros((rows, *config.engram.shape), np.uint32) if config.engram else None,
         nothing_forced(config, rows) if traced else None,
+        np.zeros(rows, np.int32) if capacity.adapters else None,
     )
 
 

@@ -89,7 +89,7 @@ def _open_step(
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
     slot = jnp.where(position < state.limits[slot], slot, UNUSED)
-    return state, plan, Rows(token, slot, position, floor, inputs.engram_rows)
+    return state, plan, Rows(token, slot, position, floor, inputs.engram_rows, inputs.adapter)
 
 
 def _close_step(

@@ -21,7 +21,7 @@ from dsv4_jax.model.attention.paged import paged_attention
 from dsv4_jax.model.attention.selection import Listed, Selected
 from dsv4_jax.model.layer import BoundLayer, Carry, LayerIndices, Rows, layer_indices, run_layer
 from dsv4_jax.model.model import REFERENCE, Model
-from dsv4_jax.model.params import Params
+from dsv4_jax.model.params import Adapters, Params
 from dsv4_jax.model.streams import Streams
 from dsv4_jax.training.gradients import lend_layer, straight_through, trainable
 from dsv4_jax.training.packing import Pack, Record, storable
@@ -135,6 +135,14 @@ def _layer(
         masters = masters.replace(**{name: stacks})
         one = partial(lax.dynamic_index_in_dim, index=index)
         own[name] = trainable(sources, jax.tree.map(one, getattr(packed, name)))
+    if masters.adapters and packed.adapters:
+        factors, lent = dict(masters.adapters.factors), {}
+        for name in sorted(factors.keys() & own.keys()):
+            index = _stacks(spec, indices)[name]
+            factors[name], sources = lend_layer(factors[name], index)
+            one = partial(lax.dynamic_index_in_dim, index=index)
+            lent[name] = trainable(sources, jax.tree.map(one, packed.adapters.factors[name]))
+        masters, own["adapters"] = masters.replace(adapters=Adapters(factors)), Adapters(lent)
     spec = replace(spec, makes=spec.makes & Makes.ENTRIES)
     if isinstance(spec.ffn, Mixture):  # the plain op itself reaches other devices' experts
         spec = replace(spec, ffn=replace(spec.ffn, experts=own["moe"].down.shape[1]))

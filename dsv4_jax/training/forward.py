@@ -52,6 +52,7 @@ def score(
         table = (firsts[:, None] + jnp.arange(pages_for(pack.longest))) % pages
         engram_rows = None if pack.engram_rows is None else pack.engram_rows[row]
         rows = Rows(pack.token[row], slot, pack.position[row], engram_rows=engram_rows)
+        rows = rows._replace(adapter=jnp.zeros_like(slot) if params.adapters else None)
         out = forward(model, params, pools, PageTables(table, table), rows)
 
         head = partial(_score_tile, model, inverse_temperature, params)

@@ -15,6 +15,7 @@ from dsv4_jax.families.registry import describe_params
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import DATA, AnyMesh
+from dsv4_jax.parallel.sharding import REPLICATED
 from dsv4_jax.training import backward, forward
 from dsv4_jax.training.packing import Pack
 
@@ -40,9 +41,10 @@ def batch_logprobs(
     replicas = (DATA,) if model.layout.devices > 1 else mesh.axis_names
     count, multiple = len(batch.token), math.prod(mesh.shape[axis] for axis in replicas)
     batch = jax.tree.map(lambda x: jnp.resize(x, (count + -count % multiple, *x.shape[1:])), batch)
-    weights = weight_specs(describe_params(model.config), model.layout)
+    weights = weight_specs(describe_params(model.config), model.layout).replace(adapters=REPLICATED)
+    learnt = weights.replace(**{name: None for name, x in vars(masters).items() if x is None})
     rows = PartitionSpec(replicas)
-    specs: Any = {"in_specs": (weights, weights, rows), "out_specs": rows, "check_vma": False}
+    specs: Any = {"in_specs": (learnt, weights, rows), "out_specs": rows, "check_vma": False}
     return jax.shard_map(on_device, mesh=mesh, **specs)(masters, packed, batch)[:count]
 
 

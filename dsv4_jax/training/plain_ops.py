@@ -29,6 +29,7 @@ from pallas_kernels.dense_attention.reference import Heads
 from pallas_kernels.expert_bank.reference import Matrices
 from pallas_kernels.formats.rows import PagedRows
 from pallas_kernels.formats.weights import Grouped, Index
+from pallas_kernels.low_rank.reference import LowRank, low_rank_term
 from pallas_kernels.norm.reference import normalize
 from pallas_kernels.rotary.reference import rotate
 from pallas_kernels.swiglu.reference import activate
@@ -84,6 +85,7 @@ def plain_model(model: Model, longest: int) -> Model:
     """Returns `model` on differentiable ops, for sequences of up to `longest` tokens."""
     ops = replace(
         sequence_model(model.config).ops,
+        add_low_rank=add_low_rank,
         attention=attention,
         compress=compress,
         dense_attention=dense_attention,
@@ -92,6 +94,11 @@ def plain_model(model: Model, longest: int) -> Model:
         store_rows=store_rows,
     )
     return Model(model.config, jnp.float32, ops, model.layout, Packed(longest))
+
+
+def add_low_rank(y: Array, x: Array, factors: LowRank, slot: Array, layer: Index) -> Array:
+    """Adds the term of the one adapter that is being trained, which all rows share."""
+    return y + low_rank_term(x, factors, itemgetter(layer), y.shape[1])
 
 
 def store_rows(

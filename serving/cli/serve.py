@@ -39,6 +39,17 @@ def _strings(text: str) -> list[str]:
     return [each.strip() for each in values if each.strip()]
 
 
+def _lora_module(text: str) -> tuple[str, str]:
+    """Reads NAME=PATH, or vLLM's JSON object with those two keys."""
+    if text.lstrip().startswith("{"):
+        name, path = map(flags.json_value(text).get, ("name", "path"))
+    else:
+        name, _, path = text.partition("=")
+    if not (isinstance(name, str) and isinstance(path, str) and name and path):
+        raise argparse.ArgumentTypeError(f"{text} is not NAME=PATH")
+    return name, path
+
+
 # The form of an option's flag, by its type.
 _FORMS: dict[Any, dict[str, Any]] = {
     str: {},
@@ -70,6 +81,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     meaning = 'for chats that do not say, as in {"thinking": true, "reasoning_effort": "low"}'
     form: dict[str, Any] = {"type": flags.json_value, "metavar": "JSON", "default": {}}
     add("--default-chat-template-kwargs", help=meaning, **form)
+    form = {"nargs": "+", "action": "extend", "type": _lora_module, "metavar": "NAME=PATH"}
+    add("--lora-modules", help="adapters, which a request names as its model", **form)
     add_key = partial(group.add_mutually_exclusive_group().add_argument, action="extend")
     add_key("--api-key", nargs="+", metavar="KEY", help="callers must present one")
     meaning = "the same, one a line, kept off the command line"
@@ -86,6 +99,9 @@ def options_from(args: argparse.Namespace) -> Options:
     keywords = {option.name: getattr(args, option.name) for option in _FLAGGED}
     keywords["default_chat_template_kwargs"] = args.default_chat_template_kwargs
     keywords |= {"served_model_name": names[0], "aliases": tuple(names[1:])}
+    keywords["lora_modules"] = dict(modules := args.lora_modules or [])
+    if len(keywords["lora_modules"]) < len(modules):
+        raise ValueError("--lora-modules gives one name twice.")
     return Options(**keywords, api_key=args.api_key or args.api_key_file)
 
 
@@ -117,6 +133,8 @@ def _run(args: argparse.Namespace) -> None:
     args.model = args.name or args.model or Settings.model
     keywords = flags.settings_from(args)
     settings = Settings(**keywords)
+    if options.lora_modules and not settings.enable_lora:
+        raise ValueError("--lora-modules needs --enable-lora.")
 
     # These import JAX, which `--help` should not wait for.
     from serving.server import Ports, serve

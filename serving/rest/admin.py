@@ -20,6 +20,17 @@ class Update(bodies.Body):
     mode: Mode = "wait"
 
 
+class LoadAdapter(bodies.Body):
+    lora_name: str
+    lora_path: str  # one of PEFT's folders, on the server
+    load_inplace: bool = False
+
+
+class UnloadAdapter(bodies.Body):
+    lora_name: str
+    lora_int_id: int | None = None  # vLLM takes it too, and goes by the name
+
+
 class Pause(BaseModel, extra="forbid"):
     """Holds the query of /pause."""
 
@@ -96,6 +107,18 @@ async def weight_info(service: Service, request: web.Request) -> Json:
     return {"weight_version": await service.llm.get_weight_version()}
 
 
+async def load_lora_adapter(service: Service, request: web.Request) -> Json:
+    body = await bodies.prepared(service, request, LoadAdapter.parse)
+    await service.load_adapter(body.lora_name, body.lora_path, body.load_inplace)
+    return {"status": "loaded"}
+
+
+async def unload_lora_adapter(service: Service, request: web.Request) -> Json:
+    body = await bodies.prepared(service, request, UnloadAdapter.parse)
+    service.adapters.remove(body.lora_name)
+    return {"status": "unloaded"}
+
+
 async def reset_prefix_cache(service: Service, request: web.Request) -> Json:
     return {"success": await service.llm.reset_prefix_cache()}
 
@@ -117,4 +140,6 @@ ROUTES: list[tuple[Any, str, Any]] = [
     (web.post, "/update_weights", update_weights),
     (web.get, "/weight_info", weight_info),
     (web.post, "/reset_prefix_cache", reset_prefix_cache),
+    (web.post, "/v1/load_lora_adapter", load_lora_adapter),
+    (web.post, "/v1/unload_lora_adapter", unload_lora_adapter),
 ]

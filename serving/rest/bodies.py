@@ -93,7 +93,7 @@ class Body(Fields):
         limits.check_at_most("The number of fields", len(raw), limits.KEYS)
         limits.check_lists(raw)
         body = validated(cls, raw)
-        service.check_name(body.model)
+        service.choose_model(body.model)
         return body
 
 

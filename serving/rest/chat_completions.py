@@ -103,7 +103,7 @@ class Writer:
         self._body = body
         self._namer = logprobs.TokenNamer(service.tokenizer, body.return_tokens_as_token_ids)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = answers.head("chatcmpl", kind, service.name)
+        self._head = answers.head("chatcmpl", kind, service.chosen_name)
         self._replies = [Reply(prompt, body.include_reasoning) for _ in range(body.n)]
         self._calls = [0] * body.n  # the number of tool calls that each choice has begun
         self._opened = False

@@ -110,7 +110,7 @@ class Writer:
     def __init__(self, body: Body, service: Service, prompts: int) -> None:
         self._body, self._tokenizer = body, service.tokenizer
         self._namer = logprobs.TokenNamer(service.tokenizer, body.return_tokens_as_token_ids)
-        self._head = answers.head("cmpl", "text_completion", service.name)
+        self._head = answers.head("cmpl", "text_completion", service.chosen_name)
         self._openings: dict[int, Opening] = {}  # by prompt
         self._offsets: dict[int, Offsets] = {}  # by choice, once it has begun
         self._unfinished = prompts

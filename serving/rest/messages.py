@@ -79,7 +79,7 @@ def prepare(service: Service, data: bytes) -> single.Prepared:
     body = Body.parse(service, data)
     params = body.params(service, max_tokens=body.max_tokens, stop=body.stop_sequences)
     prompt, batch = service.chat_batch(body.conversation(), params, body.cache_salt)
-    return batch, Writer(prompt, service.name), body.stream
+    return batch, Writer(prompt, service.chosen_name), body.stream
 
 
 def _count(service: Service, data: bytes) -> int:

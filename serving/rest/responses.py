@@ -113,7 +113,7 @@ def prepare(service: Service, data: bytes) -> single.Prepared:
     params = body.params(service, max_tokens=limit, stop=body.stop, truncate_prompt_tokens=kept)
     prompt, batch = service.chat_batch(body.conversation(), params, body.cache_salt)
     bodies.check_context("max_output_tokens", limit, batch, service)
-    return batch, Writer(body, prompt, params, service.name), body.stream
+    return batch, Writer(body, prompt, params, service.chosen_name), body.stream
 
 
 def _as_chat_messages(items: Sequence[Json]) -> list[Json]:

@@ -30,11 +30,12 @@ async def version(service: Service, request: web.Request) -> web.Response:
 
 
 async def models(service: Service, request: web.Request) -> web.Response:
-    return answers.small({"object": "list", "data": [_card(service, it) for it in service.names]})
+    cards = [_card(service, name) for name in (*service.names, *service.adapters.by_name)]
+    return answers.small({"object": "list", "data": cards})
 
 
 async def model(service: Service, request: web.Request) -> web.Response:
-    service.check_name(name := request.match_info["name"])
+    service.choose_model(name := request.match_info["name"])
     return answers.small(_card(service, name))
 
 
@@ -53,7 +54,7 @@ def _card(service: Service, name: str) -> Json:
         "created": int(service.started),
         "owned_by": "dsv4-jax",
         "max_model_len": service.llm.max_model_len,
-    }
+    } | ({} if name in service.names else {"parent": service.name})
 
 
 class Collector:

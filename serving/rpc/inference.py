@@ -27,16 +27,19 @@ class Inference:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         self._service.check_room()
+        self._service.choose_model(request.model)
         batch = await self._service.prepare(self._prepare, request)
         await self._generate(batch, request.stream, context)
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:
         self._service.check_room()
+        self._service.choose_model(request.model)
         batch, replies = await self._service.prepare(self._prepare_chat, request)
         await self._generate(batch, request.stream, context, replies)
 
     async def Score(self, request: pb.ScoreRequest, _: Context) -> bytes:
         self._service.check_room()
+        self._service.choose_model(request.model)
         scores = await self._service.score(await self._service.prepare(_scoring, request))
         parts = (pb.ScoreResponse(scores=[wire.pack_score(score)]) for score in scores)
         return await self._service.replies.build(_joined, parts)  # which also packs them
@@ -77,6 +80,18 @@ class Inference:
             else:
                 receiver.extend(request.data)
         raise ValueError("The stream has ended without a commit, so no weight has changed.")
+
+    async def LoadLoraAdapter(self, request: pb.LoadLoraAdapterRequest, _: Context) -> pb.Strings:
+        self._service.check_admin()
+        await self._service.load_adapter(request.lora_name, request.lora_path, request.load_inplace)
+        return pb.Strings(values=self._service.adapters.by_name)
+
+    async def UnloadLoraAdapter(
+        self, request: pb.UnloadLoraAdapterRequest, _: Context
+    ) -> pb.Strings:
+        self._service.check_admin()
+        self._service.adapters.remove(request.lora_name)
+        return pb.Strings(values=self._service.adapters.by_name)
 
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.EngineState:
         self._service.check_admin()

@@ -213,7 +213,7 @@ def test_keywords_of_a_vllm_script():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"enable_lora": True}, "Merge the adapter"),
+        ({"fully_sharded_loras": True}, "whole on every device"),
         ({"dtype": "half"}, "one of auto, float32"),
         ({"quantization": "awq"}, "read from the checkpoint"),
         ({"tokenizer_revision": "v2"}, "revision pins"),
@@ -287,5 +287,5 @@ def test_a_key_file_without_keys_does_not_open_the_server(tmp_path, capsys):
 def test_the_command_and_the_library_both_read_vllms_arguments():
     args = build_parser().parse_args(["serve", "nano", "-tp", "2", "--trust-remote-code"])
     assert args.tensor_parallel_size == 2
-    with pytest.raises(ValueError, match="Merge the adapter"):
-        LLM("nano", enable_lora=True)
+    with pytest.raises(ValueError, match="whole on every device"):
+        LLM("nano", fully_sharded_loras=True)

@@ -85,12 +85,12 @@ _TABLE = {
     ),
     # What would change a result, or what callers can reach.
     """
-    lora_dtype= lora_modules=... lora_split_k_reduction= lora_target_modules=... enable_lora
-    enable_lora_embedding_modules max_lora_cls_labels= max_lora_rank= max_loras=
+    lora_dtype= lora_split_k_reduction= lora_target_modules=...
+    enable_lora_embedding_modules max_lora_cls_labels=
     default_mm_loras= enable_mixed_moe_lora_format enable_moe_shared_loras
     enable_tower_connector_lora fully_sharded_loras max_cpu_loras= max_expert_lora_rank=
     specialize_active_lora
-    """: refused("Merge the adapter into the weights, or apply it with update_weights."),
+    """: refused("Adapters are float32, on dense projections, and whole on every device."),
     "node_rank= headless headless_client_handshake_address=": refused(
         "Run `dsv4 follow --nnodes N --node-rank R` on each further host."
     ),

@@ -23,7 +23,8 @@ class DenseLatentKind(LatentKind, DenseKind):
         """Without a query rank, the input takes the place of the query latent."""
         if self.spec.query_rank:
             return super().inputs(x)
-        return x, self.ops.linear(x, self.weights.query_kv, self.layer)
+        kv = self.ops.linear(x, self.weights.query_kv, self.layer)
+        return x, self.terms.add("query_kv", x, kv)
 
     def prepare(self, x: Operand, cos_sin: Array) -> tuple[Array, Array]:
         ops, (query_latent, kv) = self.ops, self.inputs(x)

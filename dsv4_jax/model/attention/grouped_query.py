@@ -36,6 +36,7 @@ class GroupedQueryKind(DenseKind):
         """Returns each KV head's queries, key and value [T, KV heads, G + 2, d], and any gains."""
         spec, gains = self.spec, self.weights.head_gains
         joined = own_linear(self.model, x, self.weights.query_key_value, self.layer)
+        joined = self.terms.add_own("query_key_value", x, joined)
         by_head = joined.reshape(len(joined), -1, spec.heads // spec.kv_heads + 2, spec.head_dim)
         return by_head, None if gains is None else gains.reshape(-1, 2, spec.head_dim)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jax import Array
 
+from dsv4_jax.model.adapters import terms_of
 from dsv4_jax.model.attention.metadata import AttentionMetadata
 from dsv4_jax.model.layer import BoundLayer
 from dsv4_jax.model.params import Attention, LatentAttention
@@ -34,6 +35,7 @@ class AttentionKind(ABC):
         self.model, self.layer = layer.model, layer.indices.layer
         self.ops, self.config = self.model.ops, self.model.config
         self.spec, self.weights = self.config.attention, layer.params.attention
+        self.terms = terms_of(self.model, layer.params, "attention", self.layer)
 
     @property
     def eps(self) -> float:
@@ -44,7 +46,8 @@ class AttentionKind(ABC):
         """Projects the heads' outputs [T, H, value channels] to the sublayer's output [T, D]."""
         by_group = self._project_groups(heads.reshape(len(heads), -1))
         width = self.config.hidden_size
-        return whole_linear(self.model, by_group, self.weights.output_up, self.layer, width)
+        y = whole_linear(self.model, by_group, self.weights.output_up, self.layer, width)
+        return self.terms.add("output_up", by_group, y)
 
     @abstractmethod
     def _project_groups(self, heads: Array) -> Array:
@@ -59,13 +62,14 @@ class SparseKind(AttentionKind):
     def inputs(self, x: Operand) -> tuple[Operand, Array]:
         """Returns the query latent [T, query rank], and the KV rows [T, d] before their norm."""
         ops, weights = self.ops, self.weights
-        query_kv = ops.linear(x, weights.query_kv, self.layer)
+        query_kv = self.terms.add("query_kv", x, ops.linear(x, weights.query_kv, self.layer))
         latent = ops.norm_for_linears(query_kv, weights.query_gain, self.layer, eps=self.eps)
         return latent, query_kv[:, self.spec.query_rank :]
 
     def queries(self, latent: Operand) -> Array:
         """Returns the unrotated queries [T, H, d]."""
         heads = own_linear(self.model, latent, self.weights.query_up, self.layer)
+        heads = self.terms.add_own("query_up", latent, heads)
         return heads.reshape(len(heads), -1, self.spec.query_dim)
 
     @abstractmethod

@@ -27,6 +27,7 @@ class LatentKind(SparseKind):
             rotary = self.ops.rotate_heads(rotary, cos_sin)
         unrotated = unrotated.reshape(len(unrotated), -1)
         absorbed = own_groups(self.model, unrotated, self.weights.heads.keys, self.layer)
+        absorbed = self.terms.add_own("keys", unrotated, absorbed)
         return jnp.concatenate([absorbed.reshape(*rotary.shape[:2], -1), rotary], axis=2)
 
     def rope(self, cos_sin: Array, inverse: Array) -> Rope:
@@ -37,4 +38,5 @@ class LatentKind(SparseKind):
 
     def _project_groups(self, heads: Array) -> Array:
         values = own_groups(self.model, heads, self.weights.heads.values, self.layer)
+        values = self.terms.add_own("values", heads, values)
         return gather_outputs(values, self.spec.heads * self.spec.value_dim)

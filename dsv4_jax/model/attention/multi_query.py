@@ -25,4 +25,5 @@ class MultiQueryKind(SparseKind):
     def _project_groups(self, heads: Array) -> Array:
         spec, matrices = self.spec, self.weights.output_down
         groups = own_groups(self.model, heads, matrices, self.layer, quantize=spec.quantizes_heads)
+        groups = self.terms.add_own("output_down", heads, groups)
         return gather_outputs(groups, spec.output_groups * spec.output_rank)

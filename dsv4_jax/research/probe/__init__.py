@@ -15,7 +15,7 @@ from dsv4_jax.config.saving import File, check_writable
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.llm import LLM
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.research.probe import cases
+from dsv4_jax.research.probe import adapters, cases
 from dsv4_jax.research.probe.reference import Reference
 from dsv4_jax.research.probe.rig import Finding, Rig
 from dsv4_jax.tiers import Tier
@@ -67,6 +67,8 @@ def probe(
         if save is not None:
             Reference.of(rig, str(save)).save(save, overwrite)
         yield from cases.within_one_process(rig, rig.settings.kv_tiers or ["host:4GiB", local])
+        if rig.capacity.adapters:
+            yield from adapters.with_adapters(rig)
         if second:
             yield from cases.between_processes(rig, second.readings, theirs)
         if single:

@@ -3,6 +3,7 @@
 The engines may differ in all but their weights and programs.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.llm import LLM
 from dsv4_jax.outputs import RequestOutput, Score
+from dsv4_jax.runtime.adapters import PackedAdapter
 from dsv4_jax.runtime.runner import installation_of
 from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.scheduler.capacity import Capacity
@@ -120,7 +122,7 @@ class Rig:
     def __init__(self, llm: LLM, longest: int | None, salt: str) -> None:
         self.settings, self.capacity = llm.settings, llm.engine.capacity
         self._runner, self._salt = llm.engine.runner, salt
-        config = llm.engine.config
+        self.config = config = llm.engine.config
         self.prompts: list[list[int]] = [
             random_prompts(np.random.default_rng(length), config, length)
             for length in edge_lengths(config, self.capacity, longest)
@@ -146,15 +148,17 @@ class Rig:
         *,
         outputs: int = OUTPUTS,
         allow_hits: bool = False,
+        adapters: Sequence[PackedAdapter | None] = (None,),  # the prompts take them in turn
         after_step: Callable[[], object] = lambda: None,
     ) -> list[Reading]:
         """Sends `prompts` together. `allow_hits` lets pages be hit, by not scoring them."""
         logprobs: Any = {"logprobs": WHOLE_VOCABULARY, "prompt_logprobs": 0}
         params = SamplingParams(seed=0, max_tokens=outputs, ignore_eos=True, **logprobs)
         requests = []
-        for tokens in prompts:
+        for tokens, adapter in zip(prompts, itertools.cycle(adapters)):
             first = 1 + allow_hits * reusable_tokens(len(tokens))
-            requests.append(engine.prepare(Prompt(tokens, None, self._salt, first), params))
+            compiled = engine.compile(params).with_adapter(adapter)
+            requests.append(engine.prepare(Prompt(tokens, None, self._salt, first), compiled))
         for _ in engine.run(requests):
             after_step()
         return [Reading.of(request.output()) for request in requests]

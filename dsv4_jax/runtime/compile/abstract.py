@@ -13,6 +13,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import on_mesh
+from dsv4_jax.runtime.adapters import adapters_beside
 from dsv4_jax.runtime.compile.programs import programs, state_specs
 from dsv4_jax.runtime.ffn_split.joint import abstract_joint_mesh
 from dsv4_jax.runtime.ffn_split.programs import joint_types, split_step_program
@@ -60,6 +61,7 @@ def abstract_arrays(
 ) -> tuple[Params, State]:
     """Returns the weights and the state as a step takes them, with offloaded experts in a bank."""
     params = abstract_params(model, mesh, storages, ffn_mesh)
+    params = params.replace(adapters=adapters_beside(model, params))
     state = abstract_state(model, capacity, mesh)
     if not (capacity.offloaded and (moe := params.moe)):
         return params, state

@@ -69,7 +69,7 @@ class Signatures(NamedTuple):
         tile = streams, like((rows,), np.int32, sharding=by_replica)
         new_tokens = like(self.state.last_tokens.shape, np.int32, sharding=whole)
         arrays = self.state.replace(bank=None), *tile, new_tokens, np.zeros((rows, 3), np.int32)
-        params = mesh_part(self.params, self.model.layout)
+        params = mesh_part(self.params, self.model.layout).replace(adapters=None)
         yield partial(self.programs.score.lower, params, *tile)
         yield partial(self.programs.score_processed.lower, params, *arrays)
 

@@ -53,7 +53,7 @@ def state_specs(model: Model) -> Any:
 def step_specs(model: Model) -> tuple[Any, ...]:
     """Returns the partition specs of the weights, the state and a step's inputs."""
     weights = weight_specs(describe_params(model.config), model.layout)
-    return weights, state_specs(model), BY_REPLICA
+    return weights.replace(adapters=REPLICATED), state_specs(model), BY_REPLICA
 
 
 def compiler_options(mesh: AnyMesh) -> dict[str, Any]:

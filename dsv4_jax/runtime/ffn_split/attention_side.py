@@ -16,7 +16,15 @@ from dsv4_jax.config.layers import Layer, Mixture
 from dsv4_jax.model import step, streams
 from dsv4_jax.model.attention.metadata import attention_metadata
 from dsv4_jax.model.attention.paged import paged_attention
-from dsv4_jax.model.layer import BoundLayer, Carry, Choices, Rows, add_output, up_to_ffn
+from dsv4_jax.model.layer import (
+    BoundLayer,
+    Carry,
+    Choices,
+    Rows,
+    add_output,
+    up_to_ffn,
+    with_adapters,
+)
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.collectives import all_rows, own_rows
@@ -196,12 +204,12 @@ def _attend(
     is_upper: bool,  # an upper layer's windows reach back only to the floor
 ) -> tuple[Pools, Microbatch, Message, Any]:
     """Runs a layer up to its FFN. Also returns this device's share of its input, and any picks."""
-    layout, rows = layer.model.layout, batch.rows
+    layout, rows, layer = layer.model.layout, batch.rows, with_adapters(layer, batch.rows)
     floor = rows.floor if is_upper else None
     metadata = attention_metadata(layout, layer.spec, tables, rows.slot, rows.position, floor)
     attention = partial(paged_attention, metadata, forced.picks)
     carry, x, picks = up_to_ffn(layer, rows, batch.carry._replace(pools=pools), attention)
-    routing = own_rows((rows.token, forced.experts), layout.split(CONTEXT), fill=-1)
+    routing = own_rows((rows.token, forced.experts, rows.adapter), layout.split(CONTEXT), fill=-1)
     question = own_rows(
         link.message(layer.model, plain(x), *routing), layout.split(TENSOR), fill=-1
     )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jax import Array, lax
 
 from dsv4_jax.model import step
+from dsv4_jax.model.adapters import for_rows
 from dsv4_jax.model.ffn import feed_forward
 from dsv4_jax.model.layer import BoundLayer, Choices
 from dsv4_jax.model.model import Model
@@ -73,7 +74,8 @@ def _answer(
     layer: BoundLayer, bank: ExpertBank | None, question: Message, like_forced: Array | None
 ) -> tuple[ExpertBank | None, Message]:
     """Runs the layer's FFN on the rows of all the attention devices that this one serves."""
-    (model, spec, params, indices), (x, tokens, listed) = layer, question
+    (model, spec, params, indices), (x, tokens, listed, adapter) = layer, question
+    params = for_rows(params, adapter)
     forced = None if like_forced is None else listed[:, : like_forced.shape[1]]
     y, experts, bank = feed_forward(model, spec.ffn, params, indices.ffn, x, tokens, forced, bank)
-    return bank, link.message(model, y, tokens, experts)
+    return bank, link.message(model, y, tokens, experts, adapter)

@@ -36,6 +36,7 @@ class Message(NamedTuple):
     values: Array  # [rows, D]: the FFN's input, or its output
     tokens: Array  # [rows], for hash routing; negative for padding
     experts: Array  # [rows, k]: those to force, or those that were chosen; padded with -1
+    adapter: Array | None = None  # [rows]: each one's LoRA slot, if steps take adapters
 
 
 class Way(enum.Flag):
@@ -52,13 +53,15 @@ def microbatch_rows(bucket: int, *, traced: bool = False) -> tuple[int, ...]:
     return (bucket,) if traced or bucket <= LARGEST_UNSPLIT else (half, half)
 
 
-def message(model: Model, values: Array, tokens: Array, experts: Array | None) -> Message:
+def message(
+    model: Model, values: Array, tokens: Array, experts: Array | None, adapter: Array | None
+) -> Message:
     """Returns a message with room for any layer's experts, so that all have one shape."""
     width = max((ffn.experts_per_token for ffn in model.config.mixtures.values()), default=1)
     if experts is None:
-        return Message(values, tokens, jnp.full((len(tokens), width), -1, jnp.int32))
+        return Message(values, tokens, jnp.full((len(tokens), width), -1, jnp.int32), adapter)
     padding = (0, 0), (0, width - experts.shape[1])
-    return Message(values, tokens, jnp.pad(experts, padding, constant_values=-1))
+    return Message(values, tokens, jnp.pad(experts, padding, constant_values=-1), adapter)
 
 
 def blank_message(model: Model, rows: int, lanes: int = 1) -> Message:
@@ -68,7 +71,8 @@ def blank_message(model: Model, rows: int, lanes: int = 1) -> Message:
     """
     count = lanes * -(-rows // model.layout.size(CONTEXT, TENSOR))
     values = jnp.zeros((count, model.config.hidden_size), model.dtype)
-    return message(model, values, jnp.zeros(count, jnp.int32), None)
+    zeros = jnp.zeros(count, jnp.int32)
+    return message(model, values, zeros, None, zeros if model.adapter_room else None)
 
 
 def lanes(layout: Layout) -> int:
@@ -109,10 +113,11 @@ def _cross(
 
 def _pack(sent: Message) -> Array:
     """Joins a message's arrays as uint32 words, so that they cross in a single transfer."""
-    return jnp.concatenate([x.ravel().view(jnp.uint32) for x in sent])
+    return jnp.concatenate([x.ravel().view(jnp.uint32) for x in jax.tree.leaves(sent)])
 
 
 def _unpack(words: Array, like: Message) -> Message:
-    *cuts, _ = itertools.accumulate(x.nbytes // words.itemsize for x in like)
-    parts = zip(jnp.split(words, cuts), like, strict=True)
-    return Message._make(part.view(x.dtype).reshape(x.shape) for part, x in parts)
+    arrays, tree = jax.tree.flatten(like)
+    *cuts, _ = itertools.accumulate(x.nbytes // words.itemsize for x in arrays)
+    parts = zip(jnp.split(words, cuts), arrays, strict=True)
+    return jax.tree.unflatten(tree, [part.view(x.dtype).reshape(x.shape) for part, x in parts])

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from dsv4_jax.parallel.sharding import on_mesh
@@ -25,6 +26,7 @@ class FfnSplitWorker(Worker):
         super().__post_init__()
         both = joint_mesh(self.mesh, ffn_mesh_of(self.params))
         self._params, self._state, self._bank = (TwoForms(both) for _ in range(3))
+        self._adapter_forms = TwoForms(both)
         self._result_shardings = on_mesh(RESULT_SPECS, self.mesh)
 
     @property
@@ -41,12 +43,17 @@ class FfnSplitWorker(Worker):
 
     def sleep(self, keeps_weights: bool) -> None:
         self._params.own = self._bank.own = None  # their joint forms would keep the memory
+        self._adapter_forms.own = None
         self._state.renew_placeholders()
         super().sleep(keeps_weights)
 
     def end_update(self, apply: bool) -> None:
         self._params.own = None  # or the old weights would stay while the new ones arrive
         super().end_update(apply)
+
+    def write_adapter(self, slot: int, leaves: dict[str, list[np.ndarray]]) -> None:
+        self._adapter_forms.own = None  # the stacks are written in place
+        super().write_adapter(slot, leaves)
 
     def _step(self, inputs: StepInputs, bucket: int, upper_rows: int | None) -> StepResult:
         arrays = *self._joint_arrays(), inputs
@@ -67,4 +74,7 @@ class FfnSplitWorker(Worker):
         if self.experts:
             self._bank.own = self.experts.bank
             state = state.replace(bank=self._bank.joint)
-        return self._params.joint, state
+        if not self._adapters:
+            return self._params.joint, state
+        self._adapter_forms.own = self._adapters.stacks
+        return self._params.joint.replace(adapters=self._adapter_forms.joint), state

@@ -175,4 +175,5 @@ def plan_capacity(
         snapshot_tokens=prompt_end if upper_buckets else 0,
         offloaded=offloaded,
         short_shared_steps=defaults is CPU,
+        adapters=model.adapter_room.slots if model.adapter_room else 0,
     )

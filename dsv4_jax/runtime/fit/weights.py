@@ -13,6 +13,7 @@ from dsv4_jax.families.tensors.deepseek_names import table_tensors
 from dsv4_jax.families.tensors.spec import Form, Storages, specs_of
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.sharding import mesh_part
+from dsv4_jax.runtime.adapters import adapters_beside
 from dsv4_jax.runtime.compile.abstract import abstract_params
 from pallas_kernels.expert_bank.reference import STAGING_BUFFERS
 
@@ -40,10 +41,13 @@ class Weights:
         holders = layout.ffn or layout.size(*layout.expert_axes)
         held = [ffn.experts // holders for ffn in config.mixtures.values()]
         routed = device_bytes((params.moe.gate_up, params.moe.down)) if params.moe else 0
+        adapters = adapters_beside(model, params)
+        slots = {name: device_bytes(x) for name, x in adapters.factors.items()} if adapters else {}
+        ffn_slots = slots.get("moe", 0) + slots.get("mlp", 0) if layout.ffn else 0
         return cls(
             whole=sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params)),
-            mesh=device_bytes(mesh_part(params, layout)),
-            ffn=device_bytes((params.moe, params.mlp)) if layout.ffn else 0,
+            mesh=device_bytes(mesh_part(params, layout)) + sum(slots.values()) - ffn_slots,
+            ffn=device_bytes((params.moe, params.mlp)) + ffn_slots if layout.ffn else 0,
             expert=routed // max(1, sum(held)),
             experts=max(held, default=0),
             layers=len(held),

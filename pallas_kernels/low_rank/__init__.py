@@ -1,0 +1,1 @@
+"""Adds the low-rank terms of LoRA adapters to a projection."""
