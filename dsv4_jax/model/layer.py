@@ -118,8 +118,10 @@ def run_layer(
     """Runs a layer's attention and FFN, and returns the new carry and the layer's choices."""
     model, spec, params, indices = layer = with_adapters(layer, rows)
     carry, x, picks = up_to_ffn(layer, rows, carry, attend)
-    routing = own_rows((rows.token, forced_experts), model.layout.split(CONTEXT), fill=-1)
-    y, experts, bank = feed_forward(model, spec.ffn, params, indices.ffn, x, *routing, carry.bank)
+    tokens, forced = own_rows((rows.token, forced_experts), model.layout.split(CONTEXT), fill=-1)
+    y, experts, bank = feed_forward(
+        model, spec.ffn, params, indices.ffn, x, tokens, forced, carry.bank
+    )
     return add_output(model, carry._replace(bank=bank), y), Choices(experts, picks)
 
 

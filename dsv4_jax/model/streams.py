@@ -58,6 +58,7 @@ def read(
 ) -> tuple[Operand, Streams]:
     """Returns a sublayer's normalised input [T, D], and the streams that await its output."""
     ops, (values, weights, mixing, pending) = model.ops, streams
+    x: Operand
     if pending is not None and mixing is None:
         eps = model.config.norm_eps
         total, x = ops.add_and_norm(ops, values[:, 0], pending, connection, layer, eps=eps)

@@ -152,11 +152,12 @@ class Runner:
         hosts, engram, bucket = self.hosts, self.config.engram, batch.bucket
         ngrams = pack_ngrams(batch, engram.longest, self._read_latest) if engram else None
         adapters = self._place_adapters(batch) if self._capacity.adapters else None
-        step: Any = functools.partial(hosts.run, Worker.step, plans, ngrams)
         if not any(sequence.traced for sequence in batch.inputs):
-            return step(None, bucket, self._upper_rows(batch), adapters)
+            upper_rows = self._upper_rows(batch)
+            return hosts.run(Worker.step, plans, ngrams, None, bucket, upper_rows, adapters)
         forced = pack_forced(self.config, batch)
-        output, (choices, streams) = step(forced, bucket, None, adapters)
+        output, traced = hosts.run(Worker.step, plans, ngrams, forced, bucket, None, adapters)
+        choices, streams = traced
         traces = (inputs.trace for inputs in batch.inputs.values())
         wants_streams = any(trace and trace.hidden_states for trace in traces)
         return output, hosts.to_host((choices, streams if wants_streams else []))

@@ -105,7 +105,7 @@ class Worker:
 
     def sleep(self, keeps_weights: bool) -> None:
         """Frees the devices' memory, apart from the programs. The state is lost."""
-        self._result, self._allocator_gaps = None, []
+        self._result, self._allocator_gaps = None, list[Array | None]()
         for array in jax.tree.leaves(self.state):
             array.delete()
         if self._adapters:
@@ -251,7 +251,7 @@ class Worker:
 
     @property
     def _weights(self) -> Weights:
-        return self.params, self.experts and self.experts.bank
+        return self.params, self.experts.bank if self.experts else None
 
     @_weights.setter
     def _weights(self, weights: Any) -> None:

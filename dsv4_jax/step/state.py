@@ -1,6 +1,7 @@
 """Defines the state that stays on a device between steps. Shapes are per device."""
 
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +64,7 @@ class State(struct.PyTreeNode):
         if not model.backend.branches:
             return draw(controls)
         # Told that every row is greedy, the compiler leaves out the noise and the cutoffs.
-        greedy = controls._replace(greedy=np.ones(len(slot), bool))
+        greedy = controls._replace(greedy=cast(Array, np.ones(len(slot), bool)))
         is_greedy = (controls.greedy | idle).all()
         return lax.cond(is_greedy, lambda: draw(greedy), lambda: draw(controls))
 

@@ -50,7 +50,7 @@ def masked_attention(
     """Attends over the whole sequence by masks. With `forced` bound, it is an `Attend`."""
     if layer.spec.attends_densely:
         return _attend_densely(layer, plain(x)), carry, None
-    (model, spec, params, indices), kind = layer, attention_of(layer)
+    (model, spec, _, indices), kind = layer, attention_of(layer)
     x, softmax = plain(x), kind.softmax()
     made: Any = carry.borrowed  # a `Made`, with every field that the layer table says is there
     position = jnp.arange(len(x))
@@ -58,7 +58,7 @@ def masked_attention(
     latent, kv = kind.inputs(x)
     rope = kind.rope(cos_sin, reverse(cos_sin))
     queries = rope.rotate_queries(model.ops, kind.queries(latent))
-    rows = _normalised(model, kv, params.attention.kv_gain, indices.layer)
+    rows = _normalised(model, kv, kind.weights.kv_gain, indices.layer)
     if softmax.sinks is None:
         attend = partial(_attend_to_entries, queries, softmax)
     else:

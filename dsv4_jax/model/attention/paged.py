@@ -46,8 +46,8 @@ def paged_attention(
     pools = store_entries(layer, x, kv, metadata, pools)
     if spec.window:
         window = paged(model, pools, metadata, names.WINDOW, indices.layer)
-        span = own((metadata.window_start, metadata.window_count))
-        row_lists.append(RowList(window, *span, metadata.window_limit))
+        start, count = own((metadata.window_start, metadata.window_count))
+        row_lists.append(RowList(window, start, count, metadata.window_limit))
     if compression := spec.compression:
         entries = paged(model, pools, metadata, names.entries_pool(compression), indices.entries)
         listed = selected.picks if compression.selection else None
@@ -119,11 +119,11 @@ def _every_entry(model: Model, metadata: AttentionMetadata, entries: PagedRows) 
 
 def store_window(layer: BoundLayer, kv: Array, metadata: AttentionMetadata, pools: Pools) -> Pools:
     """Returns the pools with the KV rows [T, d] in the window pool, if the layer has a window."""
-    model, spec, params, indices = layer
+    model, spec, _, indices = layer
     if not spec.window:
         return pools
     rows = paged(model, pools, metadata, names.WINDOW, indices.layer)
-    target, gains = (rows, metadata.slot, metadata.position), params.attention.kv_gain
+    target, gains = (rows, metadata.slot, metadata.position), attention_of(layer).weights.kv_gain
     written = model.ops.store_rows(kv, gains, metadata.cos_sin, *target, eps=model.config.norm_eps)
     return pools | {names.WINDOW: written}
 
@@ -164,7 +164,7 @@ def store_entries(
     entries, keys = names.entries_pool(compression), names.keys_pool(compression)
     compressor = params.compressors.get(compression.name)
     rows = compress(entries, indices.entries, compressor) if compressor else kv
-    gains = compressor.gain if compressor else params.attention.kv_gain
+    gains = compressor.gain if compressor else attention_of(layer).weights.kv_gain
     store(entries, indices.entries, rows, gains)
     if not (selection := compression.selection) or Makes.KEYS not in spec.makes:
         return pools

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -101,7 +101,7 @@ def select(
         count: Array,
         candidate_blocks: Array | None,
         newest: Array | None,
-        has_first: Array | None,  # whether column 0 is the sequence's first entry; None if always
+        has_first: Any,  # bool [T]: whether column 0 is the sequence's first entry; None if always
     ) -> tuple[Offer, Offer | None]:
         scores = ops.index_scores(
             queries, weights, keys, slot, count, candidate_blocks, block_size=size
