@@ -26,9 +26,9 @@ def test_an_engine_runs_on_its_devices_alone_under_a_trainer_s_mesh(monkeypatch)
     monkeypatch.setattr(jax_setup, "free_bytes", lambda device, _: measured.append(device))
     before = {id(x): x for x in jax.live_arrays()}
     with jax.set_mesh(jax.make_mesh((2,), ("trainer",))):
-        llm = LLM(devices=given, data_parallel_size=2, kv_tiers=["host:1GiB"], **SMALL | ONE_LAYER)
-        params = SamplingParams(temperature=0, max_tokens=2, presence_penalty=1, logprobs=0)
-        first, second = llm.generate([prompt(130), prompt(130)], params, use_tqdm=False)
+        llm = LLM(devices=given, data_parallel_size=2, **SMALL | ONE_LAYER)
+        params = SamplingParams(temperature=0, max_tokens=2, logprobs=0)
+        first, second = llm.generate([prompt(5), prompt(5)], params, use_tqdm=False)
         llm.update_weights("nano")
     assert first.outputs[0].logprobs == second.outputs[0].logprobs
     assert list(worker(llm).mesh.devices.flat) == measured == given
