@@ -48,7 +48,8 @@ def shares(x: Array, axes: Axes, fill: int = 0) -> Array:
     """Cuts the rows of `x` [T, ...] into [shards, T / shards, ...], padding with `fill`."""
     shards = lax.axis_size(axes)
     padding = [(0, -len(x) % shards)] + [(0, 0)] * (x.ndim - 1)
-    return jnp.pad(x, padding, constant_values=fill).reshape(shards, -1, *x.shape[1:])
+    padded = jnp.pad(x, padding, constant_values=fill)
+    return padded.reshape(shards, len(padded) // shards, *x.shape[1:])  # rows may be empty
 
 
 def own_rows(arrays: Any, axes: Axes, fill: int = 0) -> Any:

@@ -149,7 +149,7 @@ def plan_capacity(
             f"max_model_len is {wanted_len}, but the pool's {pages} pages hold only {held} tokens."
         )
     if not settings.num_gpu_blocks_override:
-        # Every sequence starts on the first shard, so that one fills first.
+        # Sequences that share a prefix start on one shard, so that one may fill first.
         useful = slots * -(-pages_for(max_model_len) // layout.context) * layout.context
         pages = min(pages, max(useful, CACHE_PAGES * caching * layout.context))
     prompt_end = config.upper_reach + snapshot_pages(config.window) * PAGE_TOKENS
