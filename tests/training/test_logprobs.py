@@ -114,6 +114,13 @@ def test_in_float32_its_gradients_are_the_plain_model_s(name):
     assert_close(slopes, plain_gradient(model, params, SEQUENCES), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["v41-short", "glm", "qwen3", "deepseek_v2"])
+def test_the_gradient_of_each_other_family_can_be_traced(name):
+    model, params = loaded(name)
+    slopes, _ = graded(model).eval_shape(params, np.zeros(16, np.int32))
+    assert jax.tree.map(np.shape, slopes) == jax.tree.map(np.shape, params)
+
+
 @pytest.mark.exhaustive(reason="it compiles a third gradient of the same model")
 def test_rounding_moves_the_gradient_only_a_little():
     model, params = loaded("window")
