@@ -113,6 +113,7 @@ def plan(
     model = served = Model(checkpoint.config, dtype, Ops(), layout)
     if (settings.dtype, settings.kernels) == ("auto", "auto"):
         served = (TPU if on_tpus else HOPPER).model(model.config, layout)
+    model, served = (replace(x, adapter_room=settings.adapter_room) for x in (model, served))
 
     storages = checkpoint.expected_storages(model.dtype)
     all_params, weights = abstract_params(served, storages=storages), Weights.of(served, storages)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from dsv4_jax import LLM, LoRARequest, SamplingParams
+from dsv4_jax import LLM, LoRARequest, SamplingParams, functional
 from dsv4_jax.checkpoint.adapters.peft import write_adapter
 from dsv4_jax.engine.warmup import Compilations
 from dsv4_jax.parallel.layout import Layout
@@ -96,6 +96,8 @@ def test_adapters_come_back_after_sleep():
     llm, expected = with_adapters("window"), each_alone("window")
     run(llm, loras := mixture("window")[1:3])
     llm.sleep()
+    with pytest.raises(ValueError, match="asleep"):
+        functional.frozen(llm)
     llm.wake_up()
     assert run(llm, loras) == expected[1:3]
 

@@ -86,6 +86,8 @@ def check_adapter(config: ModelConfig, adapter: Adapter, max_rank: int | None = 
         raise ValueError(f"An Adapter is needed, not a {type(adapter).__name__}.")
     if not adapter.factors:
         raise ValueError("The adapter changes no module.")
+    if missing := adapter.factors.keys() - dict(adapter.alphas).keys():
+        raise ValueError(f"The adapter has no alpha for {min(missing)}.")
     shapes = module_shapes(config)
     for module, (a, b) in adapter.factors.items():
         if module not in shapes:
