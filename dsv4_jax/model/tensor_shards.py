@@ -27,6 +27,11 @@ class _Repeated(struct.PyTreeNode):
     copies: int = struct.field(pytree_node=False)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        layers, parts, *rest = self.weight.shape
+        return layers, parts * self.copies, *rest
+
+    @property
     def input_group(self) -> int | None:
         return self.weight.input_group
 
