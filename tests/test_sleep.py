@@ -102,6 +102,20 @@ def test_level_2_keeps_a_draft_head_which_no_trainer_sends():
     assert not worker(llm).params.attention.kv_gain.any()
 
 
+def test_a_trainer_is_lent_no_weights_that_are_asleep_or_dropped(llm):
+    def assert_refused():
+        with pytest.raises(ValueError, match="weights are asleep, or were dropped"):
+            functional.frozen(llm)
+
+    llm.sleep()
+    assert_refused()
+    llm.wake_up(["weights"])  # the KV cache may sleep on
+    assert functional.frozen(llm)[1].packed.attention.kv_gain.any()
+    llm.sleep(2)
+    llm.wake_up()
+    assert_refused()
+
+
 def test_waking_can_be_tried_again_once_there_is_room(llm, monkeypatch):
     def full(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")

@@ -235,7 +235,7 @@ class Runner:
 
 
 def worker_of(device: Device) -> Worker:
-    """Returns this process's worker, for benchmarks that read its arrays."""
+    """Returns this process's worker, for the benchmarks and trainers that read its arrays."""
     assert isinstance(device, Runner)
     return device.hosts.worker
 

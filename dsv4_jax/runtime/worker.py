@@ -126,6 +126,11 @@ class Worker:
         elif self._stowed:
             self._weights, self._stowed = self._stowed.restored(), None
 
+    @property
+    def has_weights(self) -> bool:
+        """Says whether the devices hold every weight, and no zeros in place of a dropped one."""
+        return not (self._stowed or self._lost)
+
     def lost_tensors(self) -> tuple[int, list[str]]:
         """Counts the tensors that an update has yet to bring back, and names the first few."""
         return len(self._lost), sorted(self._lost)[:3]

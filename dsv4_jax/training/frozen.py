@@ -19,6 +19,11 @@ class Frozen(struct.PyTreeNode):
     @classmethod
     def of(cls, worker: Worker) -> Self:
         """Takes the backbone's weights without copying them."""
+        if not worker.has_weights:
+            raise ValueError(
+                "The engine's weights are asleep, or were dropped by a sleep at level 2. "
+                'Call wake_up(["weights"]) or update_weights first.'
+            )
         model, layout = worker.model, worker.model.layout
         obstacles = {
             "offloaded experts": worker.experts,
