@@ -30,6 +30,7 @@ class Call:
     tenant: str | None = None  # a digest of its API key
     caller: str | None = None  # whose share of the slots it uses; None if it has its own
     adapter: NamedAdapter | None = None  # the one that it has named as its model
+    is_admin: bool = False  # whether it has passed `Service.check_admin`
     body_bytes: int = 0
     held_bytes: int = 0  # as `Calls` has counted it
 
@@ -89,7 +90,8 @@ class Calls:
     def receive(self, count: int) -> None:
         """Counts `count` more bytes of the current call's body until it ends, or refuses them.
 
-        Large bodies leave room for small ones, and one caller leaves room for the others.
+        Large bodies leave room for small ones, and one caller leaves room for the others. A small
+        admin call always has room, since the bodies may be those of requests that wait for it.
         """
         call = current.get()
         call.body_bytes += count
@@ -97,7 +99,8 @@ class Calls:
         is_large = call.body_bytes > limits.SMALL_BODY_BYTES
         room = limits.HELD_BYTES // 2 if is_large else limits.HELD_BYTES
         is_past_share = call.caller and self._held[call.tenant] + more > room // 2
-        if is_past_share or self.held_bytes + more > room:
+        is_full = is_past_share or self.held_bytes + more > room
+        if is_full and (is_large or not call.is_admin):
             message = "The bodies of the open requests fill the server's memory. Try again later."
             raise ApiError(HTTPStatus.TOO_MANY_REQUESTS, message)
         self._held[call.tenant] += more

@@ -112,6 +112,7 @@ class Service:
         if not self.options.enable_admin:
             raise ApiError(HTTPStatus.FORBIDDEN, "Admin calls need --enable-admin.")
         self.check_health()
+        calls.current.get().is_admin = True
 
     @property
     def chosen_name(self) -> str:

@@ -13,6 +13,7 @@ from dsv4_jax.client import Client, tensors
 from dsv4_jax.client import dsv4_pb2 as pb
 from dsv4_jax.client.client import inference_stub
 from scripts.soak.process import wait_until
+from serving import limits
 from serving.rest.admin import ROUTES
 from tests.engine.support import metric
 from tests.serving.callers import failure, fetch, post
@@ -73,6 +74,23 @@ def test_over_http_a_request_outlives_an_update_and_names_both_versions(server, 
     )
     assert (old["start"], old["end"]) == (0, new["start"])
     assert new["end"] == sum(len(choice.get("token_ids", ())) for choice in choices)
+
+
+def test_requests_that_wait_for_a_wake_up_cannot_keep_it_out(server, monkeypatch):
+    monkeypatch.setattr(limits, "HELD_BYTES", limits.LEAST_HELD_BYTES)
+    hello = {"messages": HI, "max_tokens": 2}
+    post(server, "/sleep")
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(post, server, CHAT, **hello)
+        try:
+            wait_until(lambda: server.service.in_flight)
+            assert fetch(server, CHAT, hello)[0] == 429
+            post(server, "/update_weights", checkpoint="new")
+            assert post(server, "/wake_up")["status"] == "awake"
+        except BaseException:
+            server.service.llm.shutdown()  # or the pool would wait for its request
+            raise
+        assert asked.result()["choices"][0]["weight_versions"][0]["version"] == "1"
 
 
 def test_over_grpc_too(server):
