@@ -25,6 +25,7 @@ _ADVICE = {
     "Use structured_outputs.": "guided_json guided_regex guided_choice guided_grammar "
     "structural_tag json_schema regex ebnf grammar",
     "Use tools and tool_choice.": "functions function_call",
+    "Give an adapter's name as the model.": "lora_request lora_name lora_path",
     "Start the server with --chat-template.": "chat_template",
     "The model reads and writes only text.": "audio prompt_embeds mm_payload",
     # Each of these belongs to another route.
@@ -33,7 +34,7 @@ _ADVICE = {
     "reasoning_effort kv_transfer_params",
     "This server has no such feature.": "use_beam_search best_of length_penalty suffix documents "
     "logprob_token_ids logits_processors repetition_detection truncation_side top_a typical_p "
-    "no_repeat_ngram_size ec_transfer_params lora_path",
+    "no_repeat_ngram_size ec_transfer_params",
 }
 UNSUPPORTED = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
 NEUTRAL = {

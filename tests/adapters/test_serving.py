@@ -62,6 +62,14 @@ def test_every_route_takes_an_adapter_s_name_as_its_model(server):
     assert [(card["id"], card.get("parent")) for card in cards] == [("glm", None), ("sql", "glm")]
 
 
+def test_an_adapter_in_another_field_is_refused_and_not_passed_over(server):
+    for path, body in BODIES.items():
+        for field in "lora_request", "lora_name", "lora_path":
+            status, text = fetch(server, path, body | {field: "sql"})[:2]
+            assert status == 400
+            assert "name as the model" in json.loads(text)["error"]["message"]
+
+
 def test_adapters_are_loaded_replaced_and_unloaded_over_http(server, tmp_path):
     def refusal(path, **body):
         status, text = fetch(server, path, body)[:2]

@@ -201,6 +201,8 @@ def test_keywords_of_a_vllm_script():
         "block_size": 256,
         "enforce_eager": True,
         "enable_lora": False,
+        "lora_dtype": "auto",
+        "max_cpu_loras": 32,
         "gpu_memory_utilization": None,
         "disable_log_stats": True,
         "seed": 3,

@@ -84,12 +84,11 @@ _TABLE = {
         "backend reasoning_parser disable_fallback",
     ),
     # What would change a result, or what callers can reach.
+    "lora_dtype=": only("Adapters are float32.", "auto"),
     """
-    lora_dtype= lora_split_k_reduction= lora_target_modules=...
-    enable_lora_embedding_modules max_lora_cls_labels=
-    default_mm_loras= enable_mixed_moe_lora_format enable_moe_shared_loras
-    enable_tower_connector_lora fully_sharded_loras max_cpu_loras= max_expert_lora_rank=
-    specialize_active_lora
+    lora_split_k_reduction= lora_target_modules=... enable_lora_embedding_modules
+    max_lora_cls_labels= default_mm_loras= enable_mixed_moe_lora_format enable_moe_shared_loras
+    enable_tower_connector_lora fully_sharded_loras max_expert_lora_rank=
     """: refused("Adapters are float32, on dense projections, and whole on every device."),
     "node_rank= headless headless_client_handshake_address=": refused(
         "Run `dsv4 follow --nnodes N --node-rank R` on each further host."
@@ -183,7 +182,7 @@ _TABLE = {
     attention_backend= attention_config= kernel_config= ir_op_priority=
     enable_flash_late_interaction enable_flashinfer_autotune monokernel moe_backend=
     linear_backend= sparse_indexer_topk_backend= guided_decoding_backend= reasoning_config=
-    engram_config= use_fp64_gumbel
+    engram_config= use_fp64_gumbel specialize_active_lora
     """: TAKEN,
     # vLLM's memory and scheduler.
     """
@@ -196,7 +195,7 @@ _TABLE = {
     long_prefill_token_threshold_adaptive pp_microbatch_min_tokens= scheduler_reserve_full_isl
     watermark= prefill_hold_max_wait= prefill_hold_ttft_weight= prefill_schedule_interval=
     enable_prefill_hold cache_aware_admission_threshold= cache_aware_admission_window=
-    async_scheduling_depth= stream_interval=
+    async_scheduling_depth= stream_interval= max_cpu_loras=
     """: TAKEN,
     # vLLM's processes, and how they communicate.
     """
