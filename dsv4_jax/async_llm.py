@@ -158,9 +158,8 @@ class AsyncLLM:
                 if left.is_set():
                     raise InterruptedError("The update was cancelled.")
 
-        if (
-            self.thread.asleep
-        ):  # apart from the update, so that it may be refused for lack of memory
+        # This is a call of its own, so that a lack of memory refuses it and spares the engine.
+        if self.thread.asleep:
             await self.wake_up([WEIGHTS])
         try:
             await self._admin(AdminCall(update, mode))

@@ -205,9 +205,7 @@ class Choice:
         self._stop_reason: int | str | None = None
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
-        self._versions: list[
-            tuple[str, int]
-        ] = []  # each version of the weights, and its first token
+        self._versions: list[tuple[str, int]] = []  # of the weights, each with its first token
         self.constraint_error: str | None = None
         self._reported = 0, 0, False  # tokens and characters reported, and whether the finish was
         params = request.params
