@@ -13,6 +13,9 @@ from pallas_kernels.tiling import in_fixed_tiles
 # Ranks are padded to blocks of this size, and blocks are added in order. So an adapter's bits do
 # not depend on how much room the stacks have for larger ones.
 RANK_BLOCK = 16
+# A CPU sums outputs that fill no whole vector in a way that depends on the compiler's options, and
+# those of a trainer are not the engine's.
+OUTPUT_MULTIPLE = 16
 
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
@@ -56,7 +59,9 @@ def low_rank_term(x: Array, factors: LowRank, take: Callable[[Array], Array], wi
         return jnp.split(factor, factor.shape[1] // RANK_BLOCK, axis=1)
 
     def of_block(a: Array, b: Array) -> Array:
-        return _einsum("trg,trgo->tgo", _einsum("tgi,trgi->trg", by_group, a), b)
+        outputs = b.shape[3]
+        b = jnp.pad(b, [(0, 0)] * 3 + [(0, -outputs % OUTPUT_MULTIPLE)])
+        return _einsum("trg,trgo->tgo", _einsum("tgi,trgi->trg", by_group, a), b)[..., :outputs]
 
     def of_part(a: Array, b: Array) -> Array:
         terms = map(of_block, blocks(a, by_group.shape[2]), blocks(b, width // factors.groups))
