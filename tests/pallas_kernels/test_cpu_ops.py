@@ -15,10 +15,11 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these ar
 CPU = all_kernels("cpu")
 
 
-def test_the_linear_matches_its_reference_and_gives_a_row_the_same_bits_in_any_batch():
+@pytest.mark.parametrize("outputs", [99, 3645], ids=["whole", "in three blocks"])
+def test_the_linear_matches_its_reference_and_gives_a_row_the_same_bits_in_any_batch(outputs):
     normal = np.random.default_rng(0).normal
     x = jnp.asarray(normal(size=(50, 577)), jnp.bfloat16)
-    weight = Plain(bf16_bits(jnp.asarray(normal(size=(2, 99, 577)), jnp.float32)))
+    weight = Plain(bf16_bits(jnp.asarray(normal(size=(2, outputs, 577)), jnp.float32)))
     whole = CPU.linear(x, weight, 1, dtype=jnp.float32)
     np.testing.assert_allclose(whole, Ops.linear(x, weight, 1, dtype=jnp.float32), atol=1e-4)
     for rows in slice(49, 50), slice(3, 19), slice(20, 37):
