@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dsv4_jax.backends.hopper import Hopper
 from dsv4_jax.cache.pools import PageTables, Pools, entries_pool
 from dsv4_jax.config.layers import Layer, Makes, Mixture, cut_into_runs
 from dsv4_jax.model import embedding, streams
@@ -20,7 +21,7 @@ from dsv4_jax.model.attention.metadata import attention_metadata
 from dsv4_jax.model.attention.paged import paged_attention
 from dsv4_jax.model.attention.selection import Listed, Selected
 from dsv4_jax.model.layer import BoundLayer, Carry, LayerIndices, Rows, layer_indices, run_layer
-from dsv4_jax.model.model import REFERENCE, Model
+from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Adapters, Params
 from dsv4_jax.model.streams import Streams
 from dsv4_jax.training.gradients import lend_layer, straight_through, trainable
@@ -61,8 +62,8 @@ def gradients(
     slopes: Array,  # [T]: of the loss, by each row's log-probability
 ) -> Params:
     """Returns the loss's gradient by the master weights."""
-    plain, has_kernels = plain_model(model, pack.longest), model.backend is not REFERENCE
-    chunk = max(GPU_CHUNK_ROWS if has_kernels else CHUNK_ROWS, -(-len(slopes) // MOST_CHUNKS))
+    plain, on_gpu = plain_model(model, pack.longest), isinstance(model.backend, Hopper)
+    chunk = max(GPU_CHUNK_ROWS if on_gpu else CHUNK_ROWS, -(-len(slopes) // MOST_CHUNKS))
 
     def logprobs(masters: Params) -> Array:
         params = trainable(masters, packed)
@@ -74,7 +75,7 @@ def gradients(
         return _in_chunks(head, None, rows, HEAD_ROWS)[1]
 
     # Beside kernels, which multiply in FP8 and bfloat16, products in float32 would be a waste.
-    with jax.default_matmul_precision("BF16_BF16_F32" if has_kernels else "highest"):
+    with jax.default_matmul_precision("BF16_BF16_F32" if on_gpu else "highest"):
         return jax.vjp(logprobs, masters)[1](slopes)[0]
 
 
