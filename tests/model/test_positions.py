@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
+from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.families.registry import PRESETS, parse_config
 from dsv4_jax.model.attention.metadata import attention_metadata
 from dsv4_jax.model.attention.rope import frequencies
@@ -22,7 +23,8 @@ def test_compressed_layers_slow_down_between_pairs_15_and_25():
 
 def test_a_token_sees_the_entry_that_it_completes_and_no_later_one():
     position = jnp.array([-1, 0, 126, 127, 128, 255])
-    places = attention_metadata(ONE_DEVICE, HEAVY, None, jnp.zeros_like(position), position)
+    tables = PageTables(None, None)  # one device's metadata only passes them on
+    places = attention_metadata(ONE_DEVICE, HEAVY, tables, jnp.zeros_like(position), position)
     assert places.entry_count.tolist() == [0, 0, 0, 1, 1, 2]
     assert places.new_entry.tolist() == [-1, -1, -1, 0, -1, 1]
     assert places.window_start.tolist() == [0, 0, 0, 0, 1, 128]

@@ -77,7 +77,8 @@ def test_scoring_the_index_a_few_rows_at_a_time_picks_the_same(monkeypatch):
         jnp.array(normal((1, 3, 32, 128))), 0, jnp.array([[2, 0, 1]]), Float32Rows(128)
     )
     queries, weights, position = normal((37, 4, 128)), normal((37, 4)), jnp.arange(300, 337)
-    metadata = attention_metadata(layer.model.layout, layer.spec, None, 0 * position, position)
+    tables = PageTables(keys.table, keys.table)
+    metadata = attention_metadata(layer.model.layout, layer.spec, tables, 0 * position, position)
 
     def picks():
         select = functools.partial(selection.select, layer, queries, weights, keys, metadata)

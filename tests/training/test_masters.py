@@ -104,7 +104,7 @@ def own_llm():
 )
 def test_an_update_reaches_every_placement_and_compiles_no_step(setup):
     (_, params), llm, plain = loaded("window"), new_engine(setup), own_llm()
-    old = engine_scores(llm, PROMPTS)
+    old = engine_scores(plain, PROMPTS)
     plain.update_weights(trained := nudged(params))
     expected = engine_scores(plain, PROMPTS)
     assert (expected != old).all()
