@@ -124,8 +124,6 @@ def save(model: Model, params: Masters, folder: str | os.PathLike[str]) -> None:
 
 def frozen(llm: LLM) -> tuple[Model, Frozen]:
     """Returns an engine's model and its own packed arrays, on which to train an adapter."""
-    if llm.is_sleeping():
-        raise ValueError("The engine is asleep. Call wake_up first.")
     worker = worker_of(llm.engine.runner)
     base, checkpoint = Frozen.of(worker), open_model(llm.settings)
     config, layout = base.model.config, base.model.layout
