@@ -230,7 +230,7 @@ class Replica:
         sharing, roomiest = choose(self.prefixes.first_shard(sequence)), choose(None)
         if sharing == roomiest or not pool.has_room(range(roomiest, roomiest + pages)):
             return sharing
-        own_pages = range(sharing + self.prefixes.cached_pages(sequence), sharing + pages)
+        own_pages = range(sharing + self.prefixes.expected_pages(sequence), sharing + pages)
         return sharing if pool.has_room(own_pages) else roomiest
 
     def _block(self, sequence: Sequence) -> None:

@@ -79,6 +79,11 @@ def test_short_requests_with_one_system_prompt_move_to_shards_with_room():
     assert replies == [plain_output(tokens, 40) for tokens in prompts]
 
 
+def test_a_request_waits_for_a_prefix_that_is_being_computed_rather_than_move():
+    engine = simulated(pages=6, shards=4, snapshots=6)
+    assert placed(engine, prompt(250), prompt(250)) == [(0, 0), (0, 128)]
+
+
 def test_requests_that_come_one_at_a_time_leave_cached_pages_on_every_shard():
     engine, prompts = simulated(pages=8, shards=4, snapshots=8), [prompt(129, i) for i in range(3)]
     assert [first_shards(engine, tokens) for tokens in prompts] == [[(0, 0)], [(2, 0)], [(0, 0)]]
