@@ -82,7 +82,7 @@ def test_scoring_the_index_a_few_rows_at_a_time_picks_the_same(monkeypatch):
 
     def picks():
         select = functools.partial(selection.select, layer, queries, weights, keys, metadata)
-        return jax.jit(lambda: select(None, None)[0])()
+        return jax.jit(lambda: select(None, None)[0].indices)()
 
     at_once = picks()
     monkeypatch.setattr(selection, "INDEX_SCORE_BYTES", 4 * keys.capacity * 16)

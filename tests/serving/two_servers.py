@@ -10,8 +10,6 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 
-import openai
-
 from dsv4_jax.checkpoint.hub import find_tokenizer
 from dsv4_jax.checkpoint.opening import NANO_FOLDER
 from dsv4_jax.config.settings import Settings
@@ -54,6 +52,8 @@ def handoffs(server):
 
 def ask(protocol):
     """A whole reply and a streamed one, each to a new prompt of over two pages."""
+    import openai  # not in the `test` extra, with which other tests import this module
+
     chat = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none").chat.completions
 
     def create(**options):
