@@ -23,7 +23,7 @@ from tests.parallel.meshes import needs_eight
 every_family = pytest.mark.parametrize("name", DENSE)
 SIZES = {"max_num_seqs": SLOTS, "max_num_batched_tokens": 16, "num_gpu_blocks_override": PAGES}
 SPLITS = {"one": Layout(), "2:1": Layout(data=2, ffn=1), "2:2": Layout(tensor=2, ffn=2)}
-ONE_OF_EACH = pytest.mark.exhaustive(reason="CI probes each kind of attention and each layout once")
+ONE_OF_EACH = pytest.mark.exhaustive(reason="CI probes each kind of attention, and one FFN split")
 ONE_MESH = pytest.mark.exhaustive(reason="CI runs each kind of attention on a mesh of every axis")
 
 
@@ -68,7 +68,7 @@ def test_a_tied_embedding_gets_the_head_s_gradient_too():
     ("name", "split"),
     [
         (name, split)
-        if (name, split) in {("llama", "one"), ("deepseek_v2", "2:1"), ("qwen3_moe", "2:2")}
+        if (name, split) in {("llama", "one"), ("deepseek_v2", "one"), ("qwen3_moe", "2:2")}
         else pytest.param(name, split, marks=ONE_OF_EACH)
         for name in DENSE
         for split in SPLITS

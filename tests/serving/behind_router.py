@@ -10,8 +10,6 @@ import struct
 import subprocess
 import sys
 
-import openai
-
 from dsv4_jax.research.tasks import WEATHER_TOOL
 from scripts.soak.process import ServerProcess, wait_until
 from tests.serving.callers import ONE_BUCKET, SUM, WEATHER
@@ -30,6 +28,8 @@ def is_ready(server):
 
 
 def ask(server):
+    import openai  # not in the `test` extra, with which other tests import this module
+
     chat = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none").chat.completions
 
     def create(messages, thinking=False, **options):
