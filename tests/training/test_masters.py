@@ -104,6 +104,7 @@ def own_llm():
 )
 def test_an_update_reaches_every_placement_and_compiles_no_step(setup):
     (_, params), llm, plain = loaded("window"), new_engine(setup), own_llm()
+    engine_scores(llm, PROMPTS)  # to compile. Another test may have left it other weights
     old = engine_scores(plain, PROMPTS)
     plain.update_weights(trained := nudged(params))
     expected = engine_scores(plain, PROMPTS)
