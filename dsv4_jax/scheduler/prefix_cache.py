@@ -68,11 +68,6 @@ class PrefixCache:
         hashes = self._reusable(sequence)
         return self._match(hashes, self._on_device(hashes, self.first_shard(sequence) or 0)).pages
 
-    def expected_pages(self, sequence: Sequence) -> int:
-        """Returns how many pages `sequence` can share once those being computed are done."""
-        coming = (n for n, x in enumerate(self._reusable(sequence), 1) if x in self._producers)
-        return max(self.cached_pages(sequence), max(coming, default=0))
-
     def first_shard(self, sequence: Sequence) -> int | None:
         """Returns the first shard of the cached or running sequences that start like `sequence`.
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterable
-from functools import partial
 from typing import NamedTuple
 
 from dsv4_jax.cache.keys import Match
@@ -221,17 +220,9 @@ class Replica:
         return chunks
 
     def _first_shard(self, sequence: Sequence) -> int:
-        """Chooses the context shard on which the pages of a waiting sequence would start.
-
-        That is where its prefix starts, unless it would wait there and could start elsewhere.
-        """
-        pool, pages = self.entry_pages, self._pages_needed(sequence)
-        choose = partial(pool.first_shard, pages, pages_for(sequence.max_length - 1))
-        sharing, roomiest = choose(self.prefixes.first_shard(sequence)), choose(None)
-        if sharing == roomiest or not pool.has_room(range(roomiest, roomiest + pages)):
-            return sharing
-        own_pages = range(sharing + self.prefixes.expected_pages(sequence), sharing + pages)
-        return sharing if pool.has_room(own_pages) else roomiest
+        """Chooses the context shard on which the pages of a waiting sequence would start."""
+        pages = self._pages_needed(sequence), pages_for(sequence.max_length - 1)
+        return self.entry_pages.first_shard(*pages, self.prefixes.first_shard(sequence))
 
     def _block(self, sequence: Sequence) -> None:
         earlier = self._blocked.get(sequence.caller)

@@ -69,21 +69,6 @@ def test_short_requests_fill_every_shard(length, requests):
     assert engine.scheduler.replicas[0].entry_pages.free == 0
 
 
-def test_short_requests_with_one_system_prompt_move_to_shards_with_room():
-    engine = simulated(slots=32, pages=32, shards=4, step_tokens=8192, snapshots=32)
-    prompts = [prompt(128) + prompt(20, seed) for seed in range(1, 33)]
-    requests = [submit(engine, tokens, outputs=40) for tokens in prompts]
-    most = max(engine.scheduler.counts[0] for _ in engine.run(requests))
-    assert most == 16  # 8 second pages fill shard 1, and 8 more requests then fit on shards 2 and 3
-    replies = [request.output().outputs[0].token_ids for request in requests]
-    assert replies == [plain_output(tokens, 40) for tokens in prompts]
-
-
-def test_a_request_waits_for_a_prefix_that_is_being_computed_rather_than_move():
-    engine = simulated(pages=6, shards=4, snapshots=6)
-    assert placed(engine, prompt(250), prompt(250)) == [(0, 0), (0, 128)]
-
-
 def test_requests_that_come_one_at_a_time_leave_cached_pages_on_every_shard():
     engine, prompts = simulated(pages=8, shards=4, snapshots=8), [prompt(129, i) for i in range(3)]
     assert [first_shards(engine, tokens) for tokens in prompts] == [[(0, 0)], [(2, 0)], [(0, 0)]]
