@@ -11,6 +11,7 @@ import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import pytest
 
 from dsv4_jax import LLM
 from dsv4_jax.checkpoint.opening import open_checkpoint
@@ -102,6 +103,14 @@ def keywords_for(layout):
 
 @functools.cache
 def loaded(setup):
+    """The engine whose weights all tests share. An update would make their order matter."""
+    llm = load(setup)
+    llm.engine.runner.apply_update = lambda: pytest.fail("Update an engine from `load` instead.")
+    return llm
+
+
+def load(setup):
+    """An engine with weights of its own. It still shares the compiled programs."""
     assert setup in ENGINES, f"{setup} is not in the table of engines"
     drafting = {"method": HEADS.get(setup.model), "num_speculative_tokens": setup.drafts}
     llm = LLM(

@@ -16,7 +16,7 @@ from dsv4_jax.runtime import worker as worker_module
 from dsv4_jax.runtime.compile.abstract import abstract_arrays
 from dsv4_jax.runtime.compile.precompile import Signatures, compiling
 from dsv4_jax.tiers.stores import open_store
-from tests.engine.engines import BANKS, DRAFTS, SMALL, STREAMED, Setup, new_engine
+from tests.engine.engines import BANKS, DRAFTS, SMALL, STREAMED, Setup, load, new_engine
 from tests.engine.support import (
     assert_same,
     assert_same_outputs,
@@ -37,6 +37,7 @@ from tests.parallel.meshes import needs_eight
 PROMPTS = [prompt(133), prompt(5, seed=1)]  # two streamed steps, and then small ones
 V4 = "window"  # where the experts lie has no bearing on attention
 FOLDER = golden_folder(V4)
+OFFLOADING = Setup(V4, "auto", rows=STREAMED, offloaded=5)
 pytestmark = pytest.mark.slow
 
 
@@ -46,12 +47,8 @@ def resident_llm(name=V4, **options):
 
 def offloading_llm(name=V4, stores=()):
     """A new engine on a bank that earlier tests have shuffled. GLM's alone drafts."""
-    llm = new_engine(
-        Setup(
-            name, "auto", drafts=DRAFTS[name] if name == "glm" else 0, rows=STREAMED, offloaded=5
-        ),
-        stores,
-    )
+    drafts = DRAFTS[name] if name == "glm" else 0
+    llm = new_engine(OFFLOADING._replace(model=name, drafts=drafts), stores)
     assert worker(llm).params.moe.down is None
     return llm
 
@@ -83,7 +80,7 @@ def test_streamed_and_fetched_experts_give_the_resident_bits(name):
 @needs_eight
 @pytest.mark.parametrize("layout", BANKS.values(), ids=BANKS)
 def test_each_device_of_a_mesh_has_a_bank_of_its_own(layout):
-    llm, resident = (new_engine(Setup(V4, "auto", layout, rows=SMALL, offloaded=n)) for n in (3, 0))
+    llm, resident = (load(Setup(V4, "auto", layout, rows=SMALL, offloaded=n)) for n in (3, 0))
     assert_as_resident(llm, resident)
     assert min(counts(llm)) > 0
     llm.sleep()  # with experts that the steps have moved
@@ -124,7 +121,7 @@ def test_a_tier_serves_resident_and_offloading_engines_alike():
 @pytest.mark.parametrize("by_name", [False, True])
 def test_an_update_reaches_every_expert_wherever_it_lies(by_name, tmp_path):
     """Only one of a joined pair changes, in experts that are resident and in some that are not."""
-    llm, tensors = offloading_llm(), tensors_of(FOLDER)
+    llm, tensors = load(OFFLOADING), tensors_of(FOLDER)
     generate(llm, PROMPTS[1:], hitting())
     changed = {
         name: np.roll(x, 1, axis=0)
@@ -134,19 +131,16 @@ def test_an_update_reaches_every_expert_wherever_it_lies(by_name, tmp_path):
     write_checkpoint(tmp_path, read_json(FOLDER / "config.json"), (tensors | changed).items())
     loaded = open_checkpoint(tmp_path).load(worker(llm).model.dtype)
     (old,) = generate(llm, PROMPTS[1:], traced())
-    try:
-        llm.update_weights(changed if by_name else tmp_path)
-        with compilations() as compiled:
-            (new,) = generate(llm, PROMPTS[1:], traced())
-        assert compiled == []
-        assert new.outputs[0].cumulative_logprob != old.outputs[0].cumulative_logprob
-        assert_as_resident(llm, resident_llm(edit_params=lambda _: loaded))
-    finally:
-        llm.update_weights(FOLDER)
+    llm.update_weights(changed if by_name else tmp_path)
+    with compilations() as compiled:
+        (new,) = generate(llm, PROMPTS[1:], traced())
+    assert compiled == []
+    assert new.outputs[0].cumulative_logprob != old.outputs[0].cumulative_logprob
+    assert_as_resident(llm, resident_llm(edit_params=lambda _: loaded))
 
 
 def test_a_checkpoint_that_the_host_cannot_stage_is_refused_but_named_tensors_are_not(monkeypatch):
-    llm, name = offloading_llm(), "layers.0.attn.attn_sink"
+    llm, name = load(OFFLOADING), "layers.0.attn.attn_sink"
     monkeypatch.setattr(worker_module, "available_host_bytes", lambda: 1000)
     with pytest.raises(CheckpointError, match=r"staged in .* but only .* tensors by name"):
         llm.update_weights(FOLDER)

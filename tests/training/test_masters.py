@@ -16,7 +16,7 @@ from pallas_kernels.formats import numbers
 from tests.checkpoint.compare import bits, differing, tensors_in
 from tests.checkpoint.test_dense import in_fp8
 from tests.checkpoint.test_latent import CUT, written
-from tests.engine.engines import BANKS, SMALL, STREAMED, Setup, new_engine
+from tests.engine.engines import BANKS, SMALL, STREAMED, Setup, load
 from tests.engine.support import compilations, fresh_llm, prompt, worker
 from tests.goldens import golden_folder
 from tests.parallel.meshes import needs_eight
@@ -103,20 +103,17 @@ def own_llm():
     ids=["offloaded", "FFN split", "mesh"],
 )
 def test_an_update_reaches_every_placement_and_compiles_no_step(setup):
-    (_, params), llm, plain = loaded("window"), new_engine(setup), own_llm()
-    engine_scores(llm, PROMPTS)  # to compile. Another test may have left it other weights
-    old = engine_scores(plain, PROMPTS)
+    (_, params), llm, plain = loaded("window"), load(setup), own_llm()
+    old = engine_scores(llm, PROMPTS)
     plain.update_weights(trained := nudged(params))
     expected = engine_scores(plain, PROMPTS)
     assert (expected != old).all()
-    try:
-        llm.update_weights(trained)
-        jax.tree.map(lambda x: x.delete(), trained)  # as a trainer's donation would
-        with compilations() as compiled:
-            assert_same_bits(engine_scores(llm, PROMPTS), expected)
-        assert compiled == []
-    finally:
-        llm.update_weights(params)  # other tests share these weights
+    llm.update_weights(trained)
+    jax.tree.map(lambda x: x.delete(), trained)  # as a trainer's donation would
+    with compilations() as compiled:
+        assert_same_bits(engine_scores(llm, PROMPTS), expected)
+    assert compiled == []
+    llm.update_weights(params)
     assert_same_bits(engine_scores(llm, PROMPTS), old)
 
 
