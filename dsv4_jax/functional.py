@@ -40,7 +40,7 @@ from dsv4_jax.runtime.startup import open_model
 from dsv4_jax.sampling.params import SamplingParams
 from dsv4_jax.training.frozen import Frozen, no_masters
 from dsv4_jax.training.logprobs import batch_logprobs
-from dsv4_jax.training.packing import Pack, positions
+from dsv4_jax.training.packing import Pack, Weights, positions
 
 __all__ = [
     "Adapter",
@@ -123,9 +123,9 @@ def save(model: Model, params: Masters, folder: str | os.PathLike[str]) -> None:
 
 
 def frozen(llm: LLM) -> tuple[Model, Frozen]:
-    """Returns an engine's model and its own packed arrays, on which to train an adapter."""
+    """Returns an engine's model, and a view of its packed weights on which to train an adapter."""
     worker = worker_of(llm.engine.runner)
-    base, checkpoint = Frozen.of(worker), open_model(llm.settings)
+    base, checkpoint = Frozen.of(llm), open_model(llm.settings)
     config, layout = base.model.config, base.model.layout
     return Model(config, worker.mesh, layout, checkpoint, worker.engram_tables), base
 
@@ -203,12 +203,13 @@ def _token_logprobs(
 ) -> Array:
     config, device, length = model.config, model.mesh.devices.flat[0], ids.shape[-1]
     if isinstance(params, Frozen):
-        engine, masters, packed = params.model, no_masters(), params.packed
+        engine, masters, (packed, bank) = params.model, no_masters(), params.weights()
     else:
         # A TPU's kernels read weights that have been repacked on the host.
         kernels = "xla" if device.platform == "tpu" else "auto"
         engine = build_model(config, dtype, kernels, device, model._layout)
         masters, packed = params.weights, pack(jax.lax.stop_gradient(params), engine.dtype)
+        bank = None
     if adapter is not None:
         stacks = pack_adapter(config, adapter, max(adapter.ranks.values()))
         masters = masters.replace(adapters=stacks)
@@ -219,7 +220,8 @@ def _token_logprobs(
     batch = Pack(known, position, lookups, longest=length, sequences=length if is_packed else 1)
     # The parameters may have been moved since they were loaded, to a mesh of the user's own.
     mesh = model.mesh if model.mesh.size > 1 else _mesh_of(params, ids)
-    logprobs = batch_logprobs(engine, mesh, inverse_temperature, masters, packed, batch)
+    weights = Weights(packed, bank)
+    logprobs = batch_logprobs(engine, mesh, inverse_temperature, masters, weights, batch)
     # JAX cannot raise under jit, so a sequence's results are NaN from its first bad id on.
     column = jnp.arange(length)
     spoilt = jax.lax.cummax(jnp.where(known != rows, column, -1), axis=1) >= column - position
@@ -277,6 +279,7 @@ def _check_base(model: Model, params: Masters | Frozen, dtype: str) -> None:
     check_same_model("The frozen base's model", params.model.config, model.config)
     if dtype == "float32" and params.model.dtype != jnp.float32:
         raise ValueError('dtype is "float32", but the frozen base is from an engine that rounds.')
+    params.check_not_captured()
 
 
 def _check_params(model: Model, params: Masters) -> None:

@@ -110,7 +110,7 @@ def test_a_trainer_is_lent_no_weights_that_are_asleep_or_dropped(llm):
     llm.sleep()
     assert_refused()
     llm.wake_up(["weights"])  # the KV cache may sleep on
-    assert functional.frozen(llm)[1].packed.attention.kv_gain.any()
+    assert functional.frozen(llm)[1].weights().params.attention.kv_gain.any()
     llm.sleep(2)
     llm.wake_up()
     assert_refused()

@@ -1,9 +1,10 @@
 """Runs random prompts through an engine at temperature 1, and times them by wall clock."""
 
 import dataclasses
+import itertools
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from dsv4_jax.bench.cuts import CUTS
 from dsv4_jax.bench.timing import Activity, record
 from dsv4_jax.cache.pages import pages_for
+from dsv4_jax.checkpoint.adapters.adapter import Adapter
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.engine.limits import random_prompts
 from dsv4_jax.engine.request import Request
@@ -114,8 +116,14 @@ class Decoding:
 class Workload:
     """Sends random prompts of `context` tokens. No two are alike, so none hits the prefix cache."""
 
-    def __init__(self, llm: LLM, context: int = CONTEXT) -> None:
+    def __init__(
+        self,
+        llm: LLM,
+        context: int = CONTEXT,
+        adapters: Sequence[Adapter] = (),  # the requests that `decoding` makes take them in turn
+    ) -> None:
         self.llm, self._context, self._random = llm, context, np.random.default_rng(context)
+        self._adapters = [llm.adapters.get(adapter) for adapter in adapters]
 
     def prefill(self) -> float:
         """Prefills one new prompt, and returns the seconds that it took."""
@@ -135,7 +143,8 @@ class Workload:
     def decoding(self, batch: int) -> Iterator[Decoding]:
         """Prefills `batch` prompts in `LLM.generate`'s loop, and yields them as they decode."""
         engine, params = self.llm.engine, SamplingParams(max_tokens=None, ignore_eos=True)
-        requests = [engine.prepare(Prompt(prompt), params) for prompt in self._prompts(batch)]
+        each = map(engine.compile(params).with_adapter, itertools.cycle(self._adapters or [None]))
+        requests = [*map(engine.prepare, map(Prompt, self._prompts(batch)), each)]
         (last,) = requests[-1].choices
         with closing(engine.run(requests)) as steps:
             while not (last.generated or last.finish_reason):

@@ -129,7 +129,9 @@ class DeviceExperts:
 
     def __init__(self, bank: ExpertBank, pinned: Any) -> None:
         self.bank, self._pinned = bank, pinned  # `Matrices` of `PinnedArray`, or None
-        self.expert_map = np.array(bank.expert_map)
+        # JAX cannot know that a trainer's program still reads pinned memory. A copy on the device
+        # is queued behind any such program, so reading the copy waits for it.
+        self.expert_map = np.array(_copied(bank.expert_map) if pinned else bank.expert_map)
 
     def write(self, matrix: int, layer: int, first: int, packed: Grouped) -> None:
         """Stores the experts of `packed` [1, n, ...], from `first` on."""
@@ -205,6 +207,11 @@ def _copy_experts(
         return pieces.place(target, _take(source, (0, row)), (index[0], index[1] + row - start))
 
     return lax.fori_loop(start, stop, copy, target)
+
+
+@loading_jit
+def _copied(x: Array) -> Array:
+    return jnp.copy(x)
 
 
 @loading_jit

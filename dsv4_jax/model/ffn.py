@@ -75,7 +75,9 @@ def _mixture(
         rows = exchange.dispatch(plain(x), routing_weights)
 
     matrices, options = (weights.gate_up, weights.down, layer), dict[str, Any](limit=limit)
-    if bank is not None:
+    if bank and bank.read_only:
+        matrices = *bank.copy_layer(layer), 0
+    elif bank:
         bank, options["slots"] = bank.gather(rows[1], layer)
         matrices = *bank.slots, 0
     if not exchange:

@@ -171,7 +171,8 @@ def _run_layers(
         carry, choices = run_layer(layer, rows, carry, attend, forced.experts)
         return carry, (choices, streams.settle(model, carry.streams).values)
 
-    if carry.bank is not None and (streamed := _streamed(model, specs, first, len(rows.slot))):
+    streamed = _streamed(model, specs, first, len(rows.slot))
+    if streamed and carry.bank and not carry.bank.read_only:
         carry = carry._replace(bank=carry.bank.start_streaming(streamed))
     carry, outputs = scan_layers(model, params, specs, first, forced, run, carry)
     return carry._replace(bank=carry.bank and carry.bank.stop_streaming()), outputs

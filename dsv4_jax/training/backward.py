@@ -25,7 +25,7 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Adapters, Params
 from dsv4_jax.model.streams import Streams
 from dsv4_jax.training.gradients import lend_layer, straight_through, trainable
-from dsv4_jax.training.packing import Pack, Record, storable
+from dsv4_jax.training.packing import Pack, Record, Weights, storable
 from dsv4_jax.training.plain_ops import plain_model
 from pallas_kernels.formats.numbers import widen
 from pallas_kernels.tiling import from_tiles, to_tiles
@@ -56,7 +56,7 @@ def gradients(
     model: Model,
     inverse_temperature: float,
     masters: Params,
-    packed: Params,
+    weights: Weights,
     pack: Pack,
     record: Record,
     slopes: Array,  # [T]: of the loss, by each row's log-probability
@@ -66,10 +66,10 @@ def gradients(
     chunk = max(GPU_CHUNK_ROWS if on_gpu else CHUNK_ROWS, -(-len(slopes) // MOST_CHUNKS))
 
     def logprobs(masters: Params) -> Array:
-        params = trainable(masters, packed)
+        params = trainable(masters, weights.params)
         embedded = embedding.embed(plain, params, pack.token)
         layers = list(_by_layer(model, record, lax.stop_gradient(embedded)))
-        last = _backbone(plain, chunk, masters, packed, pack, embedded, layers)
+        last = _backbone(plain, chunk, masters, weights, pack, embedded, layers)
         rows = streams.end(plain, _as_recorded(last, record.hidden_states[-1])), pack.following
         head = partial(_head, plain, inverse_temperature, params)
         return _in_chunks(head, None, rows, HEAD_ROWS)[1]
@@ -92,7 +92,7 @@ def _backbone(
     model: Model,
     chunk: int,
     masters: Params,
-    packed: Params,
+    weights: Weights,
     pack: Pack,
     embedded: Array,
     layers: list[Recorded],
@@ -107,7 +107,7 @@ def _backbone(
     def pattern(specs: tuple[Layer, ...], between: Between, inputs: list[Any]) -> Any:
         for spec, own in zip(specs, inputs, strict=True):
             layer = jax.checkpoint(partial(_layer, model, spec, chunk))
-            between = layer(packed, rows, between, *own)
+            between = layer(weights, rows, between, *own)
         return between, None
 
     by_layer = [(layer_indices(config, number), each) for number, each in enumerate(layers)]
@@ -123,14 +123,14 @@ def _layer(
     model: Model,
     spec: Layer,
     chunk: int,
-    packed: Params,
+    weights: Weights,
     rows: Rows,
     between: Between,
     indices: LayerIndices,
     recorded: Recorded,
 ) -> Between:
     """Runs a layer on stacks that hold it alone. It borrows its picks, so it needs no indexer."""
-    masters, own = between.masters, {}
+    (packed, bank), masters, own = weights, between.masters, {}
     for name, index in _stacks(spec, indices).items():
         stacks, sources = lend_layer(getattr(masters, name), index)
         masters = masters.replace(**{name: stacks})
@@ -145,7 +145,11 @@ def _layer(
             lent[name] = trainable(sources, jax.tree.map(one, packed.adapters.factors[name]))
         masters, own["adapters"] = masters.replace(adapters=Adapters(factors)), Adapters(lent)
     spec = replace(spec, makes=spec.makes & Makes.ENTRIES)
-    if isinstance(spec.ffn, Mixture):  # the plain op itself reaches other devices' experts
+    if isinstance(spec.ffn, Mixture):
+        if bank:
+            gate_up, down = bank.copy_layer(indices.ffn)
+            own["moe"] = own["moe"].replace(gate_up=gate_up, down=down)
+        # The plain op itself reaches other devices' experts.
         spec = replace(spec, ffn=replace(spec.ffn, experts=own["moe"].down.shape[1]))
     layer = BoundLayer(model, spec, packed.replace(**own), LayerIndices._make(0 for _ in indices))
 

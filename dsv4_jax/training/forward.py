@@ -20,7 +20,7 @@ from dsv4_jax.model.replay import choice_widths
 from dsv4_jax.model.step import forward
 from dsv4_jax.parallel.layout import DATA
 from dsv4_jax.sampling.logprobs import log_softmax
-from dsv4_jax.training.packing import Pack, Record, storable
+from dsv4_jax.training.packing import Pack, Record, Weights, storable
 from pallas_kernels.tiling import in_fixed_tiles
 
 # The most rows and sequences in a step, and the most rows that have logits at once.
@@ -31,11 +31,11 @@ Results = tuple[Array, Record | None]
 
 
 def score(
-    model: Model, inverse_temperature: float, params: Params, pack: Pack, *, recording: bool
+    model: Model, inverse_temperature: float, weights: Weights, pack: Pack, *, recording: bool
 ) -> Results:
     """Returns the log-probability [T] of the token after each row, and a `Record` if asked."""
     # XLA would fold constant inputs at compile time, with other arithmetic than the device's.
-    params, pack = lax.optimization_barrier((params, pack))
+    (params, bank), pack = lax.optimization_barrier((weights, pack))
     count, slots = len(pack.token), min(pack.sequences, STEP_SLOTS)
     bucket = min(count + -count % ROW_MULTIPLE, STEP_ROWS)
     # Slots and pages are handed out in rings, which have room for all the sequences of one step.
@@ -53,7 +53,7 @@ def score(
         engram_rows = None if pack.engram_rows is None else pack.engram_rows[row]
         rows = Rows(pack.token[row], slot, pack.position[row], engram_rows=engram_rows)
         rows = rows._replace(adapter=jnp.zeros_like(slot) if params.adapters else None)
-        out = forward(model, params, pools, PageTables(table, table), rows)
+        out = forward(model, params, pools, PageTables(table, table), rows, bank=bank)
 
         head = partial(_score_tile, model, inverse_temperature, params)
         tile = min(HEAD_ROWS, bucket // 2)

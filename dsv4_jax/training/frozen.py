@@ -1,32 +1,38 @@
 """Lends an engine's packed weights to the trainer, as a base on which only an adapter is learnt."""
 
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Self
 
-from flax import struct
+import jax
+import jax.numpy as jnp
 
+from dsv4_jax.llm import LLM
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.runtime.worker import Worker
+from dsv4_jax.runtime.runner import worker_of
+from dsv4_jax.training.packing import Weights
 
 
-class Frozen(struct.PyTreeNode):
-    """Holds an engine's own arrays, with the ops and the dtype with which it reads them."""
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
+class Frozen:
+    """Stands for an engine's present weights, with the ops and the dtype that it reads them with.
 
-    packed: Params
-    model: Model = struct.field(pytree_node=False)
+    Each step replaces the arrays of offloaded experts, and each update replaces them all. So this
+    pytree looks up its leaves whenever it is flattened.
+    """
+
+    model: Model
+    weights: Callable[[], Weights]
 
     @classmethod
-    def of(cls, worker: Worker) -> Self:
-        """Takes the backbone's weights without copying them."""
-        if not worker.has_weights:
-            raise ValueError(
-                "The engine's weights are asleep, or were dropped by a sleep at level 2. "
-                'Call wake_up(["weights"]) or update_weights first.'
-            )
+    def of(cls, llm: LLM) -> Self:
+        """Borrows the backbone's weights without copying them."""
+        worker = worker_of(llm.engine.runner)
         model, layout = worker.model, worker.model.layout
         obstacles = {
-            "offloaded experts": worker.experts,
             "ffn_parallel_size": layout.ffn,
             "decode_context_parallel_size": layout.context > 1,
             "several hosts": worker.settings.nnodes > 1,
@@ -34,10 +40,41 @@ class Frozen(struct.PyTreeNode):
         }
         if obstacle := next((name for name, applies in obstacles.items() if applies), None):
             raise ValueError(f"The trainer cannot use the weights of an engine with {obstacle}.")
-        return cls(worker.params.replace(draft=None), replace(model, config=model.config.backbone))
+        _present_weights(llm)  # to refuse a sleeping engine at once
+        return cls(replace(model, config=model.config.backbone), partial(_present_weights, llm))
+
+    def check_not_captured(self) -> None:
+        """Raises ValueError if a program that is being traced would hold the bank as a constant.
+
+        Later steps move experts in host memory, and the program would read them by a stale map.
+        """
+        bank, is_tracing = self.weights().bank, isinstance(jnp.zeros(1), jax.core.Tracer)
+        if bank and is_tracing and not isinstance(bank.expert_map, jax.core.Tracer):
+            raise ValueError(
+                "A base with offloaded experts must be an argument of the jitted function, and "
+                "not a value that it closes over, since the engine keeps moving those experts."
+            )
+
+    def tree_flatten(self) -> tuple[Weights, Model]:
+        return self.weights(), self.model
+
+    @classmethod
+    def tree_unflatten(cls, model: Model, children: Any) -> Self:
+        return cls(model, partial(Weights, *children))
 
 
 def no_masters() -> Params:
     """Returns master weights that freeze every parameter."""
     nothing: dict[str, Any] = dict.fromkeys(field.name for field in fields(Params))
     return Params(**nothing)
+
+
+def _present_weights(llm: LLM) -> Weights:
+    worker = worker_of(llm.engine.runner)
+    if not worker.has_weights:
+        raise ValueError(
+            "The engine's weights are asleep, or were dropped by a sleep at level 2. "
+            'Call wake_up(["weights"]) or update_weights first.'
+        )
+    bank = worker.experts.bank.replace(read_only=True) if worker.experts else None
+    return Weights(worker.params.replace(draft=None), bank)

@@ -15,9 +15,9 @@ from dsv4_jax.families.registry import describe_params
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.layout import DATA, AnyMesh
-from dsv4_jax.parallel.sharding import REPLICATED
+from dsv4_jax.parallel.sharding import BANKS, REPLICATED
 from dsv4_jax.training import backward, forward
-from dsv4_jax.training.packing import Pack
+from dsv4_jax.training.packing import Pack, Weights
 
 
 def batch_logprobs(
@@ -25,46 +25,47 @@ def batch_logprobs(
     mesh: AnyMesh | None,  # the layout's or, for a model of one device, any mesh of replicas
     inverse_temperature: float,
     masters: Params,  # they get the gradient, and are not read. None freezes a parameter
-    packed: Params,  # as an engine holds them
+    weights: Weights,
     batch: Pack,  # with arrays [B, T, ...], and the bounds of one of its B rows
 ) -> Array:
     """Returns the log-probability [B, T] of the token after each. Replicas share out the B rows."""
 
-    def on_device(masters: Params, packed: Params, batch: Pack) -> Array:
+    def on_device(masters: Params, weights: Weights, batch: Pack) -> Array:
         pack = jax.tree.map(lambda x: lax.collapse(x, 0, 2), batch)
         pack = pack.replace(sequences=len(batch.token) * batch.sequences)
-        logprobs = _logprobs(model, inverse_temperature, masters, packed, pack)
+        logprobs = _logprobs(model, inverse_temperature, masters, weights, pack)
         return logprobs.reshape(batch.token.shape)
 
     if mesh is None:
-        return on_device(masters, packed, batch)
+        return on_device(masters, weights, batch)
     replicas = (DATA,) if model.layout.devices > 1 else mesh.axis_names
     count, multiple = len(batch.token), math.prod(mesh.shape[axis] for axis in replicas)
     batch = jax.tree.map(lambda x: jnp.resize(x, (count + -count % multiple, *x.shape[1:])), batch)
-    weights = weight_specs(describe_params(model.config), model.layout).replace(adapters=REPLICATED)
-    learnt = weights.replace(**{name: None for name, x in vars(masters).items() if x is None})
+    params = weight_specs(describe_params(model.config), model.layout).replace(adapters=REPLICATED)
+    learnt = params.replace(**{name: None for name, x in vars(masters).items() if x is None})
     rows = PartitionSpec(replicas)
-    specs: Any = {"in_specs": (learnt, weights, rows), "out_specs": rows, "check_vma": False}
-    return jax.shard_map(on_device, mesh=mesh, **specs)(masters, packed, batch)[:count]
+    inputs = learnt, Weights(params, BANKS), rows  # type: ignore[arg-type]
+    specs: Any = {"in_specs": inputs, "out_specs": rows, "check_vma": False}
+    return jax.shard_map(on_device, mesh=mesh, **specs)(masters, weights, batch)[:count]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _logprobs(
-    model: Model, inverse_temperature: float, masters: Params, packed: Params, pack: Pack
+    model: Model, inverse_temperature: float, masters: Params, weights: Weights, pack: Pack
 ) -> Array:
-    return _score(model, inverse_temperature, recording=False)(packed, pack)[0]
+    return _score(model, inverse_temperature, recording=False)(weights, pack)[0]
 
 
 def _forward(
-    model: Model, inverse_temperature: float, masters: Params, packed: Params, pack: Pack
+    model: Model, inverse_temperature: float, masters: Params, weights: Weights, pack: Pack
 ) -> Any:
-    logprobs, record = _score(model, inverse_temperature, recording=True)(packed, pack)
-    return logprobs, (masters, packed, pack, record)
+    logprobs, record = _score(model, inverse_temperature, recording=True)(weights, pack)
+    return logprobs, (masters, weights, pack, record)
 
 
 def _backward(model: Model, inverse_temperature: float, kept: Any, slopes: Array) -> Any:
-    masters, packed, pack, record = kept
-    found = backward.gradients(model, inverse_temperature, masters, packed, pack, record, slopes)
+    masters, weights, pack, record = kept
+    found = backward.gradients(model, inverse_temperature, masters, weights, pack, record, slopes)
     return found, None, None
 
 

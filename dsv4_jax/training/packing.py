@@ -1,4 +1,4 @@
-"""Describes sequences that lie end to end in one list of rows."""
+"""Describes what the trainer's two passes read: weights, and sequences that lie end to end."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,16 @@ from flax import struct
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from dsv4_jax.model.params import Params
+from pallas_kernels.expert_bank.reference import ExpertBank
 from pallas_kernels.formats.numbers import bf16_bits
+
+
+class Weights(NamedTuple):
+    """Holds packed weights, as an engine does."""
+
+    params: Params
+    bank: ExpertBank | None = None  # the routed experts, if they are offloaded. It is read-only
 
 
 class Pack(struct.PyTreeNode):

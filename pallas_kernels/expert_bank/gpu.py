@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.expert_bank import gpu_streaming
-from pallas_kernels.expert_bank.reference import OLDEST, ExpertBank, Moves
+from pallas_kernels.expert_bank.reference import OLDEST, ExpertBank, Matrices, Moves
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import block_prefix, fold, sync_block
@@ -45,6 +45,12 @@ class PinnedExpertBank(ExpertBank):
 
     def move(self, moves: Moves, layer: Index) -> Self:
         return _move(self, moves, layer)
+
+    def read_host(self, target: Matrices, slots: Array, layer: Index) -> Matrices:
+        # A bank with no resident expert has none to evict, so its moves only read the host.
+        staging = self.replace(slots=target, expert_map=self.expert_map[:, : self.offloaded])
+        moves = Moves(jnp.array([self.offloaded]), jnp.arange(self.offloaded), slots)
+        return _move(staging, moves, layer).slots
 
 
 @jax.jit

@@ -41,6 +41,8 @@ class ExpertBank(struct.PyTreeNode):
     counts: Array  # [1, 2] int32: needed experts that were resident, and that were not
     offloaded: int = struct.field(pytree_node=False)
     streaming: bool = struct.field(pytree_node=False, default=False)
+    # Its reader cannot hand back a changed bank, and so uses `copy_layer` in place of `gather`.
+    read_only: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def layers(self) -> int:
@@ -69,6 +71,16 @@ class ExpertBank(struct.PyTreeNode):
         locations = self.expert_map[layer]
         bank = self._count(self._needed(chosen), locations).await_layer(chosen, layer)
         return bank, self.slot_of(layer, locations)
+
+    def copy_layer(self, layer: Index) -> Matrices:
+        """Returns a copy [1, E, ...] of a layer's experts in order, and leaves the bank alone."""
+        locations = self.expert_map[layer]
+        copy = jax.tree.map(lambda x: x[:, self.slot_of(layer, locations)], self.slots)
+        return self.read_host(copy, jnp.argsort(locations)[self.resident :], layer)
+
+    def read_host(self, target: Matrices, slots: Array, layer: Index) -> Matrices:
+        """Copies each of the layer's rows of host memory to its place in `slots` [offloaded]."""
+        return jax.tree.map(lambda x, host: x.at[0, slots].set(host[layer]), target, self.host)
 
     def start_streaming(self, layers: range) -> Self:
         """Makes `gather` stage whole layers and leave the cache alone, until `stop_streaming`.

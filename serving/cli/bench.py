@@ -22,6 +22,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVE_SIZES = {"streams": 64, "input_len": 256, "output_len": 512}
 COMMON_PARTS = "prefill", "decode"
 FLASH_PARTS = *COMMON_PARTS, "host", "startup", "transformers"
+LORA_PARTS = "decode", "train"
 
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +64,11 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
 
     add = add_kind("train", "a gradient against a prefill, and an update against a copy", _train)
     add("--profile", action="store_true", help="also the time of the longest kernels")
+
+    add = add_kind("lora", "decoding with adapters, and training one on the whole V4-Flash", _lora)
+    meaning = "some of: %(choices)s"
+    add("--only", nargs="+", choices=LORA_PARTS, default=LORA_PARTS, metavar="PART", help=meaning)
+    add("--profile", action="store_true", help="also the time of each kernel in decode")
 
     add = add_kind("serve", "streams over gRPC and HTTP against the engine alone", _serve)
     add("--model", choices=[*FLASH_CUTS, "nano"], default="flash-64")
@@ -155,6 +161,12 @@ def _train(args: argparse.Namespace) -> Iterator["Result"]:
     from dsv4_jax.bench import training
 
     return training.measure(profile=args.profile)
+
+
+def _lora(args: argparse.Namespace) -> Iterator["Result"]:
+    from dsv4_jax.bench.training import adapters
+
+    return adapters.measure(args.only, profile=args.profile)
 
 
 def _tier(args: argparse.Namespace) -> list["Result"]:

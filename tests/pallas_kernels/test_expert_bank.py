@@ -113,6 +113,16 @@ def test_needed_experts_arrive_the_oldest_leave_and_none_is_lost(experts, offloa
                 assert np.array_equal(np.asarray(got)[0, 0], whole[layer, expert])
 
 
+@each_bank
+def test_a_layer_is_copied_in_order_and_the_bank_is_only_read(experts, offloaded, words, pinned):
+    store = filled(matrices := random_matrices(experts, words), offloaded, pinned)
+    store.bank, _ = gather_each_layer(store.bank, np.full((LAYERS, 1), experts - 1), False)
+    copy_layer = jax.jit(type(store.bank).copy_layer)
+    for layer in [*range(LAYERS)] * 2:  # the second round would see what the first had spoilt
+        both = map(jax.tree.leaves, (copy_layer(store.bank, layer), matrices))
+        assert all(np.array_equal(got[0], whole[layer]) for got, whole in zip(*both, strict=True))
+
+
 @pytest.mark.lowering
 @needs_mosaic
 @pytest.mark.parametrize("streamed", [False, True])

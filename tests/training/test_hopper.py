@@ -14,7 +14,7 @@ from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.spec import map_specs
 from dsv4_jax.training.logprobs import batch_logprobs
-from dsv4_jax.training.packing import Pack
+from dsv4_jax.training.packing import Pack, Weights
 from tests.pallas_kernels.cases import needs_mosaic
 from tests.training.support import assert_same_bits
 
@@ -51,7 +51,9 @@ def test_its_gradient_lowers_for_cuda(preset):
 
     def loss(masters, packed, tokens):
         batch = Pack(tokens, jnp.arange(length)[None], None, longest=length, sequences=1)
-        return batch_logprobs(HOPPER.model(config), None, 1.0, masters, packed, batch).mean()
+        return batch_logprobs(
+            HOPPER.model(config), None, 1.0, masters, Weights(packed), batch
+        ).mean()
 
     traced = jax.jit(jax.grad(loss)).trace(masters, packed, np.zeros((1, length), np.int32))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
