@@ -1,5 +1,7 @@
 """Runs a model on the Mosaic GPU kernels, which need a Hopper GPU."""
 
+from typing import Any
+
 from dsv4_jax.backends.limits import supported_ops
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.model.model import Backend, Model, Scratch
@@ -12,6 +14,14 @@ class Hopper(Backend):
 
     def ops(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> Ops:
         return supported_ops("gpu", config, layout)
+
+    def has_kernel(self, ops: Ops, op: str, weight: Any) -> bool:
+        # The kernels cannot be imported with an older JAX, which may still import this module.
+        from pallas_kernels.hopper.matmul_widening import TiledWeights
+        from pallas_kernels.linear.gpu import takes
+
+        products = {"linear": takes, "grouped_linear": TiledWeights.takes}
+        return op in ops.kernels and (op not in products or products[op](weight))
 
     def peak_scratch(self, model: Model, parts: Scratch) -> int:
         """Estimates a step's peak scratch, given that some parts reuse each other's memory.

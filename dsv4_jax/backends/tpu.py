@@ -1,5 +1,7 @@
 """Runs a model on the Pallas TPU kernels, which need memory layouts of their own."""
 
+from typing import Any
+
 import jax
 
 from dsv4_jax.backends.limits import supported_ops
@@ -21,6 +23,9 @@ class Tpu(Backend):
 
     def ops(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> Ops:
         return supported_ops("tpu", config, layout)
+
+    def has_kernel(self, ops: Ops, op: str, weight: Any) -> bool:
+        return op in ops.kernels
 
     def check(self, model: Model, device: jax.Device) -> None:
         check_kernels(model, device, host_device())

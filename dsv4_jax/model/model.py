@@ -1,7 +1,7 @@
 """Defines `Model`, which holds all that is static, and the `Backend` that it runs on."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,10 @@ class Backend:
     def model(self, config: ModelConfig, layout: Layout = ONE_DEVICE) -> "Model":
         """Returns the model on this backend's ops, with bfloat16 activations."""
         return Model(config, jnp.bfloat16, self.ops(config, layout), layout, self)
+
+    def has_kernel(self, ops: Ops, op: str, weight: Any) -> bool:
+        """Says whether a kernel runs `op`, and not XLA. Only matrix products look at `weight`."""
+        return False
 
     def check(self, model: "Model", device: jax.Device) -> None:
         """Raises RuntimeError if the kernels cannot be trusted on this device."""

@@ -39,14 +39,18 @@ class _Repeated(struct.PyTreeNode):
         return jnp.concatenate([self.weight.expand(layer)] * self.copies)
 
 
-def _needs_whole_shapes(model: Model, op: str) -> bool:
-    is_kernel = getattr(model.ops, op).__module__.endswith((".gpu", ".tpu"))
-    return model.layout.tensor > 1 and not is_kernel
+def _needs_whole_shapes(model: Model, op: str, weight: Any) -> bool:
+    return model.layout.tensor > 1 and not model.backend.has_kernel(model.ops, op, weight)
 
 
-def on_own_part(model: Model, op: str, function: Callable[..., Array], *parts: Any) -> Array:
+def on_own_part(
+    model: Model,
+    op: str,
+    function: Callable[..., Array],
+    *parts: Any,  # if the op multiplies by a weight, that is the last
+) -> Array:
     """Returns `function(*parts)`, which calls `op`. The parts and the result are cut on axis 1."""
-    if not _needs_whole_shapes(model, op):
+    if not _needs_whole_shapes(model, op, parts[-1]):
         return function(*parts)
     copies = model.layout.tensor
 
@@ -62,8 +66,8 @@ def on_own_part(model: Model, op: str, function: Callable[..., Array], *parts: A
 
 def own_linear(model: Model, x: Operand, weight: Dense, layer: Index, **options: Any) -> Array:
     """Returns this shard's outputs of a linear whose weight is cut."""
-    if isinstance(weight, Plain) and _needs_whole_shapes(model, "linear"):  # repeat one layer only
-        weight, layer = jax.tree.map(lambda x: x[layer][None], weight), 0
+    if isinstance(weight, Plain) and _needs_whole_shapes(model, "linear", weight):
+        weight, layer = jax.tree.map(lambda x: x[layer][None], weight), 0  # to repeat only this
     return on_own_part(model, "linear", lambda w: model.ops.linear(x, w, layer, **options), weight)
 
 

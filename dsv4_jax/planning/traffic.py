@@ -66,11 +66,6 @@ def step_traffic(
     return (traffic,)
 
 
-def collective_bytes(jaxpr: Jaxpr, layout: Layout) -> int:
-    """Returns the bytes that each device sends, and so receives, in all-gathers and all-to-alls."""
-    return sum(runs * size for runs, size in _collectives(_used(jaxpr), layout))
-
-
 def _usual_rows(pages: float, source: Array | Stored, usual: float) -> int:
     """Returns the rows in a list of `Ops.send_rows`, if a shard's queries read so many `pages`."""
     if isinstance(source, Stored):

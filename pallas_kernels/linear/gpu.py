@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.activations import Operand, Quantized, plain
-from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Dense, Fp8, Index
+from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Dense, Fp8, Index, Plain
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
@@ -66,7 +66,8 @@ def quantized_linear(x: Array, scales: Array, weight: Fp8, layer: Index, dtype: 
 def takes(weight: Dense) -> bool:
     """Says whether the kernels support this weight's type, shape and scale blocks."""
     rows, columns = weight.shape[-2:]
-    known = weight.block in BLOCKS if isinstance(weight, Fp8) else weight.values.dtype == jnp.uint16
+    is_bf16 = isinstance(weight, Plain) and weight.values.dtype == jnp.uint16
+    known = is_bf16 or (isinstance(weight, Fp8) and weight.block in BLOCKS)
     return known and rows % 8 == 0 and columns % (TILE_IN // 2) == 0 and columns >= TILE_IN
 
 

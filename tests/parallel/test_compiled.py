@@ -16,12 +16,12 @@ from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
 from dsv4_jax.planning.estimate import plan
-from dsv4_jax.planning.traffic import collective_bytes, step_traffic
+from dsv4_jax.planning.traffic import Traffic, step_traffic
 from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_state, abstract_step
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.fit.weights import device_bytes
 from pallas_kernels.ops import Ops
-from tests.compiling import UNOPTIMISED, primitives
+from tests.compiling import UNOPTIMISED, primitives, without_dead_code
 from tests.engine.engines import keywords_for
 from tests.pallas_kernels.cases import needs_mosaic
 from tests.parallel.meshes import MIXED, label, mesh_of, needs_eight
@@ -82,7 +82,8 @@ def test_a_decode_step_sends_the_same_at_4k_and_at_1m_and_a_plan_says_how_much()
     short, long = (sorted(collectives(compiled(n)[1].as_text()), key=repr) for n in (4096, LONG))
     assert short == long
     sent = sum(each.size * (each.devices - 1) // each.devices for each in long)
-    assert sent == collective_bytes(compiled(LONG)[0].jaxpr.jaxpr, MIXED) > 0
+    (planned := Traffic(MIXED)).count(without_dead_code(compiled(LONG)[0].jaxpr.jaxpr))
+    assert sent == planned.within > 0
 
 
 @pytest.mark.slow
