@@ -197,7 +197,7 @@ class AsyncLLM:
                 engine.forget()
             engine.fall_asleep(level)
 
-        check_level(level)  # before any request is aborted
+        check_level(level)  # before any request is waited for
         await self._admin(AdminCall(sleep, mode))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:

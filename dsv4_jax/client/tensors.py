@@ -24,14 +24,15 @@ def pack_tensors(tensors: Mapping[str, np.ndarray]) -> Iterator[pb.UpdateTensors
 
 
 class TensorReceiver:
-    """Gathers tensors from their headers and data, in at most `room` bytes."""
+    """Gathers tensors from their headers and data."""
 
-    def __init__(self, room: int) -> None:
-        self._room, self._used = room, 0
+    def __init__(self) -> None:
+        self.used = 0  # bytes, counting the data that are still to come
         self._tensors: dict[str, np.ndarray] = {}
         self._unfilled = np.empty(0, np.uint8)  # what is left of the latest tensor
 
-    def begin(self, header: pb.TensorHeader) -> None:
+    def begin(self, header: pb.TensorHeader, room: int) -> None:
+        """Starts a tensor, unless it and the earlier ones would take more than `room` bytes."""
         name, shape = header.name, header.shape
         self._check_filled()
         if len(name) > LONGEST_NAME or name in self._tensors:
@@ -40,10 +41,10 @@ class TensorReceiver:
             raise ValueError(f"The dtype of {name} is none of {', '.join(DTYPES)}.")
         if len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise ValueError(f"The shape of {name} has a negative size, or too many axes.")
-        self._used += max(math.prod(shape) * DTYPES[header.dtype].itemsize, LEAST_BYTES)
-        if self._used > self._room:
+        self.used += max(math.prod(shape) * DTYPES[header.dtype].itemsize, LEAST_BYTES)
+        if self.used > room:
             raise ValueError(
-                f"With {name}, the tensors need more than the {format_size(self._room)} that the "
+                f"With {name}, the tensors need more than the {format_size(room)} that the "
                 "server can spare. Pause it, and send some at a time."
             )
         self._tensors[name] = array = np.empty(tuple(shape), DTYPES[header.dtype])

@@ -3,17 +3,23 @@
 import os
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 
-from dsv4_jax.checkpoint.adapters.adapter import Adapter
+import jax
+
+from dsv4_jax.checkpoint.adapters.adapter import Adapter, abstract_adapters
 from dsv4_jax.checkpoint.adapters.peft import read_adapter
 from dsv4_jax.config.layers import ModelConfig
 from dsv4_jax.config.lora import AdapterRoom, LoRARequest
+from dsv4_jax.config.sizes import format_size
 from dsv4_jax.runtime.adapters import PackedAdapter
+from dsv4_jax.runtime.fit.room import available_host_bytes
 
 Lora = LoRARequest | Adapter | PackedAdapter | None
 LoraArg = Lora | Sequence[Lora]
 
 SPARE_ADAPTERS = 8  # how many more stay in host memory than fit on the device
+COPIES_WHILE_PACKING = 3  # as read, as padded, and as stacked
 
 
 class AdapterLibrary:
@@ -57,9 +63,22 @@ class AdapterLibrary:
         """Reads one of PEFT's folders, and does not remember it."""
         rank = self._checked_room().rank
         try:
+            self._check_host_memory()
             return PackedAdapter.of(self._config, read_adapter(self._config, path, rank), rank)
         except (ValueError, OSError) as error:
             raise ValueError(f"The adapter {name!r} cannot be loaded. {error}") from None
+
+    @cached_property
+    def _packed_bytes(self) -> int:
+        stacks = abstract_adapters(self._config, self._checked_room()._replace(slots=1))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(stacks))
+
+    def _check_host_memory(self) -> None:
+        needed, free = COPIES_WHILE_PACKING * self._packed_bytes, available_host_bytes()
+        if needed > free:
+            raise ValueError(
+                f"It needs {format_size(needed)} of host memory, and {format_size(free)} are free."
+            )
 
     def _checked_room(self) -> AdapterRoom:
         if not self._room:

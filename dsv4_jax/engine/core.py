@@ -63,6 +63,7 @@ class Engine:
         self.runner, self.capacity, self.tiers, self.tokenizer = runner, capacity, tiers, tokenizer
         self.config = runner.config
         self.weight_version, self._updates = FIRST_VERSION, 0
+        self._versions = {FIRST_VERSION}  # every name that weights have had
         self.sleep = Sleep(runner)
         self.metrics = Metrics(capacity.buckets, capacity.drafts)
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
@@ -211,7 +212,9 @@ class Engine:
     def note_update(self, tiers: Tiers, weight_version: str | None) -> None:
         """Drops what the old weights had cached. Without a name, the new ones are numbered."""
         self._updates += 1
-        self.tiers, self.weight_version = tiers, weight_version or str(self._updates)
+        numbers = (x for x in map(str, itertools.count(self._updates)) if x not in self._versions)
+        self.tiers, self.weight_version = tiers, weight_version or next(numbers)
+        self._versions.add(self.weight_version)
         self.forget()
         for choice in self._choices.values():
             choice.request.restart_prompt()

@@ -30,7 +30,7 @@ class AdminCall:
     """Holds a call that runs between steps. Whatever is submitted after it waits for it.
 
     With "wait" it runs once the earlier requests have finished, or at once if they are paused. With
-    "abort" they are ended first, and with "keep" they go on afterwards.
+    "keep" they go on afterwards. With "abort" they take no further step, unless it is refused.
     """
 
     call: Callable[[], Any]
@@ -159,14 +159,15 @@ class EngineThread:
 
     def _run_admin_call(self, admin_call: AdminCall) -> None:
         self._step(self._engine.settle)
-        if admin_call.mode == "abort":
-            for job in {job for job, _ in self._jobs.values()}:
-                self._end(job)
         try:
             settle = partial(admin_call.result.set_result, admin_call.call())
         except admin_call.refusals as error:
             self._engine.runner.check_health()
             settle = partial(admin_call.result.set_exception, error)
+        else:
+            if admin_call.mode == "abort":
+                for job in {job for job, _ in self._jobs.values()}:
+                    self._end(job)
         self.asleep = bool(self._engine.sleep.obstacle)
         with contextlib.suppress(InvalidStateError):  # shut down meanwhile
             settle()

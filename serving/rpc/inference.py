@@ -24,6 +24,7 @@ IDS_A_PIECE = 1 << 16
 class Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._receivers: set[TensorReceiver] = set()  # of open streams, which share host memory
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         self._service.check_room()
@@ -69,16 +70,21 @@ class Inference:
         self, requests: AsyncIterator[pb.UpdateTensorsRequest], _: Context
     ) -> pb.UpdateWeightsResponse:
         self._service.check_admin()
-        receiver = TensorReceiver(available_host_bytes() // 2)  # staging makes a packed copy
-        async for request in requests:
-            if request.HasField("commit"):
-                options = wire.given_fields(request.commit)
-                await self._service.update_weights(receiver.finish(), **options)
-                return pb.UpdateWeightsResponse()
-            if request.HasField("header"):
-                receiver.begin(request.header)
-            else:
-                receiver.extend(request.data)
+        room = available_host_bytes() // 2  # staging makes a packed copy
+        self._receivers.add(receiver := TensorReceiver())
+        try:
+            async for request in requests:
+                if request.HasField("commit"):
+                    options = wire.given_fields(request.commit)
+                    await self._service.update_weights(receiver.finish(), **options)
+                    return pb.UpdateWeightsResponse()
+                if request.HasField("header"):
+                    taken = sum(other.used for other in self._receivers - {receiver})
+                    receiver.begin(request.header, max(room - taken, 0))
+                else:
+                    receiver.extend(request.data)
+        finally:
+            self._receivers.remove(receiver)
         raise ValueError("The stream has ended without a commit, so no weight has changed.")
 
     async def LoadLoraAdapter(self, request: pb.LoadLoraAdapterRequest, _: Context) -> pb.Strings:

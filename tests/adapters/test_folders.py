@@ -34,6 +34,11 @@ def assert_refused(folder, cause):
         AdapterLibrary(CONFIG, AdapterRoom(1, 8)).get(LoRARequest("mine", 1, folder))
 
 
+def test_an_adapter_that_the_host_has_no_room_for_is_refused(folder, monkeypatch):
+    monkeypatch.setattr("dsv4_jax.engine.adapters.available_host_bytes", lambda: 1000)
+    assert_refused(folder, "of host memory")
+
+
 def test_a_folder_keeps_each_module_s_rank_and_alpha(tmp_path):
     usual = random_adapter(CONFIG, 0, use_rslora=True)
     other = random_adapter(CONFIG, 1, r=9, targets=[MODULE])

@@ -133,8 +133,9 @@ def test_kept_requests_stand_still_and_go_on_under_the_new_weights(served):
 def test_an_update_that_keeps_requests_needs_no_pause_and_a_refused_one_changes_nothing(served):
     async def run():
         earlier = await begun(served)
-        with pytest.raises(ValueError, match="no number"):
-            await served.update_weights("no number", mode="keep")
+        for mode in ("keep", "abort"):
+            with pytest.raises(ValueError, match="no number"):
+                await served.update_weights("no number", mode=mode)
         with pytest.raises(ValueError, match="wait, abort, keep"):
             await served.update_weights(1, mode="hurry")
         assert await served.get_weight_version() == "default"
@@ -144,6 +145,26 @@ def test_an_update_that_keeps_requests_needs_no_pause_and_a_refused_one_changes_
         assert_each_token_is_its_version_s(PROMPT, choice)
 
     asyncio.run(run())
+
+
+def test_an_update_that_aborts_requests_gives_them_no_token_of_the_new_weights(served):
+    async def run():
+        earlier = await begun(served)
+        await served.update_weights(1, mode="abort")
+        assert metric(served, "vllm:num_requests_running") == 0
+        return await last(earlier)
+
+    choice = asyncio.run(run())
+    assert choice.finish_reason == "abort"
+    assert [span.version for span in choice.weight_versions] == ["default"]
+
+
+def test_weights_without_a_name_never_get_one_that_other_weights_have_had():
+    llm, names = wrapped(simulated()), []
+    for weights, name in enumerate(["2", None, None, "last", None]):
+        llm.update_weights(weights, name)
+        names.append(llm.get_weight_version())
+    assert names == ["2", "3", "4", "last", "5"]
 
 
 @pytest.mark.parametrize(("mode", "reason"), [("abort", "abort"), ("wait", "length")])

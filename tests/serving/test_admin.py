@@ -1,7 +1,9 @@
 """Pauses and updates over HTTP and gRPC, around a scripted device."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from queue import Queue
 
 import grpc
 import ml_dtypes
@@ -165,6 +167,20 @@ def test_a_stream_that_is_broken_or_unfinished_changes_nothing(server, parts, ca
         code, details = failure(lambda: inference_stub(channel).UpdateTensors(messages))
     assert (code, cause in details) == (grpc.StatusCode.INVALID_ARGUMENT, True)
     assert (server.updates, server.client.get_weight_version()) == ([], "default")
+
+
+def test_open_streams_share_the_host_s_memory(server, monkeypatch):
+    monkeypatch.setattr("serving.rpc.inference.available_host_bytes", lambda: 2 * 12_000)
+    header = pb.UpdateTensorsRequest(header={"name": "a", "dtype": "F32", "shape": [2000]})
+    with grpc.insecure_channel(server.target) as channel:
+        send, queues = inference_stub(channel).UpdateTensors.future, [Queue(), Queue()]
+        calls = [send(itertools.chain([header], iter(parts.get, None))) for parts in queues]
+        wait_until(lambda: any(call.done() for call in calls))
+        for parts in queues:
+            parts.put(None)
+        assert sorted("can spare" in call.exception().details() for call in calls) == [False, True]
+    server.client.update_weights({"a": np.zeros(2000, np.float32)})
+    assert len(server.updates) == 1
 
 
 @pytest.mark.parametrize(
