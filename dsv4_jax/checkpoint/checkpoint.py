@@ -181,6 +181,24 @@ class Checkpoint:
             return [*read_header(self.manifest.folder / DRAFT_FILE)]
         return list(self._inventory(lambda name: not self.naming.is_draft(name)).tensors.values())
 
+    def unread_tensors(self) -> list[Tensor]:
+        """Returns the tensors that only other programs read, such as a vision tower's."""
+        if self.dummy_seed is not None or self.manifest:  # which has none
+            return []
+        assert self.folder
+        naming, depth = self.naming, len(self.config.layers)
+
+        def is_unread(name: str) -> bool:
+            if naming.is_draft(name):
+                return naming.is_skipped(name)
+            return layer_of(name) < depth and (naming.is_skipped(name) or self._is_unused(name))
+
+        shards = inventory.shards_with(self.folder, lambda name: is_unread(naming.released(name)))
+        self._fetch(shards)
+        stored = (tensor for shard in shards for tensor in read_header(self.folder / shard))
+        renamed = (replace(tensor, name=naming.released(tensor.name)) for tensor in stored)
+        return [tensor for tensor in renamed if is_unread(tensor.name)]
+
     @cached_property
     def stored_as(self) -> dict[str, Storage]:
         """Says how each parameter is stored. Checking tens of thousands of headers is done once."""

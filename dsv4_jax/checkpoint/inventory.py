@@ -48,11 +48,16 @@ NO_DRAFT_HEAD = "speculative_config needs a checkpoint with that draft head."
 
 def needed_shards(folder: Path, naming: Naming, ignored: Ignored) -> list[str]:
     """Returns the names of the safetensors files that hold a tensor that is not skipped."""
+    return shards_with(folder, lambda name: _wanted(name, naming, ignored))
+
+
+def shards_with(folder: Path, is_wanted: Callable[[str], object]) -> list[str]:
+    """Returns the names of the safetensors files that hold a tensor whose stored name is wanted."""
     if not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     needed: set[str] = set()
     for name, shard in files.read_index(folder / INDEX_FILE).items():
-        if shard not in needed and _wanted(name, naming, ignored):
+        if shard not in needed and is_wanted(name):
             needed.add(shard)
     return sorted(needed)
 

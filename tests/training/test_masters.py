@@ -23,10 +23,8 @@ from tests.parallel.meshes import needs_eight
 from tests.training.support import assert_same_bits, engine_scores, loaded, named, nudged
 
 MORE = pytest.mark.exhaustive(reason="CI has each number format in another model")
-FORMATS = ["sparse", "fp8 in small blocks", "nvfp4", "interleaved fp8"]
-FORMATS += [
-    pytest.param(x, marks=MORE) for x in ("v41-short", "glm", "llama", "nvfp4 beyond experts")
-]
+FORMATS = ["sparse", "v41-short", "fp8 in small blocks", "nvfp4", "interleaved fp8"]
+FORMATS += [pytest.param(x, marks=MORE) for x in ("glm", "llama", "nvfp4 beyond experts")]
 PROMPTS = [prompt(12)]
 _pack = jax.jit(pack, static_argnames="dtype")
 
@@ -63,7 +61,8 @@ def test_a_checkpoint_keeps_its_values_and_a_saved_one_loads_as_it_is_packed(kin
         assert {x: (y.dtype, y.shape) for x, y in new.items()} == {
             x: (y.dtype, y.shape) for x, y in old.items()
         }
-        assert all(new[x].tobytes() == old[x].tobytes() for x in old if x.startswith("mtp."))
+        untrained = (x for x in old if x.startswith(("mtp.", "vision.", "aligner.")))
+        assert all(new[x].tobytes() == old[x].tobytes() for x in untrained)
     with pytest.raises(CheckpointError, match="not an empty folder"):
         functional.save(model, params, folder)
 

@@ -100,11 +100,12 @@ def _scales(
 
 
 def _untrained(source: Checkpoint) -> Iterator[tuple[str, np.ndarray | Tensor]]:
-    """Yields Engram's tables and the draft head."""
+    """Yields Engram's tables, the draft head, and the tensors that the model never reads."""
     stored: dict[str, np.ndarray | Tensor] = {x.name: x for x in source.engram_tensors()}
     if not stored and (dummy := source.engram_tables()):
         stored = {name: dummy.arrays[name] for name in table_tensors(source.config)}
     yield from stored.items()
     # A head that is stored as a further layer follows the last one that is kept.
     prefixes = source.naming.draft, naming_of(source.config.backbone).draft
-    yield from ((x.name.replace(*prefixes, 1), x) for x in source.draft_tensors())
+    for tensor in (*source.draft_tensors(), *source.unread_tensors()):
+        yield tensor.name.replace(*prefixes, 1), tensor
