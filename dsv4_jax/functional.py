@@ -124,8 +124,8 @@ def save(model: Model, params: Masters, folder: str | os.PathLike[str]) -> None:
 
 def frozen(llm: LLM) -> tuple[Model, Frozen]:
     """Returns an engine's model, and a view of its packed weights on which to train an adapter."""
-    worker = worker_of(llm.engine.runner)
-    base, checkpoint = Frozen.of(llm), open_model(llm.settings)
+    base = Frozen.of(lambda: worker_of(llm.engine.runner))
+    worker, checkpoint = worker_of(llm.engine.runner), open_model(llm.settings)
     config, layout = base.model.config, base.model.layout
     return Model(config, worker.mesh, layout, checkpoint, worker.engram_tables), base
 

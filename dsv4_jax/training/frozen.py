@@ -8,10 +8,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from dsv4_jax.llm import LLM
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.runtime.runner import worker_of
+from dsv4_jax.runtime.worker import Worker
 from dsv4_jax.training.packing import Weights
 
 
@@ -28,9 +27,9 @@ class Frozen:
     weights: Callable[[], Weights]
 
     @classmethod
-    def of(cls, llm: LLM) -> Self:
-        """Borrows the backbone's weights without copying them."""
-        worker = worker_of(llm.engine.runner)
+    def of(cls, find_worker: Callable[[], Worker]) -> Self:
+        """Borrows the backbone's weights. It keeps no worker, so that an engine can still close."""
+        worker = find_worker()
         model, layout = worker.model, worker.model.layout
         obstacles = {
             "ffn_parallel_size": layout.ffn,
@@ -40,8 +39,9 @@ class Frozen:
         }
         if obstacle := next((name for name, applies in obstacles.items() if applies), None):
             raise ValueError(f"The trainer cannot use the weights of an engine with {obstacle}.")
-        _present_weights(llm)  # to refuse a sleeping engine at once
-        return cls(replace(model, config=model.config.backbone), partial(_present_weights, llm))
+        _present_weights(worker)  # to refuse a sleeping engine at once
+        backbone = replace(model, config=model.config.backbone)
+        return cls(backbone, lambda: _present_weights(find_worker()))
 
     def check_not_captured(self) -> None:
         """Raises ValueError if a program that is being traced would hold the bank as a constant.
@@ -69,8 +69,7 @@ def no_masters() -> Params:
     return Params(**nothing)
 
 
-def _present_weights(llm: LLM) -> Weights:
-    worker = worker_of(llm.engine.runner)
+def _present_weights(worker: Worker) -> Weights:
     if not worker.has_weights:
         raise ValueError(
             "The engine's weights are asleep, or were dropped by a sleep at level 2. "

@@ -52,7 +52,7 @@ def test_the_report_says_which_targets_are_met(tmp_path):
     assert [(case["target"], case["met"]) for case in cases[1:]] == [(2, False), (None, None)]
 
 
-@pytest.mark.parametrize("kind", ["kernels", "model", "model --model flash", "drafts"])
+@pytest.mark.parametrize("kind", ["kernels", "model", "model --model flash", "drafts", "lora"])
 def test_a_benchmark_without_its_gpu_says_so(kind, capsys):
     if is_hopper(jax.devices()[0]):
         pytest.skip("there is a Hopper GPU")
