@@ -25,10 +25,8 @@ def pytest_configure(config):
 
 
 def spend_less_time():
-    """None of this changes a program of the engine's, which sets its own compiler options."""
-    # Thousands of small programs run once, so optimising their machine code would never pay.
+    """None of this changes a program. XLA's flags stay as users have them, since bits follow."""
     if not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"])):  # a CPU's only
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
         keep_to_own_cores()
     # Compiling is mostly small allocations. Tests that measure memory leave this out.
     if sys.platform == "linux" and (allocator := ctypes.util.find_library("tcmalloc_minimal")):

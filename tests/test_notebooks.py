@@ -31,7 +31,7 @@ def test_a_notebook_is_saved_from_one_clean_run_with_its_plots(name):
 
 @pytest.mark.notebooks
 @each_notebook
-def test_a_notebook_runs(name, tmp_path, monkeypatch):
+def test_a_notebook_runs(name, tmp_path):
     nbclient = pytest.importorskip("nbclient", reason="needs the extra `notebooks`")
     import nbformat
 
@@ -39,6 +39,5 @@ def test_a_notebook_runs(name, tmp_path, monkeypatch):
     saved = plots(notebook)
     if "STEPS = 50" in (settings := code_cells(notebook)[0]).source:  # it trains
         settings.source = settings.source.replace("STEPS = 50", "STEPS = 6")
-        monkeypatch.delenv("XLA_FLAGS", raising=False)  # unoptimised code has other bits
     nbclient.execute(notebook, cwd=tmp_path)
     assert plots(notebook) == saved

@@ -8,7 +8,7 @@ from dsv4_jax import functional
 from dsv4_jax.parallel.layout import Layout
 from tests.adapters.support import random_adapter, tokens_for, with_adapters
 from tests.engine.engines import gib_for, keywords_for
-from tests.training.support import assert_close, users_jit
+from tests.training.support import assert_close
 
 pytestmark = pytest.mark.slow
 TOKENS = tokens_for(24)
@@ -18,7 +18,7 @@ def engine_logprobs(llm, adapter):
     return llm.score([TOKENS[:1]], [TOKENS[1:]], lora_request=adapter, use_tqdm=False)[0].logprobs
 
 
-@users_jit
+@jax.jit
 def with_gradient(model, base, adapter):
     def total(adapter):
         logprobs = functional.token_logprobs(model, base, TOKENS, adapter=adapter)

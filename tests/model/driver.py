@@ -17,8 +17,6 @@ from dsv4_jax.model.layer import Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.step import forward
-from dsv4_jax.parallel.layout import ONE_DEVICE
-from dsv4_jax.runtime.compile.programs import compiler_options
 from pallas_kernels.ops import Ops
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
@@ -35,12 +33,7 @@ def golden_tokens(name: str) -> np.ndarray:
     return np.load(GOLDENS / name / "expected.npz")["tokens"]
 
 
-AS_THE_ENGINE = compiler_options(ONE_DEVICE.mesh(jax.devices()[:1]))
-
-
-@functools.partial(
-    jax.jit, static_argnames="model", donate_argnames="pools", compiler_options=AS_THE_ENGINE
-)
+@jax.jit(static_argnames="model", donate_argnames="pools")
 def step(model, params, pools, tables, rows):
     streams, pools, choices, *_ = forward(model, params, pools, tables, rows)
     return pools, Outputs(logits(model, params, streams), streams, choices)

@@ -8,10 +8,6 @@ import numpy as np
 from dsv4_jax import functional
 from tests.goldens import golden_folder
 
-# A user's `jax.jit` optimises fully. The suite's does not, and the engine's does a little.
-AS_USERS = {"xla_backend_optimization_level": 3} if jax.default_backend() == "cpu" else {}
-users_jit = functools.partial(jax.jit, compiler_options=AS_USERS)
-
 
 @functools.cache
 def loaded(name, **options):

@@ -24,7 +24,6 @@ from tests.training.support import (
     loaded,
     nudged,
     packed,
-    users_jit,
 )
 
 pytestmark = pytest.mark.slow
@@ -54,7 +53,7 @@ def graded(model, **options):
         logprobs = functional.token_logprobs(model, params, tokens, segment_ids, **options)
         return (weights_of(logprobs.shape) * logprobs).sum(), logprobs
 
-    return users_jit(jax.grad(loss, has_aux=True))
+    return jax.jit(jax.grad(loss, has_aux=True))
 
 
 def weights_of(shape):
@@ -106,6 +105,15 @@ def test_under_grad_it_has_the_engine_s_bits_before_and_after_an_update(name):
     assert weights_of(len(after)) @ (after - before) < -100
 
 
+@families("qwen3", others=["mtp", "v41-short", "glm", "v32", *sorted({*DENSE} - {"qwen3"})])
+def test_no_bit_differs_over_many_sequences(name):
+    """A sum that the two programs compile differently may show in only a few of a hundred."""
+    (model, params), llm = loaded(name), own_llm(name)
+    trainer = partial(jax.jit(functional.token_logprobs), model, params)
+    for tokens in (prompt(256, seed) for seed in range(150)):
+        assert_same_bits(trainer(np.array(tokens)), engine_scores(llm, [tokens]))
+
+
 @pytest.mark.usefixtures("small_steps")
 @families("sparse", others=["mtp", "v41-short", "glm", *DENSE])
 def test_in_float32_its_gradients_are_the_plain_model_s(name):
@@ -138,7 +146,7 @@ def test_with_a_temperature_it_has_the_sampler_s_bits_in_a_batch_and_under_vmap(
     pairs = [zip(x.logprobs, x.token_ids, strict=True) for x in choices]
     sampled = np.float32([[row[token].logprob for row, token in each] for each in pairs])
     logprobs = partial(functional.token_logprobs, model, temperature=0.7)
-    batched = users_jit(jax.vmap(logprobs, (None, 0)))
+    batched = jax.jit(jax.vmap(logprobs, (None, 0)))
     assert_same_bits(batched(params, tokens[:, None].repeat(2, 1))[:, 1, 3:], sampled)
 
     tokens[1, 6] = model.config.vocab_size

@@ -57,14 +57,16 @@ def step_specs(model: Model) -> tuple[Any, ...]:
 
 
 def compiler_options(mesh: AnyMesh) -> dict[str, Any]:
-    """Returns the options with which XLA compiles every program for the mesh."""
-    match _platform(mesh):
-        case "cpu":  # a step is hundreds of small loops, which LLVM's slower passes make no faster
-            return {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
-        case "gpu":  # this pass counts arrays that are updated in place twice, and warns of them
-            options = {"xla_disable_hlo_passes": "rematerialization"}
-            return options | (RAGGED_OVER_NCCL if mesh.size > 1 else {})
-    return {}
+    """Returns the options with which XLA compiles every program for the mesh.
+
+    None may change a bit, since a trainer's `jax.jit` will not have them. On a CPU, a lower
+    optimisation level would: it compiles sooner, but rounds differently now and then.
+    """
+    if _platform(mesh) != "gpu":
+        return {}
+    # This pass counts arrays that are updated in place twice, and warns of them.
+    options = {"xla_disable_hlo_passes": "rematerialization"}
+    return options | (RAGGED_OVER_NCCL if mesh.size > 1 else {})
 
 
 def _platform(mesh: AnyMesh) -> str | None:
