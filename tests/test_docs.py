@@ -8,6 +8,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dsv4_jax
@@ -88,6 +89,17 @@ def test_a_page_s_programs_run(page, tmp_path, monkeypatch):
     assert programs
     for text in programs:
         run_program(text, names)
+
+
+@pytest.mark.exhaustive(reason="each compiles a gradient of nano, which CI does in a notebook")
+@pytest.mark.parametrize(("page", "saved"), [("rl.md", "step-1"), ("lora.md", "adapters/mine")])
+def test_a_page_s_training_programs_run(page, saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"tokens": np.arange(5, 21), "advantages": np.ones(15), "prompts": ["What is 1 + 2?"]}
+    for text in blocks(page, "python"):
+        if "train(" in text:
+            run_program(text, names)
+    assert [*(tmp_path / saved).glob("*.safetensors")]
 
 
 @pytest.mark.slow
