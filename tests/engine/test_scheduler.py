@@ -62,7 +62,7 @@ def test_random_arrivals_aborts_and_evictions_change_no_output(
     engine = simulated(*stores, pages=7, replicas=replicas, shards=shards, **sizes)
     callers = random.Random(0)
     arriving, live, completed = random_prompts(rng, 120, longest=560), [], 0
-    spare = random_prompts(random.Random(0), 360, longest=560)
+    spare = random_prompts(random.Random(0), 360, longest=560) * 10  # slow threads have needed 300
     while arriving or live:
         if spare and not arriving and not engine.metrics.preemptions.value:
             arriving.append(spare.pop())  # a tier's threads make each run take its own course
