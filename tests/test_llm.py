@@ -288,6 +288,7 @@ def test_a_checkpoint_without_a_tokenizer_refuses_text():
         {"kv_tiers": "host:1GiB"},
         {"kv_tiers": ["host:1GiB"], "enable_prefix_caching": False},
         {"speculative_config": {"method": "eagle"}},
+        {"speculative_config": {"method": "mtp", "enable_adaptive_verification": "no"}},
         {"tensor_parallel_size": 3},
         {"ffn_parallel_size": 2},
         {"dtype": "float16"},

@@ -9,6 +9,7 @@ from typing import Any
 from dsv4_jax.bench.results import Result, require_hopper
 from dsv4_jax.bench.timing import copy_bandwidth
 from dsv4_jax.bench.workload import CONTEXT, Workload, compile_for, load_cut
+from dsv4_jax.config.speculation import ADAPTIVE
 from dsv4_jax.planning.floor import decode_bytes, drafting_bytes
 
 HEADS = {"mtp": (3, 1.5), "dspark": (5, 1.8)}  # draft tokens, and the target cost in plain steps
@@ -30,7 +31,8 @@ def measure(cut: str) -> Iterator[Result]:
     plain, plain_floor = step_and_floor()
     yield Result(f"{cut}, plain: step", plain * 1e3, "ms")
     for method, (drafts, target) in HEADS.items():
-        speculative = {"method": method, "num_speculative_tokens": drafts}
+        # Random weights accept no draft, so an engine that adapts would soon stop drafting.
+        speculative = {"method": method, "num_speculative_tokens": drafts, ADAPTIVE: False}
         case = f"{cut}, {method} {drafts}"
         step, floor = step_and_floor(speculative_config=speculative)
         yield Result(f"{case}: step", step * 1e3, "ms")

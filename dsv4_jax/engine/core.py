@@ -19,6 +19,7 @@ from dsv4_jax.config.checks import check_integer
 from dsv4_jax.config.kv_transfer import NEEDS_A_TIER
 from dsv4_jax.engine import limits
 from dsv4_jax.engine.compiled_params import CompiledParams, compile_params
+from dsv4_jax.engine.drafting import DraftPolicy
 from dsv4_jax.engine.handoffs import Handoffs
 from dsv4_jax.engine.masking import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
@@ -68,7 +69,7 @@ class Engine:
         self.metrics = Metrics(capacity.buckets, capacity.drafts)
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: LaunchedStep | None = None
-        self._masks = MaskMaker()
+        self._masks, self._drafting = MaskMaker(), DraftPolicy(capacity)
         self._handoffs = Handoffs(self.metrics, self.config.window)
         self._decode_token = cache(tokenizer.token_text) if tokenizer else lambda token: None
         self._request_ids = map(str, itertools.count())
@@ -245,7 +246,7 @@ class Engine:
 
     def _schedule(self) -> Batch | None:
         """Returns the next step's batch, or None if no sequence can run now."""
-        chunks = self.scheduler.schedule()
+        chunks, least_chance = self._drafting.schedule(self.scheduler)
         for replica in self.scheduler.replicas:
             self.metrics.preemptions.value += replica.preemptions
             replica.preemptions = 0
@@ -253,9 +254,10 @@ class Engine:
             return None
         inputs = {c.sequence: self._choices[c.sequence].inputs for c in itertools.chain(*chunks)}
         if any(sequence.traced for sequence in inputs):
-            return Batch(chunks, self.capacity.traced_bucket, inputs)
+            return Batch(chunks, self.capacity.traced_bucket, inputs, least_chance)
         rows = max(sum(len(chunk.tokens) for chunk in of_replica) for of_replica in chunks)
-        return Batch(chunks, next(size for size in self.capacity.buckets if size >= rows), inputs)
+        bucket = next(size for size in self.capacity.buckets if size >= rows)
+        return Batch(chunks, bucket, inputs, least_chance)
 
     def _launch(self, batch: Batch) -> LaunchedStep:
         chunks = list(itertools.chain(*batch.chunks))
@@ -328,7 +330,8 @@ class Engine:
         plain decoding would end them.
         """
         if drafts := result.chunk.drafts:
-            self.metrics.count_drafts(drafts, accepted=len(result.tokens) - 1)
+            self.metrics.count_drafts(drafts, accepted := len(result.tokens) - 1)
+            self._drafting.note_accepted(choice.sequence, drafts, accepted)
         for depth, (token, score) in enumerate(zip(result.tokens, result.scores, strict=False)):
             if token == FAILED:
                 self._fail(choice)

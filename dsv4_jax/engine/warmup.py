@@ -33,6 +33,8 @@ def warm_up(engine: Engine) -> None:
     if engine.tokenizer and engine.config.eos_token_ids:
         guided = StructuredOutputsParams(json_object=True)
         _run(_stand_in(engine), 1, max_tokens=1, structured_outputs=guided)
+    if capacity.drafts and capacity.max_model_len > 3:
+        _run(_stand_in(engine), 1, max_tokens=3, ignore_eos=True)
     if capacity.traces:
         traced = _stand_in(engine)
         list(traced.run([traced.prepare_scoring(Prompt([0, 0]), trace=True)]))

@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     chunks: list[list[Chunk]]  # by replica
     bucket: int  # the rows to which each replica's chunks are padded
     inputs: Mapping[Sequence, SequenceInputs]
+    least_chance: float = 0.0  # a head with confidences drops the drafts that are less likely
 
     def spans(self) -> Iterator[tuple[int, int, Chunk, SequenceInputs]]:
         """Yields each chunk's replica, its first row there, the chunk, and its inputs."""

@@ -9,17 +9,19 @@ from dsv4_jax.runtime.device import Batch
 from dsv4_jax.sampling.controls import pack_controls
 from dsv4_jax.sampling.noise import noise_key
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Hit
-from dsv4_jax.step.plan import UNUSED, plan_words, unpack_plan
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Chunk, Hit
+from dsv4_jax.step.plan import UNUSED, DraftPlan, blank_draft_plan, plan_words, unpack_plan
 
 BEFORE_START = -1  # in an n-gram, for a position before the first token
+
+# Waits for the draft head, and returns the drafts of a replica's chunk.
+DraftsOf = Callable[[int, Chunk], list[int]]
 
 
 class HostOutput(NamedTuple):
     """Holds a step's `StepOutput` once it has reached the host."""
 
     tokens: list[list[list[int]]]  # by replica and slot, padded with NO_TOKEN
-    drafts: list[list[list[int]]]  # by replica and slot
     expert_counts: list[int]
     choices: np.ndarray | None = None
 
@@ -56,8 +58,6 @@ def pack_plan(batch: Batch, replica: int, capacity: Capacity, vocab_size: int) -
     firsts = zip((ends - counts).tolist(), chunks, strict=True)
     sampled = [first + row for first, chunk in firsts for row in chunk.sampled_rows]
     plan.sampled_rows[: len(sampled)] = sampled
-    if capacity.drafts:
-        plan.drafting[: len(chunks)] = np.where([c.samples for c in chunks], slots, UNUSED)
     plan.new_pages[: len(pages)] = pages
     for index, chunk in enumerate(chunks):
         if chunk.admitted:
@@ -66,6 +66,18 @@ def pack_plan(batch: Batch, replica: int, capacity: Capacity, vocab_size: int) -
             controls = pack_controls(inputs.params, key, sequence.prompt_length)
             plan.admissions[index] = chunk.slot, chunk.start, sequence.max_length - 1, *controls
     return packed
+
+
+def pack_draft_plan(batch: Batch, capacity: Capacity) -> DraftPlan | None:
+    """Returns the plan that names each chunk with drafts, or None if there is no such chunk."""
+    drafting = [[chunk.slot for chunk in chunks if chunk.drafts] for chunks in batch.chunks]
+    if not (most := max(map(len, drafting))):
+        return None
+    plan = blank_draft_plan(next(n for n in capacity.draft_buckets if n >= most), capacity)
+    for padded, slots in zip(np.split(plan.slots, len(drafting)), drafting, strict=True):
+        padded[: len(slots)] = slots
+    plan.least_chance[:] = batch.least_chance
+    return plan
 
 
 def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
@@ -79,7 +91,9 @@ def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
     return tables
 
 
-def pack_ngrams(batch: Batch, longest: int, previous: Callable[[], HostOutput]) -> np.ndarray:
+def pack_ngrams(
+    batch: Batch, longest: int, previous: Callable[[], HostOutput], drafts_of: DraftsOf
+) -> np.ndarray:
     """Returns int32 [replicas * bucket, longest] for Engram: each row's token, then earlier ones.
 
     `previous` waits for the step in flight, which only a step that decodes has to do.
@@ -94,7 +108,7 @@ def pack_ngrams(batch: Batch, longest: int, previous: Callable[[], HostOutput]) 
                 sampled = previous().tokens[replica][chunk.slot]
                 tokens += [max(token, 0) for token in sampled if token != NO_TOKEN]
             if chunk.drafts:
-                tokens += previous().drafts[replica][chunk.slot][: chunk.drafts]
+                tokens += drafts_of(replica, chunk)
             rows += range(len(tokens) - len(chunk.tokens), len(tokens))
         indices = np.array(rows, int)[:, None] - np.arange(longest)
         ngrams[replica, : len(rows)] = np.array(tokens, np.int32)[indices]

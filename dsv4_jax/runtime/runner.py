@@ -17,7 +17,14 @@ from dsv4_jax.runtime.adapters import PackedAdapter, SlotTable
 from dsv4_jax.runtime.device import Batch, ChunkResult, Device
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.numerics import describe_installation, numerics_digest
-from dsv4_jax.runtime.packing import HostOutput, pack_ngrams, pack_plan, pack_tables
+from dsv4_jax.runtime.packing import (
+    DraftsOf,
+    HostOutput,
+    pack_draft_plan,
+    pack_ngrams,
+    pack_plan,
+    pack_tables,
+)
 from dsv4_jax.runtime.recording import TracedOutputs, pack_forced, record
 from dsv4_jax.runtime.scoring import RowsToScore, Tile, pack_rows_to_score, rows_by_tile
 from dsv4_jax.runtime.worker import StepOutput, Worker
@@ -62,7 +69,7 @@ class Runner:
         self.hosts, self.model, self._capacity = hosts, hosts.worker.model, capacity
         self.config, self.window = self.model.config, self.model.config.window
         self.page_bytes = {kind: unit_bytes(self.model.whole_pools, kind) for kind in PAGED}
-        self._read_latest: Callable[[], HostOutput] = lambda: HostOutput([], [], [])
+        self._read_latest: Callable[[], HostOutput] = lambda: HostOutput([], [])
         self._adapter_slots = SlotTable(capacity.adapters)
         hosts.run(Worker.allocate, dataclasses.asdict(capacity))
 
@@ -78,7 +85,7 @@ class Runner:
         plans = [pack_plan(batch, replica, self._capacity, vocab_size) for replica in replicas]
         self._admit(batch)
         self._send_masks(batch)
-        output, read_traced = self._step(batch, np.concatenate(plans))
+        output, read_traced = self._step(batch, np.concatenate(plans), self._propose(batch))
         self._read_latest = self._read(output)
         tiles = [self._score(to_score) for to_score in rows_by_tile(batch)]
         return Launched(batch, self._read_latest, read_traced, tiles)
@@ -145,12 +152,22 @@ class Runner:
     def close(self) -> None:
         self.hosts.close()
 
+    def _propose(self, batch: Batch) -> DraftsOf:
+        """Launches the draft head, if the step verifies any drafts."""
+        if not (self._capacity.drafts and (plan := pack_draft_plan(batch, self._capacity))):
+            return lambda replica, chunk: []
+        read = functools.cache(self.hosts.to_host(self.hosts.run(Worker.propose, *plan)))
+        slots = self._capacity.slots
+        return lambda replica, chunk: read()[replica * slots + chunk.slot, : chunk.drafts].tolist()
+
     def _step(
-        self, batch: Batch, plans: np.ndarray
+        self, batch: Batch, plans: np.ndarray, drafts_of: DraftsOf
     ) -> tuple[StepOutput, Callable[[], TracedOutputs] | None]:
         """Launches a step. If it is traced, also returns what waits for its traced outputs."""
         hosts, engram, bucket = self.hosts, self.config.engram, batch.bucket
-        ngrams = pack_ngrams(batch, engram.longest, self._read_latest) if engram else None
+        ngrams = (
+            pack_ngrams(batch, engram.longest, self._read_latest, drafts_of) if engram else None
+        )
         adapters = self._place_adapters(batch) if self._capacity.adapters else None
         if not any(sequence.traced for sequence in batch.inputs):
             upper_rows = self._upper_rows(batch)
@@ -191,10 +208,9 @@ class Runner:
         @functools.cache
         @jax_setup.explain_out_of_memory()
         def read() -> HostOutput:
-            tokens, drafts, counts, choices = wait()
+            tokens, counts, choices = wait()
             return HostOutput(
                 tokens.reshape(by_slot).tolist(),
-                [] if drafts is None else drafts.reshape(by_slot).tolist(),
                 [0, 0] if counts is None else counts[0].tolist(),
                 choices,
             )

@@ -42,7 +42,7 @@ from dsv4_jax.runtime.sleep import (
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import StepInputs
+from dsv4_jax.step.plan import DraftPlan, StepInputs
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult
 
@@ -53,7 +53,6 @@ class StepOutput(NamedTuple):
     """Holds the fields of a `StepResult` that the host reads."""
 
     tokens: Array
-    drafts: Array | None
     expert_counts: Array | None
     choices: Array | None
 
@@ -159,6 +158,12 @@ class Worker:
                 array.delete()  # there is no room for two states
             self.state = self.programs.blank_state(capacity=self._capacity)
 
+    def propose(self, slots: np.ndarray, least_chance: np.ndarray) -> Array:
+        """Launches the draft head on the fields of a `DraftPlan`, and returns all slots' drafts."""
+        arrays = self._mesh_params, self.state, DraftPlan(slots, least_chance)
+        self.state, drafts = self._run(self.programs.propose, *arrays)
+        return drafts
+
     def step(
         self,
         packed: np.ndarray,
@@ -175,7 +180,7 @@ class Worker:
         inputs = StepInputs(packed, lookups, choices or None, adapters)
         result = self._shielded(lambda: self._step(inputs, bucket, upper_rows))
         self._result = result._replace(expert_counts=None, layers=None, choices=None)
-        output = StepOutput(result.tokens, result.drafts, result.expert_counts, result.choices)
+        output = StepOutput(result.tokens, result.expert_counts, result.choices)
         return output, result.layers
 
     def score(

@@ -22,6 +22,7 @@ class Capacity:
     replicas: int = 1  # data replicas
     shards: int = 1  # context shards
     drafts: int = 0  # the most draft tokens that a sequence verifies in a step
+    adaptive_drafts: bool = False  # whether steps verify fewer, where fewer are faster
     lookahead: int = 0  # how many positions past a sequence's length the draft head writes
     traces: bool = False  # whether requests may record or replay a trace
     returned: tuple[bool, bool] = False, False  # whether steps return their experts, and picks
@@ -42,6 +43,11 @@ class Capacity:
     def traced_bucket(self) -> int:
         """Returns the one bucket for which the traced step is compiled."""
         return max((size for size in self.buckets if size <= TRACED_ROWS), default=self.buckets[0])
+
+    @property
+    def draft_buckets(self) -> list[int]:
+        """Returns the numbers of sequences for which the draft head's program is compiled."""
+        return sorted({min(size, self.slots) for size in self.buckets}) if self.drafts else []
 
     @property
     def rounds(self) -> int:

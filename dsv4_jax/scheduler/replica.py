@@ -36,7 +36,7 @@ class Replica:
     """
 
     def __init__(self, capacity: Capacity, window: int, tiers: Tiers) -> None:
-        self._drafts = capacity.drafts
+        self._drafts = 0  # for each decode of the step that is being planned
         # A step may write this many positions past a chunk's end: the chunk's drafts, those of the
         # step in flight, and the draft head's lookahead.
         self._slack = 2 * capacity.drafts + capacity.lookahead
@@ -75,20 +75,21 @@ class Replica:
         self.preemptions += sequence.slot is not None
         self.remove(sequence)
 
-    def schedule(self, budget: int) -> list[Chunk]:
-        """Plans the next step, of at most `budget` rows.
+    def schedule(self, budget: int, drafts: int) -> list[Chunk]:
+        """Plans the next step, of at most `budget` rows, with up to `drafts` drafts for a decode.
 
         The chunks of the step before last must have been committed.
         """
+        self._drafts = drafts
         preempted_callers = self._rebalance_pages() if self._blocked else set()
         chunks: list[Chunk] = []
         rotating: list[Sequence] = []
         # Where decodes alone could fill the step, callers take turns at those too. Each still has
         # one decode in every step, if that leaves any row.
-        contended = len(self.running) * (1 + self._drafts) >= budget
+        contended = len(self.running) * (1 + drafts) >= budget
         callers = by_caller((*self.running, *self.waiting)).keys() if contended else set[Hashable]()
         contended = len(callers) > 1
-        owed_a_decode = set(callers) if len(callers) * (1 + self._drafts) < budget else set()
+        owed_a_decode = set(callers) if len(callers) * (1 + drafts) < budget else set()
         out_of_pages, index = False, 0
         while index < len(self.running):
             sequence = self.running[index]
@@ -320,11 +321,11 @@ class Replica:
             sequence.window_pages[page.page_index] = page.window
         on_host = start < sequence.prompt_length + len(sequence.output)
         tokens = list(sequence.tokens[start:end]) if on_host else [LAST_SAMPLED]
-        drafts = min(self._drafts * sequence.has_drafts, spare, sequence.max_length - 1 - end)
+        drafts = min(self._drafts * sequence.decoding, spare, sequence.max_length - 1 - end)
         tokens += range(LAST_SAMPLED - 1, LAST_SAMPLED - 1 - drafts, -1)
         samples = end == sequence.length
         # A masked sequence has no drafts: the host would have to know them to make their masks.
-        sequence.has_drafts = samples and not sequence.masked
+        sequence.decoding = samples and not sequence.masked
         scored = range(sequence.unscored.start, min(end, sequence.unscored.stop))
         sequence.unscored = sequence.unscored[len(scored) :]
         sequence.planned = end
@@ -353,4 +354,4 @@ class Replica:
         self.entry_pages.release(reversed(sequence.entry_pages))
         self.window_pages.release(sequence.window_pages.values())
         sequence.entry_pages, sequence.window_pages, sequence.skips = [], {}, []
-        sequence.planned, sequence.committed, sequence.has_drafts = 0, 0, False
+        sequence.planned, sequence.committed, sequence.decoding = 0, 0, False

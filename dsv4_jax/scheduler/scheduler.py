@@ -55,8 +55,11 @@ class Scheduler:
         self._unplaced.remove(sequence)
         sequence.page_hashes = []  # frees the hashes, since the request may be kept for long
 
-    def schedule(self) -> list[list[Chunk]]:
-        """Returns each replica's next chunks. The step before last must have been committed."""
+    def schedule(self, drafts: int) -> list[list[Chunk]]:
+        """Returns each replica's next chunks, of which a decode has up to `drafts` drafts.
+
+        The step before last must have been committed.
+        """
         for sequence in self._adapters.take_ready():
             self._unplaced.add(sequence)
         for replica in self.replicas if self._unplaced else ():
@@ -71,15 +74,25 @@ class Scheduler:
             self._unplaced.remove(surplus)
             self._unplaced.add(surplus)
             self._assign(self._unplaced.take(needy), replica)
+        budget = self._budget()
+        return [replica.schedule(budget, drafts) for replica in self.replicas]
+
+    def room_for_drafts(self) -> int:
+        """Returns how many drafts each decode can have before another would lose its row."""
+        decodes = max(sum(each.decoding for each in replica.running) for replica in self.replicas)
+        return max(0, self._budget() // max(1, decodes) - 1)
+
+    def replica_of(self, sequence: Sequence) -> Replica:
+        return self.replicas[sequence.replica]
+
+    def _budget(self) -> int:
+        """Returns the most rows that each replica's next step may have."""
         budget = self._capacity.step_tokens
         if self._traced:
             budget = min(budget, self._capacity.traced_bucket)
         if self._capacity.short_shared_steps and len(self._unplaced.claims) > 1:
             budget = min(budget, self._short_step())
-        return [replica.schedule(budget) for replica in self.replicas]
-
-    def replica_of(self, sequence: Sequence) -> Replica:
-        return self.replicas[sequence.replica]
+        return budget
 
     def _short_step(self) -> int:
         """Returns the rows of a step in which no caller's bulk delays another's next token."""

@@ -41,7 +41,7 @@ class Sequence:
     planned: int = 0  # positions that are in the pools, or will be once the planned steps have run
     committed: int = 0  # planned positions whose step has come back without a NaN
     in_flight: int = 0  # tokens that planned steps will sample
-    has_drafts: bool = False  # whether its last chunk leaves drafts on the device
+    decoding: bool = False  # whether its last chunk sampled, so that a head can draft from there
     first_shard: int = 0  # the context shard of its first page of entries
     entry_pages: list[int] = field(default_factory=list)
     window_pages: dict[int, int] = field(default_factory=dict)  # by page index, oldest first

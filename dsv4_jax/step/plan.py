@@ -25,7 +25,6 @@ class Plan(NamedTuple):
 
     rows: Any  # [T, 4]: slot, offset from the slot's length, token (see LAST_SAMPLED), floor
     sampled_rows: Any  # [min(T, C * (1 + drafts))]: the rows at which a token is sampled
-    drafting: Any  # [C], or [0] with no draft head: the slots that sample
     new_pages: Any  # [pages, 4]: slot, page index, entries page, window page
     admissions: Any  # [C, 3 + CONTROL_WORDS]: slot, cached length, limit, sampling controls
 
@@ -39,11 +38,24 @@ class StepInputs(NamedTuple):
     adapter: Any = None  # int32 [replicas * T]: the slot of each row's LoRA adapter, or -1
 
 
+class DraftPlan(NamedTuple):
+    """Says for which sequences the draft head proposes, one replica after another."""
+
+    slots: Any  # int32 [replicas * C], padded with UNUSED
+    least_chance: Any  # float32 [replicas]: a draft that is less likely to be accepted is dropped
+
+
+def blank_draft_plan(bucket: int, capacity: Capacity) -> DraftPlan:
+    """Returns a plan with room for `bucket` sequences of each replica, which names none."""
+    replicas = capacity.replicas
+    return DraftPlan(np.full(replicas * bucket, UNUSED, np.int32), np.zeros(replicas, np.float32))
+
+
 def _shapes(bucket: int, slots: int, drafts: int) -> list[tuple[int, ...]]:
     chunks = min(bucket, slots)
-    sampled, drafting = min(bucket, slots * (1 + drafts)), chunks * (drafts > 0)
-    pages = chunks + drafting + bucket // PAGE_TOKENS
-    return [(bucket, 4), (sampled,), (drafting,), (pages, 4), (chunks, 3 + CONTROL_WORDS)]
+    sampled = min(bucket, slots * (1 + drafts))
+    pages = chunks * (2 if drafts else 1) + bucket // PAGE_TOKENS
+    return [(bucket, 4), (sampled,), (pages, 4), (chunks, 3 + CONTROL_WORDS)]
 
 
 def plan_words(bucket: int, slots: int, drafts: int) -> int:

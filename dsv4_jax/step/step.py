@@ -9,7 +9,8 @@ from jax import Array
 
 from dsv4_jax.cache.pools import PageTables
 from dsv4_jax.model import embedding
-from dsv4_jax.model.drafters.blocks import DraftInputs
+from dsv4_jax.model.drafters import drafter_of
+from dsv4_jax.model.drafters.blocks import NO_DRAFT, DraftInputs
 from dsv4_jax.model.layer import Choices, Rows
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
@@ -31,7 +32,6 @@ class StepResult(NamedTuple):
 
     tokens: Array  # [replicas * slots, 1 + drafts] int32: new tokens or FAILED, then NO_TOKEN
     streams: Array  # [T, n, D]: for scoring
-    drafts: Array | None  # [replicas * slots, drafts], if the host must find their Engram rows
     expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices
     layers: tuple[list[Choices], list[Array]] | None = None  # choices and streams, if traced
     choices: Array | None = None  # [replicas * T, columns] int32: those of `Model.returned`
@@ -56,11 +56,11 @@ def step(
     out = forward(model, params, *cache, rows, inputs.forced, upper_rows, state.bank)
     bank, counts = _take_expert_counts(model, out.bank) if out.bank else (None, None)
     state = state.replace(pools=out.pools, bank=bank)
-    state, result = _close_step(model, params, state, plan, rows, out.streams, out.taps)
+    state, tokens = _close_step(model, params, state, plan, rows, out.streams, out.taps)
     traced = out.choices, out.hidden_states
     layers = from_shards(model, traced, bucket=bucket) if inputs.forced else None
     choices = returned_choices(model, out.choices, bucket)
-    return state, result._replace(expert_counts=counts, layers=layers, choices=choices)
+    return state, StepResult(from_replicas(model, tokens), out.streams, counts, layers, choices)
 
 
 def returned_choices(model: Model, by_layer: list[Choices], bucket: int) -> Array | None:
@@ -88,7 +88,8 @@ def _open_step(
     slot, offset, token, floor = plan.rows.T
     depth, position = _depth(token), state.lengths[slot] + offset
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
-    slot = jnp.where(position < state.limits[slot], slot, UNUSED)
+    is_dropped = (depth > 0) & (token == NO_DRAFT)  # as padding, it reads no expert and no entry
+    slot = jnp.where((position < state.limits[slot]) & ~is_dropped, slot, UNUSED)
     return state, plan, Rows(token, slot, position, floor, inputs.engram_rows, inputs.adapter)
 
 
@@ -100,8 +101,8 @@ def _close_step(
     rows: Rows,
     streams: Array,  # `streams` and `taps` are the fields of `Forward`
     taps: Array,
-) -> tuple[State, StepResult]:
-    """Samples, verifies the drafts, advances the slots, and proposes new drafts."""
+) -> tuple[State, Array]:
+    """Samples, verifies the drafts and advances the slots. Returns their new tokens."""
     _, _, planned_token, floor = plan.rows.T
     slot, position, depth = rows.slot, rows.position, _depth(planned_token)
     with jax.named_scope("sample"):
@@ -121,14 +122,12 @@ def _close_step(
     accepted = (slot != UNUSED) & ((depth == 0) | (tokens[slot, depth] != NO_TOKEN))
     state = _advance(state, jnp.where(accepted, slot, UNUSED), tokens)
     if model.config.draft:
-        with jax.named_scope("draft"):
-            safe_slot = jnp.maximum(slot, 0)
+        with jax.named_scope("observe"):
             kept_position = jnp.where(accepted & (position >= floor), position, -1)
-            draft_inputs = DraftInputs(rows.token, safe_slot, kept_position, streams, taps)
-            state = speculation.draft(model, params, state, draft_inputs, plan.drafting)
-    host_drafts = state.last_tokens[:, 1:] if model.config.engram and model.config.draft else None
-    tokens, host_drafts = from_replicas(model, (tokens, host_drafts))
-    return state, StepResult(tokens, streams, host_drafts)
+            kept = DraftInputs(rows.token, jnp.maximum(slot, 0), kept_position, streams, taps)
+            observe = drafter_of(model.config.draft).observe
+            state = state.replace(pools=observe(model, params, state.pools, state.tables, kept))
+    return state, tokens
 
 
 def from_replicas(model: Model, arrays: Any) -> Any:

@@ -73,7 +73,8 @@ def _parse_calls(reply: str) -> list[tuple[str, Any]]:
 
 
 def report_drafts(model: str, drafts: int, count: int) -> None:
-    llm = LLM(model, speculative_config={"method": "mtp", "num_speculative_tokens": drafts})
+    all_verified = {"num_speculative_tokens": drafts, "enable_adaptive_verification": False}
+    llm = LLM(model, speculative_config={"method": "mtp", **all_verified})
     asked: dict[str, tuple[Sequence[Any], Any]] = {
         "sums": (tasks.held_out_sums()[:count], None),
         "tool calls": (tasks.held_out_tool_calls(count), [tasks.WEATHER_TOOL]),

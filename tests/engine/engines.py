@@ -113,6 +113,7 @@ def load(setup):
     """An engine with weights of its own. It still shares the compiled programs."""
     assert setup in ENGINES, f"{setup} is not in the table of engines"
     drafting = {"method": HEADS.get(setup.model), "num_speculative_tokens": setup.drafts}
+    drafting["enable_adaptive_verification"] = False  # or its steps would depend on the clock
     llm = LLM(
         golden_folder(setup.model),
         dtype=setup.dtype,

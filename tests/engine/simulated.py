@@ -109,6 +109,9 @@ class ReplicaDevice:
                 self.lengths[chunk.slot], self.last[chunk.slot] = chunk.start, []
             for index, *pages in chunk.new_pages:
                 self.tables[chunk.slot, :, index] = pages
+        for chunk in chunks:
+            if chunk.drafts:
+                self.last[chunk.slot][1:] = self._draft(chunk.sequence, chunk.slot)
         states = [self._write(chunk) for chunk in chunks]
         return [self._read(*each) for each in zip(chunks, states, strict=True)]
 
@@ -144,13 +147,14 @@ class ReplicaDevice:
             rows = self.pools[lifetime][self._places(slot, lifetime, first, end)]
             assert (rows == sequence.expected[first:end]).all()
         if tokens:
-            self.last[slot] = [tokens[-1], *self._draft(sequence, slot, end)]
+            self.last[slot] = [tokens[-1]]
         scores = [RowScore(states[at - start], 1, [], [], None) for at in chunk.scored]
         experts = np.array(states)[:, None] % 2**16 if any(self.sizes.returned) else None
         return ChunkResult(chunk, tokens, scores, [None] * len(tokens), experts)
 
-    def _draft(self, sequence, slot, length):
+    def _draft(self, sequence, slot):
         """As many true drafts as the script says, then false ones. It also spoils rows ahead."""
+        length = self.lengths[slot]
         ahead = min(length + self.sizes.lookahead, sequence.max_length - 1)
         self.pools[Lifetime.WINDOW][self._places(slot, Lifetime.WINDOW, length, ahead)] = 0
         truth, true = sequence.truth[length + 1 :] + [0] * self.sizes.drafts, self.script(length)

@@ -131,24 +131,32 @@ def compilations():
 
 
 @contextlib.contextmanager
-def after_each_step(edit, kind=Worker):
-    """`edit(worker, lengths, last_tokens)` may change the last of these."""
-    step = kind.step
+def after_drafting(edit):
+    """`edit(worker, lengths, last_tokens)` may change the last of these, before the step.
 
-    @functools.wraps(step)
-    def edited(self, *arguments):
-        (output, layers), state = step(self, *arguments), self.state
-        last = np.array(state.last_tokens)
-        edit(self, np.array(state.lengths), last)
+    The length is -1 in each slot for which nothing was drafted.
+    """
+    propose = Worker.propose
+
+    @functools.wraps(propose)
+    def edited(self, slots, least_chance):
+        propose(self, slots, least_chance)
+        state, by_replica = self.state, (len(least_chance), -1)
+        lengths, last = np.array(state.lengths), np.array(state.last_tokens)
+        for own, drafted in zip(
+            lengths.reshape(by_replica), slots.reshape(by_replica), strict=True
+        ):
+            own[~np.isin(np.arange(len(own)), drafted)] = -1
+        edit(self, lengths, last)
         self.state = state.replace(last_tokens=jax.device_put(last, state.last_tokens.sharding))
-        return output._replace(drafts=None if output.drafts is None else last[:, 1:]), layers
+        return jnp.asarray(last[:, 1:])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kind, "step", edited)
+        patch.setattr(Worker, "propose", edited)
         yield
 
 
-def scripted(truth, accepted, kind=Worker):
+def scripted(truth, accepted):
     """Of the drafts after each position of `truth`, the first `accepted` are true."""
 
     def edit(worker, lengths, last):
@@ -156,7 +164,7 @@ def scripted(truth, accepted, kind=Worker):
             for i, token in enumerate(truth[length + 1 :][: last.shape[1] - 1]):
                 last[slot, 1 + i] = token ^ (i >= accepted)
 
-    return after_each_step(edit, kind)
+    return after_drafting(edit)
 
 
 def all_ones(state):

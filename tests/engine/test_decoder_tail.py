@@ -102,9 +102,10 @@ def test_ngrams_take_in_tokens_and_drafts_that_only_the_device_knew():
 
     prefill, verifying = chunk([5, 6, 7, 8], 0, 1, [6, 7]), [LAST_SAMPLED, LAST_SAMPLED - 1]
     chunks = [[prefill, chunk([1, 2], 1, 2, verifying, 1)], [chunk([9], 0, 1, [LAST_SAMPLED])]]
-    in_flight = [[[], [3, 4, NO_TOKEN]], [[FAILED, NO_TOKEN, NO_TOKEN]]], [[[], [11, 12]], []]
+    in_flight = HostOutput([[[], [3, 4, NO_TOKEN]], [[FAILED, NO_TOKEN, NO_TOKEN]]], [0, 0])
     np.testing.assert_array_equal(
-        pack_ngrams(Batch(chunks, 4, {}), 3, lambda: HostOutput(*in_flight, [0, 0])),
+        pack_ngrams(Batch(chunks, 4, {}), 3, lambda: in_flight, lambda replica, chunk: [11]),
         [[6, 5, -1], [7, 6, 5], [4, 3, 2], [11, 4, 3], [0, 9, -1], *[[-1] * 3] * 3],
     )
-    assert pack_ngrams(Batch([[prefill]], 2, {}), 2, pytest.fail).tolist() == [[6, 5], [7, 6]]
+    alone = pack_ngrams(Batch([[prefill]], 2, {}), 2, pytest.fail, pytest.fail)
+    assert alone.tolist() == [[6, 5], [7, 6]]

@@ -18,7 +18,7 @@ from tests.compiling import quick_jit
 from tests.engine import support
 from tests.engine.engines import DRAFTS, MESHES, SLOTS, SMALL, WHOLE
 from tests.engine.support import (
-    after_each_step,
+    after_drafting,
     all_logprobs,
     assert_idle,
     assert_same_outputs,
@@ -158,7 +158,7 @@ def check_drafts_at(llm, name, row):
                 checked.append(jax.tree.map(itemgetter(sequence.replica), jax.device_get(proposal)))
             last[slot, 1:] = tokens[p] ^ 1
 
-    with after_each_step(edit, type(support.worker(llm))):
+    with after_drafting(edit):
         params = hitting(max_tokens=9, allowed_token_ids=[tokens[p]])
         (output,) = generate(llm, [tokens[: max(p, 1)]], params)
     (proposal,) = checked

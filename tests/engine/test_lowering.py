@@ -67,7 +67,7 @@ def test_a_kept_step_is_lowered_once_and_gives_the_same_bits(cache, monkeypatch)
     monkeypatch.setattr(subprocess, "run", interrupted)
     assert_same(generate(llm, [prompt(140)], traced(max_tokens=4))[0], plain)
 
-    with pytest.raises(RuntimeError, match="of 16 rows ended with status -9:\nKilled"):
+    with pytest.raises(RuntimeError, match="16} ended with status -9:\nKilled"):
         lower(fresh_llm())
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(RuntimeError, match="Killed"):

@@ -12,7 +12,7 @@ from dsv4_jax.backends.selection import build_model
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import Speculation
-from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_step
+from dsv4_jax.runtime.compile.abstract import abstract_params, abstract_proposal, abstract_step
 from dsv4_jax.runtime.compile.programs import programs
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.fit.scratch import scratch_bytes
@@ -72,11 +72,14 @@ def test_the_gpu_step_has_no_wait_sort_or_product_outside_kernels(
     score = programs(model, model.layout.abstract_mesh()).score.trace(
         abstract_params(model), streams, np.zeros(SCORE_ROWS, np.int32)
     )
-    for program in (step, score):
+    proposals = [abstract_proposal(model, capacity, min(bucket, 256))] if speculation else []
+    for program in (step, score, *proposals):
         jaxpr = program.jaxpr.jaxpr
         assert not {"cond", "while", "sort", "top_k"} & primitives(jaxpr)
         assert not bitcasts_between_widths(jaxpr)
-        assert "dot_general" not in primitives(without_dead_code(jaxpr))  # DSpark's confidences
+        # DSpark's confidences decide no output, so XLA may compute them.
+        if not (program in proposals and speculation.method == "dspark"):
+            assert "dot_general" not in primitives(without_dead_code(jaxpr))
         if (preset, bucket, bool(speculation)) in LOWERED:
             text = program.lower(lowering_platforms=("cuda",)).as_text()
             assert "mosaic_gpu" in text

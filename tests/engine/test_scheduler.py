@@ -58,7 +58,7 @@ def test_random_arrivals_aborts_and_evictions_change_no_output(
     rng = random.Random(window + step_tokens)
     stores = [open_store("host:16KB", 1)] * (mode == "tiered")  # small enough to evict too
     sizes = {"window": window, "step_tokens": step_tokens, "caches_prefixes": mode != "uncached"}
-    sizes |= {"drafts": drafts, "lookahead": drafts}
+    sizes |= {"drafts": drafts, "lookahead": drafts, "adaptive_drafts": window == 200}
     engine = simulated(*stores, pages=7, replicas=replicas, shards=shards, **sizes)
     callers = random.Random(0)
     arriving, live, completed = random_prompts(rng, 120, longest=560), [], 0

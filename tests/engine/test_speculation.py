@@ -2,20 +2,23 @@
 
 import contextlib
 import functools
+import itertools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dsv4_jax.engine.drafting import DraftPolicy
 from dsv4_jax.model.drafters import drafter_of
-from dsv4_jax.model.drafters.blocks import Cursor
+from dsv4_jax.model.drafters.blocks import NO_DRAFT, Cursor
 from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
 from tests.engine.engines import DRAFTS, SMALL
 from tests.engine.support import (
     LIKE_GLM,
-    after_each_step,
+    after_drafting,
     all_ones,
     assert_idle,
     assert_same,
@@ -79,7 +82,7 @@ def follow_the_golden(llm, name, length, outputs):
                 last[sequence.slot] = [tokens[now], *[0] * DRAFTS[name]]
 
     params = hitting(max_tokens=outputs + 8, logit_bias={0: -math.inf})
-    with after_each_step(edit):
+    with after_drafting(edit):
         (output,) = generate(llm, [tokens[:length].tolist()], params)
     return output.num_cached_tokens, set(checked)
 
@@ -156,10 +159,10 @@ def test_neighbours_padding_and_stale_memory_change_no_draft(name):
 
         def record(own, lengths, last):
             for each in llm.engine.scheduler.running:
-                if each.has_drafts:
+                if lengths[each.slot] >= 0:
                     seen[each.prompt_length, lengths[each.slot]] = last[each.slot].tolist()
 
-        with after_each_step(record):
+        with after_drafting(record):
             return generate(llm, prompts, params), seen
 
     crowded = speculating(name)
@@ -172,6 +175,51 @@ def test_neighbours_padding_and_stale_memory_change_no_draft(name):
         common = alone.keys() & together.keys()
         assert len(common) > 3
         assert all(alone[key] == together[key] for key in common)
+
+
+@both_heads
+def test_a_step_without_drafts_runs_no_draft_head_and_later_drafts_are_the_same(name, monkeypatch):
+    def drafts_by_length(counts):
+        llm, seen, counts = speculating(name), {}, itertools.cycle(counts)
+
+        def record(own, lengths, last):
+            seen[lengths.max()] = last[lengths.argmax()].tolist()
+            last[:, 1:] = 0
+
+        monkeypatch.setattr(DraftPolicy, "schedule", lambda _, by: (by.schedule(next(counts)), 0))
+        with after_drafting(record):
+            return generate(llm, [prompt(5)], hitting(max_tokens=14, logit_bias={0: -9e9})), seen
+
+    (always, every), (seldom, some) = drafts_by_length([3]), drafts_by_length([0, 0, 1, 0, 0, 2])
+    assert_same_outputs(*seldom, *always)
+    assert (len(every), len(some)) == (12, 4)
+    assert some.items() <= every.items()
+
+
+def test_dspark_drops_the_drafts_that_it_doubts_and_no_bit_changes(monkeypatch):
+    params, chances = hitting(max_tokens=12, allowed_token_ids=[3]), []
+    (plain,) = generate(fresh_llm("dspark"), [prompt(5)], params)  # so every draft would stand
+
+    def count_kept(own, lengths, last):
+        (slot,) = np.flatnonzero(lengths >= 0)
+        cursor = Cursor(*np.int32([[slot], [lengths[slot]], [own.state.limits[slot]], [3]]))
+        (logits,) = propose(own.model, own.params, own.state, cursor, np.int32([3] * 5)).confidences
+        chances.append(np.cumprod(jax.nn.sigmoid(logits)))
+        assert last[slot, 1:].tolist() == np.where(chances[-1] < least, NO_DRAFT, 3).tolist()
+
+    def accepted_by_place():
+        llm = speculating("dspark")
+        with after_drafting(count_kept):
+            assert_same_outputs(*generate(llm, [prompt(5)], params), plain)
+        return [metric(llm, f"{ACCEPTED}_per_pos", position=str(i)) for i in range(5)]
+
+    monkeypatch.setattr(DraftPolicy, "schedule", lambda _, by: (by.schedule(5), least))
+    least = 0
+    assert min(accepted_by_place()) > 0
+    least = chances[0][1:3].mean()
+    assert accepted_by_place()[1] > 0
+    least = 2
+    assert max(accepted_by_place()) == 0
 
 
 @both_heads

@@ -12,7 +12,6 @@ import pytest
 from dsv4_jax import LLM
 from dsv4_jax.runtime.ffn_split import arrays, attention_side, ffn_side, programs
 from dsv4_jax.runtime.ffn_split.link import microbatch_rows
-from dsv4_jax.runtime.ffn_split.worker import FfnSplitWorker
 from dsv4_jax.tiers.stores import open_store
 from tests.engine import support
 from tests.engine.engines import SPLIT_SHARDS, SPLITS, new_engine, split
@@ -116,7 +115,7 @@ def test_drafts_that_are_cut_between_microbatches_change_no_bit():
     tokens, params = prompt(120), hitting(max_tokens=14)
     (plain,) = generate(fresh_llm("v41", "shards", SPLIT, drafts=0), [tokens], params)
     llm = fresh_llm("v41", "shards", SPLIT)
-    with scripted(tokens + plain.outputs[0].token_ids, 4, FfnSplitWorker):
+    with scripted(tokens + plain.outputs[0].token_ids, 4):
         assert_same_outputs(*generate(llm, [tokens], params), plain)
     assert metric(llm, "vllm:spec_decode_num_accepted_tokens") >= 8
 

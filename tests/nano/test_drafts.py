@@ -15,7 +15,7 @@ QUESTION = [{"role": "user", "content": "What is 47 + 38?"}]
 
 @pytest.fixture(scope="module")
 def llm():
-    asked = {"method": "mtp", "num_speculative_tokens": 2}
+    asked = {"method": "mtp", "num_speculative_tokens": 2, "enable_adaptive_verification": False}
     llm = LLM("nano", speculative_config=asked, max_num_batched_tokens=16)
     warm_up(llm.engine)
     return llm

@@ -8,7 +8,7 @@ import pytest
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.runtime.compile.abstract import abstract_step
+from dsv4_jax.runtime.compile.abstract import abstract_proposal, abstract_step
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.runtime.startup import open_model
 from pallas_kernels.ops import Ops
@@ -49,3 +49,6 @@ def test_plain_traced_and_skipping_steps_return_every_replica_s_rows(name, draft
         _, result = abstract_step(model, capacity, ROWS, **form).out_info
         by_row = [result.streams, *(result.layers[1] if "traced" in form else [])]
         assert {x.shape[0] for x in by_row} == {layout.data * ROWS}
+    if drafts:
+        _, proposed = abstract_proposal(model, capacity, 3).out_info
+        assert proposed.shape == (layout.data * 3, 2)

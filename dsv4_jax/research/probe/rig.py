@@ -133,9 +133,9 @@ class Rig:
     ) -> Engine:
         """Returns an engine with empty pools, and with `changes` made to its `Capacity`.
 
-        It verifies no drafts unless `changes` asks for them.
+        It verifies no drafts unless `changes` asks for them, and then all of them.
         """
-        changes.setdefault("drafts", 0)
+        changes = {"drafts": 0, "adaptive_drafts": False} | changes
         caching &= self.capacity.caches_prefixes
         capacity = replace(self.capacity, caches_prefixes=caching, **changes)
         keyed = Tiers(tiers, self._runner, self._numerics if tiers else b"")

@@ -12,13 +12,13 @@ from dsv4_jax.families.tensors.spec import ParamSpec, Storages, map_specs
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params, without_routed_experts
 from dsv4_jax.parallel.layout import AnyMesh
-from dsv4_jax.parallel.sharding import on_mesh
+from dsv4_jax.parallel.sharding import mesh_part, on_mesh
 from dsv4_jax.runtime.adapters import adapters_beside
 from dsv4_jax.runtime.compile.programs import programs, state_specs
 from dsv4_jax.runtime.ffn_split.joint import abstract_joint_mesh
 from dsv4_jax.runtime.ffn_split.programs import joint_types, split_step_program
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import blank_inputs
+from dsv4_jax.step.plan import blank_draft_plan, blank_inputs
 from dsv4_jax.step.state import State
 
 
@@ -89,6 +89,13 @@ def abstract_step(
         both = abstract_joint_mesh(model.layout)
         step, arrays = split_step_program(model, both), joint_types(arrays, both)
     return step.trace(*arrays, inputs, bucket=bucket, upper_rows=upper_rows)
+
+
+def abstract_proposal(model: Model, capacity: Capacity, bucket: int) -> jax.stages.Traced:
+    """Returns JAX's tracing of the draft head's program, for `bucket` sequences."""
+    params, state = mesh_part(abstract_params(model), model.layout), abstract_state(model, capacity)
+    propose = programs(model, model.layout.abstract_mesh()).propose
+    return propose.trace(params, state, blank_draft_plan(bucket, capacity))
 
 
 def placed(arrays: Any, specs: Any, mesh: AnyMesh) -> Any:

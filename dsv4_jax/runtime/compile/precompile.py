@@ -23,7 +23,7 @@ from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.ffn_split.joint import ffn_mesh_of, joint_mesh
 from dsv4_jax.runtime.ffn_split.programs import joint_types
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import SCORE_ROWS, blank_inputs
+from dsv4_jax.step.plan import SCORE_ROWS, blank_draft_plan, blank_inputs
 from dsv4_jax.step.state import State
 
 Lowering = Callable[[], jax.stages.Lowered]
@@ -46,12 +46,25 @@ class Signatures(NamedTuple):
                 yield self._step(bucket, upper_rows)
 
     def everything(self) -> Iterator[Lowering]:
-        """Yields every step, largest first since that takes longest, and the scoring programs."""
+        """Yields every step, largest first since that takes longest, and the other programs."""
         capacity = self.capacity
         yield from self.steps(reversed(capacity.buckets))
         if capacity.traces:
             yield self._step(capacity.traced_bucket, None, traced=True)
+        yield from self._proposals()
         yield from self._scoring()
+
+    def _proposals(self) -> Iterator[Lowering]:
+        """Yields the draft head's programs, if there is one."""
+        for bucket in self.capacity.draft_buckets:
+            plan = blank_draft_plan(bucket, self.capacity)
+            yield partial(self.programs.propose.lower, *self._outside_backbone, plan)
+
+    @property
+    def _outside_backbone(self) -> tuple[Params, State]:
+        """Returns the weights and the state as they are for programs that run no backbone layer."""
+        params = mesh_part(self.params, self.model.layout)
+        return params.replace(adapters=None), self.state.replace(bank=None)
 
     def _step(self, bucket: int, upper_rows: int | None, *, traced: bool = False) -> Lowering:
         inputs = blank_inputs(bucket, self.capacity, self.model.config, traced=traced)
@@ -68,8 +81,8 @@ class Signatures(NamedTuple):
         streams = like(shape, self.model.dtype, sharding=by_replica)
         tile = streams, like((rows,), np.int32, sharding=by_replica)
         new_tokens = like(self.state.last_tokens.shape, np.int32, sharding=whole)
-        arrays = self.state.replace(bank=None), *tile, new_tokens, np.zeros((rows, 3), np.int32)
-        params = mesh_part(self.params, self.model.layout).replace(adapters=None)
+        params, state = self._outside_backbone
+        arrays = state, *tile, new_tokens, np.zeros((rows, 3), np.int32)
         yield partial(self.programs.score.lower, params, *tile)
         yield partial(self.programs.score_processed.lower, params, *arrays)
 

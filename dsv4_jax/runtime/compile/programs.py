@@ -14,11 +14,11 @@ from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.layout import AnyMesh
 from dsv4_jax.parallel.sharding import BANKS, BY_REPLICA, REPLICATED, on_mesh
 from dsv4_jax.runtime.compile import lowering
-from dsv4_jax.step import page_copies, step
+from dsv4_jax.step import page_copies, speculation, step
 from dsv4_jax.step.state import State, blank_state
 from dsv4_jax.step.step import StepResult
 
-RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, *[REPLICATED] * 4])
+RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, *[REPLICATED] * 3])
 # GPUs that can write to each other's memory exchange ragged rows in one kernel. With this, others
 # use NCCL, for which the host must wait to read the sizes. Without it, XLA refuses them.
 RAGGED_OVER_NCCL = {"xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True}
@@ -32,6 +32,7 @@ class Programs(NamedTuple):
 
     blank_state: Any
     step: Any
+    propose: Any
     set_rules: Any
     set_masks: Any
     take_tile: Any
@@ -96,9 +97,14 @@ def on_every_device(
 
 
 def step_program(
-    model: Model, mesh: AnyMesh, function: Callable[..., Any], inputs: Any, outputs: Any
+    model: Model,
+    mesh: AnyMesh,
+    function: Callable[..., Any],  # takes weights, a state and inputs; returns a state and more
+    inputs: Any,
+    outputs: Any,
+    name: str = "step",  # its field of `Programs`
 ) -> Any:
-    """Jits a step like `on_every_device`. For GPUs, another process lowers it."""
+    """Jits a step, or part of one, like `on_every_device`. For GPUs, another process lowers it."""
     options: dict[str, Any] = {"static_argnames": ("bucket", "upper_rows"), "donate_argnums": 1}
     if _platform(mesh) != "gpu":
         return on_every_device(model, mesh, function, inputs, outputs, **options)
@@ -106,7 +112,7 @@ def step_program(
     # Collectives must not: devices that start them in different orders would wait for ever.
     overlap = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
     return jax.jit(
-        lowering.cached_step(model, jax.export.default_export_platform()),
+        lowering.cached_step(model, jax.export.default_export_platform(), name),
         out_shardings=on_mesh(outputs, mesh),
         compiler_options=compiler_options(mesh) | (overlap if mesh.size == 1 else {}),
         **options,
@@ -126,10 +132,15 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         read_pages[lifetime] = program(read, (pools, REPLICATED, REPLICATED), REPLICATED)
         write_pages[lifetime] = program(write, (pools, *[REPLICATED] * 3), pools, donate_argnums=0)
 
+    def part_of_step(function: Callable[..., Any]) -> Any:
+        specs = (weights, state, rows), (state, REPLICATED)
+        return step_program(model, mesh, function, *specs, function.__name__)
+
     cache = state.pools, state.tables
     return Programs(
         blank_state=program(blank_state, (), state, static_argnames="capacity"),
         step=step_program(model, mesh, step.step, (weights, state, rows), (state, RESULT_SPECS)),
+        propose=part_of_step(speculation.propose),
         set_rules=program(step.set_rules, (rows, *[REPLICATED] * 3), rows, donate_argnums=0),
         set_masks=program(step.set_masks, (rows, REPLICATED, REPLICATED), rows, donate_argnums=0),
         take_tile=program(step.take_tile, rows, rows),

@@ -11,7 +11,7 @@ from jax import lax
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
 from dsv4_jax.parallel.collectives import own_rows
-from dsv4_jax.parallel.layout import CONTEXT, DATA
+from dsv4_jax.parallel.layout import DATA
 from dsv4_jax.parallel.sharding import mesh_part
 from dsv4_jax.runtime.ffn_split import attention_side, ffn_side
 from dsv4_jax.runtime.ffn_split.joint import JOINT, Side
@@ -67,8 +67,6 @@ def _with_movable_collectives(model: Model) -> Model:
 
     They need groups of one size, so the FFN devices must fall into such groups too.
     """
-    layout = model.layout
-    axes = [(CONTEXT,), layout.expert_axes if model.config.draft else ()]
-    if all(layout.ffn % layout.size(*group) == 0 for group in axes):
+    if model.layout.ffn % model.layout.context == 0:
         return model
     return replace(model, ops=replace(model.ops, send_rows=Ops.send_rows))

@@ -168,6 +168,7 @@ def plan_capacity(
         replicas=layout.data,
         shards=layout.context,
         drafts=config.drafts,
+        adaptive_drafts=bool(settings.speculation and settings.speculation.adaptive),
         lookahead=config.draft.lookahead if config.draft else 0,
         traces=settings.enable_traces,
         returned=(model.returned.experts, model.returned.picks),

@@ -39,8 +39,8 @@ class Job(NamedTuple):
 
     model: Model  # from `_with_op_names`
     arrays: Any  # the shapes of the step's arguments
-    bucket: int
-    upper_rows: int | None
+    program: str  # a field of `Programs`
+    static: dict[str, int]  # its keyword arguments
     platform: str
     source: str
 
@@ -57,20 +57,24 @@ def with_ops(model: Model) -> Model:
     return dataclasses.replace(model, ops=Ops(**ops))
 
 
-def cached_step(model: Model, platform: str) -> Callable[..., tuple[State, Any]]:
-    """Returns the whole mesh's step for `jax.jit`, which reads its lowering from disk if it can."""
+def cached_step(
+    model: Model, platform: str, program: str = "step"
+) -> Callable[..., tuple[State, Any]]:
+    """Returns a mesh's `program` for `jax.jit`, which reads its lowering from disk if it can."""
     named, source = _with_op_names(model), source_digest()
 
-    def step(*arrays: Any, bucket: int, upper_rows: int | None = None) -> Any:
+    def step(*arrays: Any, **static: int | None) -> Any:
         _, state, _ = arrays  # the weights, the state and the inputs
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
-        lowered = _find_or_lower(Job(named, shapes, bucket, upper_rows, platform, source))
+        given = {name: size for name, size in sorted(static.items()) if size is not None}
+        lowered = _find_or_lower(Job(named, shapes, program, given, platform, source))
         warnings, _, exported = lowered.partition(b"\n")
         for warning in json.loads(warnings):
             _warn_once(warning)
         leaves, result = jax.export.deserialize(exported).call(*jax.tree.leaves(arrays))
         return jax.tree.unflatten(jax.tree.structure(state), leaves), result
 
+    step.__name__ = program  # for profiles
     return step
 
 
@@ -108,7 +112,7 @@ def _lower(job: Job) -> bytearray:
         ended = subprocess.run(command, input=pickle.dumps(job), env=on_cpu, capture_output=True)
         if ended.returncode:
             raise RuntimeError(
-                f"The process that lowers the step of {job.bucket} rows ended with status "
+                f"The process that lowers {job.program} {job.static} ended with status "
                 f"{ended.returncode}:\n{ended.stderr.decode(errors='replace')}"
             )
         return bytearray(file.read_bytes())

@@ -26,17 +26,17 @@ def lower(job: Job) -> bytes:
     if job.source != source_digest():
         sys.exit("dsv4-jax or JAX has changed on disk since the model was loaded. Start again.")
     model = with_ops(job.model)
-    if model.layout.ffn:
+    if model.layout.ffn and job.program == "step":
         mesh = abstract_joint_mesh(model.layout)
         program, specs = split_step_program(model, mesh), SPLIT_SPECS
     else:
         mesh = model.layout.abstract_mesh()
-        program, specs = programs(model, mesh).step, step_specs(model)
+        program, specs = getattr(programs(model, mesh), job.program), step_specs(model)
     leaves, tree = jax.tree.flatten(placed(job.arrays, specs, mesh))
 
     def step(*leaves: Any) -> Any:
         arrays = jax.tree.unflatten(tree, leaves)
-        state, result = program(*arrays, bucket=job.bucket, upper_rows=job.upper_rows)
+        state, result = program(*arrays, **job.static)
         return jax.tree.leaves(state), result
 
     logged = logging.handlers.BufferingHandler(sys.maxsize)
