@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams
-from dsv4_jax.engine import masking
+from dsv4_jax.engine import mask_maker, masking
 from dsv4_jax.text.grammar import Guide
 from tests.engine.support import assert_idle, generate, metric
 from tests.text.guided import allowed, guide_for
@@ -41,6 +41,15 @@ def test_a_guided_output_is_the_same_alone_in_a_crowd_and_after_preemption(llm):
     )
     assert len({each.text for each in crowd.outputs}) > 1
     assert_idle(llm)
+
+
+def test_a_guided_request_gets_a_token_in_every_step_of_a_busy_engine(llm, monkeypatch):
+    monkeypatch.setattr(mask_maker, "GRACE_SECONDS", 60)  # however busy the machine is
+    monkeypatch.setattr(mask_maker, "SLOW_SECONDS", 60)
+    free = SamplingParams(max_tokens=9, ignore_eos=True)
+    requests = llm._prepare([[5], [5]], [guided("[0-9]{40}", max_tokens=9), free])
+    progress = [[x.choices[0].generated for x in requests] for _ in llm.engine.run(requests)]
+    assert progress == [[count, count] for count in range(10)]
 
 
 def test_processed_logprobs_are_finite_for_just_the_tokens_that_the_grammar_allows(llm):
@@ -122,14 +131,14 @@ def test_a_bad_word_loses_its_last_token_only_after_its_others(llm, length):
 @pytest.mark.parametrize("length", [1, 3])
 def test_bad_words_give_the_same_output_with_drafts(llm, length):
     prompt, plain, word = banning(llm, length)
-    asked = {"method": "mtp", "num_speculative_tokens": 2}
+    asked = {"method": "mtp", "num_speculative_tokens": 2, "enable_adaptive_verification": False}
     drafting = LLM("nano", speculative_config=asked, max_num_batched_tokens=16)
     drafted, undrafted = (
         generate(each, [prompt], greedy(bad_words=[word]))[0].outputs[0].token_ids
         for each in (drafting, llm)
     )
     assert drafted == undrafted != plain
-    assert (metric(drafting, "vllm:spec_decode_num_drafts") > 0) == (length == 1)
+    assert metric(drafting, "vllm:spec_decode_num_drafts") > 0
 
 
 def test_bad_words_hold_inside_a_grammar(llm):

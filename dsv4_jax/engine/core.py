@@ -21,7 +21,7 @@ from dsv4_jax.engine import limits
 from dsv4_jax.engine.compiled_params import CompiledParams, compile_params
 from dsv4_jax.engine.drafting import DraftPolicy
 from dsv4_jax.engine.handoffs import Handoffs
-from dsv4_jax.engine.masking import MaskMaker
+from dsv4_jax.engine.mask_maker import MaskMaker
 from dsv4_jax.engine.metrics import Metrics
 from dsv4_jax.engine.request import Choice, Request
 from dsv4_jax.engine.routing import split_choices
@@ -35,7 +35,7 @@ from dsv4_jax.sampling.params import WHOLE_VOCABULARY, SamplingParams
 from dsv4_jax.sampling.sampler import FAILED
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.scheduler import Scheduler
-from dsv4_jax.scheduler.sequence import Hit, Sequence
+from dsv4_jax.scheduler.sequence import Chunk, Hit, Sequence
 from dsv4_jax.text.prompts import Joined, Prompt
 from dsv4_jax.text.tokenizer import Tokenizer
 from dsv4_jax.text.workers import check_cancelled
@@ -69,6 +69,7 @@ class Engine:
         self.metrics = Metrics(capacity.buckets, capacity.drafts)
         self._choices: dict[Sequence, Choice] = {}  # those that have not finished
         self._launched: LaunchedStep | None = None
+        self._held: list[Chunk] = []  # the chunks of `_launched` that have yet to be sampled
         self._masks, self._drafting = MaskMaker(), DraftPolicy(capacity)
         self._handoffs = Handoffs(self.metrics, self.config.window)
         self._decode_token = cache(tokenizer.token_text) if tokenizer else lambda token: None
@@ -156,7 +157,7 @@ class Engine:
         So the device always has work queued while the host detokenises and schedules. Returns the
         requests that have new output.
         """
-        updated = list(self._collect_masks()) if self._masks.pending else []
+        updated = self._sample_held() if self._held or self._masks.pending else []
         previous_step = self._launched
         batch = self._schedule()
         self._launched = self._launch(batch) if batch else None
@@ -164,13 +165,17 @@ class Engine:
             updated += self._process_results(previous_step)
         elif not batch:
             self._wait_for_work()
+        if self._held:
+            self._start_masks()
         updated += self._handoffs.collect(self.tiers, self.scheduler)
         return list(dict.fromkeys(updated))
 
     def settle(self) -> list[Request]:
         """Takes in the step that is in flight, and returns the requests that have new output."""
+        updated = self._sample_held()
         launched, self._launched = self._launched, None
-        return list(dict.fromkeys(self._process_results(launched))) if launched else []
+        updated += self._process_results(launched) if launched else ()
+        return list(dict.fromkeys(updated))
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
         """Steps until `requests` have finished, and yields the requests that each step updated."""
@@ -198,7 +203,7 @@ class Engine:
         for sequence in self._choices:
             self.scheduler.remove(sequence)
         self.scheduler = Scheduler(self.capacity, self.config.window, self.tiers)
-        self._launched = None
+        self._launched, self._held = None, []
         for sequence in self._choices:
             self.scheduler.add(sequence)
 
@@ -224,8 +229,8 @@ class Engine:
         """Aborts every request. It rebuilds the scheduler, so it is safe after any exception."""
         choices, self._choices = self._choices, {}
         self.forget()
-        for sequence in list(self._masks.pending):
-            self._masks.cancel(sequence)
+        for choice in list(self._masks.pending):
+            self._masks.cancel(choice)
         for request in list(self._handoffs.pending):
             self.abort(request)
         for choice in choices.values():
@@ -264,6 +269,8 @@ class Engine:
         self.metrics.steps[batch.bucket].value += 1
         self.metrics.step_tokens.observe(sum(len(chunk.tokens) for chunk in chunks))
         for chunk in chunks:
+            if chunk.held:
+                self._held.append(chunk)
             if chunk.floor:
                 self.metrics.skipped.value += chunk.skipped
             if chunk.admitted:
@@ -306,6 +313,8 @@ class Engine:
         self.metrics.count_lookup(queried, cached - hit.fetched, hit.fetched, bool(self.tiers))
 
     def _process_chunk(self, choice: Choice, result: ChunkResult) -> None:
+        if choice.sequence.awaits_mask and result.chunk.held:
+            result = result._replace(chunk=result.chunk.before_sampling())
         chunk, sequence = result.chunk, choice.sequence
         has_nan = any(math.isnan(score.logprob) for score in result.prompt_scores)
         if has_nan or result.tokens[:1] == [FAILED]:
@@ -324,7 +333,7 @@ class Engine:
             self._retire(choice)
 
     def _add_tokens(self, choice: Choice, result: ChunkResult) -> None:
-        """Appends a chunk's new tokens to `choice`, and starts on its next mask.
+        """Appends a chunk's new tokens to `choice`.
 
         Accepted drafts are added one at a time, so that the output and the cache end just where
         plain decoding would end them.
@@ -342,28 +351,35 @@ class Engine:
                 self.metrics.count_token(choice)
             if choice.finish_reason:
                 break
-        if choice.constraint:
-            self._masks.start(choice.sequence, choice.constraint, choice.request)
+        if result.chunk.held:
+            choice.inputs.masks = []
 
-    def _collect_masks(self) -> Iterator[Request]:
-        """Hands out finished masks, and yields the request of each choice whose grammar failed."""
-        for sequence, task in self._masks.collect().items():
-            choice = self._choices[sequence]
-            if fault := task.exception():
-                logging.warning("Request %r failed in its grammar: %r", choice.request.id, fault)
-                choice.constraint_error = str(fault) if isinstance(fault, ValueError) else None
-                choice.finish("error")
-                self._retire(choice)
-                yield choice.request
-            else:
-                choice.inputs.mask, sequence.mask_ready = task.result(), True
+    def _start_masks(self) -> None:
+        """Starts on the masks of the step in flight. The tokens before it have all come back."""
+        assert self._launched
+        for chunk in self._held:
+            if (choice := self._choices.get(chunk.sequence)) and not choice.inputs.masks:
+                self._masks.start(choice, self._launched.drafts(chunk))
+
+    def _sample_held(self) -> list[Request]:
+        """Hands the step in flight its masks. Returns the requests in which a grammar failed."""
+        failed = self._masks.collect(self._launched)
+        for choice in failed:
+            self._retire(choice)
+        held, self._held = self._held, []
+        if held and self._launched:
+            self._launched = self.runner.sample_held(self._launched)
+        for sequence in (chunk.sequence for chunk in held):
+            if sequence in self._choices and not self._choices[sequence].inputs.masks:
+                self.scheduler.replica_of(sequence).await_mask(sequence)
+        return [choice.request for choice in failed]
 
     def _fail(self, choice: Choice) -> None:
         logging.error("Request %s failed: the model gave NaN or infinity.", choice.request.id)
         choice.finish("error")
 
     def _retire(self, choice: Choice) -> None:
-        self._masks.cancel(choice.sequence)
+        self._masks.cancel(choice)
         self.scheduler.remove(choice.sequence)
         del self._choices[choice.sequence]
         self.metrics.count_end(choice)

@@ -1,25 +1,20 @@
-"""Makes the token masks of grammars and `bad_words` on other threads, so that steps can go on."""
+"""Says which tokens a grammar and `bad_words` allow after an output, and after its drafts."""
 
 import time
 from collections import abc
-from collections.abc import Hashable
-from concurrent import futures
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from dsv4_jax.engine.compiled_params import CompiledParams
-from dsv4_jax.sampling.masks import without
-from dsv4_jax.scheduler.sequence import Sequence
+from dsv4_jax.sampling.masks import allows, without
 from dsv4_jax.text.bad_words import BadWords
 from dsv4_jax.text.grammar import Guide
-from dsv4_jax.text.workers import Task, Workers
+from dsv4_jax.text.prompts import Joined
 
-# The first two are processor time, which other load does not lengthen.
+# Both are processor time, which other load does not lengthen.
 BUDGET_SECONDS = 0.25  # a choice fails if two of its masks in a row each take longer
-SLOW_SECONDS = 0.01  # after a mask that took longer, a choice's next one goes to the slow threads
-GRACE_SECONDS = 0.001  # how long planning waits for new masks, while the device runs the last step
+SLOW_SECONDS = 0.01  # a grammar whose mask takes longer is slow. Drafts' masks stop there too
 
 
 @dataclass
@@ -27,34 +22,52 @@ class Constraint:
     """Follows one choice's output, and says which tokens may come next."""
 
     allowed: np.ndarray | None  # as in `CompiledParams`
-    guide: Guide | None
+    guides: list[Guide | None]  # after `followed` tokens of the output, then after each draft
     bad_words: BadWords | None
-    seconds: float = 0.0  # the processor time that the last mask took
+    followed: int = 0
+    seconds: float = 0.0  # the processor time that the last mask took, leaving out drafts'
 
     @property
-    def base_mask(self) -> np.ndarray:
-        """Returns the tokens that may come next, before those that would complete a bad word go."""
-        mask = self.guide.mask if self.guide else self.allowed
-        assert mask is not None
-        return mask
+    def first_mask(self) -> np.ndarray:
+        """Returns the tokens that may open the output. Call it before `next_masks`."""
+        return self._mask_after(self.guides[0], ())
 
-    def next_mask(self, output: list[int]) -> np.ndarray:
-        """Returns the mask that follows `output`, after feeding its last token to the grammar.
+    def next_masks(self, output: list[int], drafts: list[int]) -> list[np.ndarray]:
+        """Returns the mask that follows `output`, then one to follow each draft that may stand.
 
+        Since the last call, `output` must have gained a token, after any of that call's drafts.
         Raises ValueError if the grammar cannot go on, or is too slow.
         """
-        start = time.thread_time()
-        if self.guide and (fault := self.guide.advance(output[-1])):
-            raise ValueError(fault)
-        mask = self.base_mask
-        if self.bad_words:
-            mask = without(mask, self.bad_words.banned_after(output))
-            if not np.any(mask & self.allowed):
-                raise ValueError("bad_words ban every token that may come next.")
+        start, guide = time.thread_time(), self.guides[len(output) - self.followed - 1]
+        self.guides, self.followed = [guide], len(output)
+        masks = [self._advance(guide, output)]
         before, self.seconds = self.seconds, time.thread_time() - start
         if min(before, self.seconds) > BUDGET_SECONDS:  # one alone may be a garbage collection
             raise ValueError(f"Its masks take more than {BUDGET_SECONDS:g} s each.")
+        for depth, draft in enumerate(drafts, 1):
+            if not allows(masks[-1], draft) or time.thread_time() - start > SLOW_SECONDS:
+                break
+            guide = guide and guide.copy()
+            try:
+                masks.append(self._advance(guide, Joined(output, drafts[:depth])))
+            except ValueError:  # it is a fault only if that token is really drawn
+                break
+            self.guides.append(guide)
+        return masks
+
+    def _advance(self, guide: Guide | None, output: abc.Sequence[int]) -> np.ndarray:
+        """Feeds the last token of `output` to `guide`, and returns the mask that follows it."""
+        if guide and (fault := guide.advance(output[-1])):
+            raise ValueError(fault)
+        mask = self._mask_after(guide, output)
+        if self.bad_words and not np.any(mask & self.allowed):
+            raise ValueError("bad_words ban every token that may come next.")
         return mask
+
+    def _mask_after(self, guide: Guide | None, output: abc.Sequence[int]) -> np.ndarray:
+        mask = guide.mask if guide else self.allowed
+        assert mask is not None
+        return without(mask, self.bad_words.banned_after(output)) if self.bad_words else mask
 
 
 def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Constraint | None]:
@@ -63,34 +76,4 @@ def constraints(compiled: CompiledParams, prompt: abc.Sequence[int]) -> list[Con
     if not (grammar or words):
         return [None] * count
     guide = grammar.start(prompt) if grammar else None
-    return [Constraint(compiled.allowed, guide and guide.copy(), words) for _ in range(count)]
-
-
-class MaskMaker:
-    """Makes masks in the background. Slow grammars run apart, so they never delay a quick one."""
-
-    def __init__(self) -> None:
-        self.pending: dict[Sequence, Task[np.ndarray]] = {}
-        self._new: list[Task[np.ndarray]] = []  # quick tasks started since the last `collect`
-        self._quick = Workers("dsv4-masks", size=4, spare=4)
-        self._slow = Workers("dsv4-slow-masks", size=1, spare=1)
-
-    def start(self, sequence: Sequence, constraint: Constraint, request: Hashable) -> None:
-        """Starts making a sequence's next mask. The sequence sits out steps until it is ready."""
-        workers = self._slow if constraint.seconds > SLOW_SECONDS else self._quick
-        sequence.mask_ready = False
-        task = workers.submit(partial(constraint.next_mask, sequence.output), request)
-        self.pending[sequence] = task
-        if workers is self._quick:
-            self._new.append(task)
-
-    def collect(self) -> dict[Sequence, Task[np.ndarray]]:
-        """Hands over the tasks that have ended, each with a mask or with its grammar's error."""
-        futures.wait([task for task in self._new if not task.done()], GRACE_SECONDS)
-        self._new.clear()
-        done = [sequence for sequence, task in self.pending.items() if task.done()]
-        return {sequence: self.pending.pop(sequence) for sequence in done}
-
-    def cancel(self, sequence: Sequence) -> None:
-        if task := self.pending.pop(sequence, None):
-            task.cancel()
+    return [Constraint(compiled.allowed, [guide and guide.copy()], words) for _ in range(count)]

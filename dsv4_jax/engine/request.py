@@ -64,8 +64,8 @@ class Request:
                 adapter=compiled.adapter_digest,
                 prompt_hashes=prompt_hashes,
             )
-            mask = constraint.base_mask if constraint else None
-            inputs = SequenceInputs(params, seed, index, compiled.lists, mask, replay, trace)
+            masks = [constraint.first_mask] if constraint else []
+            inputs = SequenceInputs(params, seed, index, compiled.lists, masks, replay, trace)
             inputs.adapter = compiled.adapter
             self.choices.append(choice := Choice(self, sequence, inputs))
             choice.constraint = constraint
@@ -254,7 +254,10 @@ class Choice:
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self._stop_reason = reason, stop_reason
-        self.constraint = None  # frees the grammar's matcher, which can be large
+        self.constraint, self.inputs.masks = (
+            None,
+            [],
+        )  # frees the grammar's matcher, which can be large
         self._stream.close()
 
     def take_delta(self) -> CompletionOutput | None:

@@ -25,7 +25,7 @@ class SequenceInputs:
     seed: int
     choice: int  # its index in the request
     lists: TokenLists | None  # None if the sampler needs no rules
-    mask: np.ndarray | None  # for its next token, if it needs one
+    masks: list[np.ndarray]  # for its next token, then to follow each draft; empty until made
     replay: Trace | None  # the experts and picks to force
     trace: Trace | None  # the trace to return, filled in as steps come back
     adapter: PackedAdapter | None = None
@@ -69,13 +69,19 @@ class ChunkResult(NamedTuple):
 
 
 class LaunchedStep(Protocol):
-    """Stands for a step that may still be running. Both methods wait for it."""
+    """Stands for a step that may still be running."""
+
+    def is_done(self) -> bool:
+        """Returns whether the device has got through the step, without waiting."""
+
+    def drafts(self, chunk: Chunk) -> list[int]:
+        """Waits for the draft head, which runs before the step, and returns a chunk's drafts."""
 
     def results(self) -> Iterable[ChunkResult]:
-        """Returns a result for each chunk, replica after replica."""
+        """Waits for the step, and returns a result for each chunk, replica after replica."""
 
     def expert_counts(self) -> list[int]:
-        """Returns the step's hits and misses in the cache of offloaded experts."""
+        """Waits for the step, and returns its hits and misses in the cache of offloaded experts."""
 
 
 class Device(PageCopier, Protocol):
@@ -89,7 +95,13 @@ class Device(PageCopier, Protocol):
         """Returns the model's architecture."""
 
     def launch(self, batch: Batch) -> LaunchedStep:
-        """Starts a step, and does not wait for it."""
+        """Starts a step, and does not wait for it.
+
+        If it has any held chunk, `sample_held` must follow, before its results or another step.
+        """
+
+    def sample_held(self, launched: LaunchedStep) -> LaunchedStep:
+        """Starts to sample the held chunks whose inputs now have masks. Others yield no token."""
 
     def compile_steps(self, buckets: Iterable[int]) -> None:
         """Compiles these buckets' steps in parallel, ahead of their first use."""

@@ -1,21 +1,29 @@
 """Checks a step's chunks, and packs them into the arrays that the device reads."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from dsv4_jax.runtime.device import Batch
 from dsv4_jax.sampling.controls import pack_controls
+from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.sampling.noise import noise_key
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Chunk, Hit
-from dsv4_jax.step.plan import UNUSED, DraftPlan, blank_draft_plan, plan_words, unpack_plan
+from dsv4_jax.step.plan import (
+    SCORE_ROWS,
+    UNUSED,
+    DraftPlan,
+    blank_draft_plan,
+    plan_words,
+    unpack_plan,
+)
 
 BEFORE_START = -1  # in an n-gram, for a position before the first token
 
-# Waits for the draft head, and returns the drafts of a replica's chunk.
-DraftsOf = Callable[[int, Chunk], list[int]]
+DraftsOf = Callable[[Chunk], list[int]]  # as `LaunchedStep.drafts`
 
 
 class HostOutput(NamedTuple):
@@ -24,6 +32,15 @@ class HostOutput(NamedTuple):
     tokens: list[list[list[int]]]  # by replica and slot, padded with NO_TOKEN
     expert_counts: list[int]
     choices: np.ndarray | None = None
+
+
+class HeldTile(NamedTuple):
+    """Holds up to `bucket` of each replica's held rows, one replica after another."""
+
+    packed: np.ndarray  # as in `HeldInputs`
+    masks: np.ndarray
+    rows: np.ndarray  # int32 [replicas * SCORE_ROWS, 3], of which column 0 is the row in the step
+    bucket: int
 
 
 def pack_plan(batch: Batch, replica: int, capacity: Capacity, vocab_size: int) -> np.ndarray:
@@ -60,6 +77,8 @@ def pack_plan(batch: Batch, replica: int, capacity: Capacity, vocab_size: int) -
     plan.sampled_rows[: len(sampled)] = sampled
     plan.new_pages[: len(pages)] = pages
     for index, chunk in enumerate(chunks):
+        if chunk.held:
+            plan.held[ends[index] - len(chunk.sampled_rows) : ends[index]] = True
         if chunk.admitted:
             sequence, inputs = chunk.sequence, batch.inputs[chunk.sequence]
             key = noise_key(inputs.seed, inputs.choice)
@@ -78,6 +97,31 @@ def pack_draft_plan(batch: Batch, capacity: Capacity) -> DraftPlan | None:
         padded[: len(slots)] = slots
     plan.least_chance[:] = batch.least_chance
     return plan
+
+
+def pack_held(batch: Batch, capacity: Capacity, vocab_size: int) -> Iterator[HeldTile]:
+    """Packs the held rows that have masks into tiles. A chunk's rows stay together."""
+    queues = [deque[tuple[int, Chunk]]() for _ in batch.chunks]  # of first rows and their chunks
+    for replica, row, chunk, inputs in batch.spans():
+        if chunk.held and inputs.masks:
+            drafts = min(chunk.drafts, len(inputs.masks) - 1)
+            queues[replica].append((row + chunk.sampled_rows.start, chunk.for_sampling(drafts)))
+    replicas, sizes = len(queues), capacity.held_buckets
+    while most := max(sum(len(chunk.tokens) for _, chunk in queue) for queue in queues):
+        bucket = next((size for size in sizes if size >= most), sizes[-1])
+        tile = Batch([[] for _ in queues], bucket, batch.inputs)
+        masks = np.zeros((replicas, bucket, mask_words(vocab_size)), np.uint32)
+        rows = np.zeros((replicas, SCORE_ROWS, 3), np.int32)
+        for replica, queue in enumerate(queues):
+            start = 0
+            while queue and (end := start + len(queue[0][1].tokens)) <= bucket:
+                first, chunk = queue.popleft()
+                tile.chunks[replica].append(chunk)
+                masks[replica, start:end] = batch.inputs[chunk.sequence].masks[: end - start]
+                rows[replica, start:end, 0] = range(first, first + end - start)
+                start = end
+        plans = [pack_plan(tile, replica, capacity, vocab_size) for replica in range(replicas)]
+        yield HeldTile(np.concatenate(plans), np.vstack(masks), np.vstack(rows), bucket)
 
 
 def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
@@ -108,7 +152,7 @@ def pack_ngrams(
                 sampled = previous().tokens[replica][chunk.slot]
                 tokens += [max(token, 0) for token in sampled if token != NO_TOKEN]
             if chunk.drafts:
-                tokens += drafts_of(replica, chunk)
+                tokens += drafts_of(chunk)
             rows += range(len(tokens) - len(chunk.tokens), len(tokens))
         indices = np.array(rows, int)[:, None] - np.arange(longest)
         ngrams[replica, : len(rows)] = np.array(tokens, np.int32)[indices]

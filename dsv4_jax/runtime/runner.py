@@ -14,13 +14,14 @@ from dsv4_jax.checkpoint.update import to_numpy
 from dsv4_jax.model.params import Params
 from dsv4_jax.runtime import jax_setup
 from dsv4_jax.runtime.adapters import PackedAdapter, SlotTable
-from dsv4_jax.runtime.device import Batch, ChunkResult, Device
+from dsv4_jax.runtime.device import Batch, ChunkResult, Device, LaunchedStep
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.numerics import describe_installation, numerics_digest
 from dsv4_jax.runtime.packing import (
     DraftsOf,
     HostOutput,
     pack_draft_plan,
+    pack_held,
     pack_ngrams,
     pack_plan,
     pack_tables,
@@ -30,18 +31,24 @@ from dsv4_jax.runtime.scoring import RowsToScore, Tile, pack_rows_to_score, rows
 from dsv4_jax.runtime.worker import StepOutput, Worker
 from dsv4_jax.sampling.controls import token_rules
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.scheduler.sequence import NO_TOKEN
-
-MASK_TILE = 16  # masks in one transfer
+from dsv4_jax.scheduler.sequence import NO_TOKEN, Chunk
 
 
 class Launched(NamedTuple):
     """Stands for a step that may still be running, and implements `LaunchedStep`."""
 
     batch: Batch
+    drafts_of: DraftsOf
+    output: StepOutput
     read_output: Callable[[], HostOutput]
     read_traced: Callable[[], TracedOutputs] | None
     tiles: list[Tile]
+
+    def is_done(self) -> bool:
+        return self.output.tokens.is_ready()
+
+    def drafts(self, chunk: Chunk) -> list[int]:
+        return self.drafts_of(chunk)
 
     def expert_counts(self) -> list[int]:
         return self.read_output().expert_counts
@@ -84,11 +91,22 @@ class Runner:
         replicas, vocab_size = range(len(batch.chunks)), self.config.vocab_size
         plans = [pack_plan(batch, replica, self._capacity, vocab_size) for replica in replicas]
         self._admit(batch)
-        self._send_masks(batch)
-        output, read_traced = self._step(batch, np.concatenate(plans), self._propose(batch))
+        drafts_of = self._propose(batch)
+        output, read_traced = self._step(batch, np.concatenate(plans), drafts_of)
         self._read_latest = self._read(output)
-        tiles = [self._score(to_score) for to_score in rows_by_tile(batch)]
-        return Launched(batch, self._read_latest, read_traced, tiles)
+        holds_rows = any(chunk.held for chunks in batch.chunks for chunk in chunks)
+        tiles = [] if holds_rows else [*map(self._score, rows_by_tile(batch))]
+        return Launched(batch, drafts_of, output, self._read_latest, read_traced, tiles)
+
+    @jax_setup.explain_out_of_memory()
+    def sample_held(self, launched: LaunchedStep) -> Launched:
+        assert isinstance(launched, Launched)
+        batch, output = launched.batch, launched.output
+        for tile in pack_held(batch, self._capacity, self.config.vocab_size):
+            output = output._replace(tokens=self.hosts.run(Worker.sample_held, *tile))
+        self._read_latest = self._read(output)
+        tiles = [*map(self._score, rows_by_tile(batch))]
+        return launched._replace(output=output, read_output=self._read_latest, tiles=tiles)
 
     def read_pages(
         self, replica: int, lifetime: Lifetime, pages: list[int]
@@ -155,10 +173,14 @@ class Runner:
     def _propose(self, batch: Batch) -> DraftsOf:
         """Launches the draft head, if the step verifies any drafts."""
         if not (self._capacity.drafts and (plan := pack_draft_plan(batch, self._capacity))):
-            return lambda replica, chunk: []
+            return lambda chunk: []
         read = functools.cache(self.hosts.to_host(self.hosts.run(Worker.propose, *plan)))
-        slots = self._capacity.slots
-        return lambda replica, chunk: read()[replica * slots + chunk.slot, : chunk.drafts].tolist()
+
+        def drafts_of(chunk: Chunk) -> list[int]:
+            row = chunk.sequence.replica * self._capacity.slots + chunk.slot
+            return read()[row, : chunk.drafts].tolist()
+
+        return drafts_of
 
     def _step(
         self, batch: Batch, plans: np.ndarray, drafts_of: DraftsOf
@@ -229,17 +251,6 @@ class Runner:
                 rules: Any = token_rules(inputs.lists, prompt, sequence.output, vocab_size)
                 self.hosts.run(Worker.set_rules, replica, chunk.slot, *rules)
 
-    def _send_masks(self, batch: Batch) -> None:
-        guided = [
-            ((replica, chunk.slot), inputs.mask)
-            for replica, _, chunk, inputs in batch.spans()
-            if chunk.samples and inputs.mask is not None
-        ]
-        for start in range(0, len(guided), MASK_TILE):
-            targets, masks = zip(*guided[start : start + MASK_TILE], strict=True)
-            tile = _tile(MASK_TILE, targets, np.int32), _tile(MASK_TILE, masks, np.uint32)
-            self.hosts.run(Worker.set_masks, *tile)
-
     def _score(self, to_score: RowsToScore) -> Tile:
         processed = any(entry.processed for entry in to_score.values())
         whole_rows = any(entry.needs_whole_row for entry in to_score.values())
@@ -263,5 +274,5 @@ def installation_of(device: Device) -> dict[str, str]:
 
 
 def _tile(size: int, items: Sequence[Any], dtype: type) -> np.ndarray:
-    """Pads `items` to `size` with the last one: copying a page or a mask twice does no harm."""
+    """Pads `items` to `size` with the last one: copying a page twice does no harm."""
     return np.array([*items, *[items[-1]] * (size - len(items))], dtype)

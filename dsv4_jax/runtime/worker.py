@@ -42,7 +42,7 @@ from dsv4_jax.runtime.sleep import (
 from dsv4_jax.sampling.controls import TokenRules
 from dsv4_jax.sampling.logprobs import Ranking
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import DraftPlan, StepInputs
+from dsv4_jax.step.plan import DraftPlan, HeldInputs, StepInputs
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult
 
@@ -183,6 +183,18 @@ class Worker:
         output = StepOutput(result.tokens, result.expert_counts, result.choices)
         return output, result.layers
 
+    def sample_held(
+        self, packed: np.ndarray, masks: np.ndarray, rows: np.ndarray, bucket: int
+    ) -> Array:
+        """Samples a `HeldTile` of the last step, and returns all that step's tokens so far."""
+        assert self._result
+        streams, _, taps = self.programs.take_tile(self._result, rows)
+        inputs = HeldInputs(packed, masks, streams, taps, self._result.tokens)
+        arrays = self._mesh_params, self.state, inputs
+        self.state, tokens = self._run(self.programs.sample_held, *arrays, bucket=bucket)
+        self._result = self._result._replace(tokens=tokens)
+        return tokens
+
     def score(
         self, rows_to_score: np.ndarray, processed: bool, whole_rows: bool
     ) -> tuple[Ranking, Array | None]:
@@ -193,7 +205,7 @@ class Worker:
         vocabulary are returned too.
         """
         programs = self.programs
-        tile = programs.take_tile(self._result, rows_to_score)
+        *tile, _ = programs.take_tile(self._result, rows_to_score)
         if processed:
             assert self._result
             arrays = self.state, *tile, self._result.tokens, rows_to_score
@@ -210,11 +222,6 @@ class Worker:
     def write_adapter(self, slot: int, leaves: dict[str, list[np.ndarray]]) -> None:
         assert self._adapters
         self._adapters.write(slot, leaves)
-
-    def set_masks(self, targets: np.ndarray, new_masks: np.ndarray) -> None:
-        rules = self.state.rules
-        masks = self.programs.set_masks(rules.mask, targets, new_masks)
-        self.state = self.state.replace(rules=rules._replace(mask=masks))
 
     def resume(self, replica: int, slot: int, slot_tables: np.ndarray, length: int) -> None:
         """Starts a slot from the cached pages in `slot_tables`, which hold `length` tokens."""

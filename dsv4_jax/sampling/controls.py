@@ -38,7 +38,7 @@ class TokenRules(NamedTuple):
     stops: Array  # bool
     in_prompt: Array  # bool
     output_counts: Array  # int32
-    mask: Array  # [..., V / MASK_BITS] uint32: what a grammar and `bad_words` allow next
+    mask: Array  # [..., V / MASK_BITS] uint32: what a grammar and `bad_words` allow
 
 
 class TokenLists(NamedTuple):

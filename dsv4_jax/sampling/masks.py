@@ -16,6 +16,11 @@ def free_mask(vocab_size: int) -> np.ndarray:
     return ~np.zeros(mask_words(vocab_size), np.uint32)
 
 
+def allows(mask: np.ndarray, token: int) -> bool:
+    """Returns whether `mask` allows `token`. A negative one is no token, and is never allowed."""
+    return token >= 0 and bool(int(mask[token // MASK_BITS]) >> token % MASK_BITS & 1)
+
+
 def without(mask: np.ndarray, tokens: Collection[int]) -> np.ndarray:
     """Returns a mask that also bans `tokens`, and leaves `mask` unchanged."""
     if not tokens:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from dsv4_jax.cache.pages import pages_for
 
 TRACED_ROWS = 256  # limits a traced step, because it returns every layer's streams
+HELD_ROWS = 16, 64  # the sizes of the tiles in which rows that waited for their masks are sampled
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Capacity:
     def draft_buckets(self) -> list[int]:
         """Returns the numbers of sequences for which the draft head's program is compiled."""
         return sorted({min(size, self.slots) for size in self.buckets}) if self.drafts else []
+
+    @property
+    def held_buckets(self) -> tuple[int, ...]:
+        """Returns the sizes of `HELD_ROWS` that are compiled. Few slots need only the smaller."""
+        return HELD_ROWS if self.slots >= HELD_ROWS[-1] else HELD_ROWS[:1]
 
     @property
     def rounds(self) -> int:

@@ -137,10 +137,22 @@ class Replica:
             self.commit(sequence, 1)
             self._leave_if_planned(sequence)
 
+    def await_mask(self, sequence: Sequence) -> None:
+        """Takes back the held rows of a sequence's chunk in the newest step, as its mask is late.
+
+        It sits out steps until `awaits_mask` is cleared, and then computes that row again.
+        """
+        sequence.awaits_mask, sequence.decoding = True, False
+        sequence.in_flight -= 1
+        if sequence in self.finishing:  # it has left its slot already
+            self.preempt(sequence)
+        elif sequence.entry_pages:
+            sequence.planned -= 1
+
     def preempt(self, sequence: Sequence) -> None:
         """Releases a sequence's slot and pages, and puts it at the front of the waiting queue.
 
-        Outside `schedule`, call it only for a sequence that has a token in flight.
+        Outside `schedule`, call it only for a sequence that awaits a token or a mask.
         """
         self._release(sequence)
         self.waiting.appendleft(sequence)
@@ -324,15 +336,14 @@ class Replica:
         drafts = min(self._drafts * sequence.decoding, spare, sequence.max_length - 1 - end)
         tokens += range(LAST_SAMPLED - 1, LAST_SAMPLED - 1 - drafts, -1)
         samples = end == sequence.length
-        # A masked sequence has no drafts: the host would have to know them to make their masks.
-        sequence.decoding = samples and not sequence.masked
+        sequence.decoding, held = samples, samples and sequence.masked
         scored = range(sequence.unscored.start, min(end, sequence.unscored.stop))
         sequence.unscored = sequence.unscored[len(scored) :]
         sequence.planned = end
         sequence.in_flight += samples
         floor = max((gap.stop for gap in sequence.skips if gap.start <= start), default=0)
         rows = sequence, sequence.slot, start, tokens
-        return Chunk(*rows, new_pages, admitted, samples, scored, drafts, floor)
+        return Chunk(*rows, new_pages, admitted, samples, scored, drafts, floor, held)
 
     def _leave_if_planned(self, sequence: Sequence) -> None:
         """Frees the slot of a sequence whose last row has been planned."""

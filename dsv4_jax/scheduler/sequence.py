@@ -24,7 +24,7 @@ class Sequence:
 
     unrecorded: int | None = None  # the first position whose experts or picks are still wanted
     masked: bool = False  # a grammar or a bad word makes each token need a mask
-    mask_ready: bool = True  # False while the mask for its next token is being made
+    awaits_mask: bool = False  # its mask was too late for a step, and is still being made
     traced: bool = False  # only traced steps may compute it, and it bypasses the prefix cache
     caller: abc.Hashable = None  # sequences of one caller have one share of the engine
     priority: int = 0
@@ -52,11 +52,6 @@ class Sequence:
     def length(self) -> int:
         """Returns the number of tokens, counting those that planned steps will sample."""
         return self.prompt_length + len(self.output) + self.in_flight
-
-    @property
-    def awaits_mask(self) -> bool:
-        """Returns whether the next mask, or the token that it depends on, is still to come."""
-        return self.masked and (self.in_flight > 0 or not self.mask_ready)
 
     @property
     def first_needed(self) -> int:
@@ -111,6 +106,7 @@ class Chunk(NamedTuple):
     scored: range  # positions that yield the log-probability of the next prompt token
     drafts: int = 0
     floor: int = 0  # rows below this position skip the upper layers, whose windows start here
+    held: bool = False  # whether its sampled rows wait for masks, and are sampled after the step
 
     @property
     def skipped(self) -> int:
@@ -125,3 +121,15 @@ class Chunk(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def before_sampling(self) -> "Chunk":
+        """Returns the part of the chunk that comes before its sampled rows."""
+        tokens = self.tokens[: self.sampled_rows.start]
+        return self._replace(tokens=tokens, samples=False, drafts=0, held=False)
+
+    def for_sampling(self, drafts: int) -> "Chunk":
+        """Returns a chunk of only the row that samples first, and of `drafts` rows after it."""
+        first = self.sampled_rows.start
+        tokens, start = self.tokens[first : first + 1 + drafts], self.start + first
+        rows = self._replace(start=start, tokens=tokens, drafts=drafts)
+        return rows._replace(new_pages=[], admitted=None, scored=range(0), held=False)

@@ -25,6 +25,7 @@ class Plan(NamedTuple):
 
     rows: Any  # [T, 4]: slot, offset from the slot's length, token (see LAST_SAMPLED), floor
     sampled_rows: Any  # [min(T, C * (1 + drafts))]: the rows at which a token is sampled
+    held: Any  # [T]: UNUSED, but for the rows that are left for `sample_held` to sample
     new_pages: Any  # [pages, 4]: slot, page index, entries page, window page
     admissions: Any  # [C, 3 + CONTROL_WORDS]: slot, cached length, limit, sampling controls
 
@@ -36,6 +37,16 @@ class StepInputs(NamedTuple):
     engram_rows: Any = None  # uint32 [replicas * T, *Engram.shape]
     forced: list[Choices] | None = None  # by layer; -1 where free. With these, the step is traced
     adapter: Any = None  # int32 [replicas * T]: the slot of each row's LoRA adapter, or -1
+
+
+class HeldInputs(NamedTuple):
+    """Holds a tile of a step's held rows with their masks, one replica after another."""
+
+    packed: Any  # a plan whose rows are those of the tile
+    masks: Any  # uint32 [replicas * R, words]: the tokens that may follow each row
+    streams: Any  # with `taps`, the fields of `Forward` for SCORE_ROWS rows, of which R are used
+    taps: Any
+    tokens: Any  # the step's `StepResult.tokens` so far
 
 
 class DraftPlan(NamedTuple):
@@ -55,7 +66,7 @@ def _shapes(bucket: int, slots: int, drafts: int) -> list[tuple[int, ...]]:
     chunks = min(bucket, slots)
     sampled = min(bucket, slots * (1 + drafts))
     pages = chunks * (2 if drafts else 1) + bucket // PAGE_TOKENS
-    return [(bucket, 4), (sampled,), (pages, 4), (chunks, 3 + CONTROL_WORDS)]
+    return [(bucket, 4), (sampled,), (bucket,), (pages, 4), (chunks, 3 + CONTROL_WORDS)]
 
 
 def plan_words(bucket: int, slots: int, drafts: int) -> int:

@@ -34,7 +34,10 @@ def propose(model: Model, params: Params, state: State, plan: DraftPlan) -> tupl
     cursor = Cursor(safe_slot, state.lengths[safe_slot], limit, state.last_tokens[safe_slot, 0])
 
     def choose(logits: Array, earlier: Array, i: Array) -> Array:
-        """Samples with the target's rules and noise, so that similar distributions agree."""
+        """Samples with the target's rules and noise, so that similar distributions agree.
+
+        No mask applies: the host makes those from the drafts.
+        """
         drawn = state.sample(model, logits, safe_slot, cursor.length + i + 1, earlier)
         return jnp.maximum(drawn, 0)
 

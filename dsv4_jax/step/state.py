@@ -33,7 +33,7 @@ class State(struct.PyTreeNode):
     limits: Array  # [slots] int32: no position from here on is computed
     last_tokens: Array  # [slots, 1 + drafts] int32: the newest token, then the drafts after it
     controls: Array  # [slots, CONTROL_WORDS] int32
-    rules: TokenRules  # [slots, V] each
+    rules: TokenRules  # [slots, V] each, but with a mask to follow each of `last_tokens`
     # Offloaded experts. Unlike the rest, these are weights, which a blank state cannot replace.
     bank: ExpertBank | None = None
 
@@ -44,13 +44,24 @@ class State(struct.PyTreeNode):
         """
         return jnp.where(slot == UNUSED, len(self.lengths), slot)
 
-    def rules_of(self, slot: Array, tokens: Array, change: int) -> TokenRules:
-        """Returns the rules of `slot` [R], with `change` added to the counts of `tokens` [R, n]."""
+    def rules_of(self, slot: Array, depth: Array | None, tokens: Array, change: int) -> TokenRules:
+        """Returns the rules of `slot` [R], with `change` added to the counts of `tokens` [R, n].
+
+        The mask is the one that follows `depth` [R] drafts. With None, it allows every token.
+        """
         rules = jax.tree.map(lambda by_slot: by_slot[slot], self.rules)
-        return count_tokens(rules, tokens, change)
+        masks = self.rules.mask
+        mask = ~jnp.zeros_like(rules.mask[:, 0]) if depth is None else masks[slot, depth]
+        return count_tokens(rules._replace(mask=mask), tokens, change)
 
     def sample(
-        self, model: Model, logits: Array, slot: Array, position: Array, uncounted: Array
+        self,
+        model: Model,
+        logits: Array,
+        slot: Array,
+        position: Array,
+        uncounted: Array,
+        depth: Array | None = None,  # as in `rules_of`
     ) -> Array:
         """Samples at `position` [R], as if the output so far ended in `uncounted` [R, drafts]."""
         controls, idle = unpack_controls(self.controls[slot]), slot == UNUSED
@@ -59,7 +70,8 @@ class State(struct.PyTreeNode):
         controls = controls._replace(top_k=top_k, top_p=jnp.where(idle, 1, controls.top_p))
 
         def draw(controls: Controls) -> Array:
-            return sample(model.ops, logits, controls, self.rules_of(slot, uncounted, 1), position)
+            rules = self.rules_of(slot, depth, uncounted, 1)
+            return sample(model.ops, logits, controls, rules, position)
 
         if not model.backend.branches:
             return draw(controls)
@@ -88,7 +100,7 @@ def blank_state(model: Model, *, capacity: Capacity) -> State:
     table = jnp.zeros((slots, capacity.table_width), jnp.int32)
     by_token = functools.partial(jnp.zeros, (slots, model.config.vocab_size))
     rule_dtypes = jnp.float32, jnp.bool, jnp.bool, jnp.int32
-    masks = slots, mask_words(model.config.vocab_size)
+    masks = slots, 1 + model.config.drafts, mask_words(model.config.vocab_size)
     return State(
         pools={name: jnp.zeros(pool.shape, pool.dtype) for name, pool in shapes.items()},
         tables=PageTables(entries=table, window=table),

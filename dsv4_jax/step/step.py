@@ -1,4 +1,4 @@
-"""Defines the step, and the programs that set rules and score rows. Shapes are per device."""
+"""Defines the step, and the programs that finish and score its rows. Shapes are per device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from dsv4_jax.sampling.logprobs import Ranking, log_softmax, rank_tokens
 from dsv4_jax.sampling.sampler import FAILED, processed_logits
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN
 from dsv4_jax.step import speculation
-from dsv4_jax.step.plan import UNUSED, Plan, StepInputs, unpack_plan
+from dsv4_jax.step.plan import UNUSED, HeldInputs, Plan, StepInputs, unpack_plan
 from dsv4_jax.step.state import State, count_tokens
 from pallas_kernels.expert_bank.reference import ExpertBank
 
@@ -31,7 +31,8 @@ class StepResult(NamedTuple):
     """Holds what a step returns beside the new state."""
 
     tokens: Array  # [replicas * slots, 1 + drafts] int32: new tokens or FAILED, then NO_TOKEN
-    streams: Array  # [T, n, D]: for scoring
+    streams: Array  # [T, n, D]: for scoring, and for the held rows
+    taps: Array | None  # `Forward.taps` for the held rows, if the draft head reads any
     expert_counts: Array | None = None  # [1, 2] int32: the bank's hits and misses, on all devices
     layers: tuple[list[Choices], list[Array]] | None = None  # choices and streams, if traced
     choices: Array | None = None  # [replicas * T, columns] int32: those of `Model.returned`
@@ -60,7 +61,24 @@ def step(
     traced = out.choices, out.hidden_states
     layers = from_shards(model, traced, bucket=bucket) if inputs.forced else None
     choices = returned_choices(model, out.choices, bucket)
-    return state, StepResult(from_replicas(model, tokens), out.streams, counts, layers, choices)
+    tokens, taps = from_replicas(model, tokens), out.taps if model.config.tapped else None
+    return state, StepResult(tokens, out.streams, taps, counts, layers, choices)
+
+
+def sample_held(
+    model: Model, params: Params, state: State, inputs: HeldInputs, *, bucket: int
+) -> tuple[State, Array]:
+    """Finishes `bucket` rows that the last step has held, as that step would have with their masks.
+
+    Returns its `StepResult.tokens`, with the new ones added.
+    """
+    state, plan, rows = _open_step(model, state, StepInputs(inputs.packed), bucket)
+    place = state.target(rows.slot), _depth(plan.rows[:, 2])
+    masks = state.rules.mask.at[place].set(inputs.masks, mode="drop")
+    state = state.replace(rules=state.rules._replace(mask=masks))
+    streams, taps = jax.tree.map(lambda x: x[:bucket], (inputs.streams, inputs.taps))
+    state, tokens = _close_step(model, params, state, plan, rows, streams, taps)
+    return state, from_replicas(model, jnp.where(inputs.tokens == NO_TOKEN, tokens, inputs.tokens))
 
 
 def returned_choices(model: Model, by_layer: list[Choices], bucket: int) -> Array | None:
@@ -100,18 +118,22 @@ def _close_step(
     plan: Plan,
     rows: Rows,
     streams: Array,  # `streams` and `taps` are the fields of `Forward`
-    taps: Array,
+    taps: Array | None,
 ) -> tuple[State, Array]:
-    """Samples, verifies the drafts and advances the slots. Returns their new tokens."""
+    """Samples, verifies the drafts and advances the slots. Returns their new tokens.
+
+    Held rows are passed over like padding.
+    """
     _, _, planned_token, floor = plan.rows.T
-    slot, position, depth = rows.slot, rows.position, _depth(planned_token)
+    slot = jnp.where(plan.held == UNUSED, rows.slot, UNUSED)
+    position, depth = rows.position, _depth(planned_token)
     with jax.named_scope("sample"):
         row, drafts = plan.sampled_rows, state.last_tokens[:, 1:]
         sampled_slot = jnp.where(row == UNUSED, UNUSED, slot[row])
         is_earlier = jnp.arange(drafts.shape[1]) < depth[row, None]
         history = jnp.where(is_earlier, drafts[sampled_slot], NO_TOKEN)
         logits = embedding.logits(model, params, streams[row])
-        drawn = state.sample(model, logits, sampled_slot, position[row] + 1, history)
+        drawn = state.sample(model, logits, sampled_slot, position[row] + 1, history, depth[row])
     samples = jnp.full_like(state.last_tokens, NO_TOKEN)
     samples = samples.at[state.target(sampled_slot), depth[row]].set(drawn, mode="drop")
     # A prompt row samples nothing, but a NaN there has gone into the pools all the same.
@@ -189,21 +211,17 @@ def set_rules(
     return jax.tree.map(lambda rule, row: rule.at[slot].set(row, mode="drop"), rules, slot_rules)
 
 
-def set_masks(model: Model, masks: Array, targets: Array, new_masks: Array) -> Array:
-    """Writes `new_masks` [R, words] into the slots' `masks`, at `targets` [R, 2]: replica, slot."""
-    replica, slot = targets.T
-    slot = jnp.where(has_rank(replica, model.layout.split(DATA)), slot, len(masks))
-    return masks.at[slot].set(new_masks, mode="drop")
+def take_tile(
+    model: Model, result: StepResult, rows_to_score: Array
+) -> tuple[Array, Array, Array | None]:
+    """Returns the streams, next tokens and taps of `rows_to_score` [R, 3]: row, slot, token.
 
-
-def take_tile(model: Model, result: StepResult, rows_to_score: Array) -> tuple[Array, Array]:
-    """Returns the streams and next tokens of `rows_to_score` [R, 3]: row, slot, planned token.
-
-    It is separate from `score`, so that only this gather is compiled for each bucket.
+    It is separate from `score` and `sample_held`, so that only this is compiled for each bucket.
     """
     row, slot, token = rows_to_score.T
     sampled = result.tokens[slot, _depth(token)]
-    return result.streams[row], jnp.where(token <= LAST_SAMPLED, sampled, token)
+    streams, taps = jax.tree.map(lambda x: x[row], (result.streams, result.taps))
+    return streams, jnp.where(token <= LAST_SAMPLED, sampled, token), taps
 
 
 def score(model: Model, params: Params, streams: Array, tokens: Array) -> tuple[Ranking, Array]:
@@ -230,7 +248,7 @@ def score_processed(
         model.ops,
         embedding.logits(model, params, streams),
         unpack_controls(state.controls[slot]),
-        state.rules_of(slot, counted, -1),
+        state.rules_of(slot, _depth(token), counted, -1),
         state.lengths[slot] + 1 - (counted != NO_TOKEN).sum(1),
     )
     logprobs = log_softmax(logits)

@@ -10,6 +10,7 @@ from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, pages_for, snapsh
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.runtime.device import ChunkResult, RowScore
 from dsv4_jax.runtime.packing import pack_plan, pack_tables
+from dsv4_jax.sampling.masks import free_mask
 from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.scheduler.sequence import LAST_SAMPLED
 from dsv4_jax.text.prompts import Prompt
@@ -29,6 +30,11 @@ def plain_output(tokens, count, ignore_eos=True, weights=0):
         output.append(state % VOCABULARY)
         (state,) = hashes(output[-1:], state, weights)
     return output
+
+
+def mask_after(output):
+    """Allows every token, and has a hash of `output` in a further word."""
+    return np.append(free_mask(VOCABULARY), np.uint32(hashes([0, *output])[-1]))
 
 
 def capacity(slots=4, pages=6, step_tokens=64, window=128, snapshots=0, **changes):
@@ -85,7 +91,25 @@ class Mesh:
     def launch(self, batch):
         devices = enumerate(self.devices)
         results = [result for replica, device in devices for result in device.step(batch, replica)]
-        return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
+        return self.launched(batch, results)
+
+    def launched(self, batch, results):
+        return SimpleNamespace(
+            batch=batch,
+            results=lambda: results,
+            expert_counts=lambda: [0, 0],
+            is_done=lambda: True,
+            drafts=lambda chunk: self.devices[chunk.sequence.replica].drafts(chunk),
+        )
+
+    def sample_held(self, launched):
+        batch, results = launched.batch, []
+        for (replica, _, chunk, inputs), result in zip(
+            batch.spans(), launched.results(), strict=True
+        ):
+            ready, device = chunk.held and inputs.masks, self.devices[replica]
+            results.append(device.sample_held(result, inputs.masks) if ready else result)
+        return self.launched(batch, results)
 
 
 class ReplicaDevice:
@@ -113,7 +137,23 @@ class ReplicaDevice:
             if chunk.drafts:
                 self.last[chunk.slot][1:] = self._draft(chunk.sequence, chunk.slot)
         states = [self._write(chunk) for chunk in chunks]
-        return [self._read(*each) for each in zip(chunks, states, strict=True)]
+        self.states = dict(zip((chunk.slot for chunk in chunks), states, strict=True))
+        parts = (chunk.before_sampling() if chunk.held else chunk for chunk in chunks)
+        results = zip(chunks, map(self._read, parts, states), strict=True)
+        return [result._replace(chunk=chunk) for chunk, result in results]
+
+    def drafts(self, chunk):
+        return self.last[chunk.slot][1 : 1 + chunk.drafts] if chunk.drafts else []
+
+    def sample_held(self, result, masks):
+        """A mask bans nothing here, but must be `mask_after` the output before its token."""
+        chunk, sequence = result.chunk, result.chunk.sequence
+        rows = chunk.for_sampling(min(chunk.drafts, len(masks) - 1))
+        states = self.states[chunk.slot][chunk.sampled_rows.start :][: len(rows.tokens)]
+        tokens = self._read(rows, states).tokens
+        for depth in range(len(tokens)):
+            assert (masks[depth] == mask_after(sequence.output + tokens[:depth])).all()
+        return result._replace(tokens=tokens, scores=[None] * len(tokens))
 
     def _places(self, slot, lifetime, start, end):
         positions = slice(max(0, start), max(0, end))

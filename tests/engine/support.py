@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -10,10 +11,13 @@ import numpy as np
 import pytest
 
 from dsv4_jax import LLM, RequestOutput, SamplingParams
+from dsv4_jax.engine import mask_maker
+from dsv4_jax.engine.masking import Constraint
 from dsv4_jax.parallel.layout import ONE_DEVICE
 from dsv4_jax.runtime.hosts import Hosts
 from dsv4_jax.runtime.runner import Runner
 from dsv4_jax.runtime.worker import Worker
+from dsv4_jax.sampling.masks import free_mask, without
 from tests.engine.engines import ALWAYS_DRAFTING, DRAFTS, SMALL, WHOLE, Setup, loaded, new_engine
 
 GOLDENS = Path(__file__).parents[1] / "goldens" / "deepseek-v4"
@@ -165,6 +169,53 @@ def scripted(truth, accepted):
                 last[slot, 1 + i] = token ^ (i >= accepted)
 
     return after_drafting(edit)
+
+
+@dataclass
+class Rising:
+    """A guide for engines with no tokenizer. It allows the three ids that follow the last token."""
+
+    vocab_size: int
+    last: int = 0
+
+    @property
+    def mask(self):
+        banned = [
+            token for token in range(self.vocab_size) if not 0 < (token - self.last) % 200 < 4
+        ]
+        return without(free_mask(self.vocab_size), banned)
+
+    def copy(self):
+        return replace(self)
+
+    def advance(self, token):
+        self.last = token
+
+
+def generate_rising(llm: LLM, prompts, outputs: int) -> list[RequestOutput]:
+    """Holds every prompt but the last to `Rising`, and returns processed log-probabilities."""
+    params = hitting(max_tokens=outputs, presence_penalty=1, logprobs_mode="processed_logprobs")
+    requests = llm._prepare(prompts, params)
+    for (choice,) in (request.choices for request in requests[:-1]):
+        choice.constraint = Constraint(None, [Rising(llm.engine.config.vocab_size)], None)
+        choice.sequence.masked, choice.inputs.masks = True, [choice.constraint.first_mask]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mask_maker, "GRACE_SECONDS", 60)  # however busy the machine is
+        list(llm.engine.run(requests))
+    return [request.output() for request in requests]
+
+
+def assert_masks_hold_with_drafts(llm: LLM, plain_llm: LLM) -> None:
+    """Two guided requests and a free one cross a page, with drafts that stand and fall."""
+    prompts = [prompt(120)] * 3
+    plain = generate_rising(plain_llm, prompts, 14)
+    guided, free = (each.outputs[0].token_ids for each in plain[1:])
+    assert set(np.diff(guided) % 200) <= {1, 2, 3} < {1, 2, 3, *np.diff(free) % 200}
+    with scripted(prompts[0] + guided, 2):
+        for ours, theirs in zip(generate_rising(llm, prompts, 14), plain, strict=True):
+            assert_same_outputs(ours, theirs)
+    assert metric(llm, "vllm:spec_decode_num_accepted_tokens") >= 2 * 8
+    assert_idle(llm)
 
 
 def all_ones(state):

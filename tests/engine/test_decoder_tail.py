@@ -104,7 +104,7 @@ def test_ngrams_take_in_tokens_and_drafts_that_only_the_device_knew():
     chunks = [[prefill, chunk([1, 2], 1, 2, verifying, 1)], [chunk([9], 0, 1, [LAST_SAMPLED])]]
     in_flight = HostOutput([[[], [3, 4, NO_TOKEN]], [[FAILED, NO_TOKEN, NO_TOKEN]]], [0, 0])
     np.testing.assert_array_equal(
-        pack_ngrams(Batch(chunks, 4, {}), 3, lambda: in_flight, lambda replica, chunk: [11]),
+        pack_ngrams(Batch(chunks, 4, {}), 3, lambda: in_flight, lambda chunk: [11]),
         [[6, 5, -1], [7, 6, 5], [4, 3, 2], [11, 4, 3], [0, 9, -1], *[[-1] * 3] * 3],
     )
     alone = pack_ngrams(Batch([[prefill]], 2, {}), 2, pytest.fail, pytest.fail)

@@ -36,6 +36,9 @@ from tests.parallel.meshes import needs_eight
 pytestmark = pytest.mark.slow
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
+SHARDS_IN_V41 = pytest.mark.exhaustive(
+    reason="CI runs context shards on V4.1, and its head on V3.2"
+)
 
 
 def log_softmax(logits):
@@ -183,6 +186,12 @@ def test_a_mesh_meets_the_goldens_drafts_included(name):
     assert metric(llm, "vllm:external_prefix_cache_hits") >= 128 + 256
     ours = all_logprobs(*generate(llm, [tokens_of(name)], traced(max_tokens=1)))
     assert np.abs(ours - log_softmax(golden_arrays(name)["logits"])).max() < 1e-4
+
+
+@needs_eight
+@pytest.mark.parametrize("name", ["v41", "v32", pytest.param("glm", marks=SHARDS_IN_V41)])
+def test_a_mesh_with_masks_and_drafts_gives_the_bits_of_one_device_without(name):
+    support.assert_masks_hold_with_drafts(on_a_mesh(name), fresh_llm(name, "float32"))
 
 
 @needs_eight

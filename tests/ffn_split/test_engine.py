@@ -18,6 +18,7 @@ from tests.engine.engines import SPLIT_SHARDS, SPLITS, new_engine, split
 from tests.engine.support import (
     all_logprobs,
     assert_idle,
+    assert_masks_hold_with_drafts,
     assert_same,
     assert_same_outputs,
     expected,
@@ -118,6 +119,11 @@ def test_drafts_that_are_cut_between_microbatches_change_no_bit():
     with scripted(tokens + plain.outputs[0].token_ids, 4):
         assert_same_outputs(*generate(llm, [tokens], params), plain)
     assert metric(llm, "vllm:spec_decode_num_accepted_tokens") >= 8
+
+
+def test_held_rows_are_sampled_on_the_attention_side():
+    plain = fresh_llm("v41", "shards", SPLIT, drafts=0)
+    assert_masks_hold_with_drafts(fresh_llm("v41", "shards", SPLIT), plain)
 
 
 def test_one_microbatch_attends_while_the_other_is_in_its_ffn(monkeypatch):

@@ -1,12 +1,16 @@
 """`nano`'s trained MTP head, through the public interface."""
 
+import itertools
+
 import pytest
 
 from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams
+from dsv4_jax.engine import mask_maker
+from dsv4_jax.engine.mask_maker import MaskMaker
 from dsv4_jax.engine.warmup import warm_up
 from dsv4_jax.research import tasks
 from scripts.train_nano.evaluate import tokens_a_step
-from tests.engine.support import assert_idle, compilations, metric
+from tests.engine.support import assert_idle, assert_same_outputs, compilations, metric
 
 pytestmark = pytest.mark.slow
 
@@ -45,4 +49,29 @@ def test_stops_and_grammars_end_as_they_do_without_drafts(llm):
     )
     assert drafted == plain
     assert [choice.finish_reason for (choice,) in plain] == ["stop", "stop", "length", "stop"]
+    assert_idle(llm)
+
+
+def test_a_grammar_drafts_with_a_mask_for_each_draft_even_if_some_come_late(llm, monkeypatch):
+    sums = StructuredOutputsParams(regex=r"Ones: [0-9] \+ [0-9] = [0-9]{1,2}[a-z ,.0-9]{12}")
+    scored = {"logprobs": -1, "logprobs_mode": "processed_logprobs", "presence_penalty": 0.1}
+    params = SamplingParams(structured_outputs=sums, seed=1, n=2, max_tokens=24, **scored)
+
+    def run(each):
+        before = metric(each, "vllm:spec_decode_num_accepted_tokens")
+        (output,) = each.chat(QUESTION, params, use_tqdm=False)
+        return output, metric(each, "vllm:spec_decode_num_accepted_tokens") - before
+
+    monkeypatch.setattr(mask_maker, "GRACE_SECONDS", 60)  # however busy the machine is
+    plain, _ = run(LLM("nano"))
+    with compilations() as compiled:
+        drafted, accepted = run(llm)
+    assert_same_outputs(drafted, plain)
+    assert (compiled, accepted >= 8) == ([], True)
+
+    collect, on_time = MaskMaker.collect, itertools.cycle([True, True, False])
+    monkeypatch.setattr(MaskMaker, "collect", lambda *a: collect(*a) if next(on_time) else [])
+    delayed, accepted = run(llm)
+    assert_same_outputs(delayed, plain)
+    assert accepted > 0
     assert_idle(llm)

@@ -34,7 +34,10 @@ class Actor(Mesh):
                 at = chunk.start + len(chunk.tokens) - len(self.prompt)
                 tokens = [lines[min(at, len(lines) - 1)]]
             results.append(ChunkResult(chunk, tokens, [], [None] * len(tokens)))
-        return SimpleNamespace(results=lambda: results, expert_counts=lambda: [0, 0])
+        return self.launched(batch, results)
+
+    def sample_held(self, launched):
+        return launched
 
 
 def scripted_llm(

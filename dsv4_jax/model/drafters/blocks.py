@@ -35,7 +35,7 @@ class DraftInputs(NamedTuple):
     slot: Array  # [T]
     position: Array  # [T]; -1 for padding and for rejected drafts
     streams: Array  # [T, n or 1, D]
-    taps: Array  # [T, tapped layers, D]
+    taps: Array | None  # [T, tapped layers, D], if the head reads any
 
 
 class Cursor(NamedTuple):

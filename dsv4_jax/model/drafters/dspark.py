@@ -25,6 +25,7 @@ def observe(
     """Projects the tapped streams to context rows, and stores them in every block's pools."""
     head = params.draft
     assert isinstance(head, DSparkHead)
+    assert inputs.taps is not None
     joined = model.ops.linear(inputs.taps.reshape(len(inputs.taps), -1), head.from_taps.matrix, 0)
     context = model.ops.rms_norm(joined, head.from_taps.gain, 0, eps=model.config.norm_eps)
     block, block_params = blocks.as_model(model, params)

@@ -22,8 +22,9 @@ from dsv4_jax.parallel.sharding import BY_REPLICA, REPLICATED, mesh_part
 from dsv4_jax.runtime.compile.programs import Programs
 from dsv4_jax.runtime.ffn_split.joint import ffn_mesh_of, joint_mesh
 from dsv4_jax.runtime.ffn_split.programs import joint_types
+from dsv4_jax.sampling.masks import mask_words
 from dsv4_jax.scheduler.capacity import Capacity
-from dsv4_jax.step.plan import SCORE_ROWS, blank_draft_plan, blank_inputs
+from dsv4_jax.step.plan import SCORE_ROWS, HeldInputs, blank_draft_plan, blank_inputs
 from dsv4_jax.step.state import State
 
 Lowering = Callable[[], jax.stages.Lowered]
@@ -52,7 +53,7 @@ class Signatures(NamedTuple):
         if capacity.traces:
             yield self._step(capacity.traced_bucket, None, traced=True)
         yield from self._proposals()
-        yield from self._scoring()
+        yield from self._on_tiles()
 
     def _proposals(self) -> Iterator[Lowering]:
         """Yields the draft head's programs, if there is one."""
@@ -74,7 +75,8 @@ class Signatures(NamedTuple):
         lower = self.programs.step.lower
         return partial(lower, *arrays, inputs, bucket=bucket, upper_rows=upper_rows)
 
-    def _scoring(self) -> Iterator[Lowering]:
+    def _on_tiles(self) -> Iterator[Lowering]:
+        """Yields the programs that take a tile of a step's rows."""
         config, rows = self.model.config, self.capacity.replicas * SCORE_ROWS
         by_replica, whole = (NamedSharding(self.mesh, spec) for spec in (BY_REPLICA, REPLICATED))
         like, shape = jax.ShapeDtypeStruct, (rows, config.streams, config.hidden_size)
@@ -85,6 +87,13 @@ class Signatures(NamedTuple):
         arrays = state, *tile, new_tokens, np.zeros((rows, 3), np.int32)
         yield partial(self.programs.score.lower, params, *tile)
         yield partial(self.programs.score_processed.lower, params, *arrays)
+        shape = rows, len(config.tapped), config.hidden_size
+        taps = like(shape, self.model.dtype, sharding=by_replica) if config.tapped else None
+        for bucket in self.capacity.held_buckets:
+            packed = blank_inputs(bucket, self.capacity, config).packed
+            size = self.capacity.replicas * bucket, mask_words(config.vocab_size)
+            inputs = HeldInputs(packed, np.zeros(size, np.uint32), streams, taps, new_tokens)
+            yield partial(self.programs.sample_held.lower, params, state, inputs, bucket=bucket)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from dsv4_jax.step import page_copies, speculation, step
 from dsv4_jax.step.state import State, blank_state
 from dsv4_jax.step.step import StepResult
 
-RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, *[REPLICATED] * 3])
+RESULT_SPECS = StepResult._make([REPLICATED, BY_REPLICA, BY_REPLICA, *[REPLICATED] * 3])
 # GPUs that can write to each other's memory exchange ragged rows in one kernel. With this, others
 # use NCCL, for which the host must wait to read the sizes. Without it, XLA refuses them.
 RAGGED_OVER_NCCL = {"xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True}
@@ -33,8 +33,8 @@ class Programs(NamedTuple):
     blank_state: Any
     step: Any
     propose: Any
+    sample_held: Any
     set_rules: Any
-    set_masks: Any
     take_tile: Any
     score: Any
     score_processed: Any
@@ -141,8 +141,8 @@ def programs(model: Model, mesh: AnyMesh) -> Programs:
         blank_state=program(blank_state, (), state, static_argnames="capacity"),
         step=step_program(model, mesh, step.step, (weights, state, rows), (state, RESULT_SPECS)),
         propose=part_of_step(speculation.propose),
+        sample_held=part_of_step(step.sample_held),
         set_rules=program(step.set_rules, (rows, *[REPLICATED] * 3), rows, donate_argnums=0),
-        set_masks=program(step.set_masks, (rows, REPLICATED, REPLICATED), rows, donate_argnums=0),
         take_tile=program(step.take_tile, rows, rows),
         score=program(step.score, (weights, rows, rows), scores),
         score_processed=program(step.score_processed, (weights, state, *[rows] * 4), scores),
