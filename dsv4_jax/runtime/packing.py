@@ -92,7 +92,7 @@ def pack_draft_plan(batch: Batch, capacity: Capacity) -> DraftPlan | None:
     drafting = [[chunk.slot for chunk in chunks if chunk.drafts] for chunks in batch.chunks]
     if not (most := max(map(len, drafting))):
         return None
-    plan = blank_draft_plan(next(n for n in capacity.draft_buckets if n >= most), capacity)
+    plan = blank_draft_plan(capacity.draft_bucket_for(most), capacity)
     for padded, slots in zip(np.split(plan.slots, len(drafting)), drafting, strict=True):
         padded[: len(slots)] = slots
     plan.least_chance[:] = batch.least_chance
@@ -121,7 +121,7 @@ def pack_held(batch: Batch, capacity: Capacity, vocab_size: int) -> Iterator[Hel
                 rows[replica, start:end, 0] = range(first, first + end - start)
                 start = end
         plans = [pack_plan(tile, replica, capacity, vocab_size) for replica in range(replicas)]
-        yield HeldTile(np.concatenate(plans), np.vstack(masks), np.vstack(rows), bucket)
+        yield HeldTile(np.concatenate(plans), np.concatenate(masks), np.concatenate(rows), bucket)
 
 
 def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
@@ -135,28 +135,52 @@ def pack_tables(hit: Hit, capacity: Capacity) -> np.ndarray:
     return tables
 
 
-def pack_ngrams(
-    batch: Batch, longest: int, previous: Callable[[], HostOutput], drafts_of: DraftsOf
-) -> np.ndarray:
+def pack_known_ngrams(batch: Batch, longest: int) -> np.ndarray:
     """Returns int32 [replicas * bucket, longest] for Engram: each row's token, then earlier ones.
+
+    A chunk with a token that only the device knows yet is left as padding.
+    """
+    ngrams = np.full((len(batch.chunks) * batch.bucket, longest), BEFORE_START, np.int32)
+    rows, known = _pack_ngrams(batch, longest, lambda chunk: [], late=False)
+    ngrams[rows] = known
+    return ngrams
+
+
+def pack_late_ngrams(
+    batch: Batch, longest: int, previous: Callable[[], HostOutput], drafts_of: DraftsOf
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows [R] that `pack_known_ngrams` has left out, and their n-grams [R, longest].
 
     `previous` waits for the step in flight, which only a step that decodes has to do.
     """
-    ngrams = np.full((len(batch.chunks), batch.bucket, longest), BEFORE_START, np.int32)
-    for replica, chunks in enumerate(batch.chunks):
-        tokens, rows = list[int](), list[int]()
-        for chunk in chunks:
+
+    def late_tokens(chunk: Chunk) -> list[int]:
+        if chunk.tokens[0] != LAST_SAMPLED:
+            return drafts_of(chunk)
+        sampled = previous().tokens[chunk.sequence.replica][chunk.slot]
+        return [max(token, 0) for token in sampled if token != NO_TOKEN] + drafts_of(chunk)
+
+    return _pack_ngrams(batch, longest, late_tokens, late=True)
+
+
+def _pack_ngrams(
+    batch: Batch, longest: int, late_tokens: Callable[[Chunk], list[int]], *, late: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows and n-grams of the chunks that end in a placeholder, or of the others."""
+    tokens, ends, rows = list[int](), list[int](), list[int]()
+    for replica, row, chunk, _ in batch.spans():
+        if (chunk.tokens[-1] <= LAST_SAMPLED) == late:
             known = slice(max(0, chunk.start - longest), chunk.end - chunk.drafts)
-            tokens += [*[BEFORE_START] * longest, *chunk.sequence.tokens[known]]
-            if chunk.tokens[0] == LAST_SAMPLED:
-                sampled = previous().tokens[replica][chunk.slot]
-                tokens += [max(token, 0) for token in sampled if token != NO_TOKEN]
-            if chunk.drafts:
-                tokens += drafts_of(chunk)
-            rows += range(len(tokens) - len(chunk.tokens), len(tokens))
-        indices = np.array(rows, int)[:, None] - np.arange(longest)
-        ngrams[replica, : len(rows)] = np.array(tokens, np.int32)[indices]
-    return ngrams.reshape(-1, longest)
+            tokens += [
+                *[BEFORE_START] * longest,
+                *chunk.sequence.tokens[known],
+                *late_tokens(chunk),
+            ]
+            first, count = replica * batch.bucket + row, len(chunk.tokens)
+            ends += range(len(tokens) - count, len(tokens))
+            rows += range(first, first + count)
+    indices = np.array(ends, int)[:, None] - np.arange(longest)
+    return np.array(rows, np.int32), np.array(tokens, np.int32)[indices]
 
 
 def _check_shards(

@@ -22,7 +22,8 @@ from dsv4_jax.runtime.packing import (
     HostOutput,
     pack_draft_plan,
     pack_held,
-    pack_ngrams,
+    pack_known_ngrams,
+    pack_late_ngrams,
     pack_plan,
     pack_tables,
 )
@@ -45,7 +46,7 @@ class Launched(NamedTuple):
     tiles: list[Tile]
 
     def is_done(self) -> bool:
-        return self.output.tokens.is_ready()
+        return self.output.tokens.is_ready()  # type: ignore[attr-defined]
 
     def drafts(self, chunk: Chunk) -> list[int]:
         return self.drafts_of(chunk)
@@ -186,11 +187,11 @@ class Runner:
         self, batch: Batch, plans: np.ndarray, drafts_of: DraftsOf
     ) -> tuple[StepOutput, Callable[[], TracedOutputs] | None]:
         """Launches a step. If it is traced, also returns what waits for its traced outputs."""
-        hosts, engram, bucket = self.hosts, self.config.engram, batch.bucket
-        ngrams = (
-            pack_ngrams(batch, engram.longest, self._read_latest, drafts_of) if engram else None
-        )
+        hosts, bucket, ngrams = self.hosts, batch.bucket, None
         adapters = self._place_adapters(batch) if self._capacity.adapters else None
+        if engram := self.config.engram:
+            hosts.run(Worker.look_up, pack_known_ngrams(batch, engram.longest))
+            ngrams = pack_late_ngrams(batch, engram.longest, self._read_latest, drafts_of)
         if not any(sequence.traced for sequence in batch.inputs):
             upper_rows = self._upper_rows(batch)
             return hosts.run(Worker.step, plans, ngrams, None, bucket, upper_rows, adapters)

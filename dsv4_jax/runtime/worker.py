@@ -78,6 +78,7 @@ class Worker:
         self.compile_together: Callable[[Callable[[], object]], None] | None = None
         self._compiled: set[tuple[Any, ...]] = set()
         self._result: StepResult | None = None
+        self._lookups: np.ndarray | None = None  # from `look_up`, until the step takes them
         shapes = adapters_beside(self.model, self.params)
         self._adapters = AdapterSlots(shapes) if shapes else None
         self._staged: tuple[Swap, EngramTables | None, set[str]] | None = None
@@ -164,18 +165,26 @@ class Worker:
         self.state, drafts = self._run(self.programs.propose, *arrays)
         return drafts
 
+    def look_up(self, ngrams: np.ndarray) -> None:
+        """Finds Engram's rows for the next step, while the device is busy with the last one."""
+        assert self.engram_tables
+        self._lookups = self.engram_tables.rows(ngrams)
+
     def step(
         self,
         packed: np.ndarray,
-        ngrams: np.ndarray | None,
+        late_ngrams: tuple[np.ndarray, np.ndarray] | None,  # from `pack_late_ngrams`
         forced: list[Any] | None,  # from `pack_forced`, for a traced step
         bucket: int,
         upper_rows: int | None,
         adapters: np.ndarray | None = None,  # each row's slot
     ) -> tuple[StepOutput, Any]:
         """Launches a step. Returns its output and `StepResult.layers`, without waiting for them."""
-        tables, choices = self.engram_tables, forced and [Choices(*layer) for layer in forced]
-        lookups = tables.rows(ngrams) if tables and ngrams is not None else None
+        lookups, self._lookups = self._lookups, None
+        if self.engram_tables and lookups is not None and late_ngrams:
+            rows, ngrams = late_ngrams
+            lookups[rows] = self.engram_tables.rows(ngrams)
+        choices = forced and [Choices(*layer) for layer in forced]
         self._result = None  # so that two steps' streams are never held at once
         inputs = StepInputs(packed, lookups, choices or None, adapters)
         result = self._shielded(lambda: self._step(inputs, bucket, upper_rows))

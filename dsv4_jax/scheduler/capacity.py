@@ -50,6 +50,9 @@ class Capacity:
         """Returns the numbers of sequences for which the draft head's program is compiled."""
         return sorted({min(size, self.slots) for size in self.buckets}) if self.drafts else []
 
+    def draft_bucket_for(self, sequences: int) -> int:
+        return next(size for size in self.draft_buckets if size >= sequences)
+
     @property
     def held_buckets(self) -> tuple[int, ...]:
         """Returns the sizes of `HELD_ROWS` that are compiled. Few slots need only the smaller."""

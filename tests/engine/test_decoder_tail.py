@@ -1,17 +1,16 @@
 """Which rows skip the decoder, and which snapshots they leave, on the simulated device."""
 
 import random
-from types import SimpleNamespace
+from collections import defaultdict
 
-import numpy as np
 import pytest
 
 from dsv4_jax.cache.pages import PAGE_TOKENS
 from dsv4_jax.runtime.device import Batch
 from dsv4_jax.runtime.fit.capacity import choose_upper_buckets
-from dsv4_jax.runtime.packing import HostOutput, pack_ngrams
+from dsv4_jax.runtime.packing import HostOutput, pack_known_ngrams, pack_late_ngrams
 from dsv4_jax.sampling.sampler import FAILED
-from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Chunk
+from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN, Chunk, Sequence
 from dsv4_jax.text.prompts import Prompt
 from tests.engine.simulated import cached, simulated
 
@@ -97,15 +96,21 @@ def test_the_decoder_gets_a_bucket_for_decodes_and_one_for_a_tail():
 
 
 def test_ngrams_take_in_tokens_and_drafts_that_only_the_device_knew():
-    def chunk(known, slot, start, tokens, drafts=0):
-        return Chunk(SimpleNamespace(tokens=known), slot, start, tokens, [], None, True, (), drafts)
+    def chunk(known, slot, start, tokens, drafts=0, replica=0):
+        sequence = Sequence(known, [], len(known), 9, range(0), replica=replica)
+        return Chunk(sequence, slot, start, tokens, [], None, True, (), drafts)
 
-    prefill, verifying = chunk([5, 6, 7, 8], 0, 1, [6, 7]), [LAST_SAMPLED, LAST_SAMPLED - 1]
-    chunks = [[prefill, chunk([1, 2], 1, 2, verifying, 1)], [chunk([9], 0, 1, [LAST_SAMPLED])]]
+    def drafts_of(chunk):
+        return [11] * chunk.drafts
+
+    prefill, draft = chunk([5, 6, 7, 8], 0, 1, [6, 7]), LAST_SAMPLED - 1
+    first = [prefill, chunk([1, 2], 1, 2, [LAST_SAMPLED, draft], 1)]
+    second = [chunk([9], 0, 1, [LAST_SAMPLED], replica=1), chunk([3, 4], 1, 1, [4, draft], 1, 1)]
+    batch, padding = Batch([first, second], 4, defaultdict(list)), [-1] * 3
+    assert pack_known_ngrams(batch, 3).tolist() == [[6, 5, -1], [7, 6, 5], *[padding] * 6]
     in_flight = HostOutput([[[], [3, 4, NO_TOKEN]], [[FAILED, NO_TOKEN, NO_TOKEN]]], [0, 0])
-    np.testing.assert_array_equal(
-        pack_ngrams(Batch(chunks, 4, {}), 3, lambda: in_flight, lambda chunk: [11]),
-        [[6, 5, -1], [7, 6, 5], [4, 3, 2], [11, 4, 3], [0, 9, -1], *[[-1] * 3] * 3],
-    )
-    alone = pack_ngrams(Batch([[prefill]], 2, {}), 2, pytest.fail, pytest.fail)
-    assert alone.tolist() == [[6, 5], [7, 6]]
+    rows, ngrams = pack_late_ngrams(batch, 3, lambda: in_flight, drafts_of)
+    assert rows.tolist() == [2, 3, 4, 5, 6]
+    assert ngrams.tolist() == [[4, 3, 2], [11, 4, 3], [0, 9, -1], [4, 3, -1], [11, 4, 3]]
+    _, none = pack_late_ngrams(batch._replace(chunks=[[prefill]]), 3, pytest.fail, pytest.fail)
+    assert none.shape == (0, 3)

@@ -9,9 +9,11 @@ import pytest
 
 from dsv4_jax import functional
 from dsv4_jax.cache.pages import Lifetime
+from dsv4_jax.checkpoint.engram import EngramTables
 from dsv4_jax.model.drafters import drafter_of
 from dsv4_jax.model.drafters.blocks import Cursor
 from dsv4_jax.parallel.sharding import BY_REPLICA, REPLICATED, mesh_part
+from dsv4_jax.runtime import runner
 from dsv4_jax.runtime.compile.programs import step_specs
 from dsv4_jax.tiers.stores import open_store
 from tests.compiling import quick_jit
@@ -43,6 +45,20 @@ SHARDS_IN_V41 = pytest.mark.exhaustive(
 
 def log_softmax(logits):
     return logits - np.log(np.exp(logits.astype(np.float64)).sum(1, keepdims=True))
+
+
+def test_v41_looks_up_a_prompt_s_rows_before_it_waits_for_the_step_in_flight(monkeypatch):
+    llm, events = fresh_llm("v41-short"), []
+    look_up, late = EngramTables.rows, runner.pack_late_ngrams
+
+    def counted(tables, ngrams):
+        events.append(int((ngrams[:, 0] >= 0).sum()))
+        return look_up(tables, ngrams)
+
+    monkeypatch.setattr(EngramTables, "rows", counted)
+    monkeypatch.setattr(runner, "pack_late_ngrams", lambda *a: events.append("wait") or late(*a))
+    generate(llm, [prompt(1), prompt(30)], hitting(max_tokens=2, logprobs=None))
+    assert events == [16, "wait", 0, 15, "wait", 1, 0, "wait", 1]
 
 
 def tokens_of(name):
