@@ -19,7 +19,7 @@ from dsv4_jax.cache.pages import pages_for
 from dsv4_jax.model.model import Model
 from dsv4_jax.parallel.collectives import Axes, all_to_all
 from dsv4_jax.parallel.layout import Layout
-from dsv4_jax.runtime.compile.abstract import abstract_step
+from dsv4_jax.runtime.compile.abstract import abstract_proposal, abstract_step
 from dsv4_jax.scheduler.capacity import Capacity
 from pallas_kernels.send_rows.reference import Stored
 
@@ -54,16 +54,19 @@ def step_traffic(
 ) -> tuple[Traffic, ...]:
     """Returns one step's traffic from the mesh and, under the FFN split, from the FFN side.
 
-    Each replica's rows belong to that many `requests`, each with `context` tokens.
+    Each replica's rows belong to that many `requests`, each with `context` tokens. The
+    traffic of any draft head is included.
     """
-    layout, traffic = model.layout, Traffic(model.layout)
+    layout = model.layout
     pages = min(requests, layout.own_row_count(bucket)) * pages_for(context) / layout.context
     model = replace(model, ops=replace(model.ops, send_rows=partial(_send_usual_rows, pages)))
-    if layout.ffn:
-        return _split_traffic(model, capacity, bucket)
-    if layout.devices > 1:
-        traffic.count(_used(abstract_step(model, capacity, bucket).jaxpr.jaxpr))
-    return (traffic,)
+    sides = _split_traffic(model, capacity, bucket) if layout.ffn else (Traffic(layout),)
+    if layout.devices > 1 and not layout.ffn:
+        sides[0].count(_used(abstract_step(model, capacity, bucket).jaxpr.jaxpr))
+    if layout.devices > 1 and capacity.drafts:
+        drafting = capacity.draft_bucket_for(min(requests, capacity.draft_buckets[-1]))
+        sides[0].count(_used(abstract_proposal(model, capacity, drafting).jaxpr.jaxpr))
+    return sides
 
 
 def _usual_rows(pages: float, source: Array | Stored, usual: float) -> int:

@@ -161,6 +161,7 @@ class Worker:
 
     def propose(self, slots: np.ndarray, least_chance: np.ndarray) -> Array:
         """Launches the draft head on the fields of a `DraftPlan`, and returns all slots' drafts."""
+        self._result = None  # the last step has been scored, and its streams may be large
         arrays = self._mesh_params, self.state, DraftPlan(slots, least_chance)
         self.state, drafts = self._run(self.programs.propose, *arrays)
         return drafts

@@ -114,7 +114,8 @@ def test_padding_drafts_hits_and_the_longest_request_stay_in_bounds(name, layout
     llm = fresh_llm(name, layout=layout, speculative=DRAFTS[name])
     own, verdicts = worker(llm), defaultdict(set)
     model = dataclasses.replace(own.model, ops=checked_ops(verdicts))
-    own.programs = own.programs._replace(step=programs(model, own.mesh).step)
+    checked = programs(model, own.mesh)
+    own.programs = own.programs._replace(step=checked.step, propose=checked.propose)
     own.state = all_ones(own.state)  # so a place that was given no page has the page -1
 
     tokens = prompt(llm.max_model_len - 7)

@@ -16,8 +16,17 @@ from dsv4_jax.runtime.compile.abstract import abstract_arrays
 from dsv4_jax.runtime.compile.programs import compiler_options
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from dsv4_jax.step.plan import blank_inputs
-from tests.engine.engines import SMALL
-from tests.engine.support import GOLDENS, assert_same, fresh_llm, generate, prompt, traced, worker
+from tests.engine.engines import DRAFTS, SMALL
+from tests.engine.support import (
+    GOLDENS,
+    assert_masks_hold_with_drafts,
+    assert_same,
+    fresh_llm,
+    generate,
+    prompt,
+    traced,
+    worker,
+)
 from tests.pallas_kernels.cases import needs_mosaic
 
 
@@ -27,8 +36,8 @@ def cache(tmp_path, monkeypatch):
     return tmp_path
 
 
-def kept(llm):
-    step = lowering.cached_step(worker(llm).model, "cpu")
+def kept(llm, program="step"):
+    step = lowering.cached_step(worker(llm).model, "cpu", program)
     options = compiler_options(worker(llm).mesh)
     static = "bucket", "upper_rows"
     return jax.jit(step, static_argnames=static, donate_argnums=1, compiler_options=options)
@@ -72,6 +81,15 @@ def test_a_kept_step_is_lowered_once_and_gives_the_same_bits(cache, monkeypatch)
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(RuntimeError, match="Killed"):
         lower(llm)
+
+
+@pytest.mark.slow
+def test_the_parts_of_a_step_can_be_lowered_by_another_process_too(cache):
+    llm = fresh_llm("dspark", speculative=DRAFTS["dspark"])
+    own, parts = worker(llm), ("propose", "sample_held")
+    own.programs = own.programs._replace(**{name: kept(llm, name) for name in parts})
+    assert_masks_hold_with_drafts(llm, fresh_llm("dspark", speculative=DRAFTS["dspark"], drafts=0))
+    assert len([*cache.iterdir()]) == len(parts)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 from jax._src import compilation_cache, compiler
 
-from dsv4_jax import LLM, SamplingParams
+from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams
 from dsv4_jax.checkpoint.files import StoredTensor
 from serving.cli import main
 
@@ -39,6 +39,16 @@ def converse(llm):
     return {"cached": [each.num_cached_tokens for each in outputs], "bits": rows}
 
 
+def follow_a_grammar(llm):
+    """Two choices with a grammar and a free request, which are spread over the replicas."""
+    options = {"seed": 1, "max_tokens": 24, "logprobs": 0}
+    sums = StructuredOutputsParams(regex=r"Ones: [0-9] \+ [0-9] = [ -~]{12}")
+    params = [SamplingParams(structured_outputs=sums, n=2, **options), SamplingParams(**options)]
+    question = [{"role": "user", "content": "What is 47 + 38?"}]
+    outputs = llm.chat([question] * 2, params, use_tqdm=False)
+    return [[x.token_ids, x.cumulative_logprob] for output in outputs for x in output.outputs]
+
+
 def lead(keywords):
     llm = LLM(**keywords)
 
@@ -49,7 +59,7 @@ def lead(keywords):
         return len(list(stream)[-1].outputs[0].token_ids)
 
     names = {"llm": llm, "talk": talk, "converse": converse, "np": np, "os": os}
-    names |= {"bytes_read": bytes_read}
+    names |= {"bytes_read": bytes_read, "follow_a_grammar": follow_a_grammar}
     for line in sys.stdin:
         try:
             answer = eval(line, names)

@@ -22,7 +22,7 @@ from serving.cli import main
 from tests.engine.engines import keywords_for
 from tests.engine.support import GOLDENS
 from tests.goldens import golden_folder
-from tests.parallel.host import converse
+from tests.parallel.host import converse, follow_a_grammar
 from tests.parallel.meshes import needs_eight
 
 SINKS = "layers.0.attn.attn_sink"
@@ -108,6 +108,17 @@ def test_two_processes_give_the_bits_of_one_and_each_reads_its_own_experts(start
     assert (leader.leave(), follower.wait()) == (0, 0)
     experts = {name.split(".")[4] for name in follower.answer() if ".experts." in name}
     assert experts == set("4567")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive(reason="CI runs masks and drafts on meshes, and other calls on two hosts")
+def test_a_follower_repeats_the_leader_s_drafts_and_masks(start):
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
+    replicas = keywords_for(Layout(data=2, expert_parallel=True))
+    leader, follower = start(model="nano", speculative_config=drafts, **replicas)
+    assert leader.ask("follow_a_grammar(llm)") == follow_a_grammar(LLM("nano"))
+    assert leader.ask("llm.engine.metrics.accepted_at[0].value") > 0
+    assert (leader.leave(), follower.wait()) == (0, 0)
 
 
 @needs_eight
