@@ -6,7 +6,7 @@ from jax import Array
 
 from dsv4_jax.model.model import Model
 from dsv4_jax.model.params import Params
-from dsv4_jax.model.tensor_shards import on_own_part
+from dsv4_jax.model.tensor_shards import on_whole_shapes
 from pallas_kernels.formats.activations import Operand, plain
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.low_rank.reference import LowRank
@@ -31,8 +31,8 @@ class Terms(NamedTuple):
         if self.factors is None:
             return y
         if self.factors[matrix].groups > 1:  # the shard has only its own groups' inputs
-            return on_own_part(self.model, "add_low_rank", lambda *xy: self.add(matrix, *xy), x, y)
-        return on_own_part(self.model, "add_low_rank", lambda y: self.add(matrix, x, y), y)
+            return on_whole_shapes(self.model, lambda *xy: self.add(matrix, *xy), x, y)
+        return on_whole_shapes(self.model, lambda y: self.add(matrix, x, y), y)
 
 
 def terms_of(model: Model, params: Params, sublayer: str, layer: Index) -> Terms:

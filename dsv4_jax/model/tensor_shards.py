@@ -52,7 +52,13 @@ def on_own_part(
     """Returns `function(*parts)`, which calls `op`. The parts and the result are cut on axis 1."""
     if not _needs_whole_shapes(model, op, parts[-1]):
         return function(*parts)
-    copies = model.layout.tensor
+    return on_whole_shapes(model, function, *parts)
+
+
+def on_whole_shapes(model: Model, function: Callable[..., Array], *parts: Any) -> Array:
+    """Repeats this shard's parts up to the whole shapes, and returns its part of the result."""
+    if (copies := model.layout.tensor) == 1:
+        return function(*parts)
 
     def repeated(part: Any) -> Any:
         if isinstance(part, Array | Plain | None):

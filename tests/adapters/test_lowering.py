@@ -20,7 +20,7 @@ def flash(**overrides):
 
 
 @pytest.mark.lowering
-@pytest.mark.exhaustive(reason="the term is plain JAX, and other tests lower the kernels")
+@pytest.mark.exhaustive(reason="other tests lower each of its kernels")
 @needs_mosaic
 def test_a_step_with_adapters_lowers_for_cuda_without_a_branch():
     config = flash(num_hidden_layers=2, num_hash_layers=0, compress_ratios=[0] * 3)
@@ -28,8 +28,8 @@ def test_a_step_with_adapters_lowers_for_cuda_without_a_branch():
     capacity = plan_capacity(Settings(), model, free_bytes=64 << 30)
     step = abstract_step(model, capacity, capacity.buckets[0])
     text = step.lower(lowering_platforms=("cuda",)).as_text()
-    assert "@mosaic_gpu" in text
-    assert "@add_low_rank" in text
+    assert "shrink" in text
+    assert "expand" in text
     assert "stablehlo.case" not in text
 
 

@@ -68,7 +68,7 @@ def test_beyond_16k_the_kernels_are_as_near_to_float32_as_the_reference_ops(pres
     )
     kernels = HOPPER.model(config)
     rounded, exact = (Model(config, dtype, Ops()) for dtype in (jnp.bfloat16, jnp.float32))
-    assert {*vars(kernels.ops).values()} & {*vars(Ops()).values()} == {Ops.add_low_rank}
+    assert not {*vars(kernels.ops).values()} & {*vars(Ops()).values()}
 
     tokens, pages = (
         np.random.default_rng(0).integers(2048, size=ROWS * STEPS),

@@ -28,8 +28,7 @@ def preset(name, **overrides):
 
 def on_reference(config):
     ops = HOPPER.ops(config)
-    names = {op.name for op in dataclasses.fields(Ops) if getattr(ops, op.name) is op.default}
-    return names - {"add_low_rank"}  # it has no kernel, and only adapters use it
+    return {op.name for op in dataclasses.fields(Ops) if getattr(ops, op.name) is op.default}
 
 
 @pytest.mark.lowering

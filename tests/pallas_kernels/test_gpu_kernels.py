@@ -49,8 +49,8 @@ def test_every_op_has_cases():
     fused = {"rotary_attention", "add_and_norm"}  # each is held to its small kernels, below
     dense = {"plan_attention", "dense_attention", "store_heads"}  # in test_dense_attention.py
     on_meshes = {"send_rows"}  # in tests/parallel
-    no_kernel = {"add_low_rank"}  # in tests/adapters
-    covered = {case.op for case in CASES.values()} | fused | dense | on_meshes | no_kernel
+    adapters = {"add_low_rank"}  # in test_low_rank.py
+    covered = {case.op for case in CASES.values()} | fused | dense | on_meshes | adapters
     assert covered == {field.name for field in fields(Ops)}
 
 
