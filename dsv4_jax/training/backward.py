@@ -27,6 +27,7 @@ from dsv4_jax.model.streams import Streams
 from dsv4_jax.training.gradients import lend_layer, straight_through, trainable
 from dsv4_jax.training.packing import Pack, Record, Weights, storable
 from dsv4_jax.training.plain_ops import plain_model
+from dsv4_jax.training.products import bfloat16_product, float32_product
 from pallas_kernels.formats.numbers import widen
 from pallas_kernels.tiling import from_tiles, to_tiles
 
@@ -62,7 +63,9 @@ def gradients(
     slopes: Array,  # [T]: of the loss, by each row's log-probability
 ) -> Params:
     """Returns the loss's gradient by the master weights."""
-    plain, on_gpu = plain_model(model, pack.longest), isinstance(model.backend, Hopper)
+    on_gpu = isinstance(model.backend, Hopper)
+    # Beside kernels, which multiply in FP8 and bfloat16, products in float32 would be a waste.
+    plain = plain_model(model, pack.longest, bfloat16_product if on_gpu else float32_product)
     chunk = max(GPU_CHUNK_ROWS if on_gpu else CHUNK_ROWS, -(-len(slopes) // MOST_CHUNKS))
 
     def logprobs(masters: Params) -> Array:
@@ -74,9 +77,7 @@ def gradients(
         head = partial(_head, plain, inverse_temperature, params)
         return _in_chunks(head, None, rows, HEAD_ROWS)[1]
 
-    # Beside kernels, which multiply in FP8 and bfloat16, products in float32 would be a waste.
-    with jax.default_matmul_precision("BF16_BF16_F32" if on_gpu else "highest"):
-        return jax.vjp(logprobs, masters)[1](slopes)[0]
+    return jax.vjp(logprobs, masters)[1](slopes)[0]
 
 
 def _by_layer(model: Model, record: Record, embedded: Array) -> Iterator[Recorded]:

@@ -23,6 +23,7 @@ from dsv4_jax.model.model import Backend, Model
 from dsv4_jax.model.sequence import sequence_model
 from dsv4_jax.parallel.collectives import Axes, gather, rank
 from dsv4_jax.training.gradients import sum_tiles
+from dsv4_jax.training.products import Product, grouped_linear, linear
 from pallas_kernels.attention.reference import NO_LOGIT, Lists, RowList
 from pallas_kernels.compress.reference import pool
 from pallas_kernels.dense_attention.reference import Heads
@@ -81,16 +82,18 @@ class Packed(Backend):
         return PackedPool(**vars(spec), longest=self.longest)
 
 
-def plain_model(model: Model, longest: int) -> Model:
+def plain_model(model: Model, longest: int, product: Product) -> Model:
     """Returns `model` on differentiable ops, for sequences of up to `longest` tokens."""
     ops = replace(
         sequence_model(model.config).ops,
         add_low_rank=add_low_rank,
-        attention=attention,
+        attention=partial(attention, product),
         compress=compress,
-        dense_attention=dense_attention,
+        dense_attention=partial(dense_attention, product),
         plan_attention=plan_attention,
-        experts=partial(experts, model.layout.expert_axes),
+        experts=partial(experts, product, model.layout.expert_axes),
+        grouped_linear=partial(grouped_linear, product),
+        linear=partial(linear, product),
         store_rows=store_rows,
     )
     return Model(model.config, jnp.float32, ops, model.layout, Packed(longest))
@@ -140,6 +143,7 @@ def compress(
 
 
 def attention(
+    product: Product,
     queries: Array,
     slot: Array,
     lists: Lists,
@@ -157,7 +161,7 @@ def attention(
     sinks = jnp.full((1, heads), NO_LOGIT) if sinks is None else sinks[layer][None]
     tables = [queries, sinks, spans, *cached]
     indices = [rows, jnp.zeros(len(rows), int), rows, *addresses]
-    attend = partial(_attend_tile, width**-0.5 if scale is None else scale, values)
+    attend = partial(_attend_tile, product, width**-0.5 if scale is None else scale, values)
     return sum_tiles(attend, tables, indices, len(rows))
 
 
@@ -165,13 +169,15 @@ def plan_attention(slot: Array, count: Array, *, heads: Heads) -> tuple[Array, A
     return slot, count, heads
 
 
-def dense_attention(queries: Array, plan: Any, rows: PackedRows, *, scale: float) -> Array:
+def dense_attention(
+    product: Product, queries: Array, plan: Any, rows: PackedRows, *, scale: float
+) -> Array:
     """Runs `attention` over all earlier rows, for each KV head."""
     slot, count, heads = plan
 
     def of_kv_head(queries: Array, pool: Array) -> Array:
         listed = RowList(rows.replace(pool=pool), jnp.zeros_like(slot), count)
-        return attention(queries, slot, [listed], None, 0, scale=scale, values=heads.rank)
+        return attention(product, queries, slot, [listed], None, 0, scale=scale, values=heads.rank)
 
     by_kv_head = queries.reshape(len(queries), heads.kv, heads.group, -1)
     pools = rows.pool.reshape(1, -1, heads.kv, heads.cached_size)
@@ -197,21 +203,27 @@ def _listed(listed: RowList, slot: Array, rows: Array) -> tuple[Any, Any, Array]
 
 
 def _attend_tile(
-    scale: float, values: int | None, queries: Array, sinks: Array, spans: Any, *cached: Any
+    product: Product,
+    scale: float,
+    values: int | None,
+    queries: Array,
+    sinks: Array,
+    spans: Any,
+    *cached: Any,
 ) -> Array:
     """Attends to rows that are both key and value, or else hold a key and then a value."""
     logits, width = [], queries.shape[-1]
     for (first, count), (rows, address) in zip(spans, cached, strict=True):
         offset = jnp.arange(rows.shape[1]) if first is None else address - first[:, None]
         valid = (offset >= 0) & (offset < count[:, None])
-        products = jnp.einsum(f"thd,{_axes(rows)}->thn", queries, rows[..., :width])
+        products = product(f"thd,{_axes(rows)}->thn", queries, rows[..., :width])
         logits.append(jnp.where(valid[:, None], products * scale, -jnp.inf))
     peak = lax.stop_gradient(jnp.maximum(jnp.stack([x.max(-1) for x in logits]).max(0), sinks))
     total, mixed = jnp.exp(sinks - peak), jnp.zeros_like(queries[..., :values])
     for each, (rows, _) in zip(logits, cached, strict=True):
         exps = jnp.exp(each - peak[..., None])
         total += exps.sum(-1)
-        mixed += jnp.einsum(f"thn,{_axes(rows)}->thd", exps, rows[..., -width:][..., :values])
+        mixed += product(f"thn,{_axes(rows)}->thd", exps, rows[..., -width:][..., :values])
     return mixed / total[..., None]
 
 
@@ -220,6 +232,7 @@ def _axes(rows: Array) -> str:
 
 
 def experts(
+    product: Product,
     axes: Axes,  # over which the experts are shared out
     x: Array,
     chosen: Array,
@@ -234,12 +247,13 @@ def experts(
     """Runs this device's experts on all devices' rows. A gradient's sums may have any order."""
     x, chosen, weights = gather((x, chosen, weights), axes)
     matrices = jax.tree.map(itemgetter(layer), (gate_up, down))
-    routed = _routed(x, chosen - rank(axes) * down.shape[1], weights, matrices, limit)
+    run = partial(_run_expert, product, limit)
+    routed = _routed(run, x, chosen - rank(axes) * down.shape[1], weights, matrices)
     routed = lax.psum_scatter(routed, axes, tiled=True) if axes else routed
     return routed if shared is None else routed + shared
 
 
-def _routed(x: Array, chosen: Array, weights: Array, matrices: Matrices, limit: float) -> Array:
+def _routed(run: Any, x: Array, chosen: Array, weights: Array, matrices: Matrices) -> Array:
     """Groups the (token, expert) pairs into tiles of one expert each, and runs those in turn."""
     count, pairs = matrices[0].shape[0], chosen.size
     tile = min(math.ceil(1.25 * pairs / count), EXPERT_TILE)  # most experts then fit one
@@ -252,9 +266,11 @@ def _routed(x: Array, chosen: Array, weights: Array, matrices: Matrices, limit: 
     pair = jnp.argsort(chosen_by_pair)[(sizes.cumsum() - sizes)[expert, None] + offset]
     pair = jnp.where(offset < sizes[expert, None], pair, pairs)
     tables, indices = [x, weights.ravel(), matrices], [pair // chosen.shape[1], pair, expert]
-    return sum_tiles(partial(_run_expert, limit), tables, indices, tiles.sum())
+    return sum_tiles(run, tables, indices, tiles.sum())
 
 
-def _run_expert(limit: float, x: Array, weights: Array, matrices: Matrices) -> Array:
-    gate, up = jnp.split(x @ matrices[0].expand().T, 2, axis=1)
-    return (weights[:, None] * activate(gate, up, limit)) @ matrices[1].expand().T
+def _run_expert(
+    product: Product, limit: float, x: Array, weights: Array, matrices: Matrices
+) -> Array:
+    gate, up = jnp.split(product("ti,oi->to", x, matrices[0].expand()), 2, axis=1)
+    return product("ti,oi->to", weights[:, None] * activate(gate, up, limit), matrices[1].expand())
