@@ -22,13 +22,15 @@ from dsv4_jax.model.attention.paged import paged_attention
 from dsv4_jax.model.attention.selection import Listed, Selected
 from dsv4_jax.model.layer import BoundLayer, Carry, LayerIndices, Rows, layer_indices, run_layer
 from dsv4_jax.model.model import Model
-from dsv4_jax.model.params import Adapters, Params
+from dsv4_jax.model.params import Adapters, Params, without_routed_experts
 from dsv4_jax.model.streams import Streams
+from dsv4_jax.training.experts import ExpertMasters, experts
 from dsv4_jax.training.gradients import lend_layer, straight_through, trainable
 from dsv4_jax.training.packing import Pack, Record, Weights, storable
 from dsv4_jax.training.plain_ops import plain_model
-from dsv4_jax.training.products import bfloat16_product, float32_product
+from dsv4_jax.training.products import Product, bfloat16_product, float32_product
 from pallas_kernels.formats.numbers import widen
+from pallas_kernels.formats.weights import Index
 from pallas_kernels.tiling import from_tiles, to_tiles
 
 # A layer takes its rows in chunks of this size, which bounds its scratch. Each chunk reads all the
@@ -37,10 +39,19 @@ CHUNK_ROWS, GPU_CHUNK_ROWS, MOST_CHUNKS = 1024, 8192, 8
 HEAD_ROWS = 1024  # the most rows that have logits at once
 
 
+class Pass(NamedTuple):
+    """Says how the backward pass runs a layer."""
+
+    model: Model  # on differentiable ops
+    product: Product
+    chunk: int  # the most rows that the layer takes at once
+
+
 class Between(NamedTuple):
     """Holds what passes from one layer to the next."""
 
     masters: Params  # carried, so that each layer adds to their gradient in place
+    routed: ExpertMasters  # apart from the others, since each tile of rows adds to theirs
     streams: Streams
     entries: Pools  # those that some layer borrows
 
@@ -65,14 +76,15 @@ def gradients(
     """Returns the loss's gradient by the master weights."""
     on_gpu = isinstance(model.backend, Hopper)
     # Beside kernels, which multiply in FP8 and bfloat16, products in float32 would be a waste.
-    plain = plain_model(model, pack.longest, bfloat16_product if on_gpu else float32_product)
+    product = bfloat16_product if on_gpu else float32_product
+    plain = plain_model(model, pack.longest, product)
     chunk = max(GPU_CHUNK_ROWS if on_gpu else CHUNK_ROWS, -(-len(slopes) // MOST_CHUNKS))
 
     def logprobs(masters: Params) -> Array:
         params = trainable(masters, weights.params)
         embedded = embedding.embed(plain, params, pack.token)
         layers = list(_by_layer(model, record, lax.stop_gradient(embedded)))
-        last = _backbone(plain, chunk, masters, weights, pack, embedded, layers)
+        last = _backbone(Pass(plain, product, chunk), masters, weights, pack, embedded, layers)
         rows = streams.end(plain, _as_recorded(last, record.hidden_states[-1])), pack.following
         head = partial(_head, plain, inverse_temperature, params)
         return _in_chunks(head, None, rows, HEAD_ROWS)[1]
@@ -90,8 +102,7 @@ def _by_layer(model: Model, record: Record, embedded: Array) -> Iterator[Recorde
 
 
 def _backbone(
-    model: Model,
-    chunk: int,
+    how: Pass,
     masters: Params,
     weights: Weights,
     pack: Pack,
@@ -99,15 +110,18 @@ def _backbone(
     layers: list[Recorded],
 ) -> Streams:
     """Runs all the layers, with one scan for each repeating pattern."""
-    config, count = model.config, len(pack.token)
+    model, config, count = how.model, how.model.config, len(pack.token)
     slot, blank = jnp.arange(count) - pack.position, _blank_pools(model, count)
     rows = Rows(pack.token, slot, pack.position, engram_rows=pack.engram_rows)
     borrowed = {name: blank[name] for name in map(_borrowed_pool, config.layers) if name}
-    between = Between(masters, streams.start(model, embedded), borrowed)
+    routed = masters.moe and (masters.moe.gate_up, masters.moe.down)
+    between = Between(
+        without_routed_experts(masters), routed, streams.start(model, embedded), borrowed
+    )
 
     def pattern(specs: tuple[Layer, ...], between: Between, inputs: list[Any]) -> Any:
         for spec, own in zip(specs, inputs, strict=True):
-            layer = jax.checkpoint(partial(_layer, model, spec, chunk))
+            layer = jax.checkpoint(partial(_layer, how, spec))
             between = layer(weights, rows, between, *own)
         return between, None
 
@@ -121,9 +135,8 @@ def _backbone(
 
 
 def _layer(
-    model: Model,
+    how: Pass,
     spec: Layer,
-    chunk: int,
     weights: Weights,
     rows: Rows,
     between: Between,
@@ -131,7 +144,7 @@ def _layer(
     recorded: Recorded,
 ) -> Between:
     """Runs a layer on stacks that hold it alone. It borrows its picks, so it needs no indexer."""
-    (packed, bank), masters, own = weights, between.masters, {}
+    (packed, bank), model, masters, own = weights, how.model, between.masters, {}
     for name, index in _stacks(spec, indices).items():
         stacks, sources = lend_layer(getattr(masters, name), index)
         masters = masters.replace(**{name: stacks})
@@ -156,24 +169,37 @@ def _layer(
 
     pools = _blank_pools(model, len(rows.token)) | (between.entries if _borrowed_pool(spec) else {})
     by_row = rows, jnp.ones_like(rows.slot, bool), between.streams, recorded
-    pools, leaving = _in_chunks(partial(_chunk, layer), pools, by_row, chunk)
+    run = partial(_chunk, how.product, layer, indices.ffn)
+    (pools, routed), leaving = _in_chunks(run, (pools, between.routed), by_row, how.chunk)
     entries = dict(between.entries)
     if spec.compression and (name := entries_pool(spec.compression)) in entries:
         entries[name] = pools[name]
-    return Between(masters, leaving, entries)
+    return Between(masters, routed, leaving, entries)
 
 
 def _chunk(
-    layer: BoundLayer, pools: Pools, by_row: tuple[Rows, Array, Streams, Recorded]
-) -> tuple[Pools, Streams]:
-    model, (rows, real, computed, (entering, experts, picks)) = layer.model, by_row
+    product: Product,
+    layer: BoundLayer,
+    ffn: Index,  # the layer's index into the routed experts' masters
+    carried: tuple[Pools, ExpertMasters],
+    by_row: tuple[Rows, Array, Streams, Recorded],
+) -> tuple[tuple[Pools, ExpertMasters], Streams]:
+    (pools, routed), (rows, real, computed, (entering, chosen, picks)) = carried, by_row
+
+    def run_experts(*operands: Any, limit: float) -> Array:
+        nonlocal routed  # an op returns only its output, and the masters must pass through this one
+        y, routed = experts(product, model.layout.expert_axes, routed, ffn, *operands, limit=limit)
+        return y
+
+    model = replace(layer.model, ops=replace(layer.model.ops, experts=run_experts))
+    layer = layer._replace(model=model)
     rows = rows._replace(position=jnp.where(real, rows.position, -1))  # padding stores nothing
     listed = None if picks is None else Listed(picks, (picks >= 0).sum(1))
     carry = Carry(pools, _as_recorded(computed, entering), Selected(listed))
     tables = PageTables(rows.slot, rows.slot)  # `PackedRows` reads none
     metadata = attention_metadata(model.layout, layer.spec, tables, rows.slot, rows.position)
-    carry, _ = run_layer(layer, rows, carry, partial(paged_attention, metadata, None), experts)
-    return carry.pools, streams.settle(model, carry.streams)
+    carry, _ = run_layer(layer, rows, carry, partial(paged_attention, metadata, None), chosen)
+    return (carry.pools, routed), streams.settle(model, carry.streams)
 
 
 def _head(

@@ -6,7 +6,8 @@ would add up one of those in each iteration. The functions here add to the rows 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,52 +65,87 @@ def lend_layer(stacks: Any, layer: Array) -> tuple[Any, Any]:
 
 
 def _return_layer(layer: Array, gradients: tuple[Any, Any]) -> tuple[Any, None]:
-    return jax.tree.map(lambda stack, own: stack.at[layer].add(own[0]), *gradients), None
+    return jax.tree.map(lambda stack, own: _add_at(layer, stack, own[0]), *gradients), None
 
 
 lend_layer.defvjp(lambda stacks, layer: (lend_layer(stacks, layer), layer), _return_layer)
 
 
+class Lent(NamedTuple):
+    """Holds stacks that `sum_tiles` passes through unread, to gather their gradient in place."""
+
+    stacks: Any = None
+    indices: tuple[Array, ...] = ()  # [most tiles] for each leading axis of the stacks
+
+    def sources(self) -> Any:
+        """Returns for each stack a `source` that stands for one tile's part of it."""
+        axes = len(self.indices)
+        return jax.tree.map(lambda x: jnp.zeros(x.shape[axes:], x.dtype), self.stacks)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def sum_tiles(
     function: Callable[..., Array],  # it may close over no array
+    lent: Lent,
     tables: list[Any],  # each is a tree of arrays that share their first axis
     indices: list[Array],  # [most tiles, ...] for each table
     tiles: Array,
-) -> Array:
-    """Applies `function` to each tile's rows of the tables, and adds up the results.
+) -> tuple[Array, Any]:
+    """Adds up `function(sources, *rows)` over tiles of the tables. Also returns the lent stacks.
 
     A result is added at its tile's rows of the first table, of which any past the end are padding.
     Nothing is kept for the backward pass, which computes each tile again.
     """
 
+    def result(tile: Index) -> Array:
+        return function(lent.sources(), *_rows(tables, indices, tile))
+
     def add(tile: Array, total: Array) -> Array:
-        result = function(*_rows(tables, indices, tile))
-        return total.at[indices[0][tile]].add(result, mode="drop")
+        return _add_at(indices[0][tile], total, result(tile))
 
-    like = jax.eval_shape(lambda: function(*_rows(tables, indices, 0)))
-    return lax.fori_loop(0, tiles, add, jnp.zeros((len(tables[0]), *like.shape[1:]), like.dtype))
+    like = jax.eval_shape(result, 0)
+    zeros = jnp.zeros((len(tables[0]), *like.shape[1:]), like.dtype)
+    return lax.fori_loop(0, tiles, add, zeros), lent.stacks
 
 
-def _sum_tiles_backward(function: Callable[..., Array], arguments: Any, gradient: Array) -> Any:
-    tables, indices, tiles = arguments
+def _sum_tiles_forward(function: Callable[..., Array], lent: Lent, *rest: Any) -> Any:
+    return sum_tiles(function, lent, *rest), (lent.indices, *rest)
 
-    def add_rows(index: Array, total: Array | None, rows: Array) -> Array | None:
-        return None if total is None else total.at[index].add(rows, mode="drop")
+
+def _sum_tiles_backward(function: Callable[..., Array], kept: Any, gradients: Any) -> Any:
+    (places, tables, indices, tiles), (by_sum, by_stacks) = kept, gradients
+
+    def add_at(index: Any, total: Array | None, part: Array) -> Array | None:
+        return None if total is None else _add_at(index, total, part)
 
     def add(tile: Array, totals: list[Any]) -> list[Any]:
-        _, pull_back = jax.vjp(function, *_rows(tables, indices, tile))
-        parts = pull_back(gradient.at[indices[0][tile]].get(mode="fill", fill_value=0))
+        sources = Lent(by_stacks, places).sources()
+        _, pull_back = jax.vjp(function, sources, *_rows(tables, indices, tile))
+        parts = pull_back(by_sum.at[indices[0][tile]].get(mode="fill", fill_value=0))
+        targets = jax.tree.map(itemgetter(tile), [places, *indices])
         return [
-            jax.tree.map(partial(add_rows, index[tile]), total, part, is_leaf=lambda x: x is None)
-            for index, total, part in zip(indices, totals, parts, strict=True)
+            jax.tree.map(partial(add_at, target), total, part, is_leaf=lambda x: x is None)
+            for target, total, part in zip(targets, totals, parts, strict=True)
         ]
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x) if x.dtype == jnp.float32 else None, tables)
-    return lax.fori_loop(0, tiles, add, zeros), None, None
+    by_stacks, *by_tables = lax.fori_loop(0, tiles, add, [by_stacks, *zeros])
+    return Lent(by_stacks, (None,) * len(places)), by_tables, None, None  # type: ignore[arg-type]
 
 
-sum_tiles.defvjp(lambda function, *args: (sum_tiles(function, *args), args), _sum_tiles_backward)
+sum_tiles.defvjp(_sum_tiles_forward, _sum_tiles_backward)
+
+
+def _add_at(index: Array | tuple[Array, ...], total: Array, part: Array) -> Array:
+    """Adds `part` to some rows of `total`, or to the one slice that scalars name."""
+    scalars = jax.tree.leaves(index)
+    if scalars[0].ndim:
+        return total.at[index].add(part, mode="drop")
+    # XLA would copy the slice out for a scatter, to keep it if the index were out of bounds.
+    start, part = (*scalars, *[0] * part.ndim), part[(None,) * len(scalars)]
+    return lax.dynamic_update_slice(
+        total, lax.dynamic_slice(total, start, part.shape) + part, start
+    )
 
 
 def _rows(tables: list[Any], indices: list[Array], tile: Index) -> list[Any]:

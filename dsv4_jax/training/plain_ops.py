@@ -1,11 +1,10 @@
-"""Defines differentiable float32 forms of the ops that read the KV cache or routed experts.
+"""Defines differentiable float32 forms of the ops that read the KV cache.
 
-Their work follows the picks and the chosen experts, and their memory is linear in the rows. All
-other ops are those of `model/sequence.py`. A sequence's slot is the row at which it starts, so
-caches need no pages.
+Their work follows the picks, and their memory is linear in the rows. A sequence's slot is the row
+at which it starts, so caches need no pages. Routed experts are in `experts.py` and linears in
+`products.py`. All other ops are those of `model/sequence.py`.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
@@ -21,21 +20,18 @@ from dsv4_jax.cache.pages import PAGE_TOKENS, Lifetime
 from dsv4_jax.cache.pools import PoolSpec
 from dsv4_jax.model.model import Backend, Model
 from dsv4_jax.model.sequence import sequence_model
-from dsv4_jax.parallel.collectives import Axes, gather, rank
-from dsv4_jax.training.gradients import sum_tiles
+from dsv4_jax.training.gradients import Lent, sum_tiles
 from dsv4_jax.training.products import Product, grouped_linear, linear
 from pallas_kernels.attention.reference import NO_LOGIT, Lists, RowList
 from pallas_kernels.compress.reference import pool
 from pallas_kernels.dense_attention.reference import Heads
-from pallas_kernels.expert_bank.reference import Matrices
 from pallas_kernels.formats.rows import PagedRows
-from pallas_kernels.formats.weights import Grouped, Index
+from pallas_kernels.formats.weights import Index
 from pallas_kernels.low_rank.reference import LowRank, low_rank_term
 from pallas_kernels.norm.reference import normalize
 from pallas_kernels.rotary.reference import rotate
-from pallas_kernels.swiglu.reference import activate
 
-QUERY_TILE, EXPERT_TILE = 128, 1024  # the most rows in a tile
+QUERY_TILE = 128  # the most rows in a tile
 
 
 class PackedRows(PagedRows):
@@ -91,7 +87,6 @@ def plain_model(model: Model, longest: int, product: Product) -> Model:
         compress=compress,
         dense_attention=partial(dense_attention, product),
         plan_attention=plan_attention,
-        experts=partial(experts, product, model.layout.expert_axes),
         grouped_linear=partial(grouped_linear, product),
         linear=partial(linear, product),
         store_rows=store_rows,
@@ -162,7 +157,7 @@ def attention(
     tables = [queries, sinks, spans, *cached]
     indices = [rows, jnp.zeros(len(rows), int), rows, *addresses]
     attend = partial(_attend_tile, product, width**-0.5 if scale is None else scale, values)
-    return sum_tiles(attend, tables, indices, len(rows))
+    return sum_tiles(attend, Lent(), tables, indices, len(rows))[0]
 
 
 def plan_attention(slot: Array, count: Array, *, heads: Heads) -> tuple[Array, Array, Heads]:
@@ -206,6 +201,7 @@ def _attend_tile(
     product: Product,
     scale: float,
     values: int | None,
+    _: None,
     queries: Array,
     sinks: Array,
     spans: Any,
@@ -229,48 +225,3 @@ def _attend_tile(
 
 def _axes(rows: Array) -> str:
     return "tnd"[-rows.ndim :]
-
-
-def experts(
-    product: Product,
-    axes: Axes,  # over which the experts are shared out
-    x: Array,
-    chosen: Array,
-    weights: Array,
-    shared: Array | None,
-    gate_up: Grouped,
-    down: Grouped,
-    layer: Index,
-    *,
-    limit: float,
-) -> Array:
-    """Runs this device's experts on all devices' rows. A gradient's sums may have any order."""
-    x, chosen, weights = gather((x, chosen, weights), axes)
-    matrices = jax.tree.map(itemgetter(layer), (gate_up, down))
-    run = partial(_run_expert, product, limit)
-    routed = _routed(run, x, chosen - rank(axes) * down.shape[1], weights, matrices)
-    routed = lax.psum_scatter(routed, axes, tiled=True) if axes else routed
-    return routed if shared is None else routed + shared
-
-
-def _routed(run: Any, x: Array, chosen: Array, weights: Array, matrices: Matrices) -> Array:
-    """Groups the (token, expert) pairs into tiles of one expert each, and runs those in turn."""
-    count, pairs = matrices[0].shape[0], chosen.size
-    tile = min(math.ceil(1.25 * pairs / count), EXPERT_TILE)  # most experts then fit one
-    chosen_by_pair = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
-    sizes = jnp.bincount(chosen_by_pair, length=count + 1)[:count]
-    tiles = -(-sizes // tile)
-    number = jnp.arange(pairs // tile + count)
-    expert = (number[:, None] >= tiles.cumsum()).sum(1, dtype=jnp.int32)
-    offset = (number - (tiles.cumsum() - tiles)[expert])[:, None] * tile + jnp.arange(tile)
-    pair = jnp.argsort(chosen_by_pair)[(sizes.cumsum() - sizes)[expert, None] + offset]
-    pair = jnp.where(offset < sizes[expert, None], pair, pairs)
-    tables, indices = [x, weights.ravel(), matrices], [pair // chosen.shape[1], pair, expert]
-    return sum_tiles(run, tables, indices, tiles.sum())
-
-
-def _run_expert(
-    product: Product, limit: float, x: Array, weights: Array, matrices: Matrices
-) -> Array:
-    gate, up = jnp.split(product("ti,oi->to", x, matrices[0].expand()), 2, axis=1)
-    return product("ti,oi->to", weights[:, None] * activate(gate, up, limit), matrices[1].expand())

@@ -279,12 +279,10 @@ def _to_pieces(words: Array) -> Array:
 def _w4a8_codes(words: Array) -> Array:
     """Unpacks tiles [..., words a tile] in the order of `_w4a8_words` to codes [..., 64, 128]."""
     threads = words.reshape(-1, 2, 128, 4).swapaxes(1, 2)
-    groups = jnp.einsum("twrcgh->twhrgc", threads.reshape(-1, 4, 8, 4, 4, 2)).reshape(-1, 4)
-    signs = enumerate(W4A8_SIGN_BITS)
-    whole = [(groups >> 4 * i) & 7 | ((groups >> sign) & 1) << 3 for i, sign in signs]
-    # Codes that lie 16 columns apart move as one, which keeps a CPU's vectors full.
-    pairs = jnp.stack([whole[i] | whole[i + 4] << 16 for i in range(4)], axis=-1)
-    codes = pairs.reshape(-1, 1, 16) >> np.array([[0], [16]], np.uint32)
+    groups = jnp.einsum("twrcgh->twhrgc", threads.reshape(-1, 4, 8, 4, 4, 2)).reshape(-1, 1, 4, 1)
+    # Shifts by a table, unlike a stack of shifted words, are fused with what decodes the codes.
+    nibble, sign = np.array([range(0, 32, 4), W4A8_SIGN_BITS], np.uint32).reshape(2, 2, 1, 4)
+    codes = (groups >> nibble) & 7 | ((groups >> sign) & 1) << 3
     return codes.astype(jnp.uint8).reshape(*words.shape[:-1], TILE_OUT, TILE_IN)
 
 

@@ -35,9 +35,7 @@ def quantize(
         case Storage.FP8:
             return _to_fp8(spec, values, base)
         case Storage.FP4:
-            exponents = _exponents(_block_peaks(values, (1, FP4_GROUP)), FP4_LIMIT)
-            scaled = _scaled(values, numbers.power_of_two(254 - exponents), (1, FP4_GROUP))
-            return [numbers.join_nibbles(numbers.encode_fp4(scaled)), exponents.astype(jnp.uint8)]
+            return _to_fp4(values)
         case Storage.NVFP4:
             assert base is not None
             return [*_to_nvfp4(values * base[..., 1, None]), base[..., 0]]
@@ -83,6 +81,15 @@ def _to_fp8(spec: ParamSpec, values: Array, base: Array | None) -> list[Array]:
     exponents = _exponents(peaks * inverse, FP8_LIMIT)
     scaled = _scaled(values, inverse * numbers.power_of_two(254 - exponents), spec.block)
     return [numbers.encode_fp8(scaled), factor * numbers.power_of_two(exponents)]
+
+
+def _to_fp4(values: Array) -> list[Array]:
+    groups = _in_blocks(values, (1, FP4_GROUP)).squeeze(-3)
+    exponents = _exponents(jnp.abs(groups).max(-1), FP4_LIMIT)
+    codes = numbers.encode_fp4(groups * numbers.power_of_two(254 - exponents)[..., None])
+    # XLA would move the reshape up, and then store each of the comparisons that make a code.
+    codes = lax.collapse(lax.optimization_barrier(codes), -2)[..., : values.shape[-1]]
+    return [numbers.join_nibbles(codes), exponents.astype(jnp.uint8)]
 
 
 def _to_nvfp4(values: Array) -> list[Array]:
