@@ -36,7 +36,7 @@ from pallas_kernels.tiling import from_tiles, to_tiles
 # A layer takes its rows in chunks of this size, which bounds its scratch. Each chunk reads all the
 # weights, so a GPU's are larger. Each also keeps the layer's cached rows, so they are few.
 CHUNK_ROWS, GPU_CHUNK_ROWS, MOST_CHUNKS = 1024, 8192, 8
-HEAD_ROWS = 1024  # the most rows that have logits at once
+HEAD_ROWS, GPU_HEAD_ROWS = 1024, 4096  # the most rows that have logits at once
 
 
 class Pass(NamedTuple):
@@ -87,7 +87,7 @@ def gradients(
         last = _backbone(Pass(plain, product, chunk), masters, weights, pack, embedded, layers)
         rows = streams.end(plain, _as_recorded(last, record.hidden_states[-1])), pack.following
         head = partial(_head, plain, inverse_temperature, params)
-        return _in_chunks(head, None, rows, HEAD_ROWS)[1]
+        return _in_chunks(head, None, rows, GPU_HEAD_ROWS if on_gpu else HEAD_ROWS)[1]
 
     return jax.vjp(logprobs, masters)[1](slopes)[0]
 
@@ -206,7 +206,9 @@ def _head(
     model: Model, inverse_temperature: float, params: Params, _: None, rows: tuple[Array, Array]
 ) -> tuple[None, Array]:
     logits = embedding.logits(model, params, rows[0]) * inverse_temperature
-    return None, jax.nn.log_softmax(logits)[jnp.arange(len(logits)), rows[1]]
+    # The gradient of a gather would be a scatter into a second array of this size.
+    own = jnp.where(jnp.arange(logits.shape[1]) == rows[1][:, None], logits, 0).sum(1)
+    return None, own - jax.nn.logsumexp(logits, axis=1)
 
 
 def _in_chunks(function: Callable[[Any, Any], Any], carry: Any, by_row: Any, most: int) -> Any:

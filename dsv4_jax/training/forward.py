@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dsv4_jax.backends.hopper import Hopper
 from dsv4_jax.cache.pages import PAGE_TOKENS, PAGED, Lifetime, pages_for
 from dsv4_jax.cache.pools import PageTables, Pools, pool_shapes
 from dsv4_jax.model import embedding
@@ -24,7 +25,7 @@ from dsv4_jax.training.packing import Pack, Record, Weights, storable
 from pallas_kernels.tiling import in_fixed_tiles
 
 # The most rows and sequences in a step, and the most rows that have logits at once.
-STEP_ROWS, STEP_SLOTS, HEAD_ROWS = 2048, 64, 256
+STEP_ROWS, GPU_STEP_ROWS, STEP_SLOTS, HEAD_ROWS = 2048, 8192, 64, 256
 ROW_MULTIPLE = 16  # as in the engine's buckets
 
 Results = tuple[Array, Record | None]
@@ -37,7 +38,8 @@ def score(
     # XLA would fold constant inputs at compile time, with other arithmetic than the device's.
     (params, bank), pack = lax.optimization_barrier((weights, pack))
     count, slots = len(pack.token), min(pack.sequences, STEP_SLOTS)
-    bucket = min(count + -count % ROW_MULTIPLE, STEP_ROWS)
+    most = GPU_STEP_ROWS if isinstance(model.backend, Hopper) else STEP_ROWS
+    bucket = min(count + -count % ROW_MULTIPLE, most)
     # Slots and pages are handed out in rings, which have room for all the sequences of one step.
     pages = pages_for(pack.longest) + (pages_for(bucket) + slots) * (slots > 1)
     sequence = jnp.cumsum(pack.position == 0) - 1

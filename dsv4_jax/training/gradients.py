@@ -88,7 +88,7 @@ def sum_tiles(
     function: Callable[..., Array],  # it may close over no array
     lent: Lent,
     tables: list[Any],  # each is a tree of arrays that share their first axis
-    indices: list[Array],  # [most tiles, ...] for each table
+    indices: list[Array],  # for each table, [most tiles, ...] rows, or [most tiles] single ones
     tiles: Array,
 ) -> tuple[Array, Any]:
     """Adds up `function(sources, *rows)` over tiles of the tables. Also returns the lent stacks.
@@ -104,7 +104,7 @@ def sum_tiles(
         return _add_at(indices[0][tile], total, result(tile))
 
     like = jax.eval_shape(result, 0)
-    zeros = jnp.zeros((len(tables[0]), *like.shape[1:]), like.dtype)
+    zeros = jnp.zeros((len(tables[0]), *like.shape[indices[0].ndim - 1 :]), like.dtype)
     return lax.fori_loop(0, tiles, add, zeros), lent.stacks
 
 
@@ -121,7 +121,10 @@ def _sum_tiles_backward(function: Callable[..., Array], kept: Any, gradients: An
     def add(tile: Array, totals: list[Any]) -> list[Any]:
         sources = Lent(by_stacks, places).sources()
         _, pull_back = jax.vjp(function, sources, *_rows(tables, indices, tile))
-        parts = pull_back(by_sum.at[indices[0][tile]].get(mode="fill", fill_value=0))
+        rows = indices[0][tile]
+        parts = pull_back(
+            by_sum.at[rows].get(mode="fill", fill_value=0) if rows.ndim else by_sum[rows]
+        )
         targets = jax.tree.map(itemgetter(tile), [places, *indices])
         return [
             jax.tree.map(partial(add_at, target), total, part, is_leaf=lambda x: x is None)
@@ -150,7 +153,7 @@ def _add_at(index: Array | tuple[Array, ...], total: Array, part: Array) -> Arra
 
 def _rows(tables: list[Any], indices: list[Array], tile: Index) -> list[Any]:
     def take(index: Array, array: Array) -> Array:
-        return array.at[index].get(mode="clip")
+        return array.at[index].get(mode="clip") if index.ndim else array[index]
 
     pairs = zip(tables, indices, strict=True)
     return [jax.tree.map(partial(take, index[tile]), table) for table, index in pairs]

@@ -30,6 +30,7 @@ from pallas_kernels.formats.weights import Index
 from pallas_kernels.low_rank.reference import LowRank, low_rank_term
 from pallas_kernels.norm.reference import normalize
 from pallas_kernels.rotary.reference import rotate
+from pallas_kernels.tiling import from_tiles
 
 QUERY_TILE = 128  # the most rows in a tile
 
@@ -154,10 +155,11 @@ def attention(
     rows = jnp.arange(count + -count % tile).reshape(-1, tile)
     spans, cached, addresses = zip(*(_listed(x, slot, rows) for x in lists), strict=True)
     sinks = jnp.full((1, heads), NO_LOGIT) if sinks is None else sinks[layer][None]
-    tables = [queries, sinks, spans, *cached]
-    indices = [rows, jnp.zeros(len(rows), int), rows, *addresses]
+    by_tile = jnp.pad(queries, [(0, rows.size - count), (0, 0), (0, 0)])
+    tables = [by_tile.reshape(*rows.shape, heads, width), sinks, spans, *cached]
+    indices = [jnp.arange(len(rows)), jnp.zeros(len(rows), int), rows, *addresses]
     attend = partial(_attend_tile, product, width**-0.5 if scale is None else scale, values)
-    return sum_tiles(attend, Lent(), tables, indices, len(rows))[0]
+    return from_tiles(sum_tiles(attend, Lent(), tables, indices, len(rows))[0], count)
 
 
 def plan_attention(slot: Array, count: Array, *, heads: Heads) -> tuple[Array, Array, Heads]:
