@@ -28,7 +28,7 @@ from dsv4_jax.training.experts import ExpertMasters, experts
 from dsv4_jax.training.gradients import lend_layer, straight_through, trainable
 from dsv4_jax.training.packing import Pack, Record, Weights, storable
 from dsv4_jax.training.plain_ops import plain_model
-from dsv4_jax.training.products import Product, bfloat16_product, float32_product
+from dsv4_jax.training.products import bfloat16_product, float32_product
 from pallas_kernels.formats.numbers import widen
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.tiling import from_tiles, to_tiles
@@ -43,7 +43,7 @@ class Pass(NamedTuple):
     """Says how the backward pass runs a layer."""
 
     model: Model  # on differentiable ops
-    product: Product
+    experts: Callable[..., tuple[Array, ExpertMasters]]  # `experts`, from `masters` on
     chunk: int  # the most rows that the layer takes at once
 
 
@@ -78,13 +78,15 @@ def gradients(
     # Beside kernels, which multiply in FP8 and bfloat16, products in float32 would be a waste.
     product = bfloat16_product if on_gpu else float32_product
     plain = plain_model(model, pack.longest, product)
+    kernel = model.ops.kernels.get("experts") if on_gpu else None
+    routed = partial(experts, product, kernel, model.layout.expert_axes)
     chunk = max(GPU_CHUNK_ROWS if on_gpu else CHUNK_ROWS, -(-len(slopes) // MOST_CHUNKS))
 
     def logprobs(masters: Params) -> Array:
         params = trainable(masters, weights.params)
         embedded = embedding.embed(plain, params, pack.token)
         layers = list(_by_layer(model, record, lax.stop_gradient(embedded)))
-        last = _backbone(Pass(plain, product, chunk), masters, weights, pack, embedded, layers)
+        last = _backbone(Pass(plain, routed, chunk), masters, weights, pack, embedded, layers)
         rows = streams.end(plain, _as_recorded(last, record.hidden_states[-1])), pack.following
         head = partial(_head, plain, inverse_temperature, params)
         return _in_chunks(head, None, rows, GPU_HEAD_ROWS if on_gpu else HEAD_ROWS)[1]
@@ -169,7 +171,7 @@ def _layer(
 
     pools = _blank_pools(model, len(rows.token)) | (between.entries if _borrowed_pool(spec) else {})
     by_row = rows, jnp.ones_like(rows.slot, bool), between.streams, recorded
-    run = partial(_chunk, how.product, layer, indices.ffn)
+    run = partial(_chunk, how, layer, indices.ffn)
     (pools, routed), leaving = _in_chunks(run, (pools, between.routed), by_row, how.chunk)
     entries = dict(between.entries)
     if spec.compression and (name := entries_pool(spec.compression)) in entries:
@@ -178,7 +180,7 @@ def _layer(
 
 
 def _chunk(
-    product: Product,
+    how: Pass,
     layer: BoundLayer,
     ffn: Index,  # the layer's index into the routed experts' masters
     carried: tuple[Pools, ExpertMasters],
@@ -188,7 +190,7 @@ def _chunk(
 
     def run_experts(*operands: Any, limit: float) -> Array:
         nonlocal routed  # an op returns only its output, and the masters must pass through this one
-        y, routed = experts(product, model.layout.expert_axes, routed, ffn, *operands, limit=limit)
+        y, routed = how.experts(routed, ffn, *operands, limit=limit)
         return y
 
     model = replace(layer.model, ops=replace(layer.model.ops, experts=run_experts))

@@ -5,6 +5,7 @@ adds each tile's gradient straight to theirs.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dsv4_jax.parallel.collectives import Axes, gather, rank
-from dsv4_jax.training.gradients import Lent, sum_tiles, trainable
+from dsv4_jax.training.gradients import Lent, straight_through, sum_tiles, trainable
 from dsv4_jax.training.products import Product
 from pallas_kernels.expert_bank.reference import Matrices
+from pallas_kernels.formats.numbers import widen
 from pallas_kernels.formats.weights import Grouped, Index, Plain
 from pallas_kernels.swiglu.reference import activate
 
@@ -26,6 +28,7 @@ ExpertMasters = tuple[Plain, Plain] | None  # [layers, experts, out, in], or Non
 
 def experts(
     product: Product,
+    kernel: Callable[..., Array] | None,  # the engine's op, if it is quicker than the tiles
     axes: Axes,  # over which the experts are shared out
     masters: ExpertMasters,
     master_layer: Index,
@@ -41,24 +44,29 @@ def experts(
 ) -> tuple[Array, ExpertMasters]:
     """Runs this device's experts on all devices' rows. A gradient's sums may have any order."""
     (x, chosen, weights), held = gather((x, chosen, weights), axes), down.shape[1]
-    expert, pair, tiles = _in_tiles(chosen.ravel() - rank(axes) * held, held)
+    chosen -= rank(axes) * held
+    chosen = jnp.where((chosen >= 0) & (chosen < held), chosen, -1)
+    expert, pair, tiles = _in_tiles(chosen.ravel(), held)
     tables = [x, weights.ravel(), jax.tree.map(itemgetter(layer), (gate_up, down))]
     indices = [pair // chosen.shape[1], pair, expert]
     lent = Lent(masters, (jnp.full_like(expert, master_layer), expert))
     routed, masters = sum_tiles(partial(_run_expert, product, limit), lent, tables, indices, tiles)
+    if kernel:  # then the tiles run only for the gradient
+        operands = lax.stop_gradient((x.astype(jnp.bfloat16), chosen, weights, None, gate_up, down))
+        routed = straight_through(routed, widen(kernel(*operands, layer, limit=limit)))
     routed = lax.psum_scatter(routed, axes, tiled=True) if axes else routed
     return routed if shared is None else routed + shared, masters
 
 
 def _in_tiles(chosen: Array, experts: int) -> tuple[Array, Array, Array]:
-    """Groups (token, expert) pairs into tiles of one expert each. `chosen` has each pair's expert.
+    """Groups (token, expert) pairs into tiles of one expert each.
 
-    Returns each tile's expert, its pairs [most tiles, rows], and how many tiles are in use. A
-    pair past the last is padding.
+    `chosen` has each pair's expert, or -1. Returns each tile's expert, its pairs [most tiles, rows],
+    and how many tiles are in use. A pair past the last is padding.
     """
     pairs = len(chosen)
     rows = min(math.ceil(1.25 * pairs / experts), EXPERT_TILE)  # most experts then fit one tile
-    chosen = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts)
+    chosen = jnp.where(chosen < 0, experts, chosen)
     sizes = jnp.bincount(chosen, length=experts + 1)[:experts]
     tiles = -(-sizes // rows)
     number = jnp.arange(pairs // rows + experts)
