@@ -30,6 +30,8 @@ def grpo(llm, steps, seed):
     model, base = functional.frozen(llm)
     adapter = functional.init_adapter(model, r=RANK, lora_alpha=RANK, seed=seed)
     rng, state, gaps = Random(seed), OPTIMIZER.init(adapter), []
+    # A step returns them on the engine's mesh, and would compile again if they started elsewhere.
+    adapter, state = jax.device_put((adapter, state), jax.NamedSharding(model.mesh, jax.P()))
     before = roll_out(llm, Random("held out"), 64, 1, adapter)[1].mean()
     for _ in range(steps):
         outputs, rewards = roll_out(llm, rng, PROMPTS, GROUP, adapter)

@@ -31,7 +31,7 @@ from dsv4_jax.training.frozen import Frozen
 CUT, BATCHES, ADAPTERS, RANK = "flash-64", (1, 64), 8, 16
 COST_TARGET = 12  # %, over a step without `enable_lora`
 TOKENS, SAMPLED = 4096, 64  # of the sequence that is trained on, and how many of them are sampled
-OFFLOADED_GB = 48  # which leaves an H200 room for the gradient's 16 GiB of scratch
+OFFLOADED_GB = 60  # which leaves an H200 room for the gradient's scratch
 STEP_SIZE = 1e-3
 
 
@@ -82,6 +82,9 @@ def train(llm: LLM, prompt_length: int, sampled: int) -> Iterator[Result]:
     """Samples, takes a gradient and updates the adapter, twice. The first round also compiles."""
     model, base = functional.frozen(llm)
     adapter = functional.init_adapter(model, r=RANK, lora_alpha=RANK)
+    adapter = jax.device_put(
+        adapter, jax.NamedSharding(model.mesh, jax.P())
+    )  # as a step returns it
     prompt = np.random.default_rng(0).integers(model.config.vocab_size, size=prompt_length).tolist()
     sampling = SamplingParams(max_tokens=sampled, ignore_eos=True, logprobs=0, seed=0)
     for name in ("first round", "second round"):
