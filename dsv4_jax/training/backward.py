@@ -39,7 +39,7 @@ CHUNK_ROWS, GPU_CHUNK_ROWS, MOST_CHUNKS = 1024, 8192, 8
 HEAD_ROWS, GPU_HEAD_ROWS = 1024, 4096  # the most rows that have logits at once
 
 
-class Pass(NamedTuple):
+class Method(NamedTuple):
     """Says how the backward pass runs a layer."""
 
     model: Model  # on differentiable ops
@@ -86,7 +86,7 @@ def gradients(
         params = trainable(masters, weights.params)
         embedded = embedding.embed(plain, params, pack.token)
         layers = list(_by_layer(model, record, lax.stop_gradient(embedded)))
-        last = _backbone(Pass(plain, routed, chunk), masters, weights, pack, embedded, layers)
+        last = _backbone(Method(plain, routed, chunk), masters, weights, pack, embedded, layers)
         rows = streams.end(plain, _as_recorded(last, record.hidden_states[-1])), pack.following
         head = partial(_head, plain, inverse_temperature, params)
         return _in_chunks(head, None, rows, GPU_HEAD_ROWS if on_gpu else HEAD_ROWS)[1]
@@ -104,7 +104,7 @@ def _by_layer(model: Model, record: Record, embedded: Array) -> Iterator[Recorde
 
 
 def _backbone(
-    how: Pass,
+    method: Method,
     masters: Params,
     weights: Weights,
     pack: Pack,
@@ -112,18 +112,17 @@ def _backbone(
     layers: list[Recorded],
 ) -> Streams:
     """Runs all the layers, with one scan for each repeating pattern."""
-    model, config, count = how.model, how.model.config, len(pack.token)
+    model, config, count = method.model, method.model.config, len(pack.token)
     slot, blank = jnp.arange(count) - pack.position, _blank_pools(model, count)
     rows = Rows(pack.token, slot, pack.position, engram_rows=pack.engram_rows)
     borrowed = {name: blank[name] for name in map(_borrowed_pool, config.layers) if name}
-    routed = masters.moe and (masters.moe.gate_up, masters.moe.down)
-    between = Between(
-        without_routed_experts(masters), routed, streams.start(model, embedded), borrowed
-    )
+    routed = (masters.moe.gate_up, masters.moe.down) if masters.moe else None
+    others = without_routed_experts(masters)
+    between = Between(others, routed, streams.start(model, embedded), borrowed)
 
     def pattern(specs: tuple[Layer, ...], between: Between, inputs: list[Any]) -> Any:
         for spec, own in zip(specs, inputs, strict=True):
-            layer = jax.checkpoint(partial(_layer, how, spec))
+            layer = jax.checkpoint(partial(_layer, method, spec))
             between = layer(weights, rows, between, *own)
         return between, None
 
@@ -137,7 +136,7 @@ def _backbone(
 
 
 def _layer(
-    how: Pass,
+    method: Method,
     spec: Layer,
     weights: Weights,
     rows: Rows,
@@ -146,7 +145,7 @@ def _layer(
     recorded: Recorded,
 ) -> Between:
     """Runs a layer on stacks that hold it alone. It borrows its picks, so it needs no indexer."""
-    (packed, bank), model, masters, own = weights, how.model, between.masters, {}
+    (packed, bank), model, masters, own = weights, method.model, between.masters, {}
     for name, index in _stacks(spec, indices).items():
         stacks, sources = lend_layer(getattr(masters, name), index)
         masters = masters.replace(**{name: stacks})
@@ -171,8 +170,8 @@ def _layer(
 
     pools = _blank_pools(model, len(rows.token)) | (between.entries if _borrowed_pool(spec) else {})
     by_row = rows, jnp.ones_like(rows.slot, bool), between.streams, recorded
-    run = partial(_chunk, how, layer, indices.ffn)
-    (pools, routed), leaving = _in_chunks(run, (pools, between.routed), by_row, how.chunk)
+    run = partial(_chunk, method, layer, indices.ffn)
+    (pools, routed), leaving = _in_chunks(run, (pools, between.routed), by_row, method.chunk)
     entries = dict(between.entries)
     if spec.compression and (name := entries_pool(spec.compression)) in entries:
         entries[name] = pools[name]
@@ -180,7 +179,7 @@ def _layer(
 
 
 def _chunk(
-    how: Pass,
+    method: Method,
     layer: BoundLayer,
     ffn: Index,  # the layer's index into the routed experts' masters
     carried: tuple[Pools, ExpertMasters],
@@ -190,7 +189,7 @@ def _chunk(
 
     def run_experts(*operands: Any, limit: float) -> Array:
         nonlocal routed  # an op returns only its output, and the masters must pass through this one
-        y, routed = how.experts(routed, ffn, *operands, limit=limit)
+        y, routed = method.experts(routed, ffn, *operands, limit=limit)
         return y
 
     model = replace(layer.model, ops=replace(layer.model.ops, experts=run_experts))

@@ -18,12 +18,12 @@ from dsv4_jax.training.gradients import Lent, straight_through, sum_tiles, train
 from dsv4_jax.training.products import Product
 from pallas_kernels.expert_bank.reference import Matrices
 from pallas_kernels.formats.numbers import widen
-from pallas_kernels.formats.weights import Grouped, Index, Plain
+from pallas_kernels.formats.weights import Grouped, Index
 from pallas_kernels.swiglu.reference import activate
 
 EXPERT_TILE = 1024  # the most rows in a tile
 
-ExpertMasters = tuple[Plain, Plain] | None  # [layers, experts, out, in], or None if frozen
+ExpertMasters = Matrices | None  # float32 [layers, experts, out, in], or None if they are frozen
 
 
 def experts(
@@ -61,8 +61,8 @@ def experts(
 def _in_tiles(chosen: Array, experts: int) -> tuple[Array, Array, Array]:
     """Groups (token, expert) pairs into tiles of one expert each.
 
-    `chosen` has each pair's expert, or -1. Returns each tile's expert, its pairs [most tiles, rows],
-    and how many tiles are in use. A pair past the last is padding.
+    `chosen` has each pair's expert, or -1. Returns each tile's expert, its pairs [most tiles,
+    rows], and how many tiles are in use. A pair past the last is padding.
     """
     pairs = len(chosen)
     rows = min(math.ceil(1.25 * pairs / experts), EXPERT_TILE)  # most experts then fit one tile

@@ -122,9 +122,8 @@ def _sum_tiles_backward(function: Callable[..., Array], kept: Any, gradients: An
         sources = Lent(by_stacks, places).sources()
         _, pull_back = jax.vjp(function, sources, *_rows(tables, indices, tile))
         rows = indices[0][tile]
-        parts = pull_back(
-            by_sum.at[rows].get(mode="fill", fill_value=0) if rows.ndim else by_sum[rows]
-        )
+        slopes = by_sum.at[rows].get(mode="fill", fill_value=0) if rows.ndim else by_sum[rows]
+        parts = pull_back(slopes)
         targets = jax.tree.map(itemgetter(tile), [places, *indices])
         return [
             jax.tree.map(partial(add_at, target), total, part, is_leaf=lambda x: x is None)
@@ -146,9 +145,8 @@ def _add_at(index: Array | tuple[Array, ...], total: Array, part: Array) -> Arra
         return total.at[index].add(part, mode="drop")
     # XLA would copy the slice out for a scatter, to keep it if the index were out of bounds.
     start, part = (*scalars, *[0] * part.ndim), part[(None,) * len(scalars)]
-    return lax.dynamic_update_slice(
-        total, lax.dynamic_slice(total, start, part.shape) + part, start
-    )
+    old = lax.dynamic_slice(total, start, part.shape)
+    return lax.dynamic_update_slice(total, old + part, start)
 
 
 def _rows(tables: list[Any], indices: list[Array], tile: Index) -> list[Any]:

@@ -24,14 +24,12 @@ from pallas_kernels.hopper.launch import launch, like, scalar
 from pallas_kernels.hopper.mma import EIGHT, multiply_add
 from pallas_kernels.hopper.thread import GROUP, WARP, Ref
 from pallas_kernels.low_rank import reference
-from pallas_kernels.low_rank.gpu_passes import Pass, for_each_pass, grid_of_passes, lane
+from pallas_kernels.low_rank.gpu_passes import TILE, Pass, for_each_pass, grid_of_passes, lane
 from pallas_kernels.low_rank.reference import RANK_BLOCK, LowRank
 
 WARPS = GROUP // WARP  # in a block
 STRIP = 4 * RUN  # the columns that a quad takes at once
 WARP_INPUTS = 128  # the columns of x that a warp of `shrink` takes
-WARP_OUTPUTS = 32  # the columns of y that a warp of `expand` takes
-PREFETCH = 0
 
 Words = list[Array]
 
@@ -57,13 +55,13 @@ def _shrink(x: Array, factors: LowRank, slot: Array, layer: Index) -> Array:
     shares, tiles = grid_of_passes(len(x), math.prod(blocks))
 
     def kernel(share: Array, tile: Array, part: Array, group: Array, *rest: Ref) -> None:
-        chunk, rank_block, x, stacks, later, slot, layer, out, by_warp = rest
+        chunk, rank_block, x, stacks, slot, layer, out, by_warp = rest
         (warp, quad, place), layer = lane(), thread.read(layer, 0)
         start, first_rank = (chunk * WARPS + warp) * WARP_INPUTS, rank_block * RANK_BLOCK
         columns = [start + strip + place * RUN for strip in range(0, WARP_INPUTS, STRIP)]
 
         def load_factor(slot: Array, stack: Ref) -> list[Words]:
-            offset = group * width if held > width else 0
+            offset = group * width if held > width else 0  # or else the groups share it
             read = partial(thread.read_run, stack, layer, slot, n=RUN)
             return [
                 read(first_rank + quad + half, offset + column, when=column < width)
@@ -71,19 +69,10 @@ def _shrink(x: Array, factors: LowRank, slot: Array, layer: Index) -> Array:
                 for half in (0, EIGHT)
             ]
 
-        def prefetch(slot: Array, stack: Ref) -> None:
-            piece = (group * shape[2] + chunk) * GROUP + thread.index()
-            step = shape[1] * shape[2] * GROUP
-            for i in range(min(PREFETCH, -(-stack.shape[3] // step))):
-                at = piece + i * step
-                thread.prefetch(stack, layer, slot, first_rank + (at & 15), at & ~15, when=at < stack.shape[3])
-
         def multiply(rows: Pass) -> None:
             runs = lax.switch(part, [partial(load_factor, rows.slot, stack) for stack in stacks])
             load = partial(thread.load, x, rows.row, n=RUN)
             inputs = [load(group * width + at, when=rows.real & (at < width)) for at in columns]
-            if PREFETCH:
-                lax.switch(part, [partial(prefetch, rows.slot, stack) for stack in later])
             scheduling_fence()
             words = [word for run in inputs for word in thread.split(run, jnp.uint32)]
             upper, lower = (_in_two_terms([*chain(*runs[half::2])]) for half in range(2))
@@ -94,9 +83,9 @@ def _shrink(x: Array, factors: LowRank, slot: Array, layer: Index) -> Array:
             for i, value in enumerate(total):
                 thread.store(by_warp, warp, 2 * place + i % 2, quad + i // 2 * EIGHT, value=value)
             sync_block()
-            sums = reduce(jnp.add, [thread.load(by_warp, i, quad, 4 * place, n=4) for i in range(4)])
+            sums = [thread.load(by_warp, each, quad, 4 * place, n=4) for each in range(WARPS)]
             target = rows.row, part, group, chunk, first_rank + 4 * place
-            thread.store(out, *target, value=sums, when=rows.real & (warp == 0))
+            thread.store(out, *target, value=reduce(jnp.add, sums), when=rows.real & (warp == 0))
             sync_block()
 
         for_each_pass(slot, share, tile, shares, multiply)
@@ -104,7 +93,7 @@ def _shrink(x: Array, factors: LowRank, slot: Array, layer: Index) -> Array:
     return launch(
         "shrink",
         kernel,
-        *(x, factors.a, factors.b if PREFETCH else (), slot, scalar(layer)),
+        *(x, factors.a, slot, scalar(layer)),
         grid=(shares, tiles, *blocks),
         out=[like((len(x), *shape, rank), jnp.float32)],
         scratch=[plgpu.SMEM((WARPS, EIGHT, RANK_BLOCK), jnp.float32)],
@@ -114,9 +103,10 @@ def _shrink(x: Array, factors: LowRank, slot: Array, layer: Index) -> Array:
 def _expand(y: Array, shrunk: Array, factors: LowRank, slot: Array, layer: Index) -> Array:
     """Adds `shrunk` @ b to y. A band of y is one group's outputs, or one turn of every part's."""
     (tokens, _, groups, chunks, rank), out = shrunk.shape, jax.new_ref(y)
+    warp_outputs = STRIP if tokens <= TILE else 2 * STRIP  # the columns of y that a warp takes
     widths = _band_widths(factors, y.shape[1])
     bands, first_columns = y.shape[1] // sum(widths), [*accumulate(widths[:-1], initial=0)]
-    *first_warps, band_warps = accumulate((-(-w // WARP_OUTPUTS) for w in widths), initial=0)
+    *first_warps, band_warps = accumulate((-(-w // warp_outputs) for w in widths), initial=0)
     blocks = -(-bands * band_warps // WARPS)
     shares, tiles = grid_of_passes(tokens, blocks)
 
@@ -130,12 +120,12 @@ def _expand(y: Array, shrunk: Array, factors: LowRank, slot: Array, layer: Index
             return reduce(jnp.add, [jnp.int32(part == i) * value for i, value in enumerate(values)])
 
         width = jnp.where(band < bands, of_part(widths), 0)
-        start = (warp - of_part(first_warps)) * WARP_OUTPUTS
-        strips = [start + strip for strip in range(0, WARP_OUTPUTS, STRIP)]
+        start = (warp - of_part(first_warps)) * warp_outputs
+        strips = [start + strip for strip in range(0, warp_outputs, STRIP)]
         first_column = band * sum(widths) + of_part(first_columns)
 
         def load_factor(slot: Array, first_rank: Array, stack: Ref, band_width: int) -> list[Words]:
-            offset = band * band_width if stack.shape[3] > band_width else 0
+            offset = band * band_width if stack.shape[3] > band_width else 0  # as in `_shrink`
             read = partial(thread.read_run, stack, layer, slot, n=4)
             return [
                 read(first_rank + i, offset + strip + 4 * quad, when=strip + 4 * quad < width)
@@ -145,8 +135,8 @@ def _expand(y: Array, shrunk: Array, factors: LowRank, slot: Array, layer: Index
 
         def add_rank_block(rows: Pass, rank_block: Array, totals: list[Words]) -> list[Words]:
             first = rank_block * RANK_BLOCK + 4 * place
-            loads = map(partial(partial, load_factor, rows.slot, first), stacks, widths)
-            runs = lax.switch(part, [*loads])
+            parts = zip(stacks, widths, strict=True)
+            runs = lax.switch(part, [partial(load_factor, rows.slot, first, *x) for x in parts])
             at = rows.row, part, band if groups > 1 else 0
             load = partial(thread.load, shrunk, *at, n=4, when=rows.real & (band < bands))
             by_chunk = [load(chunk, first) for chunk in range(chunks)]

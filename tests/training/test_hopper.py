@@ -13,6 +13,7 @@ from dsv4_jax.checkpoint.masters.params import expand
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.families.registry import describe_params
 from dsv4_jax.families.tensors.spec import map_specs
+from dsv4_jax.training import forward
 from dsv4_jax.training.logprobs import batch_logprobs
 from dsv4_jax.training.packing import Pack, Weights
 from tests.pallas_kernels.cases import needs_mosaic
@@ -26,10 +27,9 @@ CUTS = {  # these fit an H100
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("preset", CUTS)
-def test_it_has_the_engine_s_bits_before_and_after_an_update(preset):
-    rig = Rig(
-        preset, CUTS[preset], tokens=2304
-    )  # past one step, and past where top-k drops entries
+def test_it_has_the_engine_s_bits_before_and_after_an_update(preset, monkeypatch):
+    monkeypatch.setattr(forward, "GPU_STEP_ROWS", 2048)
+    rig = Rig(preset, CUTS[preset], tokens=2304)  # past one step, and where top-k drops entries
     (before, trainer_before), (after, trainer_after) = rig.train(), rig.train()
     assert_same_bits(trainer_before, before)
     assert_same_bits(trainer_after, after)
@@ -37,7 +37,7 @@ def test_it_has_the_engine_s_bits_before_and_after_an_update(preset):
 
 
 @pytest.mark.lowering
-@pytest.mark.exhaustive(reason="CI lowers each of its kernels, and the backward pass has none")
+@pytest.mark.exhaustive(reason="CI lowers each of its kernels")
 @needs_mosaic
 @pytest.mark.parametrize("preset", CUTS)
 def test_its_gradient_lowers_for_cuda(preset):
