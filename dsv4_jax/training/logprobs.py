@@ -44,7 +44,8 @@ def batch_logprobs(
     params = weight_specs(describe_params(model.config), model.layout).replace(adapters=REPLICATED)
     learnt = params.replace(**{name: None for name, x in vars(masters).items() if x is None})
     rows = PartitionSpec(replicas)
-    inputs = learnt, Weights(params, BANKS), rows  # type: ignore[arg-type]
+    banks: Any = weights.bank and BANKS  # a mesh of the user's own lacks their axes
+    inputs = learnt, Weights(params, banks), rows
     specs: Any = {"in_specs": inputs, "out_specs": rows, "check_vma": False}
     return jax.shard_map(on_device, mesh=mesh, **specs)(masters, weights, batch)[:count]
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dsv4_jax import LLM, SamplingParams, functional
 from dsv4_jax.training import backward, forward
-from tests.compiling import quick_jit
+from tests.compiling import primitives, quick_jit
 from tests.engine.engines import WHOLE
 from tests.engine.support import fresh_llm, generate, prompt
 from tests.engine.test_dense_families import SIZES
@@ -174,18 +174,29 @@ def test_a_mesh_has_one_device_s_bits_and_gradients(name):
     assert_same_bits(found, engine_scores(llm, tokens[:1].tolist()))
 
 
-@needs_eight
-@pytest.mark.exhaustive(reason="CI has the mesh that `load` makes")
-def test_parameters_on_a_mesh_of_the_user_s_own_keep_the_engine_s_bits():
-    (model, params), mesh = loaded("llama"), Mesh(jax.devices()[:2], ("fsdp",))
+def on_the_user_s_mesh(params):
+    mesh = Mesh(jax.devices()[:2], ("fsdp",))
 
     def spread(x):
         last = [None] * (x.ndim - 1) + ["fsdp" if x.shape[-1] % 2 == 0 else None]
         return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*last)))
 
-    tokens = np.reshape(prompt(3 * 23), (3, 23))
+    return jax.tree.map(spread, params)
+
+
+@needs_eight
+def test_a_gradient_can_be_traced_on_a_mesh_of_the_user_s_own():
+    model, params = loaded("llama")
+    traced = graded(model).trace(on_the_user_s_mesh(params), np.zeros((2, 16), np.int32))
+    assert "shard_map" in primitives(traced.jaxpr.jaxpr)
+
+
+@needs_eight
+@pytest.mark.exhaustive(reason="CI traces it, and runs the mesh that `load` makes")
+def test_parameters_on_a_mesh_of_the_user_s_own_keep_the_engine_s_bits():
+    (model, params), tokens = loaded("llama"), np.reshape(prompt(3 * 23), (3, 23))
     slopes, logprobs = graded(model)(params, tokens)
-    spread_slopes, spread_logprobs = graded(model)(jax.tree.map(spread, params), tokens)
+    spread_slopes, spread_logprobs = graded(model)(on_the_user_s_mesh(params), tokens)
     assert_same_bits(spread_logprobs, np.asarray(logprobs))
     assert_close(spread_slopes, slopes, 1e-4)
 
