@@ -6,17 +6,26 @@ import dataclasses
 import numpy as np
 import pytest
 
-from dsv4_jax import LLM
+from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams
 from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.bench.cuts import SMALL_MIXTURES
 from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.config.settings import Settings
+from dsv4_jax.config.speculation import ADAPTIVE
 from dsv4_jax.engine.core import Engine
 from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.runtime.compile.abstract import abstract_step
 from dsv4_jax.runtime.fit.capacity import plan_capacity
 from pallas_kernels.ops import Ops
-from tests.engine.support import assert_same, generate, prompt, steps, traced
+from tests.engine.support import (
+    assert_same,
+    assert_same_outputs,
+    generate,
+    metric,
+    prompt,
+    steps,
+    traced,
+)
 from tests.pallas_kernels.cases import needs_mosaic
 
 BUCKETS = (8, 64, 256, 4096)  # each picks other tiles
@@ -86,3 +95,15 @@ def test_kernels_that_share_a_multiprocessor_give_the_same_bits_every_time():
     tokens = prompt(8192)
     first, *rest = (llm.score([tokens[:1]], [tokens[1:]])[0].logprobs for _ in range(24))
     assert [int(np.argmax(each != first)) for each in rest if (each != first).any()] == []
+
+
+@pytest.mark.gpu
+def test_a_grammar_s_drafts_change_no_bit():
+    digits = StructuredOutputsParams(regex=r"Ones: [0-9] \+ [0-9] = [0-9]{1,2}[a-z ,.0-9]{12}")
+    params = SamplingParams(structured_outputs=digits, seed=1, n=2, max_tokens=24, logprobs=-1)
+    drafts = {"method": "mtp", "num_speculative_tokens": 2, ADAPTIVE: False}
+    sizes = {"max_num_batched_tokens": 16, "num_gpu_blocks_override": 128}
+    engines = [LLM("nano", speculative_config=each, **sizes) for each in (drafts, None)]
+    question = [{"role": "user", "content": "What is 47 + 38?"}]
+    assert_same_outputs(*(llm.chat(question, params, use_tqdm=False)[0] for llm in engines))
+    assert metric(engines[0], "vllm:spec_decode_num_accepted_tokens") > 0
