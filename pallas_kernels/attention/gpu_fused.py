@@ -93,7 +93,13 @@ def _gather(work: WorkItem, lists: list[Listed], slot: Array, smem: Shared) -> N
         step += tiles
 
 
-def _score(work: WorkItem, scale: float, finish: Callable[[Softmax], Array], smem: Shared) -> None:
+def _score(
+    work: WorkItem,
+    scale: float,
+    finish: Callable[[Softmax], Array],
+    replace_query: Callable[[], None],  # called after the query's last product
+    smem: Shared,
+) -> None:
     """Runs the scorer for one item: publishes each tile's P and rescale factors."""
     tiles = sum(work.tiles)
 
@@ -108,6 +114,7 @@ def _score(work: WorkItem, scale: float, finish: Callable[[Softmax], Array], sme
         # An opaque zero keeps the compiler from holding the query's 32 descriptors in registers.
         (zero,) = thread.ptx("shr.u32 $0, $1, 31;", tile, returns=[jnp.int32])
         dots = softmax.dot_rows(smem.query.parts(zero), smem.keys.parts(stage))
+        pl.when(tile == tiles - 1)(replace_query)
         logits = softmax.to_logits(dots, rows_left, scale)
         running, rescale, probs = running.add(logits)
         if smem.keys.key_only is not None:
@@ -201,8 +208,7 @@ def attend(call: Call) -> list[Array]:
             rotate_query = query_rotator(rope, work.item.token, smem.query)
             plgpu.barrier_wait(smem.query_ready)
             rotate_query()
-            _score(work, scale, finish, smem)
-            fetch_query(work.item.number + grid)
+            _score(work, scale, finish, partial(fetch_query, work.item.number + grid), smem)
 
         @pl.when(role == GATHERER)
         def _() -> None:

@@ -25,7 +25,8 @@ from pallas_kernels.hopper.thread import GROUP, MULTIPROCESSORS, WARP, Ref, Scal
 STREAMS, PIECE = 4, 128
 QUAD = 4  # `mma` gives each of eight tokens four lanes
 TERMS = 2  # of the projection's three bfloat16 terms: 16 bits, where the streams have 8
-WARPS, MOST_GROUPS = GROUP // WARP, 3  # in a block. Four fit too, but take a quarter longer
+WARPS, MOST_GROUPS = GROUP // WARP, 2  # in a block. A third leaves no registers for the weights
+LOOKAHEAD = 3  # rounds between asking L2 for a token and using it
 SQUARES, FIRST_DOT = 0, 4  # among a piece's sums. The gap spreads a table's rows over the banks
 
 
@@ -66,6 +67,16 @@ class Loaded(NamedTuple):
             runs.append(to_bf16(write * new + sum(rest, first)))
             thread.store(out, token, j, column, value=runs[j], when=when)
         return runs
+
+
+def _prefetch(
+    streams: Ref, pending: Pending | None, token: Array, column: Array, when: Array
+) -> None:
+    """Asks L2 for the runs that `Loaded.at` will load. Each of four lanes asks for one stream's."""
+    quarter = thread.index() & (QUAD - 1)
+    thread.prefetch(streams, token, quarter, column - quarter * RUN, when=when)
+    if pending is not None:
+        thread.prefetch(pending.y, token, column, when=when & (quarter == 0))
 
 
 def _widen(runs: list[Vector]) -> list[Vector]:
@@ -134,7 +145,7 @@ def project(
     groups, rounds = -(-teams * pieces // MULTIPROCESSORS), -(-token_tiles // teams)
 
     def kernel(block: Array, *refs: Any) -> None:
-        streams, pending, projection, layer, written, sums, tables, weight_smem = refs
+        streams, pending, projection, layer, written, sums, tables = refs
         group, tid = thread.divide(thread.index(), GROUP)
         team, piece = thread.divide(block * groups + group, pieces)
         warp, lane = thread.divide(tid, WARP)
@@ -142,38 +153,39 @@ def project(
         column = piece * PIECE + (warp * QUAD + quarter) * RUN
 
         def first_token(round_: Scalar) -> Array:
-            return jnp.where(team < teams, (round_ * teams + team) * EIGHT, tokens)
+            works = (team < teams) & (round_ >= 0)
+            return jnp.where(works, (round_ * teams + team) * EIGHT, tokens)
 
         def locate(round_: Scalar) -> tuple[Array, Array, Array]:
             token = first_token(round_) + quad
             return token, column, token < tokens
 
-        def add_up(round_: Scalar, runs: list[Vector], weights: list[Vector]) -> None:
+        def process(round_: Scalar, loaded: Loaded) -> None:
+            scheduling_fence()
+            runs = loaded.write(written, *locate(round_))
+            if rounds > 1:
+                scheduling_fence()
             table = tables.at[group, round_ & 1]  # double-buffered: one barrier a round
             _sum_in_warp(runs, weights, table.at[warp])
             _sum_in_group(table, first_token(round_), piece, sums)
 
-        loaded = Loaded.at(streams, pending, *locate(0))
+        # A loop starts with an empty round. Were a load made before it, each round would stall.
+        start = 0 if rounds == 1 else -1
+        loaded = Loaded.at(streams, pending, *locate(start))
         weights = _load_weights(projection, thread.read(layer, 0), column)
         if rounds == 1:
-            scheduling_fence()
-            add_up(0, loaded.write(written, *locate(0)), weights)
+            process(0, loaded)
             return
-        for i, run in enumerate(weights):
-            thread.store(weight_smem, i, thread.index(), 0, value=run)
 
-        @pl.loop(0, rounds, init_carry=loaded)
+        @pl.loop(start, rounds, init_carry=loaded)
         def _(round_: Array, loaded: Loaded) -> Loaded:
-            runs = loaded.write(written, *locate(round_))
-            prefetched = Loaded.at(streams, pending, *locate(round_ + 1))
-            scheduling_fence()
-            reload = partial(thread.load, weight_smem, n=RUN)
-            add_up(round_, runs, [reload(i, thread.index(), 0) for i in range(len(weights))])
-            return prefetched
+            _prefetch(streams, pending, *locate(round_ + LOOKAHEAD))
+            following = Loaded.at(streams, pending, *locate(round_ + 1))
+            process(round_, loaded)
+            return following
 
     sums = like((tokens, pieces, FIRST_DOT + rows), jnp.float32)
     tables = plgpu.SMEM((groups, 2, WARPS, EIGHT, FIRST_DOT + rows), jnp.float32)
-    weight_shape = rows // EIGHT * STREAMS * TERMS, groups * GROUP, RUN
     return launch(
         "project_streams",
         kernel,
@@ -181,5 +193,5 @@ def project(
         grid=(-(-teams * pieces // groups),),
         groups=groups,
         out=[pending and like(streams.shape, streams.dtype), sums],
-        scratch=[tables, plgpu.SMEM(weight_shape, projection.terms.dtype) if rounds > 1 else None],
+        scratch=[tables],
     )
