@@ -38,6 +38,8 @@ from pallas_kernels.ops import multiples, supports
 from pallas_kernels.swiglu.gpu import activate_run
 
 Inputs = Sequence[Array]  # a product's rows in bfloat16, or their FP8 codes and scales
+# A wider tile converts W4A8 weights less often, which repays its padding if experts are this busy.
+WIDE_TOKENS, BUSY_ROWS = 160, 384
 
 
 def _inputs_like(rows: int, weight: Tiled) -> list[jax.ShapeDtypeStruct]:
@@ -117,6 +119,15 @@ def add_expert_outputs(outputs: Array, row_of: Array, shared: Array | None) -> A
     return launch("combine_rows", kernel, outputs, row_of, shared, grid=grid, out=out)[0]
 
 
+def _tile_tokens(weight: Tiled, tokens: int, mean_rows: float) -> int:
+    """Returns how many rows a tile should have, if an expert has `mean_rows` on average."""
+    _, _, rows, columns = weight.shape
+    if weight.is_w4a8 and math.gcd(rows, columns) % (4 * TILE_OUT) == 0 and mean_rows >= BUSY_ROWS:
+        return WIDE_TOKENS
+    # Most experts should fit one tile, so that their weights are read once.
+    return token_tile(min(tokens, math.ceil(mean_rows + 2 * mean_rows**0.5)))
+
+
 def _depth(weights: TiledWeights) -> int:
     """Returns `Tiles.depth`: how many steps of 128 input channels a pipeline stage holds.
 
@@ -151,7 +162,7 @@ def _tiles(weights: TiledWeights, grouping: Grouping) -> Tiles:
             return Tiles(tile, consumers=4, depth=depth)
         if weights.weight.is_w4a8 and tile > FEWEST_TOKENS:
             # A warpgroup stalls on each `wgmma`, so use as many warpgroups as the registers allow.
-            consumers = 2 if tile == 128 else 4
+            consumers = 2 if tile >= 128 else 4
             return Tiles(tile, consumers, depth=1 if tile == 64 else math.gcd(depth, 2))
     return choose_tiles(tile, min(tokens * k, grouping.experts), weights, jnp.bfloat16)
 
@@ -178,9 +189,7 @@ def gate_and_up(
 ) -> tuple[Array, Grouping]:
     """Returns the first product [rows, 2F], and the grouping for the second."""
     count = weight.shape[1] if slots is None else len(slots)
-    # Most experts should fit one tile, so that their weights are read once.
-    mean_rows = chosen.size / (count * devices)
-    tile = token_tile(min(len(chosen), math.ceil(mean_rows + 2 * mean_rows**0.5)))
+    tile = _tile_tokens(weight, len(chosen), chosen.size / (count * devices))
     grouping = group_rows(chosen, count, tile)
     if len(chosen) > FEWEST_TOKENS:
         rows, first = _scatter(plain(x), grouping, weight), grouping

@@ -14,7 +14,6 @@ many by the tensor cores.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -27,11 +26,15 @@ from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Index
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import sync_group
 from pallas_kernels.hopper.launch import launch, like, scalar, swizzled, tile_buffer
+from pallas_kernels.hopper.matmul_ring import Ring
 from pallas_kernels.hopper.thread import MULTIPROCESSORS, Ref
 
-FEWEST_TOKENS, MOST_TOKENS = 8, 128  # in a tile
-UNSTAGED = 32  # up to this many tokens, results go from registers straight to memory
+FEWEST_TOKENS, MOST_TOKENS = 8, 128  # in a tile. Only weights that are converted get wider ones
+UNSTAGED = 32  # up to this many tokens, all results go from registers straight to memory
+ROUTER_ROWS = 384  # a weight as short as a router's takes few multiprocessors
+BAND_BYTES = 4 << 20  # of tokens, which stay in L2 while all the weights pass by them
 SHARED_BYTES = 224 << 10  # of a multiprocessor, less barriers and what each block reserves
+ALL_SHARED_BYTES = 227 << 10  # for the widest tiles, which run with no other kernel beside them
 
 
 @dataclass(frozen=True)
@@ -64,15 +67,14 @@ class Work(NamedTuple):
     filled: Array | None  # the tokens from the tile's first to its matrix's last, if scheduled
 
     def on_filled(self, body: Callable[[int], Any]) -> Any:
-        """Calls `body` with how many tokens to process: 8 for a half-empty tile of 16, else all."""
-        if self.filled is None or self.tiles.tokens != 2 * FEWEST_TOKENS:
-            return body(self.tiles.tokens)
-        short, whole = (partial(body, tokens) for tokens in (FEWEST_TOKENS, self.tiles.tokens))
-        return lax.cond(self.filled <= FEWEST_TOKENS, short, whole)
+        """Calls `body` with how many tokens to process: half, if a tile is no fuller than that.
 
-
-# Waits for a stage, calls the function with its slot and first step, and frees the stage.
-ForEachStage = Callable[[Callable[[Array, Array, Any], Any], Any], Any]
+        That pays only for tiles of 16, which decode mostly half fills, and for the widest.
+        """
+        tokens = self.tiles.tokens
+        if self.filled is None or not (tokens == 2 * FEWEST_TOKENS or tokens >= MOST_TOKENS):
+            return body(tokens)
+        return lax.cond(self.filled <= tokens // 2, lambda: body(tokens // 2), lambda: body(tokens))
 
 
 class Weights(Protocol):
@@ -97,7 +99,7 @@ class Weights(Protocol):
     def fetch(self, work: Work, slot: Array, step: Array, full: Ref) -> None:
         """Starts the copies of one stage, from `step` on. They arrive on the barrier `full`."""
 
-    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def multiply(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         """Returns this warpgroup's slabs of the product, float32 [64, tokens] each."""
 
 
@@ -134,19 +136,36 @@ def fetch_weights(tiles: Tiles, source: Ref, target: Ref, full: Ref, **options: 
         thread.evict_first()
 
 
+def _is_staged(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> bool:
+    """Says whether results leave through shared memory.
+
+    Float32 results would crowd out the ring there, and eight lanes' values fill a sector anyway.
+    """
+    return tiles.tokens > UNSTAGED and (weights.swaps or jnp.dtype(dtype).itemsize == 2)
+
+
+def _band(tiles: Tiles, weights: Weights, token_tiles: int) -> int:
+    """Returns how many token tiles meet a tile of weights before the next one's turn."""
+    tile_bytes = tiles.tokens * weights.columns * jnp.dtype(weights.input_dtype).itemsize
+    return math.gcd(token_tiles, max(8, BAND_BYTES // pl.next_power_of_2(tile_bytes)))
+
+
 def stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
     """Returns how many stages the ring has: as a rule, as many as fit shared memory, up to 8."""
     inputs = tiles.tokens * tiles.depth * TILE_IN * jnp.dtype(weights.input_dtype).itemsize
-    outputs = tiles.tokens * tiles.rows * jnp.dtype(dtype).itemsize * (tiles.tokens > UNSTAGED)
+    outputs = tiles.tokens * tiles.rows * jnp.dtype(dtype).itemsize
+    outputs *= _is_staged(tiles, weights, dtype)
     unfetched = weights.stage_bytes(replace(tiles, height=TILE_OUT)) - weights.stage_bytes(tiles)
+    shared = ALL_SHARED_BYTES if tiles.tokens >= MOST_TOKENS else SHARED_BYTES
 
     def fitting(blocks: int) -> int:
-        free = SHARED_BYTES // blocks - outputs - unfetched - 2048
+        free = shared // blocks - outputs - unfetched - 2048
         return min(free // (inputs + weights.stage_bytes(tiles)), 8)
 
-    if tiles.tokens > FEWEST_TOKENS:
+    if tiles.tokens > FEWEST_TOKENS or weights.matrices * weights.rows <= ROUTER_ROWS:
         return fitting(tiles.blocks)
-    # Such short kernels should leave shared memory for a concurrent kernel of another branch.
+    # Such short kernels should leave shared memory for a concurrent kernel of another branch,
+    # unless they leave it most of the multiprocessors.
     return min(fitting(tiles.blocks), max(fitting(2 * tiles.blocks), 2))
 
 
@@ -161,10 +180,6 @@ def _store_slab(slab: Array, out: Ref, work: Work, column: Array, height: int) -
 
 def _stage_transposed(slab: Array, staging: Ref, index: int) -> None:
     """Writes a slab [64, tokens] as the `index`th 64 columns of `staging` [tokens, width]."""
-    if slab.dtype == jnp.float32:
-        columns = staging.at[:, pl.ds(index * TILE_OUT, TILE_OUT)].transpose((1, 0))
-        columns[...] = plgpu.layout_cast(slab, plgpu.Layout.WGMMA_TRANSPOSED)
-        return
     # Pallas would shuffle, where `stmatrix` transposes 16-bit values for free.
     tid = thread.index()
     token, piece = tid & 7, ((tid >> 5) & 3) * 2 + ((tid >> 3) & 1)
@@ -199,12 +214,13 @@ def matmul(
     row_blocks = tile_rows * (weights.matrices if schedule is None else 1)
     grid = min(token_tiles * row_blocks, MULTIPROCESSORS * tiles.blocks)
     # Neighbouring blocks share a few token tiles and a few weight rows, which stay in L2.
-    band = math.gcd(token_tiles, 8) if schedule is None else 1
+    band = _band(tiles, weights, token_tiles) if schedule is None else 1
 
     stages, stage_columns = stage_count(tiles, weights, dtype), tiles.depth * TILE_IN
     # Two consumers with wide accumulators need the registers that the producer can spare.
     moves_registers = tiles.consumers == 2 and tiles.blocks == 1
-    width, staged = tiles.slabs * TILE_OUT, tiles.tokens > UNSTAGED
+    producer_registers, consumer_registers = (24, 240) if tiles.tokens > MOST_TOKENS else (40, 232)
+    width, staged = tiles.slabs * TILE_OUT, _is_staged(tiles, weights, dtype)
     iterations, alignment = step_count(weights) // tiles.depth, math.gcd(weights.columns, TILE_IN)
 
     def kernel(block: Array, *refs: Any) -> None:
@@ -215,7 +231,7 @@ def matmul(
         assignment = schedule.read(schedule_ref) if schedule else None
         used = token_tiles if assignment is None else assignment.used()
 
-        def for_each_tile(body: Callable[[Work, Array, Array, Array], None]) -> None:
+        def for_each_tile(body: Callable[[Work, Ring, Array, Array], None]) -> None:
             @pl.loop(0, thread.divide_up(used * row_blocks - block, grid))
             def _(count: Array) -> None:
                 band_index, within = thread.divide(block + count * grid, band * row_blocks)
@@ -227,45 +243,26 @@ def matmul(
                     matrix, filled = assignment.matrix(tile), assignment.filled(tile)
                 start = tile_row * tiles.rows, tile * tiles.tokens, first_slab
                 work = Work(tiles, weight_refs, buffers, layer, matrix, *start, filled)
-                body(work, x_column, row_block * tiles.rows, count * iterations)
+                ring = Ring(full, empty, stages, tiles.depth, iterations, count)
+                body(work, ring, x_column, row_block * tiles.rows)
 
-        def ring_loop(elapsed: Array, body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
-            """Calls `body(slot, iteration, carry)` for each stage of one output tile."""
-
-            def run(iteration: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-                slot, state = carry
-                return jnp.where(slot == stages - 1, 0, slot + 1), body(slot, iteration, state)
-
-            return lax.fori_loop(0, iterations, run, (thread.divide(elapsed, stages)[1], first))[1]
-
-        def produce(work: Work, x_column: Array, _out_column: Array, elapsed: Array) -> None:
-            def fill(slot: Array, iteration: Array, _: None) -> None:
-                pl.when(elapsed + iteration >= stages)(lambda: plgpu.barrier_wait(empty.at[slot]))
-                step = iteration * tiles.depth
-                weights.fetch(work, slot, step, full.at[slot])
+        def produce(work: Work, ring: Ring, x_column: Array, _out_column: Array) -> None:
+            def fetch(slot: Array, step: Array, barrier: Ref) -> None:
+                weights.fetch(work, slot, step, barrier)
                 start = pl.multiple_of(x_column + step * TILE_IN, alignment)
                 columns = pl.ds(start, stage_columns)
                 first = pl.multiple_of(work.token, 8) if len(x) > tiles.tokens else 0
 
                 def fetch_inputs(tokens: int) -> None:
                     source = x_ref.at[pl.ds(first, tokens), columns]
-                    plgpu.copy_gmem_to_smem(source, x_smem.at[slot, :tokens], full.at[slot])
+                    plgpu.copy_gmem_to_smem(source, x_smem.at[slot, :tokens], barrier)
 
                 work.on_filled(fetch_inputs)
 
-            ring_loop(elapsed, fill, None)
+            ring.fill(fetch)
 
-        def consume(work: Work, _x_column: Array, out_column: Array, elapsed: Array) -> None:
-            def for_each_stage(body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
-                def run(slot: Array, iteration: Array, carry: Any) -> Any:
-                    plgpu.barrier_wait(full.at[slot])
-                    carry = body(slot, iteration * tiles.depth, carry)
-                    plgpu.barrier_arrive(empty.at[slot])
-                    return carry
-
-                return ring_loop(elapsed, run, first)
-
-            slabs = weights.multiply(work, x_smem, for_each_stage)
+        def consume(work: Work, ring: Ring, _x_column: Array, out_column: Array) -> None:
+            slabs = weights.multiply(work, x_smem, ring)
             store([slab.astype(dtype) for slab in slabs], work, out_column + group * width)
 
         def store(slabs: list[Array], work: Work, column: Array) -> None:
@@ -288,13 +285,13 @@ def matmul(
         @pl.when(group == tiles.consumers)
         def _() -> None:
             if moves_registers:
-                plgpu.set_max_registers(40, action="decrease")
+                plgpu.set_max_registers(producer_registers, action="decrease")
             for_each_tile(produce)
 
         @pl.when(group < tiles.consumers)
         def _() -> None:
             if moves_registers:
-                plgpu.set_max_registers(232, action="increase")
+                plgpu.set_max_registers(consumer_registers, action="increase")
             for_each_tile(consume)
             plgpu.wait_smem_to_gmem(0)
 

@@ -13,7 +13,8 @@ from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.collectives import finish_first, from_lane, proxy_fence
 from pallas_kernels.hopper.launch import tile_buffer
-from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work, fetch_weights
+from pallas_kernels.hopper.matmul import Tiles, Work, fetch_weights
+from pallas_kernels.hopper.matmul_ring import Ring
 from pallas_kernels.hopper.thread import WARP, Ref, own_rows
 
 WGMMA = plgpu.Layout.WGMMA
@@ -99,7 +100,7 @@ class Bf16Weights(RowMajor):
     def buffers(self, tiles: Tiles, stages: int) -> Any:
         return [self._views(tiles, stages)]
 
-    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def multiply(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         def issue(totals: list[Ref]) -> None:
             def stage(slot: Array, _step: Array, _carry: None) -> None:
                 for step in range(work.tiles.depth):
@@ -108,7 +109,7 @@ class Bf16Weights(RowMajor):
                         plgpu.wgmma(total, weight, channels(x, slot, step))
                 plgpu.wgmma_wait(0)
 
-            for_each(stage, None)
+            ring.for_each(stage, None)
 
         return products(work.tiles.slabs, work.tiles.tokens, issue)
 
@@ -159,11 +160,11 @@ class Fp8Weights(RowMajor):
 
         return lambda step: [select(lane_scales, step) for lane_scales in preloaded]
 
-    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def multiply(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         product = self._by_row if work.tiles.tokens < TILE_OUT else self._by_token
-        return product(work, x, for_each)
+        return product(work, x, ring)
 
-    def _by_row(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def _by_row(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         """Multiplies with weights as the 64-row operand, for fewer than 64 tokens."""
         tiles, (_, token_scales), row_scales = work.tiles, work.buffers, self._row_scales(work)
         lane_tokens = [token + 2 * (thread.index() & 3) for token in range(0, tiles.tokens, 8)]
@@ -187,9 +188,9 @@ class Fp8Weights(RowMajor):
             proxy_fence()  # keeps the next copy from overtaking the scales' loads
             return totals
 
-        return for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)
+        return ring.for_each(stage, [zeros(tiles.tokens)] * tiles.slabs)
 
-    def _by_token(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def _by_token(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         """Computes the sums of `_by_row` with tokens as the 64-row operand.
 
         A thread then holds two tokens instead of dozens, and loads only their scales. That matters
@@ -221,7 +222,7 @@ class Fp8Weights(RowMajor):
                 totals = [add(total, slot, first, step, start) for total, start in slabs]
             return totals
 
-        return for_each(stage, [zeros(width)] * len(starts))
+        return ring.for_each(stage, [zeros(width)] * len(starts))
 
 
 def zeros(width: int) -> Array:

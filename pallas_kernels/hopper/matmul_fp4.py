@@ -7,6 +7,7 @@ linear, the tensor cores sum each 128 channels, and the token's scale is then ap
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,27 +19,57 @@ from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper import matmul_formats as formats
 from pallas_kernels.hopper.collectives import finish_first, fold, proxy_fence
 from pallas_kernels.hopper.launch import swizzled
-from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work
+from pallas_kernels.hopper.matmul import MOST_TOKENS, Tiles, Work
+from pallas_kernels.hopper.matmul_ring import Ring
 from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 
 GROUPS = TILE_IN // FP4_GROUP  # of a tile's row, each with a scale and a `wgmma` of its own
+CODE_WORDS = TILE_OUT * TILE_IN // 8  # of a tile. Its scales follow
 # A scale is folded in as an offset from a base. Offsets of 0 to 26 multiply a code by 2 ** -13 to
 # 2 ** 13, which keeps every e5m2 value normal.
 MOST_OFFSET, UNIT_OFFSET = 26, 13
 USUAL_BASE = 127 - 22  # as an E8M0 byte: it reaches the scales from 2 ** -22 to 2 ** 4
+UNIT = 2.0 ** (USUAL_BASE - 127 + UNIT_OFFSET)  # of the sums
 LEAST_BASE = 5  # so scales below 2 ** -122 count as zero
 # The e5m2 bytes of the eight magnitudes at offset 0: 0, 0.5, 1 and 1.5; then 2, 3, 4 and 6.
 LOW_MAGNITUDES, HIGH_MAGNITUDES = 0x0A080400, 0x12100E0C
 EACH_BYTE = 0x01010101
 
 
-class Fragment(NamedTuple):
+class Stored(NamedTuple):
     """Holds a thread's part of one tile: eight codes of each group, in each of its two rows."""
 
     words: list[Array]  # by group, then by row
+    exponents: list[Array]  # by row: an E8M0 byte for each group
+
+
+class Fragment(NamedTuple):
+    """Holds the same as `Stored`, with each exponent as an offset from its row's base."""
+
+    words: list[Array]
     offsets: list[Array]  # by row: a byte for each group
     bases: list[Array]  # by row
+
+
+class Reader(NamedTuple):
+    """Loads this thread's operands from the stages."""
+
+    work: Work
+
+    def tile(self, slot: Array, step: int, slab: int = 0) -> Stored:
+        tile = self.work.buffers[0], slot, self.work.slab + slab, step
+        first = 4 * (thread.index() & (GROUP - 1))
+        pieces = (thread.read_run(*tile, first + piece, n=4) for piece in (0, 4 * GROUP))
+        words = [word for piece in pieces for word in piece]
+        return Stored(words, [thread.read(*tile, CODE_WORDS + row) for row in own_rows()])
+
+    def scales(self, slot: Array, step: int, tokens: int) -> Array:
+        """Returns the scales of a step's first `tokens`, laid out as their sums are."""
+        staged = self.work.buffers[-1], slot, step
+        firsts = (eight + 2 * (thread.index() & 3) for eight in range(0, tokens, 8))
+        pairs = [thread.read_run(*staged, token, n=2) for token in firsts]
+        return _as_sums([scale for pair in pairs for scale in pair * 2])
 
 
 class Fp4Weights(TiledWeights):
@@ -68,59 +99,80 @@ class Fp4Weights(TiledWeights):
         super().fetch(work, slot, step, full)
         formats.fetch_token_scales(work, 0 if self.one_tile else work.token, slot, step, full)
 
-    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
-        tiles, (staged, token_scales), tid = work.tiles, work.buffers, thread.index()
-        order = list(itertools.product(range(tiles.depth), range(tiles.slabs)))
-        # Loads are started early, to hide their latency, only where there are registers to spare.
-        reads_ahead = tiles.consumers * tiles.blocks <= 2 and tiles.slabs == 1
-        scales_first = reads_ahead or tiles.tokens <= 32
+    def multiply(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
+        if work.tiles.tokens >= MOST_TOKENS and work.tiles.slabs == 1:
+            return [work.on_filled(functools.partial(self._many_tokens, work, x, ring))]
+        return self._few_tokens(work, x, ring)
 
-        def read_tile(slot: Array, step: int, slab: int) -> tuple[list[Array], list[Array]]:
-            tile, first = (staged, slot, work.slab + slab, step), 4 * (tid & (GROUP - 1))
-            pieces = (thread.read_run(*tile, first + piece, n=4) for piece in (0, 4 * GROUP))
-            words = [word for piece in pieces for word in piece]
-            return words, [thread.read(*tile, self.code_words + row) for row in own_rows()]
-
-        def read_scales(slot: Array, step: int) -> Array:
-            tokens = (eight + 2 * (tid & 3) for eight in range(0, tiles.tokens, 8))
-            pairs = [thread.read_run(token_scales, slot, step, token, n=2) for token in tokens]
-            return _as_sums([scale for pair in pairs for scale in pair * 2])
+    def _few_tokens(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
+        """Reads each tile as it needs it, and leaves other warpgroups to hide the latency."""
+        tiles, tokens, read = work.tiles, work.tiles.tokens, Reader(work)
 
         def stage(slot: Array, _step: Array, totals: list[Array]) -> list[Array]:
-            totals, read = list(totals), functools.cache(functools.partial(read_tile, slot))
-            for i, (step, slab) in enumerate(order):
-                tile, *_ = (read(*position) for position in order[i : i + 1 + reads_ahead])
-                scales = read_scales(slot, step) if scales_first else None
-                sums = _product(*tile, x, slot, step)
-                scales = read_scales(slot, step) if scales is None else scales
+            totals = list(totals)
+            for step, slab in itertools.product(range(tiles.depth), range(tiles.slabs)):
+                stored = read.tile(slot, step, slab)
+                # The scales are loaded early only where there are registers to spare.
+                scales = read.scales(slot, step, tokens) if tokens <= 32 else None
+                sums = _product(*_to_fragment(stored), x, slot, step, tokens)
+                scales = read.scales(slot, step, tokens) if scales is None else scales
                 total = totals[slab] + sums * scales
                 # If this addition overlapped the next `wgmma`, both results would need registers.
-                totals[slab] = finish_first(total) if tiles.tokens > 16 else total
+                totals[slab] = finish_first(total) if tokens > 16 else total
             proxy_fence()  # keeps the next copy from overtaking the scales' loads
             return totals
 
-        totals = for_each(stage, [formats.zeros(tiles.tokens)] * tiles.slabs)
-        return [total * 2.0 ** (USUAL_BASE - 127 + UNIT_OFFSET) for total in totals]
+        totals = ring.for_each(stage, [formats.zeros(tokens)] * tiles.slabs)
+        return [total * UNIT for total in totals]
+
+    def _many_tokens(self, work: Work, x: Ref, ring: Ring, tokens: int) -> Array:
+        """Gives the bits of `_few_tokens` for the first `tokens`, reading each tile a step early.
+
+        All loads start just before a product. During one, they would take a quarter more time.
+        """
+        depth, read = work.tiles.depth, Reader(work)
+
+        def stage(slot: Array, await_next: Callable[[], Array], carry: Any) -> tuple[Array, Stored]:
+            total, stored = carry
+            for step in range(depth):
+                fragment = _to_fragment(stored)
+                following = (slot, step + 1) if step + 1 < depth else (await_next(), 0)
+                stored = read.tile(*following)
+                scales = read.scales(slot, step, tokens)
+                total = finish_first(total + _product(*fragment, x, slot, step, tokens) * scales)
+            proxy_fence()  # as in `_few_tokens`
+            return total, stored
+
+        def begin(slot: Array) -> tuple[Array, Stored]:
+            return formats.zeros(tokens), read.tile(slot, 0)
+
+        total, _ = ring.looking_ahead(stage, begin)
+        unused = [jnp.float32(0)] * ((work.tiles.tokens - tokens) // 2)
+        total = finish_first(total * UNIT)  # or the branches of `on_filled` would spill
+        return _as_sums(thread.split(total, layout=formats.WGMMA) + unused)
 
 
-def _product(words: list[Array], exponents: list[Array], x: Ref, slot: Array, step: int) -> Array:
-    """Multiplies one tile by a step of a stage's tokens, scaled as for `USUAL_BASE`.
-
-    `exponents` has a word of E8M0 bytes for each of the thread's rows.
-    """
-    offsets = [word - jnp.uint32(USUAL_BASE * EACH_BYTE) for word in exponents]
+def _to_fragment(stored: Stored) -> tuple[Fragment, Array]:
+    """Turns exponents into offsets. Also says whether any is out of reach of `USUAL_BASE`."""
+    offsets = [word - jnp.uint32(USUAL_BASE * EACH_BYTE) for word in stored.exponents]
     # An offset that is too large reaches 32 once it is raised, and a negative one has wrapped.
     raised = [word + jnp.uint32((31 - MOST_OFFSET) * EACH_BYTE) for word in offsets]
     out_of_reach = fold(offsets + raised, jnp.bitwise_or) & jnp.uint32(0xE0 * EACH_BYTE) != 0
-    usual = Fragment(words, offsets, [jnp.int32(USUAL_BASE)] * 2)
-    fragment = lax.cond(out_of_reach, lambda: _rebased(words, exponents), lambda: usual)
-    sums = _on_tensor_cores(fragment, x, slot, step)
+    usual = Fragment(stored.words, offsets, [jnp.int32(USUAL_BASE)] * 2)
+    return lax.cond(out_of_reach, lambda: _rebased(*stored), lambda: usual), out_of_reach
+
+
+def _product(
+    fragment: Fragment, is_rebased: Array, x: Ref, slot: Array, step: int, tokens: int
+) -> Array:
+    """Multiplies one tile by a step of a stage's first `tokens`, scaled as for `USUAL_BASE`."""
+    sums = _on_tensor_cores(fragment, x, slot, step, tokens)
 
     def in_usual_units() -> Array:
         upper, lower = (codes.power_of_two(127 + base - USUAL_BASE) for base in fragment.bases)
-        return sums * _as_sums([upper, upper, lower, lower] * (sums.shape[1] // 8))
+        return sums * _as_sums([upper, upper, lower, lower] * (tokens // 8))
 
-    return lax.cond(out_of_reach, in_usual_units, lambda: sums)
+    return lax.cond(is_rebased, in_usual_units, lambda: sums)
 
 
 def _rebased(words: list[Array], exponents: list[Array]) -> Fragment:
@@ -141,13 +193,13 @@ def _rebased(words: list[Array], exponents: list[Array]) -> Fragment:
     return Fragment(masked, offsets, bases)
 
 
-def _on_tensor_cores(fragment: Fragment, x: Ref, slot: Array, step: int) -> Array:
+def _on_tensor_cores(fragment: Fragment, x: Ref, slot: Array, step: int, tokens: int) -> Array:
     """Converts each group while the one before is multiplied. Returns float32 [64, tokens].
 
     This is PTX because Pallas's `wgmma` clears the sums first and needs all four groups up front,
     which is a tenth slower in prefill. Making the warpgroups ping-pong on a barrier is no faster.
     """
-    (_, tokens, columns), operands = x.shape, (*fragment.words, *fragment.offsets)
+    (_, rows, columns), operands = x.shape, (*fragment.words, *fragment.offsets)
     sums = ", ".join(f"${i}" for i in range(tokens // 2))
     *words, upper, lower, address = (f"${tokens // 2 + i}" for i in range(len(operands) + 1))
     # The high half of a matrix descriptor: the step from eight tokens to the next, and the swizzle.
@@ -165,7 +217,7 @@ def _on_tensor_cores(fragment: Fragment, x: Ref, slot: Array, step: int) -> Arra
             wgmma.mma_async.sync.aligned.m64n{tokens}k32.f32.e5m2.e4m3 {{{sums}}},
                 {{{", ".join(weights)}}}, tokens, {"add_to" if group else "overwrite"}, 1, 1;"""
     code += "wgmma.commit_group.sync.aligned;  wgmma.wait_group.sync.aligned 0; }"
-    start = thread.shared_address(x, swizzled(x.dtype)) + slot * (tokens * columns) + step * 1024
+    start = thread.shared_address(x, swizzled(x.dtype)) + slot * (rows * columns) + step * 1024
     encoded = (start & 0x3FFFF) >> 4
     return _as_sums(thread.ptx(code, *operands, encoded, returns=[jnp.float32] * (tokens // 2)))
 

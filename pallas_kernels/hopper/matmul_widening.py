@@ -16,8 +16,9 @@ from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Fp8, Tiled
 from pallas_kernels.hopper import codes, mma, thread
 from pallas_kernels.hopper.collectives import proxy_fence
 from pallas_kernels.hopper.launch import tile_buffer
-from pallas_kernels.hopper.matmul import ForEachStage, Tiles, Work, fetch_weights
+from pallas_kernels.hopper.matmul import Tiles, Work, fetch_weights
 from pallas_kernels.hopper.matmul_formats import WGMMA, RowMajor, channels, products
+from pallas_kernels.hopper.matmul_ring import Ring
 from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 
 HEADROOM = 32  # weights are multiplied as 2 ** -32 of their value, so that scales stay finite
@@ -70,14 +71,14 @@ class _Widened(ABC):
     def _widen(self, words: Words, scales: Words, side: int) -> Words:
         """Widens the result of `_load` to 16 pairs of bfloat16, by column and then by row."""
 
-    def _sums(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def _sums(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         """Returns this warpgroup's slabs of the product, without undoing `HEADROOM`."""
         if (tokens := work.tiles.tokens) > BY_WARP:
-            return self._sums_by_group(work, x, for_each)
-        totals = work.on_filled(functools.partial(self._sums_by_warp, work, x, for_each))
+            return self._sums_by_group(work, x, ring)
+        totals = work.on_filled(functools.partial(self._sums_by_warp, work, x, ring))
         return [thread.join(regs, shape=(TILE_OUT, tokens), layout=WGMMA) for regs in totals]
 
-    def _sums_by_warp(self, work: Work, x: Ref, for_each: ForEachStage, tokens: int) -> list[Words]:
+    def _sums_by_warp(self, work: Work, x: Ref, ring: Ring, tokens: int) -> list[Words]:
         """Multiplies the first `tokens` by `mma`. Returns this thread's registers of each slab."""
         tiles = work.tiles
 
@@ -95,9 +96,9 @@ class _Widened(ABC):
             proxy_fence()  # keeps the next copy from overtaking these loads
             return totals
 
-        return for_each(stage, [[jnp.float32(0)] * (tiles.tokens // 2)] * tiles.slabs)
+        return ring.for_each(stage, [[jnp.float32(0)] * (tiles.tokens // 2)] * tiles.slabs)
 
-    def _sums_by_group(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def _sums_by_group(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         """Multiplies by `wgmma`, widening each half tile while the one before is multiplied."""
         tiles = work.tiles
         halves = list(itertools.product(range(tiles.depth), range(2), range(tiles.slabs)))
@@ -119,7 +120,7 @@ class _Widened(ABC):
                     plgpu.wgmma_wait(1)  # frees the registers of the previous operand
                 plgpu.wgmma_wait(0)
 
-            for_each(stage, None)
+            ring.for_each(stage, None)
 
         return products(tiles.slabs, tiles.tokens, issue)
 
@@ -198,7 +199,7 @@ class TiledWeights(_Widened):
         # Stored by (group, row, pair); `wgmma` wants (group, pair, row).
         return [pairs[8 * g + 4 * r + p] for g in range(2) for p in range(4) for r in range(2)]
 
-    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
+    def multiply(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         tiles, (_, row_scales) = work.tiles, work.refs
 
         def rescale(slab: int) -> Array | float:
@@ -210,7 +211,7 @@ class TiledWeights(_Widened):
             return thread.join(spread, shape=(TILE_OUT, tiles.tokens), layout=WGMMA) * 2.0**HEADROOM
 
         factors = [rescale(slab) for slab in range(tiles.slabs)]  # early, to hide the loads
-        totals = self._sums(work, x, for_each)
+        totals = self._sums(work, x, ring)
         if self.weight.bits == 16:
             return totals
         return [total * factor for total, factor in zip(totals, factors, strict=True)]
@@ -273,5 +274,5 @@ class FineFp8Weights(RowMajor, _Widened):
         pairs = _from_fp8(words, scales)
         return [pairs[8 * row + column] for column in range(8) for row in range(2)]
 
-    def multiply(self, work: Work, x: Ref, for_each: ForEachStage) -> list[Array]:
-        return [total * 2.0**HEADROOM for total in self._sums(work, x, for_each)]
+    def multiply(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
+        return [total * 2.0**HEADROOM for total in self._sums(work, x, ring)]

@@ -1,5 +1,6 @@
 from dataclasses import fields
 from functools import partial
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +107,7 @@ def w4a8_product(x, weight, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [8, 64])
+@pytest.mark.parametrize("tokens", [8, 64, 128])
 def test_fp4_becomes_fp8_exactly_whatever_its_scales(tokens):
     """Each token picks out one column. Only a group 2 ** 27 below its neighbour is dropped."""
     rng = np.random.default_rng(0)
@@ -168,6 +169,38 @@ def test_few_rows_are_multiplied_to_the_bit_as_many_are(name):
     for count in (count for count in (5, 13, 40) if count < len(many)):
         few = [x[-count:] if getattr(x, "ndim", 0) == 2 else x for x in args]
         np.testing.assert_array_equal(kernel(case)(*few), many[-count:], f"{count} rows")
+
+
+# Cases whose rows get the widest tiles once they are repeated to this many.
+WIDEST = [("flash-experts-4bit-400", 800), ("flash-grouped_linear-8bit-520", 1536)]
+
+
+def on_repeated_rows(case, count, *args):
+    rows = np.arange(count) % len(args[0])
+    return kernel(case)(*(x[rows] if getattr(x, "ndim", 0) == 2 else x for x in args))
+
+
+@pytest.mark.lowering
+@needs_mosaic
+@pytest.mark.parametrize(("name", "count"), WIDEST)
+def test_the_widest_tiles_lower_for_cuda(name, count, monkeypatch):
+    from pallas_kernels.hopper import matmul
+
+    monkeypatch.setattr(matmul, "stage_count", spy := Mock(wraps=matmul.stage_count))
+    args = jax.eval_shape(lambda: CASES[name].make(Synthetic(0)))
+    traced = jax.jit(partial(on_repeated_rows, CASES[name], count)).trace(*args)
+    assert min(call.args[0].tokens for call in spy.call_args_list) > matmul.MOST_TOKENS
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "count"), WIDEST)
+def test_the_widest_tiles_give_the_bits_of_the_usual_ones_every_time(name, count):
+    case = CASES[name]
+    args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    usual, run = np.asarray(kernel(case)(*args)), jax.jit(partial(on_repeated_rows, case, count))
+    for _ in range(6):
+        np.testing.assert_array_equal(run(*args), usual[np.arange(count) % len(usual)])
 
 
 @pytest.mark.gpu
