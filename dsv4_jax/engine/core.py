@@ -363,7 +363,7 @@ class Engine:
 
     def _sample_held(self) -> list[Request]:
         """Hands the step in flight its masks. Returns the requests in which a grammar failed."""
-        failed = self._masks.collect(self._launched)
+        failed = self._masks.collect(self._launched, len(self._choices))
         for choice in failed:
             self._retire(choice)
         held, self._held = self._held, []

@@ -20,7 +20,7 @@ class MaskMaker:
 
     def __init__(self) -> None:
         self.pending: dict[Choice, Task[list[np.ndarray]]] = {}
-        self._awaited: list[Task[list[np.ndarray]]] = []  # the quick tasks of the step in flight
+        self._awaited: list[Task[list[np.ndarray]]] = []  # those that the step in flight waits for
         self._quick = Workers("dsv4-masks", size=4, spare=4)
         self._slow = Workers("dsv4-slow-masks", size=1, spare=1)
 
@@ -33,11 +33,14 @@ class MaskMaker:
         if workers is self._quick:
             self._awaited.append(task)
 
-    def collect(self, launched: LaunchedStep | None) -> list[Choice]:
+    def collect(self, launched: LaunchedStep | None, unfinished: int) -> list[Choice]:
         """Gives choices the masks that are ready in time for `launched`.
 
-        A choice whose grammar has failed is finished with an error, and is returned.
+        `unfinished` counts the engine's choices. One whose grammar has failed is finished with an
+        error, and is returned.
         """
+        if not self._awaited and len(self.pending) == unfinished:  # there is nobody to delay
+            self._awaited = [*self.pending.values()]
         awaited, self._awaited = [task for task in self._awaited if not task.done()], []
         while awaited and launched and not launched.is_done():
             awaited = list(futures.wait(awaited, POLL_SECONDS).not_done)  # type: ignore[arg-type]

@@ -83,6 +83,20 @@ def test_a_guided_request_takes_no_more_steps_than_the_free_one_beside_it(drafts
     assert progress[steps] == [25, 25]
 
 
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_step_waits_for_a_slow_grammar_only_if_that_delays_nobody(alone, monkeypatch):
+    monkeypatch.setattr(mask_maker, "SLOW_SECONDS", -1)
+    threads = Delayed(engine := simulated(), lambda: 1)
+    engine._masks._quick = None
+    engine.add(slow := guided(engine, prompt(5), 20))
+    if not alone:
+        engine.add(submit(engine, prompt(5), 20))
+    for _ in range(11):
+        engine.step()
+        engine._launched.is_done = threads.tick  # a mask is made only while the engine waits
+    assert slow.choices[0].generated == (10 if alone else 1)
+
+
 @pytest.mark.parametrize(("step_tokens", "replicas", "drafts"), [(64, 1, 0), (21, 2, 3)])
 def test_late_masks_preemptions_and_pauses_change_no_output(step_tokens, replicas, drafts):
     rng, sizes = (
