@@ -100,10 +100,10 @@ def test_a_last_bit_that_depends_on_the_bucket_fails():
     programs = own.programs
 
     def take_tile(result, picks):
-        streams, tokens = programs.take_tile(result, picks)
+        streams, *rest = programs.take_tile(result, picks)
         if len(result.streams) == WHOLE:
             streams = streams.at[..., 0].set(jnp.nextafter(streams[..., 0], jnp.inf))
-        return streams, tokens
+        return streams, *rest
 
     own.programs = programs._replace(take_tile=take_tile)
     findings = [cases.in_bucket(rig, bucket) for bucket in (SMALL, WHOLE)]
