@@ -52,6 +52,13 @@ class Tiles:
     def rows(self) -> int:
         return self.consumers * self.slabs * self.height
 
+    @property
+    def fillings(self) -> tuple[int, ...]:
+        """Lists the token counts that get code of their own, for experts' partly filled tiles."""
+        if self.tokens >= MOST_TOKENS:
+            return self.tokens // 2, self.tokens * 3 // 4, self.tokens
+        return (FEWEST_TOKENS, self.tokens) if self.tokens == 2 * FEWEST_TOKENS else (self.tokens,)
+
 
 class Work(NamedTuple):
     """Locates one output tile, and the weights that it is computed from."""
@@ -67,14 +74,14 @@ class Work(NamedTuple):
     filled: Array | None  # the tokens from the tile's first to its matrix's last, if scheduled
 
     def on_filled(self, body: Callable[[int], Any]) -> Any:
-        """Calls `body` with how many tokens to process: half, if a tile is no fuller than that.
+        """Calls `body` with the fewest of `Tiles.fillings` that cover the tokens in use."""
 
-        That pays only for tiles of 16, which decode mostly half fills, and for the widest.
-        """
-        tokens = self.tiles.tokens
-        if self.filled is None or not (tokens == 2 * FEWEST_TOKENS or tokens >= MOST_TOKENS):
-            return body(tokens)
-        return lax.cond(self.filled <= tokens // 2, lambda: body(tokens // 2), lambda: body(tokens))
+        def choose(fewest: int, *more: int) -> Any:
+            if not more or self.filled is None:
+                return body(max((fewest, *more)))
+            return lax.cond(self.filled <= fewest, lambda: body(fewest), lambda: choose(*more))
+
+        return choose(*self.tiles.fillings)
 
 
 class Weights(Protocol):
