@@ -254,10 +254,8 @@ class Choice:
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         self.finish_reason, self._stop_reason = reason, stop_reason
-        self.constraint, self.inputs.masks = (
-            None,
-            [],
-        )  # frees the grammar's matcher, which can be large
+        self.constraint = None  # frees the grammar's matcher, which can be large
+        self.inputs.masks = []
         self._stream.close()
 
     def take_delta(self) -> CompletionOutput | None:
