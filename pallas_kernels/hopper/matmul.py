@@ -32,6 +32,7 @@ from pallas_kernels.hopper.thread import MULTIPROCESSORS, Ref
 FEWEST_TOKENS, MOST_TOKENS = 8, 128  # in a tile. Only weights that are converted get wider ones
 UNSTAGED = 32  # up to this many tokens, all results go from registers straight to memory
 ROUTER_ROWS = 384  # a weight as short as a router's takes few multiprocessors
+LONG_COLUMNS = 4096  # a shorter product is over before a deep ring pays
 BAND_BYTES = 4 << 20  # of tokens, which stay in L2 while all the weights pass by them
 SHARED_BYTES = 224 << 10  # of a multiprocessor, less barriers and what each block reserves
 ALL_SHARED_BYTES = 227 << 10  # for the widest tiles, which run with no other kernel beside them
@@ -56,7 +57,9 @@ class Tiles:
     def fillings(self) -> tuple[int, ...]:
         """Lists the token counts that get code of their own, for experts' partly filled tiles."""
         if self.tokens >= MOST_TOKENS:
-            return self.tokens // 2, self.tokens * 3 // 4, self.tokens
+            # Experts with wider tiles fill several, so a finer step would save them nothing.
+            eighths = (4, 6, 7, 8) if self.tokens == MOST_TOKENS else (4, 6, 8)
+            return tuple(self.tokens * part // 8 for part in eighths)
         return (FEWEST_TOKENS, self.tokens) if self.tokens == 2 * FEWEST_TOKENS else (self.tokens,)
 
 
@@ -157,6 +160,13 @@ def _band(tiles: Tiles, weights: Weights, token_tiles: int) -> int:
     return math.gcd(token_tiles, max(8, BAND_BYTES // pl.next_power_of_2(tile_bytes)))
 
 
+def _leaves_multiprocessors_free(tiles: Tiles, weights: Weights) -> bool:
+    """Says whether a product of few tokens has so few blocks that each needs a deep ring."""
+    rows = weights.matrices * weights.rows
+    has_few_slabs = tiles.height == TILE_OUT and rows <= TILE_OUT * MULTIPROCESSORS * 2 // 3
+    return rows <= ROUTER_ROWS or (has_few_slabs and weights.columns >= LONG_COLUMNS)
+
+
 def stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
     """Returns how many stages the ring has: as a rule, as many as fit shared memory, up to 8."""
     inputs = tiles.tokens * tiles.depth * TILE_IN * jnp.dtype(weights.input_dtype).itemsize
@@ -169,10 +179,9 @@ def stage_count(tiles: Tiles, weights: Weights, dtype: DTypeLike) -> int:
         free = shared // blocks - outputs - unfetched - 2048
         return min(free // (inputs + weights.stage_bytes(tiles)), 8)
 
-    if tiles.tokens > FEWEST_TOKENS or weights.matrices * weights.rows <= ROUTER_ROWS:
+    if tiles.tokens > FEWEST_TOKENS or _leaves_multiprocessors_free(tiles, weights):
         return fitting(tiles.blocks)
-    # Such short kernels should leave shared memory for a concurrent kernel of another branch,
-    # unless they leave it most of the multiprocessors.
+    # Such short kernels should leave shared memory for a concurrent kernel of another branch.
     return min(fitting(tiles.blocks), max(fitting(2 * tiles.blocks), 2))
 
 

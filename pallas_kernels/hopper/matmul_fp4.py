@@ -25,7 +25,6 @@ from pallas_kernels.hopper.matmul_widening import TiledWeights
 from pallas_kernels.hopper.thread import GROUP, Ref, own_rows
 
 GROUPS = TILE_IN // FP4_GROUP  # of a tile's row, each with a scale and a `wgmma` of its own
-CODE_WORDS = TILE_OUT * TILE_IN // 8  # of a tile. Its scales follow
 # A scale is folded in as an offset from a base. Offsets of 0 to 26 multiply a code by 2 ** -13 to
 # 2 ** 13, which keeps every e5m2 value normal.
 MOST_OFFSET, UNIT_OFFSET = 26, 13
@@ -56,13 +55,14 @@ class Reader(NamedTuple):
     """Loads this thread's operands from the stages."""
 
     work: Work
+    code_words: int  # of a tile. Its scales follow
 
     def tile(self, slot: Array, step: int, slab: int = 0) -> Stored:
         tile = self.work.buffers[0], slot, self.work.slab + slab, step
         first = 4 * (thread.index() & (GROUP - 1))
         pieces = (thread.read_run(*tile, first + piece, n=4) for piece in (0, 4 * GROUP))
         words = [word for piece in pieces for word in piece]
-        return Stored(words, [thread.read(*tile, CODE_WORDS + row) for row in own_rows()])
+        return Stored(words, [thread.read(*tile, self.code_words + row) for row in own_rows()])
 
     def scales(self, slot: Array, step: int, tokens: int) -> Array:
         """Returns the scales of a step's first `tokens`, laid out as their sums are."""
@@ -106,7 +106,7 @@ class Fp4Weights(TiledWeights):
 
     def _few_tokens(self, work: Work, x: Ref, ring: Ring) -> list[Array]:
         """Reads each tile as it needs it, and leaves other warpgroups to hide the latency."""
-        tiles, tokens, read = work.tiles, work.tiles.tokens, Reader(work)
+        tiles, tokens, read = work.tiles, work.tiles.tokens, Reader(work, self.code_words)
 
         def stage(slot: Array, _step: Array, totals: list[Array]) -> list[Array]:
             totals = list(totals)
@@ -130,7 +130,7 @@ class Fp4Weights(TiledWeights):
 
         All loads start just before a product. During one, they would take a quarter more time.
         """
-        depth, read = work.tiles.depth, Reader(work)
+        depth, read = work.tiles.depth, Reader(work, self.code_words)
 
         def stage(slot: Array, await_next: Callable[[], Array], carry: Any) -> tuple[Array, Stored]:
             total, stored = carry
