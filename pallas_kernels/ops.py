@@ -81,6 +81,9 @@ class Ops:
     swiglu: Callable[..., Operand] = swiglu
     top_k: Callable[..., Array] = top_k
     weigh_streams: Callable[..., tuple[Array, Array]] = hyper_connection.weigh_streams
+    write_and_sum_streams: Callable[..., tuple[Array, Operand]] = (
+        hyper_connection.write_and_sum_streams
+    )
     write_streams: Callable[..., Array] = hyper_connection.write_streams
 
     @property

@@ -117,6 +117,6 @@ def _mlp(
     """Runs a SwiGLU MLP, and gathers the outputs of any matrix that tensor parallelism has cut."""
     model, layer = terms.model, terms.layer
     both = terms.add(f"{prefix}gate_up", x, whole_linear(model, x, gate_up, layer, 2 * width))
-    hidden = model.ops.swiglu(both, limit=limit)
+    hidden = model.ops.swiglu(both, limit=limit, group=down.input_group)
     y = whole_linear(model, hidden, down, layer, model.config.hidden_size)
     return terms.add(f"{prefix}down", hidden, y)

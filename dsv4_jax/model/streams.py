@@ -57,21 +57,25 @@ def read(
     model: Model, connection: Connection | Array, layer: Index, streams: Streams
 ) -> tuple[Operand, Streams]:
     """Returns a sublayer's normalised input [T, D], and the streams that await its output."""
-    ops, (values, weights, mixing, pending) = model.ops, streams
+    ops, eps, (values, weights, mixing, pending) = model.ops, model.config.norm_eps, streams
     x: Operand
     if pending is not None and mixing is None:
-        eps = model.config.norm_eps
         total, x = ops.add_and_norm(ops, values[:, 0], pending, connection, layer, eps=eps)
         values = total[:, None]
+    elif weights is not None:
+        assert isinstance(connection, Connection)
+        reader = weights, connection.gain, layer
+        if pending is None:
+            x = ops.sum_streams(values, *reader, eps=eps)
+        else:
+            written, group = (values, pending, mixing), model.config.release.block[1]
+            values, x = ops.write_and_sum_streams(ops, *written, *reader, eps=eps, group=group)
+        weights, mixing = ops.weigh_streams(values, connection, layer, **_constants(model))
     elif pending is not None:
         written = values, pending, mixing
         values, x, mixing = ops.pass_streams(*written, connection, layer, **_constants(model))
-    elif weights is None:
-        x, mixing = read_connection(model, connection, layer, values)
     else:
-        assert isinstance(connection, Connection)
-        x = ops.sum_streams(values, weights, connection.gain, layer, eps=model.config.norm_eps)
-        weights, mixing = ops.weigh_streams(values, connection, layer, **_constants(model))
+        x, mixing = read_connection(model, connection, layer, values)
     return x, Streams(values, weights, mixing)
 
 
@@ -107,7 +111,7 @@ def defer(model: Model, streams: Streams, y: Array) -> Streams:
 def _defers(model: Model) -> bool:
     layer = model.config.layers[0]
     if layer.residual:
-        return not layer.residual.shifted
+        return not layer.residual.shifted or "write_and_sum_streams" in model.ops.kernels
     # For one stream it saves only a launch, which counts in layers as short as these.
     return layer.attends_densely and "add_and_norm" in model.ops.kernels
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.formats.activations import plain
 from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.codes import RUN, load_floats
@@ -53,7 +54,7 @@ def launch_by_row(
     name: str, body: Callable[..., None], *operands: Any, out: Sequence[Any], sums: int = 1
 ) -> Any:
     """Launches a block for each row of `out[0]`, with scratch for `sums` calls of `row_sum`."""
-    *grid, width = out[0].shape
+    *grid, width = plain(out[0]).shape
     groups, scratch = row_groups(width), [plgpu.SMEM((WARP,), jnp.float32)] * sums
     return launch(name, body, *operands, grid=tuple(grid), groups=groups, out=out, scratch=scratch)
 

@@ -1,8 +1,7 @@
 """Computes hyper-connections, which are bound by reading and writing the streams.
 
-After `gpu_project`, a second pass collapses the streams, with a block for each token. The Sinkhorn
-iterations, with a lane for each matrix element, are a long serial chain that only the next write
-waits for. They therefore run in a kernel of their own, concurrently with the sublayer.
+After `gpu_project`, a second pass collapses the streams, with a block for each token. Only the next
+write waits for `gpu_weigh`, which therefore runs beside that pass.
 """
 
 from functools import partial
@@ -10,88 +9,40 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.formats.activations import Quantized
+from pallas_kernels.formats.activations import Operand
+from pallas_kernels.formats.numbers import ACTIVATION_GROUP
 from pallas_kernels.formats.weights import Index, Split
 from pallas_kernels.hopper import rowwise, thread
 from pallas_kernels.hopper.codes import RUN, load_floats, round_bf16, to_bf16
-from pallas_kernels.hopper.collectives import across_lanes, fold, from_lane, inverse_rms, reciprocal
+from pallas_kernels.hopper.collectives import fold, from_lane
 from pallas_kernels.hopper.launch import launch, like, scalar
-from pallas_kernels.hopper.rowwise import Place, codes_and_scales, normalize_row, store_quantized
-from pallas_kernels.hopper.thread import GROUP, WARP, Ref, Scalar
-from pallas_kernels.hyper_connection import gpu_project
-from pallas_kernels.hyper_connection.gpu_project import FIRST_DOT, PIECE, SQUARES, STREAMS, Pending
+from pallas_kernels.hopper.operands import operand_like, store_operand
+from pallas_kernels.hopper.rowwise import Place, normalize_row
+from pallas_kernels.hopper.thread import GROUP, WARP, Ref
+from pallas_kernels.hyper_connection import gpu_project, gpu_weigh
+from pallas_kernels.hyper_connection.gpu_project import STREAMS, Loaded, Pending
+from pallas_kernels.hyper_connection.gpu_weigh import READ, Projected, sigmoid, weigh
 from pallas_kernels.hyper_connection.reference import Connection
-from pallas_kernels.ops import supports
+from pallas_kernels.ops import Ops, supports
+
+# Up to this many tokens are weighed by further blocks of the collapsing kernel, so that the next
+# write waits for one kernel fewer. With more, those blocks' registers would crowd out the others.
+FEW_TOKENS = 128
 
 with_limits = supports(stream_width=rowwise.ROW_WIDTHS, stream_count=[STREAMS])
 with_constants = jax.jit(static_argnames=("rounds", "eps", "norm_eps"))
 
 
-class Projected(NamedTuple):
-    """Holds what a token's stream weights are made from: arrays outside a kernel, refs inside."""
+class Collapsed(NamedTuple):
+    """Holds the results of `_collapse`: arrays outside the kernel, refs inside."""
 
-    sums: Any  # of `project`
-    scale: Any
-    base: Any
-
-    def logit(
-        self, layer: Array, token: Array, kind: int, row: Array, lanes: int, norm_eps: float
-    ) -> Array:
-        """Returns the logit of one weight. `kind` is 0 for read, 1 for write and 2 for mixing.
-
-        `lanes` lanes, four apart, must ask for the same logit, and they share the work of summing.
-        """
-        pieces, first = self.sums.shape[1], (thread.index() >> 2) & (lanes - 1)
-
-        def total(column: Scalar) -> Array:
-            lane_pieces = [first + start for start in range(0, pieces, lanes)]
-            parts = [thread.read(self.sums, token, p, column, when=p < pieces) for p in lane_pieces]
-            return across_lanes(fold(parts), lanes, apart=STREAMS)
-
-        factor = inverse_rms(total(SQUARES), STREAMS * PIECE * pieces, norm_eps)
-        scale, base = thread.read(self.scale, layer, kind), thread.read(self.base, layer, row)
-        return scale * (total(FIRST_DOT + row) * factor) + base
-
-
-def _sigmoid(x: Array) -> Array:
-    return reciprocal(1 + jnp.exp(-x))
-
-
-def _sinkhorn(logit: Array, rounds: int, eps: float) -> Array:
-    """Runs Sinkhorn normalisation on a matrix that 16 neighbouring lanes hold, row after row."""
-
-    def divide(x: Array, apart: int) -> Array:
-        return x * reciprocal(across_lanes(x, STREAMS, apart=apart) + eps)
-
-    exps = jnp.exp(logit - across_lanes(logit, STREAMS, jnp.maximum))
-    first = divide(exps * reciprocal(across_lanes(exps, STREAMS)) + eps, STREAMS)
-    return lax.fori_loop(1, rounds, lambda _, x: divide(divide(x, 1), STREAMS), first)
-
-
-@with_constants
-def _weigh(
-    projected: Projected, layer: Index, *, rounds: int, eps: float, norm_eps: float
-) -> tuple[Array, Array]:
-    """Returns the read weights [T, n] and `mixing` [T, 1 + n, n]."""
-    tokens, n = len(projected.sums), STREAMS
-
-    def kernel(block: Array, projected: Projected, layer: Ref, weights: Ref, mixing: Ref) -> None:
-        index, element = thread.divide(block * GROUP + thread.index(), n * n)
-        token, (source, target) = jnp.minimum(index, tokens - 1), thread.divide(element, n)
-        logit = partial(projected.logit, thread.read(layer, 0), token, norm_eps=norm_eps)
-        read, write = (logit(kind, kind * n + target, lanes=n) for kind in range(2))
-        mix = logit(2, 2 * n + element, lanes=1)
-        first_row = (index < tokens) & (source == 0)
-        thread.store(weights, token, target, value=_sigmoid(read) + eps, when=first_row)
-        thread.store(mixing, token, 0, target, value=2 * _sigmoid(write), when=first_row)
-        mix = _sinkhorn(mix, rounds, eps)
-        thread.store(mixing, token, 1 + source, target, value=mix, when=index < tokens)
-
-    grid = (-(-tokens * n * n // GROUP),)
-    out = [like((tokens, n), jnp.float32), like((tokens, 1 + n, n), jnp.float32)]
-    return launch("sinkhorn", kernel, projected, scalar(layer), grid=grid, out=out)
+    x: Any  # the weighted sum [T, D], as an `Operand`
+    streams: Any  # after the pending write, if there is one
+    mixing: Any  # if Sinkhorn's `rounds` are given
 
 
 def _collapse(
@@ -102,35 +53,52 @@ def _collapse(
     *,
     norm_eps: float,
     eps: float = 0,
-    quantizes: bool = False,
-) -> list[Array]:
-    """Returns the streams' weighted sum, normalised if there are `gains`.
-
-    With `quantizes`, its FP8 codes and scales follow.
-    """
+    rounds: int | None = None,
+    group: int | None = None,  # the input group of the linears that read the sum
+    pending: Pending | None = None,
+) -> Collapsed:
+    """Sums the streams by their read weights, and normalises the sum if there are `gains`."""
     tokens, n, width = streams.shape
+    weighing = 0 if rounds is None else gpu_weigh.weighing_blocks(tokens)
 
     def kernel(block: Array, *refs: Any) -> None:
-        streams, weights, gains, layer, out, *quantized, scratch = refs
-        token = tokens - 1 - block  # the tokens written last may still be in L2
-        layer, column, stream = thread.read(layer, 0), thread.index() * RUN, thread.index() & 3
-        real = column < width
-        load = partial(load_floats, when=real)
-        runs = [load(streams, token, i, column) for i in range(n)]
-        gain = None if gains is None else load(gains, layer, column)
-        if isinstance(weights, Projected):
-            weight = _sigmoid(weights.logit(layer, token, 0, stream, WARP // n, norm_eps)) + eps
-        else:
-            weight = thread.read(weights, token, stream)
-        x = round_bf16(fold([from_lane(weight, i) * run for i, run in enumerate(runs)]))
-        x = to_bf16(x) if gain is None else normalize_row(x, gain, width, norm_eps, scratch)
-        thread.store(out, token, column, value=x, when=real)
-        if quantizes:
-            store_quantized(quantized, Place(token, column, real), x.astype(jnp.float32))
+        streams, pending, weights, gains, layer_ref, out, scratch = refs
 
-    out = [like((tokens, width), streams.dtype), *(codes_and_scales(tokens, width) * quantizes)]
-    operands = streams, weights, gains, scalar(layer)
-    return rowwise.launch_by_row("sum_streams", kernel, *operands, out=out)
+        def collapse() -> None:
+            token = weighing + tokens - 1 - block  # the tokens written last may still be in L2
+            layer, stream = thread.read(layer_ref, 0), thread.index() & 3
+            place = Place(token, column := thread.index() * RUN, column < width)
+            loaded = Loaded.at(streams, pending, *place)
+            gain = None if gains is None else load_floats(gains, layer, column, when=place.real)
+            if isinstance(weights, Projected):
+                logit = weights.logit(layer, token, READ, stream, WARP // n, norm_eps)
+                weight = sigmoid(logit) + eps
+            else:
+                weight = thread.read(weights, token, stream)
+            runs = [run.astype(jnp.float32) for run in loaded.write(out.streams, *place)]
+            x = round_bf16(fold([from_lane(weight, i) * run for i, run in enumerate(runs)]))
+            x = to_bf16(x) if gain is None else normalize_row(x, gain, width, norm_eps, scratch)
+            store_operand(out.x, place, x)
+
+        pl.when(block >= weighing)(collapse)
+        if rounds is not None:
+
+            @pl.when((block < weighing) & (thread.index() < GROUP))
+            def _() -> None:
+                operands = block, weights, layer_ref, None, out.mixing
+                gpu_weigh.weigh_tokens(*operands, rounds=rounds, eps=eps, norm_eps=norm_eps)
+
+    written = pending and like(streams.shape, streams.dtype)
+    mixing = None if rounds is None else gpu_weigh.mixing_like(tokens)
+    return launch(
+        "sum_streams",
+        kernel,
+        *(streams, pending, weights, gains, scalar(layer)),
+        grid=(weighing + tokens,),
+        groups=rowwise.row_groups(width),
+        out=[Collapsed(operand_like(tokens, width, group), written, mixing)],
+        scratch=[plgpu.SMEM((WARP,), jnp.float32)],
+    )[0]
 
 
 def _project(
@@ -142,28 +110,44 @@ def _project(
     return streams if written is None else written, projected
 
 
+def _write_and_read(
+    streams: Array,
+    pending: Pending | None,
+    connection: Connection,
+    layer: Index,
+    group: int | None,
+    *,
+    rounds: int,
+    **eps: Any,
+) -> tuple[Array, Any, Any]:
+    """Returns the streams after any write, their normalised sum, and any `mixing`."""
+    streams, projected = _project(streams, pending, connection, layer)
+    collapse = partial(_collapse, streams, projected, connection.gain, layer, group=group, **eps)
+    if connection.base.shape[1] == STREAMS:  # it only reads
+        return streams, collapse().x, None
+    if len(streams) > FEW_TOKENS:
+        return streams, collapse().x, weigh(projected, layer, rounds=rounds, **eps)[1]
+    x, _, mixing = collapse(rounds=rounds)
+    return streams, x, mixing
+
+
 @with_limits
 @with_constants
 def read_streams(
-    streams: Array, connection: Connection, layer: Index, *, rounds: int, **eps: Any
+    streams: Array, connection: Connection, layer: Index, **constants: Any
 ) -> tuple[Array, Array | None]:
     """Returns a sublayer's normalised input [T, D], and `mixing` if the connection writes."""
-    _, projected = _project(streams, None, connection, layer)
-    (x,) = _collapse(streams, projected, connection.gain, layer, **eps)
-    writes = connection.base.shape[1] > STREAMS
-    return x, _weigh(projected, layer, rounds=rounds, **eps)[1] if writes else None
+    return _write_and_read(streams, None, connection, layer, None, **constants)[1:]
 
 
 @with_limits
 @with_constants
 def pass_streams(
     streams: Array, y: Array, mixing: Array, connection: Connection, layer: Index, **constants: Any
-) -> tuple[Array, Quantized, Array]:
+) -> tuple[Array, Operand, Array]:
     """Fuses `write_streams` and `read_streams`. Returns the streams, then the read's results."""
-    streams, projected = _project(streams, Pending(y, mixing), connection, layer)
-    eps = {name: constants[name] for name in ("eps", "norm_eps")}
-    x = _collapse(streams, projected, connection.gain, layer, quantizes=True, **eps)
-    return streams, Quantized(*x), _weigh(projected, layer, **constants)[1]
+    pending = Pending(y, mixing)
+    return _write_and_read(streams, pending, connection, layer, ACTIVATION_GROUP, **constants)
 
 
 @with_limits
@@ -172,7 +156,7 @@ def weigh_streams(
     streams: Array, connection: Connection, layer: Index, **constants: Any
 ) -> tuple[Array, Array]:
     """Returns the read weights [T, n] for a later `sum_streams`, and `mixing`."""
-    return _weigh(_project(streams, None, connection, layer)[1], layer, **constants)
+    return weigh(_project(streams, None, connection, layer)[1], layer, **constants)
 
 
 @with_limits
@@ -181,7 +165,27 @@ def sum_streams(
     streams: Array, read: Array, gains: Array | None, layer: Index, *, eps: float
 ) -> Array:
     """Sums the streams by the weights `read`, and normalises the sum if there are `gains`."""
-    return _collapse(streams, read, gains, layer, norm_eps=eps)[0]
+    return _collapse(streams, read, gains, layer, norm_eps=eps).x
+
+
+@with_limits
+@jax.jit(static_argnames=("ops", "eps", "group"))
+def write_and_sum_streams(
+    ops: Ops,
+    streams: Array,
+    y: Array,
+    mixing: Array,
+    read: Array,
+    gains: Array,
+    layer: Index,
+    *,
+    eps: float,
+    group: int | None = None,
+) -> tuple[Array, Operand]:
+    """Returns the bits of `write_streams`, and those that `sum_streams` makes of them."""
+    pending = Pending(y, mixing)
+    collapsed = _collapse(streams, read, gains, layer, norm_eps=eps, group=group, pending=pending)
+    return collapsed.streams, collapsed.x
 
 
 @with_limits
@@ -191,7 +195,7 @@ def write_streams(streams: Array, y: Array, mixing: Array) -> Array:
 
     def kernel(block: Array, streams: Ref, pending: Pending, out: Ref) -> None:
         location = rowwise.run_index(block, *y.shape)
-        gpu_project.Loaded.at(streams, pending, *location).write(out, *location)
+        Loaded.at(streams, pending, *location).write(out, *location)
 
     grid, out = rowwise.run_blocks(*y.shape), [like(streams.shape, streams.dtype)]
     return launch("write_streams", kernel, streams, Pending(y, mixing), grid=grid, out=out)[0]

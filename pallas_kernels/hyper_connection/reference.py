@@ -160,3 +160,20 @@ def pass_streams(
     streams = write_streams(streams, y, mixing)
     x, next_mixing = read_streams(streams, connection, layer, **constants)
     return streams, x, next_mixing
+
+
+def write_and_sum_streams(
+    ops: Any,
+    streams: Array,
+    y: Array,
+    mixing: Array,
+    read: Array,
+    gains: Array,
+    layer: Index,
+    *,
+    eps: float,
+    group: int | None = None,  # the `input_group` of the linears that read the sum
+) -> tuple[Array, Operand]:
+    """Returns the streams after `ops.write_streams`, and `ops.sum_streams` of those."""
+    streams = ops.write_streams(streams, y, mixing)
+    return streams, ops.sum_streams(streams, read, gains, layer, eps=eps)

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.formats.activations import Operand, Quantized, plain
+from pallas_kernels.formats.activations import Operand, Quantized, Rounded, plain
 from pallas_kernels.formats.weights import TILE_IN, TILE_OUT, Dense, Fp8, Index, Plain
 from pallas_kernels.hopper import codes, thread
 from pallas_kernels.hopper.launch import launch, like
 from pallas_kernels.hopper.matmul_formats import Bf16Weights, Fp8Weights
 from pallas_kernels.hopper.matmul_tiling import dense_matmul, warn_of_fallback
 from pallas_kernels.hopper.matmul_widening import FINE_BLOCK, FineFp8Weights
+from pallas_kernels.hopper.operands import store_rounded
 from pallas_kernels.hopper.rowwise import codes_and_scales, run_blocks, run_index, store_quantized
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.linear import reference
@@ -37,22 +38,31 @@ def quantize(x: Array) -> tuple[Array, Array]:
 
 def as_fp8(x: Operand) -> tuple[Array, Array]:
     """Returns the FP8 codes and scales of x, and runs `quantize` only if x lacks them."""
-    return (x.codes, x.scales) if isinstance(x, Quantized) else quantize(x)
+    return (x.codes, x.scales) if isinstance(x, Quantized) else quantize(plain(x))
 
 
-def through_fp8(x: Array, group: int, *, dealt: bool = False) -> Array:
-    """Rounds [T, in] to FP8 and back. With `dealt`, permutes the columns for `FineFp8Weights`."""
+def through_fp8(x: Array, group: int) -> Array:
+    """Rounds [T, in] to FP8 and back."""
 
     def kernel(block: Array, x: Ref, out: Ref) -> None:
         row, column, real = run_index(block, *x.shape)
         run = codes.to_bf16(codes.through_fp8(codes.load_floats(x, row, column), group))
-        if dealt:
-            for i, pair in enumerate(thread.split(run, jnp.uint32)):
-                target = FineFp8Weights.permuted_column(column + 2 * i)
-                thread.store(out, row, target, value=pair, when=real)
-        else:
-            thread.store(out, row, column, value=run, when=real)
+        thread.store(out, row, column, value=run, when=real)
 
+    grid, out = run_blocks(*x.shape), [like(x.shape, x.dtype)]
+    return launch("through_fp8", kernel, x, grid=grid, out=out)[0]
+
+
+def as_rounded(x: Operand) -> Array:
+    """Returns `Rounded.permuted` of x, and runs a kernel only if x lacks it."""
+    if isinstance(x, Rounded):
+        return x.permuted
+
+    def kernel(block: Array, x: Ref, out: Ref) -> None:
+        location = run_index(block, *x.shape)
+        store_rounded(out, location, codes.load_floats(x, location.row, location.column))
+
+    x = plain(x)
     grid, out = run_blocks(*x.shape), [like(x.shape, x.dtype)]
     return launch("through_fp8", kernel, x, grid=grid, out=out)[0]
 
@@ -98,6 +108,6 @@ def linear(
     if x.shape[1] % TILE_IN:
         return linear(*_padded(x, weight, layer), 0, dtype=dtype)
     if weight.block == FINE:
-        x = through_fp8(x, FINE_BLOCK, dealt=True)
+        x = as_rounded(operand)
         return dense_matmul("linear_fp8_fine", x, FineFp8Weights(weight), layer, dtype)[:, :rows]
     return quantized_linear(*as_fp8(operand), weight, layer, dtype)

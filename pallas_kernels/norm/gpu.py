@@ -1,44 +1,44 @@
 """Computes RMS and layer norms. A block takes a row, and a thread eight values of it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.formats.activations import Quantized
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.formats.weights import Index
 from pallas_kernels.hopper import rowwise, thread
 from pallas_kernels.hopper.codes import RUN, load_floats, to_bf16
 from pallas_kernels.hopper.collectives import inverse_rms
 from pallas_kernels.hopper.launch import like, scalar
-from pallas_kernels.hopper.rowwise import ROW_WIDTHS, Place, launch_by_row, row_sum, store_quantized
+from pallas_kernels.hopper.operands import operand_like, store_operand
+from pallas_kernels.hopper.rowwise import ROW_WIDTHS, Place, launch_by_row, row_sum
 from pallas_kernels.hopper.thread import Ref
 from pallas_kernels.ops import Ops, multiples, supports
 
 HIDDEN_SIZES = multiples(RUN, up_to=ROW_WIDTHS[-1])
 
 
-def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, *, quantizes: bool) -> list[Array]:
+def _rms_norm(x: Array, gains: Array, layer: Index, eps: float, group: int | None) -> Any:
     tokens, width = len(x), gains.shape[1]
 
-    def kernel(token: Array, *refs: Ref) -> None:
-        x, gains, layer, out, *quantized, scratch = refs
+    def kernel(token: Array, x: Ref, gains: Ref, layer: Ref, out: Any, scratch: Ref) -> None:
         column = thread.index() * RUN
         real = column < width
         run = load_floats(x, token, column, when=real)
         gain = load_floats(gains, thread.read(layer, 0), column, when=real)
         normed = rowwise.normalize_row(run, gain, width, eps, scratch)
-        thread.store(out, token, column, value=normed, when=real)
-        if quantizes:
-            store_quantized(quantized, Place(token, column, real), normed.astype(jnp.float32))
+        store_operand(out, Place(token, column, real), normed)
 
-    out = [like((tokens, width), x.dtype), *(rowwise.codes_and_scales(tokens, width) * quantizes)]
-    return launch_by_row("rms_norm", kernel, x, gains, scalar(layer), out=out)
+    out = [operand_like(tokens, width, group)]
+    return launch_by_row("rms_norm", kernel, x, gains, scalar(layer), out=out)[0]
 
 
 @supports(hidden_size=HIDDEN_SIZES)
 @jax.jit(static_argnames="eps")
 def rms_norm(x: Array, gains: Array, layer: Index, *, eps: float) -> Array:
-    return _rms_norm(x, gains, layer, eps, quantizes=False)[0]
+    return _rms_norm(x, gains, layer, eps, None)
 
 
 @supports(hidden_size=HIDDEN_SIZES)
@@ -67,10 +67,12 @@ def add_and_norm(
 
 
 @supports(query_rank=ROW_WIDTHS)
-@jax.jit(static_argnames="eps")
-def norm_for_linears(x: Array, gains: Array, layer: Index, *, eps: float) -> Quantized:
-    """Returns `rms_norm` of the columns that `gains` covers, with its FP8 codes and scales."""
-    return Quantized(*_rms_norm(x, gains, layer, eps, quantizes=True))
+@jax.jit(static_argnames=("eps", "group"))
+def norm_for_linears(
+    x: Array, gains: Array, layer: Index, *, eps: float, group: int | None = None
+) -> Operand:
+    """Returns `rms_norm` of the columns that `gains` covers, with its FP8 form."""
+    return _rms_norm(x, gains, layer, eps, group)
 
 
 @supports(index_head_size=[128])

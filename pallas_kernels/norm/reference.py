@@ -46,6 +46,7 @@ def norm_for_linears(
     layer: Index,
     *,
     eps: float,
+    group: int | None = None,  # the `input_group` of the linears that read the result
     over: RowMap = in_fixed_tiles,
 ) -> Operand:
     """Applies `rms_norm` to the first C columns. A kernel may also return their FP8 form."""

@@ -1,18 +1,19 @@
 """Computes SwiGLU. A thread takes eight values."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.formats.activations import Operand, Quantized
-from pallas_kernels.formats.numbers import ACTIVATION_GROUP
+from pallas_kernels.formats.activations import Operand
 from pallas_kernels.hopper import thread
 from pallas_kernels.hopper.codes import load_floats, to_bf16
 from pallas_kernels.hopper.collectives import reciprocal
-from pallas_kernels.hopper.launch import launch, like
-from pallas_kernels.hopper.rowwise import codes_and_scales, run_blocks, run_index, store_quantized
+from pallas_kernels.hopper.launch import launch
+from pallas_kernels.hopper.operands import operand_like, store_operand
+from pallas_kernels.hopper.rowwise import run_blocks, run_index
 from pallas_kernels.hopper.thread import Ref, Vector
 from pallas_kernels.ops import multiples, supports
 
@@ -32,19 +33,14 @@ def activate_run(gate_up: Ref, row: Array, column: Array, limit: float) -> Vecto
 
 
 @supports(mlp_width=multiples(8))
-@jax.jit(static_argnames="limit")
-def swiglu(gate_up: Array, *, limit: float) -> Operand:
-    """Returns SwiGLU of [T, 2F], with its FP8 codes and scales if F is a multiple of 128."""
+@jax.jit(static_argnames=("limit", "group"))
+def swiglu(gate_up: Array, *, limit: float, group: int | None = None) -> Operand:
+    """Returns SwiGLU of [T, 2F], with its FP8 form."""
     shape = len(gate_up), gate_up.shape[1] // 2
-    quantizes = shape[1] % ACTIVATION_GROUP == 0
 
-    def kernel(block: Array, gate_up: Ref, out: Ref, *quantized: Ref) -> None:
-        row, column, real = location = run_index(block, *shape)
-        hidden = to_bf16(activate_run(gate_up, row, column, limit))
-        thread.store(out, row, column, value=hidden, when=real)
-        if quantizes:
-            store_quantized(quantized, location, hidden.astype(jnp.float32))
+    def kernel(block: Array, gate_up: Ref, out: Any) -> None:
+        row, column, _ = location = run_index(block, *shape)
+        store_operand(out, location, to_bf16(activate_run(gate_up, row, column, limit)))
 
-    out = [like(shape, gate_up.dtype), *(codes_and_scales(*shape) * quantizes)]
-    hidden, *quantized = launch("swiglu", kernel, gate_up, grid=run_blocks(*shape), out=out)
-    return Quantized(hidden, *quantized) if quantizes else hidden
+    out = [operand_like(*shape, group)]
+    return launch("swiglu", kernel, gate_up, grid=run_blocks(*shape), out=out)[0]

@@ -11,9 +11,15 @@ def activate(gate: Array, up: Array, limit: float) -> Array:
     return jax.nn.silu(jnp.minimum(gate, limit)) * jnp.clip(up, -limit, limit)
 
 
-@jax.jit(static_argnames=("limit", "over"))
-def swiglu(gate_up: Array, *, limit: float, over: RowMap = in_fixed_tiles) -> Array:
-    """Applies the activation to [T, 2F], whose first half is the gate, and returns [T, F]."""
+@jax.jit(static_argnames=("limit", "group", "over"))
+def swiglu(
+    gate_up: Array,  # [T, 2F], whose first half is the gate
+    *,
+    limit: float,
+    group: int | None = None,  # the `input_group` of the linear that reads the result
+    over: RowMap = in_fixed_tiles,
+) -> Array:
+    """Applies the activation, and returns [T, F]. A kernel may also return its FP8 form."""
 
     def rows(gate_up: Array) -> Array:
         gate, up = jnp.split(widen(gate_up), 2, axis=-1)

@@ -11,7 +11,7 @@ from dsv4_jax.checkpoint.opening import open_checkpoint
 from dsv4_jax.families.registry import PRESETS
 from dsv4_jax.model.model import Model
 from dsv4_jax.runtime.compile.abstract import abstract_params
-from pallas_kernels.formats.activations import Quantized, plain
+from pallas_kernels.formats.activations import Quantized, Rounded, plain
 from pallas_kernels.formats.rows import Fp4Rows
 from pallas_kernels.formats.weights import Dense, Tiled
 from pallas_kernels.linear.reference import project
@@ -33,7 +33,7 @@ def hopper_op(name):
 def kernel(case):
     def run(*args, **options):
         results = hopper_op(case.op)(*args, **case.options, **options)
-        return jax.tree.map(plain, results, is_leaf=lambda x: isinstance(x, Quantized))
+        return jax.tree.map(plain, results, is_leaf=lambda x: isinstance(x, Quantized | Rounded))
 
     return run
 
@@ -47,7 +47,8 @@ def defined_parts(case, op):
 
 
 def test_every_op_has_cases():
-    fused = {"rotary_attention", "add_and_norm"}  # each is held to its small kernels, below
+    # Each of these is held to its small kernels, below.
+    fused = {"rotary_attention", "add_and_norm", "write_and_sum_streams"}
     dense = {"plan_attention", "dense_attention", "store_heads"}  # in test_dense_attention.py
     on_meshes = {"send_rows"}  # in tests/parallel
     adapters = {"add_low_rank"}  # in test_low_rank.py
@@ -243,11 +244,23 @@ def test_an_op_quantizes_its_result_as_a_linear_would(model, name):
 
     case = CASES[f"{model}-{name}"]
     args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
-    result = hopper_op(case.op)(*args, **case.options)
-    x = result if isinstance(result, Quantized) else result[1]
+    op = partial(hopper_op(case.op), *args, **case.options)
+    x = op()[1] if case.op == "pass_streams" else op(group=128)
     codes, scales = quantize(x.values)
     np.testing.assert_array_equal(x.codes.view(np.uint8), codes.view(np.uint8))
     np.testing.assert_array_equal(x.scales[:, : len(codes)], scales[:, : len(codes)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flash-norm_for_linears-9", "flash-swiglu-clamped"])
+def test_an_op_rounds_its_result_as_a_linear_with_blocks_of_32_would(name):
+    from pallas_kernels.linear.gpu import as_rounded
+
+    case = CASES[name]
+    args = jax.jit(lambda seed: case.make(Synthetic(seed)))(1)
+    x = hopper_op(case.op)(*args, **case.options, group=32)
+    np.testing.assert_array_equal(x.values, kernel(case)(*args))
+    np.testing.assert_array_equal(x.permuted, as_rounded(x.values))
 
 
 @pytest.mark.lowering
@@ -330,6 +343,35 @@ def test_add_and_norm_lowers_for_cuda():
 @pytest.mark.parametrize("width", [576, 2048, 6144])
 def test_add_and_norm_gives_the_bits_of_its_small_ops(width):
     composed, fused = np.float32(added_and_normed(width))
+    assert np.abs(composed).mean() > 0.5
+    np.testing.assert_array_equal(fused, composed)
+
+
+@jax.jit(static_argnums=0)
+def written_and_summed(width):
+    """Returns the results of the small ops, and those of the fused kernel, for a V4.1 linear."""
+    from pallas_kernels.linear.gpu import as_rounded
+
+    ops, draw = all_kernels("gpu"), Synthetic(1)
+    written = draw.normal(9, 4, width), draw.normal(9, width), draw.floats(9, 5, 4)
+    args = ops, *written, draw.floats(9, 4), draw.floats(2, width), 1
+    forms = Ops.write_and_sum_streams, ops.write_and_sum_streams
+    both = (op(*args, eps=1e-20, group=32) for op in forms)
+    return [jnp.hstack([streams.reshape(9, -1), plain(x), as_rounded(x)]) for streams, x in both]
+
+
+@pytest.mark.lowering
+@needs_mosaic
+def test_write_and_sum_streams_lowers_for_cuda():
+    traced = written_and_summed.trace(5120)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3 + 1
+    assert traced.out_info[0] == traced.out_info[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [384, 5120])
+def test_write_and_sum_streams_gives_the_bits_of_its_small_ops(width):
+    composed, fused = np.float32(written_and_summed(width))
     assert np.abs(composed).mean() > 0.5
     np.testing.assert_array_equal(fused, composed)
 

@@ -63,7 +63,8 @@ class SparseKind(AttentionKind):
         """Returns the query latent [T, query rank], and the KV rows [T, d] before their norm."""
         ops, weights = self.ops, self.weights
         query_kv = self.terms.add("query_kv", x, ops.linear(x, weights.query_kv, self.layer))
-        latent = ops.norm_for_linears(query_kv, weights.query_gain, self.layer, eps=self.eps)
+        gain, group = weights.query_gain, weights.query_up.input_group
+        latent = ops.norm_for_linears(query_kv, gain, self.layer, eps=self.eps, group=group)
         return latent, query_kv[:, self.spec.query_rank :]
 
     def queries(self, latent: Operand) -> Array:
