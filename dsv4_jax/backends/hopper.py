@@ -3,10 +3,12 @@
 from typing import Any
 
 from dsv4_jax.backends.limits import supported_ops
-from dsv4_jax.config.layers import ModelConfig
+from dsv4_jax.config.layers import ModelConfig, Run
 from dsv4_jax.model.model import Backend, Model, Scratch
 from dsv4_jax.parallel.layout import ONE_DEVICE, Layout
 from pallas_kernels.ops import Ops
+
+ROUND_LAYERS, SHORT_ROWS = 4, 256
 
 
 class Hopper(Backend):
@@ -22,6 +24,18 @@ class Hopper(Backend):
 
         products = {"linear": takes, "grouped_linear": TiledWeights.takes}
         return op in ops.kernels and (op not in products or products[op](weight))
+
+    def unrolling(self, run: Run, rows: int) -> int:
+        """Puts about four layers in each round of a long loop, if the step is short.
+
+        Each round is a CUDA graph of its own, before which the GPU idles. But the host prepares
+        every kernel of the program for every launch, so a longer round would leave it waiting.
+        """
+        is_long = run.repeats * len(run.pattern) >= 4 * ROUND_LAYERS
+        return max(1, ROUND_LAYERS // len(run.pattern)) if is_long and rows <= SHORT_ROWS else 1
+
+    def takes_late_rows(self, layout: Layout) -> bool:
+        return layout.devices + layout.ffn == 1
 
     def peak_scratch(self, model: Model, parts: Scratch) -> int:
         """Estimates a step's peak scratch, given that some parts reuse each other's memory.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from dsv4_jax.cache.pools import PoolSpec, describe_pools
-from dsv4_jax.config.layers import GroupedQuery, Latent, ModelConfig
+from dsv4_jax.config.layers import GroupedQuery, Latent, ModelConfig, Run
 from dsv4_jax.config.lora import AdapterRoom
 from dsv4_jax.model.params import Params
 from dsv4_jax.model.replay import NOTHING_RETURNED, Returned
@@ -53,6 +53,14 @@ class Backend:
 
     def check(self, model: "Model", device: jax.Device) -> None:
         """Raises RuntimeError if the kernels cannot be trusted on this device."""
+
+    def unrolling(self, run: Run, rows: int) -> int:
+        """Returns how many copies of a run's pattern make up one round of its loop."""
+        return 1
+
+    def takes_late_rows(self, layout: Layout) -> bool:
+        """Says whether a step can be launched before its decodes' Engram rows are known."""
+        return False
 
     def repack(self, params: Params) -> Params:
         """Returns loaded weights in the kernels' memory layout. It may consume `params`."""

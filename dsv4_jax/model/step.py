@@ -174,7 +174,8 @@ def _run_layers(
     streamed = _streamed(model, specs, first, len(rows.slot))
     if streamed and carry.bank and not carry.bank.read_only:
         carry = carry._replace(bank=carry.bank.start_streaming(streamed))
-    carry, outputs = scan_layers(model, params, specs, first, forced, run, carry)
+    unrolling = partial(model.backend.unrolling, rows=len(rows.slot))
+    carry, outputs = scan_layers(model, params, specs, first, forced, run, carry, unrolling)
     return carry._replace(bank=carry.bank and carry.bank.stop_streaming()), outputs
 
 
@@ -186,6 +187,7 @@ def scan_layers(
     forced: list[Choices] | None,  # by layer, for the whole model
     body: Callable[[BoundLayer, C, Choices], tuple[C, Any]],
     carry: C,
+    unrolling: Callable[[Run], int] = lambda run: 1,
 ) -> tuple[C, list[Any]]:
     """Calls `body` on `specs`, the layers from `first` on, with a scan for each repeating pattern.
 
@@ -202,7 +204,7 @@ def scan_layers(
     outputs = []
     for run in cut_into_runs(specs, first):
         inputs = jnp.arange(run.repeats), _by_repeat(run, forced)
-        carry, stacked = lax.scan(partial(pattern, run), carry, inputs)
+        carry, stacked = lax.scan(partial(pattern, run), carry, inputs, unroll=unrolling(run))
         for repeat in range(run.repeats):
             outputs += jax.tree.map(itemgetter(repeat), stacked)
     return carry, outputs

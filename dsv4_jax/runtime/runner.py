@@ -191,7 +191,10 @@ class Runner:
         adapters = self._place_adapters(batch) if self._capacity.adapters else None
         if engram := self.config.engram:
             hosts.run(Worker.look_up, pack_known_ngrams(batch, engram.longest))
-            ngrams = pack_late_ngrams(batch, engram.longest, self._read_latest, drafts_of)
+            late = functools.partial(
+                pack_late_ngrams, batch, engram.longest, self._read_latest, drafts_of
+            )
+            ngrams = late if self.model.backend.takes_late_rows(self.model.layout) else late()
         if not any(sequence.traced for sequence in batch.inputs):
             upper_rows = self._upper_rows(batch)
             return hosts.run(Worker.step, plans, ngrams, None, bucket, upper_rows, adapters)

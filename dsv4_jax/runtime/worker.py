@@ -6,6 +6,7 @@ Every process of a mesh calls the same methods in the same order, so they take o
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -45,6 +46,7 @@ from dsv4_jax.scheduler.capacity import Capacity
 from dsv4_jax.step.plan import DraftPlan, HeldInputs, StepInputs
 from dsv4_jax.step.state import State
 from dsv4_jax.step.step import StepResult
+from pallas_kernels.engram import gpu_late
 
 R = TypeVar("R")
 
@@ -174,7 +176,7 @@ class Worker:
     def step(
         self,
         packed: np.ndarray,
-        late_ngrams: tuple[np.ndarray, np.ndarray] | None,  # from `pack_late_ngrams`
+        late_ngrams: Any,  # from `pack_late_ngrams`; or that call, if the backend takes late rows
         forced: list[Any] | None,  # from `pack_forced`, for a traced step
         bucket: int,
         upper_rows: int | None,
@@ -182,13 +184,15 @@ class Worker:
     ) -> tuple[StepOutput, Any]:
         """Launches a step. Returns its output and `StepResult.layers`, without waiting for them."""
         lookups, self._lookups = self._lookups, None
-        if self.engram_tables and lookups is not None and late_ngrams:
-            rows, ngrams = late_ngrams
-            lookups[rows] = self.engram_tables.rows(ngrams)
         choices = forced and [Choices(*layer) for layer in forced]
         self._result = None  # so that two steps' streams are never held at once
         inputs = StepInputs(packed, lookups, choices or None, adapters)
-        result = self._shielded(lambda: self._step(inputs, bucket, upper_rows))
+
+        def launch() -> StepResult:
+            with self._adding_late_rows(lookups, late_ngrams):
+                return self._step(inputs, bucket, upper_rows)
+
+        result = self._shielded(launch)
         self._result = result._replace(expert_counts=None, layers=None, choices=None)
         output = StepOutput(result.tokens, result.expert_counts, result.choices)
         return output, result.layers
@@ -309,6 +313,21 @@ class Worker:
     def _signatures(self) -> Signatures:
         arrays = self._step_params, self._state_with_bank
         return Signatures(self.programs, self.model, self.mesh, self._capacity, *arrays)
+
+    def _adding_late_rows(self, lookups: Any, late_ngrams: Any) -> AbstractContextManager[None]:
+        """Completes a step's Engram rows: at once, or during a launch within the returned block."""
+        if not (tables := self.engram_tables):
+            return nullcontext()
+
+        def look_up(rows: np.ndarray, ngrams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return rows, tables.rows(ngrams)
+
+        if callable(late_ngrams):
+            (device,) = self.mesh.local_devices
+            return gpu_late.providing(device.local_hardware_id, lambda: look_up(*late_ngrams()))
+        rows, words = look_up(*late_ngrams)
+        lookups[rows] = words
+        return nullcontext()
 
     def _step(self, inputs: StepInputs, bucket: int, upper_rows: int | None) -> StepResult:
         arrays = self._step_params, self._state_with_bank, inputs

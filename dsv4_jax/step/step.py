@@ -24,6 +24,7 @@ from dsv4_jax.scheduler.sequence import LAST_SAMPLED, NO_TOKEN
 from dsv4_jax.step import speculation
 from dsv4_jax.step.plan import UNUSED, HeldInputs, Plan, StepInputs, unpack_plan
 from dsv4_jax.step.state import State, count_tokens
+from pallas_kernels.engram.gpu_late import with_late_rows
 from pallas_kernels.expert_bank.reference import ExpertBank
 
 
@@ -108,7 +109,10 @@ def _open_step(
     token = jnp.where(token <= LAST_SAMPLED, state.last_tokens[slot, depth], token)
     is_dropped = (depth > 0) & (token == NO_DRAFT)  # as padding, it reads no expert and no entry
     slot = jnp.where((position < state.limits[slot]) & ~is_dropped, slot, UNUSED)
-    return state, plan, Rows(token, slot, position, floor, inputs.engram_rows, inputs.adapter)
+    engram_rows = inputs.engram_rows
+    if engram_rows is not None and model.backend.takes_late_rows(model.layout):
+        engram_rows = with_late_rows(engram_rows)
+    return state, plan, Rows(token, slot, position, floor, engram_rows, inputs.adapter)
 
 
 def _close_step(

@@ -10,6 +10,7 @@ from dsv4_jax import LLM, SamplingParams, StructuredOutputsParams
 from dsv4_jax.backends.hopper import HOPPER
 from dsv4_jax.bench.cuts import SMALL_MIXTURES
 from dsv4_jax.checkpoint.opening import open_checkpoint
+from dsv4_jax.config.layers import cut_into_runs
 from dsv4_jax.config.settings import Settings
 from dsv4_jax.config.speculation import ADAPTIVE
 from dsv4_jax.engine.core import Engine
@@ -83,6 +84,22 @@ def test_no_bit_depends_on_the_bucket_at_full_width():
     plain = run(BUCKETS[-1], [tokens], max_tokens=8)
     for bucket in BUCKETS:
         assert_same(run(bucket, [prompt(37, seed=1), tokens], max_tokens=8), plain)
+
+
+@pytest.mark.gpu
+def test_decode_s_unrolled_loop_gives_the_bits_of_prefill_s_rolled_one():
+    cut = {"num_hidden_layers": 21, "n_routed_experts": 8, "vocab_size": 2048}
+    limits = {"max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 512}
+    pool = {"num_gpu_blocks_override": 8, "enable_prefix_caching": False, "precompile": False}
+    llm = LLM("deepseek-v4-flash", load_format="dummy", hf_overrides=cut, **limits, **pool)
+    run = cut_into_runs(llm.engine.config.layers)[-1]
+    assert (run.repeats, HOPPER.unrolling(run, 8), HOPPER.unrolling(run, 512)) == (9, 2, 1)
+    tokens, params = prompt(400), SamplingParams(max_tokens=16, ignore_eos=True, logprobs=0)
+    reply = llm.generate([tokens], params, use_tqdm=False)[0].outputs[0]
+    sampled = zip(reply.logprobs, reply.token_ids, strict=True)
+    decoded = [row[token].logprob for row, token in sampled]
+    (scored,) = llm.score([tokens], [reply.token_ids], use_tqdm=False)
+    np.testing.assert_array_equal(np.float32(decoded), scored.logprobs)
 
 
 @pytest.mark.gpu

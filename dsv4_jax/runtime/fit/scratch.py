@@ -85,7 +85,9 @@ def _engram_row_bytes(model: Model) -> int:
     config = model.config
     if not config.engram:
         return 0
-    return 4 * math.prod(config.engram.shape) + 2 * (config.streams + 1) * config.hidden_size
+    copies = 1 + model.backend.takes_late_rows(model.layout)  # late rows go into a copy
+    looked_up = copies * 4 * math.prod(config.engram.shape)
+    return looked_up + 2 * (config.streams + 1) * config.hidden_size
 
 
 def traced_step_bytes(model: Model) -> int:
