@@ -12,7 +12,7 @@ from dsv4_jax.bench.workload import CONTEXT, Workload, compile_for, load_cut
 from dsv4_jax.config.speculation import ADAPTIVE
 from dsv4_jax.planning.floor import decode_bytes, drafting_bytes
 
-HEADS = {"mtp": (3, 1.5), "dspark": (5, 1.8)}  # draft tokens, and the target cost in plain steps
+HEADS = {"mtp": (3, 9), "dspark": (5, 10)}  # draft tokens, and a step's target in milliseconds
 RATES = 0.5, 0.7, 0.9
 
 
@@ -35,9 +35,9 @@ def measure(cut: str) -> Iterator[Result]:
         speculative = {"method": method, "num_speculative_tokens": drafts, ADAPTIVE: False}
         case = f"{cut}, {method} {drafts}"
         step, floor = step_and_floor(speculative_config=speculative)
-        yield Result(f"{case}: step", step * 1e3, "ms")
+        yield Result(f"{case}: step", step * 1e3, "ms", at_most=target)
         yield Result(f"{case}: floor", floor / plain_floor, "x a plain step's")
-        yield Result(case, step / plain, "x a plain step", at_most=target)
+        yield Result(case, step / plain, "x a plain step")
         for rate in RATES:
             speed_up = sum(rate**depth for depth in range(drafts + 1)) * plain / step
             yield Result(f"{case}: if {rate:.0%} are accepted", speed_up, "x the speed")

@@ -42,7 +42,7 @@ class Case(NamedTuple):
     """Describes one kernel at one size. `prepare` makes its operands."""
 
     name: str
-    target: float  # the peer's time over ours
+    target: float | None  # the peer's time over ours
     prepare: Callable[[], Pair]
 
 
@@ -114,13 +114,13 @@ def _expert_weights() -> Tiled:
     return _random(lambda draw: draw.tiled_weight(4, 1, EXPERTS, HIDDEN, HIDDEN))
 
 
-def _fp4_experts(tokens: int) -> Pair:
+def _fp4_experts(tokens: int, peer: Callable[..., Call]) -> Pair:
     affinity = np.random.default_rng(0).normal(size=(tokens, EXPERTS))
     chosen = jnp.asarray(np.argsort(affinity)[:, -CHOSEN:], jnp.int32)
     x = _random(lambda draw: draw.normal(tokens, HIDDEN))
     operands = x, chosen, _expert_weights(), jnp.int32(0)
     ours = _call(lambda *arrays: gate_and_up(*arrays)[0], *operands)
-    return ours, partial(peers.fp4_experts, affinity, CHOSEN, HIDDEN, HIDDEN)
+    return ours, partial(peer, affinity, CHOSEN, HIDDEN, HIDDEN)
 
 
 def cases() -> Iterator[Case]:
@@ -142,9 +142,11 @@ def cases() -> Iterator[Case]:
     for kind, spread in (("", 1.0), (", flat", 0.0)):
         for rows, width in shapes:
             yield Case(f"top-k, {rows} x {width}{kind}", 2.0, partial(_top_k, rows, width, spread))
-    for tokens, target in ((1, 1.4), (48, 1.4), (3072, 1.1)):
-        yield Case(f"FP4 experts, {tokens * CHOSEN} rows", target, partial(_fp4_experts, tokens))
-    for tokens, target in ((1, 1.0), (64, 1.0), (4096, 0.9)):
+    for tokens, target in ((1, 1.4), (48, 1.4), (3072, 1.7)):
+        name, experts = f"FP4 experts, {tokens * CHOSEN} rows", partial(_fp4_experts, tokens)
+        yield Case(name, target, partial(experts, peers.fp4_experts))
+        yield Case(f"{name}, against W4A8", None, partial(experts, peers.w4a8_experts))
+    for tokens, target in ((1, 1.0), (64, 1.0), (4096, 1.0)):
         yield Case(f"FP8 linear, {tokens} tokens", target, partial(_fp8_linear, tokens))
 
 

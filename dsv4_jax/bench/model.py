@@ -16,8 +16,8 @@ from dsv4_jax.llm import LLM
 from dsv4_jax.planning.floor import decode_bytes
 from dsv4_jax.runtime.runner import worker_of
 
-PREFILL_TARGET, FLOOR_TARGETS, MEMORY_TARGET_GB = 20_000, {1: 2.0, 64: 1.45}, 6
-SMALL_FLOOR_TARGETS, OTHER_FLOOR_TARGETS = {1: 2.2, 64: 1.4}, {1: 2.5}
+PREFILL_TARGET, FLOOR_TARGETS, MEMORY_TARGET_GB = 25_000, {1: 1.9, 64: 1.35}, 6
+SMALL_FLOOR_TARGETS, OTHER_FLOOR_TARGETS = {1: 2.2, 64: 1.4}, {1: 2.2}
 OUTPUT_ROOM = 1024  # tokens. A timed request generates a few hundred
 LONG_CONTEXT, LONG_TARGET_MS = 1_000_000, 1.5
 TAIL_CONTEXT, TAIL_TARGET = 32_768, 1.6

@@ -1,4 +1,4 @@
-"""Wraps the CUDA kernels that ours are measured against: PyTorch's, and those of vLLM 0.26.
+"""Wraps the CUDA kernels that ours are measured against: PyTorch's, Humming's and vLLM 0.26's.
 
 Each function makes its own random operands and returns the call to time. They raise ImportError
 where PyTorch or the kernel is not installed.
@@ -183,3 +183,27 @@ def fp4_experts(affinity: np.ndarray, chosen: int, rows: int, columns: int) -> C
     return lambda: matmul_ogs.matmul_ogs(
         x, codes, None, plan, gather_indx=gather, precision_config=precision
     )
+
+
+def w4a8_experts(affinity: np.ndarray, chosen: int, rows: int, columns: int) -> Call:
+    """Prepares the products of `fp4_experts` in Humming, on rows that are grouped by expert.
+
+    Like ours, it quantises its inputs to FP8 in groups of 128, in a kernel before the product.
+    """
+    import torch
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    experts, choices = affinity.shape[1], np.argsort(affinity)[:, -chosen:].ravel()
+    weights = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+    inputs = {"dtype": "float8e4m3", "group_size": 128}
+    layer = HummingLayer(rows, columns, weights, inputs, num_experts=experts).cuda()
+    layer.weight.view(torch.uint8).random_()
+    layer.weight_scale.view(torch.uint8).random_(118, 122)
+    layer.transform()
+    first_rows = _tensor(np.r_[0, np.bincount(choices, minlength=experts).cumsum()])
+    kind = {"gemm_type": "grouped_contiguous"}
+    # These are the tiles that it would choose itself, after compiling those of every other size.
+    tiles = get_heuristics_config(layer.humming_config, len(choices), **kind)
+    x = _normal(len(choices), columns)
+    return partial(layer, x, expert_layout=first_rows, compute_config=kind, tuning_config=tiles)
