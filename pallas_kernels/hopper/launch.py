@@ -1,8 +1,4 @@
-"""Launches kernels, and describes the shared-memory layout that `wgmma` reads.
-
-Programmatic dependent launch gains nothing, because XLA's CUDA graphs do not carry it between
-kernels.
-"""
+"""Launches kernels, and describes the shared-memory layout that `wgmma` reads."""
 
 import math
 from collections.abc import Callable, Sequence
