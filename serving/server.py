@@ -57,9 +57,7 @@ async def serve(ports: Ports, service: Service) -> bool:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    # A full collection stops every thread. From now on it skips all that loading has made.
-    gc.collect()
-    gc.freeze()
+    freeze_heap()
     release_freed_memory()
     bound_freed_memory()
     tidying = asyncio.create_task(_tidy_at_rest(service))
@@ -78,6 +76,15 @@ async def serve(ports: Ports, service: Service) -> bool:
         tidying.cancel()
         signal.alarm(EXIT_SECONDS)
         return not failed.done()
+
+
+def freeze_heap() -> None:
+    """Has the garbage collector skip all that loading has made.
+
+    A full collection stops every thread, and gRPC's streams cause one every few hundred steps.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 async def _log_throughput(service: Service) -> None:

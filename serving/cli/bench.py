@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -180,7 +181,7 @@ def _serve(args: argparse.Namespace) -> list["Result"]:
         check_integer(flag(name), getattr(args, name), least=2 if name == "output_len" else 1)
     from dsv4_jax.bench.serve import Comparison
     from serving.options import Options
-    from serving.server import Ports
+    from serving.server import Ports, freeze_heap
     from serving.service import Service
 
     comparison = Comparison(args.model, args.tokenizer, *(vars(args)[name] for name in SERVE_SIZES))
@@ -192,4 +193,8 @@ def _serve(args: argparse.Namespace) -> list["Result"]:
         async with ports.serving(service):
             return await asyncio.to_thread(comparison.measure, ports.http.url, ports.grpc.address)
 
-    return asyncio.run(measure())
+    freeze_heap()  # as `dsv4 serve` does
+    try:
+        return asyncio.run(measure())
+    finally:
+        gc.unfreeze()
