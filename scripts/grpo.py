@@ -68,7 +68,9 @@ def learn(trainer, model, params, state, tokens, sampled, advantages):
 
 def grpo(llm, model, params, trainer, steps, seed):
     """Returns each step's reward and largest gap, and the held-out reward before and after."""
-    rng, state, history = Random(seed), optax.adam(RATE).init(params), []
+    count = jax.device_put(np.int32(0), jax.NamedSharding(model.mesh, jax.P()))  # to compile once
+    state = optax.tree.set(optax.adam(RATE).init(params), count=count)
+    rng, history = Random(seed), []
     llm.update_weights(params)
     before = roll_out(llm, Random("held out"), 64, 1)[1].mean()
     for _ in range(steps):

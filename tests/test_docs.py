@@ -100,6 +100,7 @@ def test_a_page_s_training_programs_run(page, saved, tmp_path, monkeypatch):
         if "train(" in text:
             run_program(text, names)
     assert [*(tmp_path / saved).glob("*.safetensors")]
+    assert names["train"]._cache_size() == 1
 
 
 @pytest.mark.slow

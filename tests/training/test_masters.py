@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 
@@ -27,6 +28,21 @@ FORMATS = ["sparse", "v41-short", "fp8 in small blocks", "nvfp4", "interleaved f
 FORMATS += [pytest.param(x, marks=MORE) for x in ("glm", "llama", "nvfp4 beyond experts")]
 PROMPTS = [prompt(12)]
 _pack = jax.jit(pack, static_argnames="dtype")
+
+
+@pytest.mark.slow
+def test_a_second_step_does_not_compile_if_the_counter_starts_on_the_model_s_mesh():
+    (model, params), adam = loaded("llama"), optax.adam(1e-3)
+    count = jax.device_put(np.int32(0), jax.NamedSharding(model.mesh, jax.P()))
+    state = optax.tree.set(adam.init(params), count=count)
+
+    @jax.jit
+    def step(params, state):
+        updates, state = adam.update(params, state)
+        return optax.apply_updates(params, updates), state
+
+    step(*step(params, state))
+    assert step._cache_size() == 1
 
 
 @pytest.mark.slow

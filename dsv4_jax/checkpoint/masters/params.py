@@ -103,10 +103,7 @@ def load_masters(checkpoint: Checkpoint, layout: Layout, mesh: Mesh) -> Masters:
         {name: base for name, base in bases.items() if base is not None},
         {x: np.asarray(params[x]) for x, spec in specs.items() if spec.form is Form.EXPERT_IDS},
     )
-    masters = Masters.of(jax.jit(expand, out_shardings=shardings)(loaded), formats)
-    # A mesh is part of an array's type. An optimiser's counters would gain it in the first step,
-    # and the second would compile again.
-    return masters if mesh.size > 1 else jax.device_put(masters, mesh.devices.item())
+    return Masters.of(jax.jit(expand, out_shardings=shardings)(loaded), formats)
 
 
 def expand(params: Params) -> Params:
