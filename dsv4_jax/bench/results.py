@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import numpy as np
 from rich.console import Console
 from rich.table import Table
 
@@ -54,4 +55,4 @@ def save(results: list[Result], path: Path) -> None:
     keys = "name", "value", "unit", "target", "met"
     cases = [{key: getattr(result, key) for key in keys} for result in results]
     report = {"device": jax.devices()[0].device_kind, "cases": cases}
-    write_lines(path, [json.dumps(report, indent=1)], overwrite=True)
+    write_lines(path, [json.dumps(report, indent=1, default=np.generic.item)], overwrite=True)

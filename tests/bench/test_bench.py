@@ -4,6 +4,7 @@ import time
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
 from dsv4_jax import LLM
@@ -40,11 +41,12 @@ def test_busy_time_counts_overlaps_once_and_gaps_never():
     assert busy_seconds(Activity(*span, "") for span in spans) == {"a": 5, "b": 2, "c": 0}
 
 
-def test_the_report_says_which_targets_are_met(tmp_path):
+@pytest.mark.parametrize("number", [int, np.float64, np.float32])
+def test_the_report_says_which_targets_are_met(number, tmp_path):
     results = [
-        Result("a", 3, "x", at_least=2),
-        Result("b", 3, "x", at_most=2),
-        Result("c", 3, "us"),
+        Result("a", number(3), "x", at_least=2),
+        Result("b", number(3), "x", at_most=2),
+        Result("c", number(3), "us"),
     ]
     save(results, tmp_path / "report.json")
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
