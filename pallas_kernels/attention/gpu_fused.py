@@ -6,10 +6,10 @@ over two stages of 64 KV rows, which are both keys and values:
 - the scorer computes S = Q K^T and the online softmax, and writes P to shared memory;
 - two mixers each accumulate O += P V for half of the output channels, and store that half.
 
-The scorer is the bottleneck: its product shares the tensor cores with the mixers', and its softmax
-follows. Shared memory has no room for a third stage. It is slower to give the scorer's product
-priority over the mixers', to store O straight from registers, or to prefetch the next query to L2.
-The scorer also rotates the query, which the mixers do no faster.
+Shared memory is the bottleneck: the gatherer's stores and both products compete for its bandwidth,
+and it has no room for a third stage. It is no faster to give either product priority over the
+other, to store O straight from registers, or to prefetch the next query to L2. The scorer also
+rotates the query, which the mixers do no faster.
 """
 
 from collections.abc import Callable
@@ -147,7 +147,7 @@ def _mix(work: WorkItem, rope: Rope | None, out: Ref, smem: Shared) -> None:
                 plgpu.wgmma(total, smem.shares.at[stage], smem.rows.at[stage, mixer, :, part])
 
         plgpu.barrier_wait(smem.scored.at[stage])
-        proxy_fence()  # here, since the mixers have time to spare and the scorer has none
+        proxy_fence()  # here, since the mixers have more time to spare than the scorer
         acc = pl.run_state(multiply)([plgpu.ACC.init(x) for x in scaled(acc, smem.decays, stage)])
         pl.when(tile < tiles - 1)(lambda: plgpu.barrier_arrive(smem.drained.at[stage]))
         return acc
